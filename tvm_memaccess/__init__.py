@@ -1,0 +1,32 @@
+"""Cache hints, cp.async pipelines and minimal barriers for Apache TVM's CUDA kernels."""
+
+from . import _environment  # noqa: F401  # It must run before TVM is imported.
+
+# isort: split
+from .decisions import Decision
+from .driver import compile
+from .errors import CheckError, MemaccessError, MemaccessWarning
+from .intrinsics.script import load, store
+from .options import Device, Options
+from .policy import KEEP, L2_ONLY, STREAM, Policy
+from .report.explain import Report, explain
+from .schedule.cache_hint import cache_hint
+
+__all__ = [
+    "KEEP",
+    "L2_ONLY",
+    "STREAM",
+    "CheckError",
+    "Decision",
+    "Device",
+    "MemaccessError",
+    "MemaccessWarning",
+    "Options",
+    "Policy",
+    "Report",
+    "cache_hint",
+    "compile",
+    "explain",
+    "load",
+    "store",
+]

@@ -1,0 +1,74 @@
+"""What each kind of call may do to memory."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import Enum, auto
+
+from tvm import ir
+
+from ..intrinsics import ops
+
+
+class Effect(Enum):
+    PURE = auto()  # a function of its arguments
+    REGISTERS = auto()  # touches only the registers that it is given; may differ from thread to thread
+    ATOMIC = auto()
+    TILE = auto()  # a warp loads or stores a matrix
+    SYNCHRONISES = auto()  # orders or defers accesses in a way that the analysis does not model
+    JUMPS = auto()
+    UNKNOWN = auto()
+
+
+POINTER_OPS = frozenset(
+    f"tirx.{name}"
+    for name in ("buffer_data", "tvm_access_ptr", "address_of", "ptr_byte_offset", "handle_add_byte_offset")
+)
+ALLREDUCE = "tirx.tvm_thread_allreduce"
+ACTIVE_MASK = "tirx.tvm_warp_activemask"
+
+_EXTERNAL = ("tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call")
+_BY_NAME = (
+    (Effect.PURE, r"tirx\.(isfinite|isinf|ctpop|assume)"),
+    (Effect.TILE, r"tirx\.(tvm_(load|store)_matrix_sync|mma_store(_legacy)?|ptx_legacy\.ldmatrix)"),
+    (Effect.ATOMIC, r"tirx\.(cuda\.)?atomic_\w+|atomic[A-Z]\w+"),
+    (Effect.JUMPS, r"tirx\.(continue_loop|break_loop|thread_return)"),
+    (
+        Effect.REGISTERS,
+        r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
+        r"|ptx_legacy\.mma|memaccess\.(landed|commit|wait)|cuda\.(warp_sync|warp_reduce))"
+        r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
+    ),
+)
+_SYNCHRONISES = re.compile(
+    r"(?<![a-z])(m?bar(rier)?|(a?sync|syncthreads)|wait|cluster|nvshmem|cta_reduce|tcgen05|wgmma|exit)(?![a-z])"
+)
+
+
+def label_of(call: ir.Call) -> str:
+    """The operation's name, or that of the outside function that it calls."""
+    name = ops.name_of(call)
+    if name in _EXTERNAL and isinstance(call.args[0], ir.StringImm):
+        return str(call.args[0].value)
+    return name or str(getattr(call.op, "name_hint", "a function"))
+
+
+def effect_of(call: ir.Call) -> Effect:
+    name, label = ops.name_of(call), label_of(call)
+    if name == "tirx.cuda.func_call" and _SYNCHRONISES.search(call.args[-1].value):
+        return Effect.SYNCHRONISES
+    return _effect(name, label)
+
+
+@functools.cache
+def _effect(name: str | None, label: str) -> Effect:
+    for effect, pattern in _BY_NAME:
+        if re.fullmatch(pattern, label) and name not in (None, "tirx.cuda.func_call"):
+            return effect
+    if _SYNCHRONISES.search(label):
+        return Effect.SYNCHRONISES
+    kind = ir.Op.get(name).get_attr("TCallEffectKind") if name else None
+    if name is None or kind is None or int(kind) > 1:
+        return Effect.UNKNOWN
+    return Effect.REGISTERS if name in _EXTERNAL or name.startswith("tirx.cuda.") else Effect.PURE

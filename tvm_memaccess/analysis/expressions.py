@@ -1,0 +1,291 @@
+"""Reads the expressions of one statement: their values as terms, and the accesses that they make."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+from ..intrinsics import ops
+from . import calls
+from .calls import Effect
+from .kernel import ANY_GLOBAL, Access, Kind, Pattern, Scope, Step, Storage, counters
+from .terms import Symbol, Term, apply, conjuncts, negate, term
+from .values import RULES, checked, function_of, is_integer, unknown
+
+
+@dataclass(frozen=True)
+class Pointer:
+    storage: Storage
+    offset: Term  # in bytes
+
+
+@dataclass
+class Facts:
+    """What one reading of a kernel learns that its earlier statements needed to know."""
+
+    varying: set[ir.Var | None] = field(default_factory=set)  # may hold different values in each thread
+    escaped: set[ir.Var | None] = field(default_factory=set)  # calls have a pointer to it
+
+
+@functools.cache
+def lane_of(lanes: int) -> Symbol:
+    return Symbol("lane", 0, lanes - 1, exhaustive=True)
+
+
+def _anywhere() -> Term:
+    return term(Symbol("anywhere"))
+
+
+class Expressions:
+    """The state that expressions are read in. `reader.Reader` moves it from statement to statement."""
+
+    step: Step
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.trusted = Facts()  # What this reading took not to be so.
+        self.variables: dict[ir.Var, Term] = {}
+        self.pointers: dict[ir.Var, Pointer] = {}
+        self.scalars: dict[Storage, dict[tuple[int, str], Term]] = {}  # Known contents of registers.
+        self.guards: tuple[Term, ...] = ()
+        self.obstacles: dict[str, str] = {}
+        self.unknown_steps: list[Step] = []
+
+    @contextmanager
+    def assuming(self, condition: Term) -> Iterator[None]:
+        outer = self.guards
+        self.guards += conjuncts(condition)
+        yield
+        self.guards = outer
+
+    def value(self, expr: Any) -> Term:
+        kind = type(expr)
+        if kind is tirx.IntImm:
+            return checked(Term(int(expr.value)), expr.ty.dtype, [])
+        if kind in (tirx.FloatImm, ir.StringImm):
+            return function_of("float", [])
+        if not isinstance(expr.ty, ir.PrimType):
+            return self._escape(expr)
+        dtype = expr.ty.dtype
+        if kind is ir.Var:
+            if expr not in self.variables:  # It comes from the host.
+                self.variables[expr] = unknown(expr.name, dtype, True, set(), expr)
+            return self.variables[expr]
+        if kind is ir.TensorLoad:
+            return self._load(expr)
+        if kind is ir.Call:
+            return self._call(expr)
+        if kind in RULES:
+            operands = [expr.a] if kind in (tirx.Not, tirx.BitwiseNot) else [expr.a, expr.b]
+            args = [self.value(operand) for operand in operands]
+            exact = is_integer(operands[0].ty.dtype)
+            return checked(RULES[kind](*args), dtype, args) if exact else function_of(dtype, args)
+        return self._other(expr, dtype)
+
+    def _other(self, expr: Any, dtype: tvm.DataType) -> Term:
+        match expr:
+            case tirx.Broadcast():
+                return self.value(expr.value)
+            case tirx.Ramp():
+                lane = term(lane_of(dtype.lanes))
+                return self.value(expr.base) + apply("mul", lane, self.value(expr.stride))
+            case tirx.Cast():
+                inner = self.value(expr.value)
+                exact = is_integer(dtype) and is_integer(expr.value.ty.dtype)
+                return checked(inner, dtype, [inner]) if exact else function_of(dtype, [inner])
+            case tirx.Select():
+                args = [self.value(part) for part in (expr.condition, expr.true_value, expr.false_value)]
+                return self._select(dtype, args)
+            case tirx.Let():
+                self.bind(expr.var, expr.value)
+                return self.value(expr.body)
+            case tirx.Shuffle():
+                return function_of(dtype, [self.value(part) for part in expr.vectors], uniform=False)
+        self.obstacles.setdefault("unmodelled", f"it has a {type(expr).__name__} expression")
+        return self._private(dtype)
+
+    def _select(self, dtype: tvm.DataType, args: list[Term]) -> Term:
+        return checked(apply("select", *args), dtype, args) if is_integer(dtype) else function_of(dtype, args)
+
+    def _private(self, dtype: tvm.DataType) -> Term:
+        return unknown("value", dtype, False, set(counters(self.step.loops)))
+
+    def bind(self, var: ir.Var, expr: Any) -> None:
+        if isinstance(var.ty, ir.PrimType):
+            self.variables[var] = self.value(expr)
+        else:
+            self.pointers[var] = self.pointer(expr)
+
+    def pointer(self, expr: Any) -> Pointer:
+        if isinstance(expr, ir.Var):
+            if expr not in self.pointers:  # An argument, or memory that the host allocates.
+                scope = expr.scope() if tirx.is_buffer_var(expr) else "global"
+                self.pointers[expr] = Pointer(Storage(expr.name, scope, expr), Term())
+            return self.pointers[expr]
+        name = ops.name_of(expr)
+        if name == "tirx.address_of" and isinstance(expr.args[0], ir.TensorLoad):
+            return self._element(expr.args[0].source, expr.args[0].indices)[0]
+        if name == "tirx.tvm_access_ptr":
+            base, bits = self.pointer(expr.args[1]), _bits(expr.args[0].ty.dtype)
+            return Pointer(base.storage, base.offset + _bytes(self.value(expr.args[2]), bits))
+        if name == "tirx.buffer_data" or (name == "tirx.reinterpret" and not ir.is_prim_expr(expr.args[0])):
+            return self.pointer(expr.args[0])
+        if name in calls.POINTER_OPS and not ir.is_prim_expr(expr.args[0]):
+            base = self.pointer(expr.args[0])
+            return Pointer(base.storage, base.offset + self.value(expr.args[1]))
+        if isinstance(expr, ir.Call):
+            self._call(expr)
+        return Pointer(ANY_GLOBAL, _anywhere())
+
+    def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int]:
+        base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
+        index = [self.value(index) for index in indices]
+        offset = _bytes(index[0], bits) if len(index) == 1 else _anywhere()
+        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8
+
+    def access(self, kind: Kind, at: Pointer, width: int, lanes: int = 1, **details: Any) -> None:
+        elements = pattern = Pattern(at.offset, width, self.guards)
+        lane = lane_of(lanes) if lanes > 1 else None
+        if lane and lane not in (first := at.offset - term(lane) * width).symbols:
+            pattern = Pattern(first, width * lanes, self.guards)
+        self.step.accesses.append(Access(at.storage, kind, pattern, elements, self.step, lane=lane, **details))
+        if kind is not Kind.READ and at.storage.is_global:
+            self.facts.varying.add(at.storage.root)
+
+    def _load(self, load: ir.TensorLoad) -> Term:
+        indices, dtype = load.indices, load.ty.dtype
+        at, width = self._element(load.source, indices)
+        self.access(Kind.READ, at, width, indices[-1].ty.dtype.lanes, node=load)
+        root = at.storage.root
+        known = self.scalars.get(at.storage, {}).get((at.offset.const, dtype))
+        if known is not None and not at.offset.parts and root not in self.facts.escaped:
+            self.trusted.escaped.add(root)
+            return known
+        uniform = at.offset.uniform and root is not None and root not in self.facts.varying
+        if uniform:
+            self.trusted.varying.add(root)
+        return unknown(at.storage.name, dtype, uniform, set(counters(self.step.loops)))
+
+    def store(self, store: tirx.BufferStore) -> None:
+        value, dtype = self.value(store.value), store.value.ty.dtype
+        at, width = self._element(store.buffer, store.indices)
+        self.access(Kind.WRITE, at, width, store.indices[-1].ty.dtype.lanes, node=store)
+        if at.storage.shared or at.storage.is_global:
+            return
+        together = at.storage.scope == "local" and self.step.control == Scope.BLOCK
+        if not (together and value.uniform and at.offset.uniform):
+            self.facts.varying.add(at.storage.root)
+        known = self.scalars.pop(at.storage, {})
+        if at.storage.scope == "local" and is_integer(dtype) and dtype.lanes == 1 and not at.offset.parts:
+            known = {key: content for key, content in known.items() if key[1] == dtype}
+            self.scalars[at.storage] = known | {(at.offset.const, dtype): checked(value, dtype, [value])}
+
+    def _call(self, call: ir.Call) -> Term:
+        name, args = ops.name_of(call), list(call.args)
+        dtype = call.ty.dtype if isinstance(call.ty, ir.PrimType) else "handle"
+        if name == "prim.if_then_else":
+            condition = self.value(args[0])
+            with self.assuming(condition):
+                then = self.value(args[1])
+            with self.assuming(negate(condition)):
+                return self._select(dtype, [condition, then, self.value(args[2])])
+        if name in ("prim.likely", ops.LOAD, ops.STORE):
+            return self.value(args[0])
+        if name == ops.ASYNC_COPY:
+            with self.assuming(self.value(args[1])):
+                return self.value(args[0])
+        if name == "tirx.tvm_thread_invariant":
+            self.value(args[0])
+            return unknown("invariant", dtype, True, set(counters(self.step.loops)))
+        effect = calls.effect_of(call)
+        pointers = {i: self.pointer(arg) for i, arg in enumerate(args) if _is_pointer(arg)}
+        values = {i: self.value(arg) for i, arg in enumerate(args) if i not in pointers}
+        if effect is Effect.PURE and not pointers:
+            return function_of(dtype, list(values.values()))
+        self._apply_effect(call, effect, pointers, values)
+        return self._private(dtype)
+
+    def _apply_effect(
+        self, call: ir.Call, effect: Effect, pointers: dict[int, Pointer], values: dict[int, Term]
+    ) -> None:
+        label = calls.label_of(call)
+        memory = [p for p in pointers.values() if p.storage.shared or p.storage.is_global]
+        if label == calls.ALLREDUCE:
+            count = int(call.args[0])
+            results = (arg.value if isinstance(arg, tirx.Cast) else arg for arg in call.args[2 + count :])
+            pointers = {i: self.pointer(r.source) for i, r in enumerate(results) if type(r) is ir.TensorLoad}
+        for pointer in pointers.values():
+            if pointer not in memory:
+                self._lose_track(pointer.storage)
+                self.access(Kind.WRITE, Pointer(pointer.storage, _anywhere()), 1)
+        if effect is Effect.ATOMIC and len(memory) == 1:
+            unused = isinstance(self.step.stmt, tirx.Evaluate) and self.step.stmt.value.same_as(call)
+            swaps = any(word in label.lower() for word in ("cas", "exch"))
+            pointee = next(arg.ty.element_type for arg in call.args if _is_pointer(arg))
+            width = max(getattr(t, "dtype", "int64").itemsize for t in (pointee, call.args[-1].ty))
+            self.access(Kind.ATOMIC, memory[0], width, commutes=label if unused and not swaps else "")
+        elif effect is Effect.TILE and len(memory) == 1:
+            self._tile(call, memory[0], pointers, values)
+        elif effect is Effect.JUMPS:
+            self.obstacles.setdefault("early-exit", f"threads may leave early, through {label}")
+        elif effect is not Effect.REGISTERS or memory:
+            if effect is Effect.SYNCHRONISES:
+                self.obstacles.setdefault("hand-synchronised", f"it synchronises by hand, with {label}")
+            self.unknown_steps.append(self.step)
+            self.access(Kind.WRITE, Pointer(ANY_GLOBAL, _anywhere()), 1)
+            for pointer in memory:
+                self._lose_track(pointer.storage)
+                if pointer.storage.shared:
+                    words = f"{label} is given a pointer into {pointer.storage.name}"
+                    self.obstacles.setdefault("unknown-call", words)
+
+    def _tile(self, call: ir.Call, at: Pointer, pointers: dict[int, Pointer], values: dict[int, Term]) -> None:
+        label = calls.label_of(call)
+        kind = Kind.WRITE if "store" in label else Kind.READ
+        if label.endswith("_matrix_sync"):
+            fragment, (m, n, k), stride = pointers[0].storage, map(int, call.args[1:4]), values[6]
+            rows, columns = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}.get(fragment.scope, (m, n))
+            if call.args[7].value == "col_major":
+                rows, columns = columns, rows
+            bits = _bits(fragment.root.ty.dtype.dtype) if fragment.root is not None else 0
+        elif kind is Kind.WRITE:
+            rows, columns, stride = int(call.args[0]), int(call.args[1]), values[5]
+            bits = _bits(call.args[2].ty.element_type.dtype)
+        else:
+            bits = 0
+        if bits < 8:
+            self.access(kind, Pointer(at.storage, _anywhere()), 1, collective=True)
+        else:
+            row = apply("mul", term(lane_of(rows)), stride * (bits // 8))
+            self.access(kind, Pointer(at.storage, at.offset + row), columns * bits // 8, collective=True)
+
+    def _lose_track(self, storage: Storage) -> None:
+        self.facts.escaped.add(storage.root)
+        self.facts.varying.update([] if storage.shared else [storage.root])
+
+    def _escape(self, expr: Any) -> Term:
+        """A pointer used as a value."""
+        storage = self.pointer(expr).storage
+        self._lose_track(storage)
+        if storage.shared:
+            self.obstacles.setdefault("unmodelled", f"a pointer into {storage.name} is used as a value")
+        return self._private("handle")
+
+
+def _is_pointer(expr: Any) -> bool:
+    return not isinstance(expr, ir.StringImm) and not isinstance(expr.ty, ir.PrimType)
+
+
+def _bits(dtype: tvm.DataType) -> int:
+    return int(dtype.bits * dtype.lanes)
+
+
+def _bytes(index: Term, bits: int) -> Term:
+    """Elements of less than a byte are updated a 32-bit word at a time."""
+    return apply("div", index * bits, Term(32)) * 4 if bits % 8 else index * (bits // 8)

@@ -1,0 +1,214 @@
+"""Finds the pairs of conflicting accesses that no barrier separates, along every path of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from .kernel import Access, Barrier, Branch, Kind, Loop, Node, Scope, Step, counters, ungrouped
+from .terms import Term
+from .travel import Timing, Travel
+
+
+@dataclass(frozen=True)
+class Hazard:
+    first: Access
+    second: Access
+    scope: Scope
+    carried: Loop | None = None
+
+    @property
+    def code(self) -> str:
+        return "-after-".join("write" if access.writes else "read" for access in (self.second, self.first))
+
+    def __str__(self) -> str:
+        names = " and ".join(dict.fromkeys(access.storage.name for access in (self.first, self.second)))
+        reach = "stays in a warp" if self.scope == Scope.WARP else "may cross warps"
+        edge = f", from one iteration of {self.carried.counter.name} to another" if self.carried else ""
+        return f"a {self.code.replace('-', ' ')} on {names} {reach}{edge}"
+
+
+def conflicts(a: Access, b: Access) -> bool:
+    """Whether the two would need an order if they touched the same byte."""
+    return (a.writes or b.writes) and not (a.commutes and a.commutes == b.commutes)
+
+
+class Exposed(NamedTuple):
+    access: Access
+    marked: bool = False  # It is exposed through the barrier under test.
+
+
+@dataclass
+class Summary:
+    """A statement from outside: the accesses with no barrier between them and its start, or its end."""
+
+    head: list[Exposed] = field(default_factory=list)
+    tail: list[Exposed] = field(default_factory=list)
+    open: bool = True  # Some path runs through it and meets no barrier.
+    marks: bool = False  # It holds the barrier under test.
+
+
+class Search:
+    """One pass over a kernel for hazards of at least `level`.
+
+    A hazard that is found is recorded against the latest statement before which a barrier would
+    order it, and the search goes on as if the barrier were there.
+
+    Args:
+        watched: Which accesses matter.
+        orders: Which of the kernel's barriers to count.
+        placed: Statements that already have a barrier before them.
+        probe: If given, only hazards along a path through this barrier matter.
+    """
+
+    def __init__(
+        self,
+        travel: Travel,
+        level: Scope,
+        watched: Callable[[Access], bool],
+        orders: Callable[[Barrier], bool],
+        placed: Iterable[Node] = (),
+        probe: Barrier | None = None,
+    ) -> None:
+        self.travel, self.level, self.watched, self.orders, self.probe = travel, level, watched, orders, probe
+        self.placed = set(placed)
+        self.found: dict[Node, Hazard] = {}
+
+    def run(self) -> dict[Node, Hazard]:
+        if self.level <= self.travel.kernel.launch.widest:
+            self._sequence(self._summaries(self.travel.kernel.root.body), [], Timing())
+        return self.found
+
+    def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
+        if not conflicts(first, second):
+            return None
+        scope = self.travel.scope(first, second, timing, enough=Scope(self.level - 1))
+        return Hazard(first, second, scope, timing.carried) if scope >= self.level else None
+
+    def _summaries(self, nodes: list[Node]) -> list[tuple[Node, Summary]]:
+        return [(node, self._summary(node)) for node in ungrouped(nodes)]
+
+    def _exposed(self, step: Step) -> list[Exposed]:
+        return [Exposed(access) for access in step.accesses if self.watched(access)]
+
+    def _summary(self, node: Node) -> Summary:
+        match node:
+            case Step():
+                return Summary(self._exposed(node), self._exposed(node))
+            case Barrier() if node is self.probe:
+                return Summary(marks=True)
+            case Barrier():
+                return Summary(open=not self.orders(node))
+            case Branch():
+                return self._branch(node)
+        assert isinstance(node, Loop)
+        return self._loop(node)
+
+    def _branch(self, branch: Branch) -> Summary:
+        # Where threads disagree, some run the one arm and then others run the other.
+        arms = [branch.body, branch.orelse] if branch.agreement >= self.level else [branch.children]
+        header, timing = self._exposed(branch.header), Timing(counters(branch.loops))
+        found = [self._sequence(self._summaries(arm), header, timing) for arm in arms]
+        return Summary(
+            _distinct(header + [entry for arm in found for entry in arm.head]),
+            _distinct(entry for arm in found for entry in arm.tail),
+            any(arm.open for arm in found),
+            any(arm.marks for arm in found),
+        )
+
+    def _loop(self, loop: Loop) -> Summary:
+        outer, header = counters(loop.loops), self._exposed(loop.header)
+        parts, within = self._summaries(loop.body), Timing(outer | {loop.counter})
+        body = self._sequence(parts, [], within)
+        if loop.trips.hi > 1:
+            # If every iteration meets a barrier, only the very next one is within reach.
+            tail = _marked(body.tail) if body.marks and body.open else body.tail
+            self._sequence(parts, tail, Timing(outer, loop, adjacent=not body.open), entering=True)
+        self._sequence(parts, header, Timing(outer), entering=True)
+        body = self._sequence(parts, [], None)
+        if not body.open:
+            body.head = _at(body.head, loop, Term())
+            if isinstance(loop.stmt, tirx.For) and loop.trips.uniform:
+                body.tail = _at(body.tail, loop, loop.trips - 1)
+        elif body.marks:
+            body.head, body.tail = _marked(body.head), _marked(body.tail)
+        skipped = loop.trips.lo < 1
+        return Summary(header + body.head, body.tail + header * skipped, body.open or skipped, body.marks)
+
+    def _sequence(
+        self,
+        parts: list[tuple[Node, Summary]],
+        pending: list[Exposed],
+        timing: Timing | None,
+        entering: bool = False,
+    ) -> Summary:
+        """Follow `pending` through the parts, together with the parts' own accesses unless `entering`."""
+        whole = Summary()
+        waiting = {_identity(entry): entry for entry in pending}
+        for node, part in parts:
+            if timing and node not in self.placed and (hazard := self._first(waiting, part.head, timing)):
+                self.found[node] = hazard
+                self.placed.add(node)
+            if node in self.placed:
+                waiting, whole.open = {}, False
+            if whole.open:
+                whole.head += _marked(part.head) if whole.marks else part.head
+            if not part.open:
+                waiting, whole.open = {}, False
+            if part.marks:
+                waiting, whole.marks = {_identity(e): e for e in _marked(waiting.values())}, True
+            if not entering:
+                waiting |= {_identity(entry): entry for entry in part.tail}
+        whole.head, whole.tail = _distinct(whole.head), list(waiting.values())
+        return whole
+
+    def _first(self, waiting: dict[Any, Exposed], head: list[Exposed], timing: Timing) -> Hazard | None:
+        if self.probe and self.found:
+            return None
+        for later in head:
+            for earlier in waiting.values():
+                relevant = self.probe is None or earlier.marked or later.marked
+                if relevant and (hazard := self.hazard(earlier.access, later.access, timing)):
+                    return hazard
+        return None
+
+
+def _identity(entry: Exposed) -> Any:
+    access = entry.access
+    return access.storage, access.kind, access.pattern, access.collective, access.commutes, entry.marked
+
+
+def _distinct(entries: Iterable[Exposed]) -> list[Exposed]:
+    return list({_identity(entry): entry for entry in entries}.values())
+
+
+def _marked(entries: Iterable[Exposed]) -> list[Exposed]:
+    return [Exposed(entry.access, True) for entry in entries]
+
+
+def _at(entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
+    moved = (replace(e.access, pattern=e.access.pattern.substitute({loop.counter: iteration})) for e in entries)
+    return [Exposed(access, entry.marked) for access, entry in zip(moved, entries, strict=True)]
+
+
+class GlobalSearch(Search):
+    """For hazards in global memory that a barrier of the user's may be there to order."""
+
+    def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
+        # An atomic can publish to other blocks what came before it, or acquire for what comes after.
+        if Kind.ATOMIC in (first.kind, second.kind):
+            return Hazard(first, second, self.travel.kernel.launch.widest, timing.carried)
+        return super().hazard(first, second, timing)
+
+
+class ExchangeSearch(Search):
+    """For values that are certain to pass from one thread to another through one global buffer."""
+
+    def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
+        if first.storage is not second.storage or {first.kind, second.kind} != {Kind.READ, Kind.WRITE}:
+            return None
+        hazard = super().hazard(first, second, timing)
+        return hazard if hazard and self.travel.is_certain(first, second, timing) else None

@@ -1,0 +1,264 @@
+"""A kernel as the analyses see it: a tree of statements, each with the bytes that it touches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from functools import cached_property
+from typing import Any
+
+from tvm import ir, tirx
+
+from .terms import Symbol, Term, substitute, term
+
+WARP_SIZE = 32
+
+
+class Scope(IntEnum):
+    """The smallest group of threads that holds a hazard, or the largest that agrees on a value."""
+
+    NONE = 0
+    THREAD = 1
+    WARP = 2
+    BLOCK = 3
+
+
+class Kind(Enum):
+    READ = "read"
+    WRITE = "write"
+    ATOMIC = "atomic"
+
+
+@dataclass(frozen=True)
+class Launch:
+    threads: tuple[Symbol, ...]  # x, y and z
+    blocks: int | None  # None if the grid is symbolic
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.thread.hi) + 1
+
+    @cached_property
+    def thread(self) -> Term:
+        """The flat index, of which a warp is 32 consecutive values."""
+        flat = Term()
+        for axis in reversed(self.threads):
+            flat = flat * (int(axis.hi) + 1) + term(axis)
+        return flat
+
+    @property
+    def widest(self) -> Scope:
+        return Scope.BLOCK if self.size > WARP_SIZE else Scope.WARP if self.size > 1 else Scope.THREAD
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """An allocation or an argument; all its views share it. `root` is None for "any global memory"."""
+
+    name: str
+    scope: str
+    root: ir.Var | None = None
+
+    @property
+    def shared(self) -> bool:
+        return self.scope.startswith("shared")
+
+    @property
+    def is_global(self) -> bool:
+        return self.scope.startswith("global")
+
+
+ANY_GLOBAL = Storage("any global memory", "global")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The bytes [address, address + width), touched wherever all guards hold."""
+
+    address: Term
+    width: int
+    guards: tuple[Term, ...]
+
+    def substitute(self, mapping: dict[Any, Term]) -> Pattern:
+        guards = tuple(substitute(guard, mapping) for guard in self.guards)
+        return Pattern(substitute(self.address, mapping), self.width, guards)
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """
+    Attributes:
+        pattern: What it touches.
+        elements: The same, one element at a time; `lane` counts the elements of a vector.
+        node: The load or store, or None if a call makes the access through a pointer.
+        collective: The warp makes it together, so any lane may touch any lane's bytes.
+        commutes: Atomics with the same non-empty label need no order among themselves.
+    """
+
+    storage: Storage
+    kind: Kind
+    pattern: Pattern
+    elements: Pattern
+    step: Step
+    node: Any = None
+    lane: Symbol | None = None
+    collective: bool = False
+    commutes: str = ""
+
+    @property
+    def writes(self) -> bool:
+        return self.kind is not Kind.READ
+
+    @property
+    def buffer(self) -> ir.Var:
+        """The view that a load or store goes through."""
+        return self.node.buffer if self.writes else self.node.source
+
+
+@dataclass(eq=False)
+class Node:
+    stmt: Any
+    parent: Node | None = field(repr=False)
+
+    @property
+    def children(self) -> list[Node]:
+        return []
+
+    @cached_property
+    def ancestors(self) -> tuple[Node, ...]:
+        """Outermost first."""
+        return (*self.parent.ancestors, self.parent) if self.parent else ()
+
+    @cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        return tuple(node for node in self.ancestors if isinstance(node, Loop))
+
+    @property
+    def control(self) -> Scope:
+        """The largest group of threads that is sure to reach this node together."""
+        return min((n.agreement for n in self.ancestors if isinstance(n, Control)), default=Scope.BLOCK)
+
+
+@dataclass(eq=False)
+class Step(Node):
+    """A statement without a body, or the condition of its `owner`. `position` follows the text."""
+
+    position: int = 0
+    guards: tuple[Term, ...] = ()
+    owner: Control | None = None
+    accesses: list[Access] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Barrier(Node):
+    """`origin` is "user" or "pipeline" if it may be narrowed, "tvm" if TVM made it, else "fixed"."""
+
+    scope: Scope
+    origin: str
+
+
+@dataclass(eq=False)
+class Group(Node):
+    """An AttrStmt."""
+
+    body: list[Node] = field(default_factory=list)
+
+    @property
+    def children(self) -> list[Node]:
+        return self.body
+
+
+@dataclass(eq=False)
+class Control(Group):
+    """`agreement` is the largest group of threads that is sure to go the same way here."""
+
+    header: Step = field(init=False)
+    agreement: Scope = Scope.BLOCK
+
+
+@dataclass(eq=False)
+class Branch(Control):
+    orelse: list[Node] = field(default_factory=list)
+
+    @property
+    def children(self) -> list[Node]:
+        return self.body + self.orelse
+
+
+@dataclass(eq=False)
+class Loop(Control):
+    """`counter` runs from 0. The body ends with a step that stands for testing the condition again."""
+
+    counter: Symbol = field(init=False)
+    trips: Term = field(init=False)
+    body_guards: tuple[Term, ...] = ()
+
+    @property
+    def constant_trips(self) -> int | None:
+        return None if self.trips.parts else self.trips.const
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        yield from walk(node.children)
+
+
+def ungrouped(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that run one after another, seen through attributes."""
+    return [n for node in nodes for n in (ungrouped(node.body) if type(node) is Group else [node])]
+
+
+def accesses_in(nodes: Iterable[Node]) -> list[Access]:
+    steps = (node.header if isinstance(node, Control) else node for node in walk(nodes))
+    return list(dict.fromkeys(a for step in steps if isinstance(step, Step) for a in step.accesses))
+
+
+def counters(loops: Iterable[Loop]) -> frozenset[Symbol]:
+    return frozenset(loop.counter for loop in loops)
+
+
+@dataclass(eq=False)
+class Kernel:
+    """
+    Attributes:
+        root: The outermost thread binding.
+        body: The innermost one, in which every thread index is in scope.
+        noalias: Different arguments are different memory.
+        storages: The storage behind each buffer.
+        definitions: The step that gives each variable, and each scalar assigned only once, its value.
+        obstacles: Reason code -> words, for whatever the analysis cannot see through.
+    """
+
+    root: Group
+    body: Group
+    launch: Launch
+    noalias: bool
+    storages: dict[ir.Var, Storage]
+    definitions: dict[ir.Var, Step]
+    obstacles: dict[str, str]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return accesses_in([self.root])
+
+    @cached_property
+    def allocations(self) -> dict[Storage, Step]:
+        steps = (n for n in walk([self.root]) if isinstance(n, Step) and isinstance(n.stmt, tirx.AllocBuffer))
+        return {self.storages[step.stmt.buffer]: step for step in steps}
+
+    @cached_property
+    def sizes(self) -> dict[Storage, int]:
+        """Bytes in each allocation of constant size."""
+        buffers = {storage: step.stmt.buffer for storage, step in self.allocations.items()}
+        return {
+            storage: math.prod(map(int, buffer.shape)) * buffer.ty.dtype.dtype.itemsize
+            for storage, buffer in buffers.items()
+            if all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
+        }
+
+    def may_alias(self, a: Storage, b: Storage) -> bool:
+        both_global = a.is_global and b.is_global
+        return a is b or (both_global and (not self.noalias or ANY_GLOBAL in (a, b)))

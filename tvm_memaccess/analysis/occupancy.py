@@ -1,0 +1,48 @@
+"""How many stages a pipeline is worth. These are heuristics: they never decide whether code is right."""
+
+from __future__ import annotations
+
+import math
+
+from ..decisions import Refusal
+from ..options import Device
+from .kernel import Kernel
+from .staging import StagingPlan
+
+_MIN_TRIPS = 4
+_MAX_STAGES = 8
+_BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
+_BLOCKS_PER_SM = 32
+_RESERVED_PER_BLOCK = 1 << 10
+
+
+def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limit: int) -> int:
+    """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks."""
+    trips = plan.loop.trips.hi
+    if trips < _MIN_TRIPS:
+        raise Refusal("unprofitable", f"it runs only {trips} times")
+    shared = [storage for storage in kernel.allocations if storage.shared]
+    if not all(storage in kernel.sizes for storage in shared):
+        raise Refusal("symbolic-tile", "the block's shared memory has a symbolic size")
+    tiles = {tile.storage: tile.size for tile in plan.tiles}
+    stage = sum(tiles.values())
+    # Counting every other buffer in full is safe whichever of them TVM later merges.
+    other = sum(-(-kernel.sizes[storage] // 128) * 128 for storage in shared if storage not in tiles)
+
+    def resident(stages: int) -> int:
+        by_grid = math.ceil(kernel.launch.blocks / device.sm_count) if kernel.launch.blocks else _BLOCKS_PER_SM
+        by_memory = device.shared_bytes_per_sm // (other + stages * stage + _RESERVED_PER_BLOCK)
+        return max(1, min(by_grid, by_memory, device.threads_per_sm // kernel.launch.size, _BLOCKS_PER_SM))
+
+    fitting = (shared_limit - other) // stage
+    if fitting < 2:
+        raise Refusal(
+            "no-room",
+            f"two stages need {other + 2 * stage} bytes of shared memory and a block may use {shared_limit}. "
+            "Make the tiles smaller",
+        )
+    wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
+    stages = int(min(wanted, fitting, _MAX_STAGES, trips))
+    while stages > 2 and resident(stages) < resident(1):
+        stages -= 1
+    return stages

@@ -1,0 +1,286 @@
+"""Reads the kernels of a lowered PrimFunc into trees."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..decisions import Refusal
+from ..intrinsics import ops
+from .expressions import Expressions, Facts, Pointer
+from .kernel import (
+    Barrier,
+    Branch,
+    Control,
+    Group,
+    Kernel,
+    Kind,
+    Launch,
+    Loop,
+    Node,
+    Scope,
+    Step,
+    Storage,
+    accesses_in,
+    walk,
+)
+from .space import agreement
+from .terms import INF, Symbol, Term, apply, negate, term
+from .values import checked
+
+_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+_BY_HAND = ("hand_threaded", "async_scope", "async_commit_queue_scope", "async_wait_queue_scope")
+
+
+def is_launch(stmt: Any) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
+
+
+def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
+    """Every kernel that the function launches. Raises Refusal if one has no fixed block of threads."""
+    host: list[tirx.Stmt] = []
+    kernels = []
+
+    def visit(stmt: tirx.Stmt) -> tvm_ffi.WalkResult:
+        if is_launch(stmt):
+            kernels.append(_read(stmt, host, bool(func.attrs.get("tirx.noalias"))))
+            return tvm_ffi.WalkResult.SKIP
+        if isinstance(stmt, tirx.DeclBuffer) or (isinstance(stmt, tirx.Bind) and not ir.is_prim_expr(stmt.var)):
+            host.append(stmt)
+        return tvm_ffi.WalkResult.ADVANCE
+
+    tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.DeclBuffer, tirx.Bind), visit), order="pre")
+    return kernels
+
+
+def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
+    """Read optimistically, and again for as long as later statements disprove what earlier ones assumed."""
+    facts = Facts()
+    while True:
+        reader = Reader(facts, launch)
+        kernel = reader.kernel(launch, host, noalias)
+        if not (reader.trusted.varying & facts.varying or reader.trusted.escaped & facts.escaped):
+            return kernel
+
+
+def _bindings(stmt: tirx.Stmt) -> Iterator[tirx.AttrStmt]:
+    """The thread bindings that hold all of the kernel's work, outermost first."""
+    if is_launch(stmt):
+        yield stmt
+    if isinstance(stmt, tirx.AttrStmt):
+        yield from _bindings(stmt.body)
+    elif isinstance(stmt, tirx.SeqStmt):
+        work = [s for s in stmt.seq if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)]
+        work = [s for s in work if not (isinstance(s, tirx.Evaluate) and isinstance(s.value, tirx.IntImm))]
+        if len(work) == 1:
+            yield from _bindings(work[0])
+
+
+class Reader(Expressions):
+    def __init__(self, facts: Facts, root: tirx.AttrStmt) -> None:
+        super().__init__(facts)
+        self._positions = itertools.count()
+        self._bindings = list(_bindings(root))
+        axes = {tag: Symbol(tag, 0, 0) for tag in _AXES}
+        blocks: float = 1
+        for binding in self._bindings:
+            var, tag = binding.node.var, str(binding.node.thread_tag)
+            extent = int(binding.value) if isinstance(binding.value, tirx.IntImm) else INF
+            if tag in axes and (math.isinf(extent) or axes[tag].expr is not None):
+                raise Refusal("unmodelled", f"{tag} has no single constant extent")
+            symbol = Symbol(tag, 0, extent - 1, tag not in axes, expr=var, exhaustive=tag in axes)
+            self.variables[var] = term(symbol)
+            if tag in axes:
+                axes[tag] = symbol
+            else:
+                blocks *= extent
+        self.launch = Launch(tuple(axes.values()), None if math.isinf(blocks) else int(blocks))
+
+    def kernel(self, root: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
+        for stmt in host:
+            self._nodes(stmt, None)
+        (tree,) = self._nodes(root, None)
+        nodes = list(walk([tree]))
+        for storage in dict.fromkeys(pointer.storage for pointer in self.pointers.values()):
+            if storage.shared and storage.root in self.facts.escaped:
+                for self.step in dict.fromkeys(self.unknown_steps):
+                    self.access(Kind.WRITE, Pointer(storage, term(Symbol("anywhere"))), 1)
+        for loop in nodes:
+            if isinstance(loop, Loop) and _may_spin(loop, self.facts):
+                self.obstacles.setdefault("hand-synchronised", "a while loop may wait for another thread")
+        bindings = [node for node in nodes if isinstance(node, Group) and is_launch(node.stmt)]
+        storages = {var: pointer.storage for var, pointer in self.pointers.items()}
+        definitions = _definitions(nodes)
+        return Kernel(bindings[0], bindings[-1], self.launch, noalias, storages, definitions, self.obstacles)
+
+    def _begin(self, stmt: tirx.Stmt, parent: Node | None, owner: Control | None = None) -> Step:
+        self.step = Step(stmt, parent, next(self._positions), self.guards, owner)
+        return self.step
+
+    def _nodes(self, stmt: tirx.Stmt | None, parent: Node | None) -> list[Node]:
+        match stmt:
+            case None:
+                return []
+            case tirx.SeqStmt():
+                return [node for inner in stmt.seq for node in self._nodes(inner, parent)]
+            case tirx.AttrStmt():
+                return [self._group(stmt, parent)]
+            case tirx.IfThenElse():
+                return [self._branch(stmt, parent)]
+            case tirx.For() | tirx.While():
+                return [self._loop(stmt, parent)]
+            case tirx.Evaluate() if barrier := self._barrier(stmt, parent):
+                return [barrier]
+        return [self._step(stmt, parent)]
+
+    def _step(self, stmt: tirx.Stmt, parent: Node | None) -> Step:
+        step = self._begin(stmt, parent)
+        match stmt:
+            case tirx.BufferStore():
+                self.store(stmt)
+            case tirx.Bind():
+                self.bind(stmt.var, stmt.value)
+            case tirx.Evaluate():
+                self.value(stmt.value) if ir.is_prim_expr(stmt.value) else self.pointer(stmt.value)
+            case tirx.AssertStmt():
+                self.value(stmt.condition)
+            case tirx.AllocBuffer():
+                buffer = stmt.buffer
+                self.pointers[buffer] = Pointer(Storage(buffer.name, buffer.scope(), buffer), Term())
+            case tirx.DeclBuffer():
+                self.pointers[stmt.buffer] = pointer = self.pointer(stmt.data)
+                if stmt.buffer.scope().startswith("shared") and not pointer.storage.shared:
+                    self.obstacles.setdefault("unmodelled", f"{stmt.buffer.name} views an unknown pointer")
+            case tirx.Break() | tirx.Continue() | tirx.Return():
+                self.obstacles.setdefault("early-exit", "threads may leave a loop or the kernel early")
+            case _:
+                self.obstacles.setdefault("unmodelled", f"it has a {type(stmt).__name__} statement")
+        return step
+
+    def _barrier(self, stmt: tirx.Evaluate, parent: Node | None) -> Barrier | None:
+        name = ops.name_of(stmt.value)
+        if name == ops.BARRIER:
+            words, origin = (str(arg.value) for arg in stmt.value.args)
+        elif name == ops.STORAGE_SYNC and stmt.value.args[0].value != "global":
+            words, origin = str(stmt.value.args[0].value), "tvm"
+        elif name in ("tirx.cuda.cta_sync", "tirx.cuda.warp_sync"):
+            words, origin = ("warp", "fixed") if "warp" in name else ("block", "user")
+        else:
+            return None
+        barrier = Barrier(stmt, parent, Scope.WARP if words == "warp" else Scope.BLOCK, origin)
+        if barrier.control < barrier.scope and origin == "fixed":
+            return None
+        if barrier.control < barrier.scope == Scope.BLOCK and origin == "user":
+            # CUDA requires all threads to reach it, which vouches for conditions that depend on data.
+            if any(s in self.launch.threads for guard in self.guards for s in guard.symbols):
+                self.obstacles.setdefault("hand-synchronised", "a barrier stands under a test of threadIdx")
+            barrier.origin = "fixed"
+            for node in barrier.ancestors:
+                if isinstance(node, Control):
+                    node.agreement = Scope.BLOCK
+        return barrier
+
+    def _group(self, stmt: tirx.AttrStmt, parent: Node | None) -> Group:
+        if is_launch(stmt) and not any(stmt.same_as(binding) for binding in self._bindings):
+            raise Refusal("unmodelled", f"{stmt.node.thread_tag} is bound around only part of the kernel")
+        if stmt.attr_key in _BY_HAND:
+            self.obstacles.setdefault("hand-synchronised", f"it is annotated with {stmt.attr_key}")
+        group = Group(stmt, parent)
+        group.body = self._nodes(stmt.body, group)
+        return group
+
+    def _branch(self, stmt: tirx.IfThenElse, parent: Node | None) -> Branch:
+        branch = Branch(stmt, parent)
+        branch.header = self._begin(stmt, parent, branch)
+        condition = self._condition(stmt.condition)
+        branch.agreement = agreement(self.launch, condition)
+        before = dict(self.scalars)
+        with self.assuming(condition):
+            branch.body = self._nodes(stmt.then_case, branch)
+        then, self.scalars = self.scalars, before
+        with self.assuming(negate(condition)):
+            branch.orelse = self._nodes(stmt.else_case, branch)
+        self.scalars = {
+            storage: {
+                key: checked(apply("select", condition, a, b), key[1], [condition, a, b])
+                for key, b in contents.items()
+                if (a := then[storage].get(key)) is not None
+            }
+            for storage, contents in self.scalars.items()
+            if storage in then
+        }
+        return branch
+
+    def _condition(self, expr: ir.Expr) -> Term:
+        value = self.value(expr)
+        return value if value.lo >= 0 and value.hi <= 1 else negate(apply("zero", value))
+
+    def _loop(self, stmt: tirx.For | tirx.While, parent: Node | None) -> Loop:
+        loop = Loop(stmt, parent)
+        stored: list[ir.Var] = []
+        tvm_ffi.structural_walk(stmt.body, (tirx.BufferStore, lambda store: stored.append(store.buffer)))
+        # A view that the loop itself declares could be of any register.
+        changing = {self.pointers[b].storage for b in stored if b in self.pointers}
+        declares: list[tirx.DeclBuffer] = []
+        tvm_ffi.structural_walk(stmt.body, (tirx.DeclBuffer, declares.append))
+        if any(declared.buffer.scope() == "local" for declared in declares):
+            changing.update(self.scalars)
+        kept = {s: contents for s, contents in self.scalars.items() if s not in changing}
+        self.scalars = dict(kept)
+
+        # The condition is read anew in every iteration, so what it loads changes with the counter.
+        loop.counter = counter = Symbol(stmt.loop_var.name if isinstance(stmt, tirx.For) else "while", 0, INF, True)
+        counter.loops.add(counter)
+        loop.header = self._begin(stmt, loop, loop)
+        if isinstance(stmt, tirx.While):
+            running = self._condition(stmt.condition)
+            loop.trips = term(Symbol("trips", 0, INF))
+            loop.agreement = agreement(self.launch, running)
+        else:
+            if stmt.step is not None and not (isinstance(stmt.step, tirx.IntImm) and int(stmt.step) == 1):
+                raise Refusal("unmodelled", f"loop {counter.name} has a step")
+            start, loop.trips = self.value(stmt.min), self.value(stmt.extent)
+            counter.hi, counter.expr = max(loop.trips.hi - 1, 0), stmt.loop_var - stmt.min
+            counter.exhaustive = True  # With the guard below.
+            self.variables[stmt.loop_var] = start + term(counter)
+            running = apply("nonneg", loop.trips - term(counter) - 1)
+            loop.agreement = agreement(self.launch, loop.trips)
+        with self.assuming(running):
+            loop.body_guards = self.guards
+            loop.body = self._nodes(stmt.body, loop)
+        loop.body.append(replace(loop.header, position=next(self._positions)))
+        self.scalars = kept
+        return loop
+
+
+def _may_spin(loop: Loop, facts: Facts) -> bool:
+    """Whether a while loop that threads leave at different times looks at memory that others change."""
+    if not isinstance(loop.stmt, tirx.While) or loop.agreement == Scope.BLOCK:
+        return False
+    polled = (a.storage for a in loop.header.accesses)
+    through_pointers = (a.storage for a in accesses_in([loop]) if a.node is None and not a.collective)
+    return any(s.shared or (s.is_global and s.root in facts.varying) for s in polled) or any(
+        s.shared or s.is_global for s in through_pointers
+    )
+
+
+def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:
+    """`x = ...` in a script allocates a scalar and stores to it. If that is its only store, it defines it."""
+    steps = [node for node in nodes if isinstance(node, Step)]
+    writes: dict[Any, int] = {}
+    for access in (a for step in steps for a in step.accesses if a.writes):
+        writes[access.storage.root] = writes.get(access.storage.root, 0) + 1
+    found = {s.stmt.var: s for s in steps if isinstance(s.stmt, tirx.Bind) and ir.is_prim_expr(s.stmt.var)}
+    for allocation, store in itertools.pairwise(steps):
+        if isinstance(allocation.stmt, tirx.AllocBuffer) and isinstance(store.stmt, tirx.BufferStore):
+            buffer = allocation.stmt.buffer
+            scalar = buffer.scope() == "local" and all(isinstance(n, tirx.IntImm) and n.value == 1 for n in buffer.shape)
+            if scalar and store.stmt.buffer.same_as(buffer) and store.parent is allocation.parent:
+                found |= {buffer: store} if writes[buffer] == 1 else {}
+    return found

@@ -1,0 +1,331 @@
+"""Integer expressions in a normal form that can be compared, bounded and evaluated with NumPy.
+
+A `Term` is a constant plus integer multiples of atoms. An atom is a `Symbol`, or a non-linear
+operation on terms. Conditions are terms whose value is 0 or 1. TVM's analyzer proves facts one
+query at a time and fails on XOR; this form exists so that all threads can be tried at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+INF = math.inf
+
+
+@dataclass(eq=False)
+class Symbol:
+    """An integer about which only these facts are known.
+
+    Attributes:
+        uniform: All threads of a block see the same value at the same point of the program.
+        loops: Counters of the loops from one iteration of which to the next the value may change.
+        expr: TensorIR that gives the value wherever the symbol is in scope, if there is any.
+        exhaustive: It really takes every value in its range: a thread, a lane or a loop's counter.
+    """
+
+    name: str
+    lo: float = -INF
+    hi: float = INF
+    uniform: bool = False
+    loops: set[Symbol] = field(default_factory=set, repr=False)
+    expr: Any = field(default=None, repr=False)
+    exhaustive: bool = False
+    size = 1
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return (self,)
+
+
+class Apply:
+    """A non-linear operation, named in `OPERATIONS`."""
+
+    __slots__ = ("_hash", "args", "hi", "lo", "name", "size", "symbols")
+
+    def __init__(self, name: str, *args: Term) -> None:
+        self.name, self.args = name, args
+        self.lo, self.hi = _bounds(name, args)
+        self.symbols: tuple[Symbol, ...] = symbols_of(args)
+        self.size: int = 1 + sum(arg.size for arg in args)
+        self._hash = hash((name, args))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Apply) and (self.name, self.args) == (other.name, other.args)
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.args}"
+
+
+Atom = Symbol | Apply
+
+
+class Term:
+    __slots__ = ("_hash", "const", "hi", "lo", "parts", "size", "symbols")
+
+    def __init__(self, const: int = 0, parts: Mapping[Atom, int] | None = None) -> None:
+        self.const = const
+        self.parts: dict[Atom, int] = {atom: c for atom, c in parts.items() if c} if parts else {}
+        self.lo: float = const
+        self.hi: float = const
+        self.size: int = 0
+        for atom, c in self.parts.items():
+            self.lo += c * (atom.lo if c > 0 else atom.hi)
+            self.hi += c * (atom.hi if c > 0 else atom.lo)
+            self.size += atom.size
+        self.symbols: tuple[Symbol, ...] = symbols_of(self.parts)
+        self._hash = hash((const, frozenset(self.parts.items())))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Term) and self.const == other.const and self.parts == other.parts
+
+    def __repr__(self) -> str:
+        named = ((c, a.name if isinstance(a, Symbol) else a) for a, c in self.parts.items())
+        return " + ".join([*(f"{c}*{name}" for c, name in named), str(self.const)])
+
+    def __add__(self, other: Term | int) -> Term:
+        if isinstance(other, int):
+            return Term(self.const + other, self.parts)
+        parts = dict(self.parts)
+        for atom, c in other.parts.items():
+            parts[atom] = parts.get(atom, 0) + c
+        return Term(self.const + other.const, parts)
+
+    def __sub__(self, other: Term | int) -> Term:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Term:
+        return Term(self.const * factor, {atom: c * factor for atom, c in self.parts.items()})
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this term is, if it is nothing more."""
+        alone = self.const == 0 and list(self.parts.values()) == [1]
+        return next(iter(self.parts)) if alone else None
+
+    @property
+    def uniform(self) -> bool:
+        return all(symbol.uniform for symbol in self.symbols)
+
+    @property
+    def divisor(self) -> int:
+        """A number that divides every value; 0 if the term is zero."""
+        return math.gcd(self.const, *self.parts.values())
+
+    def where(self, keep: Callable[[Atom], bool]) -> Term:
+        """The sum of the parts whose atom is to be kept, without the constant."""
+        return Term(0, {atom: c for atom, c in self.parts.items() if keep(atom)})
+
+    def exact_div(self, divisor: int) -> Term:
+        return Term(self.const // divisor, {atom: c // divisor for atom, c in self.parts.items()})
+
+
+def term(atom: Atom) -> Term:
+    return Term(int(atom.lo)) if atom.lo == atom.hi else Term(0, {atom: 1})
+
+
+def symbols_of(items: Iterable[Atom | Term]) -> tuple[Symbol, ...]:
+    return tuple(dict.fromkeys(symbol for item in items for symbol in item.symbols))
+
+
+def _nonzero(divisor: Any) -> Any:
+    return np.where(divisor == 0, 1, divisor)  # Only lanes that a guard has switched off divide by zero.
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "mul": np.multiply,
+    "div": lambda a, b: a // _nonzero(b),
+    "mod": lambda a, b: a % _nonzero(b),
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "pow2": lambda a: np.int64(1) << np.clip(a, 0, 62),
+    "bit": lambda word, index: word >> index & 1,
+    "nonneg": lambda a: np.greater_equal(a, 0).astype(np.int64),
+    "zero": lambda a: np.equal(a, 0).astype(np.int64),
+    "select": np.where,
+}
+
+
+def _bounds(name: str, args: tuple[Term, ...]) -> tuple[float, float]:
+    a, b = args[0], args[-1]
+    match name:
+        case "mul":
+            corners = [x * y if x and y else 0 for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+            return min(corners), max(corners)
+        case "div" if b.lo > 0:
+            corners = [x if math.isinf(x) else x // y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+            return min(corners), max(corners)
+        case "mod" if b.lo > 0:
+            return 0, min(b.hi - 1, a.hi if a.lo >= 0 else INF)
+        case "min":
+            return min(a.lo, b.lo), min(a.hi, b.hi)
+        case "max":
+            return max(a.lo, b.lo), max(a.hi, b.hi)
+        case "and" if a.lo >= 0 or b.lo >= 0:
+            return 0, min(arg.hi for arg in args if arg.lo >= 0)
+        case "or" | "xor" if a.lo >= 0 and b.lo >= 0:
+            return 0, _power_above(max(a.hi, b.hi)) - 1
+        case "pow2":
+            return 1 << int(min(max(a.lo, 0), 62)), 1 << int(max(a.hi, 0)) if a.hi < 62 else INF
+        case "nonneg":
+            return int(a.lo >= 0), int(a.hi >= 0)
+        case "zero":
+            return int(a.lo == a.hi == 0), int(a.lo <= 0 <= a.hi)
+        case "bit":
+            return 0, 1
+        case "select":
+            return min(args[1].lo, b.lo), max(args[1].hi, b.hi)
+    return -INF, INF
+
+
+def _power_above(value: float) -> float:
+    return INF if math.isinf(value) else 1 << int(value).bit_length()
+
+
+def _split(value: Term, step: int) -> tuple[Term, Term]:
+    """(high, low) with value == high + low, high a multiple of `step`, and low's minimum in [0, step)."""
+    low = value.where(lambda atom: value.parts[atom] % step != 0) + value.const
+    low -= (low.const if math.isinf(low.lo) else int(low.lo)) // step * step
+    return value - low, low
+
+
+def _divmod(value: Term, divisor: int) -> tuple[Term, Term]:
+    high, low = _split(value, divisor)
+    quotient = high.exact_div(divisor)
+    if low.lo >= 0 and low.hi < divisor:
+        return quotient, low
+    # Digits that cannot carry leave the division: (4*t + v) % 16 is 4 * (t % 4) + v for v < 4.
+    for step in sorted({math.gcd(c, divisor) for c in low.parts.values()} - {1}, reverse=True):
+        upper, digit = _split(low, step)
+        if digit.lo >= 0 and digit.hi < step:
+            inner_quotient, inner_rest = _divmod(upper.exact_div(step), divisor // step)
+            return quotient + inner_quotient, inner_rest * step + digit
+    return quotient + term(Apply("div", low, Term(divisor))), term(Apply("mod", low, Term(divisor)))
+
+
+def _product(a: Term, b: Term) -> Term:
+    result = a * b.const + (b - b.const) * a.const
+    for left, x in a.parts.items():
+        for right, y in b.parts.items():
+            factors = sorted((term(left), term(right)), key=repr)
+            result += term(Apply("mul", *factors)) * (x * y)
+    return result
+
+
+def apply(name: str, *args: Term) -> Term:
+    """The operation on `args`, in normal form."""
+    if not any(arg.parts for arg in args) and name != "mul":
+        return Term(int(OPERATIONS[name](*(np.int64(arg.const) for arg in args))))
+    a, b = args[0], args[-1]
+    if name in ("and", "or", "xor") and b.hi > a.hi:
+        a, b = b, a
+    match name:
+        case "mul":
+            return _product(a, b)
+        case "div" | "mod" if not b.parts and b.const > 0:
+            return _divmod(a, b.const)[name == "mod"]
+        case "and" if not b.parts and b.const >= 0 and b.const & (b.const + 1) == 0:
+            return _divmod(a, b.const + 1)[1]
+        case "xor" | "or" if b.lo >= 0 and b.hi < INF:
+            step = int(_power_above(b.hi))
+            upper, rest = _divmod(a, step)
+            return upper * step + (term(Apply(name, rest, b)) if rest.parts else _bitwise(name, rest, b))
+        case "min" | "max" if a.hi <= b.lo or b.hi <= a.lo:
+            return a if (a.hi <= b.lo) == (name == "min") else b
+        case "select" if not a.parts or args[1] == b:
+            return args[1] if a.const else b
+    return term(Apply(name, *args))
+
+
+def _bitwise(name: str, constant: Term, other: Term) -> Term:
+    if not other.parts:
+        return apply(name, constant, other)
+    return other if constant.const == 0 else term(Apply(name, other, constant))
+
+
+def negate(condition: Term) -> Term:
+    atom = condition.atom
+    if isinstance(atom, Apply) and atom.name == "nonneg":
+        return apply("nonneg", atom.args[0] * -1 - 1)
+    if isinstance(atom, Apply) and atom.name in ("min", "max"):
+        return apply("max" if atom.name == "min" else "min", *map(negate, atom.args))
+    return Term(1) - condition
+
+
+def conjuncts(condition: Term) -> tuple[Term, ...]:
+    atom = condition.atom
+    if isinstance(atom, Apply) and atom.name == "min":
+        return tuple(part for arg in atom.args for part in conjuncts(arg))
+    return () if condition.lo >= 1 else (condition,)
+
+
+def slack(condition: Term) -> Term | None:
+    """x, if the condition is x >= 0."""
+    atom = condition.atom
+    return atom.args[0] if isinstance(atom, Apply) and atom.name == "nonneg" else None
+
+
+def substitute(value: Term, mapping: Mapping[Any, Term]) -> Term:
+    """Replace atoms, at any depth."""
+    result = Term(value.const)
+    for atom, c in value.parts.items():
+        if atom in mapping:
+            result += mapping[atom] * c
+        elif isinstance(atom, Apply):
+            args = tuple(substitute(arg, mapping) for arg in atom.args)
+            result += (term(atom) if args == atom.args else apply(atom.name, *args)) * c
+        else:
+            result += Term(0, {atom: c})
+    return result
+
+
+def evaluate(value: Term, values: Mapping[Symbol, Any]) -> Any:
+    result = np.int64(value.const)
+    for atom, c in value.parts.items():
+        if isinstance(atom, Symbol):
+            result = result + c * values[atom]
+        else:
+            result = result + c * OPERATIONS[atom.name](*(evaluate(arg, values) for arg in atom.args))
+    return result
+
+
+def drift(value: Term, symbol: Symbol) -> tuple[int, int] | None:
+    """(period, gain) such that adding `period` to the symbol always adds `gain` to the value."""
+    period, gain = 1, 0
+    for atom, c in value.parts.items():
+        if symbol in atom.symbols:
+            part = (1, 1) if isinstance(atom, Symbol) else _drift_of(atom, symbol)
+            if part is None:
+                return None
+            both = math.lcm(period, part[0])
+            period, gain = both, gain * (both // period) + c * part[1] * (both // part[0])
+    return period, gain
+
+
+def _drift_of(atom: Apply, symbol: Symbol) -> tuple[int, int] | None:
+    drifts = [found for arg in atom.args if (found := drift(arg, symbol))]
+    if len(drifts) < len(atom.args):
+        return None
+    if not any(gain for _, gain in drifts):
+        return math.lcm(*(period for period, _ in drifts)), 0
+    other = atom.args[-1]
+    if atom.name not in ("div", "mod", "and") or other.parts or other.const <= 0:
+        return None
+    period, gain = drifts[0]
+    step = int(_power_above(other.const)) if atom.name == "and" else other.const
+    rounds = step // math.gcd(gain, step)
+    return period * rounds, gain * rounds // step if atom.name == "div" else 0

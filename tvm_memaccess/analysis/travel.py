@@ -1,0 +1,182 @@
+"""How far a value travels between two accesses: not at all, in a thread, in a warp or in a block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .kernel import ANY_GLOBAL, WARP_SIZE, Access, Kernel, Loop, Pattern, Scope
+from .space import Space
+from .terms import Apply, Symbol, Term, apply, slack, term
+
+_MAX_SHARED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Timing:
+    """When a second access runs, given a first.
+
+    Attributes:
+        same: Counters of the loops in one iteration of which both run.
+        carried: The loop in a later iteration of which the second runs, if any.
+        adjacent: That later iteration is the very next.
+    """
+
+    same: frozenset[Symbol] = frozenset()
+    carried: Loop | None = None
+    adjacent: bool = False
+
+    def fixes(self, symbol: Symbol) -> bool:
+        return symbol.uniform and symbol.loops <= self.same
+
+
+class Travel:
+    """Answers for one kernel. An answer may be wider than the truth, never narrower."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._answers: dict[Any, tuple[Scope, bool]] = {}
+        self._footprints: dict[Any, tuple[Any, Any, Any]] = {}
+        self._reaches: dict[Pattern, int] = {}
+        self._gaps: dict[Loop, Symbol] = {}
+
+    def scope(self, first: Access, second: Access, timing: Timing, enough: Scope = Scope.NONE) -> Scope:
+        """The smallest group that holds every two threads that touch one byte through these accesses.
+
+        The search for a narrower answer stops at `enough`.
+        """
+        if not self.kernel.may_alias(first.storage, second.storage):
+            return Scope.NONE
+        best = self.kernel.launch.widest
+        if first.storage is not second.storage or first.storage is ANY_GLOBAL:
+            return best
+        if self._apart(first, second):
+            return Scope.NONE
+        for question in self._questions(first.pattern, second.pattern, timing):
+            if best <= enough:
+                break
+            best = min(best, self._answer(*question)[0])
+        return max(best, Scope.WARP) if best and (first.collective or second.collective) else best
+
+    def is_certain(self, first: Access, second: Access, timing: Timing) -> bool:
+        """Whether `scope` follows from the indices alone, with nothing assumed about data or sizes."""
+        symbols = (*first.pattern.address.symbols, *second.pattern.address.symbols)
+        if first.storage is not second.storage or any(symbol.expr is None for symbol in symbols):
+            return False
+        return self._answer(first.pattern, second.pattern, timing.same, None)[1]
+
+    def _apart(self, first: Access, second: Access) -> bool:
+        a, b = first.pattern, second.pattern
+        if a.address.hi + a.width <= b.address.lo or b.address.hi + b.width <= a.address.lo:
+            return True
+        return first.storage.shared and not self._reach(a) & self._reach(b)
+
+    def _reach(self, pattern: Pattern) -> int:
+        """A bit for each byte of shared memory that the pattern could ever touch."""
+        if pattern not in self._reaches:
+            self._reaches[pattern] = -1
+            if pattern.address.lo >= 0 and pattern.address.hi < _MAX_SHARED_BYTES:
+                space = Space(self.kernel.launch, [replace(pattern, guards=())], lambda _: False)
+                if not space.modulus:
+                    starts = np.zeros(int(pattern.address.hi) + 1, bool)
+                    starts[space.points(0).values(space.patterns[0].address)] = True
+                    bits = int.from_bytes(np.packbits(starts, bitorder="little").tobytes(), "little")
+                    reach = 0
+                    for offset in range(pattern.width):
+                        reach |= bits << offset
+                    self._reaches[pattern] = reach
+        return self._reaches[pattern]
+
+    def _questions(self, a: Pattern, b: Pattern, timing: Timing) -> Iterator[Any]:
+        """Supersets of the real situation, cheapest first. The narrowest answer holds."""
+        pairs: list[tuple[Pattern, Pattern, Symbol | None]] = [(a, b, None)]
+        if loop := timing.carried:
+            later = term(loop.counter) + 1
+            if not timing.adjacent:
+                later += term(self._gaps.setdefault(loop, Symbol("gap", 0, max(loop.counter.hi - 1, 0))))
+            shifted = b.substitute({loop.counter: later})
+            if math.isfinite(loop.counter.hi):
+                in_range = apply("nonneg", Term(int(loop.counter.hi)) - later)
+                shifted = replace(shifted, guards=(*shifted.guards, in_range))
+            pairs.append((a, shifted, loop.counter))
+        for x, y, counter in pairs:
+            yield replace(x, guards=()), replace(y, guards=()), timing.same, counter
+            if x.guards or y.guards:
+                yield x, y, timing.same, counter
+            for row_or_column in _rows_and_columns(x, y, timing):
+                yield *row_or_column, timing.same, counter
+
+    def _answer(
+        self, a: Pattern, b: Pattern, same: frozenset[Symbol], counter: Symbol | None
+    ) -> tuple[Scope, bool]:
+        key = a, b, same, counter
+        if key not in self._answers:
+            timing = Timing(same)
+            space = Space(self.kernel.launch, [a, b], lambda s: s is counter or timing.fixes(s))
+            self._answers[key] = self._meet(space), all(space.exact)
+        return self._answers[key]
+
+    def _meet(self, space: Space) -> Scope:
+        (keys_a, low_a, high_a), (keys_b, low_b, high_b) = (self._footprint(space, i) for i in (0, 1))
+        _, in_a, in_b = np.intersect1d(keys_a, keys_b, assume_unique=True, return_indices=True)
+        if not in_a.size:
+            return Scope.NONE
+        low, high = np.minimum(low_a[in_a], low_b[in_b]), np.maximum(high_a[in_a], high_b[in_b])
+        if (low == high).all():
+            return Scope.THREAD
+        return Scope.WARP if (low // WARP_SIZE == high // WARP_SIZE).all() else Scope.BLOCK
+
+    def _footprint(self, space: Space, i: int) -> tuple[Any, Any, Any]:
+        """The granules touched, and the lowest and highest thread that touches each."""
+        signature = space.signature(i)
+        if signature not in self._footprints:
+            keys, threads = space.touched(i)
+            unique, which = np.unique(keys, return_inverse=True)
+            low, high = np.full(unique.size, self.kernel.launch.size), np.zeros(unique.size, np.int64)
+            np.minimum.at(low, which, threads)
+            np.maximum.at(high, which, threads)
+            self._footprints[signature] = unique, low, high
+        return self._footprints[signature]
+
+
+def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Pattern, Pattern]]:
+    """With a symbolic row length, `row * n + column` meets only where rows meet and columns meet."""
+    products = (atom for atom in a.address.parts if isinstance(atom, Apply) and atom.name == "mul")
+    for product in products:
+        for length in product.args:
+            if all(map(timing.fixes, length.symbols)):
+                x, y = (_by_row(p, length, abs(a.address.parts[product])) for p in (a, b))
+                if x and y:
+                    return list(zip(x, y, strict=True))
+    return []
+
+
+def _by_row(pattern: Pattern, length: Term, scale: int) -> tuple[Pattern, Pattern] | None:
+    """The pattern's row and column, for rows of `length * scale` bytes."""
+    row, column = Term(), pattern.address
+    for atom, c in pattern.address.parts.items():
+        if isinstance(atom, Apply) and atom.name == "mul" and length in atom.args and c % scale == 0:
+            row += atom.args[atom.args[0] == length] * (c // scale)
+            column -= term(atom) * c
+    whole_rows = column.where(lambda atom: term(atom) == length)
+    spare = whole_rows.parts.get(length.atom, 0) // scale if length.atom else 0
+    for extra in (spare, spare - 1):  # `n - 1 - j` lies in the row before the one that it names.
+        inside = column - length * (extra * scale)
+        if all(_nonnegative(t, pattern.guards) for t in (inside, length * scale - inside - pattern.width)):
+            return Pattern(row + extra, 1, pattern.guards), replace(pattern, address=inside)
+    return None
+
+
+def _nonnegative(value: Term, guards: tuple[Term, ...]) -> bool:
+    margins = [margin for guard in guards if (margin := slack(guard))]
+    multiples = (
+        margin * (value.parts[atom] // c)
+        for margin in margins
+        for atom, c in margin.parts.items()
+        if value.parts.get(atom, 0) // c > 0
+    )
+    return value.lo >= 0 or any((value - multiple).lo >= 0 for multiple in multiples)

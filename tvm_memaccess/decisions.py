@@ -1,0 +1,36 @@
+"""What a pass did or declined, as data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Lever = Literal["barrier", "shuffle", "pipeline", "hint", "alias", "compile"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One thing done, or left undone, in one function.
+
+    Attributes:
+        function: The PrimFunc's name in the module.
+        lever: Which kind of rewrite.
+        subject: The buffer, loop or barrier concerned.
+        applied: Whether the code was changed.
+        code: A stable name for the reason; docs/report.md lists them.
+        message: The reason in words. Its wording may change.
+    """
+
+    function: str
+    lever: Lever
+    subject: str
+    applied: bool
+    code: str
+    message: str
+
+
+class Refusal(Exception):
+    """Raised by an analysis that cannot prove a rewrite legal or worthwhile; its pass records it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message

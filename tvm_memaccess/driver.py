@@ -1,0 +1,103 @@
+"""`ma.compile`, and the steps that lead up to the lowering."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from . import toolchain
+from .analysis.reader import is_launch
+from .errors import MemaccessError
+from .options import Options
+from .passes.lowering import PIPELINE
+
+
+def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
+    """Compile TIR or Relax as `tvm.compile` does, through the memaccess pipeline.
+
+    Functions with no thread bindings are scheduled by dlight first; the others keep their schedule.
+    Returns what `tvm.compile` returns, and leaves `mod` as it was.
+    """
+    return build(mod, target, options, PIPELINE)
+
+
+def build(mod: Any, target: Any, options: Options | None, pipeline: str) -> Any:
+    """With `pipeline="default"`, the baseline: the same schedules, lowered by stock TVM."""
+    target = as_target(target)
+    if target.kind.name == "cuda":
+        toolchain.find_headers()
+    return tvm.compile(prepare(mod, target, options), target, tir_pipeline=pipeline)
+
+
+def as_target(target: Any) -> Target:
+    try:
+        return Target(target)
+    except (ValueError, TypeError) as error:
+        raise MemaccessError(
+            f'Cannot use {target!r} as a target. Pass a tvm.target.Target, or {{"kind": "cuda", "arch": "sm_90"}}.'
+        ) from error
+
+
+def is_relax(mod: Any) -> bool:
+    return isinstance(mod, tvm.IRModule) and any(isinstance(f, relax.Function) for f in mod.functions.values())
+
+
+def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
+    """A copy of `mod` that carries the options, and in which TIR that needs a schedule has one."""
+    if isinstance(mod, tirx.PrimFunc):
+        mod = tvm.IRModule.from_expr(mod)
+    if not isinstance(mod, tvm.IRModule):
+        hint = " Pass sch.mod." if isinstance(mod, tvm.s_tir.Schedule) else ""
+        raise MemaccessError(f"Expected a PrimFunc or an IRModule, and got a {type(mod).__name__}.{hint}")
+    if not isinstance(options, Options | None):
+        raise MemaccessError(f"options must be an ma.Options, and is a {type(options).__name__}.")
+    mod = options.attach(mod) if options else mod.clone()
+    if "gpu" not in target.keys:
+        return mod
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and not _needs_schedule(func):
+            mod[name] = func.with_attr("tirx.is_scheduled", True)
+    if is_relax(mod):  # Its own pipeline applies the same rules, once operators are fused.
+        return mod
+    rules = dlight.gpu
+    with target:
+        return dlight.ApplyDefaultSchedule(
+            rules.Matmul(), rules.GEMV(), rules.Reduction(), rules.Transpose(), rules.GeneralReduction(), rules.Fallback()
+        )(mod)
+
+
+def _needs_schedule(func: tirx.PrimFunc) -> bool:
+    def binds(stmt: Any) -> Any:
+        bound = is_launch(stmt) or getattr(stmt, "kind", None) == tirx.ForKind.THREAD_BINDING
+        return tvm_ffi.VisitInterrupt() if bound else None
+
+    on_host = "gpu" not in func.attrs["target"].keys if "target" in func.attrs else False
+    has_blocks = isinstance(func.body, tvm.s_tir.SBlockRealize)
+    return has_blocks and not on_host and not tvm_ffi.structural_walk(func.body, ((tirx.For, tirx.AttrStmt), binds))
+
+
+def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
+    """The functions that `compile` would hand to the lowering, with their targets bound."""
+    mod = prepare(mod, target, options)
+    if is_relax(mod):
+        with target:
+            mod = (relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default"))(mod)
+        functions = {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
+        mod = tvm.IRModule(functions, attrs=mod.attrs)
+    host = target.host or (target if target.kind.name == "llvm" else Target("llvm"))
+    return tirx.transform.BindTarget(target.with_host(host))(mod)
+
+
+def cuda_source(executable: Any) -> str:
+    """The CUDA of all the kernels in what `compile` returned."""
+
+    def sources(module: Any) -> list[str]:
+        own = [module.inspect_source("cuda")] if module.kind == "cuda" else []
+        return own + [source for inner in module.imports for source in sources(inner)]
+
+    return "\n".join(sources(executable.mod))

@@ -1,0 +1,1 @@
+"""The IR operations, their script spelling and their PTX."""

@@ -1,0 +1,121 @@
+"""Options, and the devices that defaults are chosen for."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import tvm
+
+from .errors import MemaccessError
+
+_ATTRIBUTE = "memaccess.options"
+_FORMAT = 1
+_KIB, _MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """The card to choose defaults for. It changes how fast a kernel is, never whether it is right."""
+
+    sm_count: int
+    l2_bytes: int
+    shared_bytes_per_sm: int
+    threads_per_sm: int = 2048
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if type(value) is not int or value <= 0:
+                raise MemaccessError(f"Device({name}={value!r}): {name} must be a positive integer.")
+
+
+# T4, A100, A10, L40S, H100 SXM and B200.
+_DEVICES = {
+    75: Device(sm_count=40, l2_bytes=4 * _MIB, shared_bytes_per_sm=64 * _KIB, threads_per_sm=1024),
+    80: Device(sm_count=108, l2_bytes=40 * _MIB, shared_bytes_per_sm=164 * _KIB),
+    86: Device(sm_count=72, l2_bytes=6 * _MIB, shared_bytes_per_sm=100 * _KIB, threads_per_sm=1536),
+    89: Device(sm_count=142, l2_bytes=96 * _MIB, shared_bytes_per_sm=100 * _KIB, threads_per_sm=1536),
+    90: Device(sm_count=132, l2_bytes=50 * _MIB, shared_bytes_per_sm=228 * _KIB),
+    100: Device(sm_count=148, l2_bytes=126 * _MIB, shared_bytes_per_sm=228 * _KIB),
+}
+
+
+def default_device(sm: int) -> Device:
+    """The table's entry for the closest architecture that is not newer."""
+    return _DEVICES[max((known for known in _DEVICES if known <= sm), default=min(_DEVICES))]
+
+
+def sm_of(target: tvm.target.Target) -> int:
+    """90 for a target whose arch is sm_90 or sm_90a; 0 if it is not a CUDA target."""
+    if target.kind.name != "cuda":
+        return 0
+    match = re.search(r"\d+", str(target.attrs.get("arch", "")))
+    return int(match.group()) if match else 50
+
+
+def cuda_target(arch: str) -> tvm.target.Target:
+    """A target for `arch` with the limits that every CUDA device meets."""
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise MemaccessError(f"Unknown architecture {arch!r}: write it as sm_80, sm_90 and so on.")
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * _KIB, "thread_warp_size": 32}
+    return tvm.target.Target({"kind": "cuda", "arch": arch, **limits})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Which levers to use.
+
+    Attributes:
+        barriers: Narrow and remove barriers. If off, stock TVM's all stay; missing ones are still added.
+        shuffles: Replace shared memory that stays in a warp with registers and shuffles.
+        pipelines: Turn staged loops into cp.async pipelines.
+        hints: Emit the cache hints that were asked for. If off, they become plain accesses.
+        strict: Raise instead of falling back when the target lacks a cache hint.
+        device: The card to choose defaults for. By default, a typical one of the target's architecture.
+    """
+
+    barriers: bool = True
+    shuffles: bool = True
+    pipelines: bool = True
+    hints: bool = True
+    strict: bool = False
+    device: Device | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            kind: Any = Device | None if field.name == "device" else bool
+            if not isinstance(value, kind):
+                wanted = "an ma.Device or None" if field.name == "device" else "True or False"
+                raise MemaccessError(f"Options({field.name}={value!r}): {field.name} must be {wanted}.")
+
+    def attach(self, mod: Any) -> Any:
+        """A copy of a PrimFunc or IRModule that carries these options into `tir_pipeline="memaccess"`."""
+        text = json.dumps({"version": _FORMAT, **asdict(self)})
+        if not isinstance(mod, tvm.IRModule):
+            return mod.with_attr(_ATTRIBUTE, text)
+        # The module's own attribute reaches the functions that Relax has yet to generate.
+        mod = mod.clone().with_attr(_ATTRIBUTE, text)
+        for name, func in mod.functions_items():
+            if isinstance(func, tvm.tirx.PrimFunc):
+                mod[name] = self.attach(func)
+        return mod
+
+
+def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
+    text = func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE)
+    if text is None:
+        return Options()
+    try:
+        stored = json.loads(str(text))
+        if stored.pop("version") != _FORMAT:
+            raise ValueError("unknown version")
+        device = stored.pop("device", None)
+        return Options(**stored, device=device and Device(**device))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MemaccessError(
+            f"Cannot read the attribute {_ATTRIBUTE}={text!r}: it is damaged, or a newer tvm-memaccess "
+            "wrote it. Set it with ma.Options(...).attach(mod)."
+        ) from error

@@ -1,0 +1,1 @@
+"""One rewrite a module. `order` puts them among TVM's own."""

@@ -1,0 +1,132 @@
+"""Gives each kernel the barriers that its hazards need, and no wider ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
+from ..analysis.calls import ACTIVE_MASK
+from ..analysis.kernel import Barrier, Kernel, Node, Scope, Step
+from ..analysis.reader import read_kernels
+from ..decisions import Refusal
+from ..intrinsics import ops
+from .context import Context
+from .predication import BarrierWriter
+from .rewrite import new_buffer, rebuild, replace_kernel, warp_mask
+
+_NAMES = {Scope.BLOCK: "__syncthreads", Scope.WARP: "__syncwarp"}
+
+
+def _keeps_stock(context: Context) -> bool:
+    return bool(context.stock_barriers) or not context.options.barriers
+
+
+def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
+    if _keeps_stock(context):
+        mod = tvm.IRModule({"main": func})
+        for scope in ("shared", "shared.dyn"):
+            mod = s_tir.transform.ThreadSync(scope)(mod)
+        return mod["main"]
+
+    def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
+        if ops.name_of(stmt.value) != ops.STORAGE_SYNC:
+            return stmt
+        return ops.barrier("warp" if stmt.value.args[0].value == "warp" else "block", "user")
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, mark)))
+
+
+def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Runs once shared buffers are merged, so that it sees the bytes that they have in common."""
+    if context.untouched:
+        if context.stock_barriers and context.stock_barriers.code == "early-exit":
+            _warn_of_missing(func, context)
+        return func
+    if not context.options.barriers:
+        context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
+    for number, kernel in enumerate(read_kernels(func)):
+        if overlapping := hazards_within_steps(kernel):
+            func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
+            kernel = read_kernels(func)[number]
+            for hazard in hazards_within_steps(kernel).values():
+                why = Refusal("unordered", f"{hazard} inside one call. Load the operand in a statement before it")
+                context.warn("barrier", hazard.first.storage.name, why)
+        plan = plan_barriers(kernel, _keeps_stock(context))
+        _record(context, plan)
+        scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
+        scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
+        func = replace_kernel(func, kernel, BarrierWriter(kernel, scopes, _finisher(kernel)).write([kernel.root]))
+    return func
+
+
+def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
+    for kernel in read_kernels(func):
+        hazards = [*plan_barriers(kernel, keep_existing=True).added.values(), *hazards_within_steps(kernel).values()]
+        for hazard in hazards[:1]:
+            why = f"{hazard}, and threads that leave early could miss a barrier. Use a condition instead"
+            context.warn("barrier", hazard.first.storage.name, Refusal("unordered", why))
+
+
+def _splitter(steps: Any) -> Any:
+    """An edit that makes each of the steps finish its loads in statements of their own."""
+
+    def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if node not in steps:
+            return [stmt]
+        stmts = []
+
+        def loaded(expr: Any) -> Any:
+            loads: list[ir.TensorLoad] = []
+            tvm_ffi.structural_walk(expr, (ir.TensorLoad, loads.append))
+            if not ir.is_prim_expr(expr) or not any(load.source.scope().startswith("shared") for load in loads):
+                return expr
+            held = new_buffer("held", 1, expr.ty.dtype)
+            stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, expr, [0])])
+            return held[0]
+
+        if isinstance(stmt, tirx.BufferStore):
+            stmt = tirx.BufferStore(stmt.buffer, loaded(stmt.value), [loaded(i) for i in stmt.indices])
+        elif isinstance(stmt, tirx.Evaluate) and isinstance(call := stmt.value, ir.Call):
+            stmt = tirx.Evaluate(ir.Call(call.op, [loaded(a) for a in call.args], call.attrs, ret_ty=call.ty))
+        return [*stmts, stmt]
+
+    return edit
+
+
+def _finisher(kernel: Kernel) -> Any:
+    """An edit that drops what served only the analysis, and makes masks exact where whole warps run."""
+    mask = warp_mask(kernel.launch)
+
+    def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if isinstance(node, Barrier):
+            return []
+        if isinstance(node, Step) and isinstance(stmt, tirx.BufferStore):
+            if any(access.storage.shared for access in node.accesses) and ops.calls_in(stmt.value, ops.LANDED):
+                return []
+            if ops.name_of(stmt.value) == ACTIVE_MASK and node.control >= Scope.WARP:
+                return [tirx.BufferStore(stmt.buffer, mask, stmt.indices)]
+        return [stmt]
+
+    return edit
+
+
+def _record(context: Context, plan: BarrierPlan) -> None:
+    for barrier, (scope, hazard) in plan.existing.items():
+        subject = f"the {barrier.origin}'s barrier"
+        if barrier.origin == "fixed":
+            context.declined("barrier", "the user's barrier", Refusal("kept", "it is kept as written"))
+        elif barrier.origin == "tvm" or _keeps_stock(context):
+            continue
+        elif scope == barrier.scope:
+            context.declined("barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard}"))
+        elif hazard:
+            context.did("barrier", subject, "narrowed", f"becomes {_NAMES[scope]}: {hazard}")
+        else:
+            context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
+    for hazard in plan.added.values():
+        context.did("barrier", hazard.second.storage.name, hazard.code, f"{_NAMES[hazard.scope]}: {hazard}")

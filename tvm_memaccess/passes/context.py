@@ -1,0 +1,47 @@
+"""What a pass knows about the function that it is rewriting, and where it records its decisions."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import tvm
+
+from ..decisions import Decision, Lever, Refusal
+from ..errors import MemaccessWarning
+from ..options import Device, Options, default_device, sm_of
+
+
+@dataclass
+class Context:
+    """
+    Attributes:
+        stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
+        untouched: No barrier may be added either.
+    """
+
+    name: str
+    target: tvm.target.Target
+    options: Options
+    noalias: bool
+    decisions: list[Decision]
+    stock_barriers: Refusal | None = None
+    untouched: bool = False
+
+    @property
+    def sm(self) -> int:
+        return sm_of(self.target)
+
+    @property
+    def device(self) -> Device:
+        return self.options.device or default_device(self.sm)
+
+    def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
+        self.decisions.append(Decision(self.name, lever, subject, True, code, message))
+
+    def declined(self, lever: Lever, subject: str, why: Refusal) -> None:
+        self.decisions.append(Decision(self.name, lever, subject, False, why.code, why.message))
+
+    def warn(self, lever: Lever, subject: str, why: Refusal) -> None:
+        self.declined(lever, subject, why)
+        warnings.warn(f"{self.name}: {subject}: {why.message}", MemaccessWarning, stacklevel=2)

@@ -1,0 +1,98 @@
+"""Runs the stages over a module, and registers them as `tir_pipeline="memaccess"`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+from ..decisions import Decision, Refusal
+from ..errors import MemaccessError, MemaccessWarning
+from ..intrinsics import ops
+from ..options import options_of
+from .aliasing import NOALIAS
+from .context import Context
+from .order import Rewrite, stages
+
+PIPELINE = "memaccess"
+
+
+def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule, list[Decision]]:
+    """Lower a module whose functions have targets, stopping short of the stage `last` if one is given.
+
+    If lowering fails, the function at fault (or, if that is unknown, every function) is lowered once more
+    with none of the automatic passes. An error that remains is one that stock TVM has too.
+    """
+    abandoned: dict[str, Exception] = {}
+    while True:
+        run = _Run(mod, abandoned)
+        try:
+            return run.lower(mod, last), run.decisions
+        except (MemaccessError, MemaccessWarning):
+            raise
+        except Exception as error:
+            suspects = [run.current] if run.current else list(run.contexts)
+            if abandoned.keys() >= set(suspects):
+                raise
+            abandoned = dict.fromkeys(suspects, error) | abandoned
+
+
+class _Run:
+    def __init__(self, mod: tvm.IRModule, abandoned: dict[str, Exception]) -> None:
+        self.abandoned = abandoned
+        self.decisions: list[Decision] = []
+        self.contexts: dict[str, Context] = {}
+        self.current: str | None = None
+        for name, func in _prim_funcs(mod):
+            target = func.attrs.get("target") or tvm.target.Target("llvm")
+            context = Context(name, target, options_of(func, mod), bool(func.attrs.get(NOALIAS)), self.decisions)
+            if not context.sm or name in abandoned:
+                context.stock_barriers, context.untouched = Refusal("stock", "it is lowered as stock"), True
+            self.contexts[name] = context
+
+    def lower(self, mod: tvm.IRModule, last: Rewrite | None) -> tvm.IRModule:
+        order = stages(tvm.transform.PassContext.current().config)
+        order = order[: next((i for i, stage in enumerate(order) if stage is last), None)]
+        passes = [stage if isinstance(stage, ir.transform.Pass) else self._as_pass(stage) for stage in order]
+        mod = ir.transform.Sequential(passes)(mod)
+        for name, error in self.abandoned.items():
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            why = Refusal("internal-error", f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})")
+            self.contexts[name].warn("compile", "kernel", why)
+        return mod
+
+    def _as_pass(self, rewrite: Rewrite) -> ir.transform.Pass:
+        def apply(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+            self._adopt_kernels(mod)
+            mod = mod.clone()
+            for name, func in _prim_funcs(mod):
+                if context := self.contexts.get(name):
+                    self.current = context.name
+                    mod[mod.get_global_var(name)] = rewrite(func, context)
+            self.current = None
+            return mod
+
+        return tvm.transform.module_pass(apply, opt_level=0, name=f"memaccess.{rewrite.__name__}")
+
+    def _adopt_kernels(self, mod: tvm.IRModule) -> None:
+        """A kernel that was split off shares the context of the function that launches it."""
+        if all(name in self.contexts for name, _ in _prim_funcs(mod)):
+            return
+        for name, func in _prim_funcs(mod):
+            for call in ops.calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
+                self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
+
+
+def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
+    return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
+
+
+def _factory() -> tuple[ir.transform.Pass, Callable[[], Any], Callable[[], Any]]:
+    _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
+    pipeline = tvm.transform.module_pass(lambda mod, _: lower(mod)[0], opt_level=0, name=PIPELINE)
+    return pipeline, finish_host, finish_device
+
+
+tirx.register_tir_pipeline(PIPELINE, _factory)

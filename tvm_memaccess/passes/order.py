@@ -1,0 +1,96 @@
+"""The whole lowering, as one list.
+
+TVM cannot insert a pass into its pipeline, short of running it in pieces under nested pass contexts,
+which would restart the user's instruments. So its passes are named here, and a test holds them to
+the order of the installed TVM.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tvm import s_tir, tirx
+from tvm.ir.transform import Pass
+
+from .aliasing import drop_restrict
+from .barriers import mark_barriers, place_barriers
+from .context import Context
+from .emit import emit
+from .hints import attach_hints
+from .pipelines import pipelines
+from .shuffles import shuffles
+from .triage import triage
+
+Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
+
+
+def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
+    """`config` is that of the current PassContext."""
+    s, t = s_tir.transform, tirx.transform
+
+    def when(key: str, make: Callable[[], Pass], setting: bool = True) -> list[Pass]:
+        return [make()] if bool(config.get(key, False)) == setting else []
+
+    return [
+        s.CanonicalizeLoop(),
+        s.LowerCrossThreadReduction(),
+        s.LowerInitBlock(),
+        attach_hints,
+        s.PlanAndUpdateBufferAllocationLocation(),
+        s.ConvertBlocksToOpaque(),
+        s.LiftThreadBinding(),
+        s.ManifestSharedMemoryLocalStage(),
+        s.CompactBufferAllocation(),
+        s.LowerAutoCopy(),
+        s.UnifyThreadBinding(),
+        s.LowerMatchBuffer(),
+        s.StmtSimplify(),
+        s.InjectPermutedLayout(),
+        s.AnnotateIrregularLoop(),
+        s.InjectSoftwarePipeline(),
+        s.TransformMmaBufferLayout(),
+        s.LowerOpaqueBlock(),
+        t.FlattenBuffer(),
+        t.BF16ComputeLegalize(),
+        t.NarrowDataType(32),
+        s.LoopPartition(),
+        t.VectorizeLoop(not config.get("tirx.disable_vectorize", False)),
+        s.InjectVirtualThread(),
+        s.InjectDoubleBuffer(),
+        # Here vectors are formed, loops are not yet unrolled, and no buffers share storage.
+        triage,
+        shuffles,
+        pipelines,
+        *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
+        *when("tirx.use_async_copy", s.LowerAsyncDMA),
+        s.HoistIfThenElse(),
+        t.UnrollLoop(),
+        s.RenormalizeSplitPattern(),
+        t.StmtSimplify(),
+        t.RemoveNoOp(),
+        s.RewriteUnsafeSelect(),
+        *when("tirx.instrument_bound_checkers", s.InstrumentBoundCheckers),
+        *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
+        *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
+        *when("tirx.instrument_lwp", s.InstrumentProfileIntrinsics),
+        t.FP8ComputeLegalize(),
+        s.VerifyVTCMLimit(),
+        s.LowerVtcmAlloc(),
+        t.VerifyMemory(),
+        t.AnnotateEntryFunc(),
+        mark_barriers,  # in place of ThreadSync for "shared" and "shared.dyn"
+        s.ThreadSync("warp"),
+        s.InferFragment(),
+        s.LowerThreadAllreduce(),
+        *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
+        *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
+        s.MergeSharedMemoryAllocations(),
+        place_barriers,
+        t.SplitHostDevice(),
+        drop_restrict,
+        t.MakePackedAPI(),
+        t.FP8StorageLegalize(),
+        t.BF16StorageLegalize(),
+        emit,
+    ]

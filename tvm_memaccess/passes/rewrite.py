@@ -1,0 +1,101 @@
+"""Small tools for turning a kernel's tree back into TensorIR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.kernel import WARP_SIZE, Branch, Group, Kernel, Launch, Loop, Node, Step
+from ..analysis.reader import is_launch
+from ..analysis.values import to_expr
+
+Edit = Callable[[Node, tirx.Stmt], list[tirx.Stmt]]
+
+
+def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
+    flat = [inner for stmt in stmts for inner in tirx.stmt_list(stmt)]
+    return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
+
+
+def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | None = None) -> tirx.Stmt:
+    stmt = node.stmt
+    if isinstance(node, Branch):
+        return tirx.IfThenElse(stmt.condition, sequence(body), sequence(orelse) if orelse else None)
+    if isinstance(stmt, tirx.While):
+        return tirx.While(stmt.condition, sequence(body))
+    if isinstance(node, Loop):
+        return loop_like(stmt, body=sequence(body))
+    return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence(body))
+
+
+def loop_like(loop: tirx.For, **changes: Any) -> tirx.For:
+    fields = ("loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations", "step")
+    return tirx.For(**{name: getattr(loop, name) for name in fields} | changes)
+
+
+def rebuild(nodes: Iterable[Node], edit: Edit) -> list[tirx.Stmt]:
+    """The nodes' statements, inner ones first, each replaced by what `edit` makes of it."""
+    result = []
+    for node in nodes:
+        if isinstance(node, Group):
+            orelse = rebuild(node.orelse, edit) if isinstance(node, Branch) else None
+            result += edit(node, with_bodies(node, rebuild(node.body, edit), orelse))
+        elif not (isinstance(node, Step) and node.owner):
+            result += edit(node, node.stmt)
+    return result
+
+
+def prepend(group: tirx.AttrStmt, stmts: list[tirx.Stmt]) -> tirx.Stmt:
+    return tirx.AttrStmt(group.node, group.attr_key, group.value, sequence([*stmts, group.body]))
+
+
+def replace_kernel(func: tirx.PrimFunc, kernel: Kernel, stmts: list[tirx.Stmt]) -> tirx.PrimFunc:
+    def swap(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        if stmt.same_as(kernel.root.stmt):
+            return sequence(stmts)
+        return stmt if is_launch(stmt) else mutator.default_mutate(stmt)
+
+    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, swap)))
+
+
+def substitute(node: Any, mapping: Mapping[ir.Var, ir.Expr]) -> Any:
+    return tvm_ffi.structural_map(node, (ir.Var, lambda var: mapping.get(var, var)))
+
+
+def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
+    """One lane of a vector expression, as a scalar one."""
+    dtype = vector.ty.dtype
+    if dtype.lanes == 1:
+        return vector
+    if isinstance(vector, tirx.Ramp):
+        return vector.base + vector.stride * lane
+    if isinstance(vector, tirx.Broadcast):
+        return vector.value
+    if isinstance(vector, tirx.Cast):
+        return lane_of(vector.value, lane).astype(dtype.with_lanes(1))
+    if isinstance(vector, ir.TensorLoad) and vector.indices[0].ty.dtype.lanes == dtype.lanes:
+        return tirx.BufferLoad(vector.source, [lane_of(vector.indices[0], lane)])
+    if hasattr(vector, "a") and hasattr(vector, "b"):
+        return type(vector)(lane_of(vector.a, lane), lane_of(vector.b, lane))
+    return tirx.Shuffle([vector], [lane])
+
+
+def zero(dtype: Any) -> ir.Expr:
+    scalar = tirx.const(0, dtype.with_lanes(1))
+    return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
+
+
+def new_buffer(name: str, size: int, dtype: Any, scope: str = "local") -> ir.Var:
+    return tirx.decl_buffer((size,), dtype, name, scope=scope)
+
+
+def warp_mask(launch: Launch) -> ir.Expr:
+    """The lanes that exist in the calling thread's warp."""
+    whole, rest = divmod(launch.size, WARP_SIZE)
+    full, partial = (tirx.const((1 << lanes) - 1, "uint32") for lanes in (WARP_SIZE, rest))
+    if whole and rest:
+        return tirx.Select(to_expr(launch.thread) < whole * WARP_SIZE, full, partial)
+    return partial if rest else full

@@ -1,0 +1,35 @@
+"""Decides whether a function is understood well enough for its barriers to be placed from scratch."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from ..analysis.barriers import unordered_global_exchange
+from ..analysis.calls import ALLREDUCE
+from ..analysis.reader import read_kernels
+from ..decisions import Refusal
+from ..intrinsics import ops
+from .context import Context
+
+# An added barrier could deadlock these, or be missed by some threads.
+_LEAVE_ALONE = ("hand-synchronised", "unmodelled", "early-exit")
+
+
+def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if context.untouched:
+        return func
+    try:
+        for kernel in read_kernels(func):
+            for code, cause in sorted(kernel.obstacles.items(), key=lambda item: item[0] not in _LEAVE_ALONE):
+                if code in _LEAVE_ALONE:
+                    raise Refusal(code, cause)
+                context.stock_barriers = Refusal(code, cause)
+            has_barriers = any(a.storage.shared for a in kernel.accesses) or ops.calls_in(kernel.root.stmt, ALLREDUCE)
+            if has_barriers and (hazard := unordered_global_exchange(kernel)):
+                cause = f'{hazard}, with no T.tvm_storage_sync("shared") to order it'
+                context.stock_barriers = Refusal("global-exchange", cause)
+    except Refusal as refusal:
+        context.stock_barriers, context.untouched = refusal, True
+    if why := context.stock_barriers:
+        context.declined("compile", "kernel", Refusal(why.code, f"keeps stock TVM's barriers: {why.message}"))
+    return func

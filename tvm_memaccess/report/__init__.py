@@ -1,0 +1,1 @@
+"""`ma.explain`: the passes' decisions as data, text and JSON."""

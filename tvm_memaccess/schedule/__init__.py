@@ -1,0 +1,1 @@
+"""Schedule primitives: functions over a stock Schedule, recorded in its trace."""

@@ -1,0 +1,58 @@
+"""From CUDA source to PTX and SASS, with a CUDA toolkit or with pip's packages alone."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from importlib import util
+from pathlib import Path
+
+from tvm.support import nvcc
+
+from .errors import MemaccessError
+
+
+def _pip_cuda() -> Path | None:
+    spec = util.find_spec("nvidia")
+    folders = (Path(folder, "cu13") for folder in (spec and spec.submodule_search_locations) or ())
+    return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").exists()), None)
+
+
+def find_headers() -> None:
+    """Point TVM at pip's CUDA headers, but only where it would otherwise find none."""
+    try:
+        nvcc.find_cuda_path()
+    except RuntimeError:
+        if root := _pip_cuda():
+            cccl = shlex.quote(f"-I{root / 'include' / 'cccl'}")
+            extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
+            os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{cccl} {extra}")
+
+
+def _nvrtc(cuda: str, arch: str, form: str) -> bytes:
+    find_headers()
+    try:
+        return bytes(nvcc.compile_cuda(cuda, form, arch, compiler="nvrtc"))
+    except RuntimeError as error:
+        causes = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
+        raise MemaccessError(f"NVRTC cannot compile for {arch}: {' '.join(causes[-3:]) or error}") from error
+
+
+def to_ptx(cuda: str, arch: str) -> str:
+    return _nvrtc(cuda, arch, "ptx").decode().rstrip("\0")
+
+
+def to_cubin(cuda: str, arch: str) -> bytes:
+    return _nvrtc(cuda, arch, "cubin")
+
+
+def to_sass(cuda: str, arch: str) -> str:
+    root = _pip_cuda()
+    program = (root and shutil.which("nvdisasm", path=root / "bin")) or shutil.which("nvdisasm")
+    if not program:
+        raise MemaccessError("Cannot show SASS: nvdisasm is missing. Run: pip install nvidia-cuda-nvdisasm")
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(to_cubin(cuda, arch))
+        return subprocess.run([program, "-c", cubin], capture_output=True, text=True, check=True).stdout
