@@ -10,21 +10,27 @@ from .intrinsics.script import load, store
 from .options import Device, Options
 from .policy import KEEP, L2_ONLY, STREAM, Policy
 from .report.explain import Report, explain
+from .runtime.benchmark import Benchmark, Measurement, benchmark
+from .runtime.check import check
 from .schedule.cache_hint import cache_hint
 
 __all__ = [
     "KEEP",
     "L2_ONLY",
     "STREAM",
+    "Benchmark",
     "CheckError",
     "Decision",
     "Device",
+    "Measurement",
     "MemaccessError",
     "MemaccessWarning",
     "Options",
     "Policy",
     "Report",
+    "benchmark",
     "cache_hint",
+    "check",
     "compile",
     "explain",
     "load",

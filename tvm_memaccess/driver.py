@@ -29,8 +29,7 @@ def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
 def build(mod: Any, target: Any, options: Options | None, pipeline: str) -> Any:
     """With `pipeline="default"`, the baseline: the same schedules, lowered by stock TVM."""
     target = as_target(target)
-    if target.kind.name == "cuda":
-        toolchain.find_headers()
+    toolchain.find_headers()
     return tvm.compile(prepare(mod, target, options), target, tir_pipeline=pipeline)
 
 

@@ -1,5 +1,6 @@
 """From CUDA source to PTX and SASS, with a CUDA toolkit or with pip's packages alone."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -19,15 +20,22 @@ def _pip_cuda() -> Path | None:
     return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").exists()), None)
 
 
-def find_headers() -> None:
-    """Point TVM at pip's CUDA headers, but only where it would otherwise find none."""
+def _tvm_finds_headers() -> bool:
     try:
-        nvcc.find_cuda_path()
+        root = Path(nvcc.find_cuda_path())
     except RuntimeError:
-        if root := _pip_cuda():
-            cccl = shlex.quote(f"-I{root / 'include' / 'cccl'}")
-            extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
-            os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{cccl} {extra}")
+        return False
+    folders = [root / "include", *root.glob("targets/*/include"), *root.glob("targets/*/include/cccl")]
+    return all(any((f / header).exists() for f in folders) for header in ("cuda_runtime.h", "cuda/std/cstdint"))
+
+
+@functools.cache
+def find_headers() -> None:
+    """Point TVM at pip's CUDA headers, but only where it would otherwise fail for lack of any."""
+    root = _pip_cuda()
+    if root and (cccl := root / "include" / "cccl").exists() and not _tvm_finds_headers():
+        extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
+        os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{shlex.quote(f'-I{cccl}')} {extra}")
 
 
 def _nvrtc(cuda: str, arch: str, form: str) -> bytes:

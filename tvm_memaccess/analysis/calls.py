@@ -37,7 +37,7 @@ _BY_NAME = (
     (
         Effect.REGISTERS,
         r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
-        r"|ptx_legacy\.mma|memaccess\.(landed|commit|wait)|cuda\.(warp_sync|warp_reduce))"
+        r"|ptx_legacy\.mma|memaccess\.(landed|commit|wait|sync_warp)|cuda\.(warp_sync|warp_reduce))"
         r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
     ),
 )

@@ -45,18 +45,18 @@ def is_launch(stmt: Any) -> bool:
 def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
     """Every kernel that the function launches. Raises Refusal if one has no fixed block of threads."""
     host: list[tirx.Stmt] = []
-    kernels = []
+    launches: list[tirx.AttrStmt] = []
 
     def visit(stmt: tirx.Stmt) -> tvm_ffi.WalkResult:
         if is_launch(stmt):
-            kernels.append(_read(stmt, host, bool(func.attrs.get("tirx.noalias"))))
+            launches.append(stmt)
             return tvm_ffi.WalkResult.SKIP
         if isinstance(stmt, tirx.DeclBuffer) or (isinstance(stmt, tirx.Bind) and not ir.is_prim_expr(stmt.var)):
             host.append(stmt)
         return tvm_ffi.WalkResult.ADVANCE
 
     tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.DeclBuffer, tirx.Bind), visit), order="pre")
-    return kernels
+    return [_read(launch, host, bool(func.attrs.get("tirx.noalias"))) for launch in launches]
 
 
 def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
@@ -76,10 +76,20 @@ def _bindings(stmt: tirx.Stmt) -> Iterator[tirx.AttrStmt]:
     if isinstance(stmt, tirx.AttrStmt):
         yield from _bindings(stmt.body)
     elif isinstance(stmt, tirx.SeqStmt):
-        work = [s for s in stmt.seq if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)]
-        work = [s for s in work if not (isinstance(s, tirx.Evaluate) and isinstance(s.value, tirx.IntImm))]
+        work = [inner for inner in stmt.seq if not _only_declares(inner)]
         if len(work) == 1:
             yield from _bindings(work[0])
+
+
+def _only_declares(stmt: tirx.Stmt) -> bool:
+    match stmt:
+        case tirx.AttrStmt():
+            return _only_declares(stmt.body)
+        case tirx.SeqStmt():
+            return all(map(_only_declares, stmt.seq))
+        case tirx.Evaluate():
+            return isinstance(stmt.value, tirx.IntImm)
+    return isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)
 
 
 class Reader(Expressions):
@@ -168,7 +178,7 @@ class Reader(Expressions):
         if name == ops.BARRIER:
             words, origin = (str(arg.value) for arg in stmt.value.args)
         elif name == ops.STORAGE_SYNC and stmt.value.args[0].value != "global":
-            words, origin = str(stmt.value.args[0].value), "tvm"
+            words, origin = str(stmt.value.args[0].value), "user"
         elif name in ("tirx.cuda.cta_sync", "tirx.cuda.warp_sync"):
             words, origin = ("warp", "fixed") if "warp" in name else ("block", "user")
         else:

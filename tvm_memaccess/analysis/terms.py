@@ -244,8 +244,8 @@ def apply(name: str, *args: Term) -> Term:
             step = int(_power_above(b.hi))
             upper, rest = _divmod(a, step)
             return upper * step + (term(Apply(name, rest, b)) if rest.parts else _bitwise(name, rest, b))
-        case "min" | "max" if a.hi <= b.lo or b.hi <= a.lo:
-            return a if (a.hi <= b.lo) == (name == "min") else b
+        case "min" | "max" if (gap := a - b).hi <= 0 or gap.lo >= 0:
+            return a if (gap.hi <= 0) == (name == "min") else b
         case "select" if not a.parts or args[1] == b:
             return args[1] if a.const else b
     return term(Apply(name, *args))

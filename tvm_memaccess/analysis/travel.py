@@ -144,15 +144,24 @@ class Travel:
 
 
 def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Pattern, Pattern]]:
-    """With a symbolic row length, `row * n + column` meets only where rows meet and columns meet."""
+    """Restate `row * n + column` for a symbolic n: as the row alone, and as `column * rows + row`."""
     products = (atom for atom in a.address.parts if isinstance(atom, Apply) and atom.name == "mul")
     for product in products:
         for length in product.args:
             if all(map(timing.fixes, length.symbols)):
                 x, y = (_by_row(p, length, abs(a.address.parts[product])) for p in (a, b))
                 if x and y:
-                    return list(zip(x, y, strict=True))
+                    return [(x[0], y[0]), *_transposed(x, y)]
     return []
+
+
+def _transposed(a: tuple[Pattern, Pattern], b: tuple[Pattern, Pattern]) -> list[tuple[Pattern, Pattern]]:
+    rows = max(a[0].address.hi, b[0].address.hi) - min(a[0].address.lo, b[0].address.lo) + 1
+    width = a[1].width
+    if math.isinf(rows) or any(column.width != width or column.address.divisor % width for _, column in (a, b)):
+        return []
+    x, y = (replace(column, address=column.address * int(rows) + row.address * width) for row, column in (a, b))
+    return [(x, y)]
 
 
 def _by_row(pattern: Pattern, length: Term, scale: int) -> tuple[Pattern, Pattern] | None:

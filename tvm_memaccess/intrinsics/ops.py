@@ -22,6 +22,7 @@ COMMIT = "tirx.memaccess.commit"  # ()
 WAIT = "tirx.memaccess.wait"  # (groups that may still be pending)
 SYNC_WARP = "tirx.memaccess.sync_warp"  # (mask)
 BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once barriers are placed
+PIN = "tirx.memaccess.pin"  # (pointer); gone once buffers are compacted
 
 STORAGE_SYNC = "tirx.tvm_storage_sync"
 
@@ -73,8 +74,12 @@ def sync_block() -> tirx.Stmt:
 
 
 def barrier(scope: str, origin: str) -> tirx.Stmt:
-    """A barrier that may yet be narrowed. `origin` is "user" or "pipeline"."""
+    """A barrier that may yet be narrowed. `origin` is "user", "pipeline" or "tvm"."""
     return _statement(BARRIER, ir.StringImm(scope), ir.StringImm(origin))
+
+
+def pin(buffer: ir.Var) -> tirx.Stmt:
+    return _statement(PIN, buffer.data)
 
 
 def _needs_our_pipeline(call: ir.Call) -> ir.Expr:
@@ -87,7 +92,9 @@ def _needs_our_pipeline(call: ir.Call) -> ir.Expr:
 for _op in (LOAD, STORE):
     ir.register_op_attr(_op, "TCallEffectKind", 2)  # reads state: may be dropped if unused, never moved
     ir.register_op_attr(_op, "TVectorizable", True)
+    ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
     tirx.register_intrin_lowering(_op, "default", f=lambda call: call.args[0])
     tirx.register_intrin_lowering(_op, "cuda", f=_needs_our_pipeline)
-for _op in (ASYNC_COPY, LANDED, COMMIT, WAIT, SYNC_WARP, BARRIER):
+for _op in (ASYNC_COPY, LANDED, COMMIT, WAIT, SYNC_WARP, BARRIER, PIN):
     ir.register_op_attr(_op, "TCallEffectKind", 3)  # opaque
+    ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))

@@ -69,5 +69,3 @@ class MemaccessNamespace:
 
 
 register_script_namespace("memaccess", MemaccessNamespace())
-for _op in (ops.LOAD, ops.STORE):
-    ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."), level=20)

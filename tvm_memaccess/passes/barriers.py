@@ -29,14 +29,22 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
     if _keeps_stock(context):
         mod = tvm.IRModule({"main": func})
-        for scope in ("shared", "shared.dyn"):
-            mod = s_tir.transform.ThreadSync(scope)(mod)
-        return mod["main"]
+        try:
+            return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
+        except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
+            if context.untouched:
+                raise
+            return func
+    return _labelled(func, "user")
+
+
+def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:
+    """Record where the barriers that have no label yet came from."""
 
     def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
         if ops.name_of(stmt.value) != ops.STORAGE_SYNC:
             return stmt
-        return ops.barrier("warp" if stmt.value.args[0].value == "warp" else "block", "user")
+        return ops.barrier("warp" if stmt.value.args[0].value == "warp" else "block", origin)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, mark)))
 
@@ -49,6 +57,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
+    func = _labelled(func, "tvm")
     for number, kernel in enumerate(read_kernels(func)):
         if overlapping := hazards_within_steps(kernel):
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))

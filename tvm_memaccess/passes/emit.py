@@ -18,7 +18,7 @@ from ..intrinsics import ops, ptx
 from ..intrinsics.script import require_global
 from ..policy import Direction, Policy, decode, require_legal, supported
 from .context import Context
-from .hints import fall_back
+from .hints import fall_back, unmarked
 from .rewrite import lane_of, new_buffer, sequence, zero
 
 
@@ -87,9 +87,8 @@ class _Emitter:
         element, index = buffer.ty.dtype.dtype, node.indices[0]
         if element.bits < 8:
             raise MemaccessError(f"Cannot hint {buffer.name}: {element} is less than a byte. View it as uint8.")
-        if index.ty.dtype.lanes > 1 and not (isinstance(index, tirx.Ramp) and tirx.analysis.expr_deep_equal(
-            index.stride, tirx.const(1, index.stride.ty.dtype)
-        )):
+        stride = getattr(index, "stride", None)
+        if index.ty.dtype.lanes > 1 and not (isinstance(stride, tirx.IntImm) and stride.value == 1):
             return None
         addresses = [access.pattern.address.divisor for access in self.accesses.get(node, ())]
         aligned = math.gcd(*addresses, buffer.data_alignment) if addresses else element.itemsize
@@ -127,8 +126,7 @@ class _Emitter:
             args = [address, source] if always else [address, source, in_bounds]
             return tirx.Evaluate(_call(ptx.async_copy(dtype.itemsize, not always), *args))
 
-        unmark = (ir.Call, lambda call: call.args[0] if ops.name_of(call) == ops.STORE else call)
-        value = self.lower(tvm_ffi.structural_map(store.value, unmark))
+        value = self.lower(unmarked(store.value, ops.STORE))
         policy = self._policy(markers[-1], buffer, "store")
         if policy is None:
             return tirx.BufferStore(buffer, value, [index])

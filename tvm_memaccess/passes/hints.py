@@ -13,6 +13,7 @@ from ..intrinsics import ops
 from ..intrinsics.requests import HintRequest, requests_in
 from ..policy import Direction, Policy, decode
 from .context import Context
+from .rewrite import with_block_body
 
 # What decompose_reduction and the lowering of reductions add to a block's name.
 _DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread")
@@ -23,16 +24,21 @@ def attach_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
     requests = requests_in(root.annotations) if root is not None else []
     if requests:
-        marker = _Marker(requests)
-        func = func.with_body(marker.mark(func.body, ()))
+        marking = _Marker(requests)
+        func = func.with_body(marking.mark(func.body, ()))
         for request in requests:
-            if request not in marker.matched:
+            if request not in marking.matched:
                 where = f"block {request.block}" if request.block else "the function"
                 raise MemaccessError(
                     f"cache_hint on {request.buffer}: {where} no longer has a {request.direction} of it. Hint "
                     "the block that now accesses it, after the primitive that moved the access."
                 )
-    return func if context.sm else _without_hints(func, context)
+    if context.sm:
+        return func
+    for marker in ops.calls_in(func.body, ops.LOAD, ops.STORE):
+        subject = "load" if ops.name_of(marker) == ops.LOAD else "store"
+        fall_back(context, subject, f"a {context.target.kind.name} target has no {decode(marker.args[1].value)}")
+    return without_hints(func)
 
 
 class _Marker:
@@ -59,9 +65,7 @@ class _Marker:
                         f"cache_hint on {match.source.source.name}: block {block.name_hint} accesses it through "
                         "a matched buffer, which takes no hint. Stage it with cache_read or cache_write first."
                     )
-            body = self.mark(block.body, (*blocks, block.name_hint))
-            parts = (block.init, block.alloc_buffers, block.match_buffers, block.annotations)
-            return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body, *parts)
+            return with_block_body(block, self.mark(block.body, (*blocks, block.name_hint)))
 
         def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
             if ops.name_of(call) in (ops.LOAD, "tirx.address_of") and isinstance(call.args[0], ir.TensorLoad):
@@ -91,12 +95,9 @@ def fall_back(context: Context, subject: str, message: str) -> None:
     context.declined("hint", subject, Refusal("architecture", message))
 
 
-def _without_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    def strip(call: ir.Call) -> ir.Expr:
-        if ops.name_of(call) not in (ops.LOAD, ops.STORE):
-            return call
-        subject = "load" if ops.name_of(call) == ops.LOAD else "store"
-        fall_back(context, subject, f"a {context.target.kind.name} target has no {decode(call.args[1].value)}")
-        return call.args[0]
+def without_hints(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func.with_body(unmarked(func.body, ops.LOAD, ops.STORE))
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, strip)))
+
+def unmarked(node: Any, *markers: str) -> Any:
+    return tvm_ffi.structural_map(node, (ir.Call, lambda c: c.args[0] if ops.name_of(c) in markers else c))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import ir, tirx
 
+from .. import toolchain
 from ..decisions import Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning
 from ..intrinsics import ops
@@ -20,7 +22,7 @@ PIPELINE = "memaccess"
 
 
 def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule, list[Decision]]:
-    """Lower a module whose functions have targets, stopping short of the stage `last` if one is given.
+    """Lower a module whose functions have targets, up to and including the stage `last` if one is given.
 
     If lowering fails, the function at fault (or, if that is unknown, every function) is lowered once more
     with none of the automatic passes. An error that remains is one that stock TVM has too.
@@ -54,27 +56,29 @@ class _Run:
 
     def lower(self, mod: tvm.IRModule, last: Rewrite | None) -> tvm.IRModule:
         order = stages(tvm.transform.PassContext.current().config)
-        order = order[: next((i for i, stage in enumerate(order) if stage is last), None)]
-        passes = [stage if isinstance(stage, ir.transform.Pass) else self._as_pass(stage) for stage in order]
-        mod = ir.transform.Sequential(passes)(mod)
+        order = order[: next((i + 1 for i, stage in enumerate(order) if stage is last), None)]
+        for stock, run in itertools.groupby(order, lambda stage: isinstance(stage, ir.transform.Pass)):
+            if stock:
+                mod = ir.transform.Sequential(list(run))(mod)
+            else:
+                for rewrite in run:
+                    mod = self._apply(rewrite, mod)
         for name, error in self.abandoned.items():
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             why = Refusal("internal-error", f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})")
             self.contexts[name].warn("compile", "kernel", why)
         return mod
 
-    def _as_pass(self, rewrite: Rewrite) -> ir.transform.Pass:
-        def apply(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-            self._adopt_kernels(mod)
-            mod = mod.clone()
-            for name, func in _prim_funcs(mod):
-                if context := self.contexts.get(name):
-                    self.current = context.name
-                    mod[mod.get_global_var(name)] = rewrite(func, context)
-            self.current = None
-            return mod
-
-        return tvm.transform.module_pass(apply, opt_level=0, name=f"memaccess.{rewrite.__name__}")
+    def _apply(self, rewrite: Rewrite, mod: tvm.IRModule) -> tvm.IRModule:
+        """The rewrite runs outside the pass that instruments see, which would disguise its exceptions."""
+        self._adopt_kernels(mod)
+        result = mod.clone()
+        for name, func in _prim_funcs(mod):
+            if context := self.contexts.get(name):
+                self.current = context.name
+                result[mod.get_global_var(name)] = rewrite(func, context)
+        self.current = None
+        return tvm.transform.module_pass(lambda *_: result, opt_level=0, name=f"{PIPELINE}.{rewrite.__name__}")(mod)
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
         """A kernel that was split off shares the context of the function that launches it."""
@@ -89,10 +93,10 @@ def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
     return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
 
 
-def _factory() -> tuple[ir.transform.Pass, Callable[[], Any], Callable[[], Any]]:
+def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:
+    toolchain.find_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
     _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
-    pipeline = tvm.transform.module_pass(lambda mod, _: lower(mod)[0], opt_level=0, name=PIPELINE)
-    return pipeline, finish_host, finish_device
+    return lambda mod: lower(mod)[0], finish_host, finish_device
 
 
 tirx.register_tir_pipeline(PIPELINE, _factory)

@@ -15,6 +15,7 @@ from tvm.ir.transform import Pass
 
 from .aliasing import drop_restrict
 from .barriers import mark_barriers, place_barriers
+from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
 from .hints import attach_hints
@@ -41,7 +42,9 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.ConvertBlocksToOpaque(),
         s.LiftThreadBinding(),
         s.ManifestSharedMemoryLocalStage(),
+        pin_sizes,
         s.CompactBufferAllocation(),
+        unpin_sizes,
         s.LowerAutoCopy(),
         s.UnifyThreadBinding(),
         s.LowerMatchBuffer(),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..analysis.kernel import WARP_SIZE, Branch, Group, Kernel, Launch, Loop, Node, Step
 from ..analysis.reader import is_launch
@@ -29,6 +29,11 @@ def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | No
     if isinstance(node, Loop):
         return loop_like(stmt, body=sequence(body))
     return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence(body))
+
+
+def with_block_body(block: s_tir.SBlock, body: tirx.Stmt) -> s_tir.SBlock:
+    rest = (block.init, block.alloc_buffers, block.match_buffers, block.annotations)
+    return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body, *rest)
 
 
 def loop_like(loop: tirx.For, **changes: Any) -> tirx.For:

@@ -1,0 +1,28 @@
+"""Scales float16 data with 16-byte streaming loads and stores.
+
+tvm-memaccess show intrinsics/stream_scale.py --emit ptx
+"""
+
+import numpy as np
+from tvm.script import tirx as T
+
+import tvm_memaccess as ma
+
+N = 1 << 20
+
+
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((N,), "float16"), B: T.Buffer((N,), "float16")):
+    T.func_attr({"tirx.noalias": True})
+    for b in T.thread_binding(N // 2048, "blockIdx.x"):
+        for t in T.thread_binding(256, "threadIdx.x"):
+            for v in T.vectorized(8):
+                ma.store(B[b * 2048 + t * 8 + v], ma.load(A[b * 2048 + t * 8 + v], ma.STREAM) * 2, ma.STREAM)
+
+
+def inputs():
+    return [np.random.default_rng(0).standard_normal(N).astype("float16")]
+
+
+def reference(a):
+    return a * 2

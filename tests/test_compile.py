@@ -1,0 +1,174 @@
+"""The three entry points, on real schedules, and the pipeline's manners."""
+
+import json
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import tvm_memaccess as ma
+from benchmarks import dlight_kernels
+from tvm_memaccess import driver
+from tvm_memaccess.demo.kernels import warp_exchange
+from tvm_memaccess.passes import shuffles
+
+from .support import interpreter
+from .support.compiled import TARGET, barriers, cuda, kernel, lowered, parse, stock_cuda
+
+TEN = dlight_kernels.small()
+EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
+
+
+def test_the_dlight_kernels_have_fewer_block_barriers():
+    counts = [(barriers(stock_cuda(w.func))[0], barriers(cuda(w.func))[0]) for w in dlight_kernels.full_size()]
+    assert counts == [(0, 0), (6, 4), (6, 4), (3, 2), (3, 2), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [*TEN[:8], dlight_kernels.softmax(3, 100), dlight_kernels.row_sum(3, 24), dlight_kernels.rms_norm(3, 1000)],
+    ids=lambda work: work.name,
+)
+def test_dlight_kernels_on_the_cpu(work):
+    inputs = work.inputs(np)
+    wanted = work.reference(*inputs)
+    got = np.zeros(wanted.shape, inputs[0].dtype)
+    interpreter.run(lowered(work.func)[0], [*inputs, got])
+    assert np.linalg.norm(got - wanted) < 1e-2 * np.linalg.norm(wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", TEN, ids=lambda work: work.name)
+def test_dlight_kernels_on_the_gpu(work):
+    ma.check(work.func, TARGET, *work.inputs(np), reference=work.reference, tolerance=work.tolerance)
+
+
+def relax_model():
+    builder = relax.BlockBuilder()
+    x, w = (relax.Var(name, relax.TensorType((128, 128), "float32")) for name in "xw")
+    with builder.function("main", [x, w]):
+        with builder.dataflow():
+            result = builder.emit_output(relax.op.nn.softmax(relax.op.matmul(x, w)))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def test_relax_through_both_entry_points():
+    source = driver.cuda_source(tvm.compile(relax_model(), TARGET, tir_pipeline="memaccess"))
+    assert source == cuda(relax_model())
+    assert barriers(source)[0] < barriers(stock_cuda(relax_model()))[0]
+    assert ma.explain(relax_model(), TARGET).functions == ("matmul", "softmax")
+
+
+def test_options_reach_the_functions_that_relax_generates():
+    assert barriers(cuda(relax_model(), barriers=False, pipelines=False)) == barriers(stock_cuda(relax_model()))
+
+
+@pytest.mark.gpu
+def test_relax_on_the_gpu():
+    def reference(x, w):
+        e = np.exp(x @ w)
+        return e / e.sum(1, keepdims=True)
+
+    args = np.random.default_rng(0).random((2, 128, 128), np.float32) / 4
+    ma.check(relax_model(), TARGET, *args, reference=reference)
+    assert ma.benchmark(relax_model(), TARGET, *args, rounds=2).ours.micros > 0
+
+
+def test_options_travel_as_an_attribute():
+    func = ma.Options(shuffles=False).attach(kernel(EXCHANGE))
+    for stored in (func, parse(func.script()), tvm.IRModule({"main": func})):
+        assert barriers(driver.cuda_source(tvm.compile(stored, TARGET, tir_pipeline="memaccess"))) == (0, 1)
+
+
+def test_the_module_is_left_as_it_was():
+    mod = tvm.IRModule({"main": TEN[1].func})
+    before = mod.script()
+    ma.compile(mod, TARGET, options=ma.Options(strict=True))
+    ma.explain(mod, TARGET)
+    assert mod.script() == before
+
+
+def test_stock_compilation_is_unchanged_by_the_import():
+    assert barriers(driver.cuda_source(tvm.compile(kernel(EXCHANGE), TARGET))) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"tirx.use_async_copy": True, "tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True},
+     {"tirx.instrument_bound_checkers": True, "tirx.instrument_lwp": True, "tirx.s_tir.ldg32": True}],
+)  # fmt: skip
+def test_the_stock_passes_run_in_the_installed_order(config):
+    def passes_of(pipeline):
+        names = []
+
+        @tvm.instrument.pass_instrument
+        class Recorder:
+            def run_before_pass(self, mod, info):
+                names.append(info.name)
+
+        with tvm.transform.PassContext(config=config, instruments=[Recorder()]):
+            tvm.tirx.get_tir_pipeline(pipeline)[0](tvm.IRModule())
+        return [name for name in names if name.startswith(("tirx.", "s_tir."))]
+
+    stock = passes_of("s_tir")
+    first = stock.index("s_tir.ThreadSync")
+    assert passes_of("memaccess") == stock[:first] + stock[first + 2 :]
+
+
+def test_a_failure_in_our_passes_falls_back_to_stock(monkeypatch):
+    def broken(kernel, storage, registers):
+        if storage.name == "Fragile":
+            raise ZeroDivisionError("planted")
+        return plan(kernel, storage, registers)
+
+    plan = shuffles.plan_exchange
+    monkeypatch.setattr(shuffles, "plan_exchange", broken)
+    fragile = parse(kernel(EXCHANGE).script().replace("S = ", "Fragile = ").replace("S[", "Fragile["))
+    mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in [("a", fragile), ("b", kernel(EXCHANGE))]})
+    with pytest.warns(ma.MemaccessWarning, match="a: kernel: .*lowered as stock.*planted"):
+        source = cuda(mod)
+    assert (barriers(source), source.count("= __shfl_sync")) == ((1, 0), 1)
+
+
+def test_a_function_with_two_kernels():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((64,), "int32"), B: T.Buffer((64,), "int32")):
+    for t in T.thread_binding(64, "threadIdx.x"):
+        S = T.alloc_buffer((64,), "int32", scope="shared")
+        S[t] = A[t]
+        B[t] = S[t ^ 1]
+    for t in T.thread_binding(64, "threadIdx.x"):
+        S = T.alloc_buffer((64,), "int32", scope="shared")
+        S[t] = B[t]
+        A[t] = S[63 - t]
+""")
+    source = cuda(func)
+    assert (barriers(source), source.count("= __shfl_sync"), "__restrict__" in source) == ((1, 0), 1, False)
+
+
+def test_the_report_as_text_and_json():
+    report = ma.explain(warp_exchange().func, TARGET)
+    assert str(report).startswith("main:\n  + shuffle  S: its values stay in a warp")
+    data = json.loads(report.to_json())
+    assert data["version"] == 1
+    assert [(d["lever"], d["subject"], d["applied"], d["code"]) for d in data["decisions"]] == [("shuffle", "S", True, "shuffled")]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ma.compile("kernel", TARGET), "Expected a PrimFunc or an IRModule"),
+        (lambda: ma.compile(tvm.s_tir.Schedule(TEN[0].func), TARGET), "Pass sch.mod"),
+        (lambda: ma.explain(TEN[0].func, "cuda -arch=sm_90"), "Cannot use 'cuda -arch=sm_90' as a target"),
+        (lambda: ma.compile(TEN[0].func, TARGET, options={"strict": True}), "must be an ma.Options"),
+        (lambda: ma.Options(shuffles="no"), "shuffles must be True or False"),
+        (lambda: ma.Device(sm_count=0, l2_bytes=1, shared_bytes_per_sm=1), "sm_count must be a positive"),
+        (lambda: ma.compile(TEN[0].func.with_attr("memaccess.options", '{"version": 9}'), TARGET), "a newer"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ma.MemaccessError, match=message):
+        call()

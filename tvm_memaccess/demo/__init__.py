@@ -1,0 +1,1 @@
+"""`tvm-memaccess demo`."""

@@ -1,0 +1,1 @@
+"""Running kernels on a GPU: `ma.check` and `ma.benchmark`."""
