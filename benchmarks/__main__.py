@@ -52,14 +52,17 @@ def main():
         stock, ours = result.stock, result.ours
         print(
             f"| {work.name} | {stock.micros:.1f} | {ours.micros:.1f} | {result.speedup:.2f} "
-            f"| {max(stock.spread, ours.spread):.1%} | {ours.gb_per_s:.0f} | {before} → {after} | {rows[-1]['miss']}",
+            f"| {max(stock.spread, ours.spread):.1%} | {ours.gb_per_s:.0f} "
+            f"| {before} → {after} | {rows[-1]['miss']}",
             flush=True,
         )
         del inputs
         cupy.get_default_memory_pool().free_all_blocks()
     if not rows:
         sys.exit(f"No kernel's name contains {options.k!r}.")
-    print(f"\n{result.device}, {result.l2} L2. A device-to-device copy runs at {result.copy_gb_per_s:.0f} GB/s.")
+    print(
+        f"\n{result.device}, {result.l2} L2. A device-to-device copy runs at {result.copy_gb_per_s:.0f} GB/s."
+    )
     if options.json:
         options.json.write_text(json.dumps(rows, indent=2))
     sys.exit(any(row["miss"] for row in rows))

@@ -50,7 +50,9 @@ def rms_norm(m, n):
     s = te.compute((m,), lambda i: te.sum(a[i, k].astype("float32") * a[i, k].astype("float32"), k), name="S")
 
     def scaled(i, j):
-        return (a[i, j].astype("float32") * te.rsqrt(s[i] / n + 1e-5) * w[j].astype("float32")).astype("float16")
+        return (a[i, j].astype("float32") * te.rsqrt(s[i] / n + 1e-5) * w[j].astype("float32")).astype(
+            "float16"
+        )
 
     return Workload(f"RMSNorm f16 {m}x{n}", [a, w, te.compute((m, n), scaled, name="O")], reference)
 
@@ -63,7 +65,9 @@ def row_sum(m, n):
 
 def transpose(m, n):
     a = te.placeholder((m, n), "float32", name="A")
-    return Workload(f"transpose f32 {m}x{n}", [a, te.compute((n, m), lambda i, j: a[j, i], name="B")], np.transpose)
+    return Workload(
+        f"transpose f32 {m}x{n}", [a, te.compute((n, m), lambda i, j: a[j, i], name="B")], np.transpose
+    )
 
 
 def _product(name, m, n, depth, dtype):

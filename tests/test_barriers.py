@@ -6,8 +6,21 @@ import pytest
 import tvm_memaccess as ma
 from tvm_memaccess.passes.triage import triage
 
+from .cases.barriers import merged_dyn
 from .support import interpreter
-from .support.compiled import arguments, assert_keeps_meaning, barriers, codes, cuda, kernel, lowered, parse, ptx, stock_cuda
+from .support.compiled import (
+    arguments,
+    assert_keeps_meaning,
+    assert_keeps_meaning_on_the_gpu,
+    barriers,
+    codes,
+    cuda,
+    kernel,
+    lowered,
+    parse,
+    ptx,
+    stock_cuda,
+)
 
 ALONE = {"shuffles": False, "pipelines": False}
 SYNC = 'T.tvm_storage_sync("shared")'
@@ -30,7 +43,11 @@ KERNELS = {
     ),
     "one warp": ("S[t] = A[b, t]\nB[b, t] = S[A[b, t] % 32]", (0, 1), {"threads": 32}),
     "partial warp": ("S[t] = A[b, t]\nB[b, t] = S[t ^ 15]", (0, 1), {"threads": 48}),
-    "rows that straddle warps": ("S[t] = A[b, t]\nB[b, t] = S[y * 24 + 23 - x]", (1, 0), {"threads": (24, 4, 1)}),
+    "rows that straddle warps": (
+        "S[t] = A[b, t]\nB[b, t] = S[y * 24 + 23 - x]",
+        (1, 0),
+        {"threads": (24, 4, 1)},
+    ),
     "3-D block": ("S[t] = A[b, t]\nB[b, t] = S[z * 32 + (3 - y) * 8 + x]", (0, 1), {"threads": (8, 4, 4)}),
     "write after write": ("S[t] = 0\nS[127 - t] = A[b, t]\nB[b, t] = S[127 - t]", (1, 0)),
     "guard keeps it in a warp": ("S[t] = A[b, t]\nif t % 32 < 31:\n    B[b, t] = S[t + 1]", (0, 1)),
@@ -45,7 +62,10 @@ KERNELS = {
         (1, 0),
         {"shared": 512},
     ),
-    "back edge in warp": ("for k in range(n):\n    S[t] = acc[0] + t\n    acc[0] += S[t ^ 1]\nB[b, t] = acc[0]", (0, 2)),
+    "back edge in warp": (
+        "for k in range(n):\n    S[t] = acc[0] + t\n    acc[0] += S[t ^ 1]\nB[b, t] = acc[0]",
+        (0, 2),
+    ),
     "back edge across warps": (
         "for k in range(n):\n    S[(t + 32 * k) % 128] = A[b, t] + k\n    acc[0] += S[((t ^ 1) + 32 * k) % 128]\nB[b, t] = acc[0]",
         (1, 1),
@@ -65,7 +85,20 @@ KERNELS = {
         (2, 0),
     ),
     "one statement reads and writes": ("S[t] = A[b, t]\nS[t] = S[(t + 1) % 128]\nB[b, t] = S[t]", (2, 0)),
-    "index of a store is read": ("S[t] = (t + 1) % 128\nS[S[t]] = A[b, t]\nB[b, t] = S[(t + 1) % 128]", (2, 0)),
+    "one vector statement reads and writes": (
+        "for v in T.vectorized(4):\n    S[t * 4 + v] = A[b, t * 4 + v]\n"
+        "for v in T.vectorized(4):\n    S[t * 4 + v] = S[(t ^ 1) * 4 + v]\nB[b, t] = S[t * 4]",
+        (0, 2),
+        {"shared": 512},
+    ),
+    "arms that take turns in a loop": (
+        "for k in range(n):\n    if t < 64:\n        S[t] = A[b, t] + k\n    else:\n        acc[0] += S[t - 64]\nB[b, t] = acc[0]",
+        (2, 0),
+    ),
+    "index of a store is read": (
+        "S[t] = (t + 1) % 128\nS[S[t]] = A[b, t]\nB[b, t] = S[(t + 1) % 128]",
+        (2, 0),
+    ),
     "under a divergent branch": ("if t < 64:\n    S[t] = A[b, t]\n    B[b, t] = S[63 - t]", (1, 0)),
     "under a warp-uniform branch": ("if t < 64:\n    S[t] = A[b, t]\n    B[b, t] = S[t ^ 1]", (0, 1)),
     "from one arm to the other": ("if t < 64:\n    S[t] = A[b, t]\nelse:\n    B[b, t] = S[t - 64]", (1, 0)),
@@ -93,7 +126,11 @@ KERNELS = {
     "user's barrier, twice": (f"S[t] = A[b, t]\n{SYNC}\n{SYNC}\nB[b, t] = S[t ^ 64]", (1, 0)),
     "user's barrier, global write after read": (f"acc[0] = B[b, 127 - t]\n{SYNC}\nB[b, t] = acc[0]", (1, 0)),
     "user's barrier, global in a warp": (f"B[b, t] = t\n{SYNC}\nB[b, 128 + t] = B[b, t ^ 1]", (0, 1)),
-    "user's barrier, arguments may alias": (f"acc[0] = A[b, t]\n{SYNC}\nB[b, t] = acc[0]", (1, 0), {"noalias": False}),
+    "user's barrier, arguments may alias": (
+        f"acc[0] = A[b, t]\n{SYNC}\nB[b, t] = acc[0]",
+        (1, 0),
+        {"noalias": False},
+    ),
     "user's barrier, global two rounds later": (
         f"for k in range(6):\n    {SYNC}\n    B[b, (k + 2) * 128 + t] = B[b, k * 128 + 127 - t] + 1",
         (1, 0),
@@ -127,7 +164,11 @@ def test_stock_misses_the_write_after_write():
 
     func = build("write after write")
     assert between_the_stores(stock_cuda(func)) == (0, 0)
-    assert between_the_stores(cuda(func, **ALONE)) == between_the_stores(cuda(func, barriers=False, **ALONE)) == (1, 0)
+    assert (
+        between_the_stores(cuda(func, **ALONE))
+        == between_the_stores(cuda(func, barriers=False, **ALONE))
+        == (1, 0)
+    )
 
 
 def test_partial_warp_has_an_exact_mask():
@@ -154,6 +195,13 @@ def main(a: T.handle, b: T.handle):
 """)
     assert barriers(cuda(func)) == expected
     assert_keeps_meaning(func, [np.arange(300, dtype="int32").reshape(4, 75), np.zeros((4, 75), "int32")])
+
+
+def test_merged_buffers_conflict_byte_by_byte():
+    func = merged_dyn()
+    args = [np.ones((8, 80, 128), "float32"), np.zeros((8, 80, 128), "float16")]
+    assert barriers(cuda(func, **ALONE)) == (1, 2)
+    assert_keeps_meaning(func, args, **ALONE)
 
 
 def test_atomics_need_no_order_among_themselves():
@@ -196,10 +244,19 @@ def test_a_barrier_that_happens_to_order_global_memory_stays():
 
 
 def test_a_hazard_after_an_early_exit_warns():
-    func = kernel("for k in range(4):\n    if t == k:\n        break\n    S[t] = 0\n    S[127 - t] = k\nB[b, t] = S[t]")
+    func = kernel(
+        "for k in range(4):\n    if t == k:\n        break\n    S[t] = 0\n    S[127 - t] = k\nB[b, t] = S[t]"
+    )
     with pytest.warns(ma.MemaccessWarning, match="write after write on S.*leave early"):
         cuda(func)
 
 
 def test_the_switch_keeps_stock_barriers():
     assert barriers(cuda(build("xor in warp"), barriers=False, **ALONE)) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KERNELS)
+def test_on_the_gpu(name):
+    func = build(name)
+    assert_keeps_meaning_on_the_gpu(func, arguments(func), **ALONE)

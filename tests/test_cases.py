@@ -25,7 +25,12 @@ def test_ptx(case):
 def test_values_on_the_cpu(case):
     func = lowered(case.build(), arch=case.arch)[0]
     for inputs, outputs in launches(case):
-        args = inputs + [np.full(output.shape, 91, output.dtype) for output in outputs][len(inputs) + len(outputs) - len(func.params) :]
+        args = (
+            inputs
+            + [np.full(output.shape, 91, output.dtype) for output in outputs][
+                len(inputs) + len(outputs) - len(func.params) :
+            ]
+        )
         interpreter.run(func, args)
         for got, wanted in zip(args[-len(outputs) :], outputs, strict=True):
             np.testing.assert_array_equal(got, wanted)
@@ -35,4 +40,6 @@ def test_values_on_the_cpu(case):
 @each_case
 def test_values_on_the_gpu(case):
     for inputs, outputs in launches(case):
-        ma.check(case.build(), cuda_target(case.arch), *inputs, reference=lambda *_, o=outputs: o, tolerance=0)
+        ma.check(
+            case.build(), cuda_target(case.arch), *inputs, reference=lambda *_, o=outputs: o, tolerance=0
+        )

@@ -25,14 +25,18 @@ def run(*args):
 
 
 def test_demo():
-    done = subprocess.run([sys.executable, "-m", "tvm_memaccess", "demo"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tvm_memaccess", "demo"], capture_output=True, text=True, check=True
+    )
     for text in ("-    __syncthreads();", "shfl.sync", "cp.async.cg.shared.global", "ld.global.cs.nc.v4.b32"):
         assert text in done.stdout
     assert done.stdout.count("The results match CuPy") == (0 if "Nothing was run" in done.stdout else 3)
 
 
 @each_example
-@pytest.mark.parametrize(("form", "text"), [("cuda", "__global__"), ("ptx", "st.global.cs.v4.b32"), ("sass", "STG.E.EF.128")])
+@pytest.mark.parametrize(
+    ("form", "text"), [("cuda", "__global__"), ("ptx", "st.global.cs.v4.b32"), ("sass", "STG.E.EF.128")]
+)
 def test_show(path, form, text):
     assert text in run("show", path, "--emit", form, "--arch", "sm_80")
 
@@ -52,12 +56,18 @@ def test_explain_reads_a_printed_script(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
-    [("x = 1", [], "has no kernel"), ("def (", [], "SyntaxError"), (EXAMPLES[0].read_text(), ["--arch", "hopper"], "Unknown architecture")],
+    [
+        ("x = 1", [], "has no kernel"),
+        ("def (", [], "SyntaxError"),
+        (EXAMPLES[0].read_text(), ["--arch", "hopper"], "Unknown architecture"),
+    ],
     ids=["empty", "syntax", "arch"],
 )
 def test_errors_are_one_line(tmp_path, text, flags, message):
     (path := tmp_path / "kernel.py").write_text(text)
-    done = subprocess.run([sys.executable, "-m", "tvm_memaccess", "explain", path, *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tvm_memaccess", "explain", path, *flags], capture_output=True, text=True
+    )
     assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (1, 1, True)
 
 
@@ -65,7 +75,9 @@ def test_errors_are_one_line(tmp_path, text, flags, message):
 def test_a_wrong_version_is_refused(monkeypatch, package, version):
     real = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: version if name == package else real(name))
-    with pytest.raises(ImportError, match=rf"^tvm-memaccess needs {package}\S+ but found {version}: pip install [^\n]*$"):
+    with pytest.raises(
+        ImportError, match=rf"^tvm-memaccess needs {package}\S+ but found {version}: pip install [^\n]*$"
+    ):
         _environment.check_versions()
 
 

@@ -21,13 +21,20 @@ EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
 
 
 def test_the_dlight_kernels_have_fewer_block_barriers():
-    counts = [(barriers(stock_cuda(w.func))[0], barriers(cuda(w.func))[0]) for w in dlight_kernels.full_size()]
+    counts = [
+        (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func))[0]) for w in dlight_kernels.full_size()
+    ]
     assert counts == [(0, 0), (6, 4), (6, 4), (3, 2), (3, 2), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
 
 
 @pytest.mark.parametrize(
     "work",
-    [*TEN[:8], dlight_kernels.softmax(3, 100), dlight_kernels.row_sum(3, 24), dlight_kernels.rms_norm(3, 1000)],
+    [
+        *TEN[:8],
+        dlight_kernels.softmax(3, 100),
+        dlight_kernels.row_sum(3, 24),
+        dlight_kernels.rms_norm(3, 1000),
+    ],
     ids=lambda work: work.name,
 )
 def test_dlight_kernels_on_the_cpu(work):
@@ -62,7 +69,9 @@ def test_relax_through_both_entry_points():
 
 
 def test_options_reach_the_functions_that_relax_generates():
-    assert barriers(cuda(relax_model(), barriers=False, pipelines=False)) == barriers(stock_cuda(relax_model()))
+    assert barriers(cuda(relax_model(), barriers=False, pipelines=False)) == barriers(
+        stock_cuda(relax_model())
+    )
 
 
 @pytest.mark.gpu
@@ -126,7 +135,9 @@ def test_a_failure_in_our_passes_falls_back_to_stock(monkeypatch):
     plan = shuffles.plan_exchange
     monkeypatch.setattr(shuffles, "plan_exchange", broken)
     fragile = parse(kernel(EXCHANGE).script().replace("S = ", "Fragile = ").replace("S[", "Fragile["))
-    mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in [("a", fragile), ("b", kernel(EXCHANGE))]})
+    mod = tvm.IRModule(
+        {name: f.with_attr("global_symbol", name) for name, f in [("a", fragile), ("b", kernel(EXCHANGE))]}
+    )
     with pytest.warns(ma.MemaccessWarning, match="a: kernel: .*lowered as stock.*planted"):
         source = cuda(mod)
     assert (barriers(source), source.count("= __shfl_sync")) == ((1, 0), 1)
@@ -154,7 +165,9 @@ def test_the_report_as_text_and_json():
     assert str(report).startswith("main:\n  + shuffle  S: its values stay in a warp")
     data = json.loads(report.to_json())
     assert data["version"] == 1
-    assert [(d["lever"], d["subject"], d["applied"], d["code"]) for d in data["decisions"]] == [("shuffle", "S", True, "shuffled")]
+    assert [(d["lever"], d["subject"], d["applied"], d["code"]) for d in data["decisions"]] == [
+        ("shuffle", "S", True, "shuffled")
+    ]
 
 
 @pytest.mark.parametrize(

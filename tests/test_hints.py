@@ -16,7 +16,9 @@ from .support.compiled import TARGET, arguments, codes, cuda, kernel, parse, ptx
 def copy(dtype="float32", lanes=1, policy="ma.STREAM", at=None, store_policy=None, **keywords):
     at = at or f"t * {lanes} + v"
     body = f"ma.store(B[b, {at}], ma.load(A[b, {at}], {policy}), {store_policy or policy})"
-    return kernel(f"for v in T.{'vectorized' if lanes > 1 else 'serial'}({lanes}):\n    {body}", dtype=dtype, **keywords)
+    return kernel(
+        f"for v in T.{'vectorized' if lanes > 1 else 'serial'}({lanes}):\n    {body}", dtype=dtype, **keywords
+    )
 
 
 def accesses(text):
@@ -33,7 +35,10 @@ LAYOUTS = {"unaligned": "t * 4 + v + 1", "strided": "t * 8 + v * 2"}
 
 @pytest.mark.parametrize(("dtype", "lanes", "kind", "count"), WIDTHS)
 def test_every_width(dtype, lanes, kind, count):
-    assert accesses(ptx(copy(dtype, lanes))) == [f"ld.global.cs.nc.{kind}"] * count + [f"st.global.cs.{kind}"] * count
+    assert (
+        accesses(ptx(copy(dtype, lanes)))
+        == [f"ld.global.cs.nc.{kind}"] * count + [f"st.global.cs.{kind}"] * count
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -43,10 +48,17 @@ def test_vectors_that_cannot_move_whole_keep_their_hint(layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "lanes", "at"), [(*w[:2], None) for w in WIDTHS] + [("float16", 4, at) for at in LAYOUTS.values()])
+@pytest.mark.parametrize(
+    ("dtype", "lanes", "at"),
+    [(*w[:2], None) for w in WIDTHS] + [("float16", 4, at) for at in LAYOUTS.values()],
+)
 def test_values_on_the_gpu(dtype, lanes, at):
     a, n, wanted = arguments(func := copy(dtype, lanes, "ma.KEEP", at, "ma.STREAM"))
-    touched = [eval(at or "t * lanes + v", {"t": t, "v": v, "lanes": lanes}) for t in range(128) for v in range(lanes)]
+    touched = [
+        eval(at or "t * lanes + v", {"t": t, "v": v, "lanes": lanes})
+        for t in range(128)
+        for v in range(lanes)
+    ]
     wanted[:, touched] = a[:, touched]
     ma.check(func, TARGET, a, n, np.zeros_like(a), reference=lambda *_: wanted, tolerance=0)
 
@@ -126,7 +138,11 @@ def test_script_errors(statement, message, capfd):
 
 @pytest.mark.parametrize(
     ("fields", "message"),
-    [({"cache": "nc"}, "must be one of"), ({"prefetch": "64"}, "must be one of"), ({"cache": "cg", "l1": "evict_last"}, "not both")],
+    [
+        ({"cache": "nc"}, "must be one of"),
+        ({"prefetch": "64"}, "must be one of"),
+        ({"cache": "cg", "l1": "evict_last"}, "not both"),
+    ],
 )
 def test_illegal_policies(fields, message):
     with pytest.raises(ma.MemaccessError, match=message):
@@ -135,7 +151,7 @@ def test_illegal_policies(fields, message):
 
 def test_scripts_survive_printing_and_saving():
     func = copy(lanes=4, policy='ma.Policy(l1="no_allocate", prefetch=256)', store_policy="ma.KEEP")
-    assert 'T.memaccess.loaded(A[b, ' in func.script()
+    assert "T.memaccess.loaded(A[b, " in func.script()
     assert '"v1:l1=no_allocate,prefetch=256")' in func.script()
     assert cuda(parse(func.script())) == cuda(tvm.ir.load_json(tvm.ir.save_json(func))) == cuda(func)
 
@@ -168,7 +184,9 @@ def test_a_hint_stays_with_its_block_through_a_cross_thread_reduction():
 def one_reader():
     a = te.placeholder((8, 128), name="A")
     half = te.compute((8, 128), lambda i, j: a[i, j] * 0.5, name="Half")
-    return tvm.s_tir.Schedule(te.create_prim_func([a, te.compute((8, 128), lambda i, j: half[i, j] + 1, name="B")]))
+    return tvm.s_tir.Schedule(
+        te.create_prim_func([a, te.compute((8, 128), lambda i, j: half[i, j] + 1, name="B")])
+    )
 
 
 def test_a_hint_follows_the_access_and_replays_from_json():
@@ -180,7 +198,9 @@ def test_a_hint_follows_the_access_and_replays_from_json():
     sch.compute_at(staged, sch.get_loops(sch.get_sblock("B"))[-1])
     assert accesses(ptx(bind(sch, "B")))[0] == "ld.global.cs.nc.b32"
     replayed = one_reader()
-    tvm.s_tir.schedule.Trace.apply_json_to_schedule(json.loads(json.dumps(sch.trace.as_json(), default=int)), replayed)
+    tvm.s_tir.schedule.Trace.apply_json_to_schedule(
+        json.loads(json.dumps(sch.trace.as_json(), default=int)), replayed
+    )
     assert cuda(replayed.mod) == cuda(parse(sch.mod.script())) == cuda(sch.mod)
 
 
@@ -201,7 +221,11 @@ def test_a_hint_whose_subject_is_gone_raises():
 @pytest.mark.parametrize(
     ("args", "keywords", "message"),
     [
-        (("Total", "X", ma.STREAM), {}, r"block Total has no load or store.*It loads \['A'\] and stores \['Total'\]"),
+        (
+            ("Total", "X", ma.STREAM),
+            {},
+            r"block Total has no load or store.*It loads \['A'\] and stores \['Total'\]",
+        ),
         (("Total", "A", ma.STREAM), {"direction": "store"}, "block Total has no store"),
         (("Total", "A", ma.STREAM), {"direction": "read"}, 'must be "load" or "store"'),
         (("Nowhere", "A", ma.STREAM), {}, "exactly one block must be named 'Nowhere'"),

@@ -1,4 +1,5 @@
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -8,7 +9,18 @@ from benchmarks import dlight_kernels
 from tvm_memaccess.demo.kernels import staged_loop
 
 from .support import interpreter
-from .support.compiled import TARGET, arguments, assert_keeps_meaning, barriers, codes, cuda, kernel, lowered, ptx
+from .support.compiled import (
+    TARGET,
+    arguments,
+    assert_keeps_meaning,
+    assert_keeps_meaning_on_the_gpu,
+    barriers,
+    codes,
+    cuda,
+    kernel,
+    lowered,
+    ptx,
+)
 
 COPY = "for v in T.vectorized(4):\n    S[t * 4 + v] = A[b, k * 512 + t * 4 + v]"
 USE = "for j in range(10):\n    acc[0] += S[(t * 4 + j * 131) % 512] * T.Cast(acc.dtype, k + 1)"
@@ -19,7 +31,7 @@ AT = "k * 512 + t * 4 + v"
 def staged(*body, trips="n", before="", after="", **keywords):
     inner = "".join(f"    {line}\n" for part in body for line in part.splitlines())
     text = f"{before}\nfor k in range({trips}):\n{inner}{after}\nB[b, t] = acc[0]"
-    return kernel(text, **{"size": 8192, "shared": 512} | keywords)
+    return kernel(text, **{"size": 8704, "shared": 512} | keywords)
 
 
 def scalar(value):
@@ -34,7 +46,18 @@ PIPELINED = {
     "offset source": (lambda: staged(scalar(f"A[b, {AT} + 2]"), USE), r"cp\.async\.ca\S+ .*, 8;"),
     "32-byte vector": (lambda: staged(COPY, USE, dtype="int64"), r"cp\.async\.cg\S+ .*, 16;"),
     "zero tail": (lambda: staged(scalar(f"T.if_then_else({AT} < 2200, A[b, {AT}], 0)"), USE), r", 16, %r"),
-    "ragged zero tail": (lambda: staged(scalar(f"T.if_then_else({AT} < 2201, A[b, {AT}], 0)"), USE), r", 4, %r"),
+    "ragged zero tail": (
+        lambda: staged(scalar(f"T.if_then_else({AT} < 2201, A[b, {AT}], 0)"), USE),
+        r", 4, %r",
+    ),
+    "ragged select": (lambda: staged(scalar(f"T.Select({AT} < 2201, A[b, {AT}], 0)"), USE), r", 4, %r"),
+    "ragged, through a scalar": (
+        lambda: staged(
+            f"for v in range(4):\n    e = A[b, {AT}]\n    S[t * 4 + v] = T.if_then_else({AT} < 2201, e, 0)",
+            USE,
+        ),
+        r", 4, %r",
+    ),
     "other fill": (lambda: staged(scalar(f"T.if_then_else({AT} < 2200, A[b, {AT}], 7)"), USE), r"st\.shared"),
     "skipped tail, not read": (
         lambda: staged(
@@ -53,7 +76,10 @@ PIPELINED = {
     "last tile read afterwards": (lambda: staged(COPY, USE, after="acc[0] += S[511 - t]"), r"cp\.async"),
 }
 REFUSED = {
-    "aliased store in the loop": (lambda: staged(COPY, USE, "B[b, t] = acc[0]", noalias=False), "source-written"),
+    "aliased store in the loop": (
+        lambda: staged(COPY, USE, "B[b, t] = acc[0]", noalias=False),
+        "source-written",
+    ),
     "index changed by the loop": (
         lambda: staged(scalar("A[b, (acc[0] & 7) * 512 + t * 4 + v]"), USE),
         "source-written",
@@ -66,9 +92,15 @@ REFUSED = {
         lambda: staged(f"for v in range(4):\n    if {AT} < 2200:\n        S[t * 4 + v] = A[b, {AT}]", USE),
         "stale-tile",
     ),
-    "halo written before": (lambda: staged("S[t] = A[b, k * 128 + t]", USE, before=scalar("7")), "stale-tile"),
+    "halo written before": (
+        lambda: staged("S[t] = A[b, k * 128 + t]", USE, before=scalar("7")),
+        "stale-tile",
+    ),
     "read before the copy": (lambda: staged(USE, COPY, before=scalar("7")), "not-staging"),
-    "two copies overlap": (lambda: staged(scalar("0"), "S[t] = A[b, k * 128 + t]", USE), "overlapping-copies"),
+    "two copies overlap": (
+        lambda: staged(scalar("0"), "S[t] = A[b, k * 128 + t]", USE),
+        "overlapping-copies",
+    ),
     "computed": (lambda: staged(scalar(f"A[b, {AT}] * 2"), USE), "not-a-copy"),
     "hinted": (lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.STREAM)"), USE), "hinted"),
     "bytes at odd places": (lambda: staged(scalar(f"A[b, {AT} + 1]"), USE, dtype="int8"), "unaligned"),
@@ -80,7 +112,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", PIPELINED)
 def test_staged_loops_are_pipelined(name):
     func = PIPELINED[name][0]()
-    for n in (0, 1, 5, 13):
+    for n in (0, 1, 5, 16):
         assert "pipelined" in [d.code for d in assert_keeps_meaning(func, arguments(func, n))]
     assert re.search(PIPELINED[name][1], ptx(func))
     loop = cuda(func).rpartition("wait_group")[2].partition("\n  }\n")[0]
@@ -107,12 +139,44 @@ def test_negative_zero_is_not_a_zero_fill():
     assert "or_zeros" not in cuda(func)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "bfloat16", "float16", "float8_e4m3fn", "float64"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_every_type_assembles(dtype, arch):
+    value = f'T.if_then_else(k * 2048 + t * 16 + v < 6400, A[b, k * 2048 + t * 16 + v], T.Cast("{dtype}", 1))'
+    copy = f"for v in range(16):\n    S[t * 16 + v] = {value}"
+    func = staged(copy, "B[b, k * 128 + 128 + t] = S[2047 - t]", dtype=dtype, shared=2048)
+    if (dtype, arch) == ("float8_e4m3fn", "sm_80"):
+        assert codes(func, "pipeline", arch) == ["architecture"]
+    else:
+        assert "cp.async.cg" in ptx(func, arch)
+
+
+def test_stages_leave_room_for_a_reduction():
+    reduce = """
+        total = T.alloc_buffer((1,), "int32", scope="local")
+        with T.attr(T.comm_reducer(lambda p, q: p + q, [0]), "reduce_scope", 0):
+            T.tvm_thread_allreduce(T.uint32(1), acc[0], True, total[0], x)
+        acc[0] = total[0]
+    """
+    func = staged(
+        COPY.replace("512", "1024"),
+        "acc[0] += S[1023 - t]",
+        after=textwrap.dedent(reduce),
+        threads=256,
+        shared=1024,
+    )
+    assert "wait_group 9" in ptx(func)
+
+
 def test_tiles_too_large_for_two_stages():
     copy = "for i in range(50):\n    S[i * 128 + t] = A[b, k + i * 128 + t]"
     assert codes(staged(copy, "acc[0] += S[6399 - t] + S[t]", shared=6400), "pipeline") == ["no-room"]
 
 
-@pytest.mark.parametrize(("arch", "options", "code"), [("sm_75", {}, "architecture"), ("sm_90", {"pipelines": False}, "switched-off")])
+@pytest.mark.parametrize(
+    ("arch", "options", "code"),
+    [("sm_75", {}, "architecture"), ("sm_90", {"pipelines": False}, "switched-off")],
+)
 def test_no_pipeline_where_it_is_not_available(arch, options, code):
     assert codes(staged(COPY, USE), "pipeline", arch, **options) == [code]
     assert "cp.async" not in ptx(staged(COPY, USE), arch, **options)
@@ -127,9 +191,9 @@ def test_pipelines_with_stock_barriers():
 def test_a_fuller_device_gets_fewer_stages():
     def stages(**options):
         report = ma.explain(staged_loop(blocks=132).func, TARGET, options=ma.Options(**options))
-        return int(re.search(r"(\d) stages", str(report))[1])
+        return int(re.search(r"(\d+) stages", str(report))[1])
 
-    assert stages() == 8
+    assert stages() == 12
     assert stages(device=ma.Device(sm_count=16, l2_bytes=1 << 20, shared_bytes_per_sm=228 << 10)) == 3
 
 
@@ -141,3 +205,10 @@ def test_dlight_matmul(size):
     interpreter.run(func, [a, b, c])
     assert "pipelined" in [d.code for d in decisions]
     np.testing.assert_array_equal(c, work.reference(a, b))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PIPELINED)
+def test_on_the_gpu(name):
+    func = PIPELINED[name][0]()
+    assert_keeps_meaning_on_the_gpu(func, arguments(func, 16))

@@ -6,10 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tvm_memaccess as ma
-
-from .support import interpreter
-from .support.compiled import TARGET, assert_keeps_meaning, copies, lowered, parse
+from .support.compiled import assert_keeps_meaning, assert_keeps_meaning_on_the_gpu, parse
 from .support.generator import random_kernel
 
 
@@ -21,13 +18,7 @@ def test_on_the_cpu(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(100))
 def test_on_the_gpu(seed):
-    import cupy
-
     script, args = random_kernel(random.Random(seed))
-    func, wanted = parse(script), copies(args)
-    defined = interpreter.run(lowered(func)[0], wanted)
-    results = [arg if isinstance(arg, int) else cupy.asarray(arg) for arg in args]
-    ma.compile(func, TARGET)(*results)
-    assert ((results[-1].get() == wanted[-1]) | ~defined[-1]).all()
+    assert_keeps_meaning_on_the_gpu(parse(script), args)

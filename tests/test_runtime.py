@@ -27,7 +27,9 @@ def main(a: T.handle, b: T.handle):
 
 
 @pytest.mark.skipif(why_no_gpu() is None, reason="there is a GPU")
-@pytest.mark.parametrize("call", [lambda: ma.check(double(), TARGET, reference=abs), lambda: ma.benchmark(double(), TARGET)])
+@pytest.mark.parametrize(
+    "call", [lambda: ma.check(double(), TARGET, reference=abs), lambda: ma.benchmark(double(), TARGET)]
+)
 def test_without_a_gpu(call):
     with pytest.raises(ma.MemaccessError, match="needs a GPU, and "):
         call()
@@ -40,7 +42,9 @@ def test_the_demo_kernels(example):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("library", ["cupy", "torch", "torch on the host", "torch bfloat16", "tvm", "strided"])
+@pytest.mark.parametrize(
+    "library", ["cupy", "torch", "torch on the host", "torch bfloat16", "tvm", "strided"]
+)
 def test_arrays_of_every_library(library):
     data, dtype = np.arange(100, dtype="float32"), "bfloat16" if "bfloat16" in library else "float32"
     if library.startswith("torch"):
@@ -78,7 +82,11 @@ def test_an_input_must_come_back_unchanged():
     [
         ([np.zeros(4, "float64")], abs, r"must be float32 of shape \(n\), and is float64"),
         ([np.zeros(4, "float32")] * 3, abs, "3 arguments were given"),
-        ([np.zeros(4, "float32")], lambda a: a[:2], r"has the shape \(4,\), and the reference gives it \(2,\)"),
+        (
+            [np.zeros(4, "float32")],
+            lambda a: a[:2],
+            r"has the shape \(4,\), and the reference gives it \(2,\)",
+        ),
         ([np.zeros(4, "float32")], lambda a: None, "returned None"),
         ([[1.0]], abs, "got a list"),
     ],

@@ -6,7 +6,18 @@ from tvm.script import tirx as T
 
 import tvm_memaccess as ma
 
-from .support.compiled import TARGET, arguments, assert_keeps_meaning, barriers, codes, cuda, kernel, ptx, stock_cuda
+from .support.compiled import (
+    TARGET,
+    arguments,
+    assert_keeps_meaning,
+    assert_keeps_meaning_on_the_gpu,
+    barriers,
+    codes,
+    cuda,
+    kernel,
+    ptx,
+    stock_cuda,
+)
 
 
 @T.prim_func(s_tir=True)
@@ -51,18 +62,25 @@ SHUFFLED = {
     "some lanes read": ("S[t] = A[b, t]\nif t % 32 < 31:\n    B[b, t] = S[t + 1]", {}),
     "read by a condition": ("S[t] = A[b, t]\nif S[t ^ 1] > 50:\n    B[b, t] = 1", {}),
     "whole warps take part": ("if t < 64:\n    S[t] = A[b, t]\n    B[b, t] = S[t ^ 1]", {}),
-    "carried round a loop": ("S[t] = A[b, t]\nfor k in range(n):\n    S[t] = S[t ^ 3] + t\nB[b, t] = S[t]", {}),
+    "carried round a loop": (
+        "S[t] = A[b, t]\nfor k in range(n):\n    S[t] = S[t ^ 3] + t\nB[b, t] = S[t]",
+        {},
+    ),
     "vectors": (
         "for v in T.vectorized(4):\n    S[t * 4 + v] = A[b, t * 4 + v]\n"
         "for v in T.vectorized(4):\n    B[b, t * 4 + v] = S[(t ^ 9) * 4 + v]",
         {"shared": 512, "dtype": "float16"},
     ),
-    **{dtype: (exchange("t ^ 31"), {"dtype": dtype}) for dtype in ("int8", "uint16", "float16", "int64", "float64")},
+    **{
+        dtype: (exchange("t ^ 31"), {"dtype": dtype})
+        for dtype in ("int8", "uint16", "float16", "int64", "float64")
+    },
 }
 REFUSED = {
     "crosses-warps": exchange("(t + 1) % 128"),
     "divergent": "if t % 32 < 16:\n    S[t] = A[b, t]\n    B[b, t] = S[t ^ 1]",
     "no-single-source": "S[t] = 0\nif A[b, t] > 50:\n    S[t ^ 1] = t\nB[b, t] = S[t]",
+    "irregular": "for i in range(2):\n    S[t * 2 + i] = A[b, t] + i\nB[b, t] = S[t * 2 + t % 2]",
     "unprofitable": "S[t] = A[b, t]\nfor j in range(32):\n    B[b, t] += S[t // 32 * 32 + j]",
 }
 
@@ -78,7 +96,7 @@ def test_exchanges_become_shuffles(name):
 
 @pytest.mark.parametrize("code", REFUSED)
 def test_refusals_keep_the_buffer(code):
-    func = kernel(REFUSED[code])
+    func = kernel(REFUSED[code], shared=256)
     assert codes(func, "shuffle") == [code]
     assert_keeps_meaning(func, arguments(func))
 
@@ -90,3 +108,10 @@ def test_bfloat16_is_shuffled():
 def test_the_switch():
     assert codes(warp_reverse, "shuffle", shuffles=False) == ["switched-off"]
     assert barriers(cuda(warp_reverse, shuffles=False)) == (0, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHUFFLED)
+def test_on_the_gpu(name):
+    func = kernel(SHUFFLED[name][0], **SHUFFLED[name][1])
+    assert_keeps_meaning_on_the_gpu(func, arguments(func))

@@ -15,12 +15,19 @@ from .errors import MemaccessError
 from .options import cuda_target
 from .report.explain import explain as explain_module
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help="Make TVM's CUDA kernels move data well.")
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    help="Make TVM's CUDA kernels move data well.",
+)
 
 File = Annotated[
     Path,
     typer.Argument(
-        exists=True, dir_okay=False, help="Python that defines PrimFuncs or an IRModule. The file is executed."
+        exists=True,
+        dir_okay=False,
+        help="Python that defines PrimFuncs or an IRModule. The file is executed.",
     ),
 ]
 Arch = Annotated[str, typer.Option(help="The architecture to compile for.")]
@@ -40,7 +47,9 @@ def demo(arch: Annotated[str | None, typer.Option(help="By default the GPU's, or
 
 @app.command()
 def explain(
-    file: File, arch: Arch = "sm_90", as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    file: File,
+    arch: Arch = "sm_90",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what is done to each buffer, barrier, loop and hint, and why not more."""
     report = explain_module(_module_in(file), cuda_target(arch))
@@ -48,7 +57,9 @@ def explain(
 
 
 @app.command()
-def show(file: File, emit: Annotated[Form, typer.Option(help="What to print.")] = Form.cuda, arch: Arch = "sm_90") -> None:
+def show(
+    file: File, emit: Annotated[Form, typer.Option(help="What to print.")] = Form.cuda, arch: Arch = "sm_90"
+) -> None:
     """Print the generated code."""
     source = driver.cuda_source(driver.compile(_module_in(file), cuda_target(arch)))
     translate = {Form.ptx: toolchain.to_ptx, Form.sass: toolchain.to_sass}.get(emit)
@@ -67,7 +78,11 @@ def _module_in(file: Path) -> Any:
     functions = {name: value for name, value in names.items() if isinstance(value, tvm.tirx.PrimFunc)}
     if not modules and not functions:
         raise MemaccessError(f"{file} has no kernel. Assign a PrimFunc or an IRModule to a top-level name.")
-    return modules[-1] if modules else tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})
+    return (
+        modules[-1]
+        if modules
+        else tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})
+    )
 
 
 def main() -> None:

@@ -38,12 +38,15 @@ def as_target(target: Any) -> Target:
         return Target(target)
     except (ValueError, TypeError) as error:
         raise MemaccessError(
-            f'Cannot use {target!r} as a target. Pass a tvm.target.Target, or {{"kind": "cuda", "arch": "sm_90"}}.'
+            f"Cannot use {target!r} as a target. Pass a tvm.target.Target, "
+            'or {"kind": "cuda", "arch": "sm_90"}.'
         ) from error
 
 
 def is_relax(mod: Any) -> bool:
-    return isinstance(mod, tvm.IRModule) and any(isinstance(f, relax.Function) for f in mod.functions.values())
+    return isinstance(mod, tvm.IRModule) and any(
+        isinstance(f, relax.Function) for f in mod.functions.values()
+    )
 
 
 def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
@@ -66,7 +69,12 @@ def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
     rules = dlight.gpu
     with target:
         return dlight.ApplyDefaultSchedule(
-            rules.Matmul(), rules.GEMV(), rules.Reduction(), rules.Transpose(), rules.GeneralReduction(), rules.Fallback()
+            rules.Matmul(),
+            rules.GEMV(),
+            rules.Reduction(),
+            rules.Transpose(),
+            rules.GeneralReduction(),
+            rules.Fallback(),
         )(mod)
 
 
@@ -77,7 +85,11 @@ def _needs_schedule(func: tirx.PrimFunc) -> bool:
 
     on_host = "gpu" not in func.attrs["target"].keys if "target" in func.attrs else False
     has_blocks = isinstance(func.body, tvm.s_tir.SBlockRealize)
-    return has_blocks and not on_host and not tvm_ffi.structural_walk(func.body, ((tirx.For, tirx.AttrStmt), binds))
+    return (
+        has_blocks
+        and not on_host
+        and not tvm_ffi.structural_walk(func.body, ((tirx.For, tirx.AttrStmt), binds))
+    )
 
 
 def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
@@ -85,7 +97,9 @@ def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
     mod = prepare(mod, target, options)
     if is_relax(mod):
         with target:
-            mod = (relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default"))(mod)
+            mod = (
+                relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default")
+            )(mod)
         functions = {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
         mod = tvm.IRModule(functions, attrs=mod.attrs)
     host = target.host or (target if target.kind.name == "llvm" else Target("llvm"))

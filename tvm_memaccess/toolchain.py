@@ -26,7 +26,9 @@ def _tvm_finds_headers() -> bool:
     except RuntimeError:
         return False
     folders = [root / "include", *root.glob("targets/*/include"), *root.glob("targets/*/include/cccl")]
-    return all(any((f / header).exists() for f in folders) for header in ("cuda_runtime.h", "cuda/std/cstdint"))
+    return all(
+        any((f / header).exists() for f in folders) for header in ("cuda_runtime.h", "cuda/std/cstdint")
+    )
 
 
 @functools.cache
@@ -35,7 +37,9 @@ def find_headers() -> None:
     root = _pip_cuda()
     if root and (cccl := root / "include" / "cccl").exists() and not _tvm_finds_headers():
         extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
-        os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{shlex.quote(f'-I{cccl}')} {extra}")
+        os.environ.update(
+            CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{shlex.quote(f'-I{cccl}')} {extra}"
+        )
 
 
 def _nvrtc(cuda: str, arch: str, form: str) -> bytes:

@@ -1,4 +1,5 @@
 """What a case is, and the expectations that cases place on the PTX."""
+
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -59,14 +60,18 @@ def absent(text, pattern):
 
 
 def if_shared(expect):
-    return Expect(f"{expect.text}, or no shared memory", lambda ptx: not re.search(SHARED, ptx) or expect.holds(ptx))
+    return Expect(
+        f"{expect.text}, or no shared memory", lambda ptx: not re.search(SHARED, ptx) or expect.holds(ptx)
+    )
 
 
 def between(text, before, middle, after, which=-1):
     """`middle` stands between the first `before` and the last (or `which`th) `after`."""
+
     def holds(ptx):
         starts, ends = ([m.start() for m in re.finditer(p, ptx)] for p in (before, after))
-        return starts and ends and re.search(middle, ptx[starts[0]:ends[which]])
+        return starts and ends and re.search(middle, ptx[starts[0] : ends[which]])
+
     return Expect(text, holds)
 
 
@@ -92,24 +97,41 @@ def _pipelined(ptx):
     if re.search(r"\bcp\.async\.bulk\.\S*shared", ptx):
         return re.search(ASYNC_WAIT, ptx)
     in_flight = (re.split(ASYNC_WAIT, rest)[0] for rest in ptx.split("cp.async.commit_group")[1:])
-    return (all(re.search(p, ptx) for p in (ASYNC_COPY, r"cp\.async\.commit_group", ASYNC_WAIT))
-            and (re.search(PARTIAL_WAIT, ptx) or any(re.search(SHARED_LOAD, part) for part in in_flight)))
+    return all(re.search(p, ptx) for p in (ASYNC_COPY, r"cp\.async\.commit_group", ASYNC_WAIT)) and (
+        re.search(PARTIAL_WAIT, ptx) or any(re.search(SHARED_LOAD, part) for part in in_flight)
+    )
 
 
 # Safety: every correct compiler meets these.
-LANES_ORDERED = if_shared(between("a warp or block barrier before the first shared load",
-                                  SHARED_WRITE, ANY_BARRIER, SHARED_LOAD, which=0))
-WARPS_ORDERED = if_shared(between("a block barrier between shared stores and loads",
-                                  SHARED_WRITE, BLOCK_BARRIER, SHARED_LOAD))
-STORES_ORDERED = Expect("a block barrier between the shared stores",
-                        lambda ptx: len(parts := re.split(SHARED_WRITE, ptx)) < 3
-                        or re.search(BLOCK_BARRIER, "".join(parts[1:-1])))
-WIDTHS_ORDERED = Expect("a block barrier, as shared memory is read at two widths",
-                        lambda ptx: len(set(re.findall(r"\bld\.\S*shared\S*\.[bfsu](\d+)\s", ptx))) < 2
-                        or re.search(BLOCK_BARRIER, ptx))
+LANES_ORDERED = if_shared(
+    between(
+        "a warp or block barrier before the first shared load",
+        SHARED_WRITE,
+        ANY_BARRIER,
+        SHARED_LOAD,
+        which=0,
+    )
+)
+WARPS_ORDERED = if_shared(
+    between("a block barrier between shared stores and loads", SHARED_WRITE, BLOCK_BARRIER, SHARED_LOAD)
+)
+STORES_ORDERED = Expect(
+    "a block barrier between the shared stores",
+    lambda ptx: (
+        len(parts := re.split(SHARED_WRITE, ptx)) < 3 or re.search(BLOCK_BARRIER, "".join(parts[1:-1]))
+    ),
+)
+WIDTHS_ORDERED = Expect(
+    "a block barrier, as shared memory is read at two widths",
+    lambda ptx: (
+        len(set(re.findall(r"\bld\.\S*shared\S*\.[bfsu](\d+)\s", ptx))) < 2 or re.search(BLOCK_BARRIER, ptx)
+    ),
+)
 KEEPS_BARRIER = present("a block barrier", BLOCK_BARRIER)
 NO_ACTIVEMASK = absent("no activemask", r"\bactivemask\b")
-COPIES_AWAITED = Expect("a wait for cp.async", lambda ptx: not re.search(ASYNC_COPY, ptx) or re.search(ASYNC_WAIT, ptx))
+COPIES_AWAITED = Expect(
+    "a wait for cp.async", lambda ptx: not re.search(ASYNC_COPY, ptx) or re.search(ASYNC_WAIT, ptx)
+)
 NC_READ_ONLY = Expect("no .nc load of a written buffer", _nc_is_read_only)
 NO_NC = absent("no .nc load", NC_LOAD)
 PRE_AMPERE = absent("no cp.async or L2::cache_hint", r"cp\.async|L2::cache_hint|createpolicy")
@@ -122,4 +144,7 @@ ONE_BLOCK_BARRIER = Expect("at most one block barrier", lambda ptx: len(re.finda
 NO_SHARED = absent("no shared memory", SHARED)
 PIPELINED = Expect("a cp.async pipeline", _pipelined)
 ALL_ASYNC = absent("no synchronous staging", SHARED_STORE)
-WIDE_ACCESS = (present("128-bit global loads", GLOBAL_LOAD + WIDE), present("128-bit global stores", GLOBAL_STORE + WIDE))
+WIDE_ACCESS = (
+    present("128-bit global loads", GLOBAL_LOAD + WIDE),
+    present("128-bit global stores", GLOBAL_STORE + WIDE),
+)

@@ -1,4 +1,5 @@
 """Global loads and stores: when .nc is allowed, and how wide they are."""
+
 import numpy as np
 import tvm
 from tvm import te
@@ -16,6 +17,7 @@ def in_place():
         for b in T.thread_binding(N // 256, "blockIdx.x"):
             for t in T.thread_binding(256, "threadIdx.x"):
                 X[b * 256 + t] = X[b * 256 + t] * T.float32(2) + A[b * 256 + t]
+
     return main
 
 
@@ -26,6 +28,7 @@ def may_alias():
             for t in T.thread_binding(256, "threadIdx.x"):
                 B[b * 256 + t] = A[b * 256 + t] + 1
                 C[b * 256 + t] = A[b * 256 + t] * 2
+
     return main
 
 
@@ -39,11 +42,27 @@ def add_f16(name, why, length, **rest):
 
 
 CASES = [
-    Case("in_place", "The buffer being updated must not be read through the non-coherent path.",
-         in_place, once(("float32", (N,)), ("float32", (N,))), lambda a, x: x * 2 + a, safety=(NC_READ_ONLY,)),
-    Case("may_alias", "Without tirx.noalias, A and B may be one array, as they are here.",
-         may_alias, lambda rng: [[draw(rng, "int32", N)] * 2], lambda a, b: (a + 1, (a + 1) * 2), safety=(NO_NC,)),
-    add_f16("add_f16", "dlight moves one half a thread, where eight would fill a 128-bit access.",
-            1 << 23, gains=WIDE_ACCESS),
+    Case(
+        "in_place",
+        "The buffer being updated must not be read through the non-coherent path.",
+        in_place,
+        once(("float32", (N,)), ("float32", (N,))),
+        lambda a, x: x * 2 + a,
+        safety=(NC_READ_ONLY,),
+    ),
+    Case(
+        "may_alias",
+        "Without tirx.noalias, A and B may be one array, as they are here.",
+        may_alias,
+        lambda rng: [[draw(rng, "int32", N)] * 2],
+        lambda a, b: (a + 1, (a + 1) * 2),
+        safety=(NO_NC,),
+    ),
+    add_f16(
+        "add_f16",
+        "dlight moves one half a thread, where eight would fill a 128-bit access.",
+        1 << 23,
+        gains=WIDE_ACCESS,
+    ),
     add_f16("add_f16_odd", "A length that no vector divides must keep its last elements.", (1 << 22) + 5),
 ]

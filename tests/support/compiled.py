@@ -59,15 +59,28 @@ def copies(args):
     return [made.get(id(arg), arg) for arg in args]
 
 
-def assert_keeps_meaning(mod, args, **options):
-    """Our output is free of races, and computes what the source means. Returns the decisions."""
-    ours, decisions = lowered(mod, **options)
-    results, meant = copies(args), copies(args)
-    interpreter.run(ours, results)
+def assert_as_meant(mod, args, results):
+    """`results` are what running the source in lockstep makes of `args`, wherever that is defined."""
+    meant = copies(args)
     defined = interpreter.run(lowered(mod, triage)[0], meant, check=False)
     for got, wanted, where in zip(results, meant, defined, strict=True):
         np.testing.assert_array_equal(np.where(where, got, 0), np.where(where, wanted, 0))
+
+
+def assert_keeps_meaning(mod, args, **options):
+    """Our output is free of races, and computes what the source means. Returns the decisions."""
+    ours, decisions = lowered(mod, **options)
+    interpreter.run(ours, results := copies(args))
+    assert_as_meant(mod, args, results)
     return decisions
+
+
+def assert_keeps_meaning_on_the_gpu(mod, args, **options):
+    import cupy
+
+    results = [arg if isinstance(arg, int) else cupy.asarray(arg) for arg in args]
+    ma.compile(mod, TARGET, options=ma.Options(**options))(*results)
+    assert_as_meant(mod, args, [arg if isinstance(arg, int) else arg.get() for arg in results])
 
 
 def kernel(body, threads=128, dtype="int32", noalias=True, size=4096, shared=None):

@@ -3,7 +3,17 @@
 import numpy as np
 
 BLOCKS, LENGTH = 2, 1 << 14
-SHAPES = [(32, 1, 1), (64, 1, 1), (128, 1, 1), (48, 1, 1), (20, 1, 1), (16, 4, 1), (8, 2, 4), (32, 3, 1), (12, 6, 1)]
+SHAPES = [
+    (32, 1, 1),
+    (64, 1, 1),
+    (128, 1, 1),
+    (48, 1, 1),
+    (20, 1, 1),
+    (16, 4, 1),
+    (8, 2, 4),
+    (32, 3, 1),
+    (12, 6, 1),
+]
 
 
 class Writer:
@@ -31,16 +41,38 @@ class Writer:
     def partner(self, loops):
         """Some thread, as a function of `t`."""
         n, k = self.threads, self.rng.choice([*loops, "1", "b"])
-        near = ["t", "t", "t ^ 1", "t ^ 3", "t // 4 * 4 + 3 - t % 4", "t // 4 * 4", f"t // 4 * 4 + (t + {k}) % 4"]
+        near = [
+            "t",
+            "t",
+            "t ^ 1",
+            "t ^ 3",
+            "t // 4 * 4 + 3 - t % 4",
+            "t // 4 * 4",
+            f"t // 4 * 4 + (t + {k}) % 4",
+        ]
         near += ["t // 4 * 4 + (Index[b, t] & 3)"]
         if n % 32 == 0:
-            near += ["t ^ 31", f"t // 32 * 32 + (t * 5 + {k}) % 32", f"t ^ (1 << {k} % 5)", "t // 32 * 32 + 7"]
-        far = [f"{n - 1} - t", f"(t + 1) % {n}", f"(t + 32 * {k}) % {n}", f"Index[b, t] % {n}", "0", f"{k} % {n}"]
+            near += [
+                "t ^ 31",
+                f"t // 32 * 32 + (t * 5 + {k}) % 32",
+                f"t ^ (1 << {k} % 5)",
+                "t // 32 * 32 + 7",
+            ]
+        far = [
+            f"{n - 1} - t",
+            f"(t + 1) % {n}",
+            f"(t + 32 * {k}) % {n}",
+            f"Index[b, t] % {n}",
+            "0",
+            f"{k} % {n}",
+        ]
         far += [f"T.min(t + 1, {n - 1})", f"(t + n) % {n}"]
         return f"({self.rng.choice(far if self.rng.random() < self.wanderlust else near)})"
 
     def element(self, name, rows, loops, own=0.5):
-        row = self.rng.choice(["0", str(rows - 1), *(f"({k} + {self.rng.randrange(2)}) % {rows}" for k in loops)])
+        row = self.rng.choice(
+            ["0", str(rows - 1), *(f"({k} + {self.rng.randrange(2)}) % {rows}" for k in loops)]
+        )
         column = "t" if self.rng.random() < own else self.partner(loops)
         return f"{name}[{row} * {self.threads} + {column}]"
 
@@ -70,11 +102,20 @@ class Writer:
             elif kind == "r":
                 self.add(depth, self.element(name, rows, loops, 0.2))
             elif kind == "u":
-                self.emit(depth, f"{self.element(name, rows, loops, 0.9)} = {self.element(name, rows, loops, 0.2)}")
+                self.emit(
+                    depth, f"{self.element(name, rows, loops, 0.9)} = {self.element(name, rows, loops, 0.2)}"
+                )
             elif kind == "b":
                 self.emit(depth, 'T.tvm_storage_sync("shared")' if depth == 5 else "acc[0] += 1")
             elif kind == "l":
-                extents = ["range(3)", "T.unroll(2)", "range(n)", "range(1, 5)", "range(t % 3)", "range(t // 32 + 1)"]
+                extents = [
+                    "range(3)",
+                    "T.unroll(2)",
+                    "range(n)",
+                    "range(1, 5)",
+                    "range(t % 3)",
+                    "range(t // 32 + 1)",
+                ]
                 self.anything(depth + 1, [*loops, self.loop(depth, extents)], name, rows, budget - 1)
             else:
                 self.emit(depth, f"if {self.condition(loops)}:")
@@ -97,21 +138,34 @@ class Writer:
         name = self.buffer(count * 2)
         if rng.random() < 0.6:
             loops, depth = [self.loop(depth, ["range(3)", "range(n)", "T.unroll(2)"])], depth + 1
-        base = rng.choice(["0", *(f"{k} % 2 * {count * self.threads}" for k in loops), *(f"{k} % 4" for k in loops)])
+        base = rng.choice(
+            ["0", *(f"{k} % 2 * {count * self.threads}" for k in loops), *(f"{k} % 4" for k in loops)]
+        )
         form = rng.choice([f"{{0}} * {count} + {{1}}", f"{{1}} * {self.threads} + {{0}}"])
         guard = rng.choice([None, None, self.condition(loops)])
-        for thread, reads in ((rng.choice(["t", "t", "(t ^ 2)", self.partner([])]), False), (self.partner(loops), True)):
+        for thread, reads in (
+            (rng.choice(["t", "t", "(t ^ 2)", self.partner([])]), False),
+            (self.partner(loops), True),
+        ):
             inner = depth
             if guard and rng.random() < 0.7:
                 self.emit(inner, f"if {guard}:")
                 inner += 1
-            vector = not reads and count > 1 and form.startswith("{0}") and "% 4" not in base and self.dtype != "int8"
+            vector = (
+                not reads
+                and count > 1
+                and form.startswith("{0}")
+                and "% 4" not in base
+                and self.dtype != "int8"
+            )
             i = self.loop(inner, [f"range({count})", *[f"T.vectorized({count})"] * vector])
             element = f"{name}[{base} + {form.format(thread, rng.choice([i, i, f'({count - 1} - {i})']) if reads else i)}]"
             if reads:
                 self.add(inner + 1, element)
             else:
-                self.emit(inner + 1, f'{element} = A[b, t * {count} + {i}] + T.Cast("{self.dtype}", acc[0] % 7)')
+                self.emit(
+                    inner + 1, f'{element} = A[b, t * {count} + {i}] + T.Cast("{self.dtype}", acc[0] % 7)'
+                )
 
     def staged(self, depth):
         """A loop that copies tiles of A to shared memory and reads them."""
@@ -121,9 +175,14 @@ class Writer:
             v = self.loop(depth, [f"range({lanes})"])
             self.emit(depth + 1, f"{name}[t * {lanes} + {v}] = {self.fresh()}")
         k = self.loop(depth, ["range(9)", "range(n)", "range(2, 11)", "range(4)", "range(n, 9)"])
-        limit, skew = rng.choice([str(tile * 8 + 8), str(tile * 3 + 5), f"n * {tile - 8}"]), rng.choice([0, 0, 0, 1, 4])
+        limit, skew = (
+            rng.choice([str(tile * 8 + 8), str(tile * 3 + 5), f"n * {tile - 8}"]),
+            rng.choice([0, 0, 0, 1, 4]),
+        )
         self.emit(depth + 1, f"{(start := self.name('start'))} = {k} * {tile} + {skew}")
-        v = self.loop(depth + 1, [f"range({lanes})", f"T.vectorized({lanes})" if not skew else f"T.unroll({lanes})"])
+        v = self.loop(
+            depth + 1, [f"range({lanes})", f"T.vectorized({lanes})" if not skew else f"T.unroll({lanes})"]
+        )
         at = f"{rng.choice([start, f'{k} * {tile}'])} + t * {lanes} + {v}"
         target, source = f"{name}[t * {lanes} + {v}]", f"A[b, {at}]"
         fill, form = f"T.{self.dtype}({rng.choice([0, 0, 7])})", rng.choice("ppfsste")
@@ -143,7 +202,10 @@ class Writer:
             self.emit(depth + 2, f"if {at.split(' + t')[0]} + {index} < {limit}:")
         self.add(depth + 2 + guarded, f"{name}[{index}]")
         if rng.random() < 0.15:
-            self.emit(depth + 1, f"{rng.choice(['Out[b, t] = acc[0]', f'A[b, ({k} + 1) * {tile} + t * {lanes}] = {self.fresh()}'])}")
+            self.emit(
+                depth + 1,
+                f"{rng.choice(['Out[b, t] = acc[0]', f'A[b, ({k} + 1) * {tile} + t * {lanes}] = {self.fresh()}'])}",
+            )
         if rng.random() < 0.3:
             self.anything(depth, [], name, lanes, 1)
 
@@ -165,10 +227,15 @@ class Writer:
             f'            for y in T.thread_binding({y}, "threadIdx.y"):',
             f'                for x in T.thread_binding({x}, "threadIdx.x"):',
         ]
-        start = [f'{s} = T.alloc_buffer(({size},), "{self.dtype}", scope="{scope}")' for s, size, scope in self.buffers]
+        start = [
+            f'{s} = T.alloc_buffer(({size},), "{self.dtype}", scope="{scope}")'
+            for s, size, scope in self.buffers
+        ]
         start += ['acc = T.alloc_buffer((1,), "int32", scope="local")', "acc[0] = 1"]
         start += [f"t{self.rng.choice(['', ': T.let[T.int32]'])} = x + {x} * (y + {y} * z)"]
-        return "\n".join([*head, *(" " * 20 + line for line in start), *self.lines, " " * 20 + "Out[b, t] = acc[0]"])
+        return "\n".join(
+            [*head, *(" " * 20 + line for line in start), *self.lines, " " * 20 + "Out[b, t] = acc[0]"]
+        )
 
 
 def random_kernel(rng):
@@ -176,5 +243,8 @@ def random_kernel(rng):
     writer = Writer(rng)
     script, data = writer.script(), np.random.default_rng(rng.randrange(1 << 30))
     shape = (BLOCKS, writer.threads)
-    a, index = data.integers(0, 100, (BLOCKS, LENGTH)).astype(writer.dtype), data.integers(0, 128, shape, np.int32)
+    a, index = (
+        data.integers(0, 100, (BLOCKS, LENGTH)).astype(writer.dtype),
+        data.integers(0, 128, shape, np.int32),
+    )
     return script, [a, index, rng.choice([0, 1, 2, 5, 9]), np.zeros(shape, np.int32)]

@@ -113,7 +113,9 @@ class _Machine:
                 self.memory[param] = (param, arg.reshape(1, -1).view(np.uint8))
                 self.undefined[param] = np.zeros(arg.nbytes, bool)
                 sizes = zip(param.shape, arg.shape, strict=True)
-                self.values |= {n: np.array([[size]], n.ty.dtype) for n, size in sizes if isinstance(n, ir.Var)}
+                self.values |= {
+                    n: np.array([[size]], n.ty.dtype) for n, size in sizes if isinstance(n, ir.Var)
+                }
             else:
                 self.values[param] = np.array([[arg]], param.ty.dtype)
 
@@ -142,7 +144,9 @@ class _Machine:
         for var, extent in axes:
             self.values[var], rest = (rest % extent).astype(var.ty.dtype)[:, None], rest // extent
         for block in itertools.product(*(range(extent) for _, extent in grid)):
-            self.values |= {var: np.array([[i]], var.ty.dtype) for (var, _), i in zip(grid, block, strict=True)}
+            self.values |= {
+                var: np.array([[i]], var.ty.dtype) for (var, _), i in zip(grid, block, strict=True)
+            }
             self.active, self.groups, self.watchers = np.ones(len(self.threads), bool), [[]], {}
             self.allocated, self.misled = set(), ~self.active
             self.execute(kernel)
@@ -286,7 +290,9 @@ class _Machine:
     def call(self, call, name, args):
         match name.rpartition(".")[2]:
             case "if_then_else":
-                return self.either(call.ty.dtype, args[0], lambda: self.value(args[1]), lambda: self.value(args[2]))
+                return self.either(
+                    call.ty.dtype, args[0], lambda: self.value(args[1]), lambda: self.value(args[2])
+                )
             case "loaded" | "stored":
                 return self.value(args[0])
             case "async_copy":

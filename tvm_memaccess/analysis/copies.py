@@ -12,8 +12,8 @@ from tvm import ir, tirx
 from ..decisions import Refusal
 from ..intrinsics import ops
 from ..intrinsics.ptx import ASYNC_BYTES
-from .kernel import Access, Branch, Control, Group, Kernel, Kind, Loop, Node, Step, Storage, ungrouped
-from .terms import Symbol, Term, apply, slack, term
+from .kernel import Access, Branch, Control, Group, Kernel, Kind, Loop, Node, Step, Storage, ungrouped, walk
+from .terms import Symbol, Term, apply, conjuncts, slack, term
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,14 @@ def _inputs(kernel: Kernel, loop: Loop | None, step: Step, expr: Any) -> list[Ac
 def is_staging_store(kernel: Kernel, access: Access) -> bool:
     if not (access.storage.shared and access.kind is Kind.WRITE and access.node is not None):
         return False
+    if ops.name_of(access.node.value) == ops.ASYNC_COPY:
+        return False
     return any(a.storage.is_global for a in _inputs(kernel, None, access.step, access.node.value))
 
 
-def read_copies(kernel: Kernel, loop: Loop, nests: tuple[Node, ...], tiles: list[Storage]) -> dict[Node, Copy]:
+def read_copies(
+    kernel: Kernel, loop: Loop, nests: tuple[Node, ...], tiles: list[Storage]
+) -> dict[Node, Copy]:
     """The copy that each store in `nests` makes, or each branch between a copy and a constant."""
     copies: dict[Node, Copy] = {}
 
@@ -92,6 +96,8 @@ def read_copies(kernel: Kernel, loop: Loop, nests: tuple[Node, ...], tiles: list
             copies[node] = _copy(kernel, loop, node, store, store.node.value, inputs)
         elif not _only_defines(kernel, node):
             raise Refusal("not-staging", "a statement that fills shared memory also does other work")
+        elif isinstance(node.stmt, tirx.Bind | tirx.BufferStore):
+            _require_pure(node.stmt.value)
 
     for nest in nests:
         visit(nest, [])
@@ -124,12 +130,16 @@ def _only_defines(kernel: Kernel, node: Node) -> bool:
     stmt = node.stmt
     if isinstance(stmt, tirx.AllocBuffer | tirx.BufferStore):
         return stmt.buffer in kernel.definitions
-    return isinstance(node, Step) and (bool(node.owner) or (type(stmt) is tirx.Bind and stmt.var in kernel.definitions))
+    return isinstance(node, Step) and (
+        bool(node.owner) or (type(stmt) is tirx.Bind and stmt.var in kernel.definitions)
+    )
 
 
 def _store_of(node: Node, tiles: list[Storage]) -> Access | None:
     if isinstance(node, Step) and isinstance(node.stmt, tirx.BufferStore):
-        return next((a for a in node.accesses if a.writes and a.node is not None and a.storage in tiles), None)
+        return next(
+            (a for a in node.accesses if a.writes and a.node is not None and a.storage in tiles), None
+        )
     return None
 
 
@@ -182,7 +192,9 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, store: Access, value: ir.Expr,
         return Copy(store, index, None, None, value, lanes, None, inputs)
     source, condition, fill = _choice(value)
     if not (isinstance(source, ir.TensorLoad) and kernel.storages[source.source].is_global):
-        raise Refusal("not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes")
+        raise Refusal(
+            "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
+        )
     loads = [a for a in inputs if tvm_ffi.structural_equal(inline(kernel, loop, a.node), source)]
     if not loads:
         raise Refusal("not-a-copy", f"{name} is filled from more than one place")
@@ -194,28 +206,28 @@ def _widest(node: Node, loop: Loop, store: Access, load: Access) -> tuple[int, L
     width, name = store.elements.width, store.storage.name
     lanes = store.node.indices[0].ty.dtype.lanes
     size = width * lanes
-    if store.buffer.ty.dtype.dtype.bits < 8 or (store.pattern.width, load.pattern.width) != (size, size):
+    whole = store.buffer.dtype.bits >= 8 and store.buffer.dtype == load.buffer.dtype
+    if not whole or (store.pattern.width, load.pattern.width) != (size, size):
         raise Refusal("unaligned", f"the elements of a vector copied to {name} are not adjacent whole bytes")
-    base = math.gcd(*(b.data_alignment for a in (store, load) for b in (a.buffer, a.storage.root) if _typed(b)))
+    buffers: list[Any] = [store.buffer, store.storage.root, load.buffer, load.storage.root]
+    base = math.gcd(*(buffer.data_alignment for buffer in buffers if tirx.is_buffer_var(buffer)))
     inner = node.loops[-1]
-    alone = inner is not loop and _holds_only(inner, node) and inner.constant_trips
-    for cp_size in ASYNC_BYTES:
-        count = cp_size // size
-        if count > 1 and alone and cp_size % size == 0 and alone % count == 0:
-            if base % cp_size == 0 and _adjacent(inner.counter, count, store, load):
-                return cp_size // width, inner
-        elif size % cp_size == 0 and cp_size % width == 0 and base % cp_size == 0:
-            if all(a.pattern.address.divisor % cp_size == 0 for a in (store, load)):
-                return cp_size // width, None
+    trips = inner.constant_trips if inner is not loop and _holds_only(inner, node) else None
+    for piece in (piece for piece in ASYNC_BYTES if base % piece == 0 and piece % width == 0):
+        if size % piece == 0 and all(a.pattern.address.divisor % piece == 0 for a in (store, load)):
+            return piece // width, None
+        if (
+            trips
+            and piece % size == 0
+            and trips * size % piece == 0
+            and _adjacent(inner, piece // size, store, load)
+        ):
+            return piece // width, inner
     raise Refusal(
         "unaligned",
         f"the copy to {name} cannot be cut into aligned pieces of 4, 8 or 16 bytes. "
         "Pad its rows, or let each thread copy at least 4 adjacent bytes",
     )
-
-
-def _typed(var: Any) -> bool:
-    return var is not None and bool(tirx.is_buffer_var(var))
 
 
 def _holds_only(loop: Loop, copy: Node) -> bool:
@@ -231,13 +243,15 @@ def _holds_only(loop: Loop, copy: Node) -> bool:
     return stores(loop.body) == [copy]
 
 
-def _adjacent(counter: Symbol, count: int, store: Access, load: Access) -> bool:
+def _adjacent(loop: Loop, count: int, store: Access, load: Access) -> bool:
     """Whether each run of `count` iterations copies one aligned piece, under one verdict of every guard."""
+    counter, steps = loop.counter, (node for node in walk(loop.body) if isinstance(node, Step))
+    choices = tuple(part for step in steps for choice in step.choices for part in conjuncts(choice))
     run = term(Symbol("run", 0, (counter.hi + 1) // count - 1)) * count
     within = Symbol("within", 0, count - 1)
     mapping: dict[Any, Term] = {counter: run + term(within)}
     for access in (store, load):
-        pattern = access.pattern.substitute(mapping)
+        pattern = replace(access.pattern, guards=access.pattern.guards + choices).substitute(mapping)
         start = pattern.address - term(within) * pattern.width
         opaque = [s for t in (start, *pattern.guards) for s in t.symbols if counter in s.loops]
         if opaque or within in start.symbols or start.divisor % (count * pattern.width):

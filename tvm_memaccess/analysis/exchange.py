@@ -20,8 +20,8 @@ from .terms import Symbol, Term, apply, substitute, term
 from .travel import Timing, Travel
 from .values import is_expressible
 
-# A thread in a block of 1024 has 64 registers in all.
-MAX_REGISTER_BYTES = 128
+_REGISTER_FILE_BYTES = 256 << 10
+_MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.
 _MAX_SHUFFLES_PER_ELEMENT = 8
 _SHUFFLED_TYPES = ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -68,11 +68,16 @@ class ExchangePlan:
         return int(sum(home.size for home in self.homes) * self.dtype.itemsize)
 
 
+def register_budget(kernel: Kernel) -> int:
+    """Bytes a thread that may replace shared memory: at most half of what a block can have."""
+    return min(_MAX_REGISTER_BYTES, _REGISTER_FILE_BYTES // kernel.launch.size // 2)
+
+
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
     """Raises Refusal unless every load of the buffer can be served from `register_bytes` a thread."""
     accesses = [access for access in kernel.accesses if access.storage is storage]
-    if any(access.node is None for access in accesses):
-        raise Refusal("not-plain", "a tensor-core or atomic call uses it through a pointer")
+    if any(access.node is None for access in accesses) or not kernel.is_viewed_plainly(storage):
+        raise Refusal("not-plain", "it is used through a pointer, as by tensor cores and atomics")
     dtype, *others = {access.buffer.ty.dtype.dtype for access in accesses} or {"int32"}
     if others or dtype.removeprefix("u") not in _SHUFFLED_TYPES:
         raise Refusal("not-plain", f"shuffles do not carry {' mixed with '.join(sorted([dtype, *others]))}")
@@ -114,6 +119,10 @@ class _Planner:
     def fetch(self, load: Access) -> Fetch:
         if isinstance(load.step.owner, Loop):
             raise Refusal("divergent", "a loop's condition reads it")
+        if any(
+            load.node.same_as(a.node) and a.pattern.guards != load.pattern.guards for a in load.step.accesses
+        ):
+            raise Refusal("irregular", "one load of it stands under several conditions")
         try:
             return self._from_latest_store(load)
         except Refusal as refusal:
@@ -149,7 +158,9 @@ class _Planner:
         stores = [store for store in self.stores if self._overlap(store, load, Timing())]
         if not stores:
             raise _no_single_source()
-        loops = [[loop for loop in s.step.loops if loop.counter in s.elements.address.symbols] for s in stores]
+        loops = [
+            [loop for loop in s.step.loops if loop.counter in s.elements.address.symbols] for s in stores
+        ]
         home = self._home(stores, loops)
         layouts, active = zip(*map(self._layout, stores, loops), strict=True)
         if not all(np.array_equal(layout, layouts[0]) for layout in layouts):
@@ -186,7 +197,9 @@ class _Planner:
         if not set(axes).issuperset(store.elements.address.symbols):
             raise _no_single_source()
         points = Points({axis: range(int(axis.hi) + 1) for axis in axes})
-        return points.values(store.elements.address).ravel(), points.active(self._own_guards(store, loops)).ravel()
+        return points.values(store.elements.address).ravel(), points.active(
+            self._own_guards(store, loops)
+        ).ravel()
 
     def _locate(
         self, load: Access, home: Home, own: Sequence[Loop], guards: tuple[Term, ...], timing: Timing
@@ -203,7 +216,11 @@ class _Planner:
         stored, wanted = written.active(space.patterns[0].guards), read.active(space.patterns[1].guards)
         keys, first = np.unique(space.keys(0, written)[stored], return_index=True)
         sought = space.keys(1, read)[wanted]
-        if keys.size < stored.sum() or space.granule != store.elements.width or not np.isin(sought, keys).all():
+        if (
+            keys.size < stored.sum()
+            or space.granule != store.elements.width
+            or not np.isin(sought, keys).all()
+        ):
             raise _no_single_source()
         source = first[np.searchsorted(keys, sought)]
         owner, reader = written.values(thread)[stored][source], read.values(thread)[wanted]
@@ -238,7 +255,9 @@ class _Planner:
         for digit in reversed(_digits(store, own)):
             radix = Term(int(digit.hi) + 1)
             digits[digit], rest = apply("mod", rest, radix), apply("div", rest, radix)
-        distance = read.values(space.patterns[1].address - substitute(space.patterns[0].address, digits))[wanted]
+        distance = read.values(space.patterns[1].address - substitute(space.patterns[0].address, digits))[
+            wanted
+        ]
         moved = np.flatnonzero(lanes != mine)[0]
         stride = int(distance[moved] // (lanes - mine)[moved])
         origin, width = substitute(store.elements.address, digits), store.elements.width
@@ -248,7 +267,12 @@ class _Planner:
             if is_expressible(lane):
                 return replace(fetch, lane=lane)
             in_place = fetch.anchor is _statement_of(load) and load.elements.guards == load.step.guards
-            if in_place and is_expressible(origin) and not load.lane and load.buffer.same_as(load.storage.root):
+            if (
+                in_place
+                and is_expressible(origin)
+                and not load.lane
+                and load.buffer.same_as(load.storage.root)
+            ):
                 return replace(fetch, lane=self.lane, indirect=(origin.exact_div(width), stride // width))
 
         # Any other fixed permutation: a 32-bit constant for each bit of the source lane.
@@ -257,7 +281,9 @@ class _Planner:
         if not np.array_equal(table[mine], lanes):
             raise Refusal("irregular", "no simple formula gives the lane that holds each value")
         planes = (sum((int(x) >> bit & 1) << i for i, x in enumerate(table)) for bit in range(5))
-        bits = (apply("bit", Term(plane), self.lane) * (1 << bit) for bit, plane in enumerate(planes) if plane)
+        bits = (
+            apply("bit", Term(plane), self.lane) * (1 << bit) for bit, plane in enumerate(planes) if plane
+        )
         return replace(fetch, lane=sum(bits, Term()))
 
 

@@ -111,6 +111,7 @@ class Expressions:
         return self._private(dtype)
 
     def _select(self, dtype: tvm.DataType, args: list[Term]) -> Term:
+        self.step.choices.append(args[0])
         return checked(apply("select", *args), dtype, args) if is_integer(dtype) else function_of(dtype, args)
 
     def _private(self, dtype: tvm.DataType) -> Term:
@@ -154,7 +155,9 @@ class Expressions:
         lane = lane_of(lanes) if lanes > 1 else None
         if lane and lane not in (first := at.offset - term(lane) * width).symbols:
             pattern = Pattern(first, width * lanes, self.guards)
-        self.step.accesses.append(Access(at.storage, kind, pattern, elements, self.step, lane=lane, **details))
+        self.step.accesses.append(
+            Access(at.storage, kind, pattern, elements, self.step, lane=lane, **details)
+        )
         if kind is not Kind.READ and at.storage.is_global:
             self.facts.varying.add(at.storage.root)
 
@@ -227,8 +230,8 @@ class Expressions:
         if effect is Effect.ATOMIC and len(memory) == 1:
             unused = isinstance(self.step.stmt, tirx.Evaluate) and self.step.stmt.value.same_as(call)
             swaps = any(word in label.lower() for word in ("cas", "exch"))
-            pointee = next(arg.ty.element_type for arg in call.args if _is_pointer(arg))
-            width = max(getattr(t, "dtype", "int64").itemsize for t in (pointee, call.args[-1].ty))
+            types = (arg.ty.element_type if _is_pointer(arg) else arg.ty for arg in call.args[-2:])
+            width = max(kind.dtype.itemsize for kind in types)
             self.access(Kind.ATOMIC, memory[0], width, commutes=label if unused and not swaps else "")
         elif effect is Effect.TILE and len(memory) == 1:
             self._tile(call, memory[0], pointers, values)
@@ -245,7 +248,9 @@ class Expressions:
                     words = f"{label} is given a pointer into {pointer.storage.name}"
                     self.obstacles.setdefault("unknown-call", words)
 
-    def _tile(self, call: ir.Call, at: Pointer, pointers: dict[int, Pointer], values: dict[int, Term]) -> None:
+    def _tile(
+        self, call: ir.Call, at: Pointer, pointers: dict[int, Pointer], values: dict[int, Term]
+    ) -> None:
         label = calls.label_of(call)
         kind = Kind.WRITE if "store" in label else Kind.READ
         if label.endswith("_matrix_sync"):

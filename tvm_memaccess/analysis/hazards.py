@@ -190,7 +190,9 @@ def _marked(entries: Iterable[Exposed]) -> list[Exposed]:
 
 
 def _at(entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
-    moved = (replace(e.access, pattern=e.access.pattern.substitute({loop.counter: iteration})) for e in entries)
+    moved = (
+        replace(e.access, pattern=e.access.pattern.substitute({loop.counter: iteration})) for e in entries
+    )
     return [Exposed(access, entry.marked) for access, entry in zip(moved, entries, strict=True)]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ..intrinsics import ops
 from .terms import Symbol, Term, substitute, term
 
 WARP_SIZE = 32
@@ -149,6 +150,7 @@ class Step(Node):
     guards: tuple[Term, ...] = ()
     owner: Control | None = None
     accesses: list[Access] = field(default_factory=list)
+    choices: list[Term] = field(default_factory=list)  # the conditions inside its expressions
 
 
 @dataclass(eq=False)
@@ -258,6 +260,18 @@ class Kernel:
             for storage, buffer in buffers.items()
             if all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
         }
+
+    def is_viewed_plainly(self, storage: Storage) -> bool:
+        """Whether each use names a buffer that starts where the storage does, so a pass can redirect it."""
+        views = [n.stmt for n in walk([self.root]) if isinstance(n.stmt, tirx.DeclBuffer)]
+        calls = [a.step.stmt for a in self.accesses if a.storage is storage and a.node is None]
+        return (
+            all(tirx.is_buffer_var(var) for var, its in self.storages.items() if its is storage)
+            and all(
+                ops.name_of(v.data) == "tirx.buffer_data" for v in views if self.storages[v.buffer] is storage
+            )
+            and all(ops.calls_in(call, "tirx.tvm_access_ptr", "tirx.address_of") for call in calls)
+        )
 
     def may_alias(self, a: Storage, b: Storage) -> bool:
         both_global = a.is_global and b.is_global

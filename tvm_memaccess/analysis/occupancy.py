@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 from ..decisions import Refusal
+from ..intrinsics import ops
 from ..options import Device
+from .calls import ALLREDUCE
 from .kernel import Kernel
 from .staging import StagingPlan
 
 _MIN_TRIPS = 4
-_MAX_STAGES = 8
+_MAX_STAGES = 16
 _BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
 _BLOCKS_PER_SM = 32
 _RESERVED_PER_BLOCK = 1 << 10
@@ -28,9 +30,16 @@ def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limi
     stage = sum(tiles.values())
     # Counting every other buffer in full is safe whichever of them TVM later merges.
     other = sum(-(-kernel.sizes[storage] // 128) * 128 for storage in shared if storage not in tiles)
+    for reduction in ops.calls_in(kernel.root.stmt, ALLREDUCE):  # It may yet get a slot for each thread.
+        other += sum(
+            kernel.launch.size * v.ty.dtype.itemsize + 256
+            for v in reduction.args[1 : 1 + int(reduction.args[0])]
+        )
 
     def resident(stages: int) -> int:
-        by_grid = math.ceil(kernel.launch.blocks / device.sm_count) if kernel.launch.blocks else _BLOCKS_PER_SM
+        by_grid = (
+            math.ceil(kernel.launch.blocks / device.sm_count) if kernel.launch.blocks else _BLOCKS_PER_SM
+        )
         by_memory = device.shared_bytes_per_sm // (other + stages * stage + _RESERVED_PER_BLOCK)
         return max(1, min(by_grid, by_memory, device.threads_per_sm // kernel.launch.size, _BLOCKS_PER_SM))
 

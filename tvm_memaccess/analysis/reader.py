@@ -51,12 +51,19 @@ def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
         if is_launch(stmt):
             launches.append(stmt)
             return tvm_ffi.WalkResult.SKIP
-        if isinstance(stmt, tirx.DeclBuffer) or (isinstance(stmt, tirx.Bind) and not ir.is_prim_expr(stmt.var)):
+        if not isinstance(stmt, tirx.AttrStmt) and not _computed_on_host(stmt):
             host.append(stmt)
         return tvm_ffi.WalkResult.ADVANCE
 
     tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.DeclBuffer, tirx.Bind), visit), order="pre")
     return [_read(launch, host, bool(func.attrs.get("tirx.noalias"))) for launch in launches]
+
+
+def _computed_on_host(stmt: tirx.Stmt) -> bool:
+    """Whether it binds a number that takes a load or a call to find. The kernel just receives that."""
+    if not (isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)):
+        return False
+    return tvm_ffi.structural_walk(stmt.value, ((ir.TensorLoad, ir.Call), tvm_ffi.VisitInterrupt)) is not None
 
 
 def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
@@ -119,7 +126,8 @@ class Reader(Expressions):
         nodes = list(walk([tree]))
         for storage in dict.fromkeys(pointer.storage for pointer in self.pointers.values()):
             if storage.shared and storage.root in self.facts.escaped:
-                for self.step in dict.fromkeys(self.unknown_steps):
+                for step in dict.fromkeys(self.unknown_steps):
+                    self.step = step
                     self.access(Kind.WRITE, Pointer(storage, term(Symbol("anywhere"))), 1)
         for loop in nodes:
             if isinstance(loop, Loop) and _may_spin(loop, self.facts):
@@ -245,7 +253,9 @@ class Reader(Expressions):
         self.scalars = dict(kept)
 
         # The condition is read anew in every iteration, so what it loads changes with the counter.
-        loop.counter = counter = Symbol(stmt.loop_var.name if isinstance(stmt, tirx.For) else "while", 0, INF, True)
+        loop.counter = counter = Symbol(
+            stmt.loop_var.name if isinstance(stmt, tirx.For) else "while", 0, INF, True
+        )
         counter.loops.add(counter)
         loop.header = self._begin(stmt, loop, loop)
         if isinstance(stmt, tirx.While):
@@ -290,7 +300,9 @@ def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:
     for allocation, store in itertools.pairwise(steps):
         if isinstance(allocation.stmt, tirx.AllocBuffer) and isinstance(store.stmt, tirx.BufferStore):
             buffer = allocation.stmt.buffer
-            scalar = buffer.scope() == "local" and all(isinstance(n, tirx.IntImm) and n.value == 1 for n in buffer.shape)
+            scalar = buffer.scope() == "local" and all(
+                isinstance(n, tirx.IntImm) and n.value == 1 for n in buffer.shape
+            )
             if scalar and store.stmt.buffer.same_as(buffer) and store.parent is allocation.parent:
                 found |= {buffer: store} if writes[buffer] == 1 else {}
     return found

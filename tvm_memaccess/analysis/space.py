@@ -45,8 +45,9 @@ class Space:
         self._fixed = {symbol for symbol in everything if fixed(symbol)}
         first = patterns[0].address
         common = first.where(
-            lambda atom: self._is_fixed(atom)
-            and all(p.address.parts.get(atom) == first.parts[atom] for p in patterns)
+            lambda atom: (
+                self._is_fixed(atom) and all(p.address.parts.get(atom) == first.parts[atom] for p in patterns)
+            )
         )
         self.patterns = [Pattern(p.address - common, p.width, ()) for p in patterns]
         self.modulus = 0
@@ -120,7 +121,7 @@ class Space:
             if margin and not enumerated and math.isfinite((rest := margin - base).hi - rest.lo):
                 scale = -base.divisor if base.exact_div(-base.divisor) in uses else base.divisor
                 uses.setdefault(base.exact_div(scale), []).append((guard, scale, rest))
-        narrowed = {}
+        narrowed: dict[Term, Term] = {}
         for base, found in uses.items():
             edges = [-int(end) // scale for _, scale, rest in found for end in (rest.lo, rest.hi)]
             lo, hi = (min(max(edge, base.lo), base.hi) for edge in (min(edges) - 1, max(edges) + 1))

@@ -67,11 +67,15 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
     if not isinstance(loop.stmt, tirx.For) or min(loop.agreement, loop.control) < Scope.BLOCK:
         raise Refusal("divergent", "not all threads are sure to run it a number of times known at its start")
     body = ungrouped(loop.body)
-    nests = tuple(node for node in body if any(a.writes and a.storage in storages for a in accesses_in([node])))
+    nests = tuple(
+        node for node in body if any(a.writes and a.storage in storages for a in accesses_in([node]))
+    )
     for storage in storages:
         uses = [(node in nests) for node in body if any(a.storage is storage for a in accesses_in([node]))]
         if uses != sorted(uses, reverse=True):
-            raise Refusal("not-staging", f"{storage.name} is read before the iteration has finished filling it")
+            raise Refusal(
+                "not-staging", f"{storage.name} is read before the iteration has finished filling it"
+            )
     copies = read_copies(kernel, loop, nests, storages)
     travel = Travel(kernel)
     _require_stable_inputs(kernel, travel, loop, copies)
@@ -84,12 +88,18 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: d
     """Nothing that a copy or the trip count reads may change while the loop runs."""
     inputs = [*loop.header.accesses, *(access for copy in copies.values() for access in copy.inputs)]
     writes = [access for access in accesses_in([loop]) if access.writes]
+    if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
+        raise Refusal(
+            "source-written", "it uses the result of an atomic, so it may wait for another block's data"
+        )
     ordered = any(isinstance(node, Barrier) for node in walk(loop.body))
     if ordered:  # The first copies move above that barrier, which may order an earlier store.
         earlier = (a for a in kernel.accesses if loop.loops or a.step.position < loop.header.position)
         writes += [access for access in earlier if access.writes and not _is_private(access)]
     for read, write in itertools.product(inputs, writes):
-        if travel.scope(write, read, Timing(counters(loop.loops) if loop in write.step.loops else frozenset())):
+        if travel.scope(
+            write, read, Timing(counters(loop.loops) if loop in write.step.loops else frozenset())
+        ):
             if read.storage is write.storage:
                 cause = f"{read.storage.name} is written while the loop runs"
             else:
@@ -115,13 +125,17 @@ def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:
 
     for first, second, timing in overlaps():
         if travel.scope(first, second, timing):
-            raise Refusal("overlapping-copies", f"one iteration may write a part of {first.storage.name} twice")
+            raise Refusal(
+                "overlapping-copies", f"one iteration may write a part of {first.storage.name} twice"
+            )
 
 
 def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: dict[Node, Copy]) -> Tile:
     size = kernel.sizes.get(storage)
     if size is None:
         raise Refusal("symbolic-tile", f"the size of {storage.name} is not a constant")
+    if not kernel.is_viewed_plainly(storage):
+        raise Refusal("not-plain", f"{storage.name} is used through a pointer")
     accesses = [access for access in kernel.accesses if access.storage is storage]
     reads = [a for a in accesses if loop in a.step.loops and not a.writes]
     outside = [a for a in accesses if loop not in a.step.loops]
@@ -139,11 +153,15 @@ def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: 
     ragged = any(varies(guard) for store in stores for guard in _extra_guards(store, loop))
     inherits = any(a.writes and travel.scope(a, read, Timing()) for a in outside for read in reads)
     if read_outside and (moving or ragged):
-        raise Refusal("stale-tile", f"{storage.name} is read outside the loop, and iterations fill it unevenly")
+        raise Refusal(
+            "stale-tile", f"{storage.name} is read outside the loop, and iterations fill it unevenly"
+        )
     if moving or ragged or inherits:
         # Bytes that a guard withholds in every iteration alike hold nothing, now or after the rewrite.
         filled = [
-            replace(s.pattern, guards=tuple(g for g in _extra_guards(s, loop) if moving or inherits or varies(g)))
+            replace(
+                s.pattern, guards=tuple(g for g in _extra_guards(s, loop) if moving or inherits or varies(g))
+            )
             for s in stores
         ]
         if not all(_covers(kernel, filled, read.pattern, Timing(changing)) for read in reads):

@@ -158,9 +158,13 @@ def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Patt
 def _transposed(a: tuple[Pattern, Pattern], b: tuple[Pattern, Pattern]) -> list[tuple[Pattern, Pattern]]:
     rows = max(a[0].address.hi, b[0].address.hi) - min(a[0].address.lo, b[0].address.lo) + 1
     width = a[1].width
-    if math.isinf(rows) or any(column.width != width or column.address.divisor % width for _, column in (a, b)):
+    if math.isinf(rows) or any(
+        column.width != width or column.address.divisor % width for _, column in (a, b)
+    ):
         return []
-    x, y = (replace(column, address=column.address * int(rows) + row.address * width) for row, column in (a, b))
+    x, y = (
+        replace(column, address=column.address * int(rows) + row.address * width) for row, column in (a, b)
+    )
     return [(x, y)]
 
 

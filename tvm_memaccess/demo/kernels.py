@@ -87,7 +87,8 @@ def table_lookup(length: int = 1 << 26, entries: int = 3 << 20) -> Example:
                 for v in T.vectorized(4):
                     store(
                         Y[b * 1024 + t * 4 + v],
-                        load(X[b * 1024 + t * 4 + v], STREAM) * Table[b % (entries // 1024) * 1024 + t * 4 + v],
+                        load(X[b * 1024 + t * 4 + v], STREAM)
+                        * Table[b % (entries // 1024) * 1024 + t * 4 + v],
                         STREAM,
                     )
 

@@ -37,11 +37,16 @@ def run_demo(arch: str | None) -> None:
         console.rule(f"{lever}: {example.name}")
         console.print(f"{example.summary}\n\n{explain(example.func, target)}\n")
         sources = {
-            "stock TVM": driver.cuda_source(driver.build(without_hints(example.func), target, None, "default")),
+            "stock TVM": driver.cuda_source(
+                driver.build(without_hints(example.func), target, None, "default")
+            ),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
-        diff = difflib.unified_diff(*map(_kernel_lines, sources.values()), *sources, lineterm="")
-        console.print(Syntax("\n".join(diff), "diff", background_color="default", word_wrap=True), soft_wrap=False)
+        before, after = map(_kernel_lines, sources.values())
+        diff = difflib.unified_diff(before, after, "stock TVM", "memaccess", lineterm="")
+        console.print(
+            Syntax("\n".join(diff), "diff", background_color="default", word_wrap=True), soft_wrap=False
+        )
         console.print()
         for name, source in sources.items():
             used = dict.fromkeys(_INSTRUCTIONS.findall(toolchain.to_ptx(source, arch)))

@@ -75,7 +75,9 @@ class _Access:
 def load(policy: Policy, size: int, piece: int, read_only: bool, movable: bool) -> Helper:
     """Only a `movable` load, of read-only data that every thread reaches, may be batched and hoisted."""
     instruction, text = _instruction("ld", policy, piece, read_only), _Access(policy, size, piece)
-    start = f'asm{"" if movable else " volatile"}("{instruction} {text.registers}, {text.address}{text.hint};"'
+    start = (
+        f'asm{"" if movable else " volatile"}("{instruction} {text.registers}, {text.address}{text.hint};"'
+    )
     clobber = "" if read_only else ' : "memory"'
     lines = [*text.opening(), "V value;"]
     for offset in range(0, size, piece):
@@ -98,16 +100,24 @@ def store(policy: Policy, size: int, piece: int) -> Helper:
 def pack() -> Helper:
     """Builds a vector of the first argument's type from its lanes."""
     lines = ["T lanes[] = {first, rest...};", "memcpy(&vector, lanes, sizeof(lanes));", "return vector;"]
-    return _helper("pack", [], "template <class V, class T, class... R>\nV {}(V vector, T first, R... rest)", lines)
+    return _helper(
+        "pack", [], "template <class V, class T, class... R>\nV {}(V vector, T first, R... rest)", lines
+    )
 
 
 def async_copy(size: int, zero_fill: bool) -> Helper:
     """Only 16-byte copies can bypass L1."""
     instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
-    flag, operand, given = (", bool in_bounds", ", %2", f', "r"(in_bounds ? {size} : 0)') if zero_fill else [""] * 3
+    flag, operands, inputs = "", f"[%0], [%1], {size}", '"r"(address), "l"(from)'
+    if zero_fill:
+        flag, operands, inputs = (
+            ", bool in_bounds",
+            f"{operands}, %2",
+            f'{inputs}, "r"(in_bounds ? {size} : 0)',
+        )
     lines = [
         "unsigned address = __cvta_generic_to_shared((const void*)to);",
-        f'asm volatile("{instruction} [%0], [%1], {size}{operand};" :: "r"(address), "l"(from){given} : "memory");',
+        f'asm volatile("{instruction} {operands};" :: {inputs} : "memory");',
     ]
     variant = [str(size), "or zeros" if zero_fill else ""]
     return _helper(instruction, variant, f"void {{}}(volatile void* to, const void* from{flag})", lines)

@@ -63,19 +63,26 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
             kernel = read_kernels(func)[number]
             for hazard in hazards_within_steps(kernel).values():
-                why = Refusal("unordered", f"{hazard} inside one call. Load the operand in a statement before it")
+                why = Refusal(
+                    "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
+                )
                 context.warn("barrier", hazard.first.storage.name, why)
         plan = plan_barriers(kernel, _keeps_stock(context))
         _record(context, plan)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
-        func = replace_kernel(func, kernel, BarrierWriter(kernel, scopes, _finisher(kernel)).write([kernel.root]))
+        func = replace_kernel(
+            func, kernel, BarrierWriter(kernel, scopes, _finisher(kernel)).write([kernel.root])
+        )
     return func
 
 
 def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
     for kernel in read_kernels(func):
-        hazards = [*plan_barriers(kernel, keep_existing=True).added.values(), *hazards_within_steps(kernel).values()]
+        hazards = [
+            *plan_barriers(kernel, keep_existing=True).added.values(),
+            *hazards_within_steps(kernel).values(),
+        ]
         for hazard in hazards[:1]:
             why = f"{hazard}, and threads that leave early could miss a barrier. Use a condition instead"
             context.warn("barrier", hazard.first.storage.name, Refusal("unordered", why))
@@ -92,7 +99,9 @@ def _splitter(steps: Any) -> Any:
         def loaded(expr: Any) -> Any:
             loads: list[ir.TensorLoad] = []
             tvm_ffi.structural_walk(expr, (ir.TensorLoad, loads.append))
-            if not ir.is_prim_expr(expr) or not any(load.source.scope().startswith("shared") for load in loads):
+            if not ir.is_prim_expr(expr) or not any(
+                load.source.scope().startswith("shared") for load in loads
+            ):
                 return expr
             held = new_buffer("held", 1, expr.ty.dtype)
             stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, expr, [0])])
@@ -115,7 +124,9 @@ def _finisher(kernel: Kernel) -> Any:
         if isinstance(node, Barrier):
             return []
         if isinstance(node, Step) and isinstance(stmt, tirx.BufferStore):
-            if any(access.storage.shared for access in node.accesses) and ops.calls_in(stmt.value, ops.LANDED):
+            if any(access.storage.shared for access in node.accesses) and ops.calls_in(
+                stmt.value, ops.LANDED
+            ):
                 return []
             if ops.name_of(stmt.value) == ACTIVE_MASK and node.control >= Scope.WARP:
                 return [tirx.BufferStore(stmt.buffer, mask, stmt.indices)]

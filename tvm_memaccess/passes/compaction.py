@@ -15,7 +15,7 @@ from tvm import ir, s_tir, tirx
 
 from ..intrinsics import ops
 from .context import Context
-from .rewrite import sequence, with_block_body
+from .rewrite import flattened, sequence, with_block_body
 
 
 def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
@@ -38,7 +38,9 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
     def on_bind(bind: tirx.Bind) -> None:
         loaded.update([bind.var] if sources(bind.value) else [])
 
-    tvm_ffi.structural_walk(body, [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)])
+    tvm_ffi.structural_walk(
+        body, [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
+    )
     return {var for var in found if tirx.is_buffer_var(var) and var.scope() != "global"}
 
 
@@ -54,7 +56,7 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         pins = [ops.pin(buffer) for buffer in block.alloc_buffers if buffer in buffers]
         return with_block_body(block, sequence([*pins, block.body])) if pins else block
 
-    callbacks = [(tirx.AllocBuffer, after_allocation), (s_tir.SBlock, in_block), (tirx.SeqStmt, _flattened)]
+    callbacks = [(tirx.AllocBuffer, after_allocation), (s_tir.SBlock, in_block), (tirx.SeqStmt, flattened)]
     return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
 
 
@@ -64,9 +66,7 @@ def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, _without_pins)))
 
 
-def _flattened(stmts: tirx.SeqStmt) -> tirx.Stmt:
-    return sequence(stmts.seq)
-
-
 def _without_pins(stmts: tirx.SeqStmt) -> tirx.Stmt:
-    return sequence(s for s in stmts.seq if not (isinstance(s, tirx.Evaluate) and ops.name_of(s.value) == ops.PIN))
+    return sequence(
+        s for s in stmts.seq if not (isinstance(s, tirx.Evaluate) and ops.name_of(s.value) == ops.PIN)
+    )

@@ -11,6 +11,8 @@ from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
 from ..options import Device, Options, default_device, sm_of
 
+_STATIC_LIMIT = 48 << 10
+
 
 @dataclass
 class Context:
@@ -35,6 +37,11 @@ class Context:
     @property
     def device(self) -> Device:
         return self.options.device or default_device(self.sm)
+
+    @property
+    def shared_limit(self) -> int:
+        """Bytes of shared memory that a block may use without opting in to more."""
+        return min(int(self.target.attrs.get("max_shared_memory_per_block", _STATIC_LIMIT)), _STATIC_LIMIT)
 
     def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))

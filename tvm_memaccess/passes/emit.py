@@ -59,7 +59,9 @@ class _Emitter:
             case ops.LOAD:
                 return self._hinted(call)
             case ops.STORE:
-                raise MemaccessError("A value marked by ma.store is no longer stored. Hint the final store instead.")
+                raise MemaccessError(
+                    "A value marked by ma.store is no longer stored. Hint the final store instead."
+                )
             case ops.COMMIT:
                 return _call(ptx.commit())
             case ops.WAIT:
@@ -86,7 +88,9 @@ class _Emitter:
         buffer = node.buffer if isinstance(node, tirx.BufferStore) else node.source
         element, index = buffer.ty.dtype.dtype, node.indices[0]
         if element.bits < 8:
-            raise MemaccessError(f"Cannot hint {buffer.name}: {element} is less than a byte. View it as uint8.")
+            raise MemaccessError(
+                f"Cannot hint {buffer.name}: {element} is less than a byte. View it as uint8."
+            )
         stride = getattr(index, "stride", None)
         if index.ty.dtype.lanes > 1 and not (isinstance(stride, tirx.IntImm) and stride.value == 1):
             return None
@@ -119,9 +123,11 @@ class _Emitter:
         if not markers:
             return mutator.default_mutate(store)
         buffer, dtype, index = store.buffer, store.value.ty.dtype, self.lower(store.indices[0])
-        address = tirx.address_of(tirx.BufferLoad(buffer, [index]))
         if ops.name_of(markers[-1]) == ops.ASYNC_COPY:
-            source, in_bounds = tirx.address_of(_first_load(markers[-1].args[0])), markers[-1].args[1]
+            load, in_bounds = _first_load(markers[-1].args[0]), markers[-1].args[1]
+            assert load is not None and load.ty.dtype == dtype, "cp.async cannot convert"
+            ends = (buffer, index), (load.source, load.indices[0])
+            address, source = (tirx.address_of(tirx.BufferLoad(b, [lane_of(i, 0)])) for b, i in ends)
             always = isinstance(in_bounds, tirx.IntImm) and bool(in_bounds.value)
             args = [address, source] if always else [address, source, in_bounds]
             return tirx.Evaluate(_call(ptx.async_copy(dtype.itemsize, not always), *args))
@@ -135,8 +141,10 @@ class _Emitter:
         helper = ptx.store(policy, size, piece or size)
         self.context.did("hint", f"store of {buffer.name}", "hinted", helper.instruction)
         if piece:
-            return tirx.Evaluate(_call(helper, address, value))
+            return tirx.Evaluate(_call(helper, tirx.address_of(tirx.BufferLoad(buffer, [index])), value))
         held = new_buffer("held", dtype.lanes, dtype.with_lanes(1))
-        lanes = (_call(helper, tirx.address_of(buffer[lane_of(index, i)]), held[i]) for i in range(dtype.lanes))
+        lanes = (
+            _call(helper, tirx.address_of(buffer[lane_of(index, i)]), held[i]) for i in range(dtype.lanes)
+        )
         fill = tirx.BufferStore(held, value, [tirx.Ramp(0, 1, dtype.lanes)])
         return sequence([tirx.AllocBuffer(held), fill, *map(tirx.Evaluate, lanes)])

@@ -30,14 +30,16 @@ def attach_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             if request not in marking.matched:
                 where = f"block {request.block}" if request.block else "the function"
                 raise MemaccessError(
-                    f"cache_hint on {request.buffer}: {where} no longer has a {request.direction} of it. Hint "
-                    "the block that now accesses it, after the primitive that moved the access."
+                    f"cache_hint on {request.buffer}: {where} no longer has a {request.direction} of it. "
+                    "Hint the block that now accesses it, after the primitive that moved the access."
                 )
     if context.sm:
         return func
     for marker in ops.calls_in(func.body, ops.LOAD, ops.STORE):
         subject = "load" if ops.name_of(marker) == ops.LOAD else "store"
-        fall_back(context, subject, f"a {context.target.kind.name} target has no {decode(marker.args[1].value)}")
+        fall_back(
+            context, subject, f"a {context.target.kind.name} target has no {decode(marker.args[1].value)}"
+        )
     return without_hints(func)
 
 
@@ -60,10 +62,14 @@ class _Marker:
     def mark(self, node: Any, blocks: tuple[str, ...]) -> Any:
         def on_block(block: s_tir.SBlock, _: Any) -> s_tir.SBlock:
             for match in block.match_buffers:
-                if any(self._policy(match.source.source, d, (*blocks, block.name_hint)) for d in ("load", "store")):
+                if any(
+                    self._policy(match.source.source, d, (*blocks, block.name_hint))
+                    for d in ("load", "store")
+                ):
                     raise MemaccessError(
-                        f"cache_hint on {match.source.source.name}: block {block.name_hint} accesses it through "
-                        "a matched buffer, which takes no hint. Stage it with cache_read or cache_write first."
+                        f"cache_hint on {match.source.source.name}: block {block.name_hint} accesses it "
+                        "through a matched buffer, which takes no hint. Stage it with cache_read or "
+                        "cache_write first."
                     )
             return with_block_body(block, self.mark(block.body, (*blocks, block.name_hint)))
 
@@ -91,7 +97,9 @@ class _Marker:
 def fall_back(context: Context, subject: str, message: str) -> None:
     """A speed hint that the target lacks is reported, or in strict mode refused."""
     if context.options.strict:
-        raise MemaccessError(f"Cannot hint the {subject}: {message}. Drop the hint, or pass Options(strict=False).")
+        raise MemaccessError(
+            f"Cannot hint the {subject}: {message}. Drop the hint, or pass Options(strict=False)."
+        )
     context.declined("hint", subject, Refusal("architecture", message))
 
 

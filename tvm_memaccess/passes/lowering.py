@@ -49,7 +49,9 @@ class _Run:
         self.current: str | None = None
         for name, func in _prim_funcs(mod):
             target = func.attrs.get("target") or tvm.target.Target("llvm")
-            context = Context(name, target, options_of(func, mod), bool(func.attrs.get(NOALIAS)), self.decisions)
+            context = Context(
+                name, target, options_of(func, mod), bool(func.attrs.get(NOALIAS)), self.decisions
+            )
             if not context.sm or name in abandoned:
                 context.stock_barriers, context.untouched = Refusal("stock", "it is lowered as stock"), True
             self.contexts[name] = context
@@ -63,9 +65,15 @@ class _Run:
             else:
                 for rewrite in run:
                     mod = self._apply(rewrite, mod)
+        if last is None and any(decision.applied for decision in self.decisions):
+            # TVM finishes device code after the pipeline has returned. Try that now, while we can still retreat.
+            on_device = tirx.transform.Filter(lambda func: "gpu" in func.attrs["target"].keys)
+            tirx.get_tir_pipeline("s_tir")[2]()(on_device(mod))
         for name, error in self.abandoned.items():
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            why = Refusal("internal-error", f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})")
+            why = Refusal(
+                "internal-error", f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})"
+            )
             self.contexts[name].warn("compile", "kernel", why)
         return mod
 
@@ -78,7 +86,9 @@ class _Run:
                 self.current = context.name
                 result[mod.get_global_var(name)] = rewrite(func, context)
         self.current = None
-        return tvm.transform.module_pass(lambda *_: result, opt_level=0, name=f"{PIPELINE}.{rewrite.__name__}")(mod)
+        return tvm.transform.module_pass(
+            lambda *_: result, opt_level=0, name=f"{PIPELINE}.{rewrite.__name__}"
+        )(mod)
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
         """A kernel that was split off shares the context of the function that launches it."""

@@ -19,7 +19,8 @@ from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
 from .hints import attach_hints
-from .pipelines import pipelines
+from .pipelines import pipelines, verify_room
+from .retyping import retype_pointers
 from .shuffles import shuffles
 from .triage import triage
 
@@ -66,6 +67,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         shuffles,
         pipelines,
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
+        retype_pointers,
         *when("tirx.use_async_copy", s.LowerAsyncDMA),
         s.HoistIfThenElse(),
         t.UnrollLoop(),
@@ -89,6 +91,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
         s.MergeSharedMemoryAllocations(),
+        verify_room,
         place_barriers,
         t.SplitHostDevice(),
         drop_restrict,

@@ -21,7 +21,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..analysis.copies import Copy, inline
-from ..analysis.kernel import Branch, Group, Kernel, Loop, Node, Step
+from ..analysis.kernel import Branch, Group, Kernel, Loop, Node, Step, Storage
 from ..analysis.occupancy import choose_stages
 from ..analysis.reader import read_kernels
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
@@ -29,8 +29,6 @@ from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
 from .rewrite import lane_of, loop_like, rebuild, replace_kernel, sequence, substitute, with_bodies
-
-_STATIC_SHARED_LIMIT = 48 << 10
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -43,19 +41,35 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             tried.add(_identity(loop))
             subject = f"loop {loop.counter.name}"
             try:
-                if not context.options.pipelines:
-                    raise Refusal("switched-off", "Options(pipelines=False)")
-                if context.sm < 80:
-                    raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
+                _require_available(context, storages)
                 plan = plan_staging(kernel, loop, storages)
-                limit = int(context.target.attrs.get("max_shared_memory_per_block", _STATIC_SHARED_LIMIT))
-                stages = choose_stages(kernel, plan, context.device, min(limit, _STATIC_SHARED_LIMIT))
+                stages = choose_stages(kernel, plan, context.device, context.shared_limit)
             except Refusal as refusal:
                 context.declined("pipeline", subject, refusal)
                 continue
             context.did("pipeline", subject, "pipelined", _describe(plan, stages))
             func = replace_kernel(func, kernel, [_Rewrite(kernel, plan, stages).result()])
             kernel = read_kernels(func)[number]
+    return func
+
+
+def _require_available(context: Context, tiles: list[Storage]) -> None:
+    if not context.options.pipelines:
+        raise Refusal("switched-off", "Options(pipelines=False)")
+    if context.sm < 80:
+        raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
+    for tile in tiles:
+        if context.sm < 89 and tile.root is not None and tile.root.dtype.startswith("float8"):
+            raise Refusal("architecture", f"before sm_89, TVM widens {tile.name} to float16 as it is copied")
+
+
+def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
+    if any(d.function == context.name and d.code == "pipelined" for d in context.decisions):
+        for kernel in read_kernels(func):
+            pipelined = ops.calls_in(kernel.root.stmt, ops.COMMIT)
+            if pipelined and sum(n for s, n in kernel.sizes.items() if s.shared) > context.shared_limit:
+                raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
     return func
 
 
@@ -127,7 +141,9 @@ class _Rewrite:
         ]
 
     def _fetch(self, k: ir.Expr) -> tirx.Stmt:
-        return tirx.IfThenElse(k < self.loop.min + self.loop.extent, sequence(self._nests(k, landed=False)), None)
+        return tirx.IfThenElse(
+            k < self.loop.min + self.loop.extent, sequence(self._nests(k, landed=False)), None
+        )
 
     def _nests(self, k: ir.Expr, landed: bool) -> list[tirx.Stmt]:
         stmts = self._clone(self.plan.nests, {self.loop.loop_var: k}, landed)
@@ -154,7 +170,9 @@ class _Rewrite:
             elif isinstance(node, Branch):
                 then, orelse = (self._clone(arm, values, landed) for arm in (node.body, node.orelse))
                 condition = written_out(node.stmt.condition)
-                result.append(tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None))
+                result.append(
+                    tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None)
+                )
             elif isinstance(node, Group):
                 result.append(with_bodies(node, self._clone(node.body, values, landed)))
             else:
@@ -176,8 +194,9 @@ class _Rewrite:
                 stmts.append(tirx.BufferStore(buffer, ops.async_copy(source, condition), [to]))
             else:  # cp.async fills with zeros only. The stage is free, so an ordinary store does the rest.
                 fetch = tirx.BufferStore(buffer, ops.async_copy(source, tirx.const(True)), [to])
-                fill = tirx.BufferStore(buffer, _spread(copy.fill, source.ty.dtype.lanes), [to])
-                stmts.append(tirx.IfThenElse(copy.condition, fetch, fill))
+                element = copy.fill if buffer.dtype.lanes > 1 else lane_of(copy.fill, 0)
+                fills = (tirx.BufferStore(buffer, element, [lane_of(to, i)]) for i in range(copy.lanes))
+                stmts.append(tirx.IfThenElse(copy.condition, fetch, sequence(fills)))
         return stmts
 
     def _in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
@@ -194,7 +213,11 @@ class _Rewrite:
                 number += (1 - self.loop.extent) % self.stages
             offset = number % self.stages * (tile.size // dtype.itemsize)
             offset = offset.astype(index.ty.dtype.with_lanes(1))
-            return tirx.Ramp(index.base + offset, index.stride, index.lanes) if type(index) is tirx.Ramp else index + offset
+            return (
+                tirx.Ramp(index.base + offset, index.stride, index.lanes)
+                if type(index) is tirx.Ramp
+                else index + offset
+            )
 
         def on_load(load: ir.TensorLoad) -> ir.Expr:
             index = moved(load.source, load.indices[0], load.source.ty.dtype.dtype)
@@ -219,7 +242,3 @@ def _run(index: ir.Expr, offset: int, lanes: int) -> ir.Expr:
     """`lanes` adjacent indices, starting `offset` after the first of `index`."""
     first = lane_of(index, 0) + offset
     return tirx.Ramp(first, tirx.const(1, first.ty.dtype), lanes) if lanes > 1 else first
-
-
-def _spread(constant: ir.Expr, lanes: int) -> ir.Expr:
-    return tirx.Broadcast(lane_of(constant, 0), lanes) if lanes > 1 else lane_of(constant, 0)

@@ -1,9 +1,9 @@
 """Puts barriers into a kernel, taking apart any branch or loop in which only some threads would meet one.
 
-    if c:                       p = c
-        S[t] = x                if p: S[t] = x
-        <barrier>       =>      barrier()
-        y = S[t ^ 32]           if p: y = S[t ^ 32]
+if c:                       p = c
+    S[t] = x                if p: S[t] = x
+    <barrier>       =>      barrier()
+    y = S[t ^ 32]           if p: y = S[t ^ 32]
 """
 
 from __future__ import annotations

@@ -20,6 +20,10 @@ def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
     return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
 
 
+def flattened(stmts: tirx.SeqStmt) -> tirx.Stmt:
+    return sequence(stmts.seq)
+
+
 def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | None = None) -> tirx.Stmt:
     stmt = node.stmt
     if isinstance(node, Branch):
@@ -93,7 +97,7 @@ def zero(dtype: Any) -> ir.Expr:
     return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
 
 
-def new_buffer(name: str, size: int, dtype: Any, scope: str = "local") -> ir.Var:
+def new_buffer(name: str, size: Any, dtype: Any, scope: str = "local") -> ir.Var:
     return tirx.decl_buffer((size,), dtype, name, scope=scope)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..analysis.exchange import MAX_REGISTER_BYTES, ExchangePlan, Fetch, plan_exchange
+from ..analysis.exchange import ExchangePlan, Fetch, plan_exchange, register_budget
 from ..analysis.kernel import WARP_SIZE, Access, Branch, Kernel, Loop, Node, Step, Storage
 from ..analysis.reader import read_kernels
 from ..analysis.terms import Term, substitute
@@ -22,7 +22,7 @@ def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.stock_barriers:
         return func
     for number, kernel in enumerate(read_kernels(func)):
-        registers = MAX_REGISTER_BYTES
+        registers = register_budget(kernel)
         for root in [storage.root for storage in kernel.allocations if storage.shared]:
             storage = kernel.storages[root]
             try:
@@ -42,9 +42,13 @@ def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def _record(context: Context, plan: ExchangePlan) -> None:
     held = f"{plan.register_bytes} bytes of registers a thread replace it"
     if any(fetch.lane is not None for fetch in plan.fetches):
-        context.did("shuffle", plan.storage.name, "shuffled", f"its values stay in a warp: shuffles and {held}")
+        context.did(
+            "shuffle", plan.storage.name, "shuffled", f"its values stay in a warp: shuffles and {held}"
+        )
     else:
-        context.did("shuffle", plan.storage.name, "forwarded", f"each thread reads only its own values: {held}")
+        context.did(
+            "shuffle", plan.storage.name, "forwarded", f"each thread reads only its own values: {held}"
+        )
 
 
 def _at_lane(value: Term, access: Access, lane: int) -> ir.Expr:
@@ -102,7 +106,9 @@ class _Rewrite:
         if isinstance(node, Loop) and node.counter in self.unrolled:
             stmt = loop_like(stmt, kind=tirx.ForKind.UNROLLED)
         elif isinstance(node, Branch):
-            stmt = tirx.IfThenElse(self._swap_loads(node.header, stmt.condition), stmt.then_case, stmt.else_case)
+            stmt = tirx.IfThenElse(
+                self._swap_loads(node.header, stmt.condition), stmt.then_case, stmt.else_case
+            )
         elif isinstance(node, Step):
             stmt = self._swap_loads(node, stmt) if node in self.values else stmt
             if self._is_buffer(stmt, self.plan.storage):

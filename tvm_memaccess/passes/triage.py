@@ -24,7 +24,9 @@ def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 if code in _LEAVE_ALONE:
                     raise Refusal(code, cause)
                 context.stock_barriers = Refusal(code, cause)
-            has_barriers = any(a.storage.shared for a in kernel.accesses) or ops.calls_in(kernel.root.stmt, ALLREDUCE)
+            has_barriers = any(a.storage.shared for a in kernel.accesses) or ops.calls_in(
+                kernel.root.stmt, ALLREDUCE
+            )
             if has_barriers and (hazard := unordered_global_exchange(kernel)):
                 cause = f'{hazard}, with no T.tvm_storage_sync("shared") to order it'
                 context.stock_barriers = Refusal("global-exchange", cause)

@@ -39,7 +39,9 @@ class Report:
             own = Counter(decision for decision in self.decisions if decision.function == function)
             for d, count in own.items():
                 times = f" ({count} times)" if count > 1 else ""
-                lines.append(f"  {'+' if d.applied else '-'} {d.lever:<8} {d.subject}: {d.message}{times} [{d.code}]")
+                lines.append(
+                    f"  {'+' if d.applied else '-'} {d.lever:<8} {d.subject}: {d.message}{times} [{d.code}]"
+                )
             if not own:
                 lines.append("  nothing to do: it has no shared memory, barrier or cache hint")
         return "\n".join(lines)

@@ -78,13 +78,17 @@ def benchmark(
         pause: Seconds to idle before each sample. Tensor-core kernels need about 0.15 for steady clocks.
     """
     if l2 not in ("warm", "cold") or type(rounds) is not int or rounds < 1 or pause < 0:
-        raise MemaccessError('ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.')
+        raise MemaccessError(
+            'ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.'
+        )
     cupy = gpu.require_cupy("ma.benchmark")
     programs = [Program(mod, target, options, PIPELINE), *_baseline(mod, target)]
     given = gpu.private_copies(args)
     for param, shape in programs[0].missing(given):
         if shape is None:
-            raise MemaccessError(f"The shape of {param.name} does not follow from the arguments given. Pass it too.")
+            raise MemaccessError(
+                f"The shape of {param.name} does not follow from the arguments given. Pass it too."
+            )
         given.append(cupy.zeros(shape, str(param.dtype)))
     launches = [program.bind(given) for program in programs]
     size = sum({id(arg): getattr(arg, "nbytes", 0) for arg in given}.values()) + _bytes_in(launches[0]())

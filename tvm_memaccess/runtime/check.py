@@ -39,7 +39,9 @@ def check(
     check_program(Program(mod, target, options, PIPELINE), args, reference, tolerance)
 
 
-def check_program(program: Program, args: Any, reference: Callable[..., Any], tolerance: float | None) -> None:
+def check_program(
+    program: Program, args: Any, reference: Callable[..., Any], tolerance: float | None
+) -> None:
     import cupy
 
     given = gpu.private_copies(args)
@@ -48,7 +50,9 @@ def check_program(program: Program, args: Any, reference: Callable[..., Any], to
     if program.returns:
         results = _arrays(program.bind(given)())
         if len(results) != len(wanted):
-            raise MemaccessError(f"The function returns {len(results)} arrays, and the reference {len(wanted)}.")
+            raise MemaccessError(
+                f"The function returns {len(results)} arrays, and the reference {len(wanted)}."
+            )
         expected = [(f"result {i}", *pair) for i, pair in enumerate(zip(results, wanted, strict=True))]
     else:
         if not len(missing) <= len(wanted) <= len(program.params):

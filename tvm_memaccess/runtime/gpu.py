@@ -52,7 +52,9 @@ def to_cupy(array: Any) -> Any:
     if isinstance(array, cupy.ndarray | np.ndarray | np.generic | Number):
         return cupy.asarray(array)
     if not hasattr(array, "__dlpack__"):
-        raise MemaccessError(f"Expected a number or a CuPy, NumPy, torch or TVM array, and got a {type(array).__name__}.")
+        raise MemaccessError(
+            f"Expected a number or a CuPy, NumPy, torch or TVM array, and got a {type(array).__name__}."
+        )
     array = array.detach() if hasattr(array, "detach") else array
     if array.__dlpack_device__()[0] == _DLPACK_CPU:
         return cupy.asarray(np.from_dlpack(array))

@@ -49,14 +49,18 @@ class Program:
         for param, arg in zip(self.params, args, strict=False):
             if tirx.is_buffer_var(param):
                 _require_match(param, arg)
-                pairs = [(n, size) for n, size in zip(param.shape, arg.shape, strict=True) if type(n) is ir.Var]
+                pairs = [
+                    (n, size) for n, size in zip(param.shape, arg.shape, strict=True) if type(n) is ir.Var
+                ]
             else:
                 pairs = [(param, arg)] if isinstance(arg, int) else []
             sizes |= {var: tirx.const(size, var.ty.dtype) for var, size in pairs}
         rest = self.params[len(args) :]
         for param in rest:
             if not tirx.is_buffer_var(param):
-                raise MemaccessError(f"{param.name} is not a buffer, so it must be passed, with all before it.")
+                raise MemaccessError(
+                    f"{param.name} is not a buffer, so it must be passed, with all before it."
+                )
         return [(param, _shape_of(param, sizes)) for param in rest]
 
 
@@ -68,7 +72,9 @@ def _shape_of(buffer: ir.Var, sizes: dict[ir.Var, ir.Expr]) -> tuple[int, ...] |
 def _require_match(buffer: ir.Var, array: Any) -> None:
     shape = getattr(array, "shape", None)
     fits = shape is not None and len(shape) == len(buffer.shape) and str(array.dtype) == buffer.dtype
-    if not fits or any(type(n) is tirx.IntImm and int(n) != m for n, m in zip(buffer.shape, array.shape, strict=True)):
+    if not fits or any(
+        type(n) is tirx.IntImm and int(n) != m for n, m in zip(buffer.shape, array.shape, strict=True)
+    ):
         given = repr(array) if shape is None else f"{array.dtype} of shape {shape}"
         wanted = ", ".join(str(extent) for extent in buffer.shape)
         raise MemaccessError(f"{buffer.name} must be {buffer.dtype} of shape ({wanted}), and is {given}.")

@@ -20,7 +20,9 @@ _COLD_LAUNCHES = 5
 _COPY_BYTES = 512 << 20
 
 
-def sample(launches: Sequence[Launch], rounds: int, cold: bool = False, pause: float = 0) -> list[list[float]]:
+def sample(
+    launches: Sequence[Launch], rounds: int, cold: bool = False, pause: float = 0
+) -> list[list[float]]:
     """Microseconds a launch, `rounds` times for each. They take turns, so that drift hits all alike."""
     import cupy
 
@@ -82,7 +84,9 @@ def _cold(launch: Launch, stream: Any) -> Callable[[], float]:
     other = cupy.ones(cupy.cuda.Device().attributes["L2CacheSize"], "float32")
     if _estimate(launch, stream) < _GRAPH_BELOW_MICROS:
         launch = _captured(launch, stream)
-    return lambda: sorted(_micros(launch, stream, other.sum) for _ in range(_COLD_LAUNCHES))[_COLD_LAUNCHES // 2]
+    return lambda: sorted(_micros(launch, stream, other.sum) for _ in range(_COLD_LAUNCHES))[
+        _COLD_LAUNCHES // 2
+    ]
 
 
 @functools.cache

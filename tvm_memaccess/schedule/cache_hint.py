@@ -29,16 +29,26 @@ def cache_hint(
         direction: "load" or "store". By default, every direction in which the block accesses it.
     """
     if direction not in (None, "load", "store"):
-        raise MemaccessError(f'cache_hint on {buffer}: direction must be "load" or "store", not {direction!r}.')
+        raise MemaccessError(
+            f'cache_hint on {buffer}: direction must be "load" or "store", not {direction!r}.'
+        )
     if sch.func_working_on is None:
-        raise MemaccessError(f"cache_hint on {buffer}: the schedule has several functions. Call sch.work_on first.")
-    root = sch.mod[sch.func_working_on].body.block
+        raise MemaccessError(
+            f"cache_hint on {buffer}: the schedule has several functions. Call sch.work_on first."
+        )
+    root = getattr(sch.mod[sch.func_working_on].body, "block", None)
+    if root is None:
+        raise MemaccessError(
+            f"cache_hint on {buffer}: the function has no blocks. Use ma.load or ma.store in it."
+        )
     blocks = _blocks_in(root)
     name = block if isinstance(block, str) else sch.get(block).name_hint
     chosen = [found for found in blocks if found.name_hint == name]
     if len(chosen) != 1:
         names = ", ".join(found.name_hint for found in blocks)
-        raise MemaccessError(f"cache_hint on {buffer}: exactly one block must be named {name!r}; there are {names}.")
+        raise MemaccessError(
+            f"cache_hint on {buffer}: exactly one block must be named {name!r}; there are {names}."
+        )
     within = _blocks_in(chosen[0])
     leaves = [found for found in blocks if len(_blocks_in(found)) == 1]
 
@@ -54,7 +64,9 @@ def cache_hint(
         require_legal(policy, way, buffer)
         requests.append(HintRequest(buffer, way, None if all(inside) else name, policy))
     if not requests:
-        known = {way: sorted({b.name for own in within for b in _buffers(own, way)}) for way in ("load", "store")}
+        known = {
+            way: sorted({b.name for own in within for b in _buffers(own, way)}) for way in ("load", "store")
+        }
         raise MemaccessError(
             f"cache_hint on {buffer}: block {name} has no {direction or 'load or store'} of a buffer of that "
             f"name. It loads {known['load']} and stores {known['store']}."
