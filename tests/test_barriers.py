@@ -107,6 +107,14 @@ KERNELS = {
         "S[t] = t\nfor k in range(t % 5):\n    acc[0] += S[127 - t]\n    S[t] = acc[0]\nB[b, t] = acc[0]",
         (2, 0),
     ),
+    "divergent while loop": (
+        "S[t] = t\ni = t % 5\nwhile i > 0:\n    S[t] = S[t ^ 1] + i\n    i -= 1\nB[b, t] = S[t]",
+        (0, 2),
+    ),
+    "index that wraps": (
+        'S[t] = A[b, t]\nB[b, t] = S[T.Cast("int32", T.Cast("uint8", t + n * 50)) % 128]',
+        (1, 0),
+    ),
     "tree reduction": (
         """
         S[t] = A[b, t]
@@ -169,6 +177,12 @@ def test_stock_misses_the_write_after_write():
         == between_the_stores(cuda(func, barriers=False, **ALONE))
         == (1, 0)
     )
+
+
+@pytest.mark.parametrize(("condition", "remains"), [("t < 64", False), ("t < 16", True)])
+def test_activemask_becomes_exact_where_whole_warps_run(condition, remains):
+    func = kernel(f"if {condition}:\n    B[b, t] = T.tvm_warp_shuffle(T.tvm_warp_activemask(), t, 3, 32, 32)")
+    assert ("activemask" in ptx(func)) == remains
 
 
 def test_partial_warp_has_an_exact_mask():

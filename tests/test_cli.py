@@ -1,9 +1,9 @@
 import json
+import re
 import runpy
 import subprocess
 import sys
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -72,13 +72,13 @@ def test_errors_are_one_line(tmp_path, text, flags, message):
 
 
 @pytest.mark.parametrize(("package", "version"), [("apache-tvm", "0.26.0"), ("apache-tvm-ffi", "0.1.15")])
-def test_a_wrong_version_is_refused(monkeypatch, package, version):
-    real = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: version if name == package else real(name))
-    with pytest.raises(
-        ImportError, match=rf"^tvm-memaccess needs {package}\S+ but found {version}: pip install [^\n]*$"
-    ):
-        _environment.check_versions()
+def test_a_wrong_version_is_refused_at_import(tmp_path, package, version):
+    (folder := tmp_path / f"{package.replace('-', '_')}-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import tvm_memaccess"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    message = rf"ImportError: tvm-memaccess needs {package}\S+ but found {version}: pip install .*"
+    assert re.fullmatch(message, done.stderr.splitlines()[-1])
 
 
 def test_the_version_check_matches_the_pins():

@@ -101,6 +101,10 @@ def test_refusals_keep_the_buffer(code):
     assert_keeps_meaning(func, arguments(func))
 
 
+def test_vectors_of_bytes_stay_in_shared_memory():
+    assert codes(kernel(SHUFFLED["vectors"][0], dtype="int8", shared=512), "shuffle") == ["unprofitable"]
+
+
 def test_bfloat16_is_shuffled():
     assert "shfl.sync" in ptx(kernel(exchange("t ^ 1"), dtype="bfloat16"))
 

@@ -2,20 +2,28 @@
 
 import contextlib
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 
 from packaging.specifiers import SpecifierSet
 
-REQUIRED = {"apache-tvm": "==0.27.*", "apache-tvm-ffi": ">=0.1.14.post0,<0.1.15"}
+REQUIRED = {"apache-tvm-ffi": ">=0.1.14.post0,<0.1.15", "apache-tvm": "==0.27.*"}
+
+
+def _installed(name: str) -> str | None:
+    """Prefer metadata to an import, since a mismatched pair can crash while it loads."""
+    module = name.removeprefix("apache-").replace("-", "_")
+    if module not in sys.modules:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    try:
+        return str(import_module(module).__version__)  # Loaded already, or built from source.
+    except (ImportError, AttributeError):
+        return None
 
 
 def check_versions() -> None:
-    """Read the versions from metadata, since a mismatched pair can crash while it loads."""
     for name, wanted in REQUIRED.items():
-        try:
-            found = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found = None
+        found = _installed(name)
         if found is None or not SpecifierSet(wanted).contains(found, prereleases=True):
             pins = " ".join(f"'{package}{pin}'" for package, pin in REQUIRED.items())
             message = f"tvm-memaccess needs {name}{wanted} but found {found or 'none'}: pip install {pins}"

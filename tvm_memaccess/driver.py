@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import tvm
@@ -61,6 +62,7 @@ def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
     mod = options.attach(mod) if options else mod.clone()
     if "gpu" not in target.keys:
         return mod
+    _name_frozen_modules()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc) and not _needs_schedule(func):
             mod[name] = func.with_attr("tirx.is_scheduled", True)
@@ -76,6 +78,17 @@ def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
             rules.GeneralReduction(),
             rules.Fallback(),
         )(mod)
+
+
+def _name_frozen_modules() -> None:
+    """Spare dlight minutes when it first imports its tensor-core intrinsics.
+
+    The script parser calls inspect.stack() for each of them, and for every frame of the import system
+    `inspect` searches all loaded modules in vain, of which CuPy and torch bring thousands.
+    """
+    cache = getattr(inspect, "modulesbyfile", {})
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        cache.setdefault(f"<frozen {name}>", name)
 
 
 def _needs_schedule(func: tirx.PrimFunc) -> bool:

@@ -62,7 +62,7 @@ def copies(args):
 def assert_as_meant(mod, args, results):
     """`results` are what running the source in lockstep makes of `args`, wherever that is defined."""
     meant = copies(args)
-    defined = interpreter.run(lowered(mod, triage)[0], meant, check=False)
+    defined = interpreter.run(lowered(mod, triage)[0], meant, watch=())
     for got, wanted, where in zip(results, meant, defined, strict=True):
         np.testing.assert_array_equal(np.where(where, got, 0), np.where(where, wanted, 0))
 

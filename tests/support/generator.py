@@ -2,6 +2,7 @@
 
 import numpy as np
 
+SYNC = 'T.tvm_storage_sync("shared")'
 BLOCKS, LENGTH = 2, 1 << 14
 SHAPES = [
     (32, 1, 1),
@@ -106,7 +107,7 @@ class Writer:
                     depth, f"{self.element(name, rows, loops, 0.9)} = {self.element(name, rows, loops, 0.2)}"
                 )
             elif kind == "b":
-                self.emit(depth, 'T.tvm_storage_sync("shared")' if depth == 5 else "acc[0] += 1")
+                self.emit(depth, SYNC if depth == 5 else "acc[0] += 1")
             elif kind == "l":
                 extents = [
                     "range(3)",
@@ -194,7 +195,7 @@ class Writer:
             self.emit(depth + 2, "else:")
             self.emit(depth + 3, f"{target} = {fill}")
         if rng.random() < 0.2:
-            self.emit(depth + 1, 'T.tvm_storage_sync("shared")')
+            self.emit(depth + 1, SYNC)
         j = self.loop(depth + 1, ["range(10)"])
         index = f"{self.partner([k, j])} * {lanes} + ({j} + t) % {lanes}"
         guarded = form == "s" and rng.random() < 0.7
@@ -248,3 +249,24 @@ def random_kernel(rng):
         data.integers(0, 128, shape, np.int32),
     )
     return script, [a, index, rng.choice([0, 1, 2, 5, 9]), np.zeros(shape, np.int32)]
+
+
+def random_global_exchange(rng):
+    """The body of a `compiled.kernel` that passes data through B, with barriers of the user's here and there."""
+
+    def statements(loops):
+        for _ in range(rng.randint(2, 4)):
+            kind = rng.choice("wwrrbbbb" + "lli" * (len(loops) < 2))
+            k = rng.choice([*loops, "0"])
+            row = rng.choice(["0", "1", f"{k} % 2", f"({k} + 1) % 3", k, f"{k} + 2"])
+            element = f"B[b, ({row}) * 128 + ({rng.choice(['t', 't', 't ^ 1', 't ^ 64'])})]"
+            if kind in "wrb":
+                yield {"w": f"{element} = acc[0] + t", "r": f"acc[0] += {element}"}.get(kind, SYNC)
+            else:
+                inner = f"k{len(loops)}"
+                yield (
+                    f"for {inner} in range({rng.choice('n3')}):" if kind == "l" else f"if ({k} + n) % 2 == 0:"
+                )
+                yield from (f"    {line}" for line in statements([*loops, inner if kind == "l" else k]))
+
+    return "\n".join([*statements([]), "B[b, 3968 + t] = acc[0]"])

@@ -1,4 +1,4 @@
-"""Runs lowered TensorIR on the CPU, a block at a time, and finds races in its shared memory.
+"""Runs lowered TensorIR on the CPU, a block at a time, and finds races within the block.
 
 It shares no code with the analysis. Threads run in lockstep, which gives the values that a program
 means; `Watcher` then says whether the barriers really force that order.
@@ -17,7 +17,7 @@ class KernelError(AssertionError):
 
 
 class Watcher:
-    """Who has touched each byte of one shared allocation since the last barriers."""
+    """Who has touched each byte of one allocation since the last barriers."""
 
     def __init__(self, name, size, warps):
         self.name = name
@@ -87,13 +87,13 @@ def _numpy_type(dtype):
     return np.dtype(str(dtype.with_lanes(1)))
 
 
-def run(func, args, check=True):
+def run(func, args, watch=("shared",)):
     """Run `func` in place on NumPy arrays, and return for each argument where its value is defined.
 
-    A value is not, if the thread that stored it had read memory that nothing wrote, or that several
-    threads wrote at once.
+    `watch` names the kinds of memory in which a race is an error. A value is not defined if the thread that
+    stored it had read memory that nothing wrote, or that several threads wrote at once.
     """
-    machine = _Machine(func, args, check)
+    machine = _Machine(func, args, watch)
     with np.errstate(all="ignore"):
         machine.host(func.body)
     undefined = (machine.undefined.get(param) for param in func.params)
@@ -103,10 +103,11 @@ def run(func, args, check=True):
 class _Machine:
     """A value is an array of shape (threads or 1, vector lanes)."""
 
-    def __init__(self, func, args, check):
-        self.check, self.rng = check, np.random.default_rng(0)
+    def __init__(self, func, args, watch):
+        self.watch, self.rng = watch, np.random.default_rng(0)
         self.values, self.memory, self.watchers, self.undefined = {}, {}, {}, {}
         self.active, self.allocated = np.ones(1, bool), set()
+        self.buffers = list(filter(tirx.is_buffer_var, func.params))
         for param, arg in zip(func.params, args, strict=True):
             if tirx.is_buffer_var(param):
                 assert arg.flags.c_contiguous
@@ -148,6 +149,10 @@ class _Machine:
                 var: np.array([[i]], var.ty.dtype) for (var, _), i in zip(grid, block, strict=True)
             }
             self.active, self.groups, self.watchers = np.ones(len(self.threads), bool), [[]], {}
+            for param in self.buffers if "global" in self.watch else ():
+                self.watchers[param] = Watcher(
+                    param.name, self.memory[param][1].size, -(-len(self.threads) // 32)
+                )
             self.allocated, self.misled = set(), ~self.active
             self.execute(kernel)
             if any(self.groups):
@@ -211,7 +216,7 @@ class _Machine:
             self.allocated.add(buffer)
         if buffer.scope() != "local":
             self.undefined[buffer] = np.ones(size, bool)
-        if buffer.scope().startswith("shared") and self.check:
+        if buffer.scope().startswith("shared") and "shared" in self.watch:
             self.watchers[buffer] = Watcher(buffer.name, size, -(-len(self.threads) // 32))
 
     def locate(self, buffer, indices, writes):
@@ -328,7 +333,7 @@ class _Machine:
         return None
 
     def require_whole_block(self):
-        if self.check and not self.active.all():
+        if self.watch and not self.active.all():
             raise KernelError("only some threads reach an instruction that needs them all")
 
     def block_barrier(self):

@@ -23,7 +23,7 @@ from .values import is_expressible
 _REGISTER_FILE_BYTES = 256 << 10
 _MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.
-_MAX_SHUFFLES_PER_ELEMENT = 8
+_MAX_SHUFFLES_PER_ELEMENT = 4
 _SHUFFLED_TYPES = ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
@@ -98,6 +98,8 @@ def _too_large(size: float) -> Refusal:
 
 
 def _require_profit(plan: ExchangePlan) -> None:
+    if plan.dtype.itemsize == 1 and any(fetch.lane is not None and fetch.load.lane for fetch in plan.fetches):
+        raise Refusal("unprofitable", "it is read as vectors of bytes, each of which would take a shuffle")
     for home in plan.homes:
         filled_in = {loop for store in home.stores for loop in store.step.loops}
         shuffles = sum(

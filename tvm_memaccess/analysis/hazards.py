@@ -25,7 +25,7 @@ class Hazard:
         return "-after-".join("write" if access.writes else "read" for access in (self.second, self.first))
 
     def __str__(self) -> str:
-        names = " and ".join(dict.fromkeys(access.storage.name for access in (self.first, self.second)))
+        names = " and ".join(dict.fromkeys(access.name for access in (self.first, self.second)))
         reach = "stays in a warp" if self.scope == Scope.WARP else "may cross warps"
         edge = f", from one iteration of {self.carried.counter.name} to another" if self.carried else ""
         return f"a {self.code.replace('-', ' ')} on {names} {reach}{edge}"

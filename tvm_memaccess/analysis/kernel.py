@@ -113,6 +113,10 @@ class Access:
         return self.kind is not Kind.READ
 
     @property
+    def name(self) -> str:
+        return self.storage.name if self.node is None else str(self.buffer.name)
+
+    @property
     def buffer(self) -> ir.Var:
         """The view that a load or store goes through."""
         return self.node.buffer if self.writes else self.node.source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import tvm
@@ -16,7 +17,7 @@ from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
 from .predication import BarrierWriter
-from .rewrite import new_buffer, rebuild, replace_kernel, warp_mask
+from .rewrite import Edit, new_buffer, rebuild, replace_kernel, warp_mask
 
 _NAMES = {Scope.BLOCK: "__syncthreads", Scope.WARP: "__syncwarp"}
 
@@ -66,9 +67,9 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 why = Refusal(
                     "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
                 )
-                context.warn("barrier", hazard.first.storage.name, why)
+                context.warn("barrier", hazard.first.name, why)
         plan = plan_barriers(kernel, _keeps_stock(context))
-        _record(context, plan)
+        _record(context, kernel, plan)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
         func = replace_kernel(
@@ -85,10 +86,10 @@ def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
         ]
         for hazard in hazards[:1]:
             why = f"{hazard}, and threads that leave early could miss a barrier. Use a condition instead"
-            context.warn("barrier", hazard.first.storage.name, Refusal("unordered", why))
+            context.warn("barrier", hazard.first.name, Refusal("unordered", why))
 
 
-def _splitter(steps: Any) -> Any:
+def _splitter(steps: Container[Node]) -> Edit:
     """An edit that makes each of the steps finish its loads in statements of their own."""
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
@@ -116,26 +117,25 @@ def _splitter(steps: Any) -> Any:
     return edit
 
 
-def _finisher(kernel: Kernel) -> Any:
+def _finisher(kernel: Kernel) -> Edit:
     """An edit that drops what served only the analysis, and makes masks exact where whole warps run."""
     mask = warp_mask(kernel.launch)
+    exact = (ir.Call, lambda call: mask if ops.name_of(call) == ACTIVE_MASK else call)
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
-        if isinstance(node, Barrier):
+        if isinstance(node, Barrier) or (isinstance(node, Step) and ops.calls_in(stmt, ops.LANDED)):
             return []
-        if isinstance(node, Step) and isinstance(stmt, tirx.BufferStore):
-            if any(access.storage.shared for access in node.accesses) and ops.calls_in(
-                stmt.value, ops.LANDED
-            ):
-                return []
-            if ops.name_of(stmt.value) == ACTIVE_MASK and node.control >= Scope.WARP:
-                return [tirx.BufferStore(stmt.buffer, mask, stmt.indices)]
+        if isinstance(node, Step) and node.control >= Scope.WARP and not node.choices:
+            return [tvm_ffi.structural_map(stmt, exact)]
         return [stmt]
 
     return edit
 
 
-def _record(context: Context, plan: BarrierPlan) -> None:
+def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
+    if not plan.added and not plan.existing:
+        for name in dict.fromkeys(access.name for access in kernel.accesses if access.storage.shared):
+            context.did("barrier", name, "not-needed", "no barrier: nothing in it passes between threads")
     for barrier, (scope, hazard) in plan.existing.items():
         subject = f"the {barrier.origin}'s barrier"
         if barrier.origin == "fixed":
@@ -149,4 +149,4 @@ def _record(context: Context, plan: BarrierPlan) -> None:
         else:
             context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
     for hazard in plan.added.values():
-        context.did("barrier", hazard.second.storage.name, hazard.code, f"{_NAMES[hazard.scope]}: {hazard}")
+        context.did("barrier", hazard.second.name, hazard.code, f"{_NAMES[hazard.scope]}: {hazard}")

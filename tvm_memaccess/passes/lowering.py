@@ -66,7 +66,7 @@ class _Run:
                 for rewrite in run:
                     mod = self._apply(rewrite, mod)
         if last is None and any(decision.applied for decision in self.decisions):
-            # TVM finishes device code after the pipeline has returned. Try that now, while we can still retreat.
+            # TVM finishes device code after the pipeline returns. Try that while we can still retreat.
             on_device = tirx.transform.Filter(lambda func: "gpu" in func.attrs["target"].keys)
             tirx.get_tir_pipeline("s_tir")[2]()(on_device(mod))
         for name, error in self.abandoned.items():

@@ -33,5 +33,9 @@ def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     except Refusal as refusal:
         context.stock_barriers, context.untouched = refusal, True
     if why := context.stock_barriers:
-        context.declined("compile", "kernel", Refusal(why.code, f"keeps stock TVM's barriers: {why.message}"))
+        context.declined(
+            "compile",
+            "kernel",
+            Refusal(why.code, f"keeps stock TVM's barriers, buffers and loops: {why.message}"),
+        )
     return func

@@ -43,7 +43,7 @@ class Report:
                     f"  {'+' if d.applied else '-'} {d.lever:<8} {d.subject}: {d.message}{times} [{d.code}]"
                 )
             if not own:
-                lines.append("  nothing to do: it has no shared memory, barrier or cache hint")
+                lines.append("  nothing to do")
         return "\n".join(lines)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from importlib import util
 from numbers import Number
@@ -18,10 +19,11 @@ _DLPACK_CPU = 1
 def why_no_gpu() -> str | None:
     """The reason why kernels cannot run here, or None if they can."""
     if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
-        return (
-            "TVM cannot load CUDA. It needs an NVIDIA driver and, without a CUDA 13 toolkit, "
-            "tvm_memaccess to be imported before tvm"
-        )
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return "there is no NVIDIA driver"
+        return "TVM did not find libcudart.so.13. Import tvm_memaccess before tvm, so that pip's is used"
     if not tvm.cuda().exist:
         return "there is no CUDA device"
     if util.find_spec("cupy") is None:

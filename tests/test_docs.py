@@ -1,0 +1,34 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tvm_memaccess as ma
+from tvm_memaccess.demo.kernels import staged_loop
+
+from .support.compiled import TARGET
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("with_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_examples_run(page, with_gpu, tmp_path, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    (script := tmp_path / "page.py").write_text("\n".join(b for b in blocks if with_gpu or "cupy" not in b))
+    runpy.run_path(str(script))
+    printed = capsys.readouterr().out
+    assert printed
+    for shown in re.findall(r"```text\n(.*?)```", (ROOT / page).read_text(), re.S):
+        assert shown in printed
+
+
+def test_the_sample_report_is_current():
+    assert str(ma.explain(staged_loop().func, TARGET)) in (ROOT / "docs/report.md").read_text()
+
+
+def test_every_reason_code_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "tvm_memaccess").rglob("*.py"))
+    codes = set(re.findall(r'(?:Refusal|obstacles\.setdefault)\(\s*"([\w-]+)"', source)) - {"stock"}
+    assert codes - set(re.findall(r"`([\w-]+)`", (ROOT / "docs/report.md").read_text())) == set()
