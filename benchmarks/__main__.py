@@ -9,9 +9,13 @@ from pathlib import Path
 import tvm_memaccess as ma
 from tvm_memaccess import driver
 from tvm_memaccess.demo import kernels
+from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
 from tvm_memaccess.passes.hints import without_hints
 from tvm_memaccess.runtime import gpu
+
+# isort: split
+import tvm  # After tvm_memaccess, which finds it a CUDA runtime.
 
 from .dlight_kernels import full_size
 
@@ -24,6 +28,11 @@ def verdict(name, result):
     if result.ours.micros > result.stock.micros * (1 + margin):
         return "SLOWER"
     return f"BELOW {TARGETS[name]}" if result.speedup < TARGETS.get(name, 0) else ""
+
+
+def lowered_by(pipeline, func, target):
+    run = tvm.tirx.get_tir_pipeline(pipeline)[0]
+    return [f.body for f in run(driver.tir_of(without_hints(func), target, None)).functions.values()]
 
 
 def main():
@@ -44,10 +53,10 @@ def main():
             continue
         func, inputs = work.func, work.inputs(cupy)
         ma.check(func, target, *inputs, reference=work.reference, tolerance=getattr(work, "tolerance", None))
-        builds = driver.build(without_hints(func), target, None, "default"), ma.compile(func, target)
-        sources = [driver.cuda_source(build) for build in builds]
-        before, after = (source.count("__syncthreads();") for source in sources)
-        result = ma.benchmark(func, target, *inputs, l2=options.l2, pause=0.15 * ("wmma" in sources[1]))
+        lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
+        before, after = (len(ops.calls_in(functions, ops.STORAGE_SYNC)) for functions in lowered)
+        pause = 0.15 if ops.calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
+        result = ma.benchmark(func, target, *inputs, l2=options.l2, pause=pause)
         rows.append({"kernel": work.name, "miss": verdict(work.name, result), **dataclasses.asdict(result)})
         stock, ours = result.stock, result.ours
         print(
@@ -68,4 +77,5 @@ def main():
     sys.exit(any(row["miss"] for row in rows))
 
 
-main()
+if __name__ == "__main__":
+    main()

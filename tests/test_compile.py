@@ -126,6 +126,12 @@ def test_the_stock_passes_run_in_the_installed_order(config):
     assert passes_of("memaccess") == stock[:first] + stock[first + 2 :]
 
 
+def test_other_targets_are_lowered_as_stock():
+    mod = driver.tir_of(kernel(EXCHANGE, noalias=False), tvm.target.Target("opencl"), None)
+    ours, stock = (tvm.tirx.get_tir_pipeline(name)[0](mod).script() for name in ("memaccess", "s_tir"))
+    assert ours == stock
+
+
 def test_a_failure_in_our_passes_falls_back_to_stock(monkeypatch):
     def broken(kernel, storage, registers):
         if storage.name == "Fragile":
