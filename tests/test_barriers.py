@@ -243,7 +243,12 @@ def test_an_unknown_call_may_touch_anything(pointer):
 
 @pytest.mark.parametrize(
     "statement",
-    ["T.cuda.warpgroup_sync(1)", f"if t < 64:\n    {SYNC}", "while B[b, 0] == t:\n    acc[0] += 1"],
+    [
+        "T.cuda.warpgroup_sync(1)",
+        f"if t < 64:\n    {SYNC}",
+        "while B[b, 0] == t:\n    acc[0] += 1",
+        'V = T.alloc_buffer((1,), "int32", scope="shared", annotations={"tirx.volatile": True})\nacc[0] += V[0]',
+    ],
 )
 def test_hand_synchronised_kernels_are_left_as_stock(statement):
     func = kernel(f"S[t] = A[b, t]\nacc[0] = S[t ^ 1]\n{statement}\nB[b, t] = acc[0]")

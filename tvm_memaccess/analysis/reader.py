@@ -171,6 +171,8 @@ class Reader(Expressions):
             case tirx.AllocBuffer():
                 buffer = stmt.buffer
                 self.pointers[buffer] = Pointer(Storage(buffer.name, buffer.scope(), buffer), Term())
+                if "tirx.volatile" in stmt.annotations:  # Threads may poll it.
+                    self.obstacles.setdefault("hand-synchronised", f"{buffer.name} is volatile")
             case tirx.DeclBuffer():
                 self.pointers[stmt.buffer] = pointer = self.pointer(stmt.data)
                 if stmt.buffer.scope().startswith("shared") and not pointer.storage.shared:
