@@ -21,9 +21,9 @@ from .support.compiled import (
     ptx,
     stock_cuda,
 )
+from .support.generator import SYNC
 
 ALONE = {"shuffles": False, "pipelines": False}
-SYNC = 'T.tvm_storage_sync("shared")'
 
 # name: (body, (block barriers, warp barriers)[, keywords for the kernel])
 KERNELS = {

@@ -21,10 +21,10 @@ from .support.compiled import (
     lowered,
     ptx,
 )
+from .support.generator import SYNC
 
 COPY = "for v in T.vectorized(4):\n    S[t * 4 + v] = A[b, k * 512 + t * 4 + v]"
 USE = "for j in range(10):\n    acc[0] += S[(t * 4 + j * 131) % 512] * T.Cast(acc.dtype, k + 1)"
-SYNC = 'T.tvm_storage_sync("shared")'
 AT = "k * 512 + t * 4 + v"
 
 

@@ -15,6 +15,7 @@ from . import toolchain
 from .analysis.reader import is_launch
 from .errors import MemaccessError
 from .options import Options
+from .passes.hints import without_hints
 from .passes.lowering import PIPELINE
 
 
@@ -24,14 +25,19 @@ def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
     Functions with no thread bindings are scheduled by dlight first; the others keep their schedule.
     Returns what `tvm.compile` returns, and leaves `mod` as it was.
     """
-    return build(mod, target, options, PIPELINE)
-
-
-def build(mod: Any, target: Any, options: Options | None, pipeline: str) -> Any:
-    """With `pipeline="default"`, the baseline: the same schedules, lowered by stock TVM."""
     target = as_target(target)
+    return tvm.compile(prepare(mod, target, options), target, tir_pipeline=PIPELINE)
+
+
+def compile_baseline(mod: Any, target: Any) -> Any:
+    """The same schedules without their hints, lowered by stock TVM."""
+    target = as_target(target)
+    mod = prepare(mod, target, None)
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            mod[name] = without_hints(func)
     toolchain.find_headers()
-    return tvm.compile(prepare(mod, target, options), target, tir_pipeline=pipeline)
+    return tvm.compile(mod, target)
 
 
 def as_target(target: Any) -> Target:

@@ -27,7 +27,7 @@ def cuda(mod, arch="sm_90", **options):
 
 
 def stock_cuda(mod):
-    return driver.cuda_source(driver.build(mod, TARGET, None, "default"))
+    return driver.cuda_source(driver.compile_baseline(mod, TARGET))
 
 
 def ptx(mod, arch="sm_90", **options):

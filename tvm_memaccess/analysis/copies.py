@@ -60,8 +60,7 @@ def _definition(kernel: Kernel, loop: Loop | None, var: Any) -> Step | None:
 def _inputs(kernel: Kernel, loop: Loop | None, step: Step, expr: Any) -> list[Access]:
     """The reads that `expr`, a part of `step`, makes once it is inlined."""
     found = [a for a in step.accesses if a.kind is Kind.READ and not _definition(kernel, loop, a.buffer)]
-    used: dict[ir.Var, None] = {}
-    tvm_ffi.structural_walk(expr, (ir.Var, lambda var: used.setdefault(var)))
+    used = dict.fromkeys(ops.nodes_in(expr, ir.Var))
     for definition in filter(None, (_definition(kernel, loop, var) for var in used)):
         if definition.position < step.position:
             found += _inputs(kernel, loop, definition, definition.stmt.value)
@@ -112,18 +111,12 @@ def _bounds_of(loop: Control) -> list[ir.Expr]:
 
 def _require_pure(expr: Any) -> None:
     """A copy's indices are computed twice, and early."""
-    for call in _calls(expr):
+    for call in ops.nodes_in(expr, ir.Call):
         name = ops.name_of(call)
         if name == ops.LOAD:
             raise Refusal("hinted", "its source has a cache hint, which cp.async cannot carry")
         if name not in ("prim.if_then_else", "prim.likely"):
             raise Refusal("not-a-copy", f"the copy calls {name or 'a function'}")
-
-
-def _calls(expr: Any) -> list[ir.Call]:
-    found: list[ir.Call] = []
-    tvm_ffi.structural_walk(expr, (ir.Call, found.append))
-    return found
 
 
 def _only_defines(kernel: Kernel, node: Node) -> bool:

@@ -132,7 +132,7 @@ class Expressions:
         name = ops.name_of(expr)
         if name == "tirx.address_of" and isinstance(expr.args[0], ir.TensorLoad):
             return self._element(expr.args[0].source, expr.args[0].indices)[0]
-        if name == "tirx.tvm_access_ptr":
+        if name == ops.ACCESS_PTR:
             base, bits = self.pointer(expr.args[1]), _bits(expr.args[0].ty.dtype)
             return Pointer(base.storage, base.offset + _bytes(self.value(expr.args[2]), bits))
         if name == "tirx.buffer_data" or (name == "tirx.reinterpret" and not ir.is_prim_expr(expr.args[0])):

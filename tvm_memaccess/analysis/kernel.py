@@ -274,7 +274,7 @@ class Kernel:
             and all(
                 ops.name_of(v.data) == "tirx.buffer_data" for v in views if self.storages[v.buffer] is storage
             )
-            and all(ops.calls_in(call, "tirx.tvm_access_ptr", "tirx.address_of") for call in calls)
+            and all(ops.calls_in(call, ops.ACCESS_PTR, "tirx.address_of") for call in calls)
         )
 
     def may_alias(self, a: Storage, b: Storage) -> bool:

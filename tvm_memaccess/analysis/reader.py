@@ -61,9 +61,8 @@ def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
 
 def _computed_on_host(stmt: tirx.Stmt) -> bool:
     """Whether it binds a number that takes a load or a call to find. The kernel just receives that."""
-    if not (isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)):
-        return False
-    return tvm_ffi.structural_walk(stmt.value, ((ir.TensorLoad, ir.Call), tvm_ffi.VisitInterrupt)) is not None
+    is_number = isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)
+    return is_number and bool(ops.nodes_in(stmt.value, ir.TensorLoad, ir.Call))
 
 
 def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
@@ -243,13 +242,10 @@ class Reader(Expressions):
 
     def _loop(self, stmt: tirx.For | tirx.While, parent: Node | None) -> Loop:
         loop = Loop(stmt, parent)
-        stored: list[ir.Var] = []
-        tvm_ffi.structural_walk(stmt.body, (tirx.BufferStore, lambda store: stored.append(store.buffer)))
-        # A view that the loop itself declares could be of any register.
+        stored = (store.buffer for store in ops.nodes_in(stmt.body, tirx.BufferStore))
         changing = {self.pointers[b].storage for b in stored if b in self.pointers}
-        declares: list[tirx.DeclBuffer] = []
-        tvm_ffi.structural_walk(stmt.body, (tirx.DeclBuffer, declares.append))
-        if any(declared.buffer.scope() == "local" for declared in declares):
+        # A view that the loop itself declares could be of any register.
+        if any(view.buffer.scope() == "local" for view in ops.nodes_in(stmt.body, tirx.DeclBuffer)):
             changing.update(self.scalars)
         kept = {s: contents for s, contents in self.scalars.items() if s not in changing}
         self.scalars = dict(kept)

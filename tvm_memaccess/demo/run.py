@@ -10,7 +10,6 @@ from rich.syntax import Syntax
 
 from .. import driver, toolchain
 from ..options import cuda_target
-from ..passes.hints import without_hints
 from ..report.explain import explain
 from ..runtime import gpu
 from ..runtime.benchmark import benchmark
@@ -37,9 +36,7 @@ def run_demo(arch: str | None) -> None:
         console.rule(f"{lever}: {example.name}")
         console.print(f"{example.summary}\n\n{explain(example.func, target)}\n")
         sources = {
-            "stock TVM": driver.cuda_source(
-                driver.build(without_hints(example.func), target, None, "default")
-            ),
+            "stock TVM": driver.cuda_source(driver.compile_baseline(example.func, target)),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
         before, after = map(_kernel_lines, sources.values())

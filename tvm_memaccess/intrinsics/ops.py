@@ -25,6 +25,7 @@ BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once bar
 PIN = "tirx.memaccess.pin"  # (pointer); gone once buffers are compacted
 
 STORAGE_SYNC = "tirx.tvm_storage_sync"
+ACCESS_PTR = "tirx.tvm_access_ptr"
 
 
 def name_of(node: Any) -> str | None:
@@ -32,11 +33,16 @@ def name_of(node: Any) -> str | None:
     return node.op.name if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else None
 
 
+def nodes_in(node: Any, *kinds: type) -> list[Any]:
+    """Every occurrence of a node of these types, inner ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kinds, found.append))
+    return found
+
+
 def calls_in(node: Any, *names: str) -> list[ir.Call]:
     """Calls of the named operations, inner ones first."""
-    found: list[ir.Call] = []
-    tvm_ffi.structural_walk(node, (ir.Call, lambda c: found.append(c) if name_of(c) in names else None))
-    return found
+    return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
 
 
 def hinted(op: str, value: ir.Expr, policy: Policy) -> ir.Call:

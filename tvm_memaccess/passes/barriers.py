@@ -12,7 +12,6 @@ from tvm import ir, s_tir, tirx
 from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
 from ..analysis.calls import ACTIVE_MASK
 from ..analysis.kernel import Barrier, Kernel, Node, Scope, Step
-from ..analysis.reader import read_kernels
 from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
@@ -59,10 +58,10 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
     func = _labelled(func, "tvm")
-    for number, kernel in enumerate(read_kernels(func)):
+    for number, kernel in enumerate(context.kernels(func)):
         if overlapping := hazards_within_steps(kernel):
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
-            kernel = read_kernels(func)[number]
+            kernel = context.kernels(func)[number]
             for hazard in hazards_within_steps(kernel).values():
                 why = Refusal(
                     "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
@@ -79,7 +78,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
-    for kernel in read_kernels(func):
+    for kernel in context.kernels(func):
         hazards = [
             *plan_barriers(kernel, keep_existing=True).added.values(),
             *hazards_within_steps(kernel).values(),
@@ -98,11 +97,8 @@ def _splitter(steps: Container[Node]) -> Edit:
         stmts = []
 
         def loaded(expr: Any) -> Any:
-            loads: list[ir.TensorLoad] = []
-            tvm_ffi.structural_walk(expr, (ir.TensorLoad, loads.append))
-            if not ir.is_prim_expr(expr) or not any(
-                load.source.scope().startswith("shared") for load in loads
-            ):
+            scopes = (load.source.scope() for load in ops.nodes_in(expr, ir.TensorLoad))
+            if not ir.is_prim_expr(expr) or not any(scope.startswith("shared") for scope in scopes):
                 return expr
             held = new_buffer("held", 1, expr.ty.dtype)
             stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, expr, [0])])

@@ -23,8 +23,7 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
     loaded: set[ir.Var] = set()  # Variables bound to something that was loaded from a non-global buffer.
 
     def sources(expr: Any) -> list[ir.Var]:
-        used: list[ir.Var] = []
-        tvm_ffi.structural_walk(expr, (ir.Var, used.append))
+        used = ops.nodes_in(expr, ir.Var)
         return [v for v in used if v in loaded or (tirx.is_buffer_var(v) and v.scope() != "global")]
 
     def on_load(load: ir.TensorLoad) -> None:

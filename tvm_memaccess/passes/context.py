@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tvm
 
+from ..analysis.kernel import Kernel
+from ..analysis.reader import read_kernels
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
 from ..options import Device, Options, default_device, sm_of
@@ -29,6 +31,13 @@ class Context:
     decisions: list[Decision]
     stock_barriers: Refusal | None = None
     untouched: bool = False
+    _read: tuple[tvm.tirx.PrimFunc, list[Kernel]] | None = field(default=None, init=False, repr=False)
+
+    def kernels(self, func: tvm.tirx.PrimFunc) -> list[Kernel]:
+        """The function's kernels, read again only if a pass has changed it."""
+        if self._read is None or not self._read[0].same_as(func):
+            self._read = func, read_kernels(func)
+        return self._read[1]
 
     @property
     def sm(self) -> int:

@@ -11,7 +11,6 @@ from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from ..analysis.kernel import Access
-from ..analysis.reader import read_kernels
 from ..decisions import Refusal
 from ..errors import MemaccessError
 from ..intrinsics import ops, ptx
@@ -44,7 +43,7 @@ class _Emitter:
         self.accesses: dict[Any, list[Access]] = {}
         self.read_only: set[ir.Var] = set()
         with contextlib.suppress(Refusal):  # Then nothing is taken to be aligned or read-only.
-            for kernel in read_kernels(func) if ops.calls_in(func.body, ops.LOAD, ops.STORE) else ():
+            for kernel in context.kernels(func) if ops.calls_in(func.body, ops.LOAD, ops.STORE) else ():
                 written = {access.storage for access in kernel.accesses if access.writes}
                 for access in (a for a in kernel.accesses if a.storage.is_global and a.node is not None):
                     self.accesses.setdefault(access.node, []).append(access)

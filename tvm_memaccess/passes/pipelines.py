@@ -23,7 +23,6 @@ from tvm import ir, tirx
 from ..analysis.copies import Copy, inline
 from ..analysis.kernel import Branch, Group, Kernel, Loop, Node, Step, Storage
 from ..analysis.occupancy import choose_stages
-from ..analysis.reader import read_kernels
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
 from ..intrinsics import ops
@@ -34,7 +33,7 @@ from .rewrite import lane_of, loop_like, rebuild, replace_kernel, sequence, subs
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.stock_barriers:
         return func
-    for number, kernel in enumerate(read_kernels(func)):
+    for number, kernel in enumerate(context.kernels(func)):
         tried: set[ir.Var] = set()
         while todo := [(k, s) for k, s in staged_loops(kernel).items() if _identity(k) not in tried]:
             loop, storages = todo[0]
@@ -49,7 +48,7 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 continue
             context.did("pipeline", subject, "pipelined", _describe(plan, stages))
             func = replace_kernel(func, kernel, [_Rewrite(kernel, plan, stages).result()])
-            kernel = read_kernels(func)[number]
+            kernel = context.kernels(func)[number]
     return func
 
 
@@ -65,8 +64,8 @@ def _require_available(context: Context, tiles: list[Storage]) -> None:
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
-    if any(d.function == context.name and d.code == "pipelined" for d in context.decisions):
-        for kernel in read_kernels(func):
+    if ops.calls_in(func.body, ops.COMMIT):
+        for kernel in context.kernels(func):
             pipelined = ops.calls_in(kernel.root.stmt, ops.COMMIT)
             if pipelined and sum(n for s, n in kernel.sizes.items() if s.shared) > context.shared_limit:
                 raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
@@ -228,7 +227,7 @@ class _Rewrite:
             return store if index is None else tirx.BufferStore(store.buffer, store.value, [index])
 
         def on_call(call: ir.Call) -> ir.Expr:
-            if ops.name_of(call) != "tirx.tvm_access_ptr":
+            if ops.name_of(call) != ops.ACCESS_PTR:
                 return call
             kind, base, offset, *rest = call.args
             offset = moved(base, offset, kind.ty.dtype)

@@ -15,14 +15,12 @@ from ..intrinsics import ops
 from .context import Context
 from .rewrite import flattened, new_buffer, sequence
 
-_ACCESS_PTR = "tirx.tvm_access_ptr"
-
 
 def retype_pointers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     views: dict[ir.Var, dict[str, ir.Var]] = {}
 
     def retype(call: ir.Call) -> ir.Expr:
-        if ops.name_of(call) != _ACCESS_PTR or not tirx.is_buffer_var(buffer := call.args[1]):
+        if ops.name_of(call) != ops.ACCESS_PTR or not tirx.is_buffer_var(buffer := call.args[1]):
             return call
         dtype = call.args[0].ty.dtype.with_lanes(1)
         if buffer.dtype.with_lanes(1) == dtype or not buffer.scope().startswith("shared"):

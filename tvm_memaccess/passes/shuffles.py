@@ -10,7 +10,6 @@ from tvm import ir, tirx
 
 from ..analysis.exchange import ExchangePlan, Fetch, plan_exchange, register_budget
 from ..analysis.kernel import WARP_SIZE, Access, Branch, Kernel, Loop, Node, Step, Storage
-from ..analysis.reader import read_kernels
 from ..analysis.terms import Term, substitute
 from ..analysis.values import to_expr
 from ..decisions import Refusal
@@ -21,7 +20,7 @@ from .rewrite import loop_like, new_buffer, prepend, rebuild, replace_kernel, wa
 def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.stock_barriers:
         return func
-    for number, kernel in enumerate(read_kernels(func)):
+    for number, kernel in enumerate(context.kernels(func)):
         registers = register_budget(kernel)
         for root in [storage.root for storage in kernel.allocations if storage.shared]:
             storage = kernel.storages[root]
@@ -35,7 +34,7 @@ def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             registers -= plan.register_bytes
             _record(context, plan)
             func = replace_kernel(func, kernel, rebuild([kernel.root], _Rewrite(kernel, plan).edit))
-            kernel = read_kernels(func)[number]
+            kernel = context.kernels(func)[number]
     return func
 
 

@@ -6,7 +6,6 @@ from tvm import tirx
 
 from ..analysis.barriers import unordered_global_exchange
 from ..analysis.calls import ALLREDUCE
-from ..analysis.reader import read_kernels
 from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
@@ -19,7 +18,7 @@ def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.untouched:
         return func
     try:
-        for kernel in read_kernels(func):
+        for kernel in context.kernels(func):
             for code, cause in sorted(kernel.obstacles.items(), key=lambda item: item[0] not in _LEAVE_ALONE):
                 if code in _LEAVE_ALONE:
                     raise Refusal(code, cause)

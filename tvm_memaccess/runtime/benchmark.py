@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import tvm
-from tvm import tirx
 
+from .. import driver
 from ..errors import MemaccessError
 from ..options import Options
-from ..passes.hints import without_hints
-from ..passes.lowering import PIPELINE
 from . import gpu, timer
 from .program import Program
 
@@ -82,7 +81,9 @@ def benchmark(
             'ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.'
         )
     cupy = gpu.require_cupy("ma.benchmark")
-    programs = [Program(mod, target, options, PIPELINE), *_baseline(mod, target)]
+    programs = [Program(mod, driver.compile(mod, target, options=options))]
+    with contextlib.suppress(tvm.error.InternalError):
+        programs.append(Program(mod, driver.compile_baseline(mod, target)))
     given = gpu.private_copies(args)
     for param, shape in programs[0].missing(given):
         if shape is None:
@@ -105,14 +106,3 @@ def _bytes_in(result: Any) -> int:
     if hasattr(result, "__dlpack__"):
         return int(gpu.to_cupy(result).nbytes)
     return sum(map(_bytes_in, result)) if hasattr(result, "__len__") else 0
-
-
-def _baseline(mod: Any, target: Any) -> list[Program]:
-    plain = mod.clone() if isinstance(mod, tvm.IRModule) else tvm.IRModule.from_expr(mod)
-    for name, func in plain.functions_items():
-        if isinstance(func, tirx.PrimFunc):
-            plain[name] = without_hints(func)
-    try:
-        return [Program(plain, target, None, "default")]
-    except tvm.error.InternalError:
-        return []

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .. import driver
 from ..errors import CheckError, MemaccessError
 from ..options import Options
-from ..passes.lowering import PIPELINE
 from . import gpu
 from .program import Program
 
@@ -35,15 +35,8 @@ def check(
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.
     """
-    gpu.require_cupy("ma.check")
-    check_program(Program(mod, target, options, PIPELINE), args, reference, tolerance)
-
-
-def check_program(
-    program: Program, args: Any, reference: Callable[..., Any], tolerance: float | None
-) -> None:
-    import cupy
-
+    cupy = gpu.require_cupy("ma.check")
+    program = Program(mod, driver.compile(mod, target, options=options))
     given = gpu.private_copies(args)
     missing = program.missing(given)
     wanted = _arrays(reference(*gpu.private_copies(args)))

@@ -9,9 +9,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, tirx
 
-from .. import driver
 from ..errors import MemaccessError
-from ..options import Options
 from ..passes.rewrite import substitute
 
 
@@ -26,8 +24,7 @@ def entry_of(mod: Any) -> Any:
 
 
 class Program:
-    def __init__(self, mod: Any, target: Any, options: Options | None, pipeline: str) -> None:
-        executable = driver.build(mod, target, options, pipeline)
+    def __init__(self, mod: Any, executable: Any) -> None:
         func = entry_of(mod)
         self.params: list[ir.Var] = list(func.params)
         self.returns = isinstance(func, relax.Function)
