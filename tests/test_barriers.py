@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 import tvm_memaccess as ma
-from tvm_memaccess.passes.triage import triage
 
 from .cases.barriers import merged_dyn
-from .support import interpreter
 from .support.compiled import (
     arguments,
     assert_keeps_meaning,
@@ -16,7 +14,6 @@ from .support.compiled import (
     codes,
     cuda,
     kernel,
-    lowered,
     parse,
     ptx,
     stock_cuda,
@@ -158,12 +155,6 @@ def test_barriers_match_the_hazards(name):
         assert_keeps_meaning(func, arguments(func, n), **ALONE)
     assert KERNELS[name][1] in (None, barriers(cuda(func, **ALONE)))
     assert "activemask" not in ptx(func, **ALONE)
-
-
-def test_the_interpreter_sees_a_missing_barrier():
-    func = build("xor in warp")
-    with pytest.raises(interpreter.KernelError, match="race on byte"):
-        interpreter.run(lowered(func, triage)[0], arguments(func))
 
 
 def test_stock_misses_the_write_after_write():

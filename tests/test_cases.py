@@ -3,10 +3,10 @@ import pytest
 
 import tvm_memaccess as ma
 from tvm_memaccess.options import cuda_target
+from tvm_memaccess.runtime.program import entry_of
 
 from .cases import CASES, launches
-from .support import interpreter
-from .support.compiled import lowered, ptx
+from .support.compiled import assert_same, ptx
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -21,19 +21,14 @@ def test_ptx(case):
     assert missed == []
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.scheduled], ids=lambda case: case.name)
-def test_values_on_the_cpu(case):
-    func = lowered(case.build(), arch=case.arch)[0]
+@each_case
+def test_values_in_the_simulator(case):
+    func = case.build()
     for inputs, outputs in launches(case):
-        args = (
-            inputs
-            + [np.full(output.shape, 91, output.dtype) for output in outputs][
-                len(inputs) + len(outputs) - len(func.params) :
-            ]
-        )
-        interpreter.run(func, args)
-        for got, wanted in zip(args[-len(outputs) :], outputs, strict=True):
-            np.testing.assert_array_equal(got, wanted)
+        missing = outputs[len(inputs) + len(outputs) - len(entry_of(func).params) :]
+        args = inputs + [np.full(output.shape, 91, output.dtype) for output in missing]
+        ma.simulate(func, cuda_target(case.arch), *args)
+        assert_same(args[-len(outputs) :], outputs)
 
 
 @pytest.mark.gpu

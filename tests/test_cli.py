@@ -30,7 +30,8 @@ def test_demo():
     )
     for text in ("-    __syncthreads();", "shfl.sync", "cp.async.cg.shared.global", "ld.global.cs.nc.v4.b32"):
         assert text in done.stdout
-    assert done.stdout.count("The results match CuPy") == (0 if "Nothing was run" in done.stdout else 3)
+    assert done.stdout.count("The results match CuPy") == (0 if "Nothing was timed" in done.stdout else 3)
+    assert done.stdout.count("In the simulator") == (3 if "Nothing was timed" in done.stdout else 0)
 
 
 @each_example
@@ -41,9 +42,9 @@ def test_show(path, form, text):
     assert text in run("show", path, "--emit", form, "--arch", "sm_80")
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @each_example
-def test_examples_on_the_gpu(path):
+def test_examples_match_their_references(path):
     example = runpy.run_path(str(path))
     ma.check(example["main"], TARGET, *example["inputs"](), reference=example["reference"])
 

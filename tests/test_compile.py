@@ -13,8 +13,7 @@ from tvm_memaccess import driver
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes import shuffles
 
-from .support import interpreter
-from .support.compiled import TARGET, barriers, cuda, kernel, lowered, parse, stock_cuda
+from .support.compiled import TARGET, barriers, cuda, kernel, parse, stock_cuda
 
 TEN = dlight_kernels.small()
 EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
@@ -30,18 +29,18 @@ def test_the_dlight_kernels_have_fewer_block_barriers():
 @pytest.mark.parametrize(
     "work",
     [
-        *TEN[:8],
+        *TEN,
         dlight_kernels.softmax(3, 100),
         dlight_kernels.row_sum(3, 24),
         dlight_kernels.rms_norm(3, 1000),
     ],
     ids=lambda work: work.name,
 )
-def test_dlight_kernels_on_the_cpu(work):
+def test_dlight_kernels_in_the_simulator(work):
     inputs = work.inputs(np)
     wanted = work.reference(*inputs)
     got = np.zeros(wanted.shape, inputs[0].dtype)
-    interpreter.run(lowered(work.func)[0], [*inputs, got])
+    ma.simulate(work.func, TARGET, *inputs, got)
     assert np.linalg.norm(got - wanted) < 1e-2 * np.linalg.norm(wanted)
 
 
@@ -74,14 +73,19 @@ def test_options_reach_the_functions_that_relax_generates():
     )
 
 
-@pytest.mark.gpu
-def test_relax_on_the_gpu():
+@pytest.mark.anywhere
+def test_relax_gives_the_right_values():
     def reference(x, w):
         e = np.exp(x @ w)
         return e / e.sum(1, keepdims=True)
 
     args = np.random.default_rng(0).random((2, 128, 128), np.float32) / 4
     ma.check(relax_model(), TARGET, *args, reference=reference)
+
+
+@pytest.mark.gpu
+def test_relax_can_be_timed():
+    args = np.random.default_rng(0).random((2, 128, 128), np.float32)
     assert ma.benchmark(relax_model(), TARGET, *args, rounds=2).ours.micros > 0
 
 

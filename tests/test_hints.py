@@ -47,12 +47,12 @@ def test_vectors_that_cannot_move_whole_keep_their_hint(layout):
     assert accesses(text) == ["ld.global.cs.nc.b16"] * 4 + ["st.global.cs.b16"] * 4
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @pytest.mark.parametrize(
     ("dtype", "lanes", "at"),
     [(*w[:2], None) for w in WIDTHS] + [("float16", 4, at) for at in LAYOUTS.values()],
 )
-def test_values_on_the_gpu(dtype, lanes, at):
+def test_values(dtype, lanes, at):
     a, n, wanted = arguments(func := copy(dtype, lanes, "ma.KEEP", at, "ma.STREAM"))
     touched = [
         eval(at or "t * lanes + v", {"t": t, "v": v, "lanes": lanes})

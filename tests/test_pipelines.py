@@ -8,7 +8,6 @@ import tvm_memaccess as ma
 from benchmarks import dlight_kernels
 from tvm_memaccess.demo.kernels import staged_loop
 
-from .support import interpreter
 from .support.compiled import (
     TARGET,
     arguments,
@@ -18,7 +17,6 @@ from .support.compiled import (
     codes,
     cuda,
     kernel,
-    lowered,
     ptx,
 )
 from .support.generator import SYNC
@@ -73,7 +71,10 @@ PIPELINED = {
     "user's barriers": (lambda: staged(COPY, SYNC, USE, SYNC), r"cp\.async"),
     "arguments may alias": (lambda: staged(COPY, USE, noalias=False), r"cp\.async"),
     "stores in the loop": (lambda: staged(COPY, USE, "B[b, k * 128 + 128 + t] = acc[0]"), r"cp\.async"),
-    "last tile read afterwards": (lambda: staged(COPY, USE, after="acc[0] += S[511 - t]"), r"cp\.async"),
+    "last tile read afterwards": (
+        lambda: staged(COPY, USE, after="if n > 0:\n    acc[0] += S[511 - t]"),
+        r"cp\.async",
+    ),
 }
 REFUSED = {
     "aliased store in the loop": (
@@ -104,7 +105,7 @@ REFUSED = {
     "computed": (lambda: staged(scalar(f"A[b, {AT}] * 2"), USE), "not-a-copy"),
     "hinted": (lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.STREAM)"), USE), "hinted"),
     "bytes at odd places": (lambda: staged(scalar(f"A[b, {AT} + 1]"), USE, dtype="int8"), "unaligned"),
-    "trips differ by thread": (lambda: staged(COPY, USE, trips="t % 7"), "divergent"),
+    "trips differ by thread": (lambda: staged(COPY, USE, trips="t % 7 + 1"), "divergent"),
     "short": (lambda: staged(COPY, USE, trips=2), "unprofitable"),
 }
 
@@ -112,8 +113,9 @@ REFUSED = {
 @pytest.mark.parametrize("name", PIPELINED)
 def test_staged_loops_are_pipelined(name):
     func = PIPELINED[name][0]()
+    assert "pipelined" in codes(func, "pipeline")
     for n in (0, 1, 5, 16):
-        assert "pipelined" in [d.code for d in assert_keeps_meaning(func, arguments(func, n))]
+        assert_keeps_meaning(func, arguments(func, n))
     assert re.search(PIPELINED[name][1], ptx(func))
     loop = cuda(func).rpartition("wait_group")[2].partition("\n  }\n")[0]
     assert barriers(loop) == (1, 0)
@@ -201,9 +203,8 @@ def test_a_fuller_device_gets_fewer_stages():
 def test_dlight_matmul(size):
     work = dlight_kernels.matmul(size, "float32")
     a, b = (np.round(x * 4) for x in work.inputs(np))
-    (func, decisions), c = lowered(work.func), np.zeros_like(a)
-    interpreter.run(func, [a, b, c])
-    assert "pipelined" in [d.code for d in decisions]
+    ma.simulate(work.func, TARGET, a, b, c := np.zeros_like(a))
+    assert "pipelined" in codes(work.func, "pipeline")
     np.testing.assert_array_equal(c, work.reference(a, b))
 
 

@@ -8,7 +8,7 @@ from tvm_memaccess.runtime.gpu import why_no_gpu
 
 from .support.compiled import TARGET, parse
 
-SMALL = [kernels.warp_exchange(2, 20), kernels.staged_loop(2, 20), kernels.table_lookup(1 << 14, 3 << 10)]
+SMALL = [make(*kernels.SMALL[lever]) for lever, make in kernels.LEVERS.items()]
 
 
 def double(dtype="float32", condition="i * 64 + t < n", extra=""):
@@ -27,15 +27,14 @@ def main(a: T.handle, b: T.handle):
 
 
 @pytest.mark.skipif(why_no_gpu() is None, reason="there is a GPU")
-@pytest.mark.parametrize(
-    "call", [lambda: ma.check(double(), TARGET, reference=abs), lambda: ma.benchmark(double(), TARGET)]
-)
-def test_without_a_gpu(call):
+def test_without_a_gpu(capsys):
+    ma.check(double(), TARGET, np.ones(100, "float32"), reference=lambda a: a + a)
+    assert "ma.check runs in the simulator, because" in capsys.readouterr().err
     with pytest.raises(ma.MemaccessError, match="needs a GPU, and "):
-        call()
+        ma.benchmark(double(), TARGET)
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @pytest.mark.parametrize("example", SMALL, ids=lambda example: example.name)
 def test_the_demo_kernels(example):
     ma.check(example.func, TARGET, *example.inputs(np), reference=example.reference)
@@ -59,24 +58,22 @@ def test_arrays_of_every_library(library):
         ma.check(double(dtype), TARGET, array, reference=lambda a: a)
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_an_unwritten_element_fails_even_if_it_should_be_zero(dtype):
     with pytest.raises(ma.CheckError, match=r"1 of 100 values are wrong. The first, at \[99\]"):
         ma.check(double(dtype, "i * 64 + t < n - 1"), TARGET, np.zeros(100, dtype), reference=lambda a: a)
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 def test_an_input_must_come_back_unchanged():
-    import cupy
-
-    a = cupy.ones(100, "float32")
+    a = np.ones(100, "float32")
     with pytest.raises(ma.CheckError, match="which the reference leaves unchanged"):
         ma.check(double(extra="A[i * 64 + t] = 0"), TARGET, a, reference=lambda a: a * 2)
     assert a.all()
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @pytest.mark.parametrize(
     ("args", "reference", "message"),
     [

@@ -88,7 +88,8 @@ REFUSED = {
 @pytest.mark.parametrize("name", SHUFFLED)
 def test_exchanges_become_shuffles(name):
     func = kernel(SHUFFLED[name][0], **SHUFFLED[name][1])
-    assert [d.code for d in assert_keeps_meaning(func, arguments(func))] == ["shuffled"]
+    assert_keeps_meaning(func, arguments(func))
+    assert [d.code for d in ma.explain(func, TARGET).decisions] == ["shuffled"]
     text = ptx(func)
     assert "shfl.sync" in text
     assert not re.search(r"\.shared|\.local|\bbar\.|activemask", text)

@@ -1,4 +1,4 @@
-"""Kernels that the CPU interpreter cannot run: wmma, and TVM's attention."""
+"""wmma, and TVM's attention."""
 
 import numpy as np
 import pytest
@@ -51,9 +51,9 @@ def test_a_tile_read_by_another_warp_needs_a_block_barrier():
     assert barriers(cuda(wmma_matmul("i * 128 + y * 32 + x"))) == (2, 0)
 
 
-@pytest.mark.gpu
+@pytest.mark.anywhere
 @pytest.mark.parametrize("scope", ["shared", "shared.dyn"])
-def test_wmma_on_the_gpu(scope):
+def test_wmma_values(scope):
     a, b = (np.random.default_rng(n).integers(-9, 9, (n, 256)).astype("float16") for n in (64, 16))
     wanted = (a.astype("float32") @ b.T.astype("float32")).ravel()
     ma.check(wmma_matmul(scope=scope), TARGET, a, b, reference=lambda *_: wanted, tolerance=0)
@@ -69,8 +69,8 @@ def test_attention_loses_barriers():
     assert barriers(cuda(attention()))[0] < barriers(stock_cuda(attention()))[0]
 
 
-@pytest.mark.gpu
-def test_attention_on_the_gpu():
+@pytest.mark.anywhere
+def test_attention_values():
     q, k, v = (
         np.random.default_rng(n).standard_normal((1, n, 2, 64)).astype("float16") for n in (50, 70, 70)
     )

@@ -5,13 +5,14 @@ from . import _environment  # noqa: F401  # It must run before TVM is imported.
 # isort: split
 from .decisions import Decision
 from .driver import compile
-from .errors import CheckError, MemaccessError, MemaccessWarning
+from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
 from .intrinsics.script import load, store
 from .options import Device, Options
 from .policy import KEEP, L2_ONLY, STREAM, Policy
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
+from .runtime.simulate import simulate
 from .schedule.cache_hint import cache_hint
 
 __all__ = [
@@ -27,12 +28,15 @@ __all__ = [
     "MemaccessWarning",
     "Options",
     "Policy",
+    "RaceError",
     "Report",
+    "SimulationError",
     "benchmark",
     "cache_hint",
     "check",
     "compile",
     "explain",
     "load",
+    "simulate",
     "store",
 ]

@@ -41,7 +41,7 @@ class Form(StrEnum):
 
 @app.command()
 def demo(arch: Annotated[str | None, typer.Option(help="By default the GPU's, or sm_90.")] = None) -> None:
-    """Show the CUDA that each lever changes. With a GPU, also check and time it."""
+    """Show the CUDA that each lever changes, and check it. With a GPU, also time it."""
     run_demo(arch)
 
 

@@ -114,15 +114,21 @@ def _needs_schedule(func: tirx.PrimFunc) -> bool:
 def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
     """The functions that `compile` would hand to the lowering, with their targets bound."""
     mod = prepare(mod, target, options)
-    if is_relax(mod):
-        with target:
-            mod = (
-                relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default")
-            )(mod)
-        functions = {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
-        mod = tvm.IRModule(functions, attrs=mod.attrs)
+    return bound(through_relax(mod, target) if is_relax(mod) else mod, target)
+
+
+def through_relax(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    with target:
+        return (
+            relax.get_default_pipeline(target) if "gpu" in target.keys else relax.get_pipeline("default")
+        )(mod)
+
+
+def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """The module's PrimFuncs, with their targets."""
+    functions = {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
     host = target.host or (target if target.kind.name == "llvm" else Target("llvm"))
-    return tirx.transform.BindTarget(target.with_host(host))(mod)
+    return tirx.transform.BindTarget(target.with_host(host))(tvm.IRModule(functions, attrs=mod.attrs))
 
 
 def cuda_source(executable: Any) -> str:

@@ -12,5 +12,27 @@ class CheckError(MemaccessError, AssertionError):
     """A kernel's results differ from its reference."""
 
 
+class SimulationError(MemaccessError):
+    """`ma.simulate` found a fault in a kernel.
+
+    Attributes:
+        kind: A stable name for the fault; docs/simulator.md lists them.
+        buffer: The buffer concerned, if any.
+        byte: The offset in it.
+        threads: For each thread concerned, its blockIdx and its flat index in the block.
+        statements: For each of them, the text of its statement.
+    """
+
+    kind: str
+    buffer: str | None
+    byte: int | None
+    threads: tuple[tuple[tuple[int, int, int], int], ...]
+    statements: tuple[str, ...]
+
+
+class RaceError(SimulationError):
+    """A kernel's results depend on the order in which its threads or copies happen to run."""
+
+
 class MemaccessWarning(UserWarning):
     """Compilation went on, but an access could not be ordered or a pass had to be abandoned."""

@@ -8,12 +8,13 @@ import tvm
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver, toolchain
+from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
-from tvm_memaccess.passes.barriers import place_barriers
 from tvm_memaccess.passes.lowering import lower
+from tvm_memaccess.passes.rewrite import new_buffer, substitute
 from tvm_memaccess.passes.triage import triage
-
-from . import interpreter
+from tvm_memaccess.runtime.program import entry_name
+from tvm_memaccess.simulator.function import Simulator
 
 TARGET = cuda_target("sm_90")
 
@@ -47,40 +48,48 @@ def codes(mod, lever, arch="sm_90", **options):
     return [decision.code for decision in report.decisions if decision.lever == lever]
 
 
-def lowered(mod, last=place_barriers, arch="sm_90", **options):
-    """The one function of `mod` after the stage `last`, and the decisions so far."""
-    result, decisions = lower(driver.tir_of(mod, cuda_target(arch), ma.Options(**options)), last)
-    (func,) = result.functions.values()
-    return func, decisions
-
-
 def copies(args):
     made = {id(arg): arg.copy() for arg in args if isinstance(arg, np.ndarray)}
     return [made.get(id(arg), arg) for arg in args]
 
 
-def assert_as_meant(mod, args, results):
-    """`results` are what running the source in lockstep makes of `args`, wherever that is defined."""
-    meant = copies(args)
-    defined = interpreter.run(lowered(mod, triage)[0], meant, watch=())
-    for got, wanted, where in zip(results, meant, defined, strict=True):
-        np.testing.assert_array_equal(np.where(where, got, 0), np.where(where, wanted, 0))
+def source_of(mod):
+    """The module as written, in a form that the simulator runs: flattened, but with no pass of ours."""
+    flat = lower(driver.tir_of(mod, TARGET, None), last=triage)[0]
+    for name, func in flat.functions_items():  # A kernel may have only one dynamic allocation.
+        dynamic = [
+            a.buffer for a in ops.nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()
+        ]
+        static = {old: new_buffer(old.name, old.shape[0], old.dtype, "shared") for old in dynamic}
+        flat[name] = func.with_body(substitute(func.body, static))
+    return tvm.tirx.transform.SplitHostDevice()(tvm.s_tir.transform.LowerThreadAllreduce()(flat))
+
+
+def meaning(mod, args):
+    """What running the source in lockstep makes of `args`."""
+    name = entry_name(driver.prepare(mod, TARGET, None))
+    Simulator(source_of(mod), lockstep=True).run(name, results := copies(args))
+    return results
+
+
+def assert_same(results, wanted):
+    for got, value in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(got, value)
 
 
 def assert_keeps_meaning(mod, args, **options):
-    """Our output is free of races, and computes what the source means. Returns the decisions."""
-    ours, decisions = lowered(mod, **options)
-    interpreter.run(ours, results := copies(args))
-    assert_as_meant(mod, args, results)
-    return decisions
+    """Our output is free of faults, and computes what the source means."""
+    ma.simulate(mod, TARGET, *(results := copies(args)), options=ma.Options(**options))
+    assert_same(results, meaning(mod, args))
 
 
 def assert_keeps_meaning_on_the_gpu(mod, args, **options):
     import cupy
 
-    results = [arg if isinstance(arg, int) else cupy.asarray(arg) for arg in args]
+    arrays = {id(arg): cupy.asarray(arg) for arg in args if not isinstance(arg, int)}
+    results = [arrays.get(id(arg), arg) for arg in args]
     ma.compile(mod, TARGET, options=ma.Options(**options))(*results)
-    assert_as_meant(mod, args, [arg if isinstance(arg, int) else arg.get() for arg in results])
+    assert_same([arg if isinstance(arg, int) else arg.get() for arg in results], meaning(mod, args))
 
 
 def kernel(body, threads=128, dtype="int32", noalias=True, size=4096, shared=None):

@@ -100,3 +100,4 @@ def table_lookup(length: int = 1 << 26, entries: int = 3 << 20) -> Example:
 
 
 LEVERS = {"Barriers": warp_exchange, "Pipelines": staged_loop, "Cache hints": table_lookup}
+SMALL = {"Barriers": (2, 20), "Pipelines": (2, 20), "Cache hints": (1 << 14, 3 << 10)}  # for the simulator

@@ -1,10 +1,12 @@
-"""Shows what changes in each example's CUDA and, with a GPU, checks and times it."""
+"""Shows what changes in each example's CUDA and checks it; with a GPU, times it too."""
 
 from __future__ import annotations
 
 import difflib
 import re
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.syntax import Syntax
 
@@ -14,7 +16,8 @@ from ..report.explain import explain
 from ..runtime import gpu
 from ..runtime.benchmark import benchmark
 from ..runtime.check import check
-from .kernels import LEVERS
+from ..runtime.simulate import simulate
+from .kernels import LEVERS, SMALL, Example
 
 _INSTRUCTIONS = re.compile(r"\b(?:bar\.|shfl\.|cp\.async\.|(?:ld|st)\.(?:global|shared))[\w.:]*")
 
@@ -23,6 +26,13 @@ def _kernel_lines(source: str) -> list[str]:
     """The kernel itself, without TVM's preamble or the casts around thread indices."""
     kernel = source[source.rindex('extern "C"') :].strip()
     return re.sub(r"\(\(int\)(\w+Idx\.\w)\)", r"\1", kernel).splitlines()
+
+
+def _simulate(example: Example, target: Any) -> None:
+    inputs = example.inputs(np)
+    wanted = example.reference(*inputs)
+    simulate(example.func, target, *inputs, got := np.full(wanted.shape, np.nan, np.float32))
+    np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
 def run_demo(arch: str | None) -> None:
@@ -48,10 +58,13 @@ def run_demo(arch: str | None) -> None:
         for name, source in sources.items():
             used = dict.fromkeys(_INSTRUCTIONS.findall(toolchain.to_ptx(source, arch)))
             console.print(f"PTX, {name}: {'  '.join(used)}")
-        if not absent:
+        if absent:
+            _simulate(make(*SMALL[lever]), target)
+            console.print("\nIn the simulator, a smaller launch has no race and matches NumPy.")
+        else:
             inputs = example.inputs(gpu.require_cupy("The demo"))
             check(example.func, target, *inputs, reference=example.reference)
             console.print(f"\nThe results match CuPy.\n{benchmark(example.func, target, *inputs)}")
         console.print()
     if absent:
-        console.print(f"Compiled for {arch}. Nothing was run or timed: {absent}.")
+        console.print(f"Compiled for {arch}. Nothing was timed: {absent}.")

@@ -1,7 +1,8 @@
 """The few IR operations that scripts, schedules and the automatic passes all produce.
 
 Memory operations stay ordinary loads and stores with a marker around the value, so that TVM's own
-passes keep seeing, vectorising and relocating them. `passes.emit` turns them into PTX last of all.
+passes keep seeing, vectorising and relocating them. `passes.instructions` then chooses an instruction
+for each, which is what the simulator runs, and `passes.emit` spells those in PTX.
 """
 
 from __future__ import annotations
@@ -21,8 +22,15 @@ LANDED = "tirx.memaccess.landed"  # (), as the value of a shared store; gone onc
 COMMIT = "tirx.memaccess.commit"  # ()
 WAIT = "tirx.memaccess.wait"  # (groups that may still be pending)
 SYNC_WARP = "tirx.memaccess.sync_warp"  # (mask)
+SYNC_NAMED = "tirx.memaccess.sync_named"  # (number, threads)
 BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once barriers are placed
 PIN = "tirx.memaccess.pin"  # (pointer); gone once buffers are compacted
+
+# Chosen instructions. `piece` is the bytes that each moves.
+LD = "tirx.memaccess.ld"  # (address, policy, piece, through .nc, may be hoisted)
+ST = "tirx.memaccess.st"  # (address, value, policy, piece)
+CP_ASYNC = "tirx.memaccess.cp_async"  # (to, from, piece, predicate)
+PACK = "tirx.memaccess.pack"  # (each lane of a vector)
 
 STORAGE_SYNC = "tirx.tvm_storage_sync"
 ACCESS_PTR = "tirx.tvm_access_ptr"
@@ -46,7 +54,7 @@ def calls_in(node: Any, *names: str) -> list[ir.Call]:
 
 
 def hinted(op: str, value: ir.Expr, policy: Policy) -> ir.Call:
-    return ir.Call(op, [value, ir.StringImm(encode(policy))], ret_ty=value.ty)
+    return call(op, value, policy, dtype=value.ty)
 
 
 def async_copy(source: ir.Expr, predicate: ir.Expr) -> ir.Call:
@@ -59,33 +67,44 @@ def landed(dtype: str) -> ir.Call:
     return ir.Call(LANDED, [], ret_ty=dtype)
 
 
-def _statement(op: str, *args: ir.Expr) -> tirx.Stmt:
-    return tirx.Evaluate(ir.Call(op, list(args), ret_ty="int32"))
+def call(op: str, *args: Any, dtype: Any = "int32") -> ir.Call:
+    """Arguments may be policies and Python values."""
+    return ir.Call(op, list(map(_operand, args)), ret_ty=dtype)
+
+
+def _operand(arg: Any) -> ir.Expr:
+    if isinstance(arg, Policy | str):
+        return ir.StringImm(encode(arg) if isinstance(arg, Policy) else arg)
+    return tirx.const(arg) if isinstance(arg, int) else arg
+
+
+def statement(op: str, *args: Any) -> tirx.Stmt:
+    return tirx.Evaluate(call(op, *args))
 
 
 def commit() -> tirx.Stmt:
-    return _statement(COMMIT)
+    return statement(COMMIT)
 
 
 def wait(pending: int) -> tirx.Stmt:
-    return _statement(WAIT, tirx.const(pending, "int32"))
+    return statement(WAIT, pending)
 
 
 def sync_warp(mask: ir.Expr) -> tirx.Stmt:
-    return _statement(SYNC_WARP, mask)
+    return statement(SYNC_WARP, mask)
 
 
 def sync_block() -> tirx.Stmt:
-    return _statement(STORAGE_SYNC, ir.StringImm("shared"))
+    return statement(STORAGE_SYNC, "shared")
 
 
 def barrier(scope: str, origin: str) -> tirx.Stmt:
     """A barrier that may yet be narrowed. `origin` is "user", "pipeline" or "tvm"."""
-    return _statement(BARRIER, ir.StringImm(scope), ir.StringImm(origin))
+    return statement(BARRIER, scope, origin)
 
 
 def pin(buffer: ir.Var) -> tirx.Stmt:
-    return _statement(PIN, buffer.data)
+    return statement(PIN, buffer.data)
 
 
 def _needs_our_pipeline(call: ir.Call) -> ir.Expr:
@@ -101,6 +120,6 @@ for _op in (LOAD, STORE):
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
     tirx.register_intrin_lowering(_op, "default", f=lambda call: call.args[0])
     tirx.register_intrin_lowering(_op, "cuda", f=_needs_our_pipeline)
-for _op in (ASYNC_COPY, LANDED, COMMIT, WAIT, SYNC_WARP, BARRIER, PIN):
+for _op in (ASYNC_COPY, LANDED, COMMIT, WAIT, SYNC_WARP, SYNC_NAMED, BARRIER, PIN, LD, ST, CP_ASYNC, PACK):
     ir.register_op_attr(_op, "TCallEffectKind", 3)  # opaque
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))

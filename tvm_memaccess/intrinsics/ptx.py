@@ -24,7 +24,6 @@ _SHAPES = {
 class Helper:
     name: str
     source: str
-    instruction: str
 
 
 def _helper(instruction: str, variant: list[str], signature: str, lines: list[str]) -> Helper:
@@ -32,10 +31,10 @@ def _helper(instruction: str, variant: list[str], signature: str, lines: list[st
     name = re.sub(r"\W+", "_", " ".join(["ma", instruction, *filter(None, variant)]))
     template, _, declaration = signature.format(name).rpartition("\n")
     body = "".join(f"  {line}\n" for line in lines)
-    return Helper(name, f"\n{template}\n__device__ __forceinline__ {declaration} {{\n{body}}}\n", instruction)
+    return Helper(name, f"\n{template}\n__device__ __forceinline__ {declaration} {{\n{body}}}\n")
 
 
-def _instruction(verb: str, policy: Policy, piece: int, read_only: bool = False) -> str:
+def instruction(verb: str, policy: Policy, piece: int, read_only: bool = False) -> str:
     parts = (
         policy.cache,
         read_only and "nc",
@@ -74,27 +73,25 @@ class _Access:
 
 def load(policy: Policy, size: int, piece: int, read_only: bool, movable: bool) -> Helper:
     """Only a `movable` load, of read-only data that every thread reaches, may be batched and hoisted."""
-    instruction, text = _instruction("ld", policy, piece, read_only), _Access(policy, size, piece)
-    start = (
-        f'asm{"" if movable else " volatile"}("{instruction} {text.registers}, {text.address}{text.hint};"'
-    )
+    spelled, text = instruction("ld", policy, piece, read_only), _Access(policy, size, piece)
+    start = f'asm{"" if movable else " volatile"}("{spelled} {text.registers}, {text.address}{text.hint};"'
     clobber = "" if read_only else ' : "memory"'
     lines = [*text.opening(), "V value;"]
     for offset in range(0, size, piece):
         lines.append(f"{start} : {text.operands('=')} : {text.inputs(offset)}{clobber});")
         lines.append(f"memcpy((char*)&value + {offset}, r, {piece});")
     variant = [*text.variant, "" if movable else "in place"]
-    return _helper(instruction, variant, "template <class V>\nV {}(const V* p)", [*lines, "return value;"])
+    return _helper(spelled, variant, "template <class V>\nV {}(const V* p)", [*lines, "return value;"])
 
 
 def store(policy: Policy, size: int, piece: int) -> Helper:
-    instruction, text = _instruction("st", policy, piece), _Access(policy, size, piece)
-    start = f'asm volatile("{instruction} {text.address}, {text.registers}{text.hint};"'
+    spelled, text = instruction("st", policy, piece), _Access(policy, size, piece)
+    start = f'asm volatile("{spelled} {text.address}, {text.registers}{text.hint};"'
     lines = [*text.opening(), "V value = given;"]
     for offset in range(0, size, piece):
         lines.append(f"memcpy(r, (char*)&value + {offset}, {piece});")
         lines.append(f'{start} :: {text.operands("")}, {text.inputs(offset)} : "memory");')
-    return _helper(instruction, text.variant, "template <class V, class U>\nvoid {}(V* p, U given)", lines)
+    return _helper(spelled, text.variant, "template <class V, class U>\nvoid {}(V* p, U given)", lines)
 
 
 def pack() -> Helper:
@@ -133,3 +130,8 @@ def commit() -> Helper:
 
 def wait(pending: int) -> Helper:
     return _plain(f"cp.async.wait_group {pending}")
+
+
+def sync_named(number: int, threads: int) -> Helper:
+    """The number is an immediate, or the kernel would have to reserve all 16 barriers."""
+    return _plain(f"barrier.sync {number}, {threads}")

@@ -19,6 +19,7 @@ from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
 from .hints import attach_hints
+from .instructions import choose_instructions
 from .pipelines import pipelines, verify_room
 from .retyping import retype_pointers
 from .shuffles import shuffles
@@ -98,5 +99,6 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         t.MakePackedAPI(),
         t.FP8StorageLegalize(),
         t.BF16StorageLegalize(),
+        choose_instructions,
         emit,
     ]

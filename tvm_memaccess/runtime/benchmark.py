@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from .. import driver
 from ..errors import MemaccessError
 from ..options import Options
 from . import gpu, timer
+from .arrays import private_copies
 from .program import Program
 
 
@@ -84,7 +86,7 @@ def benchmark(
     programs = [Program(mod, driver.compile(mod, target, options=options))]
     with contextlib.suppress(tvm.error.InternalError):
         programs.append(Program(mod, driver.compile_baseline(mod, target)))
-    given = gpu.private_copies(args)
+    given = private_copies(cupy, args)
     for param, shape in programs[0].missing(given):
         if shape is None:
             raise MemaccessError(
@@ -104,5 +106,5 @@ def benchmark(
 
 def _bytes_in(result: Any) -> int:
     if hasattr(result, "__dlpack__"):
-        return int(gpu.to_cupy(result).nbytes)
+        return int(math.prod(result.shape) * result.dtype.itemsize)
     return sum(map(_bytes_in, result)) if hasattr(result, "__len__") else 0

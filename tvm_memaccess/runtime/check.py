@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from .. import driver
 from ..errors import CheckError, MemaccessError
 from ..options import Options
 from . import gpu
-from .program import Program
+from .arrays import private_copies, to_array
+from .program import Program, Signature
+from .simulate import simulate
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 
@@ -24,24 +30,31 @@ def check(
 ) -> None:
     """Run what `ma.compile` builds on the GPU, and raise `ma.CheckError` unless it matches `reference`.
 
+    Without a GPU it runs `ma.simulate` instead, and says so on stderr.
+
     Buffers after `args` are allocated and poisoned, so an element that is never written fails. Arguments
     that `reference` gives no value for must come back unchanged. The caller's arrays are not modified.
 
     Args:
         args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays.
-        reference: Takes `args` as CuPy arrays. Returns the final value of the last parameter, or a tuple
+        reference: Takes `args` as CuPy arrays, or NumPy's without a GPU. Returns the final value of the last parameter, or a tuple
             for the last few; for Relax, what `main` returns.
         tolerance: A float may be off by this much of its own size plus the array's root mean square.
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.
     """
-    cupy = gpu.require_cupy("ma.check")
-    program = Program(mod, driver.compile(mod, target, options=options))
-    given = gpu.private_copies(args)
+    run: Callable[..., Any]
+    if reason := gpu.why_no_gpu():
+        print(f"ma.check runs in the simulator, because {reason}.", file=sys.stderr)
+        xp, program, run = np, Signature(mod), functools.partial(simulate, mod, target, options=options)
+    else:
+        xp = gpu.require_cupy("ma.check")
+        program = run = Program(mod, driver.compile(mod, target, options=options))
+    given = private_copies(xp, args)
     missing = program.missing(given)
-    wanted = _arrays(reference(*gpu.private_copies(args)))
+    wanted = _arrays(xp, reference(*private_copies(xp, args)))
     if program.returns:
-        results = _arrays(program.bind(given)())
+        results = _arrays(xp, run(*given))
         if len(results) != len(wanted):
             raise MemaccessError(
                 f"The function returns {len(results)} arrays, and the reference {len(wanted)}."
@@ -55,27 +68,27 @@ def check(
             )
         for (param, shape), value in zip(missing, wanted[len(wanted) - len(missing) :], strict=True):
             _require_shape(param.name, shape or value.shape, value)
-            given.append(_poison(value.astype(str(param.dtype))))
-        program.bind(given)()
+            given.append(_poison(xp, value.astype(str(param.dtype))))
+        run(*given)
         outputs = list(zip(program.params[-len(wanted) :], given[-len(wanted) :], wanted, strict=True))
         inputs = [
-            (param, now, gpu.to_cupy(before))
+            (param, now, to_array(xp, before))
             for param, now, before in zip(program.params, given, args, strict=False)
-            if isinstance(now, cupy.ndarray) and not any(now is output for _, output, _ in outputs)
+            if isinstance(now, xp.ndarray) and not any(now is output for _, output, _ in outputs)
         ]
         expected = [(param.name, now, value) for param, now, value in outputs]
         for param, now, before in inputs:
-            _compare(f"{param.name}, which the reference leaves unchanged", now, before, 0)
+            _compare(xp, f"{param.name}, which the reference leaves unchanged", now, before, 0)
     for name, got, value in expected:
         _require_shape(name, got.shape, value)
-        _compare(name, got, value, _TOLERANCES.get(str(got.dtype), 0) if tolerance is None else tolerance)
+        _compare(xp, name, got, value, _TOLERANCES.get(str(got.dtype), 0) if tolerance is None else tolerance)
 
 
-def _arrays(values: Any) -> list[Any]:
+def _arrays(xp: Any, values: Any) -> list[Any]:
     if values is None:
         raise MemaccessError("The reference returned None. Return the values that the outputs should hold.")
     single = hasattr(values, "shape") or not hasattr(values, "__len__")
-    return [gpu.to_cupy(values)] if single else [array for value in values for array in _arrays(value)]
+    return [to_array(xp, values)] if single else [array for value in values for array in _arrays(xp, value)]
 
 
 def _require_shape(name: str, shape: tuple[int, ...], value: Any) -> None:
@@ -83,28 +96,24 @@ def _require_shape(name: str, shape: tuple[int, ...], value: Any) -> None:
         raise MemaccessError(f"{name} has the shape {shape}, and the reference gives it {value.shape}.")
 
 
-def _poison(wanted: Any) -> Any:
+def _poison(xp: Any, wanted: Any) -> Any:
     """An array that differs from `wanted` everywhere."""
-    import cupy
-
     if wanted.dtype.kind in "iub":
-        return cupy.invert(wanted).copy(order="C")
-    return cupy.where(cupy.isnan(wanted.astype("float32")), 1.0, cupy.nan).astype(wanted.dtype, order="C")
+        return xp.array(xp.invert(wanted), order="C")
+    return xp.where(xp.isnan(wanted.astype("float32")), 1.0, xp.nan).astype(wanted.dtype, order="C")
 
 
-def _compare(name: str, got: Any, wanted: Any, tolerance: float) -> None:
-    import cupy
-
+def _compare(xp: Any, name: str, got: Any, wanted: Any, tolerance: float) -> None:
     if got.dtype.kind in "iub":
         wrong = got != wanted
     else:
         exact = "float64" if got.dtype.itemsize == 8 else "float32"
         got, wanted = got.astype(exact), wanted.astype(exact)
-        finite = cupy.where(cupy.isfinite(wanted), wanted, 0).astype("float64")
-        scale = float(cupy.sqrt(cupy.mean(finite * finite))) if tolerance and wanted.size else 0
-        wrong = ~cupy.isclose(got, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+        finite = xp.where(xp.isfinite(wanted), wanted, 0).astype("float64")
+        scale = float(xp.sqrt(xp.mean(finite * finite))) if tolerance and wanted.size else 0
+        wrong = ~xp.isclose(got, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
     if count := int(wrong.sum()):
-        at = tuple(int(i) for i in cupy.argwhere(wrong)[0]) if wrong.ndim else ()
+        at = tuple(int(i) for i in xp.argwhere(wrong)[0]) if wrong.ndim else ()
         raise CheckError(
             f"{name}: {count} of {wrong.size} values are wrong. The first, at {list(at)}, is {got[at]} "
             f"and should be {wanted[at]}."

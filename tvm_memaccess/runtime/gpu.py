@@ -1,19 +1,14 @@
-"""Finding the GPU, and bringing arrays to it."""
+"""Finding the GPU."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from importlib import util
-from numbers import Number
 from typing import Any
 
-import numpy as np
 import tvm
 
 from ..errors import MemaccessError
-
-_DLPACK_CPU = 1
 
 
 def why_no_gpu() -> str | None:
@@ -45,26 +40,3 @@ def architecture() -> str:
 
 def device_name() -> str:
     return str(tvm.cuda().device_name)
-
-
-def to_cupy(array: Any) -> Any:
-    """A CuPy view of a GPU array, or a copy of a host one."""
-    import cupy
-
-    if isinstance(array, cupy.ndarray | np.ndarray | np.generic | Number):
-        return cupy.asarray(array)
-    if not hasattr(array, "__dlpack__"):
-        raise MemaccessError(
-            f"Expected a number or a CuPy, NumPy, torch or TVM array, and got a {type(array).__name__}."
-        )
-    array = array.detach() if hasattr(array, "detach") else array
-    if array.__dlpack_device__()[0] == _DLPACK_CPU:
-        return cupy.asarray(np.from_dlpack(array))
-    return cupy.from_dlpack(array)
-
-
-def private_copies(args: Sequence[Any]) -> list[Any]:
-    """Contiguous, aligned copies on the GPU. An array that is passed twice stays one array."""
-    arrays = {id(arg): arg for arg in args if not isinstance(arg, Number)}
-    copies = {key: to_cupy(array).copy(order="C") for key, array in arrays.items()}
-    return [copies.get(id(arg), arg.item() if isinstance(arg, np.generic) else arg) for arg in args]

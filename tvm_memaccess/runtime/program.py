@@ -1,4 +1,4 @@
-"""A compiled module, ready to be called with CuPy arrays."""
+"""The function to run in a module: its parameters, and its compiled form."""
 
 from __future__ import annotations
 
@@ -13,27 +13,23 @@ from ..errors import MemaccessError
 from ..passes.rewrite import substitute
 
 
-def entry_of(mod: Any) -> Any:
+def entry_name(mod: tvm.IRModule) -> str:
     """The function to run: the only one, or else `main`."""
-    if not isinstance(mod, tvm.IRModule):
-        return mod
-    functions = {name.name_hint: func for name, func in mod.functions_items()}
-    if len(functions) > 1 and "main" not in functions:
-        raise MemaccessError(f"The module has the functions {sorted(functions)}. Name the one to run `main`.")
-    return functions["main"] if "main" in functions else next(iter(functions.values()))
+    names = sorted(str(name.name_hint) for name in mod.get_global_vars())
+    if len(names) != 1 and "main" not in names:
+        raise MemaccessError(f"The module has the functions {names}. Name the one to run `main`.")
+    return "main" if "main" in names else names[0]
 
 
-class Program:
-    def __init__(self, mod: Any, executable: Any) -> None:
-        func = entry_of(mod)
-        self.params: list[ir.Var] = list(func.params)
-        self.returns = isinstance(func, relax.Function)
-        name = str(func.attrs.get("global_symbol", "main"))
-        self._call = (relax.VirtualMachine(executable, tvm.cuda()) if self.returns else executable)[name]
+def entry_of(mod: Any) -> Any:
+    return mod[entry_name(mod)] if isinstance(mod, tvm.IRModule) else mod
 
-    def bind(self, args: Sequence[Any]) -> Callable[[], Any]:
-        tensors = [tvm.runtime.from_dlpack(arg) if hasattr(arg, "__dlpack__") else arg for arg in args]
-        return functools.partial(self._call, *tensors)
+
+class Signature:
+    def __init__(self, mod: Any) -> None:
+        self.func = entry_of(mod)
+        self.params: list[ir.Var] = list(self.func.params)
+        self.returns = isinstance(self.func, relax.Function)
 
     def missing(self, args: Sequence[Any]) -> list[tuple[ir.Var, tuple[int, ...] | None]]:
         """Check `args` against the leading parameters. Returns the others, with their shapes if known."""
@@ -59,6 +55,20 @@ class Program:
                     f"{param.name} is not a buffer, so it must be passed, with all before it."
                 )
         return [(param, _shape_of(param, sizes)) for param in rest]
+
+
+class Program(Signature):
+    def __init__(self, mod: Any, executable: Any) -> None:
+        super().__init__(mod)
+        name = str(self.func.attrs.get("global_symbol", "main"))
+        self._call = (relax.VirtualMachine(executable, tvm.cuda()) if self.returns else executable)[name]
+
+    def bind(self, args: Sequence[Any]) -> Callable[[], Any]:
+        tensors = [tvm.runtime.from_dlpack(arg) if hasattr(arg, "__dlpack__") else arg for arg in args]
+        return functools.partial(self._call, *tensors)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.bind(args)()
 
 
 def _shape_of(buffer: ir.Var, sizes: dict[ir.Var, ir.Expr]) -> tuple[int, ...] | None:

@@ -1,0 +1,156 @@
+"""Runs a host function and the kernels that it launches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, tirx
+
+from ..errors import MemaccessError
+from .arguments import Arguments
+from .faults import fault
+from .memory import NEVER_WRITTEN, Pointer
+from .program import Program
+from .scheduler import Scheduler
+from .size import statements_a_thread
+from .threads import Dim3, Launch, Wave
+
+MAX_THREADS, MAX_STATEMENTS = 1 << 24, 1 << 28
+_WAVE_THREADS, _WAVE_BLOCKS = 1 << 14, 256
+_IDLE_ROUNDS = 2000
+
+Blocks = Sequence[int | Sequence[int]] | str | None
+
+
+@dataclass(frozen=True)
+class _Job:
+    program: Program
+    given: dict[ir.Var, Any]
+    grid: Dim3
+    shape: Dim3
+    blocks: Any
+
+
+class Simulator:
+    """
+    Args:
+        mod: Host functions as they are before MakePackedAPI, and the kernels that they launch.
+        blocks: Those to run, as `ma.simulate` takes them.
+        lockstep: Give the values that the source means, whatever barriers it has for shared memory.
+    """
+
+    def __init__(self, mod: tvm.IRModule, blocks: Blocks = None, lockstep: bool = False) -> None:
+        self.mod, self.blocks, self.lockstep = mod, blocks, lockstep
+        self._programs: dict[str, Program] = {}
+
+    def run(self, name: str, args: Sequence[Any]) -> None:
+        """Call a host function, in place on NumPy arrays."""
+        arguments = Arguments(self.mod[name], args)
+        with np.errstate(all="ignore"):
+            # The host never sees what a kernel computes, so every launch is known before any runs.
+            host = self._launch(_Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))
+            for job in [self._job(*call) for call in host.spawned]:
+                self._launch(job)
+        arguments.write_back()
+
+    def _program(self, name: str, is_kernel: bool) -> Program:
+        if name not in self._programs:
+            self._programs[name] = Program(name, self.mod[name], is_kernel)
+        return self._programs[name]
+
+    def _job(self, name: str, args: list[Any]) -> _Job:
+        kernel: tirx.PrimFunc = self.mod[name]
+        given = dict(zip(kernel.params, args, strict=False))
+        tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
+        extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
+        grid, shape = (
+            (extents.get(f"{kind}.x", 1), extents.get(f"{kind}.y", 1), extents.get(f"{kind}.z", 1))
+            for kind in ("blockIdx", "threadIdx")
+        )
+        if not 0 < math.prod(shape) <= 1024 or min(grid) < 0 or max(grid[1:]) > 65535:
+            raise MemaccessError(f"CUDA cannot launch {name} with {grid} blocks of {shape} threads.")
+        if self.blocks is None:
+            _require_small(name, kernel, given, grid, shape)
+        return _Job(self._program(name, True), given, grid, shape, _chosen(name, self.blocks, grid))
+
+    def _launch(self, job: _Job) -> Launch:
+        program = job.program
+        launch = Launch(job.grid, job.shape, job.blocks, program.compiler.sites, self.lockstep)
+        pointers = [job.given[program.func.params[i]] for i in program.written]
+        launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
+        step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), program.variables(job.given)
+        resident = []
+        for first in range(0, len(job.blocks), step):
+            wave = Wave(launch, first, min(step, len(job.blocks) - first), variables)
+            (scheduler := Scheduler(wave, program.instructions)).advance()
+            resident += [] if scheduler.finished else [scheduler]
+        _finish(launch, resident)
+        for memory in launch.written:
+            memory.watcher = None  # The end of a kernel orders everything.
+            if len(job.blocks) < math.prod(job.grid) and memory.taint is not None:
+                memory.taint[memory.taint == NEVER_WRITTEN] = 0  # The other blocks may have written it.
+        return launch
+
+
+def _finish(launch: Launch, resident: list[Scheduler]) -> None:
+    """Let the waves that are held up take turns, for as long as that changes anything."""
+    idle = 0
+    while resident:
+        before = launch.changes, len(resident)
+        for scheduler in resident:
+            scheduler.advance()
+        resident = [scheduler for scheduler in resident if not scheduler.finished]
+        idle = idle + 1 if before == (launch.changes, len(resident)) else 0
+        if idle > (_IDLE_ROUNDS if any(scheduler.spinning for scheduler in resident) else 0):
+            advice = "No thread that is still running will release them."
+            if len(launch.blocks) < math.prod(launch.grid):
+                advice += " Add the block that they wait for to `blocks`."
+            raise fault("deadlock", "threads wait for ever", list(resident[0].stuck())[:2], advice)
+
+
+def _require_small(
+    name: str, kernel: tirx.PrimFunc, given: dict[ir.Var, Any], grid: Dim3, shape: Dim3
+) -> None:
+    numbers = {
+        var: int(value.data[0, 0])
+        for var, value in given.items()
+        if not isinstance(value, Pointer) and value.data.dtype.kind == "i"
+    }
+    threads = math.prod(grid) * math.prod(shape)
+    statements = threads * statements_a_thread(kernel, numbers)
+    if threads > MAX_THREADS or statements > MAX_STATEMENTS:
+        raise MemaccessError(
+            f"{name} is too large to simulate whole: {threads:,} threads would run {statements:,} statements, "
+            f"and the limits are {MAX_THREADS:,} and {MAX_STATEMENTS:,}. Run chosen blocks of its {grid} grid "
+            'with ma.simulate(..., blocks="corners"), which takes the first, the last and the ragged ones, '
+            "or with blocks=[0, -1]."
+        )
+
+
+def _chosen(name: str, blocks: Blocks, grid: Dim3) -> Any:
+    count = math.prod(grid)
+    if blocks is None or count == 0:
+        return np.arange(count)
+    if isinstance(blocks, str) and blocks == "corners":
+        blocks = list(itertools.product((0, -1), repeat=3))
+    listed = isinstance(blocks, Sequence | np.ndarray) and not isinstance(blocks, str)
+    if not listed or not len(blocks):
+        raise MemaccessError(
+            f'blocks must be "corners" or a list such as [0, -1, (3, 2)], and is {blocks!r}.'
+        )
+    flat = []
+    for block in blocks:
+        index, extents = (
+            ((*block, 0, 0)[: max(len(block), 3)], grid) if np.ndim(block) == 1 else ((block,), (count,))
+        )  # type: ignore[misc,arg-type]
+        pairs = list(zip(index, extents, strict=False))
+        if len(index) > 3 or not all(isinstance(i, int | np.integer) and -n <= i < n for i, n in pairs):
+            raise MemaccessError(f"{name} has no block {block!r}: its grid is {grid}.")
+        flat.append(np.ravel_multi_index(index[::-1], extents[::-1], mode="wrap"))
+    return np.unique(flat)

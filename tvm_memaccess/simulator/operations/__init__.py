@@ -1,0 +1,7 @@
+"""The calls that the simulator models. Importing a module registers its own."""
+
+from . import atomics, barriers, hinted, mathematics, ptx, shuffles, wmma  # noqa: F401
+from .copies import commit_copies, wait_code
+from .pointers import index_code
+
+__all__ = ["commit_copies", "index_code", "wait_code"]

@@ -1,0 +1,146 @@
+"""Asynchronous copies. One is in flight, and its bytes are out of bounds to all, until its own wait."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import ir
+
+from ...intrinsics import ops
+from .. import access
+from ..compiler import Code, Compiler, operation
+from ..faults import Site, fault
+from ..memory import Pointer
+from ..threads import Threads
+from ..values import Value, computed
+from .pointers import moved
+
+_BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint32)
+
+
+@dataclass(frozen=True)
+class _Flight:
+    """One end of the copies that some threads began at `time`. `groups` is what each had committed."""
+
+    threads: Threads
+    groups: Any
+    at: Pointer
+    size: int
+    site: Site
+    time: int
+    is_source: bool
+
+    def of(self, chosen: Any) -> _Flight:
+        threads, groups = self.threads.where(chosen), self.groups[chosen]
+        return replace(self, threads=threads, groups=groups, at=self.at.take(chosen))
+
+
+def _queue(threads: Threads) -> tuple[Any, list[_Flight]]:
+    state = threads.wave.state
+    if "copies" not in state:
+        state["copies"] = np.zeros(threads.wave.count, np.int64), []
+    return state["copies"]  # type: ignore[no-any-return]
+
+
+def _take_off(threads: Threads, at: Pointer, size: int, site: Site, is_source: bool) -> None:
+    committed, flights = _queue(threads)
+    time = threads.launch.order.tick(site)
+    if at.memory.watcher:
+        flights.append(_Flight(threads, committed[threads.ids], at, size, site, time, is_source))
+
+
+def start_copy(threads: Threads, to: Pointer, source: Pointer, size: int, read: Any, site: Site) -> None:
+    """Each thread copies the first `read` of `size` bytes, and fills the rest with zeros."""
+    if (to.memory.scope, source.memory.scope) != ("shared", "global") or size not in (4, 8, 16):
+        advice = "cp.async moves 4, 8 or 16 bytes from global to shared memory."
+        raise fault(
+            "misaligned", "an illegal copy", [threads.party(0, "starts it", site)], advice, to.name, 0
+        )
+    read, mode = np.broadcast_to(read, threads.count), access.Mode(size)
+    value = Value(np.zeros((threads.count, size // 4), _WORD))
+    for count in map(int, np.unique(read[read > 0])):
+        if count > size:
+            advice, party = f"It may read at most {size} bytes.", threads.party(0, f"reads {count}", site)
+            raise fault("out-of-bounds", "a copy reads more than it writes", [party], advice, source.name, 0)
+        chosen = read == count
+        readers, at = (threads, source) if chosen.all() else (threads.where(chosen), source.take(chosen))
+        part = access.load(readers, at, _BYTE, site, mode, count)
+        part = part.map(lambda data, n=count: np.pad(data, ((0, 0), (0, size - n))))  # type: ignore[misc]
+        value = part.reinterpreted(_WORD).put(chosen, value, threads.count)
+        _take_off(readers, at, count, site, is_source=True)
+    # Nothing may look before the wait, so the bytes can be put in place now.
+    access.store(threads, to, value, site, mode)
+    to.memory.watcher.take_off(access.locate(threads, to, size, site))
+    _take_off(threads, to, size, site, is_source=False)
+
+
+def commit_copies(threads: Threads) -> None:
+    _queue(threads)[0][threads.ids] += 1
+
+
+def wait_code(pending: int) -> Code:
+    def run(threads: Threads) -> None:
+        committed, flights = _queue(threads)
+        due = np.full(threads.wave.count, -1)
+        due[threads.ids] = committed[threads.ids] - pending
+        still = []
+        for flight in flights:
+            lands = flight.groups < due[flight.threads.ids]
+            if lands.any():
+                _land(flight if lands.all() else flight.of(lands))
+            if not lands.all():
+                still.append(flight.of(~lands) if lands.any() else flight)
+        flights[:] = still
+
+    return run
+
+
+def _land(flight: _Flight) -> None:
+    threads, at, watcher = flight.threads, flight.at, flight.at.memory.watcher
+    keys = access.locate(threads, at, flight.size, flight.site)
+    now = access.touches(threads, keys, flight.site)
+    if flight.is_source:
+        watcher.require_unchanged(now._replace(times=np.full(keys.size, flight.time)), at)
+        access.watch(threads, at, keys, flight.site, access.PLAIN)
+    else:
+        watcher.land(now)
+
+
+def _copy(compiler: Compiler, to: Code, source: Code, size: ir.Expr, condition: Any, origin: Any) -> Code:
+    test, site, width = compiler.value(condition), compiler.site_of_load(origin), int(size)
+
+    def run(threads: Threads) -> None:
+        read = computed(lambda holds: (holds != 0) * width, test(threads))
+        threads.require_defined(read, "a branch", site)
+        start_copy(threads, to(threads), source(threads), width, read.data[:, 0], site)
+
+    return run
+
+
+@operation(ops.CP_ASYNC)
+def _ours(compiler: Compiler, call: ir.Call) -> Code:
+    to, source, size, condition = call.args
+    ends = compiler.pointer(to, writes=True), compiler.pointer(source, writes=False)
+    return _copy(compiler, *ends, size, condition, source)
+
+
+@operation("tirx.s_tir.cp_async_raw")
+def _stock(compiler: Compiler, call: ir.Call) -> Code:
+    args = list(call.args)
+    to, source = (
+        moved(compiler, args[i], args[i + 1], max(args[i].ty.element_type.dtype.bits // 8, 1), writes=i == 0)
+        for i in (0, 2)
+    )
+    return _copy(compiler, to, source, args[4], args[5] if len(args) > 5 else args[4], args[2])
+
+
+@operation(ops.COMMIT)
+def _commit(compiler: Compiler, call: ir.Call) -> Code:
+    return commit_copies
+
+
+@operation(ops.WAIT)
+def _wait(compiler: Compiler, call: ir.Call) -> Code:
+    return wait_code(int(call.args[0]))

@@ -1,0 +1,93 @@
+"""Pointers, reinterpretation, the indices of threads, and launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import ir
+
+from ...intrinsics import ops
+from ..compiler import Code, Compiler, address_of, operation
+from ..faults import unsupported
+from ..threads import Threads
+from ..values import Value, numpy_type
+
+
+@operation("tirx.buffer_data")
+def _data(compiler: Compiler, call: ir.Call) -> Code:
+    return compiler.value(call.args[0])
+
+
+@operation("tirx.address_of")
+def _address(compiler: Compiler, call: ir.Call) -> Code:
+    if not isinstance(call.args[0], ir.TensorLoad):
+        return compiler.value(call.args[0])
+    element = compiler.element(call.args[0].source, call.args[0].indices)
+    return lambda threads: replace(at := element(threads), offset=at.offset.map(lambda lanes: lanes[:, :1]))
+
+
+def moved(compiler: Compiler, pointer: Any, count: ir.Expr, size: int, writes: bool = False) -> Code:
+    base, distance = compiler.pointer(pointer, writes), compiler.value(count)
+    return lambda threads: base(threads).moved(distance(threads), size)
+
+
+@operation(ops.ACCESS_PTR)
+def _access_pointer(compiler: Compiler, call: ir.Call) -> Code:
+    dtype = call.args[0].ty.dtype
+    return moved(compiler, call.args[1], call.args[2], numpy_type(dtype).itemsize * dtype.lanes)
+
+
+@operation("tirx.ptr_byte_offset", "tirx.handle_add_byte_offset", "tirx.ptx.addr")
+def _byte_offset(compiler: Compiler, call: ir.Call) -> Code:
+    if ir.is_prim_expr(call.args[0]):
+        return compiler.apply(lambda base, offset: base + offset.astype(base.dtype), *call.args[:2])
+    return moved(compiler, call.args[0], call.args[1], 1)
+
+
+@operation("tirx.reinterpret", "tirx.cuda.cvta_generic_to_shared")
+@operation("tirx.cuda.float_as_uint", "tirx.cuda.uint_as_float")
+def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
+    (arg,) = call.args
+    if not ir.is_prim_expr(call):
+        return compiler.pointer(arg, writes=False)
+    dtype = numpy_type(call.ty.dtype)
+    if ir.is_prim_expr(arg):
+        value = compiler.value(arg)
+        return lambda threads: value(threads).reinterpreted(dtype)
+    pointer = compiler.pointer(arg, writes=True)  # Nothing says what the number will be used for.
+    return lambda threads: address_of(threads, pointer(threads), dtype)
+
+
+def index_code(tag: str, dtype: Any) -> Code:
+    """The value of threadIdx.x, blockIdx.y and so on."""
+    kind, _, axis = tag.partition(".")
+    if kind not in ("threadIdx", "blockIdx"):
+        raise unsupported(f"the thread axis {tag}")
+
+    def run(threads: Threads) -> Value:
+        launch = threads.launch
+        if kind == "threadIdx":
+            flat, extents = threads.index, launch.shape
+        else:
+            flat, extents = launch.blocks[threads.block + threads.wave.first], launch.grid
+        position = "xyz".index(axis)
+        index = flat // int(np.prod(extents[:position])) % extents[position]
+        return Value((index[:1] if (index == index[0]).all() else index).astype(dtype)[:, None])
+
+    return run
+
+
+@operation("tirx.cuda.mov_sreg", "tirx.cuda.thread_rank")
+def _special_register(compiler: Compiler, call: ir.Call) -> Code:
+    name, dtype = str(call.args[1].value) if call.args else "rank", numpy_type(call.ty.dtype)
+    if name not in ("laneid", "rank"):
+        raise unsupported(f"the register %{name}")
+    return lambda threads: Value((threads.index if name == "rank" else threads.lane).astype(dtype)[:, None])
+
+
+@operation("tirx.call_ffi_kernel")
+def _launch(compiler: Compiler, call: ir.Call) -> Code:
+    name, args = str(call.args[0].value), [compiler.value(arg) for arg in call.args[1:]]
+    return lambda threads: threads.launch.spawned.append((name, [arg(threads) for arg in args]))

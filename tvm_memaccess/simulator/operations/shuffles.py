@@ -1,0 +1,141 @@
+"""What the lanes of a warp do together: shuffles, votes and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import ir
+
+from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
+from ..faults import Site, fault
+from ..threads import Threads
+from ..values import Value, computed, constant, numpy_type
+
+FULL_MASK = constant(0xFFFFFFFF, np.uint32)
+_MODES = ("", "_up", "_down", "_xor")
+_SHUFFLES = {
+    name: mode
+    for mode in _MODES
+    for name in (f"tirx.tvm_warp_shuffle{mode}", f"tirx.cuda.__shfl{mode}_sync", f"__shfl{mode}_sync")
+}
+_COMBINE = {"sum": np.add, "add": np.add, "max": np.fmax, "min": np.fmin}
+
+
+def members(threads: Threads, mask: Value, site: Site) -> Any:
+    """Each thread's mask, once it is seen to name that thread, and others only if they run with it."""
+    threads.require_defined(mask, "a mask", site)
+    masks = mask.spread(threads.count).data[:, 0].astype(np.int64) & 0xFFFFFFFF
+    if np.array_equal(masks, threads.lanes_present):
+        return masks
+    _, group = np.unique(threads.warp << 32 | masks, return_inverse=True)
+    agreeing = np.bincount(group, 2.0**threads.lane).astype(np.int64)[group]
+    for row in np.flatnonzero(masks != agreeing)[:1]:
+        wrong = int(masks[row] ^ agreeing[row])
+        lane = (wrong & -wrong).bit_length() - 1
+        first = threads.party(row, f"gives the mask {masks[row]:#010x}", site)
+        if not masks[row] >> lane & 1:
+            verb = "takes part, but is not in it"
+        elif threads.lanes_present[row] >> lane & 1:
+            verb = "is in it, but gives another"
+        else:
+            verb = f"is in it, but does not {'take part' if threads.lanes_existing[row] >> lane & 1 else 'exist'}"
+        parties = [first, first._replace(thread=first.warp * 32 + lane, verb=verb)]
+        advice = "A mask must name exactly the lanes that run the statement with it."
+        raise fault("mask", "a mask and the lanes that take part disagree", parties, advice)
+    return masks
+
+
+def exchange(threads: Threads, masks: Any, value: Value, sources: Any, site: Site) -> Value:
+    """Each thread gets the value of a lane, which is undefined if that lane is not in its mask."""
+    inside = (masks >> sources & 1).astype(bool)
+    rows = np.searchsorted(threads.ids, np.where(inside, threads.ids - threads.lane + sources, threads.ids))
+    result = value.spread(threads.count).map(lambda array: array[rows])
+    if inside.all():
+        return result
+    return Value(
+        result.data,
+        np.where(inside[:, None], 0 if result.taint is None else result.taint, threads.taint(site)),
+    )
+
+
+def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
+    first = lane // width * width
+    if not mode:
+        return first + operand % width
+    operand = operand & 31
+    source = {"_up": lane - operand, "_down": lane + operand, "_xor": lane ^ operand}[mode]
+    return np.where(source >= first if mode == "_up" else source < first + width, source, lane)
+
+
+@operation(*_SHUFFLES)
+def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.WARP)
+    mode, site = _SHUFFLES[label_of(call)], compiler.site
+    mask, value, operand, *rest = map(compiler.value, arguments(call))
+
+    def run(threads: Threads) -> Value:
+        masks, lane = members(threads, mask(threads), site), operand(threads)
+        width = rest[0](threads).data[:, 0] if rest else 32
+        sources = source_lanes(mode, threads.lane, lane.data[:, 0].astype(np.int64), width)
+        return computed(lambda data, _: data, exchange(threads, masks, value(threads), sources, site), lane)
+
+    return run
+
+
+@operation("tirx.tvm_warp_activemask", "tirx.cuda.__activemask", "__activemask")
+def _active_mask(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.WARP)
+    return lambda threads: Value(threads.lanes_present.astype(np.uint32)[:, None])
+
+
+def _over_masks(threads: Threads, masks: Any, data: Any, combine: Any) -> Any:
+    _, first, group = np.unique(threads.warp << 32 | masks, return_index=True, return_inverse=True)
+    totals, rest = data[first], np.setdiff1d(np.arange(len(data)), first)
+    combine.at(totals, group[rest], data[rest])
+    return totals[group]
+
+
+def _ballot(threads: Threads, masks: Any, data: Any) -> Any:
+    return _over_masks(threads, masks, (data != 0) << threads.lane, np.add)
+
+
+_VOTES: dict[str, Callable[[Threads, Any, Any], Any]] = {
+    "ballot_sync": _ballot,
+    "any_sync": lambda *args: _ballot(*args) != 0,
+    "all_sync": lambda threads, masks, data: _ballot(threads, masks, data) == masks,
+    "reduce_add_sync_u32": lambda *args: _over_masks(*args, np.add),
+    "reduce_min_sync_u32": lambda *args: _over_masks(*args, np.minimum),
+}
+
+
+@operation(*(prefix + name for name in _VOTES for prefix in ("tirx.cuda.", "__")))
+def _vote(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.WARP)
+    count, site = _VOTES[label_of(call).removeprefix("tirx.cuda.").lstrip("_")], compiler.site
+    (mask, operand), dtype = map(compiler.value, arguments(call)), numpy_type(call.ty.dtype)
+
+    def run(threads: Threads) -> Value:
+        masks, value = members(threads, mask(threads), site), operand(threads).spread(threads.count)
+        taint = None
+        if value.taint is not None:
+            taint = _over_masks(threads, masks, value.taint[:, 0], np.maximum)[:, None]
+        return Value(count(threads, masks, value.data[:, 0]).astype(dtype)[:, None], taint)
+
+    return run
+
+
+@operation("tirx.cuda.warp_reduce")
+def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.WARP)
+    operand, site = compiler.value(call.args[0]), compiler.site
+    combine, width = _COMBINE[call.args[1].value], int(call.args[2])
+
+    def run(threads: Threads) -> Value:
+        masks, value = members(threads, FULL_MASK, site), operand(threads)
+        for bit in reversed(range(width.bit_length() - 1)):
+            value = computed(combine, value, exchange(threads, masks, value, threads.lane ^ 1 << bit, site))
+        return value
+
+    return run

@@ -1,0 +1,148 @@
+"""Which accesses of one launch happen before which, in every execution that CUDA allows."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .clocks import EVERY_LANE, Clock, Ledger, joined
+from .faults import Site
+
+
+class Reach(IntEnum):
+    """Among which threads an access is coherent. An ordinary access is among none."""
+
+    WEAK = 0
+    BLOCK = 1
+    DEVICE = 2
+
+    @staticmethod
+    def of(scope: str) -> Reach:
+        return Reach.BLOCK if scope in ("cta", "cluster") else Reach.DEVICE
+
+
+_REACHES = (Reach.BLOCK, Reach.DEVICE)
+
+
+class Arrival(NamedTuple):
+    """What a warp brings to a barrier."""
+
+    warp: int
+    time: int
+    known: Any
+    clocks: list[Clock | None]
+
+
+class Order:
+    """
+    Attributes:
+        sites: The statement of each event. An event's number is its time, and 0 is "never".
+        known: For each warp and each warp of its block, a time before which all that the second did
+            happens before what the first does next.
+    """
+
+    def __init__(self, blocks: int, warps: int) -> None:
+        self.warps = warps  # in a block
+        self.sites: list[Site | None] = [None]
+        self.known = np.zeros((blocks * warps, warps), np.int32)
+        self._learned = Ledger()
+        self._fenced = {reach: Ledger() for reach in _REACHES}  # released by the next coherent store
+        self._observed = {reach: Ledger() for reach in _REACHES}  # acquired by the next fence
+        self._ledgers = [self._learned, *self._fenced.values(), *self._observed.values()]
+        self._released: dict[Hashable, dict[int | None, Clock | None]] = {}  # by block; None for all
+
+    def tick(self, site: Site | None = None) -> int:
+        self.sites.append(site)
+        return len(self.sites) - 1
+
+    def block_of(self, actors: Any) -> Any:
+        return (actors >> 6) // self.warps
+
+    def unordered(self, earlier: Any, times: Any, later: Any) -> Any:
+        """Positions at which what `earlier` did at `times` need not precede what `later` does now."""
+        at = np.flatnonzero((earlier != later) & (times > 0))
+        if at.size:
+            warp, here = earlier[at] >> 6, later[at] >> 6
+            offset = warp - (here - here % self.warps)
+            near = (offset >= 0) & (offset < self.warps)
+            at = at[~(near & (times[at] < self.known[here, offset * near]))]
+        if at.size and self._learned.warps:
+            cases = zip(earlier[at].tolist(), times[at].tolist(), later[at].tolist(), strict=True)
+            at = at[[not any(c.covers(a, time) for c in self._learned.of(b)) for a, time, b in cases]]
+        return at
+
+    def sync_blocks(self, blocks: Any) -> None:
+        self.known.reshape(-1, self.warps**2)[blocks] = self.tick()
+        for ledger in self._ledgers:
+            for block in {warp // self.warps for warp in ledger.warps}.intersection(blocks):
+                ledger.pool(list(range(block * self.warps, (block + 1) * self.warps)))
+
+    def sync_warps(self, warps: Any) -> None:
+        """Each of the warps, by itself."""
+        self.known[warps, warps % self.warps] = self.tick()
+        for ledger in self._ledgers:
+            for warp in ledger.warps.keys() & warps if ledger.warps else ():
+                ledger.pool([warp])
+
+    def sync_lanes(self, actors: list[int]) -> None:
+        times = dict.fromkeys(actors, self.tick())
+        for ledger in self._ledgers:
+            held = [clock for actor in actors for clock in ledger.of(actor)]
+            clock = Clock(times, held) if ledger is self._learned else joined(held)
+            for actor in actors:
+                ledger.add(actor, clock)
+
+    def arrive(self, warp: int) -> Arrival:
+        known = self.known[warp].copy()
+        known[warp % self.warps] = time = self.tick()
+        return Arrival(warp, time, known, [ledger.of_warps([warp]) for ledger in self._ledgers])
+
+    def depart(self, warps: list[int], arrivals: list[Arrival]) -> None:
+        """The warps have waited for all the arrivals."""
+        self.known[warps] = np.max([arrival.known for arrival in arrivals], 0)
+        for i, ledger in enumerate(self._ledgers):
+            ledger.pool(warps, joined(arrival.clocks[i] for arrival in arrivals))
+
+    def snapshots(self, actors: list[int]) -> list[Clock]:
+        """All that happens before each actor's next step."""
+        time, by_warp = self.tick(), {}
+        for warp in {actor >> 6 for actor in actors}:
+            times = enumerate(self.known[warp].tolist(), warp - warp % self.warps)
+            by_warp[warp] = Clock({other << 6 | EVERY_LANE: t for other, t in times if t})
+        return [Clock({a: time}, [by_warp[a >> 6], *self._learned.of(a)]) for a in actors]
+
+    def learn(self, actor: int, clock: Clock | None) -> None:
+        self._learned.add(actor, clock)
+
+    def fence(self, actors: list[int], reach: Reach, acquire: bool = True, release: bool = True) -> None:
+        reaches = [r for r in _REACHES if r <= reach]
+        for actor in actors if acquire else ():
+            self._learned.add(actor, *(clock for r in reaches for clock in self._observed[r].of(actor)))
+        for actor, clock in zip(actors, self.snapshots(actors) if release else (), strict=False):
+            for r in reaches:
+                self._fenced[r].add(actor, clock)
+
+    @property
+    def has_releases(self) -> bool:
+        """If not, and nothing is being released, `observe` and `publish` have nothing to do."""
+        return bool(self._released or self._fenced[Reach.BLOCK].warps)
+
+    def observe(self, actor: int, place: Hashable, reach: Reach, acquire: bool) -> None:
+        """A coherent load."""
+        if released := self._released.get(place):
+            for r, audience in ((Reach.BLOCK, self.block_of(actor)), (Reach.DEVICE, None)):
+                if r <= reach:
+                    (self._learned if acquire else self._observed[r]).add(actor, released.get(audience))
+
+    def publish(self, actor: int, place: Hashable, reach: Reach, release: bool, replace: bool) -> None:
+        """A coherent store. Unlike an atomic update, it `replace`s what was released through the place."""
+        released = {} if replace else self._released.get(place, {})
+        own = self.snapshots([actor]) if release else []
+        for r, audience in ((Reach.BLOCK, self.block_of(actor)), (Reach.DEVICE, None)):
+            if r <= reach and (clocks := own or self._fenced[r].of(actor)):
+                released[audience] = joined([released.get(audience), *clocks])
+        if released or place in self._released:
+            self._released[place] = released

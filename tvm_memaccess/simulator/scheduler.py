@@ -1,0 +1,128 @@
+"""Decides which threads of a wave run next.
+
+Those furthest back in the program go first, which keeps a block in lockstep. Threads that poll memory go
+to sleep and those at a named barrier wait, so that the others can overtake them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from tvm import tirx
+
+from .compiler import Gate
+from .faults import Party
+from .program import Instruction
+from .threads import Threads, Wave
+
+_PATIENCE = 1024  # Iterations of a while loop after which it yields, though it shows no sign of polling.
+
+Places = dict[int, Threads]
+
+
+def _put(places: Places, pc: int, threads: Threads) -> None:
+    if threads.count:
+        places[pc] = threads.united(places.get(pc))
+
+
+class Scheduler:
+    def __init__(self, wave: Wave, instructions: list[Instruction]) -> None:
+        self.wave, self.instructions = wave, instructions
+        self._ready: Places = {0: wave.everyone}
+        self._asleep: Places = {}
+        self._waiting: Places = {}  # past a named barrier that has yet to complete
+        self._gathering: Places = {}  # before a statement that needs more threads
+        self._rounds: Counter[int] = Counter()
+
+    @property
+    def finished(self) -> bool:
+        return not (self._asleep or self._waiting or self._gathering)
+
+    @property
+    def spinning(self) -> bool:
+        return bool(self._asleep)
+
+    def stuck(self) -> Iterator[Party]:
+        for pc, threads in self._asleep.items():
+            yield threads.party(0, "spins", self.instructions[pc].site)
+        for pc, threads in self._waiting.items():
+            yield threads.party(0, "waits", self.instructions[pc - 1].site)
+
+    def advance(self) -> None:
+        """Run until every thread has ended or is held up."""
+        while self._asleep:
+            _put(self._ready, *self._asleep.popitem())
+        while self._ready or self._release():
+            pc = min(self._ready)
+            threads = self._ready.pop(pc)
+            if pc < len(self.instructions):
+                self.wave.in_step |= threads.whole
+                if self.instructions[pc].gate and not self.wave.in_step:
+                    threads = self._gather(pc, threads)
+                if threads.count:
+                    self._run(pc, threads)
+
+    def _run(self, pc: int, threads: Threads) -> None:
+        instruction, wave = self.instructions[pc], self.wave
+        result = instruction.code and instruction.code(threads)
+        if instruction.target is None:
+            if instruction.gate and wave.waiting.any():
+                waits, wave.in_step = wave.waiting[threads.ids], False
+                _put(self._waiting, pc + 1, threads.where(waits))
+                threads = threads.where(~waits)
+            _put(self._ready, pc + 1, threads)
+            self._wake()
+        elif result is None:
+            _put(self._asleep if self._yields(pc) else self._ready, instruction.target, threads)
+        else:
+            threads.require_defined(result, "a branch", instruction.site)
+            holds = result.data[:, 0] != 0
+            if holds.all() or not holds.any():
+                _put(self._ready, pc + 1 if holds[0] else instruction.target, threads)
+            else:
+                _put(self._ready, pc + 1, threads.where(holds))
+                _put(self._ready, instruction.target, threads.where(~holds))
+
+    def _yields(self, pc: int) -> bool:
+        """Whether the threads that take this jump should let others run first."""
+        instruction, wave = self.instructions[pc], self.wave
+        if instruction.target is None or instruction.target > pc:
+            return False
+        self._rounds[pc] += isinstance(instruction.site.stmt, tirx.While)
+        if not wave.polled and self._rounds[pc] < _PATIENCE:
+            return False
+        self._rounds[pc], wave.polled, wave.in_step = 0, False, False
+        return True
+
+    def _wake(self) -> None:
+        for pc in list(self._waiting):
+            threads = self._waiting.pop(pc)
+            waits = self.wave.waiting[threads.ids]
+            _put(self._waiting, pc, threads.where(waits))
+            _put(self._ready, pc, threads.where(~waits))
+
+    def _gather(self, pc: int, threads: Threads) -> Threads:
+        """Hold back the threads whose warp or block is not all here."""
+        threads = threads.united(self._gathering.pop(pc, None))
+        if self.instructions[pc].gate == Gate.BLOCK:
+            complete = np.bincount(threads.block)[threads.block] == threads.launch.size
+        else:
+            complete = threads.lanes_present == threads.lanes_existing
+        _put(self._gathering, pc, threads.where(~complete))
+        return threads.where(complete)
+
+    def _release(self) -> bool:
+        """Let through the earliest threads that wait for others in vain; their statement will judge them."""
+        for pc in sorted(self._gathering, key=lambda pc: (self.instructions[pc].gate, pc)):
+            group = "block" if self.instructions[pc].gate == Gate.BLOCK else "warp"
+            threads = self._gathering.pop(pc)
+            hopeful = np.zeros(threads.count, bool)
+            for sleepers in self._asleep.values():
+                hopeful |= np.isin(getattr(threads, group), getattr(sleepers, group))
+            _put(self._gathering, pc, threads.where(hopeful))
+            if not hopeful.all():
+                self._run(pc, threads.where(~hopeful))
+                return bool(self._ready) or self._release()
+        return False

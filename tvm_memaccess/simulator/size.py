@@ -1,0 +1,41 @@
+"""How much work a launch is, without running it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+_UNKNOWN = 1 << 30
+
+
+def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> int:
+    """At most how many statements each thread runs. A loop whose length depends on data counts once."""
+    analyzer = tvm.sym.Analyzer()
+    for var, number in numbers.items():
+        analyzer.bind(var, tirx.const(number, var.ty.dtype))
+
+    def largest(expr: ir.Expr) -> int:
+        bound = int(analyzer.const_int_bound(expr).max_value)
+        return max(bound, 0) if bound < _UNKNOWN else 1
+
+    def count(stmt: Any) -> int:
+        match stmt:
+            case tirx.SeqStmt():
+                return sum(map(count, stmt.seq))
+            case tirx.For():
+                analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
+                return largest(stmt.extent) * count(stmt.body)
+            case tirx.IfThenElse():
+                return max(count(stmt.then_case), count(stmt.else_case))
+            case tirx.AttrStmt() if stmt.attr_key == "thread_extent":
+                first = tirx.const(0, stmt.value.ty.dtype)
+                analyzer.bind(stmt.node.var, ir.Range.from_min_extent(first, stmt.value), True)
+            case tirx.Bind() if ir.is_prim_expr(stmt.var) and stmt.var.ty.dtype in ("int32", "int64"):
+                analyzer.bind(stmt.var, stmt.value, True)
+        if isinstance(stmt, tirx.AttrStmt | tirx.While):
+            return count(stmt.body)
+        return int(isinstance(stmt, tirx.BufferStore | tirx.Evaluate))
+
+    return count(kernel.body)
