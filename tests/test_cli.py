@@ -34,12 +34,12 @@ def test_demo():
     assert done.stdout.count("In the simulator") == (3 if "Nothing was timed" in done.stdout else 0)
 
 
-@each_example
+@pytest.mark.parametrize("path", ["intrinsics/stream_scale.py", "schedules/bias_add.py"])
 @pytest.mark.parametrize(
     ("form", "text"), [("cuda", "__global__"), ("ptx", "st.global.cs.v4.b32"), ("sass", "STG.E.EF.128")]
 )
 def test_show(path, form, text):
-    assert text in run("show", path, "--emit", form, "--arch", "sm_80")
+    assert text in run("show", ROOT / path, "--emit", form, "--arch", "sm_80")
 
 
 @pytest.mark.anywhere

@@ -23,7 +23,7 @@ def test_the_dlight_kernels_have_fewer_block_barriers():
     counts = [
         (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func))[0]) for w in dlight_kernels.full_size()
     ]
-    assert counts == [(0, 0), (6, 4), (6, 4), (3, 2), (3, 2), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
+    assert counts == [(0, 0), (6, 2), (6, 2), (3, 1), (3, 1), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
 
 
 @pytest.mark.parametrize(

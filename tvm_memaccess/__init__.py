@@ -14,6 +14,7 @@ from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
 from .runtime.simulate import simulate
 from .schedule.cache_hint import cache_hint
+from .schedule.registers import forward, warp_stage
 
 __all__ = [
     "KEEP",
@@ -36,7 +37,9 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "forward",
     "load",
     "simulate",
     "store",
+    "warp_stage",
 ]

@@ -10,9 +10,12 @@ import tvm_memaccess as ma
 from tvm_memaccess import driver, toolchain
 from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
+from tvm_memaccess.passes.context import Context
+from tvm_memaccess.passes.hints import unmarked
 from tvm_memaccess.passes.lowering import lower
 from tvm_memaccess.passes.rewrite import new_buffer, substitute
-from tvm_memaccess.passes.triage import triage
+from tvm_memaccess.passes.round_trips import round_trips
+from tvm_memaccess.passes.warp_buffers import share_warp_buffers
 from tvm_memaccess.runtime.program import entry_name
 from tvm_memaccess.simulator.function import Simulator
 
@@ -39,8 +42,11 @@ def ptx(mod, arch="sm_90", **options):
 
 
 def barriers(source):
-    """(block barriers, warp barriers) in CUDA source."""
-    return source.count("__syncthreads();"), source.count("__syncwarp(")
+    """(block and named barriers, warp barriers) in CUDA source. A named barrier's other arm is part of it."""
+    others = len(re.findall(r"  ma_barrier_sync\(.*\n.*else.*\n *__syncwarp", source))
+    return source.count("__syncthreads();") + source.count("  ma_barrier_sync("), source.count(
+        "__syncwarp("
+    ) - others
 
 
 def codes(mod, lever, arch="sm_90", **options):
@@ -54,14 +60,16 @@ def copies(args):
 
 
 def source_of(mod):
-    """The module as written, in a form that the simulator runs: flattened, but with no pass of ours."""
-    flat = lower(driver.tir_of(mod, TARGET, None), last=triage)[0]
-    for name, func in flat.functions_items():  # A kernel may have only one dynamic allocation.
+    """The module as written, in a form that the simulator runs: flattened, but not optimised."""
+    flat = lower(driver.tir_of(mod, TARGET, ma.Options(shuffles=False)), last=round_trips)[0]
+    for name, func in flat.functions_items():
+        func = share_warp_buffers(func, Context("main", TARGET, ma.Options(), False, []))
+        # A kernel may have only one dynamic allocation.
         dynamic = [
             a.buffer for a in ops.nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()
         ]
         static = {old: new_buffer(old.name, old.shape[0], old.dtype, "shared") for old in dynamic}
-        flat[name] = func.with_body(substitute(func.body, static))
+        flat[name] = func.with_body(unmarked(substitute(func.body, static), ops.LOAD, ops.STORE, ops.STAGED))
     return tvm.tirx.transform.SplitHostDevice()(tvm.s_tir.transform.LowerThreadAllreduce()(flat))
 
 

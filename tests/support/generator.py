@@ -1,13 +1,21 @@
 """Random kernels, as TensorIR script, that use shared memory in the ways that the passes rewrite."""
 
+import json
+from dataclasses import dataclass, field
+
 import numpy as np
+from hypothesis import strategies as st
 
 SYNC = 'T.tvm_storage_sync("shared")'
-BLOCKS, LENGTH = 2, 1 << 14
+BLOCKS, LENGTH = 2, 1 << 15
+ARRAYS = ("A", "Alias", "Source", "Staged")
 SHAPES = [
+    (128, 1, 1),
     (32, 1, 1),
     (64, 1, 1),
-    (128, 1, 1),
+    (32, 4, 1),
+    (256, 1, 1),
+    (64, 2, 1),
     (48, 1, 1),
     (20, 1, 1),
     (16, 4, 1),
@@ -25,7 +33,11 @@ class Writer:
         self.shape = rng.choice(SHAPES)
         self.threads = int(np.prod(self.shape))
         self.dtype = rng.choice(["int32", "int32", "int16", "float32", "int64", "int8"])
-        self.buffers, self.wanderlust = [], rng.choice([0, 0, 0.3, 0.7])
+        self.buffers, self.wanderlust, self.requests = [], rng.choice([0, 0, 0.3, 0.7]), {}
+        self.noalias = self.chance(0.8)
+
+    def chance(self, probability):
+        return self.rng.choice(range(20)) < probability * 20
 
     def name(self, prefix):
         self.names += 1
@@ -34,47 +46,30 @@ class Writer:
     def emit(self, depth, line):
         self.lines.append("    " * depth + line)
 
-    def buffer(self, rows):
-        scope = self.rng.choice(["shared", "shared", "shared.dyn"])
+    def buffer(self, rows, scope=None):
+        scope = scope or self.rng.choice(["shared", "shared", "shared.dyn"])
         self.buffers.append((name := self.name("S"), rows * self.threads, scope))
         return name
 
-    def partner(self, loops):
-        """Some thread, as a function of `t`."""
+    def partner(self, loops, distinct=False):
+        """Some thread, as a function of `t`. If `distinct`, no two threads have the same."""
         n, k = self.threads, self.rng.choice([*loops, "1", "b"])
-        near = [
-            "t",
-            "t",
-            "t ^ 1",
-            "t ^ 3",
-            "t // 4 * 4 + 3 - t % 4",
-            "t // 4 * 4",
-            f"t // 4 * 4 + (t + {k}) % 4",
-        ]
-        near += ["t // 4 * 4 + (Index[b, t] & 3)"]
+        near = ["t", "t", "t ^ 1", "t ^ 3", "t // 4 * 4 + 3 - t % 4", f"t // 4 * 4 + (t + {k}) % 4"]
+        far = [f"{n - 1} - t", f"(t + 1) % {n}", f"(t + 32 * {k}) % {n}", f"(t + n) % {n}"]
         if n % 32 == 0:
-            near += [
-                "t ^ 31",
-                f"t // 32 * 32 + (t * 5 + {k}) % 32",
-                f"t ^ (1 << {k} % 5)",
-                "t // 32 * 32 + 7",
-            ]
-        far = [
-            f"{n - 1} - t",
-            f"(t + 1) % {n}",
-            f"(t + 32 * {k}) % {n}",
-            f"Index[b, t] % {n}",
-            "0",
-            f"{k} % {n}",
-        ]
-        far += [f"T.min(t + 1, {n - 1})", f"(t + n) % {n}"]
-        return f"({self.rng.choice(far if self.rng.random() < self.wanderlust else near)})"
+            near += ["t ^ 31", f"t // 32 * 32 + (t * 5 + {k}) % 32", f"t ^ (1 << {k} % 5)"]
+        if n % 128 == 0:
+            far += ["t ^ 32", "t ^ 64", "t // 64 * 64 + 63 - t % 64", f"t // 64 * 64 + (t + {k}) % 64"] * 2
+        if not distinct:
+            near += ["t // 4 * 4", "t // 4 * 4 + (Index[b, t] & 3)", *["t // 32 * 32 + 7"] * (n % 32 == 0)]
+            far += [f"Index[b, t] % {n}", "0", f"{k} % {n}", f"T.min(t + 1, {n - 1})"]
+        return f"({self.rng.choice(far if self.chance(self.wanderlust) else near)})"
 
     def element(self, name, rows, loops, own=0.5):
         row = self.rng.choice(
             ["0", str(rows - 1), *(f"({k} + {self.rng.randrange(2)}) % {rows}" for k in loops)]
         )
-        column = "t" if self.rng.random() < own else self.partner(loops)
+        column = "t" if self.chance(own) else self.partner(loops, distinct=own > 0.5)
         return f"{name}[{row} * {self.threads} + {column}]"
 
     def condition(self, loops):
@@ -121,35 +116,39 @@ class Writer:
             else:
                 self.emit(depth, f"if {self.condition(loops)}:")
                 self.anything(depth + 1, loops, name, rows, budget - 1)
-                if self.rng.random() < 0.3:
+                if self.chance(0.3):
                     self.emit(depth, "else:")
                     self.anything(depth + 1, loops, name, rows, budget - 1)
 
+    def fill(self, depth, name, rows):
+        k = self.loop(depth, [f"range({rows})"])
+        self.emit(depth + 1, f"{name}[{k} * {self.threads} + t] = {self.fresh()}")
+
     def free_form(self, depth):
         name = self.buffer(rows := self.rng.choice([1, 2, 3]))
-        if self.rng.random() < 0.8:
-            k = self.loop(depth, [f"range({rows})"])
-            self.emit(depth + 1, f"{name}[{k} * {self.threads} + t] = {self.fresh()}")
+        self.fill(depth, name, rows)
         self.anything(depth, [], name, rows, 3)
         self.add(depth, self.element(name, rows, []))
 
     def exchange(self, depth):
         """Each thread stores a few elements and reads another's."""
         rng, count, loops = self.rng, self.rng.choice([1, 1, 2, 4]), []
-        name = self.buffer(count * 2)
-        if rng.random() < 0.6:
+        name, guarded = self.buffer(count * 2 + 1), self.chance(0.3)
+        if guarded:
+            self.fill(depth, name, count * 2 + 1)
+        if self.chance(0.6):
             loops, depth = [self.loop(depth, ["range(3)", "range(n)", "T.unroll(2)"])], depth + 1
         base = rng.choice(
             ["0", *(f"{k} % 2 * {count * self.threads}" for k in loops), *(f"{k} % 4" for k in loops)]
         )
         form = rng.choice([f"{{0}} * {count} + {{1}}", f"{{1}} * {self.threads} + {{0}}"])
-        guard = rng.choice([None, None, self.condition(loops)])
+        guard = guarded and self.condition(loops)
         for thread, reads in (
-            (rng.choice(["t", "t", "(t ^ 2)", self.partner([])]), False),
+            (rng.choice(["t", "t", "(t ^ 2)", self.partner([], distinct=True)]), False),
             (self.partner(loops), True),
         ):
             inner = depth
-            if guard and rng.random() < 0.7:
+            if guard and self.chance(0.7):
                 self.emit(inner, f"if {guard}:")
                 inner += 1
             vector = (
@@ -172,7 +171,9 @@ class Writer:
         """A loop that copies tiles of A to shared memory and reads them."""
         rng, lanes = self.rng, self.rng.choice([1, 2, 4, 8])
         name, tile = self.buffer(lanes), lanes * self.threads
-        if rng.random() < 0.25:
+        form, afterwards = rng.choice("pppffsste"), self.chance(0.2)
+        guarded = form == "s" and self.chance(0.7)
+        if afterwards or (form in "st" and not guarded) or self.chance(0.1):
             v = self.loop(depth, [f"range({lanes})"])
             self.emit(depth + 1, f"{name}[t * {lanes} + {v}] = {self.fresh()}")
         k = self.loop(depth, ["range(9)", "range(n)", "range(2, 11)", "range(4)", "range(n, 9)"])
@@ -186,7 +187,7 @@ class Writer:
         )
         at = f"{rng.choice([start, f'{k} * {tile}'])} + t * {lanes} + {v}"
         target, source = f"{name}[t * {lanes} + {v}]", f"A[b, {at}]"
-        fill, form = f"T.{self.dtype}({rng.choice([0, 0, 7])})", rng.choice("ppfsste")
+        fill = f"T.{self.dtype}({rng.choice([0, 0, 7])})"
         if form in "ste":
             self.emit(depth + 2, f"if {'t < 16' if form == 't' else f'{at} < {limit}'}:")
         value = f"T.if_then_else({at} < {limit}, {source}, {fill})" if form == "f" else source
@@ -194,36 +195,148 @@ class Writer:
         if form == "e":
             self.emit(depth + 2, "else:")
             self.emit(depth + 3, f"{target} = {fill}")
-        if rng.random() < 0.2:
+        if self.chance(0.2):
             self.emit(depth + 1, SYNC)
         j = self.loop(depth + 1, ["range(10)"])
         index = f"{self.partner([k, j])} * {lanes} + ({j} + t) % {lanes}"
-        guarded = form == "s" and rng.random() < 0.7
         if guarded:
             self.emit(depth + 2, f"if {at.split(' + t')[0]} + {index} < {limit}:")
         self.add(depth + 2 + guarded, f"{name}[{index}]")
-        if rng.random() < 0.15:
+        if self.chance(0.15):
             self.emit(
                 depth + 1,
-                f"{rng.choice(['Out[b, t] = acc[0]', f'A[b, ({k} + 1) * {tile} + t * {lanes}] = {self.fresh()}'])}",
+                f"{rng.choice(['Out[b, t] = acc[0]', f'Alias[b, ({k} + 1) * {tile} + t * {lanes} + {skew}] = {self.fresh()}'])}",
             )
-        if rng.random() < 0.3:
+        if afterwards:
             self.anything(depth, [], name, lanes, 1)
 
+    def among_warps(self, depth):
+        """Pairs of warps exchange values, and the others may stay out of it."""
+        if self.threads % 128:
+            return self.exchange(depth)
+        name, (other, guard) = (
+            self.buffer(1),
+            self.rng.choice(
+                [
+                    ("t ^ 32", "True"),
+                    ("t ^ 67", "True"),
+                    ("63 - t", "t < 64"),
+                    ("t // 64 * 64 + Index[b, t] % 64", "True"),
+                ]
+            ),
+        )
+        self.emit(depth, f"if {guard}:")
+        self.loop(depth + 1, ["range(1)", "range(3)", "range(n)"])
+        self.emit(depth + 2, f"{name}[t] = {self.fresh()}")
+        return self.add(depth + 2, f"{name}[{other}]")
+
+    def reduction(self, depth):
+        """Along some of the axes. The first thread of each team may store the result for all to read."""
+        rng, extents = self.rng, dict(zip("xyz", self.shape, strict=True))
+        axes = [axis for axis in rng.choice(["x", "x", "xy", "xyz", "y", "xz"]) if extents[axis] > 1] or ["x"]
+        rest = [axis for axis in "xyz" if axis not in axes]
+        team = (
+            " + ".join(f"{a} * {np.prod([1, *map(extents.get, rest[:i])])}" for i, a in enumerate(rest))
+            or "0"
+        )
+        name, total, kind = self.buffer(1), self.name("total"), self.dtype
+        self.buffers.append((total, 1, "local"))
+        if self.chance(0.4):
+            self.loop(depth, ["range(3)", "range(n)"])
+            depth += 1
+        if self.chance(0.3):
+            self.emit(depth, f"if ({team} + n) % 3 > 0:")
+            depth += 1
+        combiner = rng.choice(["T.max(p, q)", "p ^ q" if "int" in kind else "p + q"])
+        self.emit(
+            depth, f'with T.attr(T.comm_reducer(lambda p, q: {combiner}, [T.{kind}(0)]), "reduce_scope", 0):'
+        )
+        wanted = rng.choice(["T.bool(True)", "t % 3 > 0"])
+        self.emit(
+            depth + 1,
+            f"T.tvm_thread_allreduce(T.uint32(1), {self.fresh()}, {wanted}, {total}[0], {', '.join(axes)})",
+        )
+        if self.chance(0.3):
+            return self.add(depth, f"{total}[0]")
+        self.emit(depth, f"if {' and '.join(f'{axis} == 0' for axis in axes)}:")
+        self.emit(depth + 1, f"{name}[{team}] = {total}[0]")
+        return self.add(depth, f"{name}[{team}]")
+
+    def round_trip(self, depth):
+        """Each thread fetches rows for itself by cp.async, and waits for them at once."""
+        rng, rows, size = self.rng, self.rng.choice([1, 3]), self.rng.choice([4, 8, 16])
+        size = max(size, np.dtype(self.dtype).itemsize)
+        lanes = size // np.dtype(self.dtype).itemsize
+        name, i = self.buffer(rows * lanes), self.loop(depth, [f"range({rows})"])
+        at, wanted = f"({i} * {self.threads} + t) * {lanes}", f"{i} * 20 + t < n * 9"
+        form = rng.choice(["", f", pred={wanted}", f", T.Select({wanted}, T.uint32({size}), T.uint32(0))"])
+        ends = f"T.address_of({name}[{at}]), T.address_of(Source[b, {at}])"
+        self.emit(depth + 1, f'T.ptx["cp.async.ca.shared.global"]({ends}, {size}{form})')
+        self.emit(depth, 'T.ptx["cp.async.commit_group"]()')
+        self.emit(depth, 'T.ptx["cp.async.wait_group"](0)')
+        self.emit(depth, f"for {i}, {i}v in T.grid({rows}, {lanes}):")
+        self.emit(depth + 1, f"if {wanted if 'pred' in form else True}:")
+        self.add(depth + 2, f"{name}[{at} + {i}v]")
+
+    def warp_scope(self, depth):
+        """An exchange among the threads along threadIdx.x, through a buffer of warp scope."""
+        name, width, count = self.name("W"), self.shape[0], self.rng.choice([1, 2])
+        self.buffers.append((name, width * count, "warp"))
+        i = self.loop(depth, [f"range({count})"])
+        self.emit(depth + 1, f"{name}[x * {count} + {i}] = {self.fresh()}")
+        other = self.rng.choice([f"{width - 1} - x", "x ^ 1", "2", f"(x + n) % {width}"])
+        self.add(depth, f"{name}[({other}) * {count} + {count - 1}]")
+
+    def warp_stage(self, depth):
+        """Reads of a run of a buffer that a schedule asks to stage in the warp."""
+        if not self.noalias:
+            return self.hinted(depth)
+        rng, count = self.rng, self.rng.choice([1, 2, 3, 4])
+        self.requests["memaccess.warp_stage.0"] = json.dumps(
+            {"version": 1, "buffer": "Staged", "block": None}
+        )
+        k, i = self.loop(depth, ["range(2)", "range(n)"]), self.loop(depth + 1, [f"range({count})"])
+        own = rng.choice([f"t * {count} + {i}", f"{i} * {self.threads} + t"])
+        other = rng.choice(
+            ["({}) ^ 5", "({}) // 8 * 8 + 7 - ({}) % 8", "({}) // 4 * 4", "{} + 1", "({}) * 2"]
+        )
+        self.emit(depth + 2, f"if {rng.choice(['True', 't % 3 > 0', 't < n * 9'])}:")
+        return self.add(depth + 3, f"Staged[b, {k} * 1024 + ({other.replace('{}', own)})]")
+
+    def hinted(self, depth):
+        self.add(
+            depth, f"ma.load(Source[b, {self.partner([])}], {self.rng.choice(['ma.STREAM', 'ma.KEEP'])})"
+        )
+
     def script(self):
-        for _ in range(self.rng.randint(1, 2)):
+        parts = [self.free_form, self.exchange, self.staged, self.reduction, self.among_warps]
+        parts = [
+            *parts,
+            *parts[:4],
+            self.round_trip,
+            self.round_trip,
+            self.warp_scope,
+            self.warp_scope,
+            self.warp_stage,
+            self.hinted,
+        ]
+        for _ in range(self.rng.randint(2, 3)):
             depth = 5
-            if self.rng.random() < 0.15:
+            if self.chance(0.15):
                 self.loop(depth, ["range(2)"])
                 depth += 1
-            self.rng.choice([self.free_form, self.free_form, self.exchange, self.staged])(depth)
+            self.rng.choice(parts)(depth)
+            if self.chance(0.15):
+                self.emit(5, SYNC)
         (x, y, z), n = self.shape, self.threads
+        arrays = "".join(f'{name}: T.Buffer(({BLOCKS}, {LENGTH}), "{self.dtype}"), ' for name in ARRAYS)
         head = [
             "@T.prim_func(s_tir=True)",
-            f'def main(A: T.Buffer(({BLOCKS}, {LENGTH}), "{self.dtype}"), Index: T.Buffer(({BLOCKS}, {n}), "int32"),'
-            f' n: T.int32, Out: T.Buffer(({BLOCKS}, {n}), "int32")):',
-            f'    T.func_attr({{"tirx.noalias": {self.rng.random() < 0.8}}})',
-            f'    for b in T.thread_binding({BLOCKS}, "blockIdx.x"):',
+            f'def main({arrays}Index: T.Buffer(({BLOCKS}, {n}), "int32"), n: T.int32, Out: T.Buffer(({BLOCKS}, {n}), "int32")):',
+            f'    T.func_attr({{"tirx.noalias": {self.noalias}}})',
+            '    with T.sblock("root"):',
+            f"      T.sblock_attr({self.requests})",
+            f'      for b in T.thread_binding({BLOCKS}, "blockIdx.x"):',
             f'        for z in T.thread_binding({z}, "threadIdx.z"):',
             f'            for y in T.thread_binding({y}, "threadIdx.y"):',
             f'                for x in T.thread_binding({x}, "threadIdx.x"):',
@@ -239,16 +352,26 @@ class Writer:
         )
 
 
+@dataclass(frozen=True)
+class Kernel:
+    script: str
+    n: int
+    args: list = field(repr=False)
+
+
 def random_kernel(rng):
-    """A script, and arguments for it."""
+    """Without tirx.noalias, `A` and `Alias` are one array."""
     writer = Writer(rng)
-    script, data = writer.script(), np.random.default_rng(rng.randrange(1 << 30))
-    shape = (BLOCKS, writer.threads)
-    a, index = (
-        data.integers(0, 100, (BLOCKS, LENGTH)).astype(writer.dtype),
-        data.integers(0, 128, shape, np.int32),
-    )
-    return script, [a, index, rng.choice([0, 1, 2, 5, 9]), np.zeros(shape, np.int32)]
+    script, data = writer.script(), np.random.default_rng(0)
+    arrays = [data.integers(0, 100, (BLOCKS, LENGTH)).astype(writer.dtype) for _ in ARRAYS]
+    arrays[1] = arrays[1 if writer.noalias else 0]
+    index, n = data.integers(0, 128, (BLOCKS, writer.threads), np.int32), rng.choice([5, 0, 1, 2, 9])
+    return Kernel(script, n, [*arrays, index, n, np.zeros_like(index)])
+
+
+def kernels():
+    """A Hypothesis strategy. Each choice is one of its draws, so that a failure shrinks."""
+    return st.randoms(use_true_random=False, note_method_calls=False).map(random_kernel)
 
 
 def random_global_exchange(rng):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..options import Device
 from .hazards import ExchangeSearch, GlobalSearch, Hazard, Search, conflicts
 from .kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters, walk
+from .teams import Teams, plan_teams
 from .travel import Timing, Travel
 
 _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make warp barriers needless.
@@ -17,10 +19,12 @@ class BarrierPlan:
     Attributes:
         existing: Each barrier's scope from now on (NONE to drop it), and the hazard that it is kept for.
         added: For each statement that needs a barrier before it, the hazard, whose scope is the barrier's.
+        teams: For those of block scope that need not hold the whole block, the warps that wait together.
     """
 
     existing: dict[Barrier, tuple[Scope, Hazard | None]]
     added: dict[Node, Hazard]
+    teams: dict[Node, Teams]
 
 
 def _is_shared(access: Access) -> bool:
@@ -31,7 +35,7 @@ def _is_global(access: Access) -> bool:
     return access.storage.is_global
 
 
-def plan_barriers(kernel: Kernel, keep_existing: bool) -> BarrierPlan:
+def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> BarrierPlan:
     """With `keep_existing`, barriers are only added."""
     travel = Travel(kernel)
     barriers = [node for node in walk([kernel.root]) if isinstance(node, Barrier)]
@@ -46,7 +50,10 @@ def plan_barriers(kernel: Kernel, keep_existing: bool) -> BarrierPlan:
     for level in _LEVELS:
         counted = {barrier for barrier in barriers if scopes[barrier] >= level}
         added |= Search(travel, level, _is_shared, counted.__contains__, added).run()
-    return BarrierPlan({barrier: (scopes[barrier], reasons[barrier]) for barrier in barriers}, added)
+    wide: list[Node] = [barrier for barrier in barriers if scopes[barrier] == Scope.BLOCK]
+    wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
+    teams = {} if keep_existing else plan_teams(travel, wide, device)
+    return BarrierPlan({barrier: (scopes[barrier], reasons[barrier]) for barrier in barriers}, added, teams)
 
 
 def _initial_scope(barrier: Barrier, keep_existing: bool) -> Scope:

@@ -7,6 +7,7 @@ stores. A load is then "slot s of the home of lane l", and the plan has a formul
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +25,7 @@ _REGISTER_FILE_BYTES = 256 << 10
 _MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.
 _MAX_SHUFFLES_PER_ELEMENT = 4
-_SHUFFLED_TYPES = ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_SHUFFLED_TYPES = re.compile(r"u?int(8|16|32|64)|b?float(16|32|64)|float8_(e4m3fn|e5m2)")
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,18 @@ class ExchangePlan:
         return int(sum(home.size for home in self.homes) * self.dtype.itemsize)
 
 
+def is_shuffled(dtype: Any) -> bool:
+    return bool(_SHUFFLED_TYPES.fullmatch(dtype))
+
+
 def register_budget(kernel: Kernel) -> int:
     """Bytes a thread that may replace shared memory: at most half of what a block can have."""
     return min(_MAX_REGISTER_BYTES, _REGISTER_FILE_BYTES // kernel.launch.size // 2)
+
+
+def register_limit(kernel: Kernel) -> int:
+    """Bytes that a thread has at all."""
+    return min(255 * 4, _REGISTER_FILE_BYTES // kernel.launch.size)
 
 
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
@@ -79,7 +89,7 @@ def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> Exch
     if any(access.node is None for access in accesses) or not kernel.is_viewed_plainly(storage):
         raise Refusal("not-plain", "it is used through a pointer, as by tensor cores and atomics")
     dtype, *others = {access.buffer.ty.dtype.dtype for access in accesses} or {"int32"}
-    if others or dtype.removeprefix("u") not in _SHUFFLED_TYPES:
+    if others or not is_shuffled(dtype):
         raise Refusal("not-plain", f"shuffles do not carry {' mixed with '.join(sorted([dtype, *others]))}")
     stores = tuple(access for access in accesses if access.writes)
     loads = [access for access in accesses if access.kind is Kind.READ]
@@ -89,7 +99,6 @@ def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> Exch
     plan = ExchangePlan(storage, dtype, stores, tuple(map(planner.fetch, loads)))
     if plan.register_bytes > register_bytes:
         raise _too_large(plan.register_bytes)
-    _require_profit(plan)
     return plan
 
 
@@ -97,7 +106,7 @@ def _too_large(size: float) -> Refusal:
     return Refusal("too-large", f"each thread would have to hold {size} bytes of it in registers")
 
 
-def _require_profit(plan: ExchangePlan) -> None:
+def require_profit(plan: ExchangePlan) -> None:
     if plan.dtype.itemsize == 1 and any(fetch.lane is not None and fetch.load.lane for fetch in plan.fetches):
         raise Refusal("unprofitable", "it is read as vectors of bytes, each of which would take a shuffle")
     for home in plan.homes:
@@ -232,7 +241,7 @@ class _Planner:
         fetch = Fetch(load, home, self._fit_slot(load, home, read, wanted, slots))
         if (owner == reader).all():
             return fetch
-        fetch = replace(fetch, anchor=_anchor(load, home))
+        fetch = replace(fetch, anchor=whole_warp_anchor(load, home.stores))
         return self._fit_lane(fetch, own, space, wanted, owner % WARP_SIZE)
 
     def _fit_slot(self, load: Access, home: Home, read: Points, wanted: Any, slots: Any) -> Term:
@@ -301,12 +310,12 @@ def _statement_of(access: Access) -> Node:
     return access.step.owner or access.step
 
 
-def _anchor(load: Access, home: Home) -> Node:
+def whole_warp_anchor(load: Access, stores: Sequence[Access] = ()) -> Node:
     """The load's statement, or the innermost branch around it that whole warps are sure to reach."""
     anchor = _statement_of(load)
     while anchor.control < Scope.WARP:
         anchor = next(node for node in reversed(anchor.ancestors) if isinstance(node, Control))
-        earlier = (store.step for store in home.stores if store.step.position < load.step.position)
+        earlier = (store.step for store in stores if store.step.position < load.step.position)
         if not isinstance(anchor, Branch) or any(anchor in step.ancestors for step in earlier):
             raise Refusal("divergent", "only some lanes of a warp take part in the exchange")
     return anchor

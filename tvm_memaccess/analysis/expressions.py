@@ -198,7 +198,7 @@ class Expressions:
                 then = self.value(args[1])
             with self.assuming(negate(condition)):
                 return self._select(dtype, [condition, then, self.value(args[2])])
-        if name in ("prim.likely", ops.LOAD, ops.STORE):
+        if name in ("prim.likely", ops.LOAD, ops.STORE, ops.STAGED):
             return self.value(args[0])
         if name == ops.ASYNC_COPY:
             with self.assuming(self.value(args[1])):
@@ -223,6 +223,11 @@ class Expressions:
             count = int(call.args[0])
             results = (arg.value if isinstance(arg, tirx.Cast) else arg for arg in call.args[2 + count :])
             pointers = {i: self.pointer(r.source) for i, r in enumerate(results) if type(r) is ir.TensorLoad}
+        elif effect in (Effect.UNKNOWN, Effect.SYNCHRONISES):  # C++ may take an element by reference.
+            for load in (
+                arg for arg in call.args if type(arg) is ir.TensorLoad and arg.source.scope() == "local"
+            ):
+                self._lose_track(self.pointer(load.source).storage)
         for pointer in pointers.values():
             if pointer not in memory:
                 self._lose_track(pointer.storage)

@@ -61,7 +61,8 @@ class Search:
         watched: Which accesses matter.
         orders: Which of the kernel's barriers to count.
         placed: Statements that already have a barrier before them.
-        probe: If given, only hazards along a path through this barrier matter.
+        probe: If given, only hazards along a path through this barrier matter. A statement stands for the
+            barrier that is to go before it.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Search:
         watched: Callable[[Access], bool],
         orders: Callable[[Barrier], bool],
         placed: Iterable[Node] = (),
-        probe: Barrier | None = None,
+        probe: Node | None = None,
     ) -> None:
         self.travel, self.level, self.watched, self.orders, self.probe = travel, level, watched, orders, probe
         self.placed = set(placed)
@@ -99,7 +100,7 @@ class Search:
             case Step():
                 return Summary(self._exposed(node), self._exposed(node))
             case Barrier() if node is self.probe:
-                return Summary(marks=True)
+                return Summary()
             case Barrier():
                 return Summary(open=not self.orders(node))
             case Branch():
@@ -149,6 +150,8 @@ class Search:
         whole = Summary()
         waiting = {_identity(entry): entry for entry in pending}
         for node, part in parts:
+            if node is self.probe:
+                waiting, whole.marks = {_identity(e): e for e in _marked(waiting.values())}, True
             if timing and node not in self.placed and (hazard := self._first(waiting, part.head, timing)):
                 self.found[node] = hazard
                 self.placed.add(node)

@@ -277,6 +277,10 @@ class Kernel:
             and all(ops.calls_in(call, ops.ACCESS_PTR, "tirx.address_of") for call in calls)
         )
 
+    def is_about(self, stmt: tirx.Stmt, storage: Storage) -> bool:
+        """Whether the statement allocates, declares or stores to it."""
+        return hasattr(stmt, "buffer") and self.storages.get(stmt.buffer) is storage
+
     def may_alias(self, a: Storage, b: Storage) -> bool:
         both_global = a.is_global and b.is_global
         return a is b or (both_global and (not self.noalias or ANY_GLOBAL in (a, b)))

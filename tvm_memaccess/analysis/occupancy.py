@@ -8,7 +8,7 @@ from ..decisions import Refusal
 from ..intrinsics import ops
 from ..options import Device
 from .calls import ALLREDUCE
-from .kernel import Kernel
+from .kernel import Kernel, Launch
 from .staging import StagingPlan
 
 _MIN_TRIPS = 4
@@ -16,6 +16,12 @@ _MAX_STAGES = 16
 _BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
 _BLOCKS_PER_SM = 32
 _RESERVED_PER_BLOCK = 1 << 10
+
+
+def blocks_per_sm(launch: Launch, device: Device) -> int:
+    """As far as the grid and the number of threads go."""
+    by_grid = math.ceil(launch.blocks / device.sm_count) if launch.blocks else _BLOCKS_PER_SM
+    return max(1, min(by_grid, device.threads_per_sm // launch.size, _BLOCKS_PER_SM))
 
 
 def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limit: int) -> int:
@@ -37,11 +43,8 @@ def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limi
         )
 
     def resident(stages: int) -> int:
-        by_grid = (
-            math.ceil(kernel.launch.blocks / device.sm_count) if kernel.launch.blocks else _BLOCKS_PER_SM
-        )
         by_memory = device.shared_bytes_per_sm // (other + stages * stage + _RESERVED_PER_BLOCK)
-        return max(1, min(by_grid, by_memory, device.threads_per_sm // kernel.launch.size, _BLOCKS_PER_SM))
+        return max(1, min(by_memory, blocks_per_sm(kernel.launch, device)))
 
     fitting = (shared_limit - other) // stage
     if fitting < 2:

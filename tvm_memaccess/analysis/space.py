@@ -66,7 +66,7 @@ class Space:
         self.domains = {axis: range(int(axis.hi) + 1) for axis in self.launch.threads}
         for symbol in symbols_of(s for group in used for s in group):
             if symbol not in self.domains:
-                self.domains[symbol] = _domain(symbol, [t for group in terms for t in group])
+                self.domains[symbol] = domain_of(symbol, [t for group in terms for t in group])
         shared = (s for s in self.domains if sum(s in symbols for symbols in used) >= self._sharers)
         self.joint = tuple(symbol for symbol in shared if symbol in self._fixed)
         self._axes = [tuple(dict.fromkeys((*self.joint, *self.launch.threads, *own))) for own in used]
@@ -181,7 +181,7 @@ class Points:
         return active
 
 
-def _domain(symbol: Symbol, terms: list[Term]) -> range:
+def domain_of(symbol: Symbol, terms: list[Term]) -> range:
     """All the symbol's values, or one period of them if every term repeats."""
     size, period = symbol.hi - symbol.lo + 1, 1
     for found in (drift(value, symbol) for value in terms):
@@ -207,7 +207,7 @@ def _same_in_warp(launch: Launch, value: Term) -> bool:
     value = value.where(lambda atom: not term(atom).uniform)
     if any(not s.uniform and s not in launch.threads for s in value.symbols):
         return False
-    domains = {s: _domain(s, [value]) for s in value.symbols}
+    domains = {s: domain_of(s, [value]) for s in value.symbols}
     domains |= {axis: range(int(axis.hi) + 1) for axis in launch.threads}
     if math.prod(map(len, domains.values())) > MAX_POINTS:
         inner = (a.args if isinstance(a, Apply) else (term(a),) for a in value.parts)

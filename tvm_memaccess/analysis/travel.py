@@ -41,6 +41,7 @@ class Travel:
         self.kernel = kernel
         self._answers: dict[Any, tuple[Scope, bool]] = {}
         self._footprints: dict[Any, tuple[Any, Any, Any]] = {}
+        self._meetings: dict[Any, Any] = {}
         self._reaches: dict[Pattern, int] = {}
         self._gaps: dict[Loop, Symbol] = {}
 
@@ -61,6 +62,17 @@ class Travel:
                 break
             best = min(best, self._answer(*question)[0])
         return max(best, Scope.WARP) if best and (first.collective or second.collective) else best
+
+    def warps_that_meet(self, first: Access, second: Access, timing: Timing) -> Any:
+        """A matrix that is true wherever a warp's first access may touch a byte of another's second."""
+        warps = -(-self.kernel.launch.size // WARP_SIZE)
+        met = np.ones((warps, warps), bool)
+        if first.storage is second.storage and first.storage is not ANY_GLOBAL:
+            for question in self._questions(first.pattern, second.pattern, timing):
+                if question not in self._meetings:
+                    self._meetings[question] = _meetings(self._space(*question), warps)
+                met &= self._meetings[question]
+        return met
 
     def is_certain(self, first: Access, second: Access, timing: Timing) -> bool:
         """Whether `scope` follows from the indices alone, with nothing assumed about data or sizes."""
@@ -115,10 +127,13 @@ class Travel:
     ) -> tuple[Scope, bool]:
         key = a, b, same, counter
         if key not in self._answers:
-            timing = Timing(same)
-            space = Space(self.kernel.launch, [a, b], lambda s: s is counter or timing.fixes(s))
+            space = self._space(*key)
             self._answers[key] = self._meet(space), all(space.exact)
         return self._answers[key]
+
+    def _space(self, a: Pattern, b: Pattern, same: frozenset[Symbol], counter: Symbol | None) -> Space:
+        timing = Timing(same)
+        return Space(self.kernel.launch, [a, b], lambda s: s is counter or timing.fixes(s))
 
     def _meet(self, space: Space) -> Scope:
         (keys_a, low_a, high_a), (keys_b, low_b, high_b) = (self._footprint(space, i) for i in (0, 1))
@@ -141,6 +156,15 @@ class Travel:
             np.maximum.at(high, which, threads)
             self._footprints[signature] = unique, low, high
         return self._footprints[signature]
+
+
+def _meetings(space: Space, warps: int) -> Any:
+    sides = [space.touched(i) for i in (0, 1)]
+    granules, which = np.unique(np.concatenate([keys for keys, _ in sides]), return_inverse=True)
+    touched = np.zeros((2, warps, granules.size), np.float32)
+    for i, part in enumerate(np.split(which, [sides[0][0].size])):
+        touched[i, sides[i][1] // WARP_SIZE, part] = 1
+    return touched[0] @ touched[1].T > 0
 
 
 def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Pattern, Pattern]]:

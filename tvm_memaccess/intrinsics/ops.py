@@ -17,6 +17,7 @@ from ..policy import Policy, encode
 
 LOAD = "tirx.memaccess.loaded"  # (load, policy)
 STORE = "tirx.memaccess.stored"  # (value, policy), as the value of a store
+STAGED = "tirx.memaccess.staged"  # (load), for ma.warp_stage
 ASYNC_COPY = "tirx.memaccess.async_copy"  # (global load, predicate), as the value of a shared store
 LANDED = "tirx.memaccess.landed"  # (), as the value of a shared store; gone once barriers are placed
 COMMIT = "tirx.memaccess.commit"  # ()
@@ -114,7 +115,7 @@ def _needs_our_pipeline(call: ir.Call) -> ir.Expr:
     )
 
 
-for _op in (LOAD, STORE):
+for _op in (LOAD, STORE, STAGED):
     ir.register_op_attr(_op, "TCallEffectKind", 2)  # reads state: may be dropped if unused, never moved
     ir.register_op_attr(_op, "TVectorizable", True)
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))

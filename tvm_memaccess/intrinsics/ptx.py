@@ -132,6 +132,6 @@ def wait(pending: int) -> Helper:
     return _plain(f"cp.async.wait_group {pending}")
 
 
-def sync_named(number: int, threads: int) -> Helper:
-    """The number is an immediate, or the kernel would have to reserve all 16 barriers."""
-    return _plain(f"barrier.sync {number}, {threads}")
+def sync_named() -> Helper:
+    line = 'asm volatile("barrier.sync %0, %1;" :: "r"(number), "r"(threads) : "memory");'
+    return _helper("barrier.sync", [], "void {}(int number, int threads)", [line])

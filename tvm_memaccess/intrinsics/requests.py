@@ -1,46 +1,68 @@
-"""Cache hints as a schedule stores them: one versioned string annotation each, on the root block."""
+"""What the primitives ask for, as a schedule stores it: a versioned string on the root block for each."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from ..errors import MemaccessError
 from ..policy import Direction, Policy, decode, encode
 
-_PREFIX = "memaccess.hint."
 _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class HintRequest:
+class Request:
+    prefix: ClassVar[str]
     buffer: str
+
+
+@dataclass(frozen=True)
+class HintRequest(Request):
+    prefix = "memaccess.hint."
     direction: Direction
     block: str | None  # None means every block.
     policy: Policy
 
 
-def annotation_for(request: HintRequest, annotations: Mapping[str, Any]) -> tuple[str, str]:
+@dataclass(frozen=True)
+class WarpStageRequest(Request):
+    prefix = "memaccess.warp_stage."
+    direction: ClassVar[Direction] = "load"
+    block: str | None
+
+
+@dataclass(frozen=True)
+class ForwardRequest(Request):
+    prefix = "memaccess.forward."
+
+
+R = TypeVar("R", bound=Request)
+
+
+def annotation_for(request: Request, annotations: Mapping[str, Any]) -> tuple[str, str]:
     """A key that `annotations` lacks, and the value to store under it."""
-    stored = {"version": _FORMAT, **vars(request), "policy": encode(request.policy)}
-    return f"{_PREFIX}{len(requests_in(annotations))}", json.dumps(stored)
+    stored = json.dumps({"version": _FORMAT, **vars(request)}, default=encode)
+    return f"{request.prefix}{len(requests_in(annotations, type(request)))}", stored
 
 
-def requests_in(annotations: Mapping[str, Any]) -> list[HintRequest]:
+def requests_in(annotations: Mapping[str, Any], kind: type[R]) -> list[R]:
     """The requests in the order in which they were made."""
-    keys = sorted((key for key in annotations if key.startswith(_PREFIX)), key=lambda key: (len(key), key))
-    return [_read(key, str(annotations[key])) for key in keys]
+    keys = sorted(
+        (key for key in annotations if key.startswith(kind.prefix)), key=lambda key: (len(key), key)
+    )
+    return [_read(kind, key, str(annotations[key])) for key in keys]
 
 
-def _read(key: str, text: str) -> HintRequest:
+def _read(kind: type[R], key: str, text: str) -> R:
     try:
         stored = json.loads(text)
-        if stored["version"] != _FORMAT or stored["direction"] not in ("load", "store"):
+        if stored.pop("version") != _FORMAT or stored.get("direction", "load") not in ("load", "store"):
             raise ValueError("unknown version")
-        return HintRequest(stored["buffer"], stored["direction"], stored["block"], decode(stored["policy"]))
-    except (ValueError, KeyError, TypeError) as error:
+        return kind(**{name: decode(value) if name == "policy" else value for name, value in stored.items()})  # type: ignore[arg-type]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise MemaccessError(
             f"Cannot read the annotation {key}={text!r}: it is damaged, or a newer tvm-memaccess wrote it."
         ) from error

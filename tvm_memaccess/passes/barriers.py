@@ -12,6 +12,7 @@ from tvm import ir, s_tir, tirx
 from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
 from ..analysis.calls import ACTIVE_MASK
 from ..analysis.kernel import Barrier, Kernel, Node, Scope, Step
+from ..analysis.teams import Teams
 from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
@@ -21,13 +22,9 @@ from .rewrite import Edit, new_buffer, rebuild, replace_kernel, warp_mask
 _NAMES = {Scope.BLOCK: "__syncthreads", Scope.WARP: "__syncwarp"}
 
 
-def _keeps_stock(context: Context) -> bool:
-    return bool(context.stock_barriers) or not context.options.barriers
-
-
 def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
-    if _keeps_stock(context):
+    if context.keeps_stock_barriers:
         mod = tvm.IRModule({"main": func})
         try:
             return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
@@ -67,12 +64,12 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                     "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
                 )
                 context.warn("barrier", hazard.first.name, why)
-        plan = plan_barriers(kernel, _keeps_stock(context))
+        plan = plan_barriers(kernel, context.keeps_stock_barriers, context.device)
         _record(context, kernel, plan)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
         func = replace_kernel(
-            func, kernel, BarrierWriter(kernel, scopes, _finisher(kernel)).write([kernel.root])
+            func, kernel, BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel)).write([kernel.root])
         )
     return func
 
@@ -80,7 +77,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
     for kernel in context.kernels(func):
         hazards = [
-            *plan_barriers(kernel, keep_existing=True).added.values(),
+            *plan_barriers(kernel, True, context.device).added.values(),
             *hazards_within_steps(kernel).values(),
         ]
         for hazard in hazards[:1]:
@@ -136,13 +133,20 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
         subject = f"the {barrier.origin}'s barrier"
         if barrier.origin == "fixed":
             context.declined("barrier", "the user's barrier", Refusal("kept", "it is kept as written"))
-        elif barrier.origin == "tvm" or _keeps_stock(context):
+        elif barrier.origin == "tvm" or context.keeps_stock_barriers:
             continue
+        elif barrier in plan.teams:
+            context.did("barrier", subject, "narrowed", f"becomes {_named(plan.teams[barrier])}: {hazard}")
         elif scope == barrier.scope:
             context.declined("barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard}"))
         elif hazard:
             context.did("barrier", subject, "narrowed", f"becomes {_NAMES[scope]}: {hazard}")
         else:
             context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
-    for hazard in plan.added.values():
-        context.did("barrier", hazard.second.name, hazard.code, f"{_NAMES[hazard.scope]}: {hazard}")
+    for node, hazard in plan.added.items():
+        name = _named(plan.teams[node]) if node in plan.teams else _NAMES[hazard.scope]
+        context.did("barrier", hazard.second.name, hazard.code, f"{name}: {hazard}")
+
+
+def _named(teams: Teams) -> str:
+    return "a named barrier for warps " + " and for ".join(str(sorted(team)) for team in teams)

@@ -2,12 +2,14 @@
 
 CompactBufferAllocation takes an index that is read from a register, such as `t` after `t = y * 32 + x`
 in a script, to be the same in every thread and iteration. It also overlooks loads in the index of a
-store. Either way it can cut a buffer down to less than is used. It leaves a buffer whole if its
-pointer is mentioned, so that is done around it.
+store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less than is
+used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is left
+whole if its pointer is mentioned.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tvm_ffi
@@ -15,7 +17,9 @@ from tvm import ir, s_tir, tirx
 
 from ..intrinsics import ops
 from .context import Context
-from .rewrite import flattened, sequence, with_block_body
+from .rewrite import sequence, with_block_body
+
+_LARGEST_SHARED = 228 << 10
 
 
 def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
@@ -43,29 +47,42 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
     return {var for var in found if tirx.is_buffer_var(var) and var.scope() != "global"}
 
 
+def _addressed(body: tirx.Stmt) -> set[ir.Var]:
+    """A schedule's buffers start out as large as what they cache, and those must shrink."""
+    elements = (call.args[0] for call in ops.calls_in(body, "tirx.address_of"))
+    buffers = {e.source for e in elements if isinstance(e, ir.TensorLoad) and e.source.scope() != "global"}
+    static = (b for b in buffers if all(isinstance(extent, tirx.IntImm) for extent in b.shape))
+    return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= _LARGEST_SHARED}
+
+
 def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    buffers = _misjudged(func.body) if not context.untouched else set()
+    buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
     if not buffers:
         return func
 
-    def after_allocation(stmt: tirx.AllocBuffer) -> tirx.Stmt:
-        return sequence([stmt, ops.pin(stmt.buffer)]) if stmt.buffer in buffers else stmt
+    def hide(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        if stmt.buffer not in buffers:
+            return stmt
+        context.hidden[stmt.buffer] = stmt
+        return ops.pin(stmt.buffer)
 
     def in_block(block: s_tir.SBlock) -> s_tir.SBlock:
         pins = [ops.pin(buffer) for buffer in block.alloc_buffers if buffer in buffers]
         return with_block_body(block, sequence([*pins, block.body])) if pins else block
 
-    callbacks = [(tirx.AllocBuffer, after_allocation), (s_tir.SBlock, in_block), (tirx.SeqStmt, flattened)]
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+    return func.with_body(
+        tvm_ffi.structural_map(func.body, [(tirx.AllocBuffer, hide), (s_tir.SBlock, in_block)])
+    )
 
 
 def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not ops.calls_in(func.body, ops.PIN):
-        return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, _without_pins)))
+    def restored(stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if not (isinstance(stmt, tirx.Evaluate) and ops.name_of(stmt.value) == ops.PIN):
+            return [stmt]
+        return [context.hidden[var] for var in ops.nodes_in(stmt, ir.Var) if var in context.hidden]
 
+    def restore(stmts: tirx.SeqStmt) -> tirx.Stmt:
+        return sequence(new for stmt in stmts.seq for new in restored(stmt))
 
-def _without_pins(stmts: tirx.SeqStmt) -> tirx.Stmt:
-    return sequence(
-        s for s in stmts.seq if not (isinstance(s, tirx.Evaluate) and ops.name_of(s.value) == ops.PIN)
-    )
+    pinned = ops.calls_in(func.body, ops.PIN)
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, restore))) if pinned else func

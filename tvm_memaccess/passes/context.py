@@ -22,6 +22,9 @@ class Context:
     Attributes:
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
+        forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
+        meant_for_registers: Buffers that the source put in warp scope.
+        hidden: Allocations that are out of the function while TVM compacts buffers.
     """
 
     name: str
@@ -31,6 +34,9 @@ class Context:
     decisions: list[Decision]
     stock_barriers: Refusal | None = None
     untouched: bool = False
+    forwarded: set[str] = field(default_factory=set)
+    meant_for_registers: set[tvm.ir.Var] = field(default_factory=set)
+    hidden: dict[tvm.ir.Var, tvm.tirx.AllocBuffer] = field(default_factory=dict)
     _read: tuple[tvm.tirx.PrimFunc, list[Kernel]] | None = field(default=None, init=False, repr=False)
 
     def kernels(self, func: tvm.tirx.PrimFunc) -> list[Kernel]:
@@ -38,6 +44,10 @@ class Context:
         if self._read is None or not self._read[0].same_as(func):
             self._read = func, read_kernels(func)
         return self._read[1]
+
+    @property
+    def keeps_stock_barriers(self) -> bool:
+        return bool(self.stock_barriers) or not self.options.barriers
 
     @property
     def sm(self) -> int:

@@ -42,5 +42,5 @@ def _spelled(call: ir.Call) -> ir.Expr:
         case ops.SYNC_WARP, [mask]:
             return tirx.call_extern("void", "__syncwarp", mask)
         case ops.SYNC_NAMED, [number, threads]:
-            return _call(ptx.sync_named(int(number), int(threads)))
+            return _call(ptx.sync_named(), number, threads)
     return call

@@ -15,15 +15,20 @@ from tvm.ir.transform import Pass
 
 from .aliasing import drop_restrict
 from .barriers import mark_barriers, place_barriers
+from .broadcasts import broadcasts
 from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
-from .hints import attach_hints
 from .instructions import choose_instructions
 from .pipelines import pipelines, verify_room
+from .reductions import reductions
+from .requests import attach_requests
 from .retyping import retype_pointers
+from .round_trips import round_trips
+from .sharing import warp_stages
 from .shuffles import shuffles
 from .triage import triage
+from .warp_buffers import share_warp_buffers
 
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 
@@ -39,7 +44,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
         s.LowerInitBlock(),
-        attach_hints,
+        attach_requests,
         s.PlanAndUpdateBufferAllocationLocation(),
         s.ConvertBlocksToOpaque(),
         s.LiftThreadBinding(),
@@ -64,7 +69,11 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.InjectVirtualThread(),
         s.InjectDoubleBuffer(),
         # Here vectors are formed, loops are not yet unrolled, and no buffers share storage.
+        round_trips,
         triage,
+        share_warp_buffers,
+        warp_stages,
+        broadcasts,
         shuffles,
         pipelines,
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
@@ -88,7 +97,8 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         mark_barriers,  # in place of ThreadSync for "shared" and "shared.dyn"
         s.ThreadSync("warp"),
         s.InferFragment(),
-        s.LowerThreadAllreduce(),
+        reductions,
+        s.LowerThreadAllreduce(),  # for those that are left
         *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
         s.MergeSharedMemoryAllocations(),

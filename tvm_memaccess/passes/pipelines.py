@@ -27,7 +27,7 @@ from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
-from .rewrite import lane_of, loop_like, rebuild, replace_kernel, sequence, substitute, with_bodies
+from .rewrite import lane_of, loop_like, rebuild, replace_kernel, sequence, shifted, substitute, with_bodies
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -210,13 +210,7 @@ class _Rewrite:
             number = k - self.loop.min
             if tile.read_outside:  # Then the last iteration must use stage 0.
                 number += (1 - self.loop.extent) % self.stages
-            offset = number % self.stages * (tile.size // dtype.itemsize)
-            offset = offset.astype(index.ty.dtype.with_lanes(1))
-            return (
-                tirx.Ramp(index.base + offset, index.stride, index.lanes)
-                if type(index) is tirx.Ramp
-                else index + offset
-            )
+            return shifted(index, number % self.stages * (tile.size // dtype.itemsize))
 
         def on_load(load: ir.TensorLoad) -> ir.Expr:
             index = moved(load.source, load.indices[0], load.source.ty.dtype.dtype)

@@ -13,7 +13,10 @@ import itertools
 from tvm import ir, tirx
 from tvm.backend.cuda import op as cuda
 
-from ..analysis.kernel import Branch, Group, Kernel, Loop, Node, Scope
+from ..analysis.kernel import WARP_SIZE, Branch, Group, Kernel, Loop, Node, Scope
+from ..analysis.teams import Teams
+from ..analysis.terms import Term, apply
+from ..analysis.values import to_expr
 from ..intrinsics import ops
 from .rewrite import Edit, new_buffer, rebuild, sequence, warp_mask, with_bodies, zero
 
@@ -22,10 +25,16 @@ class BarrierWriter:
     """
     Args:
         scopes: The barrier to put before each node; for a Barrier node, the one to put in its place.
+        teams: For a block barrier that is to be a named one, the sets of warps that wait together.
         edit: Applied to all other statements.
     """
 
-    def __init__(self, kernel: Kernel, scopes: dict[Node, Scope], edit: Edit) -> None:
+    def __init__(
+        self, kernel: Kernel, scopes: dict[Node, Scope], teams: dict[Node, Teams], edit: Edit
+    ) -> None:
+        self.warp = to_expr(apply("div", kernel.launch.thread, Term(WARP_SIZE))).astype("uint32")
+        self.teams, self.size = teams, kernel.launch.size
+        self.numbers = list(dict.fromkeys(team for sets in teams.values() for team in sets))
         self.mask, self.edit = warp_mask(kernel.launch), edit
         self.scopes = {node: scope for node, scope in scopes.items() if scope >= Scope.WARP}
         self.inside: dict[Node, Scope] = {}
@@ -46,7 +55,7 @@ class BarrierWriter:
         """(whether it still needs the guard, statement)"""
         parts = []
         if scope := self.scopes.get(node):
-            parts.append((False, ops.sync_block() if scope == Scope.BLOCK else ops.sync_warp(self.mask)))
+            parts.append((False, self._barrier(scope, self.teams.get(node, ()))))
         if isinstance(node, Group) and node in self.inside:
             return parts + [(False, stmt) for stmt in self._around_barrier(node, active)]
         for stmt in rebuild([node], self.edit):
@@ -54,6 +63,24 @@ class BarrierWriter:
                 stmt = tirx.Bind(stmt.var, _only_if(active, stmt.value))
             parts.append((not isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer), stmt))
         return parts
+
+    def _barrier(self, scope: Scope, teams: Teams) -> tirx.Stmt:
+        if scope == Scope.BLOCK and not teams:
+            return ops.sync_block()
+        if not teams:
+            return ops.sync_warp(self.mask)
+        number, count = self.numbers.index(teams[-1]) + 1, len(teams[-1]) * WARP_SIZE
+        for team in teams[-2::-1]:
+            number = tirx.Select(self._among(team), self.numbers.index(team) + 1, number)
+            same = isinstance(count, int) and count == len(team) * WARP_SIZE
+            count = count if same else tirx.Select(self._among(team), len(team) * WARP_SIZE, count)
+        wait, waiting = ops.statement(ops.SYNC_NAMED, number, count), frozenset[int]().union(*teams)
+        if len(waiting) * WARP_SIZE == self.size:
+            return wait
+        return tirx.IfThenElse(self._among(waiting), wait, ops.sync_warp(self.mask))
+
+    def _among(self, warps: frozenset[int]) -> ir.Expr:
+        return (tirx.const(sum(1 << warp for warp in warps), "uint32") >> self.warp & 1) != 0
 
     def _around_barrier(self, node: Group, active: ir.Expr | None) -> list[tirx.Stmt]:
         if isinstance(node, Branch | Loop) and (active is not None or node.agreement < self.inside[node]):

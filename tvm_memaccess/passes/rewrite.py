@@ -92,6 +92,23 @@ def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
     return tirx.Shuffle([vector], [lane])
 
 
+def shifted(index: ir.Expr, offset: ir.Expr) -> ir.Expr:
+    offset = offset.astype(index.ty.dtype.with_lanes(1))
+    return (
+        tirx.Ramp(index.base + offset, index.stride, index.lanes)
+        if type(index) is tirx.Ramp
+        else index + offset
+    )
+
+
+def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
+    """`lane` counts from the start of each group of `width` lanes; in the mode "down", from the caller."""
+    dtype, make = value.ty.dtype, tirx.op.tvm_warp_shuffle_down if mode else tirx.op.tvm_warp_shuffle
+    if not dtype.startswith("float8"):
+        return make(mask, value, lane, width, WARP_SIZE)
+    return make(mask, value.astype("float16"), lane, width, WARP_SIZE).astype(dtype)
+
+
 def zero(dtype: Any) -> ir.Expr:
     scalar = tirx.const(0, dtype.with_lanes(1))
     return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar

@@ -8,34 +8,62 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..analysis.exchange import ExchangePlan, Fetch, plan_exchange, register_budget
-from ..analysis.kernel import WARP_SIZE, Access, Branch, Kernel, Loop, Node, Step, Storage
+from ..analysis.exchange import (
+    ExchangePlan,
+    Fetch,
+    plan_exchange,
+    register_budget,
+    register_limit,
+    require_profit,
+)
+from ..analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
 from ..analysis.terms import Term, substitute
 from ..analysis.values import to_expr
 from ..decisions import Refusal
+from ..errors import MemaccessError
 from .context import Context
-from .rewrite import loop_like, new_buffer, prepend, rebuild, replace_kernel, warp_mask
+from .rewrite import loop_like, new_buffer, prepend, rebuild, replace_kernel, shuffle, warp_mask
 
 
 def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.stock_barriers:
-        return func
-    for number, kernel in enumerate(context.kernels(func)):
-        registers = register_budget(kernel)
+    unmet = dict.fromkeys(context.forwarded, "no kernel has a shared buffer of that name any more")
+    if why := context.stock_barriers:
+        unmet = dict.fromkeys(unmet, why.message)
+    for number, kernel in enumerate(() if why else context.kernels(func)):
+        used = 0
         for root in [storage.root for storage in kernel.allocations if storage.shared]:
             storage = kernel.storages[root]
             try:
-                if not context.options.shuffles:
-                    raise Refusal("switched-off", "Options(shuffles=False)")
-                plan = plan_exchange(kernel, storage, registers)
+                plan = _plan(kernel, storage, used, context)
             except Refusal as refusal:
+                if storage.name in context.forwarded:
+                    raise _not_forwarded(storage.name, refusal.message) from None
                 context.declined("shuffle", storage.name, refusal)
                 continue
-            registers -= plan.register_bytes
+            used += plan.register_bytes
+            unmet.pop(storage.name, None)
             _record(context, plan)
             func = replace_kernel(func, kernel, rebuild([kernel.root], _Rewrite(kernel, plan).edit))
             kernel = context.kernels(func)[number]
+    for name, cause in sorted(unmet.items()):
+        raise _not_forwarded(name, cause)
     return func
+
+
+def _plan(kernel: Kernel, storage: Storage, used: int, context: Context) -> ExchangePlan:
+    if storage.name in context.forwarded or storage.root in context.meant_for_registers:
+        return plan_exchange(kernel, storage, register_limit(kernel) - used)
+    if not context.options.shuffles:
+        raise Refusal("switched-off", "Options(shuffles=False)")
+    plan = plan_exchange(kernel, storage, register_budget(kernel) - used)
+    require_profit(plan)
+    return plan
+
+
+def _not_forwarded(name: str, cause: str) -> MemaccessError:
+    return MemaccessError(
+        f"forward on {name}: {cause}. Let each thread copy just the elements that it reads, or drop the call."
+    )
 
 
 def _record(context: Context, plan: ExchangePlan) -> None:
@@ -80,10 +108,7 @@ class _Rewrite:
             if fetch.indirect:
                 index = self._swap_loads(load.step, load.node.indices[0]).astype("int32")
                 sources = [sources[0] + tirx.truncdiv(index - to_expr(fetch.indirect[0]), fetch.indirect[1])]
-            parts = [
-                tirx.op.tvm_warp_shuffle(mask, part, source, WARP_SIZE, WARP_SIZE)
-                for part, source in zip(parts, sources, strict=True)
-            ]
+            parts = [shuffle(mask, part, source) for part, source in zip(parts, sources, strict=True)]
         received = new_buffer(f"{self.plan.storage.name}_value", lanes, self.plan.dtype)
         stores = (tirx.BufferStore(received, part, [lane]) for lane, part in enumerate(parts))
         self.before[fetch.anchor or load.step.owner or load.step] += [tirx.AllocBuffer(received), *stores]
@@ -96,9 +121,6 @@ class _Rewrite:
 
         return tvm_ffi.structural_mutate(node, (ir.TensorLoad, swap))
 
-    def _is_buffer(self, stmt: tirx.Stmt, storage: Storage) -> bool:
-        return hasattr(stmt, "buffer") and self.kernel.storages.get(stmt.buffer) is storage
-
     def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is self.kernel.body:
             return [prepend(stmt, [tirx.AllocBuffer(buffer) for buffer in self.registers.values()])]
@@ -110,7 +132,7 @@ class _Rewrite:
             )
         elif isinstance(node, Step):
             stmt = self._swap_loads(node, stmt) if node in self.values else stmt
-            if self._is_buffer(stmt, self.plan.storage):
+            if self.kernel.is_about(stmt, self.plan.storage):
                 return self.before[node] + (self._store(node, stmt) if type(stmt) is tirx.BufferStore else [])
         return [*self.before[node], stmt]
 

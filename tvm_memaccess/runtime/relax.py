@@ -56,7 +56,7 @@ def _view(tensor: tvm_ffi.Tensor) -> Any:
     """Through its address, since DLPack cannot give NumPy a bfloat16 or a writable array."""
     dtype, shape = numpy_type(tensor.dtype), tuple(tensor.shape)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 def _to_numpy(value: Any) -> Any:

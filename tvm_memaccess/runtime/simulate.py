@@ -8,6 +8,7 @@ import tvm
 from tvm import tirx
 
 from .. import driver
+from ..decisions import Decision
 from ..errors import MemaccessError
 from ..options import Options, sm_of
 from ..passes.hints import without_hints
@@ -45,16 +46,17 @@ def simulate(
         raise MemaccessError(f"ma.simulate runs CUDA kernels, and the target is {target.kind.name}.")
     if driver.is_relax(mod):
         lowered = driver.through_relax(driver.prepare(mod, target, options), target)
-        simulator = Simulator(final_form(driver.bound(lowered, target), stock), blocks)
+        simulator = Simulator(final_form(driver.bound(lowered, target), stock)[0], blocks)
         return run_relax(lowered, entry_name(mod), simulator, args)
     functions = driver.tir_of(mod, target, options)
-    Simulator(final_form(functions, stock), blocks).run(entry_name(functions), args)
+    Simulator(final_form(functions, stock)[0], blocks).run(entry_name(functions), args)
     return None
 
 
-def final_form(functions: tvm.IRModule, stock: bool = False) -> tvm.IRModule:
+def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModule, list[Decision]]:
     """Each kernel as it is just before it becomes text, and each host function before its API is packed."""
     hosts = {}
+    decisions: list[Decision] = []
 
     @tvm.instrument.pass_instrument
     class KeepHosts:
@@ -69,13 +71,13 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tvm.IRModule:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
-            mod = lower(functions, last=choose_instructions)[0]
+            mod, decisions = lower(functions, last=choose_instructions)
     finish = [
         tirx.transform.Filter(_is_kernel),
         tirx.transform.LowerWarpMemory(),
         tirx.transform.StmtSimplify(),
     ]
-    return tvm.IRModule({**dict(tvm.transform.Sequential(finish)(mod).functions_items()), **hosts})
+    return tvm.IRModule({**dict(tvm.transform.Sequential(finish)(mod).functions_items()), **hosts}), decisions
 
 
 def _is_kernel(func: tirx.PrimFunc) -> bool:

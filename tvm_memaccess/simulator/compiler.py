@@ -237,9 +237,8 @@ class Compiler:
 def address_of(threads: Threads, at: Pointer, dtype: Any) -> Value:
     """A pointer as a number. Shared memory lies in the low 32 bits."""
     regions = threads.wave.state.setdefault("regions", {})
-    start = replace(at, offset=None)
-    number = list(regions).index(start) if start in regions else len(regions)
-    base = regions.setdefault(start, number + 1 << (24 if at.memory.scope == "shared" else 40))
+    fresh = len(regions) + 1 << (24 if at.memory.scope == "shared" else 40)
+    _, base = regions.setdefault((at.memory, at.start, at.stop), (at, fresh))
     return computed(lambda offset: (offset + base).astype(dtype), at.offset)
 
 
@@ -248,5 +247,5 @@ def pointer_at(threads: Threads, address: Value) -> Pointer:
     regions = threads.wave.state.get("regions", {})
     if not regions:
         raise unsupported("a pointer that is made from a number")
-    start, base = min(regions.items(), key=lambda region: abs(region[1] - first))
+    start, base = min(regions.values(), key=lambda region: abs(region[1] - first))
     return replace(start, offset=computed(lambda data: data.astype(np.int64) - base, address))

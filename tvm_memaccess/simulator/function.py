@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from ..errors import MemaccessError
+from ..errors import MemaccessError, RaceError, SimulationError
 from .arguments import Arguments
 from .faults import fault
 from .memory import NEVER_WRITTEN, Pointer
@@ -29,7 +29,7 @@ Blocks = Sequence[int | Sequence[int]] | str | None
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     program: Program
     given: dict[ir.Var, Any]
     grid: Dim3
@@ -53,18 +53,21 @@ class Simulator:
         """Call a host function, in place on NumPy arrays."""
         arguments = Arguments(self.mod[name], args)
         with np.errstate(all="ignore"):
-            # The host never sees what a kernel computes, so every launch is known before any runs.
-            host = self._launch(_Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))
-            for job in [self._job(*call) for call in host.spawned]:
+            for job in self.jobs(name, arguments):
                 self._launch(job)
         arguments.write_back()
+
+    def jobs(self, name: str, arguments: Arguments) -> list[Job]:
+        """The host never sees what a kernel computes, so every launch is known before any runs."""
+        host = self._launch(Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))
+        return [self._job(*call) for call in host.spawned]
 
     def _program(self, name: str, is_kernel: bool) -> Program:
         if name not in self._programs:
             self._programs[name] = Program(name, self.mod[name], is_kernel)
         return self._programs[name]
 
-    def _job(self, name: str, args: list[Any]) -> _Job:
+    def _job(self, name: str, args: list[Any]) -> Job:
         kernel: tirx.PrimFunc = self.mod[name]
         given = dict(zip(kernel.params, args, strict=False))
         tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
@@ -77,25 +80,36 @@ class Simulator:
             raise MemaccessError(f"CUDA cannot launch {name} with {grid} blocks of {shape} threads.")
         if self.blocks is None:
             _require_small(name, kernel, given, grid, shape)
-        return _Job(self._program(name, True), given, grid, shape, _chosen(name, self.blocks, grid))
+        return Job(self._program(name, True), given, grid, shape, _chosen(name, self.blocks, grid))
 
-    def _launch(self, job: _Job) -> Launch:
+    def _launch(self, job: Job) -> Launch:
         program = job.program
         launch = Launch(job.grid, job.shape, job.blocks, program.compiler.sites, self.lockstep)
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
-        step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), program.variables(job.given)
-        resident = []
-        for first in range(0, len(job.blocks), step):
-            wave = Wave(launch, first, min(step, len(job.blocks) - first), variables)
-            (scheduler := Scheduler(wave, program.instructions)).advance()
-            resident += [] if scheduler.finished else [scheduler]
-        _finish(launch, resident)
+        try:
+            _finish(launch, _start(launch, job))
+        except SimulationError as error:
+            if isinstance(error, RaceError) or not launch.undefined:
+                raise
+        if launch.undefined:
+            raise launch.undefined
         for memory in launch.written:
             memory.watcher = None  # The end of a kernel orders everything.
             if len(job.blocks) < math.prod(job.grid) and memory.taint is not None:
                 memory.taint[memory.taint == NEVER_WRITTEN] = 0  # The other blocks may have written it.
         return launch
+
+
+def _start(launch: Launch, job: Job) -> list[Scheduler]:
+    """Run one wave after another. Returns those that are held up."""
+    step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), job.program.variables(job.given)
+    resident = []
+    for first in range(0, len(job.blocks), step):
+        wave = Wave(launch, first, min(step, len(job.blocks) - first), variables)
+        (scheduler := Scheduler(wave, job.program.instructions)).advance()
+        resident += [] if scheduler.finished else [scheduler]
+    return resident
 
 
 def _finish(launch: Launch, resident: list[Scheduler]) -> None:
@@ -126,10 +140,10 @@ def _require_small(
     statements = threads * statements_a_thread(kernel, numbers)
     if threads > MAX_THREADS or statements > MAX_STATEMENTS:
         raise MemaccessError(
-            f"{name} is too large to simulate whole: {threads:,} threads would run {statements:,} statements, "
-            f"and the limits are {MAX_THREADS:,} and {MAX_STATEMENTS:,}. Run chosen blocks of its {grid} grid "
-            'with ma.simulate(..., blocks="corners"), which takes the first, the last and the ragged ones, '
-            "or with blocks=[0, -1]."
+            f"{name} is too large to simulate whole: {threads:,} threads would run {statements:,} "
+            f"statements, and the limits are {MAX_THREADS:,} and {MAX_STATEMENTS:,}. Run chosen blocks of "
+            f'its {grid} grid: ma.simulate(..., blocks="corners") takes the first, the last and the ragged '
+            "ones, and blocks=[0, -1] those that you list."
         )
 
 
@@ -144,13 +158,12 @@ def _chosen(name: str, blocks: Blocks, grid: Dim3) -> Any:
         raise MemaccessError(
             f'blocks must be "corners" or a list such as [0, -1, (3, 2)], and is {blocks!r}.'
         )
-    flat = []
-    for block in blocks:
-        index, extents = (
-            ((*block, 0, 0)[: max(len(block), 3)], grid) if np.ndim(block) == 1 else ((block,), (count,))
-        )  # type: ignore[misc,arg-type]
-        pairs = list(zip(index, extents, strict=False))
-        if len(index) > 3 or not all(isinstance(i, int | np.integer) and -n <= i < n for i, n in pairs):
-            raise MemaccessError(f"{name} has no block {block!r}: its grid is {grid}.")
-        flat.append(np.ravel_multi_index(index[::-1], extents[::-1], mode="wrap"))
-    return np.unique(flat)
+    return np.unique([_flat_index(name, block, grid) for block in blocks])
+
+
+def _flat_index(name: str, block: Any, grid: Dim3) -> int:
+    index, extents = (list(block), grid) if np.ndim(block) == 1 else ([block], (math.prod(grid),))
+    pairs = list(zip(index, extents, strict=False))
+    if len(index) > 3 or not all(isinstance(i, int | np.integer) and -n <= i < n for i, n in pairs):
+        raise MemaccessError(f"{name} has no block {block!r}: its grid is {grid}.")
+    return sum(int(i) % n * math.prod(extents[:axis]) for axis, (i, n) in enumerate(pairs))

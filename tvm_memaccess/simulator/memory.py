@@ -101,4 +101,4 @@ class Pointer:
         return self if len(self.offset.data) == 1 else replace(self, offset=self.offset.take(rows))
 
     def put(self, rows: Any, into: Pointer | None, count: int) -> Pointer:
-        return replace(self, offset=self.offset.put(rows, into and into.offset, count))
+        return replace(self, offset=self.offset.put(rows, into.offset if into else None, count))

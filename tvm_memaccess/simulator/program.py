@@ -44,7 +44,7 @@ class Program:
         self.func, self.is_kernel = func, is_kernel
         self.compiler = compiler = Compiler(name)
         self.instructions: list[Instruction] = []
-        self._exits: list[list[tuple[type, Instruction]]] = [[]]  # for the function, and each open loop
+        self._exits: list[list[tuple[Any, Instruction]]] = [[]]  # for the function, and each open loop
         self._polled = {load.source for w in ops.nodes_in(func.body, tirx.While)
                         for load in ops.nodes_in(w, ir.TensorLoad)}  # fmt: skip
         self._statement(func.body)

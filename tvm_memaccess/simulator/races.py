@@ -125,13 +125,15 @@ class Watcher:
             self._compare(last, WRITE, now, kind, at, repeats)
             if repeats is not None:  # The earlier thread's store is not ordered, so it must be kept.
                 self._log(WRITE).add(last.at(repeats))
+        if kind.reach == Reach.BLOCK:  # It may race with itself, in another block.
+            self._log(kind).add(now)
         for logged, log in self._logs.items() if self.ordering else ():
             coherent = min(kind.reach, logged.reach) == Reach.DEVICE
             if (kind.writes or logged.writes) and not coherent and log.has_any(now.keys):
                 self._compare_log(log, logged, now, kind, at, repeats if logged == WRITE else None)
         if kind == WRITE:
             self._store(now, at, new)
-        elif self.ordering:
+        elif self.ordering and kind.reach != Reach.BLOCK:
             self._log(kind).add(now)
 
     def take_off(self, keys: Any) -> None:

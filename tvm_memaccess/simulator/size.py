@@ -7,18 +7,24 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-_UNKNOWN = 1 << 30
+from ..intrinsics import ops
+
+_SMALL, _UNKNOWN = 64, 1 << 30
 
 
 def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> int:
     """At most how many statements each thread runs. A loop whose length depends on data counts once."""
     analyzer = tvm.sym.Analyzer()
+    loaded: set[ir.Var] = set()
     for var, number in numbers.items():
         analyzer.bind(var, tirx.const(number, var.ty.dtype))
 
+    def depends_on_data(expr: Any) -> bool:
+        return any(tirx.is_buffer_var(var) or var in loaded for var in ops.nodes_in(expr, ir.Var))
+
     def largest(expr: ir.Expr) -> int:
         bound = int(analyzer.const_int_bound(expr).max_value)
-        return max(bound, 0) if bound < _UNKNOWN else 1
+        return 1 if bound >= _UNKNOWN or (bound > _SMALL and depends_on_data(expr)) else max(bound, 0)
 
     def count(stmt: Any) -> int:
         match stmt:
@@ -26,6 +32,7 @@ def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> in
                 return sum(map(count, stmt.seq))
             case tirx.For():
                 analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
+                loaded.update([stmt.loop_var] if depends_on_data([stmt.min, stmt.extent]) else [])
                 return largest(stmt.extent) * count(stmt.body)
             case tirx.IfThenElse():
                 return max(count(stmt.then_case), count(stmt.else_case))
@@ -34,6 +41,7 @@ def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> in
                 analyzer.bind(stmt.node.var, ir.Range.from_min_extent(first, stmt.value), True)
             case tirx.Bind() if ir.is_prim_expr(stmt.var) and stmt.var.ty.dtype in ("int32", "int64"):
                 analyzer.bind(stmt.var, stmt.value, True)
+                loaded.update([stmt.var] if depends_on_data(stmt.value) else [])
         if isinstance(stmt, tirx.AttrStmt | tirx.While):
             return count(stmt.body)
         return int(isinstance(stmt, tirx.BufferStore | tirx.Evaluate))

@@ -29,6 +29,7 @@ class Launch:
     Attributes:
         written: The global memories that the kernel has any way to change.
         changes: Counts stores to shared and global memory, to tell waiting from progress.
+        undefined: The fault for the first use of an undefined value.
     """
 
     def __init__(self, grid: Dim3, shape: Dim3, blocks: Any, sites: Sequence[Site], lockstep: bool) -> None:
@@ -37,6 +38,7 @@ class Launch:
         self.order = Order(len(blocks), -(-self.size // 32))
         self.written: set[Memory] = set()
         self.changes = 0
+        self.undefined: Exception | None = None
         self.spawned: list[Any] = []  # The host function's launches.
 
     def watch(self, memory: Memory) -> None:
@@ -142,7 +144,8 @@ class Threads:
         return ((site.number + 1 << _BYTE_BITS) + byte << _THREAD_BITS) + self.index[:, None]
 
     def require_defined(self, value: Value, use: str, site: Site) -> None:
-        if value.taint is None or not value.taint.any():
+        """The fault is put off, since the store that is missing may yet come, and then it is a race."""
+        if value.taint is None or self.launch.undefined or not value.taint.any():
             return
         row, lane = np.argwhere(value.taint)[0]
         rest, thread = divmod(int(value.taint[row, lane]), 1 << _THREAD_BITS)
@@ -156,4 +159,6 @@ class Threads:
             )
         else:
             what, advice = f"an uninitialised value reaches {use}", "Store to it first, or guard its use."
-        raise fault("uninitialised", what, [source, user], advice, origin.buffer, origin.buffer and byte)
+        self.launch.undefined = fault(
+            "uninitialised", what, [source, user], advice, origin.buffer, origin.buffer and byte
+        )

@@ -41,7 +41,7 @@ def _queue(threads: Threads) -> tuple[Any, list[_Flight]]:
     state = threads.wave.state
     if "copies" not in state:
         state["copies"] = np.zeros(threads.wave.count, np.int64), []
-    return state["copies"]  # type: ignore[no-any-return]
+    return state["copies"]
 
 
 def _take_off(threads: Threads, at: Pointer, size: int, site: Site, is_source: bool) -> None:

@@ -58,7 +58,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         for space in ("tirx", "prim")
     },
     **dict.fromkeys(("tirx.popcount", "tirx.ctpop"), lambda x: _bits(x).sum(-1)),
-    **dict.fromkeys(("tirx.dp4a", "__dp4a"), _dot_of_bytes),
+    "tirx.dp4a": _dot_of_bytes,
+    "__dp4a": _dot_of_bytes,
     "prim.clz": lambda x: (_bits(x)[..., ::-1].cumsum(-1) == 0).sum(-1),
     "tirx.cuda.ffs_u32": lambda x: (_bits(x).argmax(-1) + 1) * (x != 0),
 }
@@ -82,7 +83,7 @@ def _as_scalar(value: Value) -> Value:
     return value if value.taint is None else Value(value.data, value.taint.max(1, keepdims=True))
 
 
-@operation("prim.likely", "tirx.tvm_thread_invariant", "tirx.ignore_loop_partition", ops.LOAD, ops.STORE)
+@operation("prim.likely", "tirx.tvm_thread_invariant", "tirx.ignore_loop_partition")
 def _unchanged(compiler: Compiler, call: ir.Call) -> Code:
     return compiler.value(call.args[0])
 

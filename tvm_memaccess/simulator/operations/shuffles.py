@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,10 @@ def members(threads: Threads, mask: Value, site: Site) -> Any:
             verb = "takes part, but is not in it"
         elif threads.lanes_present[row] >> lane & 1:
             verb = "is in it, but gives another"
+        elif threads.lanes_existing[row] >> lane & 1:
+            verb = "is in it, but does not take part"
         else:
-            verb = f"is in it, but does not {'take part' if threads.lanes_existing[row] >> lane & 1 else 'exist'}"
+            verb = "is in it, but does not exist"
         parties = [first, first._replace(thread=first.warp * 32 + lane, verb=verb)]
         advice = "A mask must name exactly the lanes that run the statement with it."
         raise fault("mask", "a mask and the lanes that take part disagree", parties, advice)
@@ -105,8 +108,8 @@ _VOTES: dict[str, Callable[[Threads, Any, Any], Any]] = {
     "ballot_sync": _ballot,
     "any_sync": lambda *args: _ballot(*args) != 0,
     "all_sync": lambda threads, masks, data: _ballot(threads, masks, data) == masks,
-    "reduce_add_sync_u32": lambda *args: _over_masks(*args, np.add),
-    "reduce_min_sync_u32": lambda *args: _over_masks(*args, np.minimum),
+    "reduce_add_sync_u32": functools.partial(_over_masks, combine=np.add),
+    "reduce_min_sync_u32": functools.partial(_over_masks, combine=np.minimum),
 }
 
 

@@ -1,0 +1,76 @@
+"""Runs generated kernels against their lockstep meaning, and counts the rewrites: python -m tests.fuzz"""
+
+import argparse
+import itertools
+import random
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import tvm_memaccess as ma
+from tvm_memaccess import driver
+from tvm_memaccess.runtime.simulate import final_form
+from tvm_memaccess.simulator.function import Simulator
+
+from .support.compiled import TARGET, assert_same, copies, meaning, parse
+from .support.generator import random_kernel
+
+# name: whether a decision and the script show it
+REWRITES = {
+    "shuffles": lambda d, _: d.code == "shuffled" and d.subject.startswith("S"),
+    "round trip forwarded": lambda d, _: (d.lever, d.code) == ("shuffle", "forwarded"),
+    "cp.async round trip forwarded": lambda d, script: d.code == "forwarded" and "cp.async" in script,
+    "warp scope in registers": lambda d, _: d.applied and d.lever == "shuffle" and d.subject.startswith("W"),
+    "warp_stage": lambda d, _: d.code == "warp-staged",
+    "reduction": lambda d, _: d.code == "reduced",
+    "reduction's result forwarded": lambda d, _: (d.lever, d.code) == ("reduction", "forwarded"),
+    "pipeline": lambda d, _: d.code == "pipelined",
+    "warp barrier": lambda d, _: d.applied and "__syncwarp" in d.message,
+    "named barrier": lambda d, _: d.applied and "named barrier" in d.message,
+    "user's barrier narrowed or removed": lambda d, _: d.applied and d.subject == "the user's barrier",
+    "cache hint": lambda d, _: d.applied and d.code == "hinted",
+}
+ILL_DEFINED, BY_HAND = "left out: the source has a fault", "left out: it is synchronised by hand"
+
+
+def judge(kernel):
+    """Raises unless our output is free of faults and keeps the source's meaning. Returns what happened."""
+    func = parse(kernel.script)
+    try:
+        wanted = meaning(func, kernel.args)
+    except ma.SimulationError:
+        return {ILL_DEFINED}
+    mod, decisions = final_form(driver.tir_of(func, TARGET, None))
+    if any(decision.code == "hand-synchronised" for decision in decisions):
+        return {BY_HAND}
+    Simulator(mod).run("main", results := copies(kernel.args))
+    assert_same(results, wanted)
+    return {name for name, shows in REWRITES.items() if any(shows(d, kernel.script) for d in decisions)}
+
+
+def _judge_seed(seed):
+    warnings.simplefilter("error", ma.MemaccessWarning)
+    try:
+        return judge(random_kernel(random.Random(seed)))
+    except Exception as error:
+        print(f"seed {seed}: {type(error).__name__}: {str(error)[:600]}", flush=True)
+        return {"FAILED"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        outcomes = pool.map(_judge_seed, range(options.first, options.first + options.count))
+        counts = Counter(itertools.chain.from_iterable(outcomes))
+    for name in (*REWRITES, ILL_DEFINED, BY_HAND, "FAILED"):
+        print(f"| {name} | {counts[name]} | {counts[name] / options.count:.0%} |")
+    sys.exit(counts["FAILED"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Reads a schedule's requests, and marks the accesses that they name, as a script would have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from ..errors import MemaccessError
+from ..intrinsics import ops
+from ..intrinsics.requests import ForwardRequest, HintRequest, WarpStageRequest, requests_in
+from ..policy import Direction, decode
+from .context import Context
+from .hints import fall_back, without_hints
+from .rewrite import with_block_body
+
+# What decompose_reduction and the lowering of reductions add to a block's name.
+_DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread")
+
+Marking = HintRequest | WarpStageRequest
+
+
+def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Runs after reductions are lowered, whose pattern matching a marker would break."""
+    notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+    staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
+    if not context.sm:
+        for request in (*staged, *forwarded):
+            fall_back(
+                context, f"staging of {request.buffer}", f"only CUDA has it, not {context.target.kind.name}"
+            )
+        staged, forwarded = [], []
+    context.forwarded = {request.buffer for request in forwarded}
+    if requests := [*requests_in(notes, HintRequest), *staged]:
+        marker = _Marker(requests)  # type: ignore[arg-type]
+        func = func.with_body(marker.mark(func.body, ()))
+        for lost in (request for request in marker.requests if request not in marker.matched):
+            where = f"block {lost.block}" if lost.block else "the function"
+            raise MemaccessError(
+                f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
+                "Name the block that now accesses it, after the primitive that moved the access."
+            )
+    if context.sm:
+        return func
+    for hint in ops.calls_in(func.body, ops.LOAD, ops.STORE):
+        subject = "load" if ops.name_of(hint) == ops.LOAD else "store"
+        fall_back(
+            context, subject, f"a {context.target.kind.name} target has no {decode(hint.args[1].value)}"
+        )
+    return without_hints(func)
+
+
+def _call_of(request: Marking) -> str:
+    return f"{'cache_hint' if isinstance(request, HintRequest) else 'warp_stage'} on {request.buffer}"
+
+
+class _Marker:
+    def __init__(self, requests: list[Marking]) -> None:
+        # The narrowest request wins, and then the latest.
+        self.requests = sorted(requests, key=lambda request: request.block is not None)
+        self.matched: set[Marking] = set()
+
+    def _on(self, buffer: ir.Var, direction: Direction, blocks: tuple[str, ...]) -> list[Marking]:
+        found = [
+            request
+            for request in self.requests
+            if (request.buffer, request.direction, "global") == (buffer.name, direction, buffer.scope())
+            and (request.block is None or any(request.block + suffix in blocks for suffix in _DERIVED))
+        ]
+        self.matched.update(found)
+        return found
+
+    def mark(self, node: Any, blocks: tuple[str, ...]) -> Any:
+        def on_block(block: s_tir.SBlock, _: Any) -> s_tir.SBlock:
+            inner = (*blocks, block.name_hint)
+            for source in (match.source.source for match in block.match_buffers):
+                for request in self._on(source, "load", inner) + self._on(source, "store", inner):
+                    raise MemaccessError(
+                        f"{_call_of(request)}: block {block.name_hint} accesses it through a matched buffer, "
+                        "which takes no hint. Stage it with cache_read or cache_write first."
+                    )
+            return with_block_body(block, self.mark(block.body, inner))
+
+        def marked(load: ir.TensorLoad, value: ir.Expr) -> ir.Expr:
+            """The script's own hint, if `value` has one, is the narrower request."""
+            found = self._on(load.source, "load", blocks)
+            hints = [request.policy for request in found if isinstance(request, HintRequest)]
+            if hints and isinstance(value, ir.TensorLoad):
+                value = ops.hinted(ops.LOAD, value, hints[-1])
+            return ops.call(ops.STAGED, value, dtype=value.ty) if len(found) > len(hints) else value
+
+        def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
+            if ops.name_of(call) in (ops.LOAD, "tirx.address_of") and isinstance(call.args[0], ir.TensorLoad):
+                return marked(call.args[0], call) if ops.name_of(call) == ops.LOAD else call
+            return mutator.default_mutate(call)
+
+        def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+            return marked(load, mutator.default_mutate(load))
+
+        def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
+            found, store = self._on(store.buffer, "store", blocks), mutator.default_mutate(store)
+            if not found or ops.name_of(store.value) == ops.STORE:
+                return store
+            value = ops.hinted(ops.STORE, store.value, found[-1].policy)  # type: ignore[union-attr]
+            return tirx.BufferStore(store.buffer, value, store.indices)
+
+        callbacks = [(s_tir.SBlock, on_block), (ir.Call, on_call), (ir.TensorLoad, on_load)]
+        return tvm_ffi.structural_mutate(node, [*callbacks, (tirx.BufferStore, on_store)])
