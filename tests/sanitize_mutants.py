@@ -1,8 +1,9 @@
-"""Runs the mutants under compute-sanitizer too, and fails if it flags one that the simulator does not.
+"""Fails if compute-sanitizer flags a mutant that the simulator passes.
 
 python -m tests.sanitize_mutants
 
-Kernels start from a small C++ program, since racecheck can crash a Python process as it reports.
+It runs every such mutant, and as a control some that the simulator flags. Kernels start from a small
+ C++ program, since racecheck can crash a Python process as it reports.
 """
 
 import functools
@@ -27,6 +28,11 @@ from .support.compiled import TARGET
 from .support.mutants import mutants, verdict
 from .test_mutants import SUBJECTS
 
+CONTROLS = [
+    *(f"hazard: {name}" for name in ("xor in warp", "write after write", "back edge across warps")),
+    *("pipeline: vector", "shuffle: rotate", "teams: neighbouring warps", "reduction: 100 threads", "wmma"),
+]
+
 
 def command(mutant, args, folder):
     """Writes the cubin and the arrays, and returns the launcher's arguments."""
@@ -45,12 +51,11 @@ def command(mutant, args, folder):
 
 
 def sanitizer_verdict(launcher, words, tool):
-    """What the tool's own summary says. A kernel that traps or hangs with no report is not flagged."""
     run = ["compute-sanitizer", "--tool", tool, "--print-limit", "1", launcher, *words]
     try:
-        output = subprocess.run(run, capture_output=True, text=True, timeout=30).stdout
+        output = subprocess.run(run, capture_output=True, text=True, timeout=60).stdout
     except subprocess.TimeoutExpired:
-        return "hangs"
+        return "times out"
     summary = re.search(r"(?:RACECHECK|ERROR) SUMMARY: (\d+)", output)
     return "crashes" if not summary else "flags" if int(summary[1]) else "passes"
 
@@ -60,10 +65,12 @@ def compare(launcher, name):
     func, runs, options = SUBJECTS[name]()
     rows = []
     for label, mutant in mutants(func, **options):
-        with tempfile.TemporaryDirectory() as folder:
-            words = command(mutant, runs[0], Path(folder))
-            theirs = sanitizer_verdict(launcher, words, "synccheck" if "mask" in label else "racecheck")
-        rows.append((name, label, "flags" if verdict(mutant, runs[:1]) else "passes", theirs))
+        ours, theirs = "flags" if verdict(mutant, runs[:1]) else "passes", "not run"
+        if ours == "passes" or name in CONTROLS:
+            with tempfile.TemporaryDirectory() as folder:
+                words = command(mutant, runs[0], Path(folder))
+                theirs = sanitizer_verdict(launcher, words, "synccheck" if "mask" in label else "racecheck")
+        rows.append((name, label, ours, theirs))
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     return rows
 

@@ -62,14 +62,12 @@ def both(barrier, reason):
 # subject: {mutant: why it survives}
 SURVIVORS = {
     "hazard: index of a store is read": both("block barrier 2", FAILED_PROOF),  # The index is data.
-    "hazard: under a divergent branch": {"delete warp barrier 1": EQUIVALENT},  # Those warps do nothing.
     # The loop's own vote is a block barrier, and comes right before.
     "hazard: divergent loop": both("named barrier 1", EQUIVALENT),
     "hazard: tree reduction": both("block barrier 2", FAILED_PROOF),  # `step` changes in a while loop.
     "hazard: user's barrier, arguments may alias": both("block barrier 1", USERS),
     # Only the last tile lies in stage 0 when it is read, and the loop's barrier has ordered that one.
     "pipeline: last tile read afterwards": both("block barrier 2", FAILED_PROOF),
-    "teams: the others stay out": {"delete warp barrier 1": EQUIVALENT},  # Those warps do nothing.
 }
 
 

@@ -146,6 +146,12 @@ TEAMS = {
     "halves, by data": (EXCHANGE.format("t // 128 * 128 + A[b, t] % 128"), 256, [[4, 4]], 0),
     "the others only shuffle": (EXCHANGE.format("T.Select(t < 64, 63 - t, t ^ 1)"), 128, [[2]], 0),
     "the others stay out": ("if t < 96:\n" + indented(EXCHANGE.format("(t + 1) % 96")), 256, [[3]], 0),
+    "the others have a hazard too": (
+        "S[128 + t] = t\nif t < 64:\n    S[t] = A[b, t]\n    acc[0] = S[63 - t]\nB[b, t] = acc[0] + S[128 + (t ^ 32)]",
+        128,
+        [[2, 2]],
+        0,
+    ),
     "the user's barrier": (f"S[t] = A[b, t]\n{SYNC}\nB[b, t] = S[t ^ 32]", 128, [[2, 2]], 0),
     "it also orders global memory": (
         f"S[t] = A[b, t]\nB[b, 128 + t] = t\n{SYNC}\nB[b, t] = S[t ^ 32] + B[b, 128 + (t ^ 64)]",
@@ -179,8 +185,8 @@ def test_named_barriers(name):
 
 
 @pytest.mark.parametrize(("name", "named"), [("neighbouring warps", False), ("the others stay out", True)])
-def test_named_barriers_do_not_crowd_out_blocks(name, named):
-    """Several teams need a computed number, and so all 16 barriers."""
+def test_named_barriers_in_a_large_grid(name, named):
+    """With many blocks, only a barrier that other warps pass by is worth it."""
     func = parse(kernel(*TEAMS[name][:2]).script().replace("thread_binding(2,", "thread_binding(2000,"))
     assert ("barrier.sync" in ptx(func, "sm_80")) == named
 

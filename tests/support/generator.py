@@ -185,7 +185,7 @@ class Writer:
         v = self.loop(
             depth + 1, [f"range({lanes})", f"T.vectorized({lanes})" if not skew else f"T.unroll({lanes})"]
         )
-        at = f"{rng.choice([start, f'{k} * {tile}'])} + t * {lanes} + {v}"
+        at = f"{rng.choice([start] * (lanes < 8 or skew > 0) + [f'{k} * {tile}'])} + t * {lanes} + {v}"
         target, source = f"{name}[t * {lanes} + {v}]", f"A[b, {at}]"
         fill = f"T.{self.dtype}({rng.choice([0, 0, 7])})"
         if form in "ste":

@@ -187,6 +187,7 @@ class Control(Group):
 @dataclass(eq=False)
 class Branch(Control):
     orelse: list[Node] = field(default_factory=list)
+    condition: Term = field(init=False)
 
     @property
     def children(self) -> list[Node]:

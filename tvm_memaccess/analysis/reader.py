@@ -217,7 +217,7 @@ class Reader(Expressions):
     def _branch(self, stmt: tirx.IfThenElse, parent: Node | None) -> Branch:
         branch = Branch(stmt, parent)
         branch.header = self._begin(stmt, parent, branch)
-        condition = self._condition(stmt.condition)
+        branch.condition = condition = self._condition(stmt.condition)
         branch.agreement = agreement(self.launch, condition)
         before = dict(self.scalars)
         with self.assuming(condition):

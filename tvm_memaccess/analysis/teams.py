@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..options import Device
 from .hazards import Hazard, Search, conflicts
-from .kernel import WARP_SIZE, Access, Barrier, Kind, Launch, Node, Scope
+from .kernel import WARP_SIZE, Access, Barrier, Branch, Control, Kind, Launch, Node, Scope
 from .occupancy import blocks_per_sm
+from .space import Points
+from .terms import negate, symbols_of
 from .travel import Timing, Travel
-
-Teams = tuple[frozenset[int], ...]  # Sets of two or more warps. A warp in none waits only for its own lanes.
 
 _NAMED_BARRIERS = 15
 _BARRIERS_PER_SM = 64
+
+
+@dataclass(frozen=True)
+class Teams:
+    """
+    Attributes:
+        sets: Each has two or more warps. A warp in none waits only for its own lanes.
+        present: The warps that reach the barrier. If that is not all, they need not leave their branch.
+    """
+
+    sets: tuple[frozenset[int], ...]
+    present: frozenset[int]
 
 
 def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Node, Teams]:
@@ -44,19 +58,41 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
             )
         if any(search.run() for search in searches):
             continue
-        teams = tuple(
-            dict.fromkeys(frozenset(np.flatnonzero(row).tolist()) for row in links if row.sum() > 1)
-        )
-        if teams and _affordable(launch, device, len(used.union(teams)), len(teams) > 1):
+        sets = tuple(dict.fromkeys(_members(row) for row in links if row.sum() > 1))
+        present = _present(launch, node)
+        if present is None or not all(team <= present for team in sets):
+            present = frozenset(range(len(links)))
+        teams = Teams(sets, present)
+        if sets and len(used.union(sets)) <= _NAMED_BARRIERS and _pays(teams, len(used), launch, device):
             plans[node], whole = teams, others
-            used.update(teams)
+            used.update(sets)
     return plans
 
 
-def _affordable(launch: Launch, device: Device, numbers: int, computed: bool) -> bool:
-    """Whether no fewer blocks fit on an SM. A kernel that computes a barrier's number reserves all 16."""
-    reserved = _NAMED_BARRIERS + 1 if computed else numbers + 1
-    return numbers <= _NAMED_BARRIERS and reserved * blocks_per_sm(launch, device) <= _BARRIERS_PER_SM
+def _members(chosen: Any) -> frozenset[int]:
+    return frozenset(np.flatnonzero(chosen).tolist())
+
+
+def _present(launch: Launch, node: Node) -> frozenset[int] | None:
+    """The warps that reach a node, if only the index of the warp decides that."""
+    conditions = []
+    for outer, inner in itertools.pairwise((*node.ancestors, node)):
+        if isinstance(outer, Control) and outer.agreement < Scope.BLOCK:
+            if not isinstance(outer, Branch) or outer.agreement < Scope.WARP:
+                return None
+            conditions.append(outer.condition if inner in outer.body else negate(outer.condition))
+    if not set(launch.threads).issuperset(symbols_of(conditions)):
+        return None
+    points = Points({axis: range(int(axis.hi) + 1) for axis in launch.threads})
+    return frozenset((points.values(launch.thread)[points.active(conditions)] // WARP_SIZE).tolist())
+
+
+def _pays(teams: Teams, numbers: int, launch: Launch, device: Device) -> bool:
+    """Each team's barrier costs an SM about as much as a whole block's, and a computed number reserves all
+    16. So it pays only to let other warps pass by, or where an SM has no other block to run meanwhile."""
+    blocks = blocks_per_sm(launch, device)
+    passed_by = len(teams.sets) == 1 and len(teams.present) * WARP_SIZE < launch.size
+    return blocks == 1 or (passed_by and (numbers + 2) * blocks <= _BARRIERS_PER_SM)
 
 
 class _Linker(Search):

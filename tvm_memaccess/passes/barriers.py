@@ -149,4 +149,4 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
 
 
 def _named(teams: Teams) -> str:
-    return "a named barrier for warps " + " and for ".join(str(sorted(team)) for team in teams)
+    return "a named barrier for warps " + " and for ".join(str(sorted(team)) for team in teams.sets)

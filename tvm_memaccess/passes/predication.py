@@ -34,13 +34,15 @@ class BarrierWriter:
     ) -> None:
         self.warp = to_expr(apply("div", kernel.launch.thread, Term(WARP_SIZE))).astype("uint32")
         self.teams, self.size = teams, kernel.launch.size
-        self.numbers = list(dict.fromkeys(team for sets in teams.values() for team in sets))
+        self.numbers = list(dict.fromkeys(team for each in teams.values() for team in each.sets))
         self.mask, self.edit = warp_mask(kernel.launch), edit
         self.scopes = {node: scope for node, scope in scopes.items() if scope >= Scope.WARP}
         self.inside: dict[Node, Scope] = {}
         for node, scope in self.scopes.items():
+            stays = node in teams and len(teams[node].present) * WARP_SIZE < self.size
             for outer in node.ancestors:
-                self.inside[outer] = max(scope, self.inside.get(outer, Scope.NONE))
+                needed = Scope.WARP if stays and isinstance(outer, Branch) else scope
+                self.inside[outer] = max(needed, self.inside.get(outer, Scope.NONE))
 
     def write(self, nodes: list[Node], active: ir.Expr | None = None) -> list[tirx.Stmt]:
         """The nodes' statements, run only where `active` holds; their barriers run everywhere."""
@@ -55,7 +57,7 @@ class BarrierWriter:
         """(whether it still needs the guard, statement)"""
         parts = []
         if scope := self.scopes.get(node):
-            parts.append((False, self._barrier(scope, self.teams.get(node, ()))))
+            parts.append((False, self._barrier(scope, self.teams.get(node), active)))
         if isinstance(node, Group) and node in self.inside:
             return parts + [(False, stmt) for stmt in self._around_barrier(node, active)]
         for stmt in rebuild([node], self.edit):
@@ -64,18 +66,17 @@ class BarrierWriter:
             parts.append((not isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer), stmt))
         return parts
 
-    def _barrier(self, scope: Scope, teams: Teams) -> tirx.Stmt:
-        if scope == Scope.BLOCK and not teams:
-            return ops.sync_block()
+    def _barrier(self, scope: Scope, teams: Teams | None, active: ir.Expr | None) -> tirx.Stmt:
         if not teams:
-            return ops.sync_warp(self.mask)
-        number, count = self.numbers.index(teams[-1]) + 1, len(teams[-1]) * WARP_SIZE
-        for team in teams[-2::-1]:
+            return ops.sync_block() if scope == Scope.BLOCK else ops.sync_warp(self.mask)
+        *others, last = teams.sets
+        number, count = self.numbers.index(last) + 1, len(last) * WARP_SIZE
+        for team in reversed(others):
             number = tirx.Select(self._among(team), self.numbers.index(team) + 1, number)
             same = isinstance(count, int) and count == len(team) * WARP_SIZE
             count = count if same else tirx.Select(self._among(team), len(team) * WARP_SIZE, count)
-        wait, waiting = ops.statement(ops.SYNC_NAMED, number, count), frozenset[int]().union(*teams)
-        if len(waiting) * WARP_SIZE == self.size:
+        wait, waiting = ops.statement(ops.SYNC_NAMED, number, count), last.union(*others)
+        if len(waiting) * WARP_SIZE == self.size or (waiting == teams.present and active is None):
             return wait
         return tirx.IfThenElse(self._among(waiting), wait, ops.sync_warp(self.mask))
 

@@ -37,7 +37,7 @@ def check(
 
     Args:
         args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays.
-        reference: Takes `args` as CuPy arrays, or NumPy's without a GPU. Returns the final value of the
+        reference: Takes `args` as CuPy arrays, or NumPy's without a GPU or with fp8. Returns the final value of the
             last parameter, or a tuple for the last few; for Relax, what `main` returns.
         tolerance: A float may be off by this much of its own size plus the array's root mean square.
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
@@ -50,6 +50,8 @@ def check(
     else:
         xp = gpu.require_cupy("ma.check")
         program = run = Program(mod, driver.compile(mod, target, options=options))
+        if any(str(getattr(param, "dtype", "")).startswith("float8") for param in program.params):
+            xp, run = np, program.through_host  # CuPy has no fp8.
     given = private_copies(xp, args)
     missing = program.missing(given)
     wanted = _arrays(xp, reference(*private_copies(xp, args)))

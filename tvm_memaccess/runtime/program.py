@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import ir, relax, tirx
 
@@ -69,6 +70,15 @@ class Program(Signature):
 
     def __call__(self, *args: Any) -> Any:
         return self.bind(args)()
+
+    def through_host(self, *args: Any) -> Any:
+        """Call it in place on NumPy arrays."""
+        arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray)}
+        tensors = {key: tvm.runtime.tensor(array, tvm.cuda()) for key, array in arrays.items()}
+        result = self._call(*(tensors.get(id(arg), arg) for arg in args))
+        for key, array in arrays.items():
+            array[...] = tensors[key].numpy()
+        return result
 
 
 def _shape_of(buffer: ir.Var, sizes: dict[ir.Var, ir.Expr]) -> tuple[int, ...] | None:
