@@ -11,7 +11,7 @@ from tvm_memaccess import driver
 from tvm_memaccess.demo import kernels
 from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
-from tvm_memaccess.passes.hints import without_hints
+from tvm_memaccess.passes.portability import without_hints
 from tvm_memaccess.runtime import gpu
 
 # isort: split

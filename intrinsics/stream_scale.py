@@ -16,8 +16,8 @@ def main(A: T.Buffer((N,), "float16"), B: T.Buffer((N,), "float16")):
     T.func_attr({"tirx.noalias": True})
     for b in T.thread_binding(N // 2048, "blockIdx.x"):
         for t in T.thread_binding(256, "threadIdx.x"):
-            for v in T.vectorized(8):
-                ma.store(B[b * 2048 + t * 8 + v], ma.load(A[b * 2048 + t * 8 + v], ma.STREAM) * 2, ma.STREAM)
+            i = b * 2048 + t * 8
+            ma.store(B[i], ma.load(A[i], ma.STREAM, width=16) * T.float16(2), ma.STREAM)
 
 
 def inputs():

@@ -29,6 +29,7 @@ REWRITES = {
     "warp barrier": lambda d, _: d.applied and "__syncwarp" in d.message,
     "named barrier": lambda d, _: d.applied and "named barrier" in d.message,
     "user's barrier narrowed or removed": lambda d, _: d.applied and d.subject == "the user's barrier",
+    "script's own copies": lambda d, _: d.applied and d.subject.startswith("copy of"),
     "cache hint": lambda d, _: d.applied and d.code == "hinted",
 }
 ILL_DEFINED, BY_HAND = "left out: the source has a fault", "left out: it is synchronised by hand"

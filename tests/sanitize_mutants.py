@@ -3,7 +3,7 @@
 python -m tests.sanitize_mutants
 
 It runs every such mutant, and as a control some that the simulator flags. Kernels start from a small
- C++ program, since racecheck can crash a Python process as it reports.
+C++ program, since racecheck can crash a Python process as it reports.
 """
 
 import functools

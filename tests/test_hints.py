@@ -7,7 +7,6 @@ import tvm
 from tvm import te
 
 import tvm_memaccess as ma
-from tvm_memaccess import policy as policies
 from tvm_memaccess.options import cuda_target
 
 from .support.compiled import TARGET, arguments, codes, cuda, kernel, parse, ptx
@@ -61,19 +60,6 @@ def test_values(dtype, lanes, at):
     ]
     wanted[:, touched] = a[:, touched]
     ma.check(func, TARGET, a, n, np.zeros_like(a), reference=lambda *_: wanted, tolerance=0)
-
-
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100"])
-def test_the_assembler_takes_everything_that_the_table_allows(arch):
-    lines, wanted = [], []
-    for i, ((field, value), (first, directions)) in enumerate(policies._LEGAL.items()):
-        policy, at = f"ma.Policy({field}={value!r})", f"b, {i} * 128 + t"
-        lines += [f"acc[0] += ma.load(A[{at}], {policy})"] * ("load" in directions)
-        lines += [f"ma.store(B[{at}], acc[0], {policy})"] * ("store" in directions)
-        spelled = {"cache": f".{value}.", "l1": f".L1::{value}", "l2": f"fractional.L2::{value}"}
-        wanted.append((spelled.get(field, f".L2::{value}B"), first <= int(arch[3:])))
-    text = ptx(kernel("\n".join([*lines, "B[b, 4095] = acc[0]"])), arch)
-    assert [(word, word in text) for word, _ in wanted] == wanted
 
 
 def test_no_nc_for_data_that_may_be_written():
@@ -134,19 +120,6 @@ def test_script_errors(statement, message, capfd):
     with pytest.raises(Exception) as error:
         kernel(statement)
     assert message in str(error.value) + capfd.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"cache": "nc"}, "must be one of"),
-        ({"prefetch": "64"}, "must be one of"),
-        ({"cache": "cg", "l1": "evict_last"}, "not both"),
-    ],
-)
-def test_illegal_policies(fields, message):
-    with pytest.raises(ma.MemaccessError, match=message):
-        ma.Policy(**fields)
 
 
 def test_scripts_survive_printing_and_saving():

@@ -1,11 +1,14 @@
+import json
 import re
 import textwrap
 
 import numpy as np
 import pytest
+import tvm
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
+from schedules import pipelined_matmul
 from tvm_memaccess.demo.kernels import staged_loop
 
 from .support.compiled import (
@@ -103,7 +106,7 @@ REFUSED = {
         "overlapping-copies",
     ),
     "computed": (lambda: staged(scalar(f"A[b, {AT}] * 2"), USE), "not-a-copy"),
-    "hinted": (lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.STREAM)"), USE), "hinted"),
+    "hinted": (lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.Policy(l1='no_allocate'))"), USE), "hinted"),
     "bytes at odd places": (lambda: staged(scalar(f"A[b, {AT} + 1]"), USE, dtype="int8"), "unaligned"),
     "trips differ by thread": (lambda: staged(COPY, USE, trips="t % 7 + 1"), "divergent"),
     "short": (lambda: staged(COPY, USE, trips=2), "unprofitable"),
@@ -213,3 +216,37 @@ def test_dlight_matmul(size):
 def test_on_the_gpu(name):
     func = PIPELINED[name][0]()
     assert_keeps_meaning_on_the_gpu(func, arguments(func, 16))
+
+
+def test_a_hint_goes_with_the_copy():
+    text = ptx(pipelined_matmul.main)
+    assert all(word in text for word in ("L2::evict_first", "L2::evict_last", "wait_group 1;"))
+    assert set(re.findall(r"cp\.async\.c[ag]\S+|ld\.global", text)) == {
+        "cp.async.cg.shared.global.L2::cache_hint"
+    }
+
+
+def test_a_requested_pipeline_replays_and_beats_the_switch():
+    sch = pipelined_matmul.schedule(stages=5)
+    replayed = tvm.s_tir.Schedule(pipelined_matmul.matmul())
+    tvm.s_tir.schedule.Trace.apply_json_to_schedule(
+        json.loads(json.dumps(sch.trace.as_json(), default=int)), replayed
+    )
+    assert "wait_group 3;" in cuda(replayed.mod, pipelines=False)
+    assert codes(sch.mod, "hint", "sm_75").count("architecture") == 2  # the loop, and KEEP
+
+
+@pytest.mark.parametrize(
+    ("loop", "stages", "message"),
+    [
+        (3, 1, "stages must be an integer of at least 2"),
+        (0, 2, "its iterations do not run one after another"),
+        (3, 7, r"pipeline\(k_0, stages=7\): 7 stages need 57344 bytes of shared memory"),
+        (4, 2, r"pipeline\(k_1, stages=2\): it is not a loop that fills shared tiles"),
+    ],
+)
+def test_a_pipeline_that_cannot_be_had_raises(loop, stages, message):
+    sch = pipelined_matmul.schedule()
+    with pytest.raises(ma.MemaccessError, match=message):
+        ma.pipeline(sch, sch.get_loops("C_update")[loop], stages)
+        cuda(sch.mod)

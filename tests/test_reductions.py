@@ -149,7 +149,7 @@ TEAMS = {
     "the others have a hazard too": (
         "S[128 + t] = t\nif t < 64:\n    S[t] = A[b, t]\n    acc[0] = S[63 - t]\nB[b, t] = acc[0] + S[128 + (t ^ 32)]",
         128,
-        [[2, 2]],
+        [[2], [2, 2]],
         0,
     ),
     "the user's barrier": (f"S[t] = A[b, t]\n{SYNC}\nB[b, t] = S[t ^ 32]", 128, [[2, 2]], 0),

@@ -6,17 +6,22 @@ from . import _environment  # noqa: F401  # It must run before TVM is imported.
 from .decisions import Decision
 from .driver import compile
 from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
-from .intrinsics.script import load, store
+from .intrinsics import namespace as _namespace  # noqa: F401  # It lets printed scripts be read back.
+from .intrinsics.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
+from .intrinsics.warps import lane_id, shuffle, sync_warp, warp_reduce
 from .options import Device, Options
-from .policy import KEEP, L2_ONLY, STREAM, Policy
+from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
 from .runtime.simulate import simulate
 from .schedule.cache_hint import cache_hint
+from .schedule.concurrent import concurrent
+from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
 
 __all__ = [
+    "COHERENT",
     "KEEP",
     "L2_ONLY",
     "STREAM",
@@ -35,11 +40,24 @@ __all__ = [
     "benchmark",
     "cache_hint",
     "check",
+    "commit",
     "compile",
+    "concurrent",
+    "copy_async",
+    "discard",
     "explain",
+    "fence",
     "forward",
+    "lane_id",
     "load",
+    "next_stage",
+    "pipeline",
+    "prefetch",
+    "shuffle",
     "simulate",
     "store",
+    "sync_warp",
+    "wait",
+    "warp_reduce",
     "warp_stage",
 ]

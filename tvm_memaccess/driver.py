@@ -15,8 +15,8 @@ from . import toolchain
 from .analysis.reader import is_launch
 from .errors import MemaccessError
 from .options import Options
-from .passes.hints import without_hints
 from .passes.lowering import PIPELINE
+from .passes.portability import without_hints
 
 
 def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import tvm
@@ -13,6 +14,7 @@ from .errors import MemaccessError
 
 _ATTRIBUTE = "memaccess.options"
 _FORMAT = 1
+_SAFE = "TVM_MEMACCESS_SAFE"
 _KIB, _MIB = 1 << 10, 1 << 20
 
 
@@ -73,6 +75,8 @@ class Options:
         pipelines: Turn staged loops into cp.async pipelines.
         hints: Emit the cache hints that were asked for. If off, they become plain accesses.
         strict: Raise instead of falling back when the target lacks a cache hint.
+        safe: Emit no .nc, __restrict__, L1::no_allocate, .lu or discard, and make unsafe loads coherent.
+            Setting the environment variable TVM_MEMACCESS_SAFE to 1 turns it on for every function.
         device: The card to choose defaults for. By default, a typical one of the target's architecture.
     """
 
@@ -81,6 +85,7 @@ class Options:
     pipelines: bool = True
     hints: bool = True
     strict: bool = False
+    safe: bool = False
     device: Device | None = None
 
     def __post_init__(self) -> None:
@@ -105,7 +110,12 @@ class Options:
 
 
 def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
-    text = func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE)
+    options = _stored(func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE))
+    safe = os.environ.get(_SAFE, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return replace(options, safe=True) if safe else options
+
+
+def _stored(text: Any) -> Options:
     if text is None:
         return Options()
     try:

@@ -1,22 +1,25 @@
-"""Cache policies as values, and which architecture allows what."""
+"""Policies as values, and which architecture allows what."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Any, Literal
 
 from .errors import MemaccessError
 
 Direction = Literal["load", "store"]
+Use = Literal["load", "store", "copy", "prefetch"]
 
 _FORMAT = "v1"
-_BOTH = ("load", "store")
+_BOTH, _CACHED = ("load", "store"), ("load", "store", "copy")
 
-# (field, value) -> (the first architecture that has it, the accesses that take it)
-_LEGAL: dict[tuple[str, str | int], tuple[int, tuple[str, ...]]] = {
-    ("cache", "ca"): (0, ("load",)),
-    ("cache", "cg"): (0, _BOTH),
+# (field, value) -> (the first architecture that has it, the instructions that take it)
+LEGAL: dict[tuple[str, Any], tuple[int, tuple[str, ...]]] = {
+    ("cache", "ca"): (0, ("load", "copy")),
+    ("cache", "cg"): (0, _CACHED),
     ("cache", "cs"): (0, _BOTH),
+    ("cache", "lu"): (0, ("load",)),
+    ("cache", "cv"): (0, ("load",)),
     ("cache", "wb"): (0, ("store",)),
     ("cache", "wt"): (0, ("store",)),
     ("l1", "evict_normal"): (70, _BOTH),
@@ -24,48 +27,100 @@ _LEGAL: dict[tuple[str, str | int], tuple[int, tuple[str, ...]]] = {
     ("l1", "evict_first"): (70, _BOTH),
     ("l1", "evict_last"): (70, _BOTH),
     ("l1", "no_allocate"): (70, _BOTH),
-    ("l2", "evict_normal"): (80, _BOTH),
-    ("l2", "evict_unchanged"): (80, _BOTH),
-    ("l2", "evict_first"): (80, _BOTH),
-    ("l2", "evict_last"): (80, _BOTH),
-    ("prefetch", 64): (75, ("load",)),
-    ("prefetch", 128): (75, ("load",)),
-    ("prefetch", 256): (80, ("load",)),
+    ("l2", "evict_normal"): (80, (*_CACHED, "prefetch")),
+    ("l2", "evict_unchanged"): (80, _CACHED),
+    ("l2", "evict_first"): (80, _CACHED),
+    ("l2", "evict_last"): (80, (*_CACHED, "prefetch")),
+    ("rest", "evict_first"): (80, _CACHED),
+    ("rest", "evict_unchanged"): (80, _CACHED),
+    ("prefetch", 64): (75, ("load", "copy")),
+    ("prefetch", 128): (75, ("load", "copy")),
+    ("prefetch", 256): (80, ("load", "copy")),
+    ("nc", True): (0, ("load",)),
+    ("nc", "unsafe"): (0, ("load",)),
+    ("nc", False): (0, ("load",)),
+    ("order", "volatile"): (0, _BOTH),
+    ("order", "relaxed"): (70, _BOTH),
+    ("order", "acquire"): (70, ("load",)),
+    ("order", "release"): (70, ("store",)),
+    ("scope", "cta"): (70, _BOTH),
+    ("scope", "cluster"): (90, _BOTH),
+    ("scope", "gpu"): (70, _BOTH),
+    ("scope", "sys"): (70, _BOTH),
 }
+_PART_OF_L2 = ("fraction", "span")  # They have no list of values, and go wherever ("rest", ...) goes.
+_ORDERING = ("order", "scope")
+FIRST_ASYNC_COPY = FIRST_DISCARD = 80
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How a global access uses the caches. It changes speed only, never values or ordering.
+    """How an access uses the caches and, with `order`, how it is ordered. Without that it changes only speed.
 
     Attributes:
-        cache: PTX cache operator: "ca" (loads), "cg", "cs", "wb" or "wt" (stores).
+        cache: PTX cache operator: "cg" or "cs"; "ca", "lu" or "cv" for loads; "wb" or "wt" for stores.
         l1: L1 priority: "evict_normal", "evict_unchanged", "evict_first", "evict_last" or "no_allocate".
         l2: L2 priority: "evict_normal", "evict_unchanged", "evict_first" or "evict_last".
+        fraction: The share of accesses, above 0 and at most 1, that get the L2 priority.
+        span: Instead, the bytes (start, stop) of the buffer that get it.
+        rest: The L2 priority of the others: "evict_first", or by default "evict_unchanged".
         prefetch: Bytes that a load brings into L2: 64, 128 or 256.
+        nc: Whether a load goes through the read-only cache. By default it does where that is proved safe.
+            True insists, and is an error where it is not. "unsafe" needs no proof, and may read stale data.
+        order: "relaxed", "acquire" (loads), "release" (stores) or "volatile".
+        scope: The threads that an order holds among: "cta", "cluster", "gpu" (the default) or "sys".
     """
 
     cache: str | None = None
     l1: str | None = None
     l2: str | None = None
+    fraction: float | None = None
+    span: tuple[int, int] | None = None
+    rest: str | None = None
     prefetch: int | None = None
+    nc: bool | str | None = None
+    order: str | None = None
+    scope: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in _settings(self):
-            choices = [choice for field, choice in _LEGAL if field == name]
-            if type(value) not in (str, int) or value not in choices:
+            choices = [choice for field, choice in LEGAL if field == name]
+            if name not in _PART_OF_L2 and not any(type(value) is type(c) and value == c for c in choices):
                 raise MemaccessError(f"Policy({name}={value!r}): {name} must be one of {choices}.")
-        if self.cache and self.l1:
-            raise MemaccessError(
-                f"{self}: PTX takes a cache operator or an L1 priority, not both. Drop one of them."
-            )
+        if rule := _broken_rule(self):
+            raise MemaccessError(f"{self}: {rule}.")
 
     def __repr__(self) -> str:
         return f"Policy({', '.join(f'{name}={value!r}' for name, value in _settings(self))})"
 
 
-def _settings(policy: Policy) -> list[tuple[str, str | int]]:
+def _settings(policy: Policy) -> list[tuple[str, Any]]:
     return [(f.name, value) for f in fields(policy) if (value := getattr(policy, f.name)) is not None]
+
+
+def _broken_rule(p: Policy) -> str | None:
+    partial = (p.fraction is not None) + (p.span is not None)
+    fraction = type(p.fraction) in (int, float) and 0 < (p.fraction or 0) <= 1
+    span = (
+        type(p.span) is tuple
+        and list(map(type, p.span)) == [int, int]
+        and 0 <= p.span[0] < p.span[1] < 1 << 32
+    )
+    rules = {
+        "PTX takes a cache operator or an L1 priority, not both. Drop one of them": p.cache and p.l1,
+        "fraction must be above 0 and at most 1": p.fraction is not None and not fraction,
+        "span must be a tuple (start, stop) of bytes, below 4 GiB": p.span is not None and not span,
+        "give fraction or span, not both": partial > 1,
+        "fraction and span say where an L2 priority applies. Give l2 too": partial and not p.l2,
+        "rest is for what a fraction or span leaves out. Give one of those too": p.rest and not partial,
+        f"PTX has no .nc with .{p.cache}. Drop one of them": p.nc and p.cache in ("lu", "cv"),
+        ".nc is outside the memory model, so it cannot be ordered. Drop nc": p.nc and p.order,
+        "PTX takes no cache operator on an ordered access. Use l1 or l2 instead": p.order and p.cache,
+        "a volatile access takes only prefetch. Use relaxed": p.order == "volatile"
+        and (p.l1 or p.l2 or p.scope),
+        "scope says among whom an order holds. Give order too": p.scope and not p.order,
+    }
+    return next((rule for rule, broken in rules.items() if broken), None)
 
 
 STREAM = Policy(cache="cs")
@@ -77,38 +132,85 @@ L2_ONLY = Policy(cache="cg")
 KEEP = Policy(l2="evict_last")
 """Data that should stay in L2."""
 
+COHERENT = Policy(order="relaxed", scope="gpu")
+"""Data that another block or kernel may be writing: a load sees its stores sooner or later."""
 
-def require_legal(policy: object, direction: Direction, buffer: str) -> None:
+
+def _entry(name: str, value: Any) -> tuple[int, tuple[str, ...]]:
+    return LEGAL["rest", "evict_first"] if name in _PART_OF_L2 else LEGAL[name, value]
+
+
+def require_legal(policy: object, use: Use, buffer: str, scope: str = "global") -> None:
     """Raise unless `policy` is one that some architecture takes on such an access."""
+    start = f"Cannot hint the {use} of {buffer}"
     if not isinstance(policy, Policy):
         raise MemaccessError(
-            f"Cannot hint the {direction} of {buffer}: {policy!r} is not a policy. "
-            "Pass ma.STREAM, ma.L2_ONLY, ma.KEEP or an ma.Policy(...)."
+            f"{start}: {policy!r} is not a policy. "
+            "Pass ma.STREAM, ma.L2_ONLY, ma.KEEP, ma.COHERENT or an ma.Policy(...)."
+        )
+    if scope != "global" and (not scope.startswith("shared") or policy != ordering_of(policy)):
+        raise MemaccessError(
+            f"{start}: it is in {scope} memory, and only global memory is cached. "
+            "Hint the global buffer that it is copied from or to."
         )
     for name, value in _settings(policy):
-        if direction not in _LEGAL[name, value][1]:
+        if use not in _entry(name, value)[1]:
             raise MemaccessError(
-                f"Cannot hint the {direction} of {buffer}: PTX has no {name}={value!r} on a {direction}. "
-                f"Leave {name} out of the policy."
+                f"{start}: PTX has no {name}={value!r} on a {use}. Leave {name} out of the policy."
             )
 
 
+def takes(policy: Policy, use: Use) -> bool:
+    return all(use in _entry(name, value)[1] for name, value in _settings(policy))
+
+
+def ordering_of(policy: Policy) -> Policy:
+    """The part that is no hint."""
+    return Policy(order=policy.order, scope=policy.scope)
+
+
+def for_copy(policy: Policy) -> Policy:
+    """cp.async has no .cs, so a stream is the first to be evicted from L2 instead."""
+    return replace(policy, cache=None, l2=policy.l2 or "evict_first") if policy.cache == "cs" else policy
+
+
+def made_safe(policy: Policy, scope: str = "sys") -> Policy:
+    """With nothing that could return or leave stale data. Unproved .nc becomes coherent within `scope`."""
+    if policy.nc == "unsafe":
+        return Policy(order="relaxed", scope=scope)
+    l1, cache = (None if value in ("no_allocate", "lu") else value for value in (policy.l1, policy.cache))
+    return replace(policy, cache=cache, l1=l1, nc=None)
+
+
 def supported(policy: Policy, sm: int) -> Policy:
-    """The part of `policy` that sm_`sm` has."""
-    return replace(policy, **{name: None for name, value in _settings(policy) if _LEGAL[name, value][0] > sm})
+    """Without the hints that sm_`sm` lacks. Raises if it lacks the order, which never falls back."""
+    lacking = [name for name, value in _settings(policy) if _entry(name, value)[0] > sm]
+    if set(lacking) & set(_ORDERING):
+        first = max(_entry(name, value)[0] for name, value in _settings(ordering_of(policy)))
+        raise MemaccessError(f"{ordering_of(policy)} needs sm_{first}, and the target is sm_{sm}.")
+    return replace(policy, **dict.fromkeys(lacking))
 
 
 def encode(policy: Policy) -> str:
     """The stored form, as it appears in scripts and traces: "v1:cache=cs,prefetch=128"."""
-    return f"{_FORMAT}:" + ",".join(f"{name}={value}" for name, value in _settings(policy))
+    texts = ((name, "{}-{}".format(*v) if name == "span" else v) for name, v in _settings(policy))
+    return f"{_FORMAT}:" + ",".join(f"{name}={text}" for name, text in texts)
 
 
 def decode(text: str) -> Policy:
     version, _, body = text.partition(":")
-    known = {f"{name}={value}": (name, value) for name, value in _LEGAL}
-    items = body.split(",") if body else []
-    if version != _FORMAT or not all(item in known for item in items):
+    known = {(name, str(value)): value for name, value in LEGAL}
+    settings: dict[str, Any] = {}
+    try:
+        for name, _, value in (item.partition("=") for item in body.split(",") if body):
+            if name == "span":
+                settings[name] = tuple(map(int, value.split("-")))
+            else:
+                settings[name] = float(value) if name == "fraction" else known[name, value]
+        if version != _FORMAT:
+            raise ValueError(version)
+    except (KeyError, ValueError):
         raise MemaccessError(
             f"Cannot read the cache policy {text!r}: it is damaged, or a newer tvm-memaccess wrote it."
-        )
-    return Policy(**dict(known[item] for item in items))  # type: ignore[arg-type]
+        ) from None
+    return Policy(**settings)

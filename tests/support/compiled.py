@@ -11,8 +11,9 @@ from tvm_memaccess import driver, toolchain
 from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
 from tvm_memaccess.passes.context import Context
-from tvm_memaccess.passes.hints import unmarked
 from tvm_memaccess.passes.lowering import lower
+from tvm_memaccess.passes.masks import exact_masks
+from tvm_memaccess.passes.portability import unmarked, without_hints
 from tvm_memaccess.passes.rewrite import new_buffer, substitute
 from tvm_memaccess.passes.round_trips import round_trips
 from tvm_memaccess.passes.warp_buffers import share_warp_buffers
@@ -63,7 +64,8 @@ def source_of(mod):
     """The module as written, in a form that the simulator runs: flattened, but not optimised."""
     flat = lower(driver.tir_of(mod, TARGET, ma.Options(shuffles=False)), last=round_trips)[0]
     for name, func in flat.functions_items():
-        func = share_warp_buffers(func, Context("main", TARGET, ma.Options(), False, []))
+        context = Context("main", TARGET, ma.Options(), False, [])
+        func = without_hints(exact_masks(share_warp_buffers(func, context), context))
         # A kernel may have only one dynamic allocation.
         dynamic = [
             a.buffer for a in ops.nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()

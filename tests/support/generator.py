@@ -264,6 +264,8 @@ class Writer:
 
     def round_trip(self, depth):
         """Each thread fetches rows for itself by cp.async, and waits for them at once."""
+        if "ma.commit" in "".join(self.lines):
+            return self.hinted(depth)
         rng, rows, size = self.rng, self.rng.choice([1, 3]), self.rng.choice([4, 8, 16])
         size = max(size, np.dtype(self.dtype).itemsize)
         lanes = size // np.dtype(self.dtype).itemsize
@@ -303,7 +305,38 @@ class Writer:
         self.emit(depth + 2, f"if {rng.choice(['True', 't % 3 > 0', 't < n * 9'])}:")
         return self.add(depth + 3, f"Staged[b, {k} * 1024 + ({other.replace('{}', own)})]")
 
+    def by_hand(self, depth):
+        """A ring of stages that the script fills by ma.copy_async. It leaves the barriers to us."""
+        if "cp.async" in "".join(self.lines):  # With both kinds, the kernel counts as synchronised by hand.
+            return self.hinted(depth)
+        rng, stages = self.rng, self.rng.choice([2, 3])
+        lanes = rng.choice([8, 16]) // np.dtype(self.dtype).itemsize
+        name, tile, trips = self.buffer(stages * lanes), lanes * self.threads, rng.choice(["5", "n"])
+        how = f"{rng.choice(['ma.Policy()', 'ma.KEEP'])}, width={lanes * np.dtype(self.dtype).itemsize}"
+        how += rng.choice(["", ", when=t < n * 9, zero_fill=True"])
+
+        def fetch(depth, k):
+            ends = f"{name}[({k}) % {stages} * {tile} + t * {lanes}], Source[b, ({k}) % 4 * {tile} + t * {lanes}]"
+            self.emit(depth, f"if {k} < {trips}:")
+            self.emit(depth + 1, f"ma.copy_async({ends}, {how})")
+            self.emit(depth, "ma.commit()")
+
+        fetch(depth + 1, self.loop(depth, [f"range({stages - 1})"]))
+        k, early = self.loop(depth, [f"range({trips})"]), self.chance(0.5)
+        if early:
+            fetch(depth + 1, f"{k} + {stages - 1}")
+        self.emit(depth + 1, f"ma.wait({stages - 2 + early})")
+        if self.chance(0.3):
+            self.emit(depth + 1, SYNC)
+        if not early:
+            fetch(depth + 1, f"{k} + {stages - 1}")
+        self.add(depth + 1, f"{name}[{k} % {stages} * {tile} + {self.partner([k])} * {lanes} + t % {lanes}]")
+
     def hinted(self, depth):
+        self.add(
+            depth,
+            self.rng.choice(["ma.shuffle(acc[0], xor=3, width=4)", 'ma.warp_reduce(acc[0], "max", width=4)']),
+        )
         self.add(
             depth, f"ma.load(Source[b, {self.partner([])}], {self.rng.choice(['ma.STREAM', 'ma.KEEP'])})"
         )
@@ -319,8 +352,11 @@ class Writer:
             self.warp_scope,
             self.warp_stage,
             self.hinted,
+            self.by_hand,
+            self.by_hand,
+            self.warp_stage,
         ]
-        for _ in range(self.rng.randint(2, 3)):
+        for _ in range(self.rng.randint(2, 4)):
             depth = 5
             if self.chance(0.15):
                 self.loop(depth, ["range(2)"])

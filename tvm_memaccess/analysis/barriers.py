@@ -49,7 +49,12 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
     added: dict[Node, Hazard] = {}
     for level in _LEVELS:
         counted = {barrier for barrier in barriers if scopes[barrier] >= level}
-        added |= Search(travel, level, _is_shared, counted.__contains__, added).run()
+        new = Search(travel, level, _is_shared, counted.__contains__, added).run()
+        added |= new
+        # Between a wait and the next copy, one barrier can do for two hazards. A search finds them apart.
+        for node in new if any(access.phase for access in kernel.accesses) else ():
+            if not Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node}).run():
+                del added[node]
     wide: list[Node] = [barrier for barrier in barriers if scopes[barrier] == Scope.BLOCK]
     wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
     teams = {} if keep_existing else plan_teams(travel, wide, device)

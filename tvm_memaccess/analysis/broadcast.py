@@ -38,7 +38,7 @@ class BroadcastPlan:
 
 def plan_broadcast(kernel: Kernel, storage: Storage, reductions: list[Reduction]) -> BroadcastPlan | None:
     accesses = [access for access in kernel.accesses if access.storage is storage]
-    if not kernel.is_viewed_plainly(storage) or any(a.node is None or a.lane for a in accesses):
+    if not kernel.is_viewed_plainly(storage) or any(a.node is None or a.lane or a.marked for a in accesses):
         return None
     stores = [access for access in accesses if access.writes]
     read = {a.storage for store in stores for a in store.step.accesses if not a.writes}

@@ -9,12 +9,14 @@ from enum import Enum, auto
 from tvm import ir
 
 from ..intrinsics import ops
+from ..policy import decode
 
 
 class Effect(Enum):
     PURE = auto()  # a function of its arguments
     REGISTERS = auto()  # touches only the registers that it is given; may differ from thread to thread
     ATOMIC = auto()
+    FENCE = auto()
     TILE = auto()  # a warp loads or stores a matrix
     SYNCHRONISES = auto()  # orders or defers accesses in a way that the analysis does not model
     JUMPS = auto()
@@ -29,15 +31,18 @@ ALLREDUCE = "tirx.tvm_thread_allreduce"
 ACTIVE_MASK = "tirx.tvm_warp_activemask"
 
 _EXTERNAL = ("tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call")
+_ORDERS = frozenset(("acquire", "acq_rel", "relaxed", "volatile"))
 _BY_NAME = (
     (Effect.PURE, r"tirx\.(isfinite|isinf|ctpop|assume)"),
     (Effect.TILE, r"tirx\.(tvm_(load|store)_matrix_sync|mma_store(_legacy)?|ptx_legacy\.ldmatrix)"),
     (Effect.ATOMIC, r"tirx\.(cuda\.)?atomic_\w+|atomic[A-Z]\w+"),
+    (Effect.FENCE, r"tirx\.(ptx\.fence|cuda\.thread_fence)|__threadfence\w*"),
     (Effect.JUMPS, r"tirx\.(continue_loop|break_loop|thread_return)"),
     (
         Effect.REGISTERS,
         r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
-        r"|ptx_legacy\.mma|memaccess\.(landed|commit|wait|sync_warp)|cuda\.(warp_sync|warp_reduce))"
+        r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep))"
+        r"|tirx\.memaccess\.(landed|commit|wait|sync_warp|shuffle|reduce|whole_warp)"
         r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
     ),
 )
@@ -52,6 +57,16 @@ def label_of(call: ir.Call) -> str:
     if name in _EXTERNAL and isinstance(call.args[0], ir.StringImm):
         return str(call.args[0].value)
     return name or str(getattr(call.op, "name_hint", "a function"))
+
+
+def orders_memory(call: ir.Call) -> bool:
+    """Whether it is a fence, or an access with an order."""
+    name = ops.name_of(call) or ""
+    if name in (ops.LOAD, ops.STORE):
+        return bool(decode(call.args[1].value).order)
+    words = (arg.value for arg in call.args if isinstance(arg, ir.StringImm))
+    in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(words)
+    return in_ptx or effect_of(call) is Effect.FENCE
 
 
 def effect_of(call: ir.Call) -> Effect:

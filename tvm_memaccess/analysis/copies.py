@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm_ffi
@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from ..decisions import Refusal
 from ..intrinsics import ops
 from ..intrinsics.ptx import ASYNC_BYTES
+from ..policy import Policy, decode, for_copy, takes
 from .kernel import Access, Branch, Control, Group, Kernel, Kind, Loop, Node, Step, Storage, ungrouped, walk
 from .terms import Symbol, Term, apply, conjuncts, slack, term
 
@@ -34,6 +35,7 @@ class Copy:
     lanes: int
     merged: Loop | None
     inputs: tuple[Access, ...]
+    policy: Policy = field(default_factory=Policy)
 
 
 def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
@@ -113,9 +115,7 @@ def _require_pure(expr: Any) -> None:
     """A copy's indices are computed twice, and early."""
     for call in ops.nodes_in(expr, ir.Call):
         name = ops.name_of(call)
-        if name == ops.LOAD:
-            raise Refusal("hinted", "its source has a cache hint, which cp.async cannot carry")
-        if name not in ("prim.if_then_else", "prim.likely"):
+        if name not in ("prim.if_then_else", "prim.likely", ops.LOAD):
             raise Refusal("not-a-copy", f"the copy calls {name or 'a function'}")
 
 
@@ -184,6 +184,9 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, store: Access, value: ir.Expr,
     if _is_constant(value):
         return Copy(store, index, None, None, value, lanes, None, inputs)
     source, condition, fill = _choice(value)
+    policy, exact = Policy(), False
+    if ops.name_of(source) == ops.LOAD:
+        policy, exact, source = for_copy(decode(source.args[1].value)), len(source.args) > 2, source.args[0]
     if not (isinstance(source, ir.TensorLoad) and kernel.storages[source.source].is_global):
         raise Refusal(
             "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
@@ -191,7 +194,13 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, store: Access, value: ir.Expr,
     loads = [a for a in inputs if tvm_ffi.structural_equal(inline(kernel, loop, a.node), source)]
     if not loads:
         raise Refusal("not-a-copy", f"{name} is filled from more than one place")
-    return Copy(store, index, source, condition, fill, *_widest(node, loop, store, loads[0]), inputs)
+    width, merged = _widest(node, loop, store, loads[0])
+    size = width * store.elements.width
+    if not takes(policy, "copy") or (policy.cache == "cg" and size < 16) or (exact and width != lanes):
+        raise Refusal(
+            "hinted", f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
+        )
+    return Copy(store, index, source, condition, fill, width, merged, inputs, policy)
 
 
 def _widest(node: Node, loop: Loop, store: Access, load: Access) -> tuple[int, Loop | None]:

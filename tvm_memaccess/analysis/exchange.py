@@ -86,6 +86,8 @@ def register_limit(kernel: Kernel) -> int:
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
     """Raises Refusal unless every load of the buffer can be served from `register_bytes` a thread."""
     accesses = [access for access in kernel.accesses if access.storage is storage]
+    if any(access.marked for access in accesses):
+        raise Refusal("not-plain", "the script names the instructions that access it")
     if any(access.node is None for access in accesses) or not kernel.is_viewed_plainly(storage):
         raise Refusal("not-plain", "it is used through a pointer, as by tensor cores and atomics")
     dtype, *others = {access.buffer.ty.dtype.dtype for access in accesses} or {"int32"}

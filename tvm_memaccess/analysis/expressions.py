@@ -5,16 +5,29 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
 from tvm import ir, tirx
 
 from ..intrinsics import ops
+from ..policy import decode
 from . import calls
 from .calls import Effect
-from .kernel import ANY_GLOBAL, Access, Kind, Pattern, Scope, Step, Storage, counters
+from .kernel import (
+    ANY_GLOBAL,
+    FENCE,
+    WARP_SIZE,
+    Access,
+    Kind,
+    Launch,
+    Pattern,
+    Scope,
+    Step,
+    Storage,
+    counters,
+)
 from .terms import Symbol, Term, apply, conjuncts, negate, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
@@ -46,6 +59,8 @@ class Expressions:
     """The state that expressions are read in. `reader.Reader` moves it from statement to statement."""
 
     step: Step
+    launch: Launch
+    copies_by_hand: bool
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
@@ -158,8 +173,26 @@ class Expressions:
         self.step.accesses.append(
             Access(at.storage, kind, pattern, elements, self.step, lane=lane, **details)
         )
-        if kind is not Kind.READ and at.storage.is_global:
+        if kind is not Kind.READ and at.storage.is_global and at.storage is not FENCE:
             self.facts.varying.add(at.storage.root)
+
+    def _ordered(self, marker: ir.Call, access: Access) -> None:
+        """An access with an order may pass data between threads, as an atomic may."""
+        policy = decode(marker.args[1].value)
+        if policy.order or policy.nc == "unsafe":
+            self.facts.varying.add(access.storage.root)
+            if access.storage.shared:
+                self.obstacles.setdefault("hand-synchronised", f"{access.name} has ordered accesses")
+            else:
+                self.access(Kind.ATOMIC, Pointer(FENCE, Term()), 1)
+
+    def _marked(self, marker: ir.Call) -> Term:
+        first, value = len(self.step.accesses), self.value(marker.args[0])
+        accesses = self.step.accesses
+        if len(accesses) > first:  # The marked load is the last, after any in its index.
+            accesses[-1] = replace(accesses[-1], marked=True)
+            self._ordered(marker, accesses[-1])
+        return value
 
     def _load(self, load: ir.TensorLoad) -> Term:
         indices, dtype = load.indices, load.ty.dtype
@@ -178,7 +211,12 @@ class Expressions:
     def store(self, store: tirx.BufferStore) -> None:
         value, dtype = self.value(store.value), store.value.ty.dtype
         at, width = self._element(store.buffer, store.indices)
-        self.access(Kind.WRITE, at, width, store.indices[-1].ty.dtype.lanes, node=store)
+        marker = store.value if ops.name_of(store.value) in (ops.STORE, ops.ASYNC_COPY) else None
+        issued = self.copies_by_hand and ops.name_of(marker) == ops.ASYNC_COPY
+        details = {"node": store, "marked": marker is not None, "phase": "issue" * issued}
+        self.access(Kind.WRITE, at, width, store.indices[-1].ty.dtype.lanes, **details)
+        if ops.name_of(marker) == ops.STORE:
+            self._ordered(marker, self.step.accesses[-1])
         if at.storage.shared or at.storage.is_global:
             return
         together = at.storage.scope == "local" and self.step.control == Scope.BLOCK
@@ -198,8 +236,17 @@ class Expressions:
                 then = self.value(args[1])
             with self.assuming(negate(condition)):
                 return self._select(dtype, [condition, then, self.value(args[2])])
-        if name in ("prim.likely", ops.LOAD, ops.STORE, ops.STAGED):
+        if name in ("prim.likely", ops.STORE, ops.STAGED):
             return self.value(args[0])
+        if name == ops.LOAD:
+            return self._marked(call)
+        if name == "tirx.cuda.mov_sreg" and args[1].value == "laneid":
+            return apply("mod", self.launch.thread, Term(WARP_SIZE))
+        if name in (ops.PIN, ops.PREFETCH, ops.DISCARD):
+            at = self.pointer(args[0])
+            if name == ops.DISCARD:
+                self.access(Kind.WRITE, at, 128, address=args[0])
+            return Term()
         if name == ops.ASYNC_COPY:
             with self.assuming(self.value(args[1])):
                 return self.value(args[0])
@@ -238,6 +285,8 @@ class Expressions:
             types = (arg.ty.element_type if _is_pointer(arg) else arg.ty for arg in call.args[-2:])
             width = max(kind.dtype.itemsize for kind in types)
             self.access(Kind.ATOMIC, memory[0], width, commutes=label if unused and not swaps else "")
+        elif effect is Effect.FENCE:
+            self.access(Kind.ATOMIC, Pointer(FENCE, Term()), 1)
         elif effect is Effect.TILE and len(memory) == 1:
             self._tile(call, memory[0], pointers, values)
         elif effect is Effect.JUMPS:

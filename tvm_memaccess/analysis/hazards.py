@@ -98,7 +98,9 @@ class Search:
     def _summary(self, node: Node) -> Summary:
         match node:
             case Step():
-                return Summary(self._exposed(node), self._exposed(node))
+                exposed = self._exposed(node)
+                head, tail = ([e for e in exposed if e.access.phase != p] for p in ("landing", "issue"))
+                return Summary(head, tail)
             case Barrier() if node is self.probe:
                 return Summary()
             case Barrier():

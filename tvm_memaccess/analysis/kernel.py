@@ -72,6 +72,7 @@ class Storage:
 
 
 ANY_GLOBAL = Storage("any global memory", "global")
+FENCE = Storage("a fence", "global")
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ class Access:
         node: The load or store, or None if a call makes the access through a pointer.
         collective: The warp makes it together, so any lane may touch any lane's bytes.
         commutes: Atomics with the same non-empty label need no order among themselves.
+        marked: The user chose its instruction, so it must stay a load or store.
+        phase: For a user's asynchronous copy, "issue" where it starts, which must follow earlier accesses,
+            and "landing" at each wait, which must precede later ones.
+        address: The pointer argument through which a call makes it, if that matters.
     """
 
     storage: Storage
@@ -107,6 +112,9 @@ class Access:
     lane: Symbol | None = None
     collective: bool = False
     commutes: str = ""
+    marked: bool = False
+    phase: str = ""
+    address: Any = None
 
     @property
     def writes(self) -> bool:

@@ -24,10 +24,15 @@ def blocks_per_sm(launch: Launch, device: Device) -> int:
     return max(1, min(by_grid, device.threads_per_sm // launch.size, _BLOCKS_PER_SM))
 
 
-def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limit: int) -> int:
-    """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks."""
+def choose_stages(
+    kernel: Kernel, plan: StagingPlan, device: Device, shared_limit: int, asked: int | None
+) -> int:
+    """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks.
+
+    `asked` is None unless the user wants a pipeline, and then the number of stages, or 0 for any.
+    """
     trips = plan.loop.trips.hi
-    if trips < _MIN_TRIPS:
+    if trips < _MIN_TRIPS and asked is None:
         raise Refusal("unprofitable", f"it runs only {trips} times")
     shared = [storage for storage in kernel.allocations if storage.shared]
     if not all(storage in kernel.sizes for storage in shared):
@@ -47,14 +52,14 @@ def choose_stages(kernel: Kernel, plan: StagingPlan, device: Device, shared_limi
         return max(1, min(by_memory, blocks_per_sm(kernel.launch, device)))
 
     fitting = (shared_limit - other) // stage
-    if fitting < 2:
+    if fitting < (least := asked or 2):
         raise Refusal(
             "no-room",
-            f"two stages need {other + 2 * stage} bytes of shared memory and a block may use {shared_limit}. "
-            "Make the tiles smaller",
+            f"{least} stages need {other + least * stage} bytes of shared memory and a block may use "
+            f"{shared_limit}. Make the tiles smaller",
         )
     wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
     stages = int(min(wanted, fitting, _MAX_STAGES, trips))
     while stages > 2 and resident(stages) < resident(1):
         stages -= 1
-    return stages
+    return asked or max(stages, 2)

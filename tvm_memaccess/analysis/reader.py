@@ -31,7 +31,7 @@ from .kernel import (
     walk,
 )
 from .space import agreement
-from .terms import INF, Symbol, Term, apply, negate, term
+from .terms import INF, Symbol, Term, apply, negate, symbols_of, term
 from .values import checked
 
 _AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -103,6 +103,7 @@ class Reader(Expressions):
         super().__init__(facts)
         self._positions = itertools.count()
         self._bindings = list(_bindings(root))
+        self.copies_by_hand = not ops.calls_in(root, ops.LANDED)  # A pipeline of ours says where each lands.
         axes = {tag: Symbol(tag, 0, 0) for tag in _AXES}
         blocks: float = 1
         for binding in self._bindings:
@@ -128,6 +129,7 @@ class Reader(Expressions):
                 for step in dict.fromkeys(self.unknown_steps):
                     self.step = step
                     self.access(Kind.WRITE, Pointer(storage, term(Symbol("anywhere"))), 1)
+        _add_landings([node for node in nodes if isinstance(node, Step)])
         for loop in nodes:
             if isinstance(loop, Loop) and _may_spin(loop, self.facts):
                 self.obstacles.setdefault("hand-synchronised", "a while loop may wait for another thread")
@@ -275,6 +277,22 @@ class Reader(Expressions):
         loop.body.append(replace(loop.header, position=next(self._positions)))
         self.scalars = kept
         return loop
+
+
+def _add_landings(steps: list[Step]) -> None:
+    """Any copy that the user started, in any iteration, may land at any of the waits."""
+    issues = [access for step in steps for access in step.accesses if access.phase == "issue"]
+    waits = [step for step in steps if ops.name_of(getattr(step.stmt, "value", None)) == ops.WAIT]
+    for issue in issues:
+        symbols = symbols_of([issue.pattern.address, *issue.pattern.guards])
+        earlier = {s: term(Symbol(s.name, s.lo, s.hi)) for s in symbols if s.loops}
+        pattern = issue.pattern.substitute(earlier)
+        for wait in waits:
+            wait.accesses.append(
+                replace(
+                    issue, pattern=pattern, elements=pattern, step=wait, node=None, lane=None, phase="landing"
+                )
+            )
 
 
 def _may_spin(loop: Loop, facts: Facts) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..decisions import Refusal
 from .exchange import is_shuffled, register_budget, whole_warp_anchor
-from .kernel import WARP_SIZE, Access, Branch, Kernel, Loop, Node, Scope, counters
+from .kernel import FENCE, WARP_SIZE, Access, Branch, Kernel, Loop, Node, Scope, counters
 from .space import MAX_POINTS, Points, axes_of, domain_of
 from .terms import Term, apply, substitute, symbols_of
 from .values import is_expressible
@@ -58,6 +58,10 @@ def plan_sharing(kernel: Kernel, loads: list[Access]) -> list[SharingPlan]:
     storage, dtype = loads[0].storage, loads[0].buffer.dtype
     if not storage.is_global or not is_shuffled(dtype):
         raise Refusal("not-plain", "it takes a global buffer of 8- to 64-bit numbers")
+    if any(access.storage is FENCE for access in kernel.accesses):
+        raise Refusal(
+            "source-written", "the kernel has a fence or an ordered access, which no load may cross"
+        )
     for write in (a for a in kernel.accesses if a.writes and kernel.may_alias(a.storage, storage)):
         cause = "writes it" if write.storage is storage else f"writes {write.name}, which may overlap it"
         fix = "Stage a buffer that it only reads" + ("" if kernel.noalias else ", and set tirx.noalias")

@@ -66,6 +66,8 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
     """Raises Refusal unless fetching ahead gives every load the value that it has now."""
     if not isinstance(loop.stmt, tirx.For) or min(loop.agreement, loop.control) < Scope.BLOCK:
         raise Refusal("divergent", "not all threads are sure to run it a number of times known at its start")
+    if any(access.phase for access in kernel.accesses):
+        raise Refusal("not-staging", "the kernel has copies of its own, whose waits count the groups")
     body = ungrouped(loop.body)
     nests = tuple(
         node for node in body if any(a.writes and a.storage in storages for a in accesses_in([node]))
@@ -90,7 +92,8 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: d
     writes = [access for access in accesses_in([loop]) if access.writes]
     if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
         raise Refusal(
-            "source-written", "it uses the result of an atomic, so it may wait for another block's data"
+            "source-written",
+            "it has a fence, an ordered access or an atomic's result, so it may wait for other blocks",
         )
     ordered = any(isinstance(node, Barrier) for node in walk(loop.body))
     if ordered:  # The first copies move above that barrier, which may order an earlier store.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tvm.script import tirx as T
 
-from ..intrinsics.script import load, store
+from ..intrinsics.accesses import load, store
 from ..policy import STREAM
 
 

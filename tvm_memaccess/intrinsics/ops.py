@@ -13,24 +13,30 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..errors import MemaccessError
-from ..policy import Policy, encode
+from ..policy import Policy, decode, encode
 
-LOAD = "tirx.memaccess.loaded"  # (load, policy)
-STORE = "tirx.memaccess.stored"  # (value, policy), as the value of a store
+LOAD = "tirx.memaccess.loaded"  # (load, policy[, exact]); an exact access must be one instruction
+STORE = "tirx.memaccess.stored"  # (value, policy[, exact]), as the value of a store
 STAGED = "tirx.memaccess.staged"  # (load), for ma.warp_stage
-ASYNC_COPY = "tirx.memaccess.async_copy"  # (global load, predicate), as the value of a shared store
+ASYNC_COPY = "tirx.memaccess.async_copy"  # (global load, predicate, policy, exact), stored to shared memory
 LANDED = "tirx.memaccess.landed"  # (), as the value of a shared store; gone once barriers are placed
 COMMIT = "tirx.memaccess.commit"  # ()
 WAIT = "tirx.memaccess.wait"  # (groups that may still be pending)
 SYNC_WARP = "tirx.memaccess.sync_warp"  # (mask)
 SYNC_NAMED = "tirx.memaccess.sync_named"  # (number, threads)
+PREFETCH = "tirx.memaccess.prefetch"  # (address, policy)
+DISCARD = "tirx.memaccess.discard"  # (address)
+CONCURRENT = "tirx.memaccess.concurrent"  # (pointer, scope)
+SHUFFLE = "tirx.memaccess.shuffle"  # (mask, value, operand, width, "lane", "up", "down" or "xor")
+REDUCE = "tirx.memaccess.reduce"  # (mask, value, width, operation)
+WHOLE_WARP = "tirx.memaccess.whole_warp"  # (), as a mask
 BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once barriers are placed
-PIN = "tirx.memaccess.pin"  # (pointer); gone once buffers are compacted
+PIN = "tirx.memaccess.pin"  # (pointer); keeps TVM from shrinking or reusing a buffer
 
-# Chosen instructions. `piece` is the bytes that each moves.
-LD = "tirx.memaccess.ld"  # (address, policy, piece, through .nc, may be hoisted)
+# Chosen instructions. `piece` is the bytes that each moves. A policy with a span adds (buffer, its bytes).
+LD = "tirx.memaccess.ld"  # (address, policy, piece, may be hoisted)
 ST = "tirx.memaccess.st"  # (address, value, policy, piece)
-CP_ASYNC = "tirx.memaccess.cp_async"  # (to, from, piece, predicate)
+CP_ASYNC = "tirx.memaccess.cp_async"  # (to, from, piece, predicate, policy)
 PACK = "tirx.memaccess.pack"  # (each lane of a vector)
 
 STORAGE_SYNC = "tirx.tvm_storage_sync"
@@ -54,13 +60,13 @@ def calls_in(node: Any, *names: str) -> list[ir.Call]:
     return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
 
 
-def hinted(op: str, value: ir.Expr, policy: Policy) -> ir.Call:
-    return call(op, value, policy, dtype=value.ty)
+def hinted(op: str, value: ir.Expr, policy: Policy, exact: bool = False) -> ir.Call:
+    return call(op, value, policy, *[True] * exact, dtype=value.ty)
 
 
-def async_copy(source: ir.Expr, predicate: ir.Expr) -> ir.Call:
+def async_copy(source: ir.Expr, predicate: ir.Expr, policy: Policy, exact: bool = False) -> ir.Call:
     """Zeros are written, and nothing is read, where the predicate is false."""
-    return ir.Call(ASYNC_COPY, [source, predicate], ret_ty=source.ty)
+    return call(ASYNC_COPY, source, predicate, policy, exact, dtype=source.ty)
 
 
 def landed(dtype: str) -> ir.Call:
@@ -110,17 +116,35 @@ def pin(buffer: ir.Var) -> tirx.Stmt:
 
 def _needs_our_pipeline(call: ir.Call) -> ir.Expr:
     raise MemaccessError(
-        "This kernel uses ma.load or ma.store, which TVM's default pipeline cannot turn into PTX. "
+        "This function uses intrinsics of tvm-memaccess, which TVM's default pipeline cannot lower. "
         'Pass tir_pipeline="memaccess" to tvm.compile, or call ma.compile.'
     )
 
 
+def _plain_if_a_hint(call: ir.Call) -> ir.Expr:
+    return _needs_our_pipeline(call) if decode(call.args[1].value).order else call.args[0]
+
+
+_IN_SCRIPTS = (
+    ASYNC_COPY,
+    COMMIT,
+    WAIT,
+    SYNC_WARP,
+    PREFETCH,
+    DISCARD,
+    CONCURRENT,
+    SHUFFLE,
+    REDUCE,
+    WHOLE_WARP,
+)
 for _op in (LOAD, STORE, STAGED):
     ir.register_op_attr(_op, "TCallEffectKind", 2)  # reads state: may be dropped if unused, never moved
     ir.register_op_attr(_op, "TVectorizable", True)
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
-    tirx.register_intrin_lowering(_op, "default", f=lambda call: call.args[0])
+    tirx.register_intrin_lowering(_op, "default", f=_plain_if_a_hint)
     tirx.register_intrin_lowering(_op, "cuda", f=_needs_our_pipeline)
-for _op in (ASYNC_COPY, LANDED, COMMIT, WAIT, SYNC_WARP, SYNC_NAMED, BARRIER, PIN, LD, ST, CP_ASYNC, PACK):
+for _op in (*_IN_SCRIPTS, LANDED, SYNC_NAMED, BARRIER, PIN, LD, ST, CP_ASYNC, PACK):
     ir.register_op_attr(_op, "TCallEffectKind", 3)  # opaque
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
+for _op in _IN_SCRIPTS:
+    tirx.register_intrin_lowering(_op, "default", f=_needs_our_pipeline)

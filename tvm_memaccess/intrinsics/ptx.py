@@ -34,90 +34,145 @@ def _helper(instruction: str, variant: list[str], signature: str, lines: list[st
     return Helper(name, f"\n{template}\n__device__ __forceinline__ {declaration} {{\n{body}}}\n")
 
 
-def instruction(verb: str, policy: Policy, piece: int, read_only: bool = False) -> str:
-    parts = (
-        policy.cache,
-        read_only and "nc",
-        policy.l1 and f"L1::{policy.l1}",
-        policy.l2 and "L2::cache_hint",
-        policy.prefetch and f"L2::{policy.prefetch}B",
+def _dotted(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part)
+
+
+def _l2_parts(policy: Policy) -> str:
+    return _dotted(policy.l2 and "L2::cache_hint", policy.prefetch and f"L2::{policy.prefetch}B")
+
+
+def instruction(verb: str, policy: Policy, piece: int, space: str = "global") -> str:
+    """`verb` is "ld" or "st"."""
+    scope = policy.order not in (None, "volatile") and (policy.scope or "gpu")
+    caches = policy.cache, policy.nc and "nc", policy.l1 and f"L1::{policy.l1}", _l2_parts(policy)
+    return _dotted(verb, policy.order, scope, space, *caches, _SHAPES[piece][0])
+
+
+def copy_instruction(policy: Policy, size: int) -> str:
+    """Only 16-byte copies can bypass L1."""
+    return _dotted(
+        "cp.async", policy.cache or ("cg" if size == 16 else "ca"), "shared.global", _l2_parts(policy)
     )
-    return ".".join([verb, "global", *(str(part) for part in parts if part), _SHAPES[piece][0]])
+
+
+class _L2:
+    """The operand that carries an L2 priority. For a span, a helper also takes the buffer and its size."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.parameters = ", const void* buffer, unsigned long long bytes" if policy.span else ""
+        self.input = ', "l"(l2)' if policy.l2 else ""
+        self.variant = _dotted(policy.l2, policy.fraction, *map(str, policy.span or ()), policy.rest)
+        self.lines: list[str] = []
+        priorities = _dotted(*(f"L2::{p}" for p in (policy.l2, policy.rest) if p), "b64")
+        if policy.span:
+            start, stop = policy.span
+            # The other priority reaches equally far to both sides of the span.
+            total = f"(unsigned)min(max(bytes - min(bytes, {start}ull), {stop}ull), 0xFFFFFFFFull)"
+            inputs = f'"l"((const char*)buffer + {start}), "r"({stop - start}u), "r"({total})'
+            create = f'asm("createpolicy.range.{priorities} %0, [%1], %2, %3;" : "=l"(l2) : {inputs});'
+        else:
+            share = f"{policy.fraction:.9f}" if policy.fraction else "1.0"
+            create = f'asm("createpolicy.fractional.{priorities} %0, {share};" : "=l"(l2));'
+        if policy.l2:
+            self.lines = ["unsigned long long l2;", create]
+
+    def operand(self, number: int) -> str:
+        return f", %{number}" if self.input else ""
 
 
 class _Access:
     """The text that a load and a store of `size` bytes, in pieces of `piece`, have in common."""
 
-    def __init__(self, policy: Policy, size: int, piece: int) -> None:
-        _, self.register, self.constraint, self.count = _SHAPES[piece]
-        self.policy, self.size, self.piece = policy, size, piece
+    def __init__(self, policy: Policy, size: int, piece: int, space: str) -> None:
+        _, register, self.constraint, self.count = _SHAPES[piece]
+        self.space, self.l2 = space, _L2(policy)
         numbers = ", ".join(f"%{i}" for i in range(self.count))
         self.registers = f"{{{numbers}}}" if self.count > 1 else numbers
-        self.address = f"[%{self.count}]"
-        self.hint = f", %{self.count + 1}" if policy.l2 else ""
-        self.variant = [policy.l2 or "", f"x{size // piece}" if size > piece else ""]
+        self.address, self.hint = f"[%{self.count}]", self.l2.operand(self.count + 1)
+        self.variant = [self.l2.variant, f"x{size // piece}" if size > piece else ""]
+        self.opening = [f'static_assert(sizeof(V) == {size}, "");', f"{register} r[{self.count}] = {{}};"]
+        self.opening += self.l2.lines
 
     def operands(self, modifier: str) -> str:
         return ", ".join(f'"{modifier}{self.constraint}"(r[{i}])' for i in range(self.count))
 
     def inputs(self, offset: int) -> str:
-        return f'"l"((const char*)p + {offset})' + (', "l"(l2)' if self.policy.l2 else "")
-
-    def opening(self) -> list[str]:
-        lines = [f'static_assert(sizeof(V) == {self.size}, "");', f"{self.register} r[{self.count}] = {{}};"]
-        if self.policy.l2:
-            create = f"createpolicy.fractional.L2::{self.policy.l2}.b64 %0, 1.0;"
-            lines += ["unsigned long long l2;", f'asm("{create}" : "=l"(l2));']
-        return lines
+        if self.space == "shared":
+            return f'"r"((unsigned)__cvta_generic_to_shared(p) + {offset})'
+        return f'"l"((const char*)p + {offset}){self.l2.input}'
 
 
-def load(policy: Policy, size: int, piece: int, read_only: bool, movable: bool) -> Helper:
-    """Only a `movable` load, of read-only data that every thread reaches, may be batched and hoisted."""
-    spelled, text = instruction("ld", policy, piece, read_only), _Access(policy, size, piece)
+def load(policy: Policy, size: int, piece: int, movable: bool, space: str = "global") -> Helper:
+    """Only a `movable` load, of read-only data that every thread reaches, may be hoisted."""
+    spelled, text = instruction("ld", policy, piece, space), _Access(policy, size, piece, space)
     start = f'asm{"" if movable else " volatile"}("{spelled} {text.registers}, {text.address}{text.hint};"'
-    clobber = "" if read_only else ' : "memory"'
-    lines = [*text.opening(), "V value;"]
+    clobber = "" if policy.nc is True else ' : "memory"'
+    lines = [*text.opening, "V value;"]
     for offset in range(0, size, piece):
         lines.append(f"{start} : {text.operands('=')} : {text.inputs(offset)}{clobber});")
         lines.append(f"memcpy((char*)&value + {offset}, r, {piece});")
-    variant = [*text.variant, "" if movable else "in place"]
-    return _helper(spelled, variant, "template <class V>\nV {}(const V* p)", [*lines, "return value;"])
+    variant = [*text.variant, "unsafe" if policy.nc == "unsafe" else "" if movable else "in place"]
+    signature = f"template <class V>\nV {{}}(const V* p{text.l2.parameters})"
+    return _helper(spelled, variant, signature, [*lines, "return value;"])
 
 
-def store(policy: Policy, size: int, piece: int) -> Helper:
-    spelled, text = instruction("st", policy, piece), _Access(policy, size, piece)
+def store(policy: Policy, size: int, piece: int, space: str = "global") -> Helper:
+    spelled, text = instruction("st", policy, piece, space), _Access(policy, size, piece, space)
     start = f'asm volatile("{spelled} {text.address}, {text.registers}{text.hint};"'
-    lines = [*text.opening(), "V value = given;"]
+    lines = [*text.opening, "V value = given;"]
     for offset in range(0, size, piece):
         lines.append(f"memcpy(r, (char*)&value + {offset}, {piece});")
         lines.append(f'{start} :: {text.operands("")}, {text.inputs(offset)} : "memory");')
-    return _helper(spelled, text.variant, "template <class V, class U>\nvoid {}(V* p, U given)", lines)
+    signature = f"template <class V, class U>\nvoid {{}}(V* p, U given{text.l2.parameters})"
+    return _helper(spelled, text.variant, signature, lines)
 
 
-def pack() -> Helper:
-    """Builds a vector of the first argument's type from its lanes."""
-    lines = ["T lanes[] = {first, rest...};", "memcpy(&vector, lanes, sizeof(lanes));", "return vector;"]
-    return _helper(
-        "pack", [], "template <class V, class T, class... R>\nV {}(V vector, T first, R... rest)", lines
+def _vector(name: str, lane: str, count: int, parameters: str, lanes: list[str]) -> Helper:
+    """Returns lanes that convert to whichever C type TVM gives their vector."""
+    helper = _helper(
+        name,
+        [],
+        f"template <class T>\nma_{name}_t<{lane}> {{}}({parameters})",
+        [f"return {{{{{', '.join(lanes)}}}}};"],
+    )
+    conversion = (
+        "template <class V> __device__ operator V() const { V v; memcpy(&v, this, sizeof v); return v; }"
+    )
+    return Helper(
+        helper.name,
+        f"\ntemplate <class T> struct ma_{name}_t {{\n  T lanes[{count}];\n  {conversion}\n}};{helper.source}",
     )
 
 
-def async_copy(size: int, zero_fill: bool) -> Helper:
-    """Only 16-byte copies can bypass L1."""
-    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+def pack(count: int) -> Helper:
+    names = [f"x{i}" for i in range(count)]
+    return _vector(f"pack_{count}", "T", count, ", ".join(f"T {name}" for name in names), names)
+
+
+def repeat(count: int, integer_bits: int | None) -> Helper:
+    """C widens the result of arithmetic on a small integer, so its type cannot be deduced."""
+    lane = {8: "char", 16: "short", None: "T"}[integer_bits]
+    return _vector(f"repeat_{lane}_{count}", lane, count, "T x", [f"({lane})x"] * count)
+
+
+def async_copy(policy: Policy, size: int, zero_fill: bool) -> Helper:
+    spelled, l2 = copy_instruction(policy, size), _L2(policy)
     flag, operands, inputs = "", f"[%0], [%1], {size}", '"r"(address), "l"(from)'
     if zero_fill:
-        flag, operands, inputs = (
-            ", bool in_bounds",
-            f"{operands}, %2",
-            f'{inputs}, "r"(in_bounds ? {size} : 0)',
-        )
-    lines = [
-        "unsigned address = __cvta_generic_to_shared((const void*)to);",
-        f'asm volatile("{instruction} {operands};" :: {inputs} : "memory");',
-    ]
-    variant = [str(size), "or zeros" if zero_fill else ""]
-    return _helper(instruction, variant, f"void {{}}(volatile void* to, const void* from{flag})", lines)
+        flag, operands = ", bool in_bounds", f"{operands}, %2"
+        inputs += f', "r"(in_bounds ? {size} : 0)'
+    lines = ["unsigned address = __cvta_generic_to_shared((const void*)to);", *l2.lines]
+    if policy.l2:
+        # ptxas 13.0 gives a hinted copy a wrong descriptor if this address has a uniform-register part.
+        lines.append('asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(address));')
+    lines.append(
+        f'asm volatile("{spelled} {operands}{l2.operand(2 + zero_fill)};" :: {inputs}{l2.input} : "memory");'
+    )
+    variant = [str(size), l2.variant, "or zeros" if zero_fill else ""]
+    return _helper(
+        spelled, variant, f"void {{}}(volatile void* to, const void* from{flag}{l2.parameters})", lines
+    )
 
 
 def _plain(instruction: str) -> Helper:
@@ -132,6 +187,55 @@ def wait(pending: int) -> Helper:
     return _plain(f"cp.async.wait_group {pending}")
 
 
+def prefetch_instruction(policy: Policy) -> str:
+    return "prefetch.global.L2" + (f"::{policy.l2}" if policy.l2 else "")
+
+
+def prefetch(policy: Policy) -> Helper:
+    spelled = prefetch_instruction(policy)
+    return _helper(spelled, [], "void {}(const void* p)", [f'asm volatile("{spelled} [%0];" :: "l"(p));'])
+
+
+def discard() -> Helper:
+    line = 'asm volatile("discard.global.L2 [%0], 128;" :: "l"(p) : "memory");'
+    return _helper("discard.global.L2", [], "void {}(void* p)", [line])
+
+
 def sync_named() -> Helper:
     line = 'asm volatile("barrier.sync %0, %1;" :: "r"(number), "r"(threads) : "memory");'
     return _helper("barrier.sync", [], "void {}(int number, int threads)", [line])
+
+
+def shuffle(mode: str) -> Helper:
+    """Moves a value of any type, a word at a time. `mode` is "lane", "up", "down" or "xor"."""
+    name = "__shfl_sync" if mode == "lane" else f"__shfl_{mode}_sync"
+    lines = [
+        "unsigned words[(sizeof(V) + 3) / 4] = {};",
+        "memcpy(words, &value, sizeof(V));",
+        f"for (unsigned& word : words) word = {name}(mask, word, operand, width);",
+        "memcpy(&value, words, sizeof(V));",
+        "return value;",
+    ]
+    signature = "template <class V>\nV {}(unsigned mask, V value, int operand, int width)"
+    return _helper("shuffle", [mode], signature, lines)
+
+
+COMBINERS = {"sum": "{} + {}", "max": "max({}, {})", "min": "min({}, {})"}
+BITWISE = {"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"}
+
+
+def warp_reduce(operation: str, width: int, in_hardware: bool) -> Helper:
+    """A butterfly, or `redux.sync` for 32-bit integers over a whole warp."""
+    if in_hardware:
+        lines = [f"return __reduce_{operation.replace('sum', 'add')}_sync(mask, value);"]
+    else:
+        combined = (COMBINERS | BITWISE)[operation].format("value", "other")
+        lines = [
+            f"for (int bit = {width // 2}; bit; bit /= 2) {{",
+            "  V other = __shfl_xor_sync(mask, value, bit);",
+            f"  value = {combined};",
+            "}",
+            "return value;",
+        ]
+    variant = [operation, "redux" if in_hardware else str(width)]
+    return _helper("warp", variant, "template <class V>\nV {}(unsigned mask, V value)", lines)

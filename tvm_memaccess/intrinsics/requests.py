@@ -11,6 +11,7 @@ from ..errors import MemaccessError
 from ..policy import Direction, Policy, decode, encode
 
 _FORMAT = 1
+PIPELINE = "memaccess.pipeline"  # The one annotation that stands on a loop.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class ForwardRequest(Request):
     prefix = "memaccess.forward."
 
 
+@dataclass(frozen=True)
+class ConcurrentRequest(Request):
+    prefix = "memaccess.concurrent."
+    scope: str
+
+
 R = TypeVar("R", bound=Request)
 
 
@@ -61,8 +68,27 @@ def _read(kind: type[R], key: str, text: str) -> R:
         stored = json.loads(text)
         if stored.pop("version") != _FORMAT or stored.get("direction", "load") not in ("load", "store"):
             raise ValueError("unknown version")
+        Policy(order="relaxed", scope=stored.get("scope"))
         return kind(**{name: decode(value) if name == "policy" else value for name, value in stored.items()})  # type: ignore[arg-type]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise MemaccessError(
-            f"Cannot read the annotation {key}={text!r}: it is damaged, or a newer tvm-memaccess wrote it."
-        ) from error
+        raise _unreadable(key, text) from error
+
+
+def stages_annotation(stages: int | None) -> str:
+    return json.dumps({"version": _FORMAT, "stages": stages})
+
+
+def stages_in(text: str) -> int | None:
+    try:
+        stored = json.loads(text)
+        if stored["version"] != _FORMAT or not (stored["stages"] is None or int(stored["stages"]) >= 2):
+            raise ValueError("unknown version")
+        return stored["stages"] and int(stored["stages"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise _unreadable(PIPELINE, text) from error
+
+
+def _unreadable(key: str, text: str) -> MemaccessError:
+    return MemaccessError(
+        f"Cannot read the annotation {key}={text!r}: it is damaged, or a newer tvm-memaccess wrote it."
+    )

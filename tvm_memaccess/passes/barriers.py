@@ -30,7 +30,8 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
         except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
             if context.untouched:
-                raise
+                why = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
+                context.warn("barrier", "kernel", Refusal("unordered", why))
             return func
     return _labelled(func, "user")
 
@@ -49,8 +50,15 @@ def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:
 def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs once shared buffers are merged, so that it sees the bytes that they have in common."""
     if context.untouched:
-        if context.stock_barriers and context.stock_barriers.code == "early-exit":
-            _warn_of_missing(func, context)
+        code = context.stock_barriers and context.stock_barriers.code
+        if code == "early-exit":
+            _warn_of_missing(
+                func, context, "threads that leave early could miss a barrier. Use a condition instead"
+            )
+        elif code == "hand-synchronised" and ops.calls_in(func.body, ops.ASYNC_COPY):
+            _warn_of_missing(
+                func, context, "none is added to a kernel that synchronises by hand. Write the barrier"
+            )
         return func
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
@@ -74,15 +82,14 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
-def _warn_of_missing(func: tirx.PrimFunc, context: Context) -> None:
+def _warn_of_missing(func: tirx.PrimFunc, context: Context, advice: str) -> None:
     for kernel in context.kernels(func):
         hazards = [
             *plan_barriers(kernel, True, context.device).added.values(),
             *hazards_within_steps(kernel).values(),
         ]
         for hazard in hazards[:1]:
-            why = f"{hazard}, and threads that leave early could miss a barrier. Use a condition instead"
-            context.warn("barrier", hazard.first.name, Refusal("unordered", why))
+            context.warn("barrier", hazard.first.name, Refusal("unordered", f"{hazard}, and {advice}"))
 
 
 def _splitter(steps: Container[Node]) -> Edit:

@@ -48,10 +48,12 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
 
 
 def _addressed(body: tirx.Stmt) -> set[ir.Var]:
-    """A schedule's buffers start out as large as what they cache, and those must shrink."""
-    elements = (call.args[0] for call in ops.calls_in(body, "tirx.address_of"))
-    buffers = {e.source for e in elements if isinstance(e, ir.TensorLoad) and e.source.scope() != "global"}
-    static = (b for b in buffers if all(isinstance(extent, tirx.IntImm) for extent in b.shape))
+    """Those whose addresses a script counts on. A schedule's, as large as what they cache, must shrink."""
+    elements = (call.args[0] for call in ops.calls_in(body, "tirx.address_of", ops.LOAD))
+    buffers = {element.source for element in elements if isinstance(element, ir.TensorLoad)}
+    stores = ops.nodes_in(body, tirx.BufferStore)
+    buffers |= {store.buffer for store in stores if ops.name_of(store.value) in (ops.STORE, ops.ASYNC_COPY)}
+    static = (b for b in buffers if b.scope() != "global" and all(type(n) is tirx.IntImm for n in b.shape))
     return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= _LARGEST_SHARED}
 
 
@@ -79,7 +81,7 @@ def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def restored(stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if not (isinstance(stmt, tirx.Evaluate) and ops.name_of(stmt.value) == ops.PIN):
             return [stmt]
-        return [context.hidden[var] for var in ops.nodes_in(stmt, ir.Var) if var in context.hidden]
+        return [context.hidden.pop(var) for var in ops.nodes_in(stmt, ir.Var) if var in context.hidden]
 
     def restore(stmts: tirx.SeqStmt) -> tirx.Stmt:
         return sequence(new for stmt in stmts.seq for new in restored(stmt))

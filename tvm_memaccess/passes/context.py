@@ -23,6 +23,7 @@ class Context:
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
         forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
+        concurrent: The scope of each buffer, by name, that is written while the kernels run.
         meant_for_registers: Buffers that the source put in warp scope.
         hidden: Allocations that are out of the function while TVM compacts buffers.
     """
@@ -35,6 +36,7 @@ class Context:
     stock_barriers: Refusal | None = None
     untouched: bool = False
     forwarded: set[str] = field(default_factory=set)
+    concurrent: dict[str, str] = field(default_factory=dict)
     meant_for_registers: set[tvm.ir.Var] = field(default_factory=set)
     hidden: dict[tvm.ir.Var, tvm.tirx.AllocBuffer] = field(default_factory=dict)
     _read: tuple[tvm.tirx.PrimFunc, list[Kernel]] | None = field(default=None, init=False, repr=False)

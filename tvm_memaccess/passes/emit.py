@@ -2,39 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
+from ..errors import MemaccessError
 from ..intrinsics import ops, ptx
+from ..options import sm_of
 from ..policy import decode
 from .context import Context
-from .rewrite import zero
+
+_FIRST_REDUX = 80
 
 
 def emit(func: tirx.PrimFunc, context: Context | None = None) -> tirx.PrimFunc:
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, _spelled)))
+    if not (sm := sm_of(func.attrs["target"])):
+        return func
+    callbacks = [(ir.Call, lambda call: _spelled(call, sm)), (tirx.Broadcast, _repeated)]
+    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+
+
+def _repeated(vector: tirx.Broadcast) -> ir.Expr:
+    """TVM's CUDA for most vectors of one small number does not compile."""
+    dtype = vector.ty.dtype
+    small = dtype.startswith(("int8", "uint8", "int16", "uint16", "float8")) and dtype.itemsize <= 16
+    fine = dtype.lanes == 4 and (dtype.bits == 16 or isinstance(vector.value, tirx.IntImm | tirx.FloatImm))
+    if fine or not small:
+        return vector
+    return _call(ptx.repeat(dtype.lanes, dtype.bits if "int" in dtype else None), vector.value, dtype=dtype)
 
 
 def _call(helper: ptx.Helper, *args: ir.Expr, dtype: Any = "void") -> ir.Expr:
     return cuda_func_call(helper.name, *args, source_code=helper.source, return_type=dtype)
 
 
-def _spelled(call: ir.Call) -> ir.Expr:
+def _spelled(call: ir.Call, sm: int) -> ir.Expr:
     match ops.name_of(call), list(call.args):
-        case ops.LD, [address, policy, piece, cached, movable]:
+        case ops.LD, [address, policy, piece, movable, *span]:
             dtype = call.ty.dtype
-            helper = ptx.load(decode(policy.value), dtype.itemsize, int(piece), bool(cached), bool(movable))
-            return _call(helper, address, dtype=dtype)
-        case ops.ST, [address, value, policy, piece]:
-            return _call(ptx.store(decode(policy.value), value.ty.dtype.itemsize, int(piece)), address, value)
+            helper = ptx.load(
+                decode(policy.value), dtype.itemsize, int(piece), bool(movable), _space(address)
+            )
+            return _call(helper, address, *span, dtype=dtype)
+        case ops.ST, [address, value, policy, piece, *span]:
+            helper = ptx.store(decode(policy.value), value.ty.dtype.itemsize, int(piece), _space(address))
+            return _call(helper, address, value, *span)
         case ops.PACK, parts:
-            return _call(ptx.pack(), zero(call.ty.dtype), *parts, dtype=call.ty.dtype)
-        case ops.CP_ASYNC, [to, source, piece, in_bounds]:
-            always = isinstance(in_bounds, tirx.IntImm) and bool(in_bounds.value)
-            return _call(ptx.async_copy(int(piece), not always), to, source, *([] if always else [in_bounds]))
+            return _call(ptx.pack(len(parts)), *parts, dtype=call.ty.dtype)
+        case ops.CP_ASYNC, [to, source, piece, in_bounds, policy, *span]:
+            flag = [] if isinstance(in_bounds, tirx.IntImm) and in_bounds.value else [in_bounds]
+            return _call(
+                ptx.async_copy(decode(policy.value), int(piece), bool(flag)), to, source, *flag, *span
+            )
+        case ops.PREFETCH, [address, policy]:
+            return _call(ptx.prefetch(decode(policy.value)), address)
+        case ops.DISCARD, [address]:
+            return _call(ptx.discard(), address)
+        case ops.SHUFFLE, [*operands, mode]:
+            return _call(
+                ptx.shuffle(_known(mode, ("lane", "up", "down", "xor"))), *operands, dtype=call.ty.dtype
+            )
+        case ops.REDUCE, [mask, value, width, operation]:
+            in_hardware = sm >= _FIRST_REDUX and int(width) == 32 and call.ty.dtype in ("int32", "uint32")
+            helper = ptx.warp_reduce(_known(operation, ptx.COMBINERS | ptx.BITWISE), int(width), in_hardware)
+            return _call(helper, mask, value, dtype=call.ty.dtype)
         case ops.COMMIT, []:
             return _call(ptx.commit())
         case ops.WAIT, [pending]:
@@ -44,3 +78,14 @@ def _spelled(call: ir.Call) -> ir.Expr:
         case ops.SYNC_NAMED, [number, threads]:
             return _call(ptx.sync_named(), number, threads)
     return call
+
+
+def _space(address: ir.Call) -> str:
+    return "global" if address.args[0].source.scope() == "global" else "shared"
+
+
+def _known(word: Any, choices: Container[str]) -> str:
+    """A saved module may have been edited, and the word goes into CUDA."""
+    if word.value not in choices:
+        raise MemaccessError(f"{word.value!r} is no mode of a warp intrinsic: the module is damaged.")
+    return str(word.value)

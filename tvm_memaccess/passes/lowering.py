@@ -53,7 +53,8 @@ class _Run:
                 name, target, options_of(func, mod), bool(func.attrs.get(NOALIAS)), self.decisions
             )
             if not context.sm or name in abandoned:
-                context.stock_barriers, context.untouched = Refusal("stock", "it is lowered as stock"), True
+                cause = _failure(abandoned[name]) if name in abandoned else "its target is not CUDA"
+                context.stock_barriers, context.untouched = Refusal("stock", cause), True
             self.contexts[name] = context
 
     def lower(self, mod: tvm.IRModule, last: Rewrite | None) -> tvm.IRModule:
@@ -70,11 +71,7 @@ class _Run:
             on_device = tirx.transform.Filter(lambda func: "gpu" in func.attrs["target"].keys)
             tirx.get_tir_pipeline("s_tir")[2]()(on_device(mod))
         for name, error in self.abandoned.items():
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            why = Refusal(
-                "internal-error", f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})"
-            )
-            self.contexts[name].warn("compile", "kernel", why)
+            self.contexts[name].warn("compile", "kernel", Refusal("internal-error", _failure(error)))
         return mod
 
     def _apply(self, rewrite: Rewrite, mod: tvm.IRModule) -> tvm.IRModule:
@@ -97,6 +94,11 @@ class _Run:
         for name, func in _prim_funcs(mod):
             for call in ops.calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
                 self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
+
+
+def _failure(error: Exception) -> str:
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})"
 
 
 def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:

@@ -16,11 +16,15 @@ from tvm.ir.transform import Pass
 from .aliasing import drop_restrict
 from .barriers import mark_barriers, place_barriers
 from .broadcasts import broadcasts
+from .coherence import coherence
 from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
+from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
+from .masks import exact_masks
 from .pipelines import pipelines, verify_room
+from .portability import portability
 from .reductions import reductions
 from .requests import attach_requests
 from .retyping import retype_pointers
@@ -45,6 +49,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.LowerCrossThreadReduction(),
         s.LowerInitBlock(),
         attach_requests,
+        coherence,
         s.PlanAndUpdateBufferAllocationLocation(),
         s.ConvertBlocksToOpaque(),
         s.LiftThreadBinding(),
@@ -52,6 +57,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         pin_sizes,
         s.CompactBufferAllocation(),
         unpin_sizes,
+        portability,
         s.LowerAutoCopy(),
         s.UnifyThreadBinding(),
         s.LowerMatchBuffer(),
@@ -72,9 +78,11 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         round_trips,
         triage,
         share_warp_buffers,
+        exact_masks,
         warp_stages,
         broadcasts,
         shuffles,
+        reserve_copy_targets,
         pipelines,
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
         retype_pointers,
@@ -102,6 +110,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
         s.MergeSharedMemoryAllocations(),
+        unpin_sizes,
         verify_room,
         place_barriers,
         t.SplitHostDevice(),

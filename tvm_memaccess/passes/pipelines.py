@@ -25,37 +25,71 @@ from ..analysis.kernel import Branch, Group, Kernel, Loop, Node, Step, Storage
 from ..analysis.occupancy import choose_stages
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
+from ..errors import MemaccessError
 from ..intrinsics import ops
+from ..intrinsics.requests import PIPELINE
+from ..policy import FIRST_ASYNC_COPY
 from .context import Context
-from .rewrite import lane_of, loop_like, rebuild, replace_kernel, sequence, shifted, substitute, with_bodies
+from .rewrite import (
+    flattened,
+    lane_of,
+    loop_like,
+    rebuild,
+    replace_kernel,
+    sequence,
+    shifted,
+    substitute,
+    with_bodies,
+)
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.stock_barriers:
-        return func
-    for number, kernel in enumerate(context.kernels(func)):
+    requests = [stmt for stmt in ops.nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE]
+    asked = {stmt.body.loop_var: int(stmt.value) for stmt in requests if isinstance(stmt.body, tirx.For)}
+    unmet = {getattr(stmt.body, "loop_var", None): stmt for stmt in requests}
+    why = context.stock_barriers
+    for number, kernel in enumerate(() if why else context.kernels(func)):
         tried: set[ir.Var] = set()
         while todo := [(k, s) for k, s in staged_loops(kernel).items() if _identity(k) not in tried]:
-            loop, storages = todo[0]
-            tried.add(_identity(loop))
+            loop, storages = min(todo, key=lambda pair: _identity(pair[0]) not in asked)
+            tried.add(identity := _identity(loop))
             subject = f"loop {loop.counter.name}"
             try:
-                _require_available(context, storages)
+                _require_available(context, storages, identity in asked)
                 plan = plan_staging(kernel, loop, storages)
-                stages = choose_stages(kernel, plan, context.device, context.shared_limit)
+                stages = choose_stages(
+                    kernel, plan, context.device, context.shared_limit, asked.get(identity)
+                )
             except Refusal as refusal:
+                if identity in asked:
+                    raise _not_pipelined(unmet[identity], refusal.message) from None
                 context.declined("pipeline", subject, refusal)
                 continue
+            unmet.pop(identity, None)
             context.did("pipeline", subject, "pipelined", _describe(plan, stages))
             func = replace_kernel(func, kernel, [_Rewrite(kernel, plan, stages).result()])
             kernel = context.kernels(func)[number]
-    return func
+    for request in unmet.values():
+        cause = "it is not a loop that fills shared tiles from global memory and then reads them. "
+        raise _not_pipelined(
+            request, why.message if why else f"{cause}Stage them with cache_read and compute_at"
+        )
+    unwrap = (tirx.AttrStmt, lambda stmt: stmt.body if stmt.attr_key == PIPELINE else stmt)
+    return (
+        func.with_body(tvm_ffi.structural_map(func.body, [unwrap, (tirx.SeqStmt, flattened)]))
+        if requests
+        else func
+    )
 
 
-def _require_available(context: Context, tiles: list[Storage]) -> None:
-    if not context.options.pipelines:
+def _not_pipelined(request: tirx.AttrStmt, cause: str) -> MemaccessError:
+    return MemaccessError(f"pipeline({request.node}, stages={int(request.value) or None}): {cause}.")
+
+
+def _require_available(context: Context, tiles: list[Storage], asked: bool) -> None:
+    if not (asked or context.options.pipelines):
         raise Refusal("switched-off", "Options(pipelines=False)")
-    if context.sm < 80:
+    if context.sm < FIRST_ASYNC_COPY:
         raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
     for tile in tiles:
         if context.sm < 89 and tile.root is not None and tile.root.dtype.startswith("float8"):
@@ -64,9 +98,9 @@ def _require_available(context: Context, tiles: list[Storage]) -> None:
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
-    if ops.calls_in(func.body, ops.COMMIT):
+    if ops.calls_in(func.body, ops.LANDED):
         for kernel in context.kernels(func):
-            pipelined = ops.calls_in(kernel.root.stmt, ops.COMMIT)
+            pipelined = ops.calls_in(kernel.root.stmt, ops.LANDED)
             if pipelined and sum(n for s, n in kernel.sizes.items() if s.shared) > context.shared_limit:
                 raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
     return func
@@ -190,9 +224,9 @@ class _Rewrite:
                 stmts.append(tirx.BufferStore(buffer, ops.landed(source.ty), [to]))
             elif copy.condition is None or _is_zero(copy.fill):
                 condition = tirx.const(True) if copy.condition is None else copy.condition
-                stmts.append(tirx.BufferStore(buffer, ops.async_copy(source, condition), [to]))
+                stmts.append(tirx.BufferStore(buffer, ops.async_copy(source, condition, copy.policy), [to]))
             else:  # cp.async fills with zeros only. The stage is free, so an ordinary store does the rest.
-                fetch = tirx.BufferStore(buffer, ops.async_copy(source, tirx.const(True)), [to])
+                fetch = tirx.BufferStore(buffer, ops.async_copy(source, tirx.const(True), copy.policy), [to])
                 element = copy.fill if buffer.dtype.lanes > 1 else lane_of(copy.fill, 0)
                 fills = (tirx.BufferStore(buffer, element, [lane_of(to, i)]) for i in range(copy.lanes))
                 stmts.append(tirx.IfThenElse(copy.condition, fetch, sequence(fills)))

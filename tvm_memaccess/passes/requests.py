@@ -9,11 +9,19 @@ from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
 from ..intrinsics import ops
-from ..intrinsics.requests import ForwardRequest, HintRequest, WarpStageRequest, requests_in
-from ..policy import Direction, decode
+from ..intrinsics.requests import (
+    PIPELINE,
+    ConcurrentRequest,
+    ForwardRequest,
+    HintRequest,
+    WarpStageRequest,
+    requests_in,
+    stages_in,
+)
+from ..policy import FIRST_ASYNC_COPY, Direction
 from .context import Context
-from .hints import fall_back, without_hints
-from .rewrite import with_block_body
+from .portability import fall_back
+from .rewrite import loop_like, with_block_body
 
 # What decompose_reduction and the lowering of reductions add to a block's name.
 _DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread")
@@ -31,6 +39,7 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 context, f"staging of {request.buffer}", f"only CUDA has it, not {context.target.kind.name}"
             )
         staged, forwarded = [], []
+    context.concurrent = {r.buffer: r.scope for r in requests_in(notes, ConcurrentRequest)}
     context.forwarded = {request.buffer for request in forwarded}
     if requests := [*requests_in(notes, HintRequest), *staged]:
         marker = _Marker(requests)  # type: ignore[arg-type]
@@ -41,14 +50,21 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
                 "Name the block that now accesses it, after the primitive that moved the access."
             )
-    if context.sm:
-        return func
-    for hint in ops.calls_in(func.body, ops.LOAD, ops.STORE):
-        subject = "load" if ops.name_of(hint) == ops.LOAD else "store"
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, lambda loop: _wrapped(loop, context))))
+
+
+def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
+    """A loop's annotations are lost in lowering, and an attribute around it is not."""
+    if PIPELINE not in loop.annotations:
+        return loop
+    notes = dict(loop.annotations)
+    stages = stages_in(str(notes.pop(PIPELINE))) or 0
+    if context.sm < FIRST_ASYNC_COPY:
         fall_back(
-            context, subject, f"a {context.target.kind.name} target has no {decode(hint.args[1].value)}"
+            context, f"loop {loop.loop_var.name}", "the target has no cp.async, so it stays synchronous"
         )
-    return without_hints(func)
+        return loop_like(loop, annotations=notes)
+    return tirx.AttrStmt(loop.loop_var.name, PIPELINE, tirx.const(stages), loop_like(loop, annotations=notes))
 
 
 def _call_of(request: Marking) -> str:
@@ -93,6 +109,9 @@ class _Marker:
         def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
             if ops.name_of(call) in (ops.LOAD, "tirx.address_of") and isinstance(call.args[0], ir.TensorLoad):
                 return marked(call.args[0], call) if ops.name_of(call) == ops.LOAD else call
+            if ops.name_of(call) == ops.ASYNC_COPY:
+                self._on(call.args[0].source, "load", blocks)
+                return call
             return mutator.default_mutate(call)
 
         def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:

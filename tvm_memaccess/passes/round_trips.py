@@ -15,7 +15,9 @@ from tvm import ir, tirx
 from ..decisions import Refusal
 from ..intrinsics import ops
 from ..intrinsics.table import PREFIX, Instruction
+from ..policy import Policy, decode
 from .context import Context
+from .portability import synchronous
 from .rewrite import flattened, zero
 from .shuffles import shuffles
 from .triage import triage
@@ -33,15 +35,15 @@ def round_trips(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     annotated = any(
         attribute.attr_key == "async_scope" for attribute in ops.nodes_in(func.body, tirx.AttrStmt)
     )
-    if context.untouched or not (annotated or ops.calls_in(func.body, *_COPIES)):
+    if context.untouched or not (annotated or ops.calls_in(func.body, ops.ASYNC_COPY, *_COPIES)):
         return func
     lifter = _Lifter()
-    synchronous = func.with_body(lifter.lift(func.body))
+    lifted = func.with_body(lifter.lift(func.body))
     if lifter.refusal:
         context.declined("shuffle", "the asynchronous copies", lifter.refusal)
         return func
     trial = replace(context, decisions=[])
-    shuffles(triage(synchronous, trial), trial)
+    shuffles(triage(lifted, trial), trial)
     verdicts = {d.subject: d for d in trial.decisions if d.lever == "shuffle"}
     for name in sorted(lifter.filled):
         verdict = verdicts.get(name)
@@ -52,7 +54,7 @@ def round_trips(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             why = Refusal(verdict.code, verdict.message)
         context.declined("shuffle", name, Refusal(why.code, f"its copies stay asynchronous: {why.message}"))
         return func
-    return synchronous
+    return lifted
 
 
 class _Lifter:
@@ -92,10 +94,14 @@ class _Lifter:
         return body
 
     def _store(self, store: tirx.BufferStore, _: Any) -> tirx.Stmt:
-        if self._asynchronous and store.buffer.scope().startswith("shared"):
+        ours = ops.name_of(store.value) == ops.ASYNC_COPY
+        if ours or (self._asynchronous and store.buffer.scope().startswith("shared")):
             self.filled.add(store.buffer.name)
             self._in_flight = True
-        elif store.buffer.scope() != "local" or any(
+            if ours and decode(store.value.args[2].value) != Policy():
+                self.refusal = Refusal("hinted", "they stay, since they carry a policy")
+            return tirx.BufferStore(store.buffer, synchronous(store.value), store.indices) if ours else store
+        if store.buffer.scope() != "local" or any(
             load.source.scope() != "local" for load in ops.nodes_in(store.value, ir.TensorLoad)
         ):
             self._require(not self._in_flight)
@@ -110,9 +116,9 @@ class _Lifter:
             except Refusal as refusal:
                 self.refusal = refusal
                 return stmt
-        if name in (_WAIT, _WAIT_ALL):
-            self._wait(stmt.value.args[0] if name == _WAIT else tirx.const(0))
-        elif name != _COMMIT:
+        if name in (ops.WAIT, _WAIT, _WAIT_ALL):
+            self._wait(stmt.value.args[0] if name != _WAIT_ALL else tirx.const(0))
+        elif name not in (ops.COMMIT, _COMMIT):
             self._require(not (self._in_flight and name))
             return stmt
         return tirx.Evaluate(0)

@@ -98,7 +98,7 @@ class _Rewrite:
             )
             value = tirx.BufferLoad(buffer, where[:1])
             if isinstance(inner, ir.Call):  # A cache hint goes with the load.
-                value = ops.call(ops.LOAD, value, *inner.args[1:], dtype=value.ty)
+                value = ops.call(ops.LOAD, value, inner.args[1], dtype=value.ty)
             if not inside:
                 value = tirx.if_then_else(
                     tirx.And(at >= 0, at < length.astype(kind)), value, zero(buffer.dtype)

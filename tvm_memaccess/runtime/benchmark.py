@@ -84,7 +84,7 @@ def benchmark(
         )
     cupy = gpu.require_cupy("ma.benchmark")
     programs = [Program(mod, driver.compile(mod, target, options=options))]
-    with contextlib.suppress(tvm.error.InternalError):
+    with contextlib.suppress(tvm.error.InternalError, MemaccessError):
         programs.append(Program(mod, driver.compile_baseline(mod, target)))
     given = private_copies(cupy, args)
     for param, shape in programs[0].missing(given):

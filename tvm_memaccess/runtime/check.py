@@ -37,8 +37,8 @@ def check(
 
     Args:
         args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays.
-        reference: Takes `args` as CuPy arrays, or NumPy's without a GPU or with fp8. Returns the final value of the
-            last parameter, or a tuple for the last few; for Relax, what `main` returns.
+        reference: Takes `args` as CuPy arrays, or as NumPy's without a GPU or with fp8. Returns the final
+            value of the last parameter, or a tuple for the last few; for Relax, what `main` returns.
         tolerance: A float may be off by this much of its own size plus the array's root mean square.
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.

@@ -11,9 +11,9 @@ from .. import driver
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..options import Options, sm_of
-from ..passes.hints import without_hints
 from ..passes.instructions import choose_instructions
 from ..passes.lowering import lower
+from ..passes.portability import without_hints
 from ..simulator.function import Blocks, Simulator
 from .program import entry_name
 from .relax import run_relax

@@ -12,7 +12,7 @@ from ..intrinsics.requests import Request, annotation_for
 
 
 class Subject:
-    """The block that a primitive is applied to. `call` opens each error message."""
+    """The block that a primitive is applied to; None is the function. `call` opens each error message."""
 
     def __init__(self, sch: s_tir.Schedule, block: Any, call: str) -> None:
         self.sch, self.call = sch, call
@@ -24,6 +24,7 @@ class Subject:
         if self.root is None:
             raise self.error("the function has no blocks. Use the script intrinsics in it.")
         blocks = _blocks_in(self.root)
+        block = self.root.name_hint if block is None else block
         self.name = block if isinstance(block, str) else getattr(sch.get(block), "name_hint", None)
         chosen = [found for found in blocks if found.name_hint == self.name]
         if len(chosen) != 1:

@@ -7,8 +7,7 @@ from typing import Any
 from tvm import s_tir
 
 from ..intrinsics.requests import HintRequest
-from ..intrinsics.script import require_global
-from ..policy import Direction, Policy, require_legal
+from ..policy import STREAM, Direction, Policy, require_legal
 from .blocks import Subject
 
 
@@ -33,7 +32,8 @@ def cache_hint(
     ways: tuple[Direction, ...] = ("load", "store") if direction is None else (direction,)
     for way in ways:
         if found := subject.find(buffer, way):
-            require_global(found[0], way)
+            if found[0].scope() != "global":
+                require_legal(STREAM, way, buffer, found[0].scope())
             require_legal(policy, way, buffer)
             requests.append(HintRequest(buffer, way, found[1], policy))
     if not requests:

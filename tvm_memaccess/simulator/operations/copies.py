@@ -121,7 +121,7 @@ def _copy(compiler: Compiler, to: Code, source: Code, size: ir.Expr, condition: 
 
 @operation(ops.CP_ASYNC)
 def _ours(compiler: Compiler, call: ir.Call) -> Code:
-    to, source, size, condition = call.args
+    to, source, size, condition, *_ = call.args
     ends = compiler.pointer(to, writes=True), compiler.pointer(source, writes=False)
     return _copy(compiler, *ends, size, condition, source)
 

@@ -1,29 +1,44 @@
-"""Loads and stores whose instruction is chosen."""
+"""Loads and stores whose instruction is chosen, and control of L2."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 from tvm import ir
 
 from ...intrinsics import ops
+from ...policy import decode
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, operation
+from ..memory import NEVER_WRITTEN
+from ..order import Reach
+from ..threads import Threads
 from ..values import numpy_type
+
+_LINE_BYTES = 128
+
+
+def _mode(text: Any, piece: Any) -> Mode:
+    policy = decode(text.value)
+    reach = Reach.of(policy.scope or "gpu") if policy.order else Reach.WEAK
+    return Mode(int(piece), reach, policy.order == "acquire", policy.order == "release", bool(policy.nc))
 
 
 @operation(ops.LD)
 def _load(compiler: Compiler, call: ir.Call) -> Code:
-    address, _, piece, cached, _ = call.args
+    address, policy, piece, *_ = call.args
     at, site = compiler.pointer(address, writes=False), compiler.site_of_load(address)
-    mode, dtype, lanes = Mode(int(piece), cached=bool(cached)), numpy_type(call.ty.dtype), call.ty.dtype.lanes
+    mode, dtype, lanes = _mode(policy, piece), numpy_type(call.ty.dtype), call.ty.dtype.lanes
     return lambda threads: access.load(threads, at(threads), dtype, site, mode, lanes)
 
 
 @operation(ops.ST)
 def _store(compiler: Compiler, call: ir.Call) -> Code:
-    address, stored, _, piece = call.args
+    address, stored, policy, piece, *_ = call.args
     at, value, site = compiler.pointer(address, writes=True), compiler.value(stored), compiler.site
-    mode = Mode(int(piece))
+    mode = _mode(policy, piece)
     return lambda threads: access.store(threads, at(threads), value(threads), site, mode)
 
 
@@ -32,3 +47,23 @@ def _load_through_nc(compiler: Compiler, call: ir.Call) -> Code:
     at, site = compiler.pointer(call.args[0], writes=False), compiler.site_of_load(call.args[0])
     dtype = numpy_type(call.ty.dtype)
     return lambda threads: access.load(threads, at(threads), dtype, site, Mode(cached=True))
+
+
+@operation(ops.PREFETCH)
+def _prefetch(compiler: Compiler, call: ir.Call) -> Code:
+    return compiler.pointer(call.args[0], writes=False)  # It never faults, but its index may.
+
+
+@operation(ops.DISCARD, "tirx.ptx.discard")
+def _discard(compiler: Compiler, call: ir.Call) -> Code:
+    pointer, site = compiler.pointer(call.args[0], writes=True), compiler.site
+
+    def run(threads: Threads) -> None:
+        at = pointer(threads)
+        keys, memory = access.locate(threads, at, _LINE_BYTES, site, _LINE_BYTES), at.memory
+        access.watch(threads, at, keys, site, access.PLAIN, memory.data[keys.ravel()])
+        if memory.taint is None:
+            memory.taint = np.zeros(memory.cells, np.int64)
+        memory.taint[keys] = NEVER_WRITTEN
+
+    return run

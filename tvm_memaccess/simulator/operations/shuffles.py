@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
+from ...intrinsics import ops
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Site, fault
 from ..threads import Threads
 from ..values import Value, computed, constant, numpy_type
+from .atomics import UPDATES
 
 FULL_MASK = constant(0xFFFFFFFF, np.uint32)
 _MODES = ("", "_up", "_down", "_xor")
@@ -21,7 +23,6 @@ _SHUFFLES = {
     for mode in _MODES
     for name in (f"tirx.tvm_warp_shuffle{mode}", f"tirx.cuda.__shfl{mode}_sync", f"__shfl{mode}_sync")
 }
-_COMBINE = {"sum": np.add, "add": np.add, "max": np.fmax, "min": np.fmin}
 
 
 def members(threads: Threads, mask: Value, site: Site) -> Any:
@@ -72,11 +73,16 @@ def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
     return np.where(source >= first if mode == "_up" else source < first + width, source, lane)
 
 
-@operation(*_SHUFFLES)
+@operation(*_SHUFFLES, ops.SHUFFLE)
 def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    mode, site = _SHUFFLES[label_of(call)], compiler.site
-    mask, value, operand, *rest = map(compiler.value, arguments(call))
+    args, site = arguments(call), compiler.site
+    mode = (
+        f"_{args.pop().value}".replace("_lane", "")
+        if label_of(call) == ops.SHUFFLE
+        else _SHUFFLES[label_of(call)]
+    )
+    mask, value, operand, *rest = map(compiler.value, args)
 
     def run(threads: Threads) -> Value:
         masks, lane = members(threads, mask(threads), site), operand(threads)
@@ -129,14 +135,22 @@ def _vote(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation("tirx.cuda.warp_reduce")
+@operation("tirx.cuda.warp_reduce", ops.REDUCE)
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    operand, site = compiler.value(call.args[0]), compiler.site
-    combine, width = _COMBINE[call.args[1].value], int(call.args[2])
+    if label_of(call) == ops.REDUCE:
+        mask, operand, width, name = (
+            *map(compiler.value, call.args[:2]),
+            int(call.args[2]),
+            call.args[3].value,
+        )
+    else:
+        mask, operand = lambda _: FULL_MASK, compiler.value(call.args[0])
+        name, width = call.args[1].value, int(call.args[2])
+    combine, site = UPDATES["add" if name == "sum" else name], compiler.site
 
     def run(threads: Threads) -> Value:
-        masks, value = members(threads, FULL_MASK, site), operand(threads)
+        masks, value = members(threads, mask(threads), site), operand(threads)
         for bit in reversed(range(width.bit_length() - 1)):
             value = computed(combine, value, exchange(threads, masks, value, threads.lane ^ 1 << bit, site))
         return value
