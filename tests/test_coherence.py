@@ -178,3 +178,18 @@ def test_a_concurrent_source_is_not_fetched_ahead():
         ma.MemaccessError, match=r"pipeline\(k_0, stages=3\): .*cannot do as .*order='relaxed'"
     ):
         cuda(sch.mod)
+
+
+def test_two_views_of_one_buffer_are_not_read_through_nc():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((64,), "int32")):
+    T.func_attr({"tirx.noalias": True})
+    Rows = T.decl_buffer((2, 32), "int32", data=A.data)
+    for t in T.thread_binding(64, "threadIdx.x"):
+        A[t] = t
+        A[t] = ma.load(Rows[t // 32, t % 32], ma.STREAM) + Rows[t // 32, t % 32]
+""")
+    ma.simulate(func, TARGET, a := np.zeros(64, "int32"))
+    np.testing.assert_array_equal(a, np.arange(64) * 2)
+    assert ".nc" not in ptx(func)

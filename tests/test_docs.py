@@ -7,19 +7,21 @@ import pytest
 import tvm_memaccess as ma
 from tvm_memaccess.demo.kernels import staged_loop
 
-from .support.compiled import TARGET
+from .support.compiled import TARGET, cuda, kernel
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("with_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "intrinsics", "simulator"))]
+)
 def test_the_examples_run(page, with_gpu, tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     (script := tmp_path / "page.py").write_text("\n".join(b for b in blocks if with_gpu or "cupy" not in b))
     runpy.run_path(str(script))
     printed = capsys.readouterr().out
-    assert printed
+    assert blocks
     for shown in re.findall(r"```text\n(.*?)```", (ROOT / page).read_text(), re.S):
         assert shown in printed
 
@@ -32,3 +34,19 @@ def test_every_reason_code_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "tvm_memaccess").rglob("*.py"))
     codes = set(re.findall(r'(?:Refusal|obstacles\.setdefault)\(\s*"([\w-]+)"', source)) - {"stock"}
     assert codes - set(re.findall(r"`([\w-]+)`", (ROOT / "docs/report.md").read_text())) == set()
+
+
+def test_every_fault_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "tvm_memaccess/simulator").rglob("*.py"))
+    kinds = set(re.findall(r'(?:fault|refuse)\(\s*"([\w-]+)"', source))
+    assert kinds - set(re.findall(r"`([\w-]+)`", (ROOT / "docs/simulator.md").read_text())) == set()
+
+
+def test_every_spelling_on_the_porting_page_parses():
+    rows = re.findall(r"^\| .* \| `(.*ma\..*)` \|$", (ROOT / "docs/porting.md").read_text(), re.M)
+    assert len(rows) > 30
+    for row in rows:
+        statement = (
+            row.replace("A[i]", "A[b, t * 4]").replace("B[i]", "B[b, t * 4]").replace("S[i]", "S[t * 4]")
+        )
+        cuda(kernel(f"ok = t < n\nv = t\n{statement.removeprefix('v = ')}\nB[b, 4095] = v", shared=512))

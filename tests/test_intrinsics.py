@@ -195,6 +195,17 @@ def test_turing_falls_back_with_the_same_values(name, monkeypatch):
         cuda(build(name), "sm_75", strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "arch"), [("bfloat16", "sm_75"), ("float8_e4m3fn", "sm_80")])
+def test_types_that_tvm_emulates(dtype, arch):
+    func = kernel(copying("width=4 * A.dtype.itemsize"), dtype=dtype, shared=512)
+    a = (np.arange(8192) % 13).astype(getattr(ml_dtypes, dtype)).reshape(2, -1)
+    ma.simulate(func, cuda_target(arch), a, 0, b := np.zeros_like(a))
+    assert (b[:, :128] == copied(a)).all()
+    assert not re.search(r"cp\.async\.c[ag]", ptx(func, arch))
+    with pytest.raises(ma.MemaccessError, match=f"TVM widens {dtype} on {arch}. Declare the buffer as uint"):
+        cuda(kernel("ma.store(B[b, t * 4], 1, width=4)", dtype=dtype), arch)
+
+
 ON_A_CPU = """
 @T.prim_func(s_tir=True)
 def main(A: T.Buffer((8,), "int32"), B: T.Buffer((8,), "int32")):
@@ -215,7 +226,11 @@ def test_a_cpu_falls_back_with_the_same_values():
     a, b = tvm.runtime.tensor(np.arange(8, dtype="int32")), tvm.runtime.empty((8,), "int32")
     ma.compile(func, "llvm")(a, b)
     np.testing.assert_array_equal(b.numpy(), [1, 2, 3, 4, 1, 1, 1, 1])
-    assert [d.subject for d in ma.explain(func, "llvm").decisions] == ["prefetch of A", "copy of A", "store"]
+    assert [d.subject for d in ma.explain(func, "llvm").decisions] == [
+        "prefetch of A",
+        "copy of A",
+        "store of B",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ KERNELS = {
     "the last block": (LAST_BLOCK.replace("FENCE", "T.cuda.thread_fence()"), None),
     "the last block, unfenced": (LAST_BLOCK.replace("FENCE", "T.evaluate(0)"), "race"),
     "a flag that never comes": (f"while acc[0] == 0:\n    {ptx('ld.acquire.gpu.global.b32', 'acc[0]', 'T.address_of(B[0, 0])')}", "deadlock"),
+    "a long loop that rereads a coherent word": ("for k in range(2500):\n    acc[0] += ma.load(A[0, 0], ma.COHERENT)\nB[b, t] = acc[0]", None),
     "a lock": (
         "if t % 32 == 0:\n    while T.cuda.atomic_cas(T.address_of(B[0, 0]), 0, 1) == 1:\n        acc[0] = 0\n"
         "    T.cuda.thread_fence()\n    B[0, 1] += 1\n    T.cuda.thread_fence()\n"

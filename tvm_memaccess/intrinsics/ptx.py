@@ -139,10 +139,8 @@ def _vector(name: str, lane: str, count: int, parameters: str, lanes: list[str])
     conversion = (
         "template <class V> __device__ operator V() const { V v; memcpy(&v, this, sizeof v); return v; }"
     )
-    return Helper(
-        helper.name,
-        f"\ntemplate <class T> struct ma_{name}_t {{\n  T lanes[{count}];\n  {conversion}\n}};{helper.source}",
-    )
+    struct = f"\ntemplate <class T> struct ma_{name}_t {{\n  T lanes[{count}];\n  {conversion}\n}};"
+    return Helper(helper.name, struct + helper.source)
 
 
 def pack(count: int) -> Helper:

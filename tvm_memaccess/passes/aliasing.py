@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from tvm import ir, tirx
 
 from ..analysis.calls import orders_memory
+from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
 
 NOALIAS = "tirx.noalias"
 
 
+def find_shared_storage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Each view of a buffer becomes a parameter of its own, as does each tenant of a reused workspace."""
+    with contextlib.suppress(Refusal):
+        for kernel in context.kernels(func) if context.sm and context.noalias else ():
+            accesses = [a for a in kernel.accesses if a.storage.is_global and a.node is not None]
+            written = {access.storage: access.buffer for access in accesses if access.writes}
+            if any(not a.buffer.same_as(written.get(a.storage, a.buffer)) for a in accesses):
+                context.noalias, context.views_overlap = False, True
+    return func
+
+
 def drop_restrict(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """SplitHostDevice marks every kernel as free of aliases, whatever its function said."""
     if not context.sm or not kernel.attrs.get(NOALIAS) or "tirx.kernel_launch_params" not in kernel.attrs:
         return kernel
-    if not context.noalias:
+    if context.views_overlap:
+        code, cause = "may-alias", "a kernel writes memory that it reaches through two buffers"
+    elif not context.noalias:
         code, cause = "may-alias", f"arguments may overlap. Set {NOALIAS} if they never do"
     elif context.concurrent or any(map(orders_memory, ops.nodes_in(kernel.body, ir.Call))):
         code, cause = "coherent", "the kernel reads what others write while it runs"

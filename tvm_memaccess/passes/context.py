@@ -22,6 +22,7 @@ class Context:
     Attributes:
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
+        views_overlap: `noalias` was turned off, since some kernel's parameters overlap.
         forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
         concurrent: The scope of each buffer, by name, that is written while the kernels run.
         meant_for_registers: Buffers that the source put in warp scope.
@@ -35,6 +36,7 @@ class Context:
     decisions: list[Decision]
     stock_barriers: Refusal | None = None
     untouched: bool = False
+    views_overlap: bool = False
     forwarded: set[str] = field(default_factory=set)
     concurrent: dict[str, str] = field(default_factory=dict)
     meant_for_registers: set[tvm.ir.Var] = field(default_factory=set)

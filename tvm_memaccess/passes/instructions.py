@@ -143,6 +143,8 @@ class _Chooser:
             return "the kernel could not be analysed"
         if name in self.context.concurrent:
             return f"{name} is declared as written concurrently"
+        if self.context.views_overlap:
+            return "a kernel of the function writes memory that it reaches through two buffers"
         if not self.context.noalias:
             return f"another argument may overlap {name}, since the function lacks tirx.noalias"
         storage = self.accesses[load][0].storage

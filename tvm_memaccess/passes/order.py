@@ -13,7 +13,7 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
-from .aliasing import drop_restrict
+from .aliasing import drop_restrict, find_shared_storage
 from .barriers import mark_barriers, place_barriers
 from .broadcasts import broadcasts
 from .coherence import coherence
@@ -112,6 +112,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.MergeSharedMemoryAllocations(),
         unpin_sizes,
         verify_room,
+        find_shared_storage,
         place_barriers,
         t.SplitHostDevice(),
         drop_restrict,

@@ -30,6 +30,7 @@ from ..intrinsics import ops
 from ..intrinsics.requests import PIPELINE
 from ..policy import FIRST_ASYNC_COPY
 from .context import Context
+from .portability import is_emulated
 from .rewrite import (
     flattened,
     lane_of,
@@ -92,7 +93,7 @@ def _require_available(context: Context, tiles: list[Storage], asked: bool) -> N
     if context.sm < FIRST_ASYNC_COPY:
         raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
     for tile in tiles:
-        if context.sm < 89 and tile.root is not None and tile.root.dtype.startswith("float8"):
+        if tile.root is not None and is_emulated(tile.root.dtype, context.sm):
             raise Refusal("architecture", f"before sm_89, TVM widens {tile.name} to float16 as it is copied")
 
 

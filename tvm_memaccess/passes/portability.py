@@ -12,49 +12,83 @@ from ..errors import MemaccessError
 from ..intrinsics import ops
 from ..policy import FIRST_ASYNC_COPY, FIRST_DISCARD, Policy, decode, supported
 from .context import Context
-from .rewrite import zero
+from .rewrite import lane_of, sequence, zero
 
 _FENCE = "tirx.ptx.fence"
 _ONLY_CUDA = (_FENCE, ops.SHUFFLE, ops.REDUCE, ops.SYNC_WARP, "tirx.cuda.warp_sync", "tirx.cuda.mov_sreg")
-_FIRST_WITH_FP8 = 89  # Before it, TVM widens fp8 in shared memory.
 
 
 def portability(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    target = f"sm_{context.sm}" if context.sm else f"a {context.target.kind.name} target"
-    for call in ops.calls_in(func.body, _FENCE) if context.sm else ():
-        words = [str(arg.value) for arg in call.args]
-        supported(Policy(order="relaxed", scope=words[1]), context.sm)
+    port = _Port(context)
+    return func.with_body(
+        tvm_ffi.structural_map(func.body, [(ir.Call, port.call), (tirx.BufferStore, port.store)])
+    )
 
-    def lacks(what: str, call: ir.Call, use: str) -> None:
-        loads = ops.nodes_in(call.args[0], ir.TensorLoad) if use != "store" else []
-        fall_back(context, f"{use} of {loads[-1].source.name}" if loads else use, f"{target} has no {what}")
 
-    def portable(call: ir.Call) -> ir.Expr:
-        name = ops.name_of(call)
-        if name == ops.ASYNC_COPY:
-            is_fp8 = call.ty.dtype.startswith("float8")
-            if context.sm < (_FIRST_WITH_FP8 if is_fp8 else FIRST_ASYNC_COPY):
-                lacks(f"cp.async{' of fp8' * is_fp8}, so the copy is synchronous", call, "copy")
-                return synchronous(call)
-        elif name in (ops.COMMIT, ops.WAIT) and context.sm < FIRST_ASYNC_COPY:
+def is_emulated(dtype: Any, sm: int) -> bool:
+    """TVM computes such a type in a wider one, and holds it so in shared memory."""
+    return 0 < sm < (89 if dtype.startswith("float8") else 80 if dtype.startswith("bfloat16") else 0)
+
+
+class _Port:
+    def __init__(self, context: Context) -> None:
+        self.context, self.sm = context, context.sm
+        self.target = f"sm_{self.sm}" if self.sm else f"a {context.target.kind.name} target"
+
+    def _lacks(self, subject: str, what: object) -> None:
+        fall_back(self.context, subject, f"{self.target} has no {what}")
+
+    def store(self, store: tirx.BufferStore) -> tirx.Stmt:
+        marker, name = store.value, ops.name_of(store.value)
+        if name == ops.STORE:
+            return tirx.BufferStore(store.buffer, self._access(marker, "store", store.buffer), store.indices)
+        emulated = is_emulated(marker.ty.dtype, self.sm)
+        if name != ops.ASYNC_COPY or (self.sm >= FIRST_ASYNC_COPY and not emulated):
+            return store
+        source, in_bounds = marker.args[:2]
+        self._lacks(
+            f"copy of {source.source.name}", f"cp.async of {store.buffer.dtype}, so it is synchronous"
+        )
+        if not emulated:
+            return tirx.BufferStore(store.buffer, synchronous(marker), store.indices)
+        stores = []
+        for lane in range(marker.ty.dtype.lanes):
+            to, at = ([lane_of(index, lane) for index in end.indices] for end in (store, source))
+            value = tirx.if_then_else(in_bounds, tirx.BufferLoad(source.source, at), zero(store.buffer.dtype))
+            stores.append(tirx.BufferStore(store.buffer, value, to))
+        return tirx.IfThenElse(tirx.const(True), sequence(stores), None)
+
+    def call(self, call: ir.Call) -> ir.Expr:
+        name = ops.name_of(call) or ""
+        word = name.rpartition(".")[2]
+        if name == ops.LOAD and isinstance(call.args[0], ir.TensorLoad):
+            return self._access(call, "load", call.args[0].source)
+        if name in (ops.COMMIT, ops.WAIT) and self.sm < FIRST_ASYNC_COPY:
             return tirx.const(0)
-        elif (name == ops.DISCARD and context.sm < FIRST_DISCARD) or (
-            name == ops.PREFETCH and not context.sm
-        ):
-            lacks("such instruction", call, name.rpartition(".")[2])
+        if (name == ops.DISCARD and self.sm < FIRST_DISCARD) or (name == ops.PREFETCH and not self.sm):
+            self._lacks(f"{word} of {call.args[0].args[0].source.name}", "such instruction")
             return tirx.const(0)
-        elif name in (ops.LOAD, ops.STORE) and not context.sm:
-            policy = decode(call.args[1].value)
-            if policy.order:
-                raise _no_fallback(f"order={policy.order!r}", target)
-            if policy != Policy():
-                lacks(str(policy), call, "load" if name == ops.LOAD else "store")
-            return call.args[0]
-        elif name in _ONLY_CUDA and not context.sm:
-            raise _no_fallback(str(name).rpartition(".")[2], target)
+        if name in _ONLY_CUDA and not self.sm:
+            raise _no_fallback(word, self.target)
+        if name == _FENCE:
+            supported(Policy(order="relaxed", scope=str(call.args[1].value)), self.sm)
         return call
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, portable)))
+    def _access(self, marker: ir.Call, use: str, buffer: ir.Var) -> ir.Expr:
+        policy, dtype = decode(marker.args[1].value), marker.ty.dtype
+        widened = dtype.lanes > 1 or (buffer.scope() != "global" and len(marker.args) > 2)
+        if is_emulated(dtype, self.sm) and widened:
+            raise MemaccessError(
+                f"Cannot move {dtype.itemsize} bytes of {buffer.name} in one instruction: TVM widens "
+                f"{buffer.dtype} on {self.target}. Declare the buffer as uint{dtype.bits} instead."
+            )
+        if self.sm:
+            return marker
+        if policy.order:
+            raise _no_fallback(f"order={policy.order!r}", self.target)
+        if policy != Policy():
+            self._lacks(f"{use} of {buffer.name}", policy)
+        return marker.args[0]
 
 
 def _no_fallback(what: str, target: str) -> MemaccessError:

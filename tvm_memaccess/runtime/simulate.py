@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import ir, tirx
 
 from .. import driver
 from ..decisions import Decision
 from ..errors import MemaccessError
+from ..intrinsics import ops
 from ..options import Options, sm_of
 from ..passes.instructions import choose_instructions
 from ..passes.lowering import lower
@@ -69,6 +70,11 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
     with tvm.transform.PassContext(*settings):
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
+            for call in ops.nodes_in([func.body for func in plain.values()], ir.Call):
+                if (ops.name_of(call) or "").startswith("tirx.memaccess."):
+                    raise MemaccessError(
+                        "Stock TVM cannot lower our orders or warp intrinsics. Drop stock=True."
+                    )
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
             mod, decisions = lower(functions, last=choose_instructions)

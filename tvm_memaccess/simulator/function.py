@@ -70,6 +70,8 @@ class Simulator:
     def _job(self, name: str, args: list[Any]) -> Job:
         kernel: tirx.PrimFunc = self.mod[name]
         given = dict(zip(kernel.params, args, strict=False))
+        for at in (at for at in given.values() if isinstance(at, Pointer) and at.memory.scope != "global"):
+            raise MemaccessError(f"TVM allocates {at.name} on the host, and {name} cannot reach it there.")
         tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
         extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
         grid, shape = (

@@ -32,6 +32,7 @@ class Instruction:
     gate: Gate
     code: Code | None
     target: int | None = None
+    counted: bool = False  # It closes a loop that no thread can leave early, and so ends by itself.
 
 
 class Program:
@@ -128,7 +129,7 @@ class Program:
             self._add(
                 compiler.binding(stmt.loop_var, stmt.loop_var + (1 if stmt.step is None else stmt.step))
             )
-        self._add(None, start)
+        self._add(None, start).counted = isinstance(stmt, tirx.For) and len(self._exits[-1]) == 1
         for kind, jump in self._exits.pop():
             jump.target = end if kind is tirx.Continue else len(self.instructions)
 

@@ -93,6 +93,7 @@ class Scheduler:
         self._rounds[pc] += isinstance(instruction.site.stmt, tirx.While)
         if not wave.polled and self._rounds[pc] < _PATIENCE:
             return False
+        wave.launch.changes += instruction.counted
         self._rounds[pc], wave.polled, wave.in_step = 0, False, False
         return True
 

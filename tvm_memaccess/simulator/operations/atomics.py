@@ -32,7 +32,7 @@ _IN_CUDA = {
     for name in UPDATES
     for suffix in ("", "_block", "_system")
 }
-_NAMES = {"tirx.atomic_add": "add", "tirx.cuda.atomic_add": "add", "tirx.cuda.atomic_cas": "cas", **_IN_CUDA}
+_NAMES = {"tirx.cuda.atomic_add": "add", "tirx.cuda.atomic_cas": "cas", **_IN_CUDA}
 
 
 def _reach(call: ir.Call) -> Reach:
