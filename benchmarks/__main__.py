@@ -32,7 +32,12 @@ def verdict(name, result):
 
 def lowered_by(pipeline, func, target):
     run = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    return [f.body for f in run(driver.tir_of(without_hints(func), target, None)).functions.values()]
+    return [
+        f.body
+        for f in run(
+            driver.tir_of(without_hints(func), target, driver.STOCK if pipeline == "s_tir" else None)
+        ).functions.values()
+    ]
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Ten everyday kernels, unscheduled, so that `ma.compile` and the baseline both get dlight's schedule."""
+"""Ten everyday kernels, unscheduled, so that the baseline gets dlight's schedule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

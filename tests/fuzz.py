@@ -42,16 +42,18 @@ def judge(kernel):
         wanted = meaning(func, kernel.args)
     except ma.SimulationError:
         return {ILL_DEFINED}
-    mod, decisions = final_form(driver.tir_of(func, TARGET, None))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        mod, decisions = final_form(driver.tir_of(func, TARGET, None))
     if any(decision.code == "hand-synchronised" for decision in decisions):
         return {BY_HAND}
+    assert [str(w.message) for w in warned if w.category is ma.MemaccessWarning] == []
     Simulator(mod).run("main", results := copies(kernel.args))
     assert_same(results, wanted)
     return {name for name, shows in REWRITES.items() if any(shows(d, kernel.script) for d in decisions)}
 
 
 def _judge_seed(seed):
-    warnings.simplefilter("error", ma.MemaccessWarning)
     try:
         return judge(random_kernel(random.Random(seed)))
     except Exception as error:

@@ -15,10 +15,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_ptx(case):
     text = ptx(case.build(), case.arch)
     assert [e.text for e in case.safety if not e.holds(text)] == []
-    missed = [e.text for e in case.gains if not e.holds(text)]
-    if missed and not case.scheduled:
-        pytest.xfail("dlight's element-wise schedule is scalar, and there is no rule of our own yet")
-    assert missed == []
+    assert [e.text for e in case.gains if not e.holds(text)] == []
 
 
 @each_case

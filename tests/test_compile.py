@@ -15,13 +15,14 @@ from tvm_memaccess.passes import shuffles
 
 from .support.compiled import TARGET, barriers, cuda, kernel, parse, stock_cuda
 
-TEN = dlight_kernels.small()
+TEN, DLIGHT = dlight_kernels.small(), ma.Options(rules=False)
 EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
 
 
 def test_the_dlight_kernels_have_fewer_block_barriers():
     counts = [
-        (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func))[0]) for w in dlight_kernels.full_size()
+        (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func, rules=False))[0])
+        for w in dlight_kernels.full_size()
     ]
     assert counts == [(0, 0), (6, 2), (6, 2), (3, 1), (3, 1), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
 
@@ -40,14 +41,21 @@ def test_dlight_kernels_in_the_simulator(work):
     inputs = work.inputs(np)
     wanted = work.reference(*inputs)
     got = np.zeros(wanted.shape, inputs[0].dtype)
-    ma.simulate(work.func, TARGET, *inputs, got)
+    ma.simulate(work.func, TARGET, *inputs, got, options=DLIGHT)
     assert np.linalg.norm(got - wanted) < 1e-2 * np.linalg.norm(wanted)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("work", TEN, ids=lambda work: work.name)
 def test_dlight_kernels_on_the_gpu(work):
-    ma.check(work.func, TARGET, *work.inputs(np), reference=work.reference, tolerance=work.tolerance)
+    ma.check(
+        work.func,
+        TARGET,
+        *work.inputs(np),
+        reference=work.reference,
+        tolerance=work.tolerance,
+        options=DLIGHT,
+    )
 
 
 def relax_model():

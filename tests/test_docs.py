@@ -38,7 +38,7 @@ def test_every_reason_code_is_listed():
 
 def test_every_fault_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "tvm_memaccess/simulator").rglob("*.py"))
-    kinds = set(re.findall(r'(?:fault|refuse)\(\s*"([\w-]+)"', source))
+    kinds = set(re.findall(r'\b(?:fault|refuse)\(\s*"([\w-]+)"', source))
     assert kinds - set(re.findall(r"`([\w-]+)`", (ROOT / "docs/simulator.md").read_text())) == set()
 
 

@@ -177,10 +177,11 @@ def test_a_hint_follows_the_access_and_replays_from_json():
     assert cuda(replayed.mod) == cuda(parse(sch.mod.script())) == cuda(sch.mod)
 
 
-def test_a_hint_survives_dlight():
+@pytest.mark.parametrize("rules", [False, True])
+def test_a_hint_survives_the_default_schedules(rules):
     sch = one_reader()
     ma.cache_hint(sch, "Half", "A", ma.STREAM)
-    assert "ld.global.cs.nc.b32" in ptx(sch.mod)
+    assert "ld.global.cs.nc.b32" in ptx(sch.mod, rules=rules)
 
 
 def test_a_hint_whose_subject_is_gone_raises():

@@ -29,7 +29,7 @@ def of_kernel(func, **options):
 
 def of_workload(work):
     inputs = work.inputs(np)
-    return work.func, [[*inputs, np.zeros(work.reference(*inputs).shape, inputs[0].dtype)]], {}
+    return work.func, [[*inputs, np.zeros(work.reference(*inputs).shape, inputs[0].dtype)]], {"rules": False}
 
 
 def of_wmma():

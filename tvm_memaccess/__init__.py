@@ -19,6 +19,7 @@ from .schedule.cache_hint import cache_hint
 from .schedule.concurrent import concurrent
 from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
+from .schedule.rules import rules
 
 __all__ = [
     "COHERENT",
@@ -53,6 +54,7 @@ __all__ = [
     "next_stage",
     "pipeline",
     "prefetch",
+    "rules",
     "shuffle",
     "simulate",
     "store",

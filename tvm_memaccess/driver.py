@@ -14,15 +14,19 @@ from tvm.target import Target
 from . import toolchain
 from .analysis.reader import is_launch
 from .errors import MemaccessError
-from .options import Options
+from .options import Options, options_of
 from .passes.lowering import PIPELINE
+from .schedule.rules import rules
+
+STOCK = Options(rules=False)
 from .passes.portability import without_hints
 
 
 def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
     """Compile TIR or Relax as `tvm.compile` does, through the memaccess pipeline.
 
-    Functions with no thread bindings are scheduled by dlight first; the others keep their schedule.
+    Functions with no thread bindings are scheduled first, by `ma.rules()` or else by dlight; the others keep
+    their schedule.
     Returns what `tvm.compile` returns, and leaves `mod` as it was.
     """
     target = as_target(target)
@@ -30,9 +34,9 @@ def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
 
 
 def compile_baseline(mod: Any, target: Any) -> Any:
-    """The same schedules without their hints, lowered by stock TVM."""
+    """The user's schedules without their hints, or else dlight's, lowered by stock TVM."""
     target = as_target(target)
-    mod = prepare(mod, target, None)
+    mod = prepare(mod, target, STOCK)
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
             mod[name] = without_hints(func)
@@ -74,16 +78,20 @@ def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
             mod[name] = func.with_attr("tirx.is_scheduled", True)
     if is_relax(mod):  # Its own pipeline applies the same rules, once operators are fused.
         return mod
-    rules = dlight.gpu
+    gpu = dlight.gpu
     with target:
-        return dlight.ApplyDefaultSchedule(
-            rules.Matmul(),
-            rules.GEMV(),
-            rules.Reduction(),
-            rules.Transpose(),
-            rules.GeneralReduction(),
-            rules.Fallback(),
-        )(mod)
+        for name, func in mod.functions_items():
+            if isinstance(func, tirx.PrimFunc) and options_of(func, mod).rules:
+                mod[name] = dlight.ApplyDefaultSchedule(*rules())(tvm.IRModule({name: func}))[name]
+        stock = (
+            gpu.Matmul(),
+            gpu.GEMV(),
+            gpu.Reduction(),
+            gpu.Transpose(),
+            gpu.GeneralReduction(),
+            gpu.Fallback(),
+        )
+        return dlight.ApplyDefaultSchedule(*stock)(mod)
 
 
 def _name_frozen_modules() -> None:

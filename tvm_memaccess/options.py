@@ -70,6 +70,7 @@ class Options:
     """Which levers to use.
 
     Attributes:
+        rules: Try `ma.rules()` before dlight's on functions that have no schedule.
         barriers: Narrow and remove barriers. If off, stock TVM's all stay; missing ones are still added.
         shuffles: Replace shared memory that stays in a warp with registers and shuffles.
         pipelines: Turn staged loops into cp.async pipelines.
@@ -80,6 +81,7 @@ class Options:
         device: The card to choose defaults for. By default, a typical one of the target's architecture.
     """
 
+    rules: bool = True
     barriers: bool = True
     shuffles: bool = True
     pipelines: bool = True

@@ -67,7 +67,7 @@ def benchmark(
     pause: float = 0,
     options: Options | None = None,
 ) -> Benchmark:
-    """Time what `ma.compile` builds, in turn with the same schedule under stock TVM and without hints.
+    """Time what `ma.compile` builds, in turn with stock TVM on your schedule without hints, or dlight's.
 
     It does not look at results; `ma.check` does. The caller's arrays are not modified.
 

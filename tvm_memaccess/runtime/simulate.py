@@ -37,7 +37,7 @@ def simulate(
         blocks: Run only some blocks of each kernel: "corners", which is the first and the last along each
             axis of the grid, or a list of flat indices and (x, y, z) tuples. Negative ones count from the
             end. A whole launch is refused above 2**24 threads or 2**28 statements over all its threads.
-        stock: Run stock TVM's lowering of the same schedules, without hints, instead of ours.
+        stock: Run stock TVM's lowering instead of ours: of your schedules without their hints, or dlight's.
 
     Returns:
         For Relax, what `main` returns, as NumPy arrays. Otherwise None.
@@ -45,6 +45,7 @@ def simulate(
     target = driver.as_target(target)
     if not sm_of(target):
         raise MemaccessError(f"ma.simulate runs CUDA kernels, and the target is {target.kind.name}.")
+    options = driver.STOCK if stock else options
     if driver.is_relax(mod):
         lowered = driver.through_relax(driver.prepare(mod, target, options), target)
         simulator = Simulator(final_form(driver.bound(lowered, target), stock)[0], blocks)

@@ -1,0 +1,162 @@
+"""Straight-line code for a thread's few points, in which neighbouring accesses become vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...intrinsics import ops
+from ...intrinsics.ptx import MAX_ACCESS_BYTES
+from ...passes.rewrite import new_buffer, sequence, substitute
+from .stages import constant
+
+Point = Mapping[ir.Var, ir.Expr]
+
+
+@dataclass
+class _Run:
+    """Elements of a buffer at constant distances from `base`, and where each is held."""
+
+    base: ir.Expr
+    elements: dict[int, Any] = field(default_factory=dict)
+
+
+class Patch:
+    """Statements in the making. An element is loaded once, however often it is asked for."""
+
+    def __init__(self) -> None:
+        self.stmts: list[tirx.Stmt] = []
+        self._analyzer = tvm.sym.Analyzer()
+        self._loaded: dict[ir.Var, list[_Run]] = {}
+        self._names: list[tuple[ir.Expr, ir.Var]] = []
+
+    @property
+    def body(self) -> tirx.Stmt:
+        return sequence(self.stmts)
+
+    def name(self, name: str, value: ir.Expr) -> ir.Expr:
+        """A variable for the value, which the search for neighbours then takes whole."""
+        if isinstance(value, ir.Var | tirx.IntImm):
+            return value
+        for known, var in self._names:
+            if tvm_ffi.structural_equal(known, value):
+                return var
+        self._names.append((value, var := ir.Var(name, value.ty)))
+        self.stmts.append(tirx.Bind(var, value))
+        return var
+
+    def values(self, expr: ir.Expr, points: Sequence[Point]) -> list[ir.Expr]:
+        """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be."""
+        slots: dict[ir.Var, list[ir.Expr]] = {}
+
+        def hoist(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+            if load.source.scope() != "global":
+                return load
+            before, index = len(slots), mutator.default_mutate(load).indices[0]
+            inner = list(slots)[before:]
+            at = [{**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)]
+            slots[var := ir.Var("loaded", load.ty)] = self._load(
+                load.source, [substitute(index, p) for p in at]
+            )
+            return var
+
+        def guarded(node: Any, mutator: Any) -> ir.Expr:
+            lazy = not isinstance(node, ir.Call) or ops.name_of(node) == "prim.if_then_else"
+            return node if lazy else mutator.default_mutate(node)
+
+        callbacks = [(ir.TensorLoad, hoist), ((ir.Call, tirx.And, tirx.Or, tirx.Select), guarded)]
+        expr = tvm_ffi.structural_mutate(expr, callbacks)
+        return [
+            substitute(expr, {**p, **{v: each[i] for v, each in slots.items()}}) for i, p in enumerate(points)
+        ]
+
+    def stores(self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr]) -> tirx.Stmt:
+        buffer, stmts = target.source, []
+        runs: list[_Run] = []
+        for point, value in zip(points, values, strict=True):
+            run, offset = self._place(runs, substitute(target.indices[0], point))
+            run.elements[offset] = value
+        for run in runs:
+            for start, lanes in self._pieces(buffer, run.base, sorted(run.elements)):
+                value = run.elements[start]
+                if lanes > 1:
+                    held = new_buffer(f"{buffer.name}_out", lanes, buffer.dtype)
+                    fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(lanes))
+                    stmts += [tirx.AllocBuffer(held), *fills]
+                    value = tirx.BufferLoad(held, [_ramp(tirx.const(0), lanes)])
+                stmts.append(tirx.BufferStore(buffer, value, [_ramp(run.base + start, lanes)]))
+        return sequence(stmts)
+
+    def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:
+        index = self._analyzer.simplify(index)
+        for run in reversed(runs):
+            if (offset := constant(self._analyzer.simplify(index - run.base))) is not None:
+                return run, offset
+        runs.append(_Run(index))
+        return runs[-1], 0
+
+    def _load(self, buffer: ir.Var, indices: list[ir.Expr]) -> list[ir.Expr]:
+        runs = self._loaded.setdefault(buffer, [])
+        places = [self._place(runs, index) for index in indices]
+        for run in runs:
+            missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
+            for start, lanes in self._pieces(buffer, run.base, missing):
+                held = new_buffer(f"{buffer.name}_in", lanes, buffer.dtype)
+                value = tirx.BufferLoad(buffer, [_ramp(run.base + start, lanes)])
+                self.stmts += [
+                    tirx.AllocBuffer(held),
+                    tirx.BufferStore(held, value, [_ramp(tirx.const(0), lanes)]),
+                ]
+                run.elements |= {start + lane: held[lane] for lane in range(lanes)}
+        return [run.elements[offset] for run, offset in places]
+
+    def _pieces(self, buffer: ir.Var, base: ir.Expr, offsets: list[int]) -> list[tuple[int, int]]:
+        """(offset, lanes) of the widest aligned accesses that touch these elements and no others."""
+        known, left, pieces = self._analyzer.modular_set(base), set(offsets), []
+        for start in offsets:
+            lanes = 1 if buffer.dtype == "bool" else widest(buffer)
+            while lanes > 1 and (
+                known.coeff % lanes
+                or (known.base + start) % lanes
+                or not left.issuperset(range(start, start + lanes))
+            ):
+                lanes //= 2
+            if start in left:
+                pieces.append((start, lanes))
+                left -= set(range(start, start + lanes))
+        return pieces
+
+
+def widest(buffer: ir.Var) -> int:
+    """Elements in the widest access that the buffer's alignment allows."""
+    return max(min(MAX_ACCESS_BYTES, int(buffer.data_alignment)) // int(buffer.dtype.itemsize), 1)
+
+
+def _ramp(start: ir.Expr, lanes: int) -> ir.Expr:
+    return tirx.Ramp(start, tirx.const(1, start.ty.dtype), lanes) if lanes > 1 else start
+
+
+def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt:
+    """`body` inside a loop bound to each of the thread axes, which come outermost first."""
+    for tag, (var, extent) in reversed(list(axes.items())):
+        extent, first = (
+            tirx.const(extent, var.ty.dtype) if isinstance(extent, int) else extent,
+            tirx.const(0, var.ty.dtype),
+        )
+        binding = tirx.IterVar(None, ir.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
+        body = tirx.For(var, first, extent, tirx.ForKind.THREAD_BINDING, body, binding)
+    return body
+
+
+def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:
+    return stmt if condition is True else tirx.IfThenElse(condition, stmt, None)
+
+
+def below(index: ir.Expr, end: ir.Expr, step: int) -> Any:
+    """`index < end`, or True if steps of that size fill `end` exactly."""
+    return True if (size := constant(end)) is not None and size % step == 0 else index < end
