@@ -1,7 +1,6 @@
 """Operators, shapes and types on which `ma.rules()` is compared with dlight: python -m benchmarks.sweep"""
 
 import argparse
-import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -224,6 +223,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", metavar="TEXT", help="only entries whose name contains TEXT")
     chosen = [entry for entry in SWEEP if parser.parse_args().k in str(entry)]
+    if not chosen:
+        sys.exit("No entry has such a name.")
     if reason := gpu.why_no_gpu():
         sys.exit(f"The benchmarks need a GPU, and {reason}.")
     import cupy
@@ -236,17 +237,13 @@ def main():
         result = ma.benchmark(func, target, *inputs, rounds=5)
         ours, stock = result.ours, result.stock
         spread = max(ours.spread, stock.spread)
-        print(
-            f"| {entry} | {stock.micros:.1f} | {ours.micros:.1f} | {result.speedup:.2f} | {spread:.1%} | {ours.gb_per_s:.0f} |",
-            flush=True,
-        )
+        times = f"{stock.micros:.1f} | {ours.micros:.1f} | {result.speedup:.2f}"
+        print(f"| {entry} | {times} | {spread:.1%} | {ours.gb_per_s:.0f} |", flush=True)
         ratios.setdefault(entry.operator.family, []).append(result.speedup)
         slower += [str(entry)] * (ours.micros > stock.micros * (1 + max(0.03, spread)))
     print("\n| family | kernels | geometric mean | least |\n|---|--:|--:|--:|")
-    for family, each_ in {**ratios, "all": [r for group in ratios.values() for r in group]}.items():
-        print(
-            f"| {family} | {len(each_)} | {statistics.geometric_mean(each_):.2f} | {min(each_, default=math.nan):.2f} |"
-        )
+    for family, group in {**ratios, "all": [r for found in ratios.values() for r in found]}.items():
+        print(f"| {family} | {len(group)} | {statistics.geometric_mean(group):.2f} | {min(group):.2f} |")
     print(f"\n{gpu.device_name()}, warm L2.")
     sys.exit(f"Slower than stock: {slower}" if slower else 0)
 

@@ -54,6 +54,9 @@ TAKEN = {
     Entry("RMSNorm", 37, 1024, "float16", "n"): "rows",
     Entry("layer norm", 37, 128, "float16"): "rows",
     Entry("row sum", 3, 1 << 16, "float32"): "rows",
+    Entry("row sum", 9, 50257, "float16"): "rows",
+    Entry("softmax", 5, 5001, "float32"): "rows",
+    Entry("RMSNorm", 5, 3, "float16", "n"): "rows",
     Entry("GEMV", 37, 2048, "float16"): "rows",
     Entry("4-bit GEMV", 37, 4096, "float16"): "rows",
 }

@@ -106,6 +106,23 @@ def test_vectors_of_bytes_stay_in_shared_memory():
     assert codes(kernel(SHUFFLED["vectors"][0], dtype="int8", shared=512), "shuffle") == ["unprofitable"]
 
 
+def test_a_store_to_several_homes_beside_dynamic_buffers():
+    func = kernel("""
+        First = T.alloc_buffer((128,), "int32", scope="shared.dyn")
+        Second = T.alloc_buffer((128,), "int32", scope="shared.dyn")
+        First[t] = t
+        Second[t] = First[(t + 1) % 128]
+        acc[0] = Second[(t + 1) % 128]
+        S[t] = acc[0]
+        acc[0] += S[t ^ 1]
+        for k in range(n):
+            S[t] = S[t ^ 2] + k
+        B[b, t] = acc[0] + S[t]
+    """)
+    assert "shuffled" in codes(func, "shuffle")
+    assert_keeps_meaning(func, arguments(func))
+
+
 def test_bfloat16_is_shuffled():
     assert "shfl.sync" in ptx(kernel(exchange("t ^ 1"), dtype="bfloat16"))
 

@@ -16,10 +16,10 @@ from .analysis.reader import is_launch
 from .errors import MemaccessError
 from .options import Options, options_of
 from .passes.lowering import PIPELINE
+from .passes.portability import without_hints
 from .schedule.rules import rules
 
 STOCK = Options(rules=False)
-from .passes.portability import without_hints
 
 
 def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:

@@ -139,7 +139,6 @@ class _Rewrite:
     def _store(self, step: Step, stmt: tirx.BufferStore) -> list[tirx.Stmt]:
         """Store to every home that mirrors this store, computing the value once."""
         lanes, stores = stmt.value.ty.dtype.lanes, []
-        value = ir.Var(f"{self.plan.storage.name}_new", stmt.value.ty)
         for home, buffer in self.registers.items():
             for store, slot in zip(home.stores, home.slots, strict=True):
                 if store.step is step:
@@ -147,4 +146,7 @@ class _Rewrite:
                     stores.append((buffer, [tirx.Ramp(first, 1, lanes) if lanes > 1 else first]))
         if len(stores) == 1:
             return [tirx.BufferStore(stores[0][0], stmt.value, stores[0][1])]
-        return [tirx.Bind(value, stmt.value), *(tirx.BufferStore(b, value, index) for b, index in stores)]
+        # Not through a variable: TVM cannot merge shared buffers in a kernel that binds one to a load.
+        (first, place), *others = stores
+        mirrored = (tirx.BufferStore(b, tirx.BufferLoad(first, place), index) for b, index in others)
+        return [tirx.BufferStore(first, stmt.value, place), *mirrored]

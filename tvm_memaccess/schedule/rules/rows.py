@@ -5,9 +5,8 @@ Some lanes share each row. If it is used again and fits in their registers, it i
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -18,7 +17,8 @@ from ...analysis.calls import ALLREDUCE
 from ...intrinsics import ops
 from ...options import Device
 from ...passes.rewrite import new_buffer, sequence, substitute
-from .patch import Patch, Point, below, launch, when, widest
+from .layout import Layout, choose_layout
+from .patch import Patch, Point, below, launch, when
 from .stages import (
     Axes,
     Computation,
@@ -32,24 +32,10 @@ from .stages import (
     unsuited,
 )
 
-_THREADS = 256
-_HELD_BYTES = 128  # of a row, in each thread
-_HELD_CHUNKS = 16
 _UNROLLED = 4  # chunks in flight for each thread, where a row is walked in a loop
-_MAX_VECTOR = 32  # elements, of which several may be packed in one
 
-Use = Callable[
-    [Patch, list[Point], Any], None
-]  # adds the work on some points, which counts if the last holds
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """`lanes` threads share a row, `vector` elements at a time. Each has `chunks` of those, or else a loop."""
-
-    vector: int
-    lanes: int
-    chunks: int | None
+# Adds the work on some points, which counts only where its last argument holds.
+Use = Callable[[Patch, list[Point], Any], None]
 
 
 def rows(computation: Computation, device: Device) -> tirx.Stmt:
@@ -63,7 +49,7 @@ def rows(computation: Computation, device: Device) -> tirx.Stmt:
     }
     stages = [_over(stage, first, totals) for stage in computation.stages]
     return _Kernel(
-        stages, totals, computation.index, _layout(stages, first, computation.index, device)
+        stages, totals, computation.index, choose_layout(stages, first, computation.index, device)
     ).code()
 
 
@@ -85,65 +71,24 @@ def _over(stage: Stage, first: Stage, totals: dict[ir.Var, ir.Var]) -> Stage:
     return replace(stage, target=target, value=tvm_ffi.structural_map(value, held), axes=row, reduced=columns)
 
 
-def _packing(load: ir.TensorLoad, first: Stage) -> int | None:
-    """Columns for each element, if the load walks along the row, and reads other elements for each row."""
-    index, last = load.indices[0], list(first.reduced)[-1]
-    if not set(ops.nodes_in(index, ir.Var)).issuperset([*first.axes, *first.reduced]) or loads_in(index):
-        return None
-    steps = (n for n in (1, 2, 4, 8) if equal(substitute(index, {last: last + n}), index + 1))
-    return next(steps, None)
-
-
-def _layout(stages: list[Stage], first: Stage, index: str, device: Device) -> _Layout:
-    streams = [(load.source, n) for load in loads_in(first.value) if (n := _packing(load, first))]
-    if not streams:
-        raise unsuited("it reduces across rows, or reuses all that it reads")
-    buffer, packed = max(streams, key=lambda stream: stream[0].dtype.itemsize / stream[1])
-    length, count = (constant(size_of(axes, index)) for axes in (first.reduced, first.axes))
-    innermost = list(first.reduced.values())[-1]
-    vector = min(widest(buffer) * packed, _MAX_VECTOR)
-    if length is None:
-        if len(first.reduced) > 1:
-            raise unsuited("each element would take a division by a symbolic length")
-        return _Layout(
-            vector, _THREADS // 2 if count is None or count > 4 * device.sm_count else 2 * _THREADS, None
-        )
-    vector = math.gcd(vector, int(innermost))
-    size, chunks = max(vector * buffer.dtype.itemsize // packed, 1), length // vector
-    most = min(_HELD_BYTES // size, _HELD_CHUNKS)
-    wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
-    lanes = _power_of_two(-(-chunks // wanted))
-    if lanes > _THREADS:
-        is_reused = sum(bool(stage.reduced) for stage in stages) > 1
-        lanes = max(_THREADS, _power_of_two(-(-chunks // most))) if is_reused else _THREADS
-    while lanes < chunks and lanes * (count or 1 << 20) < device.sm_count * 512:  # Few rows get more threads.
-        lanes *= 2
-    lanes = min(lanes, 1024)
-    return _Layout(vector, lanes, each if (each := -(-chunks // lanes)) <= most else None)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 class _Kernel:
-    def __init__(
-        self, stages: list[Stage], totals: dict[ir.Var, ir.Var], index: str, layout: _Layout
-    ) -> None:
+    def __init__(self, stages: list[Stage], totals: dict[ir.Var, ir.Var], index: str, layout: Layout) -> None:
         self.stages, self.totals, self.index, self.layout = stages, totals, index, layout
         self.block, self.member, self.lane = (
             ir.Var(name, index) for name in ("block", "row_in_block", "lane")
         )
         self.columns: Axes = next(stage.reduced for stage in stages if stage.reduced)
         self.rows_a_block, self.count = (
-            max(_THREADS // layout.lanes, 1) if layout.lanes <= 32 else 1,
+            layout.rows,
             size_of(stages[0].axes, index),
         )
         self.patch = Patch()
         # Threads past the last row repeat it, so that every lane reaches the reductions.
         row = self.block * self.rows_a_block + self.member
         self.is_real = True if self.rows_a_block == 1 else below(row, self.count, self.rows_a_block)
-        row = self.patch.name("row", row if self.is_real is True else tirx.min(row, self.count - 1))
+        self.flat_row = row = self.patch.name(
+            "row", row if self.is_real is True else tirx.min(row, self.count - 1)
+        )
         self.row = {var: self.patch.name(var.name, i) for var, i in unravel(row, stages[0].axes).items()}
 
     def code(self) -> tirx.Stmt:
@@ -207,6 +152,8 @@ class _Kernel:
         layout, length = self.layout, size_of(self.columns, self.index)
         if layout.chunks:
             self._chunks(self.patch, use, self.lane, length // layout.vector, layout.vector, layout.chunks)
+        elif layout.peeled:
+            self.patch.stmts.append(self._peeled(use, length))
         elif constant(length) is not None:
             self.patch.stmts.append(self._loop(use, length // layout.vector, layout.vector))
         else:
@@ -215,13 +162,28 @@ class _Kernel:
     def _aligned_or_not(self, use: Use, length: ir.Expr) -> tirx.Stmt:
         """In the first arm the length is written as a multiple, of a number that TVM cannot simplify away."""
         vector, variable = self.layout.vector, getattr(length, "value", length)
-        narrow = self._loop(use, length, 1)
+        narrow = self._peeled(use, length)
         if not isinstance(variable, ir.Var):
             return narrow
         chunks, held = ir.Var("chunks", self.index), new_buffer("chunks", 1, self.index)
         wide = substitute(self._loop(use, chunks, vector, {variable: chunks * vector}), {chunks: held[0]})
         wide = sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, length // vector, [0]), wide])
         return tirx.IfThenElse((length % vector).equal(0), wide, narrow)
+
+    def _peeled(self, use: Use, length: ir.Expr) -> tirx.Stmt:
+        """Rows that start anywhere: vectors from the first aligned element on, and the two ends singly."""
+        (column,), vector, patch, ends = self.columns, self.layout.vector, Patch(), Patch()
+        start = self.flat_row * length
+        first = patch.name("first_chunk", tirx.ceildiv(start, vector))
+        head = patch.name("head", tirx.min(first * vector - start, length))
+        chunks = patch.name("chunks", (length - head) // vector)
+
+        def shifted(inner: Patch, points: list[Point], counts: Any) -> None:
+            use(inner, [{**p, column: first * vector + p[column] - start} for p in points], counts)
+
+        edge = patch.name("edge", tirx.Select(self.lane < head, self.lane, self.lane + chunks * vector))
+        use(ends, [self.row | {column: edge}], True)
+        return sequence([*patch.stmts, self._loop(shifted, chunks, vector), when(edge < length, ends.body)])
 
     def _loop(self, use: Use, chunks: ir.Expr, vector: int, sizes: Point | None = None) -> tirx.Stmt:
         step, patch, stride = ir.Var("step", self.index), Patch(), self.layout.lanes * _UNROLLED

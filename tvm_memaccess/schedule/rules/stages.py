@@ -229,11 +229,8 @@ def _flattened(stages: list[Stage], params: list[ir.Var], index: str) -> Computa
 
 def _retyped(expr: ir.Expr, dtype: str) -> ir.Expr:
     """An index computed in `dtype` throughout, since TVM's analyzer does not see through casts."""
-    if type(expr) in (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod) and expr.ty.dtype in (
-        "int32",
-        "int64",
-    ):
-        if constant(expr.b) is not None or not loads_in(expr):
-            return type(expr)(_retyped(expr.a, dtype), _retyped(expr.b, dtype))
+    linear = type(expr) in (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)
+    if linear and expr.ty.dtype in ("int32", "int64"):
+        return type(expr)(_retyped(expr.a, dtype), _retyped(expr.b, dtype))
     is_axis = isinstance(expr, tirx.Cast) and isinstance(expr.value, ir.Var) and expr.value.ty.dtype == dtype
     return expr.value if is_axis and expr.ty.dtype in ("int32", "int64") else expr.astype(dtype)

@@ -16,6 +16,7 @@ from .patch import Patch, below, launch, when, widest
 from .stages import Computation, constant, equal, loads_in, size_of, unravel, unsuited
 
 _SIDE = 16  # squares along each side of a block's tile
+_RUN = 8  # adjacent squares that a warp loads
 _MAX_LANES = 8
 
 
@@ -41,11 +42,12 @@ def transpose(computation: Computation, device: Device) -> tirx.Stmt:
 
     block, thread, patch = ir.Var("block", index), ir.Var("thread", index), Patch()
     batch = {var: extent for var, extent in axes.items() if not (var.same_as(read) or var.same_as(written))}
-    squares = {var: axes[var] // lanes for var in (written, read)}
+    squares = {var: axes[var] // lanes for var in (read, written)}
+    # Neighbouring blocks store side by side, which measures faster than loading so.
     tiles = batch | {var: tirx.ceildiv(count, _SIDE) for var, count in squares.items()}
     at = {var: patch.name(var.name, i) for var, i in unravel(block, tiles).items()}
     # A warp has 8 by 4 squares: it loads whole lines, and stores half ones.
-    across = {read: thread % 8 + thread // 128 * 8, written: thread // 8 % _SIDE}
+    across = {read: thread % _RUN + thread // (_RUN * _SIDE) * _RUN, written: thread // _RUN % _SIDE}
     square = {var: patch.name(f"{var.name}_square", at[var] * _SIDE + i) for var, i in across.items()}
     offsets = itertools.product(range(lanes), repeat=2)
     points = [at | {read: square[read] * lanes + i, written: square[written] * lanes + j} for i, j in offsets]
