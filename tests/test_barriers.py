@@ -108,6 +108,11 @@ KERNELS = {
         "S[t] = t\ni = t % 5\nwhile i > 0:\n    S[t] = S[t ^ 1] + i\n    i -= 1\nB[b, t] = S[t]",
         (0, 2),
     ),
+    "bound in a scalar": (
+        "i = t % 7\nfor k in range(9):\n    if k < i:\n        S[k * 128 + t] = k\n        acc[0] += S[k * 128 + t]\nB[b, t] = acc[0]",
+        (0, 0),
+        {"shared": 1152},
+    ),
     "index that wraps": (
         'S[t] = A[b, t]\nB[b, t] = S[T.Cast("int32", T.Cast("uint8", t + n * 50)) % 128]',
         (1, 0),

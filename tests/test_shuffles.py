@@ -106,8 +106,9 @@ def test_vectors_of_bytes_stay_in_shared_memory():
     assert codes(kernel(SHUFFLED["vectors"][0], dtype="int8", shared=512), "shuffle") == ["unprofitable"]
 
 
-def test_a_store_to_several_homes_beside_dynamic_buffers():
-    func = kernel("""
+def test_stores_to_several_homes_or_none_beside_dynamic_buffers():
+    func = kernel(
+        """
         First = T.alloc_buffer((128,), "int32", scope="shared.dyn")
         Second = T.alloc_buffer((128,), "int32", scope="shared.dyn")
         First[t] = t
@@ -118,7 +119,10 @@ def test_a_store_to_several_homes_beside_dynamic_buffers():
         for k in range(n):
             S[t] = S[t ^ 2] + k
         B[b, t] = acc[0] + S[t]
-    """)
+        S[(t ^ 1) + 128] = acc[0]
+    """,
+        shared=256,
+    )
     assert "shuffled" in codes(func, "shuffle")
     assert_keeps_meaning(func, arguments(func))
 

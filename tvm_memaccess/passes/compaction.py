@@ -1,10 +1,10 @@
 """Keeps TVM from shrinking buffers whose use it misjudges.
 
-CompactBufferAllocation takes an index that is read from a register, such as `t` after `t = y * 32 + x`
-in a script, to be the same in every thread and iteration. It also overlooks loads in the index of a
-store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less than is
-used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is left
-whole if its pointer is mentioned.
+CompactBufferAllocation takes an index or a bound that is read from a register, such as `t` after
+`t = y * 32 + x` in a script, to be the same in every thread and iteration. It also overlooks loads in the
+index of a store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less
+than is used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is
+left whole if its pointer is mentioned.
 """
 
 from __future__ import annotations
@@ -41,9 +41,16 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
     def on_bind(bind: tirx.Bind) -> None:
         loaded.update([bind.var] if sources(bind.value) else [])
 
-    tvm_ffi.structural_walk(
-        body, [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
-    )
+    def on_control(stmt: tirx.For | tirx.IfThenElse) -> None:
+        bounds = stmt.condition if isinstance(stmt, tirx.IfThenElse) else [stmt.min, stmt.extent]
+        if sources(bounds):
+            bounded = {getattr(stmt, "loop_var", None), *ops.nodes_in(bounds, ir.Var)}
+            for access in ops.nodes_in(stmt, ir.TensorLoad, tirx.BufferStore):
+                if bounded.intersection(ops.nodes_in(access.indices, ir.Var)):
+                    found.add(access.source if isinstance(access, ir.TensorLoad) else access.buffer)
+
+    callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
+    tvm_ffi.structural_walk(body, [*callbacks, ((tirx.For, tirx.IfThenElse), on_control)])
     return {var for var in found if tirx.is_buffer_var(var) and var.scope() != "global"}
 
 

@@ -21,6 +21,7 @@ from ..analysis.terms import Term, substitute
 from ..analysis.values import to_expr
 from ..decisions import Refusal
 from ..errors import MemaccessError
+from ..intrinsics import ops
 from .context import Context
 from .rewrite import loop_like, new_buffer, prepend, rebuild, replace_kernel, shuffle, warp_mask
 
@@ -144,8 +145,8 @@ class _Rewrite:
                 if store.step is step:
                     first = _at_lane(slot, store, 0)
                     stores.append((buffer, [tirx.Ramp(first, 1, lanes) if lanes > 1 else first]))
-        if len(stores) == 1:
-            return [tirx.BufferStore(stores[0][0], stmt.value, stores[0][1])]
+        if not stores:  # Nothing reads it, but computing it may have an effect.
+            return [tirx.Evaluate(stmt.value)] if ops.nodes_in(stmt.value, ir.Call) else []
         # Not through a variable: TVM cannot merge shared buffers in a kernel that binds one to a load.
         (first, place), *others = stores
         mirrored = (tirx.BufferStore(b, tirx.BufferLoad(first, place), index) for b, index in others)
