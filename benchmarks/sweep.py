@@ -222,7 +222,8 @@ SWEEP = [
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", metavar="TEXT", help="only entries whose name contains TEXT")
-    chosen = [entry for entry in SWEEP if parser.parse_args().k in str(entry)]
+    wanted = parser.parse_args().k
+    chosen = [entry for entry in SWEEP if wanted in str(entry)]
     if not chosen:
         sys.exit("No entry has such a name.")
     if reason := gpu.why_no_gpu():

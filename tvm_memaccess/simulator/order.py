@@ -114,9 +114,6 @@ class Order:
             by_warp[warp] = Clock({other << 6 | EVERY_LANE: t for other, t in times if t})
         return [Clock({a: time}, [by_warp[a >> 6], *self._learned.of(a)]) for a in actors]
 
-    def learn(self, actor: int, clock: Clock | None) -> None:
-        self._learned.add(actor, clock)
-
     def fence(self, actors: list[int], reach: Reach, acquire: bool = True, release: bool = True) -> None:
         reaches = [r for r in _REACHES if r <= reach]
         for actor in actors if acquire else ():

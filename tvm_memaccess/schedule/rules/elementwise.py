@@ -8,7 +8,18 @@ from tvm import ir, tirx
 from ...options import Device
 from ...passes.rewrite import sequence, substitute
 from .patch import Patch, Point, below, launch, when, widest
-from .stages import Computation, Stage, constant, equal, loads_in, same_extents, size_of, unravel, unsuited
+from .stages import (
+    Computation,
+    Stage,
+    advances,
+    constant,
+    equal,
+    loads_in,
+    same_extents,
+    size_of,
+    unravel,
+    unsuited,
+)
 
 _THREADS = 256
 _MAX_BYTES = 32  # of one buffer, for each thread
@@ -76,13 +87,8 @@ def elementwise(computation: Computation, device: Device) -> tirx.Stmt:
 
 def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> bool:
     """Whether it is contiguous along another axis than the output, and not the same along that one."""
-    index = load.indices[0]
-    steps = {var: substitute(index, {var: var + 1}) for var in (last, *outer)}
-    return (
-        not equal(steps[last], index)
-        and not equal(steps[last], index + 1)
-        and any(equal(steps[v], index + 1) for v in outer)
-    )
+    follows_output = advances(load, last, 0) or advances(load, last, 1)
+    return not follows_output and any(advances(load, var, 1) for var in outer)
 
 
 def _lanes(streams: list[ir.Var], total: ir.Expr, device: Device) -> int:

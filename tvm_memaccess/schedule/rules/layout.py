@@ -10,9 +10,8 @@ from tvm import ir
 from ...analysis.kernel import WARP_SIZE
 from ...intrinsics import ops
 from ...options import Device
-from ...passes.rewrite import substitute
 from .patch import widest
-from .stages import Stage, constant, equal, loads_in, size_of, unsuited
+from .stages import Stage, advances, constant, loads_in, size_of, unsuited
 
 _THREADS = 256
 _HELD_BYTES = 128  # of a row, in each thread
@@ -46,8 +45,7 @@ def _packing(load: ir.TensorLoad, first: Stage) -> int | None:
     index, last = load.indices[0], list(first.reduced)[-1]
     if not set(ops.nodes_in(index, ir.Var)).issuperset([*first.axes, *first.reduced]) or loads_in(index):
         return None
-    steps = (n for n in (1, 2, 4, 8) if equal(substitute(index, {last: last + n}), index + 1))
-    return next(steps, None)
+    return next((n for n in (1, 2, 4, 8) if advances(load, last, 1, every=n)), None)
 
 
 def choose_layout(stages: list[Stage], first: Stage, index: str, device: Device) -> Layout:

@@ -76,6 +76,12 @@ def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
     return constant(analyzer.simplify(a - b)) == 0
 
 
+def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1) -> bool:
+    """Whether the load moves on by that many elements when `var` grows by `every`."""
+    index = load.indices[0]
+    return equal(substitute(index, {var: var + every}), index + elements)
+
+
 def same_extents(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 

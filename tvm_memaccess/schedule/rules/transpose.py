@@ -10,10 +10,10 @@ import itertools
 from tvm import ir, tirx
 
 from ...options import Device
-from ...passes.rewrite import sequence, substitute
+from ...passes.rewrite import sequence
 from .elementwise import aligned_outputs
 from .patch import Patch, below, launch, when, widest
-from .stages import Computation, constant, equal, loads_in, size_of, unravel, unsuited
+from .stages import Computation, advances, constant, loads_in, size_of, unravel, unsuited
 
 _SIDE = 16  # squares along each side of a block's tile
 _RUN = 8  # adjacent squares that a warp loads
@@ -28,7 +28,7 @@ def transpose(computation: Computation, device: Device) -> tirx.Stmt:
         (load, var)
         for load in loads_in([stage.value for stage in stages])
         for var in outer
-        if _step(load, var, 1) and not _step(load, written, 0) and not _step(load, written, 1)
+        if advances(load, var, 1) and not advances(load, written, 0) and not advances(load, written, 1)
     ]
     if len({var for _, var in crossing}) != 1:
         raise unsuited("it reads along the axis that it writes, or along several others")
@@ -59,7 +59,3 @@ def transpose(computation: Computation, device: Device) -> tirx.Stmt:
         body = when(below(square[var], count, _SIDE), body)
     grid = {"blockIdx.x": (block, size_of(tiles, index)), "threadIdx.x": (thread, _SIDE**2)}
     return launch(grid, sequence([*patch.stmts, body]))
-
-
-def _step(load: ir.TensorLoad, var: ir.Var, distance: int) -> bool:
-    return equal(substitute(load.indices[0], {var: var + 1}), load.indices[0] + distance)
