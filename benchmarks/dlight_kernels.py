@@ -70,20 +70,25 @@ def transpose(m, n):
     )
 
 
-def _product(name, m, n, depth, dtype):
+def _product(name, m, n, depth, dtype, accumulate):
     a, b = te.placeholder((1, m, depth), dtype, name="A"), te.placeholder((n, depth), dtype, name="B")
     k = te.reduce_axis((0, depth), "k")
-    c = te.compute((1, m, n), lambda z, i, j: te.sum(a[z, i, k] * b[j, k], k), name="C")
-    tolerance = 3e-2 if dtype == "float16" else None
+    c = te.compute(
+        (1, m, n),
+        lambda z, i, j: te.sum(a[z, i, k].astype(accumulate) * b[j, k].astype(accumulate), k),
+        name="C",
+    )
+    c = c if accumulate == dtype else topi.cast(c, dtype)
+    tolerance = 3e-2 if accumulate == "float16" else None
     return Workload(name, [a, b, c], lambda a, b: a.astype("float32") @ b.astype("float32").T, tolerance)
 
 
-def gemv(n, depth):
-    return _product(f"GEMV f16 {n}x{depth}", 1, n, depth, "float16")
+def gemv(n, depth, accumulate="float16"):
+    return _product(f"GEMV f16 {n}x{depth}", 1, n, depth, "float16", accumulate)
 
 
 def matmul(n, dtype):
-    return _product(f"matmul {dtype.replace('loat', '')} {n}", n, n, n, dtype)
+    return _product(f"matmul {dtype.replace('loat', '')} {n}", n, n, n, dtype, dtype)
 
 
 def full_size():

@@ -1,18 +1,9 @@
-"""Operators, shapes and types on which `ma.rules()` is compared with dlight: python -m benchmarks.sweep"""
+"""Operators, shapes and types on which `ma.rules()` is compared with dlight."""
 
-import argparse
-import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-
-import tvm_memaccess as ma
-from tvm_memaccess.options import cuda_target
-from tvm_memaccess.runtime import gpu
-
-# isort: split
 from tvm import te, topi
 
 F16, F32 = "float16", "float32"
@@ -99,10 +90,23 @@ def rms_norm(x, w):
 def packed_gemv(m, n, dtype):
     w, x = te.placeholder((m, n // 8), "uint32", name="W"), te.placeholder((n,), dtype, name="X")
     k = te.reduce_axis((0, n), "k")
-    weight = te.compute(
-        (m, n), lambda i, j: wide(w[i, j // 8] >> (j % 8 * 4).astype("uint32") & 15) - 7.5, name="Unpacked"
-    )
+    weight = te.compute((m, n), lambda i, j: nibble(w[i, j // 8], j), name="Unpacked")
     return [w, x, te.compute((m,), lambda i: te.sum(weight[i, k] * wide(x[k]), k), name="Out")]
+
+
+def transposed_gemv(w, x):
+    k = te.reduce_axis((0, w.shape[0]), "k")
+    return te.compute((w.shape[1],), lambda j: te.sum(wide(w[k, j]) * wide(x[k]), k), name="Out")
+
+
+def transposed_packed_gemv(m, n, dtype):
+    w, x = te.placeholder((m // 8, n), "uint32", name="W"), te.placeholder((m,), dtype, name="X")
+    weight = te.compute((m, n), lambda i, j: nibble(w[i // 8, j], i), name="Unpacked")
+    return [w, x, transposed_gemv(weight, x)]
+
+
+def nibble(word, position):
+    return wide(word >> (position % 8 * 4).astype("uint32") & 15) - 7.5
 
 
 def unpacked(w):
@@ -166,7 +170,14 @@ OPERATORS = {
         lambda w, x: wide(w) @ wide(x),
     ),
     "4-bit GEMV": Operator("GEMV", packed_gemv, lambda w, x: unpacked(w) @ wide(x)),
-    "column sum": Operator("column reduction", over("mn", lambda x: topi.sum(x, 0)), lambda x: x.sum(0)),
+    "column sum": Operator(
+        "column reduction", over("mn", lambda x: topi.sum(topi.cast(x, F32), 0)), lambda x: wide(x).sum(0)
+    ),
+    "column softmax": Operator(
+        "column reduction", over("mn", lambda x: topi.nn.softmax(x, 0)), lambda x: softmax_of(x.T).T
+    ),
+    "transposed GEMV": Operator("GEMV", over("mn m", transposed_gemv), lambda w, x: wide(x) @ wide(w)),
+    "transposed 4-bit GEMV": Operator("GEMV", transposed_packed_gemv, lambda w, x: unpacked(w.T) @ wide(x)),
 }
 
 SWEEP = [
@@ -215,39 +226,19 @@ SWEEP = [
         ("4-bit GEMV", 28672, 8192, F16),
         ("4-bit GEMV", 4096, 4096, F16),
         ("column sum", 8192, 4096, F32),
+        ("column sum", 1 << 20, 64, F16),
+        ("column sum", 50257, 127, F32),
+        ("column sum", 16384, 2048, F16, "m"),
+        ("column sum", 200, 1000, F32),
+        ("column softmax", 64, 262144, F32),
+        ("transposed GEMV", 4096, 11008, F16),
+        ("transposed GEMV", 512, 768, F16),
+        ("transposed 4-bit GEMV", 8192, 8192, F16),
+        ("softmax", 4, 128256, F32, "m"),
+        ("bias", 8192, 4096, F16, "mn"),
+        ("scale rows", 8192, 3001, F32, "n"),
+        ("transpose", 5000, 3001, F16, "mn"),
+        ("transpose", 1 << 22, 3, F32),
+        ("transpose", 127, 1000, F16),
     ]
 ]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", metavar="TEXT", help="only entries whose name contains TEXT")
-    wanted = parser.parse_args().k
-    chosen = [entry for entry in SWEEP if wanted in str(entry)]
-    if not chosen:
-        sys.exit("No entry has such a name.")
-    if reason := gpu.why_no_gpu():
-        sys.exit(f"The benchmarks need a GPU, and {reason}.")
-    import cupy
-
-    target, ratios, slower = cuda_target(gpu.architecture()), {}, []
-    print("| kernel | stock TVM µs | memaccess µs | speed-up | spread | GB/s |\n|---|--:|--:|--:|--:|--:|")
-    for entry in chosen:
-        func, inputs = entry.func, entry.inputs(cupy)
-        ma.check(func, target, *inputs, reference=entry.operator.reference)
-        result = ma.benchmark(func, target, *inputs, rounds=5)
-        ours, stock = result.ours, result.stock
-        spread = max(ours.spread, stock.spread)
-        times = f"{stock.micros:.1f} | {ours.micros:.1f} | {result.speedup:.2f}"
-        print(f"| {entry} | {times} | {spread:.1%} | {ours.gb_per_s:.0f} |", flush=True)
-        ratios.setdefault(entry.operator.family, []).append(result.speedup)
-        slower += [str(entry)] * (ours.micros > stock.micros * (1 + max(0.03, spread)))
-    print("\n| family | kernels | geometric mean | least |\n|---|--:|--:|--:|")
-    for family, group in {**ratios, "all": [r for found in ratios.values() for r in found]}.items():
-        print(f"| {family} | {len(group)} | {statistics.geometric_mean(group):.2f} | {min(group):.2f} |")
-    print(f"\n{gpu.device_name()}, warm L2.")
-    sys.exit(f"Slower than stock: {slower}" if slower else 0)
-
-
-if __name__ == "__main__":
-    main()

@@ -18,8 +18,8 @@ def matmul():
     return te.create_prim_func([a, b, c])
 
 
-def schedule(stages=3):
-    sch = tvm.s_tir.Schedule(matmul())
+def tiled(sch):
+    """Returns the loop over tiles of K."""
     ma.cache_hint(sch, "C", "A", ma.STREAM)
     ma.cache_hint(sch, "C", "B", ma.KEEP)
     total = sch.cache_write("C", 0, "local")
@@ -36,7 +36,12 @@ def schedule(stages=3):
         sch.bind(thread, "threadIdx.x")
         sch.vectorize(lanes)
     sch.decompose_reduction("C", tile)
-    ma.pipeline(sch, tile, stages)
+    return tile
+
+
+def schedule(stages=3):
+    sch = tvm.s_tir.Schedule(matmul())
+    ma.pipeline(sch, tiled(sch), stages)
     return sch
 
 

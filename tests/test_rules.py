@@ -13,6 +13,7 @@ from tvm.s_tir import dlight
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
 from benchmarks.sweep import OPERATORS, Entry
+from tvm_memaccess.choices import KEY, VALUES, Choice
 
 from .support.compiled import TARGET, barriers, cuda, parse, ptx
 from .test_random_kernels import SEEDED
@@ -32,7 +33,7 @@ def assert_right(entry, options=TINY):
 
 @settings(max_examples=120, **SEEDED)
 @given(
-    st.sampled_from(sorted(OPERATORS.keys() - {"column sum", "4-bit GEMV"})),
+    st.sampled_from([name for name in OPERATORS if "4-bit" not in name]),
     st.sampled_from([1, 3, 37, 64, 200]),
     st.sampled_from([2, 7, 24, 127, 128, 1000, 1028, 5003]),
     st.sampled_from(["float32", "float16"]),
@@ -40,7 +41,7 @@ def assert_right(entry, options=TINY):
     st.sampled_from([TINY, None]),
 )
 def test_any_shape(name, m, n, dtype, symbolic, options):
-    assert_right(Entry(name, m, n, "float32" if name == "softmax" else dtype, symbolic), options)
+    assert_right(Entry(name, m, n, "float32" if "softmax" in name else dtype, symbolic), options)
 
 
 TAKEN = {
@@ -59,6 +60,14 @@ TAKEN = {
     Entry("RMSNorm", 5, 3, "float16", "n"): "rows",
     Entry("GEMV", 37, 2048, "float16"): "rows",
     Entry("4-bit GEMV", 37, 4096, "float16"): "rows",
+    Entry("bias", 37, 128, "float16", "mn"): "elementwise",
+    Entry("bias", 370, 3, "float16", "mn"): "elementwise",
+    Entry("column sum", 200, 136, "float16"): "rows",
+    Entry("column sum", 9001, 8, "float32", "m"): "rows",
+    Entry("column softmax", 37, 256, "float32"): "rows",
+    Entry("transposed GEMV", 1000, 72, "float16"): "rows",
+    Entry("transposed 4-bit GEMV", 1024, 72, "float16"): "rows",
+    Entry("softmax", 3, 70001, "float32"): "rows",
 }
 
 
@@ -112,9 +121,52 @@ def test_other_access_patterns(name):
 
 def test_what_is_declined():
     x = te.placeholder((64, 64), name="X")
-    funcs = [dlight_kernels.matmul(64, "float32").func, Entry("column sum", 64, 64, "float32").func]
-    funcs += [te.create_prim_func([x, topi.argmax(x, 1)]), Entry("transpose", 127, 129, "float32").func]
-    assert [rule_for(func) for func in funcs] == [None] * 4
+    funcs = [dlight_kernels.matmul(64, "float32").func, te.create_prim_func([x, topi.argmax(x, 1)])]
+    assert [rule_for(func) for func in funcs] == [None] * 2
+
+
+SPLIT = {
+    Entry("row sum", 2, 1 << 17, "float32"): 2,
+    Entry("softmax", 1, 70001, "float32"): 3,
+    Entry("softmax", 2, 1 << 16, "float32", "m"): 4,
+    Entry("layer norm", 2, 1 << 17, "float16", "n"): 4,
+    Entry("column sum", 5003, 24, "float32"): 2,
+    Entry("column softmax", 5003, 37, "float32", "mn"): 4,
+}
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("entry", SPLIT, ids=str)
+def test_few_long_rows_are_split_among_blocks(entry):
+    assert_right(entry, None)
+    assert cuda(entry.func).count("__launch_bounds__") == 2 * SPLIT[entry]
+
+
+@settings(max_examples=40, **SEEDED)
+@given(
+    st.sampled_from([name for name in OPERATORS if "4-bit" not in name]),
+    st.sampled_from([3, 64, 200]),
+    st.sampled_from([7, 128, 1028, 5003]),
+    st.sampled_from(["", "", "m", "n"]),
+    st.builds(
+        Choice, **{k: st.sampled_from([None, *VALUES[k]]) for k in ("width", "threads", "parts", "streams")}
+    ),
+)
+def test_any_choice(name, m, n, symbolic, choice):
+    entry = Entry(name, m, n, "float32", symbolic)
+    func = entry.func.with_attr(KEY, choice.encode())
+    ma.check(func, TARGET, *entry.inputs(np), reference=entry.operator.reference, options=TINY)
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("m", "n", "dtype", "symbolic"),
+    [(127, 257, "float32", ""), (300, 131, "float16", "mn"), (5003, 3, "int8", ""), (2, 999, "float64", "")],
+)
+def test_ragged_transposes_go_through_a_tile(m, n, dtype, symbolic):
+    entry = Entry("transpose", m, n, dtype, symbolic)
+    assert rule_for(entry.func) == "transpose"
+    assert_right(entry)
 
 
 def test_a_buffer_that_is_less_aligned_gets_narrower_accesses():

@@ -15,10 +15,13 @@ from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
 from .runtime.simulate import simulate
+from .runtime.tuning import Trial, builder, tune
+from .runtime.window import l2_window
 from .schedule.cache_hint import cache_hint
 from .schedule.concurrent import concurrent
 from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
+from .schedule.residency import keep_in_l2
 from .schedule.rules import rules
 
 __all__ = [
@@ -38,7 +41,9 @@ __all__ = [
     "RaceError",
     "Report",
     "SimulationError",
+    "Trial",
     "benchmark",
+    "builder",
     "cache_hint",
     "check",
     "commit",
@@ -49,6 +54,8 @@ __all__ = [
     "explain",
     "fence",
     "forward",
+    "keep_in_l2",
+    "l2_window",
     "lane_id",
     "load",
     "next_stage",
@@ -59,6 +66,7 @@ __all__ = [
     "simulate",
     "store",
     "sync_warp",
+    "tune",
     "wait",
     "warp_reduce",
     "warp_stage",

@@ -10,6 +10,7 @@ from typing import Any
 
 import tvm
 
+from .choices import choice_of
 from .errors import MemaccessError
 
 _ATTRIBUTE = "memaccess.options"
@@ -57,6 +58,16 @@ def sm_of(target: tvm.target.Target) -> int:
     return int(match.group()) if match else 50
 
 
+def as_target(target: Any) -> tvm.target.Target:
+    try:
+        return tvm.target.Target(target)
+    except (ValueError, TypeError) as error:
+        raise MemaccessError(
+            f"Cannot use {target!r} as a target. Pass a tvm.target.Target, "
+            'or {"kind": "cuda", "arch": "sm_90"}.'
+        ) from error
+
+
 def cuda_target(arch: str) -> tvm.target.Target:
     """A target for `arch` with the limits that every CUDA device meets."""
     if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
@@ -74,11 +85,13 @@ class Options:
         barriers: Narrow and remove barriers. If off, stock TVM's all stay; missing ones are still added.
         shuffles: Replace shared memory that stays in a warp with registers and shuffles.
         pipelines: Turn staged loops into cp.async pipelines.
-        hints: Emit the cache hints that were asked for. If off, they become plain accesses.
+        hints: Choose cache hints, and emit those that were asked for. If off, all accesses are plain.
         strict: Raise instead of falling back when the target lacks a cache hint.
         safe: Emit no .nc, __restrict__, L1::no_allocate, .lu or discard, and make unsafe loads coherent.
             Setting the environment variable TVM_MEMACCESS_SAFE to 1 turns it on for every function.
         device: The card to choose defaults for. By default, a typical one of the target's architecture.
+        records: The folder of `ma.tune`, or of a MetaSchedule search. Functions that it has records for
+            are built as the best one says.
     """
 
     rules: bool = True
@@ -89,18 +102,21 @@ class Options:
     strict: bool = False
     safe: bool = False
     device: Device | None = None
+    records: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        kinds: dict[str, tuple[Any, str]] = {
+            "device": (Device | None, "an ma.Device or None"),
+            "records": (str | os.PathLike | None, "a folder or None"),
+        }
         for field in fields(self):
-            value = getattr(self, field.name)
-            kind: Any = Device | None if field.name == "device" else bool
+            value, (kind, wanted) = getattr(self, field.name), kinds.get(field.name, (bool, "True or False"))
             if not isinstance(value, kind):
-                wanted = "an ma.Device or None" if field.name == "device" else "True or False"
                 raise MemaccessError(f"Options({field.name}={value!r}): {field.name} must be {wanted}.")
 
     def attach(self, mod: Any) -> Any:
         """A copy of a PrimFunc or IRModule that carries these options into `tir_pipeline="memaccess"`."""
-        text = json.dumps({"version": _FORMAT, **asdict(self)})
+        text = json.dumps({"version": _FORMAT, **asdict(self)}, default=os.fspath)
         if not isinstance(mod, tvm.IRModule):
             return mod.with_attr(_ATTRIBUTE, text)
         # The module's own attribute reaches the functions that Relax has yet to generate.
@@ -111,8 +127,21 @@ class Options:
         return mod
 
 
+def as_module(mod: Any, options: Options | None) -> tvm.IRModule:
+    """A copy of what the user passed, which carries the options."""
+    if isinstance(mod, tvm.tirx.PrimFunc):
+        mod = tvm.IRModule.from_expr(mod)
+    if not isinstance(mod, tvm.IRModule):
+        hint = " Pass sch.mod." if isinstance(mod, tvm.s_tir.Schedule) else ""
+        raise MemaccessError(f"Expected a PrimFunc or an IRModule, and got a {type(mod).__name__}.{hint}")
+    if not isinstance(options, Options | None):
+        raise MemaccessError(f"options must be an ma.Options, and is a {type(options).__name__}.")
+    return options.attach(mod) if options else mod.clone()
+
+
 def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
-    options = _stored(func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE))
+    options, choice = _stored(func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE)), choice_of(func)
+    options = replace(options, **{name: False for name, value in choice.settings.items() if value is False})  # type: ignore[arg-type]
     safe = os.environ.get(_SAFE, "").strip().lower() not in ("", "0", "false", "no", "off")
     return replace(options, safe=True) if safe else options
 

@@ -80,7 +80,7 @@ def stages_annotation(stages: int | None) -> str:
 
 def stages_in(text: str) -> int | None:
     try:
-        stored = json.loads(text)
+        stored = json.loads(stages_annotation(int(text)) if text.isdigit() else text)  # A sample is a number.
         if stored["version"] != _FORMAT or not (stored["stages"] is None or int(stored["stages"]) >= 2):
             raise ValueError("unknown version")
         return stored["stages"] and int(stored["stages"])

@@ -9,6 +9,7 @@ import tvm
 
 from ..analysis.kernel import Kernel
 from ..analysis.reader import read_kernels
+from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
 from ..options import Device, Options, default_device, sm_of
@@ -34,6 +35,7 @@ class Context:
     options: Options
     noalias: bool
     decisions: list[Decision]
+    choice: Choice = field(default_factory=Choice)
     stock_barriers: Refusal | None = None
     untouched: bool = False
     views_overlap: bool = False

@@ -187,7 +187,7 @@ class _Chooser:
         policy, piece = self._with_nc(policy, load), self._piece(load, buffer, dtype, exact)
         movable = policy.nc is True and not any(access.pattern.guards for access in self.accesses[load])
         size = piece or buffer.dtype.itemsize
-        self._record("load", buffer, ptx.instruction("ld", policy, size, _space(buffer)))
+        self._record("load", buffer, ptx.instruction("ld", policy, size, _space(buffer)), policy)
         how = policy, size, movable, *_span(policy, buffer)
         if piece:
             value = ops.call(ops.LD, _address(buffer, index), *how, dtype=dtype)
@@ -211,7 +211,7 @@ class _Chooser:
             return tirx.BufferStore(buffer, value, [index])
         piece = self._piece(store, buffer, dtype, exact)
         size = piece or buffer.dtype.itemsize
-        self._record("store", buffer, ptx.instruction("st", policy, size, _space(buffer)))
+        self._record("store", buffer, ptx.instruction("st", policy, size, _space(buffer)), policy)
         how = policy, size, *_span(policy, buffer)
         if piece:
             return ops.statement(ops.ST, _address(buffer, index), value, *how)
@@ -234,7 +234,10 @@ class _Chooser:
         policy = self._policy(text, load.source, "copy")
         if exact or policy != Policy():
             self._record(
-                "copy", load.source, f"{ptx.copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes"
+                "copy",
+                load.source,
+                f"{ptx.copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes",
+                policy,
             )
         to, source = (_address(buffer, lane_of(self.lower(node.indices[0]), 0)) for node, buffer in ends)
         how = dtype.itemsize, self.lower(in_bounds), policy, *_span(policy, load.source)
@@ -261,5 +264,9 @@ class _Chooser:
         self._record("discard", buffer, "discard.global.L2")
         return ops.call(ops.DISCARD, self.lower(call.args[0]))
 
-    def _record(self, use: str, buffer: ir.Var, instruction: str) -> None:
+    def _record(self, use: str, buffer: ir.Var, instruction: str, policy: Policy | None = None) -> None:
+        if policy and policy.l2:  # The priority is in an operand.
+            part = " for bytes {} to {}".format(*policy.span) if policy.span else ""
+            part += f" for {policy.fraction:.0%}" if policy.fraction else ""
+            instruction += f" with {policy.l2}{part}" + (f", else {policy.rest}" if policy.rest else "")
         self.context.did("hint", f"{use} of {buffer.name}", "hinted", instruction)

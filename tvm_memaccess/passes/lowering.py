@@ -10,10 +10,12 @@ import tvm
 from tvm import ir, tirx
 
 from .. import toolchain
+from ..choices import Choice, choice_of
 from ..decisions import Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning
 from ..intrinsics import ops
 from ..options import options_of
+from ..records import tuned
 from .aliasing import NOALIAS
 from .context import Context
 from .order import Rewrite, stages
@@ -49,9 +51,11 @@ class _Run:
         self.current: str | None = None
         for name, func in _prim_funcs(mod):
             target = func.attrs.get("target") or tvm.target.Target("llvm")
-            context = Context(
-                name, target, options_of(func, mod), bool(func.attrs.get(NOALIAS)), self.decisions
-            )
+            func = tuned(func, target, options_of(func, mod).records, may_schedule=False)
+            noalias = bool(func.attrs.get(NOALIAS))
+            context = Context(name, target, options_of(func, mod), noalias, self.decisions, choice_of(func))
+            if context.choice != Choice():
+                context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
             if not context.sm or name in abandoned:
                 cause = _failure(abandoned[name]) if name in abandoned else "its target is not CUDA"
                 context.stock_barriers, context.untouched = Refusal("stock", cause), True

@@ -20,6 +20,7 @@ from .coherence import coherence
 from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
+from .hints import choose_hints
 from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
 from .masks import exact_masks
@@ -119,6 +120,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         t.MakePackedAPI(),
         t.FP8StorageLegalize(),
         t.BF16StorageLegalize(),
+        choose_hints,
         choose_instructions,
         emit,
     ]

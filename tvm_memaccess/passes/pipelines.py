@@ -58,9 +58,9 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             try:
                 _require_available(context, storages, identity in asked)
                 plan = plan_staging(kernel, loop, storages)
-                stages = choose_stages(
-                    kernel, plan, context.device, context.shared_limit, asked.get(identity)
-                )
+                wanted = asked.get(identity) or context.choice.stages
+                wanted = asked.get(identity) if wanted in (None, 1) else wanted
+                stages = choose_stages(kernel, plan, context.device, context.shared_limit, wanted)
             except Refusal as refusal:
                 if identity in asked:
                     raise _not_pipelined(unmet[identity], refusal.message) from None
@@ -90,6 +90,8 @@ def _not_pipelined(request: tirx.AttrStmt, cause: str) -> MemaccessError:
 def _require_available(context: Context, tiles: list[Storage], asked: bool) -> None:
     if not (asked or context.options.pipelines):
         raise Refusal("switched-off", "Options(pipelines=False)")
+    if not asked and context.choice.stages == 1:
+        raise Refusal("tuned", "it measured faster without")
     if context.sm < FIRST_ASYNC_COPY:
         raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
     for tile in tiles:

@@ -58,7 +58,8 @@ def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
     if PIPELINE not in loop.annotations:
         return loop
     notes = dict(loop.annotations)
-    stages = stages_in(str(notes.pop(PIPELINE))) or 0
+    note = notes.pop(PIPELINE)
+    stages = stages_in(str(getattr(note, "value", note))) or 0
     if context.sm < FIRST_ASYNC_COPY:
         fall_back(
             context, f"loop {loop.loop_var.name}", "the target has no cp.async, so it stays synchronous"

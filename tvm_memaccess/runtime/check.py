@@ -80,10 +80,10 @@ def check(
         ]
         expected = [(param.name, now, value) for param, now, value in outputs]
         for param, now, before in inputs:
-            _compare(xp, f"{param.name}, which the reference leaves unchanged", now, before, 0)
+            compare(xp, f"{param.name}, which the reference leaves unchanged", now, before, 0)
     for name, got, value in expected:
         _require_shape(name, got.shape, value)
-        _compare(xp, name, got, value, _TOLERANCES.get(str(got.dtype), 0) if tolerance is None else tolerance)
+        compare(xp, name, got, value, tolerance)
 
 
 def _arrays(xp: Any, values: Any) -> list[Any]:
@@ -105,7 +105,8 @@ def _poison(xp: Any, wanted: Any) -> Any:
     return xp.where(xp.isnan(wanted.astype("float32")), 1.0, xp.nan).astype(wanted.dtype, order="C")
 
 
-def _compare(xp: Any, name: str, got: Any, wanted: Any, tolerance: float) -> None:
+def compare(xp: Any, name: str, got: Any, wanted: Any, tolerance: float | None) -> None:
+    tolerance = _TOLERANCES.get(str(got.dtype), 0) if tolerance is None else tolerance
     if got.dtype.kind in "iub":
         wrong = got != wanted
     else:

@@ -21,15 +21,23 @@ _COPY_BYTES = 512 << 20
 
 
 def sample(
-    launches: Sequence[Launch], rounds: int, cold: bool = False, pause: float = 0
+    launches: Sequence[Launch],
+    rounds: int,
+    cold: bool = False,
+    pause: float = 0,
+    graph: bool = False,
+    stream: Any = None,
 ) -> list[list[float]]:
-    """Microseconds a launch, `rounds` times for each. They take turns, so that drift hits all alike."""
+    """Microseconds a launch, `rounds` times for each. They take turns, so that drift hits all alike.
+
+    `graph` replays even long ones from a CUDA graph, for a chain of short kernels.
+    """
     import cupy
 
     cupy.cuda.Device().synchronize()
-    stream = cupy.cuda.Stream(non_blocking=True)
+    stream = stream or cupy.cuda.Stream(non_blocking=True)
     with stream, tvm_ffi.use_raw_stream(tvm.cuda(), stream.ptr):
-        samplers = [_cold(launch, stream) if cold else _warm(launch, stream) for launch in launches]
+        samplers = [_cold(launch, stream) if cold else _warm(launch, stream, graph) for launch in launches]
         samples: list[list[float]] = [[] for _ in launches]
         for turn in range(rounds):
             for i in range(len(launches))[:: -1 if turn % 2 else 1]:
@@ -68,11 +76,11 @@ def _captured(work: Launch, stream: Any) -> Launch:
     return functools.partial(graph.launch, stream)
 
 
-def _warm(launch: Launch, stream: Any) -> Callable[[], float]:
+def _warm(launch: Launch, stream: Any, graph: bool) -> Callable[[], float]:
     estimate = _estimate(launch, stream)
     count = int(min(max(_SAMPLE_MICROS / estimate, _WARM_UP), _MAX_LAUNCHES))
     batch = _repeated(launch, count)
-    if estimate < _GRAPH_BELOW_MICROS:
+    if graph or estimate < _GRAPH_BELOW_MICROS:
         launch = batch = _captured(batch, stream)
     return lambda: _micros(batch, stream, before=launch) / count
 

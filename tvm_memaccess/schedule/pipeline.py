@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
 from ..intrinsics.requests import PIPELINE, stages_annotation
 
 
-def pipeline(sch: s_tir.Schedule, loop: Any, stages: int | None = None) -> None:
+def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None) -> None:
     """Have a loop fetch its shared tiles ahead of time with `cp.async`, or else make compilation raise.
 
     That is done unasked wherever it is legal and expected to pay. Call this last on the loop, since TVM
@@ -18,15 +18,18 @@ def pipeline(sch: s_tir.Schedule, loop: Any, stages: int | None = None) -> None:
 
     Args:
         stages: How many tiles to hold, from 2 on. By default, as many as would be chosen unasked.
+            In a MetaSchedule search it may be what `sch.sample_categorical` returned.
     """
     stmt = sch.get(loop) if isinstance(loop, s_tir.schedule.LoopRV) else None
     if not isinstance(stmt, tirx.For):
         raise MemaccessError(f"pipeline takes a loop from sch.get_loops, and got a {type(loop).__name__}.")
     start = f"pipeline({stmt.loop_var.name}, stages={stages!r})"
-    if stages is not None and (type(stages) is not int or stages < 2):
+    sampled = isinstance(stages, ir.Var)
+    number = sch.get(stages) if sampled else stages
+    if number is not None and (type(number) is not int or number < 2):
         raise MemaccessError(f"{start}: stages must be an integer of at least 2.")
     if stmt.kind not in (tirx.ForKind.SERIAL, tirx.ForKind.UNROLLED):
         raise MemaccessError(f"{start}: its iterations do not run one after another. Name a serial loop.")
     if PIPELINE in stmt.annotations:
         sch.unannotate(loop, PIPELINE)
-    sch.annotate(loop, PIPELINE, stages_annotation(stages))
+    sch.annotate(loop, PIPELINE, stages if sampled else stages_annotation(stages))

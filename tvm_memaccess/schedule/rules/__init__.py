@@ -6,27 +6,28 @@ alignment. So the schedule that it returns has an empty trace.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from ...decisions import Refusal
-from ...options import Device, default_device, options_of, sm_of
+from ...options import sm_of
 from ...passes.rewrite import sequence
 from .elementwise import elementwise
 from .rows import rows
 from .stages import Computation, read_computation
 from .transpose import transpose
 
-Writer = Callable[[Computation, Device], tirx.Stmt]
+Writer = Callable[[Computation], tirx.Stmt]
+Reader = Callable[[tirx.PrimFunc, int], Computation]
 
 
 class Rule(dlight.base.ScheduleRule):
-    def __init__(self, write: Writer) -> None:
-        self.write = write
+    def __init__(self, read: Reader, write: Writer) -> None:
+        self.read, self.write = read, write
 
     def __repr__(self) -> str:
         return f"<tvm_memaccess rule {self.write.__name__}>"
@@ -35,10 +36,8 @@ class Rule(dlight.base.ScheduleRule):
         if not isinstance(func, tirx.PrimFunc) or not sm_of(target):
             return None
         try:
-            computation = read_computation(func, sm_of(target))
-            kernel = self.write(
-                computation, options_of(func, tvm.IRModule()).device or default_device(sm_of(target))
-            )
+            computation = self.read(func, sm_of(target))
+            kernel = self.write(computation)
         except Refusal:
             return None
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
@@ -52,7 +51,8 @@ class Rule(dlight.base.ScheduleRule):
 def rules() -> list[Any]:
     """Rules for `dlight.ApplyDefaultSchedule`, to go before dlight's own. `ma.compile` uses them so.
 
-    They take element-wise, broadcast and gathering kernels, transposes, and reductions along rows with
+    They take element-wise, broadcast and gathering kernels, transposes, and reductions along any axis with
     whatever is fused around them. They decline everything else.
     """
-    return [Rule(transpose), Rule(elementwise), Rule(rows)]
+    read = functools.lru_cache(1)(read_computation)
+    return [Rule(read, write) for write in (transpose, elementwise, rows)]

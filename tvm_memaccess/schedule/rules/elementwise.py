@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...options import Device
 from ...passes.rewrite import sequence, substitute
-from .patch import Patch, Point, below, launch, when, widest
+from .patch import Patch, Point, as_multiple_or_not, below, launch, serial, when
 from .stages import (
     Computation,
     Stage,
@@ -38,7 +39,7 @@ def aligned_outputs(computation: Computation) -> list[Stage]:
     return result
 
 
-def elementwise(computation: Computation, device: Device) -> tirx.Stmt:
+def elementwise(computation: Computation) -> tirx.Stmt:
     stages, index = aligned_outputs(computation), computation.index
     axes, place, flat = stages[0].axes, stages[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
@@ -48,41 +49,57 @@ def elementwise(computation: Computation, device: Device) -> tirx.Stmt:
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
-    lanes = _lanes([load.source for load in loads_in(work) if load.indices[0].same_as(flat)], total, device)
-    length = constant(axes[last])
-    if outer and length is None and others:
-        raise unsuited("each element would take a division by a symbolic length")
+    streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
+    lanes, length = _lanes(computation, streams, total), constant(axes[last])
+    threads = int(_THREADS * (computation.choice.threads or 1))
     block, thread, fast = ir.Var("block", index), ir.Var("thread", index), Patch()
-    chunk = fast.name("chunk", block * _THREADS + thread)
-
-    def code(patch: Patch, points: list[Point]) -> tirx.Stmt:
-        values = [patch.values(value, points) for _, value in work]
-        stores = (patch.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
-        return sequence([*patch.stmts, *stores])
+    chunk = fast.name("chunk", block * threads + thread)
 
     def at(position: ir.Expr) -> Point:
         return unravel(position, axes) | {flat: position}
 
-    whole = Patch()
-    if outer and length and length % lanes == 0:
-        start = {v: whole.name(v.name, i) for v, i in unravel(chunk, axes | {last: length // lanes}).items()}
-        points: list[Point] = [
-            start | {last: start[last] * lanes + v, flat: chunk * lanes + v} for v in range(lanes)
-        ]
-    else:
-        points = [at(chunk * lanes + v) for v in range(lanes)]
-    body = code(whole, points)
-    if below(chunk, total, lanes) is True or (length and length % lanes == 0):
-        body = when(below(chunk, total // lanes, _THREADS), body)
-    else:
+    def within_a_row(chunks: Any, sizes: Point) -> tirx.Stmt:
+        patch = Patch()
+        start = {v: patch.name(v.name, i) for v, i in unravel(chunk, axes | {last: chunks}).items()}
+        each = ({last: start[last] * lanes + v, flat: chunk * lanes + v} for v in range(lanes))
+        return patch.assign(work, [{**sizes, **start, **point} for point in each])
+
+    def singly(count: int) -> tirx.Stmt:
         v = ir.Var("v", index)
-        tail = when(chunk * lanes + v < total, code(Patch(), [at(chunk * lanes + v)]))
-        rest = tirx.For(v, tirx.const(0, index), tirx.const(lanes - 1, index), tirx.ForKind.SERIAL, tail)
-        body = tirx.IfThenElse(chunk < total // lanes, body, rest)
-    blocks = tirx.ceildiv(total, _THREADS * lanes)
-    return launch(
-        {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, _THREADS)}, sequence([*fast.stmts, body])
-    )
+        return serial(
+            v, count, when(chunk * lanes + v < total, Patch().assign(work, [at(chunk * lanes + v)]))
+        )
+
+    def over_two_rows() -> tirx.Stmt:
+        """One symbolic division serves the whole chunk."""
+        patch, rows, points = Patch(), {var: axes[var] for var in outer}, []
+        row, column = (
+            patch.name("row", chunk * lanes // axes[last]),
+            patch.name("column", chunk * lanes % axes[last]),
+        )
+        this, next_ = ({v: patch.name(v.name, i) for v, i in unravel(row + n, rows).items()} for n in (0, 1))
+        for v in range(lanes):
+            here, there = this | {last: column + v}, next_ | {last: column + v - axes[last]}
+            point = {var: tirx.Select(column + v < axes[last], here[var], there[var]) for var in axes}
+            points.append(
+                {var: patch.name(var.name, i) for var, i in point.items()} | {flat: chunk * lanes + v}
+            )
+        return patch.assign(work, points)
+
+    is_whole, rest = chunk < total // lanes, lanes - 1
+    if outer and length and length % lanes == 0:
+        body = within_a_row(length // lanes, {})
+    elif outer and others and length is None and lanes > 1:
+        body = as_multiple_or_not(axes[last], lanes, within_a_row, over_two_rows())
+        is_whole, rest = tirx.And(is_whole, axes[last] >= lanes), lanes
+    else:
+        body = Patch().assign(work, [at(chunk * lanes + v) for v in range(lanes)])
+    if lanes == 1 or below(chunk, total, lanes) is True or (length and length % lanes == 0):
+        body = when(below(chunk, total // lanes, threads), body)
+    else:
+        body = tirx.IfThenElse(is_whole, body, singly(rest))
+    grid = {"blockIdx.x": (block, tirx.ceildiv(total, threads * lanes)), "threadIdx.x": (thread, threads)}
+    return launch(grid, sequence([*fast.stmts, body]))
 
 
 def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> bool:
@@ -91,9 +108,12 @@ def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> 
     return not follows_output and any(advances(load, var, 1) for var in outer)
 
 
-def _lanes(streams: list[ir.Var], total: ir.Expr, device: Device) -> int:
+def _lanes(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> int:
     """16 bytes of the narrowest type, unless that would leave most SMs without a block."""
-    lanes = min(max(map(widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams))
-    while lanes > 1 and (constant(total) or 1 << 40) < lanes * _THREADS * device.sm_count // 2:
+    lanes = min(
+        max(map(computation.widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams)
+    )
+    size = None if computation.choice.width else constant(total)
+    while lanes > 1 and size and size < lanes * _THREADS * computation.device.sm_count // 2:
         lanes //= 2
     return int(lanes)

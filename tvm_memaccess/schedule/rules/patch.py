@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...intrinsics import ops
-from ...intrinsics.ptx import MAX_ACCESS_BYTES
 from ...passes.rewrite import new_buffer, sequence, substitute
-from .stages import constant
+from .stages import constant, widest
 
 Point = Mapping[ir.Var, ir.Expr]
 
@@ -65,15 +64,16 @@ class Patch:
             )
             return var
 
-        def guarded(node: Any, mutator: Any) -> ir.Expr:
-            lazy = not isinstance(node, ir.Call) or ops.name_of(node) == "prim.if_then_else"
-            return node if lazy else mutator.default_mutate(node)
-
-        callbacks = [(ir.TensorLoad, hoist), ((ir.Call, tirx.And, tirx.Or, tirx.Select), guarded)]
-        expr = tvm_ffi.structural_mutate(expr, callbacks)
+        expr = tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, hoist), _SKIP_GUARDED])
         return [
             substitute(expr, {**p, **{v: each[i] for v, each in slots.items()}}) for i, p in enumerate(points)
         ]
+
+    def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
+        """The patch, followed by `target = value` at each point for each pair in `work`."""
+        values = [self.values(value, points) for _, value in work]
+        stores = (self.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
+        return sequence([*self.stmts, *stores])
 
     def stores(self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr]) -> tirx.Stmt:
         buffer, stmts = target.source, []
@@ -132,9 +132,24 @@ class Patch:
         return pieces
 
 
-def widest(buffer: ir.Var) -> int:
-    """Elements in the widest access that the buffer's alignment allows."""
-    return max(min(MAX_ACCESS_BYTES, int(buffer.data_alignment)) // int(buffer.dtype.itemsize), 1)
+def _unless_lazy(node: Any, mutator: Any) -> ir.Expr:
+    lazy = not isinstance(node, ir.Call) or ops.name_of(node) == "prim.if_then_else"
+    return node if lazy else mutator.default_mutate(node)
+
+
+_SKIP_GUARDED = ((ir.Call, tirx.And, tirx.Or, tirx.Select), _unless_lazy)
+
+
+def certain_loads(expr: Any) -> list[ir.TensorLoad]:
+    """The loads that no condition guards, without those in their indices."""
+    found: list[ir.TensorLoad] = []
+
+    def note(load: ir.TensorLoad, _: Any) -> ir.Expr:
+        found.append(load)
+        return load
+
+    tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, note), _SKIP_GUARDED])
+    return found
 
 
 def _ramp(start: ir.Expr, lanes: int) -> ir.Expr:
@@ -151,6 +166,27 @@ def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt
         binding = tirx.IterVar(None, ir.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
         body = tirx.For(var, first, extent, tirx.ForKind.THREAD_BINDING, body, binding)
     return body
+
+
+def serial(var: ir.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
+    first = tirx.const(0, var.ty.dtype)
+    return tirx.For(var, first, first + extent, tirx.ForKind.SERIAL, body)
+
+
+def as_multiple_or_not(
+    length: ir.Expr, vector: int, wide: Callable[[ir.Expr, Point], tirx.Stmt], narrow: tirx.Stmt
+) -> tirx.Stmt:
+    """A branch on whether a symbolic length is whole vectors.
+
+    `wide` gets their number, and the length written as a multiple of it, which TVM cannot simplify away.
+    """
+    variable, index = getattr(length, "value", length), length.ty.dtype
+    if not isinstance(variable, ir.Var):
+        return narrow
+    chunks, held = ir.Var("chunks", index), new_buffer("chunks", 1, index)
+    arm = substitute(wide(chunks, {variable: (chunks * vector).astype(variable.ty.dtype)}), {chunks: held[0]})
+    arm = sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, length // vector, [0]), arm])
+    return tirx.IfThenElse((length % vector).equal(0), arm, narrow)
 
 
 def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:

@@ -1,6 +1,7 @@
-"""Reductions along rows, with what is fused around them: softmax, normalisations, sums and GEMV.
+"""Reductions, with what is fused around them: softmax, normalisations, sums and GEMV, along any axis.
 
-Some lanes share each row. If it is used again and fits in their registers, it is read once.
+Some lanes share each row. If it is used again and fits in their registers, it is read once. Where blocks
+share a row, each leaves its part of a result in a workspace, and the next kernel starts by combining those.
 """
 
 from __future__ import annotations
@@ -9,16 +10,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...analysis.calls import ALLREDUCE
-from ...intrinsics import ops
-from ...options import Device
 from ...passes.rewrite import new_buffer, sequence, substitute
-from .layout import Layout, choose_layout
-from .patch import Patch, Point, below, launch, when
+from .combine import through_shared, with_shuffles
+from .layout import Layout, choose_layouts
+from .patch import Patch, Point, as_multiple_or_not, below, launch, serial, when
 from .stages import (
     Axes,
     Computation,
@@ -32,189 +30,259 @@ from .stages import (
     unsuited,
 )
 
-_UNROLLED = 4  # chunks in flight for each thread, where a row is walked in a loop
-
-# Adds the work on some points, which counts only where its last argument holds.
+# Adds the work on some columns, which counts only where its last argument holds.
 Use = Callable[[Patch, list[Point], Any], None]
 
+_PLACE = ir.Var("place", "int32")  # Which of a thread's rows a result belongs to.
 
-def rows(computation: Computation, device: Device) -> tirx.Stmt:
+
+def rows(computation: Computation) -> tirx.Stmt:
     first = next((stage for stage in computation.stages if stage.combine), None)
     if first is None:
         raise unsuited("it has no reduction")
-    totals = {
-        s.target.source: new_buffer(s.target.source.name + "_total", 1, s.value.ty.dtype)
-        for s in computation.stages
-        if s.combine
-    }
-    stages = [_over(stage, first, totals) for stage in computation.stages]
-    return _Kernel(
-        stages, totals, computation.index, choose_layout(stages, first, computation.index, device)
-    ).code()
+    results = {stage.target.source for stage in computation.stages if stage.combine}
+    stages = [_over(stage, first, results) for stage in computation.stages]
+    code = None
+    for condition, layout in reversed(choose_layouts(computation, stages, first)):
+        arm = _kernels(_batches(stages), computation.index, layout)
+        code = arm if code is None else tirx.IfThenElse(condition, arm, code)
+    return code
 
 
-def _over(stage: Stage, first: Stage, totals: dict[ir.Var, ir.Var]) -> Stage:
-    """The stage over the first one's axes, with a row's results in registers. `reduced` has its columns."""
+def _over(stage: Stage, first: Stage, results: set[ir.Var]) -> Stage:
+    """The stage over the first one's axes. `reduced` has its columns, wherever an output has them."""
     own, row = {**stage.axes, **stage.reduced}, first.axes
     columns = first.reduced if len(own) > len(row) else {}
-    common = {**row, **columns}
-    if not same_extents(own.values(), common.values()) or (stage.combine and len(stage.axes) != len(row)):
-        raise unsuited("its stages do not share their rows and columns")
-    target, value = substitute([stage.target, stage.value], dict(zip(own, common, strict=True)))
-    if not all(
-        equal(load.indices[0], first.target.indices[0], common)
-        for load in loads_in(value)
-        if load.source in totals
-    ):
-        raise unsuited("a row uses another's result")
-    held = (ir.TensorLoad, lambda load: totals[load.source][0] if load.source in totals else load)
-    return replace(stage, target=target, value=tvm_ffi.structural_map(value, held), axes=row, reduced=columns)
+    positions = range(len(row), -1 if columns and not stage.combine else len(row) - 1, -1)
+    for position in positions if not stage.combine or len(stage.axes) == len(row) else ():
+        pairs = list(row.items())
+        common = dict([*pairs[:position], *columns.items(), *pairs[position:]])
+        if same_extents(own.values(), common.values()):
+            target, value = substitute([stage.target, stage.value], dict(zip(own, common, strict=True)))
+            used = (load for load in loads_in(value) if load.source in results)
+            if all(equal(load.indices[0], first.target.indices[0], common) for load in used):
+                return replace(stage, target=target, value=value, axes=row, reduced=columns)
+    raise unsuited("its stages do not share their rows and columns, or a row uses another's result")
+
+
+def _batches(stages: list[Stage]) -> list[list[Stage]]:
+    """Reductions that one walk along the row can serve, and each output by itself."""
+    batches: list[list[Stage]] = []
+    for stage in stages:
+        needs = {load.source for load in loads_in(stage.value)}
+        if stage.combine and batches and all(s.combine and s.target.source not in needs for s in batches[-1]):
+            batches[-1].append(stage)
+        else:
+            batches.append([stage])
+    return batches
+
+
+def _kernels(batches: list[list[Stage]], index: str, layout: Layout) -> tirx.Stmt:
+    stages = [stage for batch in batches for stage in batch]
+    if layout.parts == 1:
+        kernel = _Kernel(stages, index, layout)
+        for batch in batches:
+            kernel.reduce(batch) if batch[0].combine else kernel.output(batch[0])
+            kernel.output_totals(batch)
+        return kernel.code()
+    reductions, size = [b for b in batches if b[0].combine], size_of(stages[0].axes, index) * layout.parts
+    workspaces = {
+        s.target.source: new_buffer(f"{s.target.source.name}_parts", size, s.value.ty.dtype, "global")
+        for batch in reductions
+        for s in batch
+    }
+    stmts = [tirx.AllocBuffer(workspace) for workspace in workspaces.values()]
+    outputs = [stage for stage in stages if not stage.combine]
+    for number, batch in enumerate([*reductions, outputs]):
+        kernel = _Kernel(stages, index, layout, is_split=any(stage.reduced for stage in batch))
+        for earlier in reductions[:number]:
+            kernel.gather(earlier, workspaces)
+        if batch is outputs:
+            kernel.output_totals(stages)
+            for stage in outputs:
+                kernel.output(stage)
+        else:
+            kernel.reduce(batch)
+            kernel.leave(batch, workspaces)
+        stmts.append(kernel.code())
+    return sequence(stmts)
 
 
 class _Kernel:
-    def __init__(self, stages: list[Stage], totals: dict[ir.Var, ir.Var], index: str, layout: Layout) -> None:
-        self.stages, self.totals, self.index, self.layout = stages, totals, index, layout
-        self.block, self.member, self.lane = (
-            ir.Var(name, index) for name in ("block", "row_in_block", "lane")
-        )
+    def __init__(self, stages: list[Stage], index: str, layout: Layout, is_split: bool = False) -> None:
+        self.index, self.layout, self.parts = index, layout, layout.parts if is_split else 1
+        self.block, self.member, self.lane = (ir.Var(n, index) for n in ("block", "row_in_block", "lane"))
+        self.part = ir.Var("part", index) if is_split else tirx.const(0, index)
         self.columns: Axes = next(stage.reduced for stage in stages if stage.reduced)
-        self.rows_a_block, self.count = (
-            layout.rows,
-            size_of(stages[0].axes, index),
-        )
-        self.patch = Patch()
+        self.totals: dict[ir.Var, ir.Var] = {}
+        self.patch, self.walks = Patch(), 0
+        self.axes, across = stages[0].axes, layout.across
+        groups = self.axes | {var: self.axes[var] // across for var in list(self.axes)[-1:]}
+        self.count = size_of(groups, index)
         # Threads past the last row repeat it, so that every lane reaches the reductions.
-        row = self.block * self.rows_a_block + self.member
-        self.is_real = True if self.rows_a_block == 1 else below(row, self.count, self.rows_a_block)
-        self.flat_row = row = self.patch.name(
-            "row", row if self.is_real is True else tirx.min(row, self.count - 1)
-        )
-        self.row = {var: self.patch.name(var.name, i) for var, i in unravel(row, stages[0].axes).items()}
+        row = self.block * layout.members + self.member
+        self.is_real = True if layout.members == 1 else below(row, self.count, layout.members)
+        self.group = self.patch.name("row", row if self.is_real is True else tirx.min(row, self.count - 1))
+        at = {var: self.patch.name(var.name, i) for var, i in unravel(self.group, groups).items()}
+        self.rows: list[Point] = [
+            at | {var: at[var] * across + v for var in list(self.axes)[-1:]} | {_PLACE: tirx.const(v)}
+            for v in range(across)
+        ]
 
     def code(self) -> tirx.Stmt:
-        todo = list(self.stages)
-        while todo:
-            batch = [todo.pop(0)]
-            while batch[0].combine and todo and todo[0].combine and not self._needs(todo[0], batch):
-                batch.append(todo.pop(0))
-            self._reduce(batch) if batch[0].combine else self._output(batch[0])
-        grid = {
-            "blockIdx.x": (self.block, tirx.ceildiv(self.count, self.rows_a_block)),
-            "threadIdx.y": (self.member, self.rows_a_block),
-            "threadIdx.x": (self.lane, self.layout.lanes),
-        }
+        layout = self.layout
+        lanes, members = (self.lane, layout.lanes), (self.member, layout.members)
+        grid = {"blockIdx.y": (self.part, self.parts)} if self.parts > 1 else {}
+        grid["blockIdx.x"] = self.block, tirx.ceildiv(self.count, layout.members)
+        grid["threadIdx.y"], grid["threadIdx.x"] = (
+            (lanes, members) if layout.interleaved else (members, lanes)
+        )
         return launch(grid, self.patch.body)
 
-    def _needs(self, stage: Stage, batch: list[Stage]) -> bool:
-        results = {self.totals[other.target.source] for other in batch}
-        return any(load.source in results for load in loads_in(stage.value))
+    def reduce(self, batch: list[Stage]) -> None:
+        self._combine(batch, self._along_the_row)
 
-    def _reduce(self, batch: list[Stage]) -> None:
-        stmts, totals = self.patch.stmts, [self.totals[stage.target.source] for stage in batch]
-        own = [new_buffer(f"{stage.target.source.name}_own", 1, stage.value.ty.dtype) for stage in batch]
-        for stage, buffer, total in zip(batch, own, totals, strict=True):
-            stmts += [
-                tirx.AllocBuffer(buffer),
-                tirx.AllocBuffer(total),
-                tirx.BufferStore(buffer, stage.start, [0]),
-            ]
+    def leave(self, batch: list[Stage], workspaces: dict[ir.Var, ir.Var]) -> None:
+        for stage in batch:
+            slot = self._slot(workspaces[stage.target.source], self.part)
+            self._store_once(slot, stage.target, self.lane.equal(0))
 
-        def use(patch: Patch, points: list[Point], counts: Any) -> None:
-            for stage, buffer in zip(batch, own, strict=True):
-                values = patch.values(stage.value, points)
-                updates = (tirx.BufferStore(buffer, stage.combine(buffer[0], value), [0]) for value in values)
-                patch.stmts.append(when(counts, sequence(updates)))
+    def gather(self, batch: list[Stage], workspaces: dict[ir.Var, ir.Var]) -> None:
+        """Combine what the blocks of an earlier kernel left."""
+        part, parts, lanes = ir.Var("part", self.index), self.layout.parts, self.layout.lanes
 
-        self._along_the_row(use)
-        if self.layout.lanes == 1:
-            stmts += [
-                tirx.BufferStore(total, buffer[0], [0]) for total, buffer in zip(totals, own, strict=True)
-            ]
-        else:
-            left, right = ([ir.Var(name, stage.value.ty) for stage in batch] for name in "ab")
-            results = [stage.combine(a, b) for stage, a, b in zip(batch, left, right, strict=True)]
-            combiner = tvm.te.CommReducer(left, right, results, [stage.start for stage in batch])
-            args = *(buffer[0] for buffer in own), True, *(total[0] for total in totals), self.lane
-            call = ops.call(ALLREDUCE, tirx.const(len(batch), "uint32"), *args, dtype="void")
-            stmts.append(tirx.AttrStmt(combiner, "reduce_scope", tirx.const(0), tirx.Evaluate(call)))
-        for stage, total in zip(batch, totals, strict=True):
-            if stage.is_output:
-                self._output(replace(stage, value=total[0], reduced={}))
+        def over_parts(use: Use) -> None:
+            for start in range(0, parts, lanes):
+                own = self.lane + start
+                point = {part: self.patch.name("part", tirx.min(own, tirx.const(parts - 1, self.index)))}
+                use(self.patch, [point], start + lanes <= parts or own < parts)
 
-    def _output(self, stage: Stage) -> None:
-        def use(patch: Patch, points: list[Point], counts: Any) -> None:
-            stores = patch.stores(stage.target, points, patch.values(stage.value, points))
+        slots = (replace(s, value=self._slot(workspaces[s.target.source], part)) for s in batch)
+        self._combine(list(slots), over_parts)
+
+    def output_totals(self, stages: list[Stage]) -> None:
+        for stage in stages:
+            if stage.combine and stage.is_output:
+                self.output(replace(stage, value=stage.target, reduced={}))
+
+    def output(self, stage: Stage) -> None:
+        def use(patch: Patch, columns: list[Point], counts: Any) -> None:
+            points = self._points(columns)
+            stores = patch.stores(stage.target, points, patch.values(self._held(stage.value), points))
             patch.stmts.append(when(self.is_real, when(counts, stores)))
 
-        self._along_the_row(use) if stage.reduced else use(self.patch, [self.row], self.lane.equal(0))
+        if stage.reduced:
+            self._along_the_row(use)
+        else:
+            self._store_once(stage.target, stage.value, (self.lane + self.part).equal(0))
+
+    def _store_once(self, target: ir.TensorLoad, value: ir.Expr, condition: Any) -> None:
+        stores = self.patch.stores(target, self.rows, self.patch.values(self._held(value), self.rows))
+        self.patch.stmts.append(when(self.is_real, when(condition, stores)))
+
+    def _slot(self, workspace: ir.Var, part: ir.Expr) -> ir.TensorLoad:
+        row = tirx.const(0, self.index)
+        for var, extent in self.axes.items():
+            row = row * extent + var
+        if self.layout.interleaved:
+            return workspace[part * size_of(self.axes, self.index) + row]
+        return workspace[row * self.layout.parts + part]
+
+    def _held(self, value: ir.Expr) -> ir.Expr:
+        """With the rows' results taken from registers."""
+        swap = (ir.TensorLoad, lambda x: self.totals[x.source][_PLACE] if x.source in self.totals else x)
+        return tvm_ffi.structural_map(value, swap)
+
+    def _points(self, columns: list[Point]) -> list[Point]:
+        return [{**row, **column} for column in columns for row in self.rows]
+
+    def _combine(self, batch: list[Stage], walk: Callable[[Use], None]) -> None:
+        layout, stmts = self.layout, self.patch.stmts
+        own, totals = (
+            [new_buffer(f"{s.target.source.name}_{kind}", layout.across, s.value.ty.dtype) for s in batch]
+            for kind in ("own", "total")
+        )
+        for stage, buffer, total in zip(batch, own, totals, strict=True):
+            starts = (tirx.BufferStore(buffer, stage.start, [v]) for v in range(layout.across))
+            stmts += [tirx.AllocBuffer(buffer), tirx.AllocBuffer(total), *starts]
+
+        def use(patch: Patch, columns: list[Point], counts: Any) -> None:
+            points = self._points(columns)
+            for stage, buffer in zip(batch, own, strict=True):
+                values = zip(patch.values(self._held(stage.value), points), points, strict=True)
+                updates = (
+                    tirx.BufferStore(buffer, stage.combine(buffer[p[_PLACE]], value), [p[_PLACE]])
+                    for value, p in values
+                )
+                patch.stmts.append(when(counts, sequence(updates)))
+
+        walk(use)
+        if layout.lanes == 1:
+            totals = own
+        elif layout.interleaved:
+            stmts += through_shared(batch, own, totals, layout, self.lane, self.member)
+        else:
+            stmts.append(with_shuffles(batch, own, totals, self.lane))
+        self.totals |= {stage.target.source: total for stage, total in zip(batch, totals, strict=True)}
 
     def _along_the_row(self, use: Use) -> None:
         layout, length = self.layout, size_of(self.columns, self.index)
+        self.walks += 1
         if layout.chunks:
-            self._chunks(self.patch, use, self.lane, length // layout.vector, layout.vector, layout.chunks)
+            self._chunks(self.patch, use, self.lane, length // layout.vector, layout.chunks)
         elif layout.peeled:
             self.patch.stmts.append(self._peeled(use, length))
-        elif constant(length) is not None:
-            self.patch.stmts.append(self._loop(use, length // layout.vector, layout.vector))
+        elif layout.vector == 1 or constant(list(self.columns.values())[-1]) is not None:
+            self.patch.stmts.append(self._loop(use, length // layout.vector))
         else:
-            self.patch.stmts.append(self._aligned_or_not(use, length))
-
-    def _aligned_or_not(self, use: Use, length: ir.Expr) -> tirx.Stmt:
-        """In the first arm the length is written as a multiple, of a number that TVM cannot simplify away."""
-        vector, variable = self.layout.vector, getattr(length, "value", length)
-        narrow = self._peeled(use, length)
-        if not isinstance(variable, ir.Var):
-            return narrow
-        chunks, held = ir.Var("chunks", self.index), new_buffer("chunks", 1, self.index)
-        wide = substitute(self._loop(use, chunks, vector, {variable: chunks * vector}), {chunks: held[0]})
-        wide = sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, length // vector, [0]), wide])
-        return tirx.IfThenElse((length % vector).equal(0), wide, narrow)
+            self.patch.stmts.append(
+                as_multiple_or_not(
+                    length,
+                    layout.vector,
+                    lambda chunks, sizes: self._loop(use, chunks, sizes),
+                    self._peeled(use, length),
+                )
+            )
 
     def _peeled(self, use: Use, length: ir.Expr) -> tirx.Stmt:
         """Rows that start anywhere: vectors from the first aligned element on, and the two ends singly."""
         (column,), vector, patch, ends = self.columns, self.layout.vector, Patch(), Patch()
-        start = self.flat_row * length
+        start, thread = self.group * length, self.part * self.layout.lanes + self.lane
         first = patch.name("first_chunk", tirx.ceildiv(start, vector))
         head = patch.name("head", tirx.min(first * vector - start, length))
         chunks = patch.name("chunks", (length - head) // vector)
 
-        def shifted(inner: Patch, points: list[Point], counts: Any) -> None:
-            use(inner, [{**p, column: first * vector + p[column] - start} for p in points], counts)
+        def shifted(inner: Patch, columns: list[Point], counts: Any) -> None:
+            use(inner, [{column: first * vector + p[column] - start} for p in columns], counts)
 
-        edge = patch.name("edge", tirx.Select(self.lane < head, self.lane, self.lane + chunks * vector))
-        use(ends, [self.row | {column: edge}], True)
-        return sequence([*patch.stmts, self._loop(shifted, chunks, vector), when(edge < length, ends.body)])
+        edge = patch.name("edge", tirx.Select(thread < head, thread, thread + chunks * vector))
+        use(ends, [{column: edge}], True)
+        return sequence([*patch.stmts, self._loop(shifted, chunks), when(edge < length, ends.body)])
 
-    def _loop(self, use: Use, chunks: ir.Expr, vector: int, sizes: Point | None = None) -> tirx.Stmt:
-        step, patch, stride = ir.Var("step", self.index), Patch(), self.layout.lanes * _UNROLLED
-        self._chunks(patch, use, step * stride + self.lane, chunks, vector, _UNROLLED, sizes)
-        return tirx.For(
-            step, tirx.const(0, self.index), tirx.ceildiv(chunks, stride), tirx.ForKind.SERIAL, patch.body
-        )
+    def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
+        """Every other walk goes backwards, so that it starts with what the caches hold most freshly."""
+        step, patch, stride = ir.Var("step", self.index), Patch(), self.layout.lanes * self.layout.unrolled
+        steps = tirx.ceildiv(chunks, stride * self.parts)
+        first = ((step if self.walks % 2 else steps - 1 - step) * self.parts + self.part) * stride + self.lane
+        self._chunks(patch, use, first, chunks, self.layout.unrolled, sizes)
+        return serial(step, steps, patch.body)
 
     def _chunks(
-        self,
-        patch: Patch,
-        use: Use,
-        first: ir.Expr,
-        end: ir.Expr,
-        vector: int,
-        count: int,
-        sizes: Point | None = None,
+        self, patch: Patch, use: Use, first: ir.Expr, end: ir.Expr, count: int, sizes: Point | None = None
     ) -> None:
         """Chunks past the end load the last one again, so that no load waits behind a branch."""
-        lanes, known = self.layout.lanes, constant(end)
+        lanes, vector, known = self.layout.lanes, self.layout.vector, constant(end)
         *_, last = self.columns
         axes = self.columns | {last: self.columns[last] // vector}
         for number in range(count):
             chunk = first + number * lanes
             inside = known is not None and (
-                known % (lanes * count) == 0 or (first.same_as(self.lane) and (number + 1) * lanes <= known)
+                known % (lanes * count * self.parts) == 0
+                or (first.same_as(self.lane) and (number + 1) * lanes <= known)
             )
             at = unravel(patch.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes)
             at = {var: patch.name(var.name, i) for var, i in at.items()}
-            resized = {var: size.astype(var.ty.dtype) for var, size in (sizes or {}).items()}
-            points: list[Point] = [
-                self.row | resized | at | {last: at[last] * vector + v} for v in range(vector)
+            columns: list[Point] = [
+                {**(sizes or {}), **at, last: at[last] * vector + v} for v in range(vector)
             ]
-            use(patch, points, True if inside else chunk < end)
+            use(patch, columns, True if inside else chunk < end)

@@ -12,9 +12,12 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ...analysis.calls import Effect, effect_of
+from ...choices import Choice, choice_of
 from ...decisions import Refusal
 from ...intrinsics import ops
+from ...intrinsics.ptx import MAX_ACCESS_BYTES
 from ...intrinsics.requests import HintRequest, WarpStageRequest, requests_in
+from ...options import Device, default_device, options_of
 from ...passes.portability import is_emulated
 from ...passes.rewrite import substitute
 
@@ -48,6 +51,17 @@ class Computation:
     stages: list[Stage]
     views: dict[ir.Var, ir.Var]
     index: str
+    device: Device
+    choice: Choice
+
+    def widest(self, buffer: ir.Var) -> int:
+        """Elements that a thread is to move at a time."""
+        return min(widest(buffer), max((self.choice.width or MAX_ACCESS_BYTES) // buffer.dtype.itemsize, 1))
+
+
+def widest(buffer: ir.Var) -> int:
+    """Elements in the widest access that the buffer's alignment allows."""
+    return max(min(MAX_ACCESS_BYTES, int(buffer.data_alignment)) // int(buffer.dtype.itemsize), 1)
 
 
 def unsuited(cause: str) -> Refusal:
@@ -76,10 +90,10 @@ def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
     return constant(analyzer.simplify(a - b)) == 0
 
 
-def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1) -> bool:
-    """Whether the load moves on by that many elements when `var` grows by `every`."""
-    index = load.indices[0]
-    return equal(substitute(index, {var: var + every}), index + elements)
+def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1, start: int = 1) -> bool:
+    """Whether the load moves on by that many elements when `var`, a multiple of `start`, grows by `every`."""
+    before, after = (substitute(load.indices[0], {var: var * start + step}) for step in (0, every))
+    return equal(after, before + elements)
 
 
 def same_extents(a: Any, b: Any) -> bool:
@@ -105,7 +119,10 @@ def read_computation(func: tirx.PrimFunc, sm: int) -> Computation:
     sizes = [[constant(n) for n in buffer.shape] for buffer in (*params, *root.alloc_buffers)]
     small = all(None not in shape and 0 < math.prod(shape) < 1 << 30 for shape in sizes)  # type: ignore[arg-type]
     stages = _inlined([stage for nest in tirx.stmt_list(root.body) for stage in _read_nest(nest, params)])
-    return _flattened(stages, params, "int32" if small else "int64")
+    index, device = "int32" if small else "int64", options_of(func, tvm.IRModule()).device
+    return Computation(
+        *_flattened(stages, params, index), index, device or default_device(sm), choice_of(func)
+    )
 
 
 def _read_nest(stmt: Any, params: list[ir.Var]) -> list[Stage]:
@@ -203,7 +220,9 @@ def _inlined(stages: list[Stage]) -> list[Stage]:
     return [stage for stage in producers.values() if stage.is_output or stage.combine]
 
 
-def _flattened(stages: list[Stage], params: list[ir.Var], index: str) -> Computation:
+def _flattened(
+    stages: list[Stage], params: list[ir.Var], index: str
+) -> tuple[list[Stage], dict[ir.Var, ir.Var]]:
     views: dict[ir.Var, ir.Var] = {}
 
     def flat(load: ir.TensorLoad) -> ir.TensorLoad:
@@ -230,7 +249,7 @@ def _flattened(stages: list[Stage], params: list[ir.Var], index: str) -> Computa
         result.append(replace(stage, target=target, value=value, axes=axes, reduced=reduced))
     if not any(stage.is_output for stage in result):
         raise unsuited("it has no output")
-    return Computation(result, {buffer: views[buffer] for buffer in params if buffer in views}, index)
+    return result, {buffer: views[buffer] for buffer in params if buffer in views}
 
 
 def _retyped(expr: ir.Expr, dtype: str) -> ir.Expr:

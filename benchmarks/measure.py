@@ -1,0 +1,80 @@
+"""What the benchmarks share: builds whose results are checked, timed in turn."""
+
+import functools
+import statistics
+import sys
+from dataclasses import dataclass
+
+from tvm_memaccess import driver
+from tvm_memaccess.options import cuda_target
+from tvm_memaccess.runtime import gpu, timer
+from tvm_memaccess.runtime.check import compare
+from tvm_memaccess.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Time:
+    micros: float
+    spread: float
+
+    def is_slower_than(self, other):
+        return self.micros > other.micros * (1 + max(0.03, self.spread, other.spread))
+
+
+@functools.cache
+def target():
+    if reason := gpu.why_no_gpu():
+        sys.exit(f"The benchmarks need a GPU, and {reason}.")
+    return cuda_target(gpu.architecture())
+
+
+def built(mod, inputs, wanted, tolerance=None, stock=False, options=None):
+    """A launch of our build or of stock TVM's, once it has given `wanted`."""
+    import cupy
+
+    executable = (
+        driver.compile_baseline(mod, target()) if stock else driver.compile(mod, target(), options=options)
+    )
+    program = Program(mod, executable)
+    outputs = [cupy.full(wanted.shape, 91, str(param.dtype)) for param, _ in program.missing(inputs)]
+    launch = program.bind([*inputs, *outputs])
+    result = launch()
+    compare(cupy, "the result", outputs[0] if outputs else cupy.from_dlpack(result), wanted, tolerance)
+    return launch
+
+
+def peer(function, inputs, wanted, tolerance=None):
+    """The same for a function of CuPy arrays."""
+    import cupy
+
+    compare(cupy, "a peer's result", cupy.from_dlpack(function(*inputs)), wanted, tolerance)
+    return functools.partial(function, *inputs)
+
+
+def torch_peer(function, inputs, wanted, tolerance=None):
+    import cupy
+    import torch
+
+    def on_our_stream(*tensors):
+        with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
+            return function(*tensors)
+
+    return peer(on_our_stream, [torch.from_dlpack(array) for array in inputs], wanted, tolerance)
+
+
+def timed(launches, rounds=9, **how):
+    """The time of each, by name."""
+    import cupy
+
+    samples = timer.sample(list(launches.values()), rounds, **how)
+    cupy.get_default_memory_pool().free_all_blocks()
+    medians = map(statistics.median, samples)
+    return {
+        name: Time(m, (max(s) - min(s)) / m) for name, s, m in zip(launches, samples, medians, strict=True)
+    }
+
+
+def table(header, rows):
+    """In Markdown, with the first column to the left."""
+    lines = [header, ["--", *["--:"] * (len(header) - 1)], *rows]
+    print("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) + "\n", flush=True)

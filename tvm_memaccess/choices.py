@@ -1,0 +1,87 @@
+"""What `ma.tune` may vary in one function. Every choice gives right results; None leaves it to the model."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .errors import MemaccessError
+from .policy import L2_ONLY, STREAM, Policy
+
+KEY = "memaccess.choice"  # of a function's attribute, and of the annotation in a tuning record's trace
+_FORMAT = 1
+
+# What the loads and the stores of data that is used once get.
+STREAM_POLICIES = {
+    "plain": (Policy(), Policy()),
+    "evict_first": (STREAM, STREAM),
+    "loads_evict_first": (STREAM, Policy()),
+    "l2_only": (L2_ONLY, Policy()),
+    "no_allocate": (Policy(l1="no_allocate"), Policy()),
+}
+
+VALUES: dict[str, tuple[Any, ...]] = {
+    "rules": (False,),
+    "barriers": (False,),
+    "shuffles": (False,),
+    "stages": (1, 2, 3, 4, 6, 8, 12),
+    "streams": tuple(STREAM_POLICIES),
+    "width": (4, 8, 16),
+    "threads": (0.25, 0.5, 2, 4),
+    "parts": (1, 2, 4, 8, 16, 64),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """
+    Attributes:
+        rules, barriers, shuffles: False turns that switch of `ma.Options` off.
+        stages: Of each automatic pipeline; 1 means none.
+        streams: A key of `STREAM_POLICIES`.
+        width: The most bytes in one access of a rule's kernel.
+        threads: A factor on the threads that a rule gives a row or a block.
+        parts: The blocks among which a rule splits a reduction.
+    """
+
+    rules: bool | None = None
+    barriers: bool | None = None
+    shuffles: bool | None = None
+    stages: int | None = None
+    streams: str | None = None
+    width: int | None = None
+    threads: float | None = None
+    parts: int | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        words = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        return "stock" if self == STOCK else words or "default"
+
+    def encode(self) -> str:
+        return json.dumps({"version": _FORMAT, **self.settings})
+
+
+# What stock TVM builds, but with any barrier that it lacks.
+STOCK = Choice(rules=False, barriers=False, shuffles=False, stages=1, streams="plain")
+
+
+def decode(text: str) -> Choice:
+    try:
+        stored = json.loads(text)
+        if stored.pop("version") != _FORMAT or any(v not in VALUES[name] for name, v in stored.items()):
+            raise ValueError("unknown version or value")
+        return Choice(**stored)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MemaccessError(
+            f"Cannot read the tuned choice {text!r}: it is damaged, or a newer tvm-memaccess wrote it. "
+            "Tune again into an empty folder."
+        ) from error
+
+
+def choice_of(func: Any) -> Choice:
+    return decode(str(func.attrs[KEY])) if KEY in func.attrs else Choice()

@@ -1,0 +1,104 @@
+"""Chooses cache hints. A stream is marked only if that protects something reused, since it can also lose."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.kernel import Kernel, Storage
+from ..analysis.reuse import find_reuse, size_of, usable_l2
+from ..choices import STREAM_POLICIES
+from ..decisions import Refusal
+from ..intrinsics import ops
+from ..policy import L2_ONLY, Policy, decode, for_copy, supported, takes
+from .context import Context
+
+_BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
+_SMALLEST = 8  # L2 keeps what is less than this part of it, whatever streams by.
+
+
+def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    is_kernel = "tirx.kernel_launch_params" in func.attrs
+    if (
+        not is_kernel
+        or context.stock_barriers
+        or not context.options.hints
+        or context.choice.streams == "plain"
+    ):
+        return func
+    sizes = (size_of(view.buffer) for view in ops.nodes_in(func.body, tirx.DeclBuffer))
+    if context.choice.streams or any(
+        usable_l2(context.device) / _SMALLEST < n <= context.device.l2_bytes for n in sizes
+    ):
+        with contextlib.suppress(Refusal):
+            for kernel in context.kernels(func):
+                if policies := _policies(kernel, context):
+                    return func.with_body(_marked(func.body, kernel, policies))
+    return func
+
+
+def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
+    """For loads and for stores."""
+    reuse, l2 = find_reuse(kernel, context.device), context.device.l2_bytes
+    names = {access.storage: access.name for access in kernel.accesses}
+    copies = ops.calls_in(kernel.root.stmt, ops.ASYNC_COPY)
+    taken = {
+        a.storage for a in kernel.accesses if a.marked or (a.node is not None and a.buffer.dtype.bits < 8)
+    }
+    taken |= {
+        kernel.storages.get(load.source)  # type: ignore[misc]
+        for copy in copies
+        if copy.args[3] or decode(copy.args[2].value) != Policy()
+        for load in ops.nodes_in(copy.args[0], ir.TensorLoad)
+    }
+    policies, streams = {}, [storage for storage in reuse.streams if storage not in taken]
+    if context.choice.streams or reuse.evicted:
+        kept = " and ".join(f"{names[s]} ({size / 2**20:.1f} MB)" for s, size in reuse.evicted.items())
+        code, cause = (
+            ("tuned", "that measured fastest")
+            if context.choice.streams
+            else ("protects-reuse", f"it would push {kept} out of L2")
+        )
+        load, store = (
+            supported(p, context.sm) for p in STREAM_POLICIES[context.choice.streams or "evict_first"]
+        )
+        for storage in streams if not context.options.safe or not load.l1 else ():
+            policies[storage] = load, store
+            context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
+    for storage, size in reuse.hot.items():
+        if context.sm == _BYPASS_PAYS_ON and l2 // 2 < size <= l2 and storage not in taken:
+            policies[storage] = L2_ONLY, Policy()
+            context.did(
+                "hint", names[storage], "bypasses-l1", "every block reads it, and it takes over half of L2"
+            )
+    return policies
+
+
+def _marked(body: tirx.Stmt, kernel: Kernel, policies: dict[Storage, tuple[Policy, Policy]]) -> tirx.Stmt:
+    def policy_of(buffer: ir.Var, way: int) -> Policy:
+        return policies.get(kernel.storages[buffer], (Policy(), Policy()))[way]
+
+    def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+        policy, load = policy_of(load.source, 0), mutator.default_mutate(load)
+        return load if policy == Policy() else ops.hinted(ops.LOAD, load, policy)
+
+    def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
+        policy, store = policy_of(store.buffer, 1), mutator.default_mutate(store)
+        if policy == Policy():
+            return store
+        return tirx.BufferStore(store.buffer, ops.hinted(ops.STORE, store.value, policy), store.indices)
+
+    def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
+        if ops.name_of(call) == ops.ASYNC_COPY and isinstance(source := call.args[0], ir.TensorLoad):
+            policy = for_copy(policy_of(source.source, 0))
+            possible = policy != Policy() and takes(policy, "copy") and not policy.cache
+            return ops.async_copy(source, call.args[1], policy) if possible else call
+        return (
+            call if ops.name_of(call) in (ops.ASYNC_COPY, "tirx.address_of") else mutator.default_mutate(call)
+        )
+
+    callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
+    return tvm_ffi.structural_mutate(body, callbacks)

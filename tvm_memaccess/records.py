@@ -1,0 +1,151 @@
+"""Tuning records: a folder that holds MetaSchedule's JSON database.
+
+A record of `ma.tune` has a trace that only annotates the root block with a choice. Any other trace is a
+schedule that the user's own search found, and is replayed.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from .choices import KEY, Choice, decode
+from .errors import MemaccessError
+
+FILES = ("database_workload.json", "database_tuning_record.json")
+FAILED = 1e10  # MetaSchedule's seconds for a candidate that did not run
+MARGIN = 1.02  # by which another choice must beat the default, since less may be noise
+
+
+@dataclass(frozen=True)
+class Record:
+    choice: Choice | None
+    trace: Any  # as JSON
+    seconds: float
+
+
+def with_root(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A script without blocks has no root block to annotate."""
+    if isinstance(func.body, s_tir.SBlockRealize):
+        return func
+    return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body)))
+
+
+def _key(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Neither its name nor its options decide which records are a function's."""
+    return tirx.PrimFunc(func.params, with_root(func).body, func.ret_type)
+
+
+def _kind_of(target: Any) -> tuple[str, str]:
+    return target.kind.name, str(target.attrs.get("arch", ""))
+
+
+def records_for(folder: str | Path, func: tirx.PrimFunc, target: Any) -> list[Record]:
+    try:
+        stamps = tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in _paths(folder))
+    except OSError as error:
+        raise MemaccessError(
+            f"There are no tuning records in {folder}: {error}. Give the work_dir of ma.tune."
+        ) from None
+    key = _key(func)
+    found = _read(str(folder), stamps).get((tvm_ffi.structural_hash(key), _kind_of(target)), [])
+    return [record for workload, record in found if tvm_ffi.structural_equal(workload, key)]
+
+
+def best_of(records: list[Record]) -> Record | None:
+    ran = (record for record in records if record.seconds < FAILED)
+    return min(ran, key=lambda r: r.seconds * (1 if r.choice == Choice() else MARGIN), default=None)
+
+
+def tuned(func: tirx.PrimFunc, target: Any, folder: Any, may_schedule: bool) -> tirx.PrimFunc:
+    """The function as its best record has it."""
+    if folder is None or KEY in func.attrs:
+        return func
+    best = best_of([r for r in records_for(folder, func, target) if r.choice or may_schedule])
+    if best and not best.choice:
+        sch = s_tir.Schedule(func)
+        s_tir.schedule.Trace.apply_json_to_schedule(best.trace, sch)
+        func = sch.mod["main"]
+    return func.with_attr(KEY, ((best and best.choice) or Choice()).encode())
+
+
+def _paths(folder: str | Path) -> list[Path]:
+    return [Path(folder, name) for name in FILES]
+
+
+def _whole_lines(path: Path) -> bytes:
+    """A writer that was killed may have left half a line."""
+    head, newline, last = path.read_bytes().rpartition(b"\n")
+    try:
+        json.loads(last)
+    except ValueError:
+        return head + newline
+    return head + newline + last + b"\n"
+
+
+@functools.lru_cache(8)
+def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Record]]]:
+    """Opening a JSONDatabase would replay every trace, and fail on half a line."""
+    from tvm.s_tir.meta_schedule.database import Workload
+
+    found: dict[Any, list[tuple[tirx.PrimFunc, Record]]] = {}
+    try:
+        workloads, rows = (
+            [json.loads(line) for line in _whole_lines(path).splitlines() if line.strip()]
+            for path in _paths(folder)
+        )
+        keys = [_key(*Workload.from_json(row).mod.functions.values()) for row in workloads]
+        hashes = [tvm_ffi.structural_hash(key) for key in keys]
+        for number, (trace, seconds, target, _) in rows:
+            record = Record(_choice_in(trace), trace, statistics.median(seconds or [FAILED]))
+            entry = hashes[number], _kind_of(tvm.target.Target(target))
+            found.setdefault(entry, []).append((keys[number], record))
+    except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[-1:]
+        raise MemaccessError(
+            f"Cannot read the tuning records in {folder}: they are damaged ({' '.join(cause)[:200]}). "
+            "Tune again into an empty folder."
+        ) from error
+    return found
+
+
+def _choice_in(trace: Any) -> Choice | None:
+    for name, inputs, attributes, _ in trace[0]:
+        if name == "Annotate" and attributes == [KEY]:
+            return decode(inputs[1][1:-1])  # TVM puts quotes around a string, and escapes nothing.
+    return None
+
+
+class Writer:
+    """Appends each record at once, so that a run that is killed loses nothing."""
+
+    def __init__(self, folder: str | Path) -> None:
+        from tvm.s_tir.meta_schedule import database
+
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            for path in _paths(folder):
+                path.open("ab").close()
+            _read.__wrapped__(str(folder), None)
+            for path in _paths(folder):
+                with path.open("r+b") as file:
+                    file.truncate(len(whole := _whole_lines(path)))
+                    file.seek(max(len(whole) - 1, 0))
+                    file.write(whole[-1:])
+        except OSError as error:
+            raise MemaccessError(f"Cannot keep tuning records in {folder}: {error}.") from None
+        self._record, self._database = database.TuningRecord, database.JSONDatabase(work_dir=str(folder))
+
+    def add(self, func: tirx.PrimFunc, target: Any, choice: Choice, seconds: list[float]) -> None:
+        key = _key(func)
+        workload, sch = self._database.commit_workload(tvm.IRModule({"main": key})), s_tir.Schedule(key)
+        sch.annotate(sch.get_sblock(key.body.block.name_hint), KEY, choice.encode())
+        self._database.commit_tuning_record(self._record(sch.trace, workload, seconds, target, []))
