@@ -58,6 +58,11 @@ def test_other_forms_of_reuse():
     assert marked(Entry("bias", 64, 8 << 20, "float16").func) == {"In0", "T_add"}
 
 
+@pytest.mark.parametrize(("kilobytes", "protected"), [(64, False), (192, True), (512, False)])
+def test_a_table_that_is_read_at_random_and_nearly_fills_l1(kilobytes, protected):
+    assert bool(marked(product(lambda i, at: at[i], kilobytes << 8))) == protected
+
+
 def test_reuse_that_follows_at_once_needs_no_protection():
     assert marked(product(lambda i, _: i // 16)) == set()
     assert marked(product(lambda i, _: i % (16 * MB), length=16 * MB)) == set()

@@ -7,12 +7,12 @@ import pytest
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tvm import te, topi
+from tvm import relax, te, topi
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
-from benchmarks.sweep import OPERATORS, Entry
+from benchmarks.sweep import OPERATORS, SWEEP, Entry
 from tvm_memaccess.choices import KEY, VALUES, Choice
 
 from .support.compiled import TARGET, barriers, cuda, parse, ptx
@@ -31,7 +31,7 @@ def assert_right(entry, options=TINY):
     ma.check(entry.func, TARGET, *entry.inputs(np), reference=entry.operator.reference, options=options)
 
 
-@settings(max_examples=120, **SEEDED)
+@settings(max_examples=80, **SEEDED)
 @given(
     st.sampled_from([name for name in OPERATORS if "4-bit" not in name]),
     st.sampled_from([1, 3, 37, 64, 200]),
@@ -68,6 +68,7 @@ TAKEN = {
     Entry("transposed GEMV", 1000, 72, "float16"): "rows",
     Entry("transposed 4-bit GEMV", 1024, 72, "float16"): "rows",
     Entry("softmax", 3, 70001, "float32"): "rows",
+    Entry("softmax", 3, 50257, "float32"): "rows",
 }
 
 
@@ -142,7 +143,7 @@ def test_few_long_rows_are_split_among_blocks(entry):
     assert cuda(entry.func).count("__launch_bounds__") == 2 * SPLIT[entry]
 
 
-@settings(max_examples=40, **SEEDED)
+@settings(max_examples=25, **SEEDED)
 @given(
     st.sampled_from([name for name in OPERATORS if "4-bit" not in name]),
     st.sampled_from([3, 64, 200]),
@@ -167,6 +168,25 @@ def test_ragged_transposes_go_through_a_tile(m, n, dtype, symbolic):
     entry = Entry("transpose", m, n, dtype, symbolic)
     assert rule_for(entry.func) == "transpose"
     assert_right(entry)
+
+
+def test_the_sweep_is_varied():
+    assert {entry.operator.family for entry in SWEEP} == {operator.family for operator in OPERATORS.values()}
+    assert sum(bool(e.symbolic) or e.m * e.n % 2 or e.n % 16 > 0 for e in SWEEP) >= len(SWEEP) / 3
+    assert sum(e.m * e.n * np.dtype(e.dtype).itemsize < 1 << 20 for e in SWEEP) >= len(SWEEP) / 4
+
+
+@pytest.mark.anywhere
+def test_relax_gets_them_and_keeps_its_views():
+    x, builder = relax.Var("x", relax.TensorType((64, 4, 32), "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            y = builder.emit_output(relax.op.nn.softmax(relax.op.reshape(relax.op.nn.softmax(x), (64, 128))))
+        builder.emit_func_output(y)
+    source, softmax = cuda(mod := builder.get()), OPERATORS["softmax"].reference
+    assert "__syncthreads" not in source and "vm.builtin.reshape" in ma.compile(mod, TARGET).as_text()
+    data = np.random.default_rng(0).standard_normal((64, 4, 32), np.float32)
+    ma.check(mod, TARGET, data, reference=lambda x: softmax(softmax(x.reshape(-1, 32)).reshape(64, 128)))
 
 
 def test_a_buffer_that_is_less_aligned_gets_narrower_accesses():

@@ -31,11 +31,13 @@ class Reuse:
     Attributes:
         streams: What is touched once, in whole sectors.
         evicted: The bytes of each buffer that fits in L2, but is pushed out before it is used again.
+        crowded: The same for L1, where only tables that are read at random were seen to gain.
         hot: The bytes of each buffer that is only read, by block after block and once by each.
     """
 
     streams: list[Storage]
     evicted: dict[Storage, int]
+    crowded: dict[Storage, int]
     hot: dict[Storage, int]
 
 
@@ -70,7 +72,10 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
             ):
                 evicted[storage] = int(total[storage])
     hot = {s: int(total[s]) for s in total if s not in streams and model.is_hot(s, total[s])}
-    return Reuse(streams, evicted, hot)
+    tables = {s: int(total[s]) for s in reused if any(map(model.is_scattered, model.accesses[s]))}
+    l1 = 0 if any(storage.shared for storage in kernel.allocations) else device.shared_bytes_per_sm
+    is_crowded = l1 / 2 < sum(tables.values()) <= l1 < sum(total.values()) / device.sm_count
+    return Reuse(streams, evicted, tables if is_crowded else {}, hot)
 
 
 class _Model:
@@ -117,10 +122,9 @@ class _Model:
         }.items():
             (address, width), counts = pattern, self._counts(access, share, blocks)
             own = {s: counts.get(s) or counts.get(s.name) for s in address.symbols}
-            if loaded := [s for s, count in own.items() if not count and s.expr is None and not s.exhaustive]:
+            if any(not count and s.expr is None and not s.exhaustive for s, count in own.items()):
                 # Anywhere at random. A row that a block looks up is the same for all its threads.
-                scattered = not all(symbol.uniform for symbol in loaded)
-                drawn = math.prod(counts.values()) * (max(width, _SECTOR_BYTES) if scattered else width)
+                drawn = math.prod(counts.values()) * max(width, _SECTOR_BYTES * self.is_scattered(access))
                 total += -size * math.expm1(-drawn / size) if math.isfinite(size) else drawn
                 lo, hi = -math.inf, math.inf
                 continue
@@ -158,12 +162,14 @@ class _Model:
             <= _SLACK * self.touched(storage, 1, blocks=1)
         )
 
+    def is_scattered(self, access: Access) -> bool:
+        """Whether each thread looks its address up."""
+        return any(not s.uniform and not s.exhaustive for s in access.pattern.address.symbols)
+
     def _uses_whole_sectors(self, access: Access) -> bool:
         """If a warp does not, it counts on the cache for the rest."""
         pattern, lanes = access.pattern, min(self.launch.size, WARP_SIZE)
-        if access.lane in pattern.address.symbols or any(
-            not s.uniform and s not in self.launch.threads for s in pattern.address.symbols
-        ):
+        if access.lane in pattern.address.symbols or self.is_scattered(access):
             return False
         lane = Symbol("lane", 0, lanes)
         address = substitute(pattern.address, axes_of(self.launch, term(lane)))

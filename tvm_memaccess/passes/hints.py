@@ -17,22 +17,14 @@ from ..policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from .context import Context
 
 _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
-_SMALLEST = 8  # L2 keeps what is less than this part of it, whatever streams by.
 
 
 def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    is_kernel = "tirx.kernel_launch_params" in func.attrs
-    if (
-        not is_kernel
-        or context.stock_barriers
-        or not context.options.hints
-        or context.choice.streams == "plain"
-    ):
+    switched_off = not context.options.hints or context.choice.streams == "plain"
+    if "tirx.kernel_launch_params" not in func.attrs or context.stock_barriers or switched_off:
         return func
-    sizes = (size_of(view.buffer) for view in ops.nodes_in(func.body, tirx.DeclBuffer))
-    if context.choice.streams or any(
-        usable_l2(context.device) / _SMALLEST < n <= context.device.l2_bytes for n in sizes
-    ):
+    sizes = [size_of(view.buffer) for view in ops.nodes_in(func.body, tirx.DeclBuffer)]
+    if context.choice.streams or sum(sizes) > usable_l2(context.device):
         with contextlib.suppress(Refusal):
             for kernel in context.kernels(func):
                 if policies := _policies(kernel, context):
@@ -40,40 +32,35 @@ def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
+def _spoken_for(kernel: Kernel) -> set[Storage | None]:
+    """What has a policy of the user's, or can have none."""
+    plain = (a for a in kernel.accesses if a.node is not None)
+    found: set[Storage | None] = {a.storage for a in plain if a.marked or a.buffer.dtype.bits < 8}
+    for copy in ops.calls_in(kernel.root.stmt, ops.ASYNC_COPY):
+        source, _, policy, by_hand = copy.args
+        if by_hand or decode(policy.value) != Policy():
+            found.update(kernel.storages.get(load.source) for load in ops.nodes_in(source, ir.TensorLoad))
+    return found
+
+
 def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
     """For loads and for stores."""
-    reuse, l2 = find_reuse(kernel, context.device), context.device.l2_bytes
-    names = {access.storage: access.name for access in kernel.accesses}
-    copies = ops.calls_in(kernel.root.stmt, ops.ASYNC_COPY)
-    taken = {
-        a.storage for a in kernel.accesses if a.marked or (a.node is not None and a.buffer.dtype.bits < 8)
-    }
-    taken |= {
-        kernel.storages.get(load.source)  # type: ignore[misc]
-        for copy in copies
-        if copy.args[3] or decode(copy.args[2].value) != Policy()
-        for load in ops.nodes_in(copy.args[0], ir.TensorLoad)
-    }
-    policies, streams = {}, [storage for storage in reuse.streams if storage not in taken]
-    if context.choice.streams or reuse.evicted:
-        kept = " and ".join(f"{names[s]} ({size / 2**20:.1f} MB)" for s, size in reuse.evicted.items())
-        code, cause = (
-            ("tuned", "that measured fastest")
-            if context.choice.streams
-            else ("protects-reuse", f"it would push {kept} out of L2")
-        )
-        load, store = (
-            supported(p, context.sm) for p in STREAM_POLICIES[context.choice.streams or "evict_first"]
-        )
-        for storage in streams if not context.options.safe or not load.l1 else ():
+    reuse, taken, l2 = find_reuse(kernel, context.device), _spoken_for(kernel), context.device.l2_bytes
+    names, policies = {access.storage: access.name for access in kernel.accesses}, {}
+    victims = [f"{names[s]} ({size >> 10} KB) out of L2" for s, size in reuse.evicted.items()]
+    victims += [f"{names[s]} ({size >> 10} KB) out of L1" for s, size in reuse.crowded.items()]
+    code, cause = "protects-reuse", f"it would push {' and '.join(victims)}"
+    if context.choice.streams:
+        code, cause = "tuned", "that measured fastest"
+    load, store = (supported(p, context.sm) for p in STREAM_POLICIES[context.choice.streams or "evict_first"])
+    for storage in reuse.streams if victims or context.choice.streams else ():
+        if storage not in taken:
             policies[storage] = load, store
             context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
     for storage, size in reuse.hot.items():
         if context.sm == _BYPASS_PAYS_ON and l2 // 2 < size <= l2 and storage not in taken:
             policies[storage] = L2_ONLY, Policy()
-            context.did(
-                "hint", names[storage], "bypasses-l1", "every block reads it, and it takes over half of L2"
-            )
+            context.did("hint", names[storage], "bypasses-l1", "it is hot, and takes over half of L2")
     return policies
 
 

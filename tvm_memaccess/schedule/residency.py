@@ -20,7 +20,7 @@ from ..policy import KEEP, Policy
 from ..records import with_root
 from .automatic import fused, is_relax, prim_funcs, protected
 
-_BUDGET = 0.4  # of L2
+_BUDGET = 0.45  # of L2
 _PASS_BY = Policy(l2="evict_first")
 _CALLS = ("relax.call_tir", "relax.call_tir_inplace")
 
@@ -52,7 +52,7 @@ def keep_in_l2(
         weights: Names of parameters, of PrimFuncs or of Relax functions; "function.name" picks just one.
             In a mapping, each value says what to keep: a fraction (1 for all of it), a tuple (start, stop)
             of bytes, or None to leave it to the budget.
-        budget: Bytes to keep in all. By default, 40% of the device's L2.
+        budget: Bytes to keep in all. By default, 45% of the device's L2.
     """
     target, mod = as_target(target), as_module(mod, options)
     if isinstance(weights, str) or not isinstance(weights, Iterable):

@@ -13,11 +13,13 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import WARP_SIZE
 from ...intrinsics import ops
+from ...intrinsics.ptx import MAX_ACCESS_BYTES
 from .stages import Computation, Stage, advances, constant, loads_in, size_of, unsuited
 
 _THREADS, _MAX_THREADS = 256, 1024
 _HELD_BYTES = 128  # of a row, in each thread
 _HELD_CHUNKS = 16
+_REGISTER_BYTES = 208 << 10  # of an SM's 256 KB, for the longest row that is held
 _PACKED_VECTOR = 8  # columns of a packed buffer; more would scatter the loads of what it is multiplied by
 _LONG_ROW = 4096
 _LINE_BYTES = 128
@@ -109,12 +111,8 @@ class _Sizes:
         if length is None:
             lanes = max(self._threads(2 * _THREADS if has_few_rows else _THREADS // 2), WARP_SIZE)
             return self._groups_of(lanes, math.gcd(vector, self.innermost or 0))
-        # A row that is read again is to be found in the caches, so few may be under way at a time.
-        in_cache = self.is_reused and length * buffer.dtype.itemsize > _HELD_BYTES * _MAX_THREADS // 4
-        if length % vector and length > _LONG_ROW and len(self.first.reduced) == packed == 1:
-            lanes = self._threads(_MAX_THREADS if in_cache or count <= self.sm_count else _THREADS)
-            return self._groups_of(lanes, vector, peeled=True)
-        vector = math.gcd(vector, self.innermost or 0)
+        peeled = bool(length % vector) and length > _LONG_ROW and len(self.first.reduced) == packed == 1
+        vector = vector if peeled else math.gcd(vector, self.innermost or 0)
         size, chunks = max(vector * buffer.dtype.itemsize // packed, 1), length // vector
         most = min(_HELD_BYTES // size, _HELD_CHUNKS)
         wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
@@ -125,8 +123,12 @@ class _Sizes:
             lanes = max(_THREADS, _power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
         while lanes < chunks and lanes * count < self.sm_count * 512:  # Few rows get more threads.
             lanes *= 2
+        fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
+        if lanes > _MAX_THREADS and self.is_reused and fits_an_sm:  # Fewer threads have less overhead.
+            lanes, most = _MAX_THREADS // 2, -(-chunks // (_MAX_THREADS // 2))
         lanes = self._threads(min(lanes, _MAX_THREADS))
-        return self._groups_of(lanes, vector, chunks=each if (each := -(-chunks // lanes)) <= most else None)
+        each = -(-chunks // lanes)
+        return self._groups_of(lanes, vector, chunks=each if each <= most else None, peeled=peeled)
 
     def beside(self, buffer: ir.Var, packed: int) -> Layout:
         """For rows that lie side by side, as the columns of a matrix do."""
@@ -142,12 +144,12 @@ class _Sizes:
         least = min(_LINE_BYTES // (across * size), WARP_SIZE, _power_of_two(groups))  # members
         lanes = 1
         while (
-            lanes * unrolled * 2 <= chunks
-            and lanes * least < _THREADS
+            lanes * unrolled < chunks
+            and lanes * least < 2 * _THREADS
             and (groups * lanes < self.sm_count * 2048 or (self.is_reused and chunks > lanes * unrolled))
         ):
             lanes *= 2
-        members = min(_THREADS // lanes, _power_of_two(groups))
+        members = min(max(_THREADS // lanes, least), _power_of_two(groups))
         lanes = min(self._threads(lanes), _MAX_THREADS // members)
         each = -(-chunks // lanes)
         held = each if each <= 2 * unrolled and constant(self.length) else None
@@ -160,7 +162,7 @@ class _Sizes:
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
         blocks = -(-count // rows) if count else max(self.sm_count // 16, 1)
         parts = min(
-            _BLOCKS_PER_SM * self.sm_count // blocks,
+            (_BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM) * self.sm_count // blocks,
             int((length or from_length * 4) * column_bytes // _PART_BYTES),
         )
         if blocks > self.sm_count or (length or from_length) < from_length:

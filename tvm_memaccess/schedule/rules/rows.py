@@ -6,6 +6,7 @@ share a row, each leaves its part of a result in a workspace, and the next kerne
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -228,36 +229,35 @@ class _Kernel:
     def _along_the_row(self, use: Use) -> None:
         layout, length = self.layout, size_of(self.columns, self.index)
         self.walks += 1
-        if layout.chunks:
+        if layout.peeled:
+            self._peeled(self.patch, use, length)
+        elif layout.chunks:
             self._chunks(self.patch, use, self.lane, length // layout.vector, layout.chunks)
-        elif layout.peeled:
-            self.patch.stmts.append(self._peeled(use, length))
         elif layout.vector == 1 or constant(list(self.columns.values())[-1]) is not None:
             self.patch.stmts.append(self._loop(use, length // layout.vector))
         else:
-            self.patch.stmts.append(
-                as_multiple_or_not(
-                    length,
-                    layout.vector,
-                    lambda chunks, sizes: self._loop(use, chunks, sizes),
-                    self._peeled(use, length),
-                )
-            )
+            self._peeled(narrow := Patch(), use, length)
+            wide = functools.partial(self._loop, use)
+            self.patch.stmts.append(as_multiple_or_not(length, layout.vector, wide, narrow.body))
 
-    def _peeled(self, use: Use, length: ir.Expr) -> tirx.Stmt:
+    def _peeled(self, patch: Patch, use: Use, length: ir.Expr) -> None:
         """Rows that start anywhere: vectors from the first aligned element on, and the two ends singly."""
-        (column,), vector, patch, ends = self.columns, self.layout.vector, Patch(), Patch()
+        (column,), vector, held = self.columns, self.layout.vector, self.layout.chunks
         start, thread = self.group * length, self.part * self.layout.lanes + self.lane
         first = patch.name("first_chunk", tirx.ceildiv(start, vector))
         head = patch.name("head", tirx.min(first * vector - start, length))
         chunks = patch.name("chunks", (length - head) // vector)
+        edge = patch.name("edge", tirx.Select(thread < head, thread, thread + chunks * vector))
 
         def shifted(inner: Patch, columns: list[Point], counts: Any) -> None:
             use(inner, [{column: first * vector + p[column] - start} for p in columns], counts)
 
-        edge = patch.name("edge", tirx.Select(thread < head, thread, thread + chunks * vector))
-        use(ends, [{column: edge}], True)
-        return sequence([*patch.stmts, self._loop(shifted, chunks), when(edge < length, ends.body)])
+        if held:
+            self._chunks(patch, shifted, self.lane, chunks, held, least=int(length) // vector - 1)
+            use(patch, [{column: patch.name("last", tirx.min(edge, length - 1))}], edge < length)
+        else:
+            use(ends := Patch(), [{column: edge}], True)
+            patch.stmts += [self._loop(shifted, chunks), when(edge < length, ends.body)]
 
     def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
         """Every other walk goes backwards, so that it starts with what the caches hold most freshly."""
@@ -268,7 +268,14 @@ class _Kernel:
         return serial(step, steps, patch.body)
 
     def _chunks(
-        self, patch: Patch, use: Use, first: ir.Expr, end: ir.Expr, count: int, sizes: Point | None = None
+        self,
+        patch: Patch,
+        use: Use,
+        first: ir.Expr,
+        end: ir.Expr,
+        count: int,
+        sizes: Point | None = None,
+        least: int = 0,
     ) -> None:
         """Chunks past the end load the last one again, so that no load waits behind a branch."""
         lanes, vector, known = self.layout.lanes, self.layout.vector, constant(end)
@@ -276,9 +283,8 @@ class _Kernel:
         axes = self.columns | {last: self.columns[last] // vector}
         for number in range(count):
             chunk = first + number * lanes
-            inside = known is not None and (
-                known % (lanes * count * self.parts) == 0
-                or (first.same_as(self.lane) and (number + 1) * lanes <= known)
+            inside = (known is not None and known % (lanes * count * self.parts) == 0) or (
+                first.same_as(self.lane) and (number + 1) * lanes <= (known or least)
             )
             at = unravel(patch.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes)
             at = {var: patch.name(var.name, i) for var, i in at.items()}
