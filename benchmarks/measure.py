@@ -47,7 +47,10 @@ def peer(function, inputs, wanted, tolerance=None):
     """The same for a function of CuPy arrays."""
     import cupy
 
-    compare(cupy, "a peer's result", cupy.from_dlpack(function(*inputs)), wanted, tolerance)
+    cupy.cuda.Device().synchronize()  # It may use a stream of its own.
+    result = function(*inputs)
+    cupy.cuda.Device().synchronize()
+    compare(cupy, "a peer's result", cupy.from_dlpack(result), wanted, tolerance)
     return functools.partial(function, *inputs)
 
 

@@ -69,9 +69,10 @@ def test_it_survives_crashes_and_resumes(stand_ins, tmp_path, capsys):
 
 
 @pytest.fixture
-def two_servers():
+def two_servers(monkeypatch):
     from tvm.rpc import server, tracker
 
+    monkeypatch.setenv("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
     hub = tracker.Tracker("127.0.0.1", 9190, 9990, silent=True)
     servers = [
         server.Server("127.0.0.1", 9190, 9990, tracker_addr=("127.0.0.1", hub.port), key="card", silent=True)
