@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("with_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "intrinsics", "caches", "tuning", "simulator"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("guide", "intrinsics", "caches", "tuning", "simulator"))],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

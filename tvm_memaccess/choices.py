@@ -26,6 +26,8 @@ VALUES: dict[str, tuple[Any, ...]] = {
     "barriers": (False,),
     "shuffles": (False,),
     "stages": (1, 2, 3, 4, 6, 8, 12),
+    "via": ("cp.async", "bulk"),
+    "tile": tuple(range(8)),
     "streams": tuple(STREAM_POLICIES),
     "width": (4, 8, 16),
     "threads": (0.25, 0.5, 2, 4),
@@ -39,6 +41,8 @@ class Choice:
     Attributes:
         rules, barriers, shuffles: False turns that switch of `ma.Options` off.
         stages: Of each automatic pipeline; 1 means none.
+        via: Their route.
+        tile: Which of the matmul rule's tiles.
         streams: A key of `STREAM_POLICIES`.
         width: The most bytes in one access of a rule's kernel.
         threads: A factor on the threads that a rule gives a row or a block.
@@ -49,6 +53,8 @@ class Choice:
     barriers: bool | None = None
     shuffles: bool | None = None
     stages: int | None = None
+    via: str | None = None
+    tile: int | None = None
     streams: str | None = None
     width: int | None = None
     threads: float | None = None

@@ -50,6 +50,12 @@ def default_device(sm: int) -> Device:
     return _DEVICES[max((known for known in _DEVICES if known <= sm), default=min(_DEVICES))]
 
 
+def shared_bytes_per_block(sm: int, device: Device) -> int:
+    """The most that a block may opt in to, on every card that runs the code. That for sm_80 runs on sm_86."""
+    most = 227 * _KIB if sm in (90, 100, 103) else 99 * _KIB if sm >= 80 else 48 * _KIB
+    return min(most, device.shared_bytes_per_sm - _KIB)
+
+
 def sm_of(target: tvm.target.Target) -> int:
     """90 for a target whose arch is sm_90 or sm_90a; 0 if it is not a CUDA target."""
     if target.kind.name != "cuda":

@@ -51,6 +51,7 @@ LEGAL: dict[tuple[str, Any], tuple[int, tuple[str, ...]]] = {
 _PART_OF_L2 = ("fraction", "span")  # They have no list of values, and go wherever ("rest", ...) goes.
 _ORDERING = ("order", "scope")
 FIRST_ASYNC_COPY = FIRST_DISCARD = 80
+FIRST_BULK_COPY = 90
 
 
 @dataclass(frozen=True, kw_only=True)

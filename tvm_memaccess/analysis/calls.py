@@ -42,7 +42,7 @@ _BY_NAME = (
         Effect.REGISTERS,
         r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
         r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep))"
-        r"|tirx\.memaccess\.(landed|commit|wait|sync_warp|shuffle|reduce|whole_warp)"
+        r"|tirx\.memaccess\.(landed|commit|wait|sync_warp|shuffle|reduce|whole_warp|multiply|proxy_fence)"
         r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
     ),
 )

@@ -250,6 +250,22 @@ class Expressions:
         if name == ops.ASYNC_COPY:
             with self.assuming(self.value(args[1])):
                 return self.value(args[0])
+        if name == ops.LOAD_MATRICES:
+            self.value(args[0])
+            self.step.accesses[-1] = replace(self.step.accesses[-1], marked=True, collective=True)
+            return self._private(dtype)
+        if name == ops.BULK_COPY:
+            for kind, pointer, size in (
+                (Kind.READ, args[1], int(args[2])),
+                (Kind.WRITE, args[0], int(args[2])),
+            ):
+                self.access(kind, self.pointer(pointer), size)
+            return Term()
+        if name == ops.MBARRIER:  # It counts as written where it is made and unmade, and is used atomically.
+            self.access(
+                Kind.WRITE if args[1].value in ("init", "inval") else Kind.READ, self.pointer(args[0]), 8
+            )
+            return Term()
         if name == "tirx.tvm_thread_invariant":
             self.value(args[0])
             return unknown("invariant", dtype, True, set(counters(self.step.loops)))

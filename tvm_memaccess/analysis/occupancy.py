@@ -8,7 +8,7 @@ from ..decisions import Refusal
 from ..intrinsics import ops
 from ..options import Device
 from .calls import ALLREDUCE
-from .kernel import Kernel, Launch
+from .kernel import WARP_SIZE, Kernel, Launch, Storage
 from .staging import StagingPlan
 
 _MIN_TRIPS = 4
@@ -16,6 +16,7 @@ _MAX_STAGES = 16
 _BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
 _BLOCKS_PER_SM = 32
 _RESERVED_PER_BLOCK = 1 << 10
+_REGISTER_BYTES, _SPARE_BYTES = 256 << 10, 96  # of an SM, and for a thread's addresses and counters
 
 
 def blocks_per_sm(launch: Launch, device: Device) -> int:
@@ -24,15 +25,26 @@ def blocks_per_sm(launch: Launch, device: Device) -> int:
     return max(1, min(by_grid, device.threads_per_sm // launch.size, _BLOCKS_PER_SM))
 
 
+def _blocks_by_registers(kernel: Kernel) -> int:
+    sharers = {"local": 1, "wmma": WARP_SIZE}
+    held = sum(
+        n // sharers[kind] for s, n in kernel.sizes.items() if (kind := s.scope.split(".")[0]) in sharers
+    )
+    return _REGISTER_BYTES // (kernel.launch.size * (held + _SPARE_BYTES))
+
+
 def choose_stages(
-    kernel: Kernel, plan: StagingPlan, device: Device, shared_limit: int, asked: int | None
+    kernel: Kernel, plan: StagingPlan, device: Device, limit: int, asked: int | None, preferred: int | None
 ) -> int:
     """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks.
 
-    `asked` is None unless the user wants a pipeline, and then the number of stages, or 0 for any.
+    Args:
+        limit: Bytes of shared memory that a block may have.
+        asked: None unless the user wants a pipeline, and then the number of stages, or 0 for any.
+        preferred: A rule's or a tuning record's number, which is cut to what fits.
     """
     trips = plan.loop.trips.hi
-    if trips < _MIN_TRIPS and asked is None:
+    if trips < _MIN_TRIPS and asked is None and not preferred:
         raise Refusal("unprofitable", f"it runs only {trips} times")
     shared = [storage for storage in kernel.allocations if storage.shared]
     if not all(storage in kernel.sizes for storage in shared):
@@ -40,26 +52,38 @@ def choose_stages(
     tiles = {tile.storage: tile.size for tile in plan.tiles}
     stage = sum(tiles.values())
     # Counting every other buffer in full is safe whichever of them TVM later merges.
-    other = sum(-(-kernel.sizes[storage] // 128) * 128 for storage in shared if storage not in tiles)
+    others = {storage: -(-kernel.sizes[storage] // 128) * 128 for storage in shared if storage not in tiles}
+    other = sum(others.values())
     for reduction in ops.calls_in(kernel.root.stmt, ALLREDUCE):  # It may yet get a slot for each thread.
-        other += sum(
-            kernel.launch.size * v.ty.dtype.itemsize + 256
-            for v in reduction.args[1 : 1 + int(reduction.args[0])]
-        )
+        values = reduction.args[1 : 1 + int(reduction.args[0])]
+        other += sum(kernel.launch.size * value.ty.dtype.itemsize + 256 for value in values)
+    afterwards = sum(size for storage, size in others.items() if _follows(kernel, storage, plan))
 
     def resident(stages: int) -> int:
-        by_memory = device.shared_bytes_per_sm // (other + stages * stage + _RESERVED_PER_BLOCK)
-        return max(1, min(by_memory, blocks_per_sm(kernel.launch, device)))
+        size = other - afterwards + max(stages * stage, afterwards) + _RESERVED_PER_BLOCK
+        most = min(blocks_per_sm(kernel.launch, device), _blocks_by_registers(kernel))
+        return max(1, min(device.shared_bytes_per_sm // size, most))
 
-    fitting = (shared_limit - other) // stage
+    fitting = (limit - other - 8 * _MAX_STAGES) // stage  # less what mbarriers may take
     if fitting < (least := asked or 2):
         raise Refusal(
             "no-room",
             f"{least} stages need {other + least * stage} bytes of shared memory and a block may use "
-            f"{shared_limit}. Make the tiles smaller",
+            f"{limit}. Make the tiles smaller",
         )
-    wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
-    stages = int(min(wanted, fitting, _MAX_STAGES, trips))
-    while stages > 2 and resident(stages) < resident(1):
+    if asked is None and not preferred and resident(2) < min(resident(1), 2):
+        raise Refusal("unprofitable", "a second stage would leave room for only one block on an SM")
+    wanted = max(1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage)), 3)
+    if not any(copy.piece for copy in plan.every_copy):  # Registers hold one tile, however many stages wait.
+        wanted, preferred = 2, None
+    stages = int(min(preferred or wanted, fitting, _MAX_STAGES, trips))
+    while not preferred and stages > 2 and resident(stages) < resident(1):
         stages -= 1
     return asked or max(stages, 2)
+
+
+def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:
+    """Whether it is dynamic and first used after the loop, so that TVM can give it the tiles' bytes."""
+    uses = [access.step for access in kernel.accesses if access.storage is storage]
+    later = all(plan.loop not in step.loops and step.position > plan.loop.header.position for step in uses)
+    return later and storage.scope == "shared.dyn" and not plan.loop.loops

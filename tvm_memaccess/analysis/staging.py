@@ -42,12 +42,21 @@ class Tile:
 
 @dataclass(frozen=True)
 class StagingPlan:
-    """`nests` are the statements of the loop's body that do nothing but make the `copies`."""
+    """
+    Attributes:
+        nests: The statements of the loop's body that do nothing but make the copies.
+        fenced: The loop has a barrier, which may be what orders an earlier store before the first copies.
+    """
 
     loop: Loop
     nests: tuple[Node, ...]
-    copies: dict[Node, Copy]
+    copies: dict[Node, list[Copy]]
     tiles: tuple[Tile, ...]
+    fenced: bool
+
+    @property
+    def every_copy(self) -> list[Copy]:
+        return [copy for copies in self.copies.values() for copy in copies]
 
 
 def staged_loops(kernel: Kernel) -> dict[Loop, list[Storage]]:
@@ -79,40 +88,38 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
                 "not-staging", f"{storage.name} is read before the iteration has finished filling it"
             )
     copies = read_copies(kernel, loop, nests, storages)
-    travel = Travel(kernel)
-    _require_stable_inputs(kernel, travel, loop, copies)
-    _require_disjoint(travel, loop, list(copies.values()))
-    tiles = tuple(_tile(kernel, travel, loop, storage, copies) for storage in storages)
-    return StagingPlan(loop, nests, copies, tiles)
+    travel, every = Travel(kernel), [copy for found in copies.values() for copy in found]
+    _require_stable_inputs(kernel, travel, loop, every)
+    _require_disjoint(travel, loop, every)
+    tiles = tuple(_tile(kernel, travel, loop, storage, every) for storage in storages)
+    return StagingPlan(loop, nests, copies, tiles, any(isinstance(node, Barrier) for node in walk(loop.body)))
 
 
-def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: dict[Node, Copy]) -> None:
-    """Nothing that a copy or the trip count reads may change while the loop runs."""
-    inputs = [*loop.header.accesses, *(access for copy in copies.values() for access in copy.inputs)]
-    writes = [access for access in accesses_in([loop]) if access.writes]
+def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: list[Copy]) -> None:
+    """The trip count may not change, nor what a copy reads between the loop's start and that copy."""
+    writes, outer = [access for access in accesses_in([loop]) if access.writes], counters(loop.loops)
     if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
         raise Refusal(
             "source-written",
             "it has a fence, an ordered access or an atomic's result, so it may wait for other blocks",
         )
-    ordered = any(isinstance(node, Barrier) for node in walk(loop.body))
-    if ordered:  # The first copies move above that barrier, which may order an earlier store.
-        earlier = (a for a in kernel.accesses if loop.loops or a.step.position < loop.header.position)
-        writes += [access for access in earlier if access.writes and not _is_private(access)]
+
+    def timings(read: Access, write: Access) -> list[Timing]:
+        if read.step is loop.header or not read.storage.is_global:
+            return [Timing(outer)]
+        # A store may overwrite what its own iteration has copied, and what earlier ones have.
+        last = max(copy.store.step.position for copy in copies)
+        return [Timing(outer, loop), *[Timing(outer | {loop.counter})] * (write.step.position <= last)]
+
+    inputs = dict.fromkeys([*loop.header.accesses, *(access for copy in copies for access in copy.inputs)])
     for read, write in itertools.product(inputs, writes):
-        if travel.scope(
-            write, read, Timing(counters(loop.loops) if loop in write.step.loops else frozenset())
-        ):
+        if any(travel.scope(write, read, timing) for timing in timings(read, write)):
             if read.storage is write.storage:
                 cause = f"{read.storage.name} is written while the loop runs"
             else:
                 cause = f"a store to {write.storage.name} may change {read.storage.name}"
                 cause += "" if kernel.noalias else " (the function lacks tirx.noalias)"
             raise Refusal("source-written", f"{cause}, so a copy made early could be stale")
-
-
-def _is_private(access: Access) -> bool:
-    return not (access.storage.shared or access.storage.is_global)
 
 
 def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:
@@ -133,7 +140,7 @@ def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:
             )
 
 
-def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: dict[Node, Copy]) -> Tile:
+def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: list[Copy]) -> Tile:
     size = kernel.sizes.get(storage)
     if size is None:
         raise Refusal("symbolic-tile", f"the size of {storage.name} is not a constant")
@@ -142,7 +149,7 @@ def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: 
     accesses = [access for access in kernel.accesses if access.storage is storage]
     reads = [a for a in accesses if loop in a.step.loops and not a.writes]
     outside = [a for a in accesses if loop not in a.step.loops]
-    stores = [copy.store for copy in copies.values() if copy.store.storage is storage]
+    stores = [copy.store for copy in copies if copy.store.storage is storage]
     read_outside = any(access.kind is not Kind.WRITE for access in outside)
 
     # A stage holds only what its own iteration copied, so no load may count on anything older.

@@ -240,6 +240,10 @@ def apply(name: str, *args: Term) -> Term:
             return _divmod(a, b.const)[name == "mod"]
         case "and" if not b.parts and b.const >= 0 and b.const & (b.const + 1) == 0:
             return _divmod(a, b.const + 1)[1]
+        case "and" | "xor" | "or" if (step := max(a.divisor & -a.divisor, b.divisor & -b.divisor)) > 1:
+            # Bits that are zero on one side stay out of it, as the low ones of a swizzle do.
+            (high_a, low_a), (high_b, low_b) = _divmod(a, step), _divmod(b, step)
+            return apply(name, high_a, high_b) * step + (Term() if name == "and" else low_a + low_b)
         case "xor" | "or" if b.lo >= 0 and b.hi < INF:
             step = int(_power_above(b.hi))
             upper, rest = _divmod(a, step)

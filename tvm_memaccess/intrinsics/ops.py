@@ -33,6 +33,17 @@ WHOLE_WARP = "tirx.memaccess.whole_warp"  # (), as a mask
 BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once barriers are placed
 PIN = "tirx.memaccess.pin"  # (pointer); keeps TVM from shrinking or reusing a buffer
 
+# For a warp's matrices of 16-bit numbers.
+LOAD_MATRICES = (
+    "tirx.memaccess.load_matrices"  # (load of the lane's shared row of 8, transposed): ldmatrix.x4
+)
+MULTIPLY = "tirx.memaccess.multiply"  # (8 of A, 4 of B, 4 float32 of C): mma.m16n8k16
+
+# A pipeline's bulk copies. An mbarrier has one arrival a phase, which says how many bytes to expect.
+BULK_COPY = "tirx.memaccess.bulk_copy"  # (to, from, bytes, mbarrier, policy)
+MBARRIER = "tirx.memaccess.mbarrier"  # (mbarrier, "init" or "inval" or "expect" or "wait", bytes or parity)
+PROXY_FENCE = "tirx.memaccess.proxy_fence"  # ()
+
 # Chosen instructions. `piece` is the bytes that each moves. A policy with a span adds (buffer, its bytes).
 LD = "tirx.memaccess.ld"  # (address, policy, piece, may be hoisted)
 ST = "tirx.memaccess.st"  # (address, value, policy, piece)
@@ -143,7 +154,22 @@ for _op in (LOAD, STORE, STAGED):
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
     tirx.register_intrin_lowering(_op, "default", f=_plain_if_a_hint)
     tirx.register_intrin_lowering(_op, "cuda", f=_needs_our_pipeline)
-for _op in (*_IN_SCRIPTS, LANDED, SYNC_NAMED, BARRIER, PIN, LD, ST, CP_ASYNC, PACK):
+for _op in (
+    *_IN_SCRIPTS,
+    LANDED,
+    SYNC_NAMED,
+    BARRIER,
+    PIN,
+    LD,
+    ST,
+    CP_ASYNC,
+    PACK,
+    LOAD_MATRICES,
+    MULTIPLY,
+    BULK_COPY,
+    MBARRIER,
+    PROXY_FENCE,
+):
     ir.register_op_attr(_op, "TCallEffectKind", 3)  # opaque
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
 for _op in _IN_SCRIPTS:

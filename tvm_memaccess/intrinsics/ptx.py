@@ -237,3 +237,59 @@ def warp_reduce(operation: str, width: int, in_hardware: bool) -> Helper:
         ]
     variant = [operation, "redux" if in_hardware else str(width)]
     return _helper("warp", variant, "template <class V>\nV {}(unsigned mask, V value)", lines)
+
+
+_SHARED = '"r"((unsigned)__cvta_generic_to_shared((const void*){}))'
+
+
+def load_matrices(transposed: bool) -> Helper:
+    spelled = _dotted("ldmatrix.sync.aligned.m8n8.x4", transposed and "trans", "shared.b16")
+    outputs, row = ", ".join(f'"=r"(r.{x})' for x in "xyzw"), _SHARED.format("row")
+    lines = [
+        "uint4 r;",
+        f'asm volatile("{spelled} {{%0, %1, %2, %3}}, [%4];" : {outputs} : {row} : "memory");',
+        "return r;",
+    ]
+    return _helper(spelled, [], "uint4 {}(const volatile void* row)", lines)
+
+
+def multiply(dtype: str) -> Helper:
+    kind = "bf16" if dtype.startswith("bfloat16") else "f16"
+    spelled = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
+    outputs, inputs = ", ".join(f'"+f"(c.{x})' for x in "xyzw"), ", ".join(f'"r"(r[{i}])' for i in range(6))
+    lines = [
+        "unsigned r[6];",
+        "memcpy(r, &a, 16);",
+        "memcpy(r + 4, &b, 8);",
+        f'asm volatile("{spelled} {operands};" : {outputs} : {inputs});',
+        "return c;",
+    ]
+    return _helper(spelled, [], "template <class A, class B>\nfloat4 {}(A a, B b, float4 c)", lines)
+
+
+def bulk_copy(policy: Policy) -> Helper:
+    spelled = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    spelled, l2 = _dotted(spelled, policy.l2 and "L2::cache_hint"), _L2(policy)
+    inputs = f'{_SHARED.format("to")}, "l"(from), "r"(bytes), {_SHARED.format("mbarrier")}{l2.input}'
+    line = f'asm volatile("{spelled} [%0], [%1], %2, [%3]{l2.operand(4)};" :: {inputs} : "memory");'
+    signature = "void {}(volatile void* to, const void* from, int bytes, volatile void* mbarrier)"
+    return _helper("cp.async.bulk", [l2.variant], signature, [*l2.lines, line])
+
+
+MBARRIER_STEPS = {
+    "init": "mbarrier.init.shared::cta.b64 [%0], 1;",
+    "inval": "mbarrier.inval.shared::cta.b64 [%0];",
+    "expect": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+    "wait": "{ .reg .pred done; "
+    "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }",
+}
+
+
+def mbarrier(step: str) -> Helper:
+    line = f'asm volatile("{MBARRIER_STEPS[step]}" :: {_SHARED.format("mbarrier")}, "r"(operand) : "memory");'
+    return _helper("mbarrier", [step], "void {}(volatile void* mbarrier, int operand)", [line])
+
+
+def proxy_fence() -> Helper:
+    return _plain("fence.proxy.async")

@@ -11,7 +11,9 @@ from ..errors import MemaccessError
 from ..policy import Direction, Policy, decode, encode
 
 _FORMAT = 1
-PIPELINE = "memaccess.pipeline"  # The one annotation that stands on a loop.
+PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
+SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.
+ROUTES = ("cp.async", "bulk", "registers")
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,30 @@ def _read(kind: type[R], key: str, text: str) -> R:
         raise _unreadable(key, text) from error
 
 
-def stages_annotation(stages: int | None) -> str:
-    return json.dumps({"version": _FORMAT, "stages": stages})
+@dataclass(frozen=True)
+class PipelineRequest:
+    """
+    Attributes:
+        origin: "user" must be honoured. "rule" is a preference, and "tvm" replaces TVM's own pipelining.
+    """
 
+    stages: int | None = None
+    via: str | None = None
+    origin: str = "user"
 
-def stages_in(text: str) -> int | None:
-    try:
-        stored = json.loads(stages_annotation(int(text)) if text.isdigit() else text)  # A sample is a number.
-        if stored["version"] != _FORMAT or not (stored["stages"] is None or int(stored["stages"]) >= 2):
-            raise ValueError("unknown version")
-        return stored["stages"] and int(stored["stages"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise _unreadable(PIPELINE, text) from error
+    def encode(self) -> str:
+        return json.dumps({"version": _FORMAT, **vars(self)})
+
+    @staticmethod
+    def decode(text: str) -> PipelineRequest:
+        try:
+            stored = json.loads(text)
+            version, request = stored.pop("version"), PipelineRequest(**stored)
+            if version != _FORMAT or request.via not in (None, *ROUTES) or int(request.stages or 2) < 2:
+                raise ValueError("unknown version")
+            return request
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _unreadable(PIPELINE, text) from error
 
 
 def _unreadable(key: str, text: str) -> MemaccessError:

@@ -11,7 +11,7 @@ from tvm import ir, s_tir, tirx
 
 from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
 from ..analysis.calls import ACTIVE_MASK
-from ..analysis.kernel import Barrier, Kernel, Node, Scope, Step
+from ..analysis.kernel import Barrier, Group, Kernel, Node, Scope, Step, walk
 from ..analysis.teams import Teams
 from ..decisions import Refusal
 from ..intrinsics import ops
@@ -125,11 +125,20 @@ def _finisher(kernel: Kernel) -> Edit:
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if isinstance(node, Barrier) or (isinstance(node, Step) and ops.calls_in(stmt, ops.LANDED)):
             return []
+        if isinstance(stmt, tirx.For | tirx.IfThenElse) and _only_marks(node):
+            return []
         if isinstance(node, Step) and node.control >= Scope.WARP and not node.choices:
             return [tvm_ffi.structural_map(stmt, exact)]
         return [stmt]
 
     return edit
+
+
+def _only_marks(node: Node) -> bool:
+    """Whether it is a loop or a branch around nothing but the marks of where copies land."""
+    leaves = [n for n in walk(node.children) if not isinstance(n, Group) and not getattr(n, "owner", None)]
+    work = [n for n in leaves if not isinstance(n.stmt, tirx.Bind)]
+    return bool(work) and all(ops.calls_in(n.stmt, ops.LANDED) for n in work)
 
 
 def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:

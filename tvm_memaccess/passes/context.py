@@ -12,7 +12,7 @@ from ..analysis.reader import read_kernels
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
-from ..options import Device, Options, default_device, sm_of
+from ..options import Device, Options, default_device, shared_bytes_per_block, sm_of
 
 _STATIC_LIMIT = 48 << 10
 
@@ -23,6 +23,7 @@ class Context:
     Attributes:
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
+        keeps_tvm_pipelines: Why our pipelines could not replace those that TVM makes through registers.
         views_overlap: `noalias` was turned off, since some kernel's parameters overlap.
         forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
         concurrent: The scope of each buffer, by name, that is written while the kernels run.
@@ -38,6 +39,7 @@ class Context:
     choice: Choice = field(default_factory=Choice)
     stock_barriers: Refusal | None = None
     untouched: bool = False
+    keeps_tvm_pipelines: Refusal | None = None
     views_overlap: bool = False
     forwarded: set[str] = field(default_factory=set)
     concurrent: dict[str, str] = field(default_factory=dict)
@@ -67,6 +69,13 @@ class Context:
     def shared_limit(self) -> int:
         """Bytes of shared memory that a block may use without opting in to more."""
         return min(int(self.target.attrs.get("max_shared_memory_per_block", _STATIC_LIMIT)), _STATIC_LIMIT)
+
+    @property
+    def opt_in_limit(self) -> int:
+        """The same with opting in. A target that allows less than the usual 48 KB is taken at its word."""
+        if self.shared_limit < _STATIC_LIMIT:
+            return self.shared_limit
+        return max(shared_bytes_per_block(self.sm, self.device), _STATIC_LIMIT)
 
     def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))

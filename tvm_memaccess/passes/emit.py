@@ -14,6 +14,7 @@ from ..intrinsics import ops, ptx
 from ..options import sm_of
 from ..policy import decode
 from .context import Context
+from .rewrite import lane_of
 
 _FIRST_REDUX = 80
 
@@ -69,6 +70,17 @@ def _spelled(call: ir.Call, sm: int) -> ir.Expr:
             in_hardware = sm >= _FIRST_REDUX and int(width) == 32 and call.ty.dtype in ("int32", "uint32")
             helper = ptx.warp_reduce(_known(operation, ptx.COMBINERS | ptx.BITWISE), int(width), in_hardware)
             return _call(helper, mask, value, dtype=call.ty.dtype)
+        case ops.LOAD_MATRICES, [row, transposed]:
+            address = tirx.address_of(tirx.BufferLoad(row.source, [lane_of(row.indices[0], 0)]))
+            return _call(ptx.load_matrices(bool(transposed)), address, dtype=call.ty.dtype)
+        case ops.MULTIPLY, [a, b, c]:
+            return _call(ptx.multiply(a.ty.dtype), a, b, c, dtype=call.ty.dtype)
+        case ops.BULK_COPY, [*operands, policy]:
+            return _call(ptx.bulk_copy(decode(policy.value)), *operands)
+        case ops.MBARRIER, [address, step, operand]:
+            return _call(ptx.mbarrier(_known(step, ptx.MBARRIER_STEPS)), address, operand)
+        case ops.PROXY_FENCE, []:
+            return _call(ptx.proxy_fence())
         case ops.COMMIT, []:
             return _call(ptx.commit())
         case ops.WAIT, [pending]:
@@ -87,5 +99,9 @@ def _space(address: ir.Call) -> str:
 def _known(word: Any, choices: Container[str]) -> str:
     """A saved module may have been edited, and the word goes into CUDA."""
     if word.value not in choices:
-        raise MemaccessError(f"{word.value!r} is no mode of a warp intrinsic: the module is damaged.")
+        raise MemaccessError(f"{word.value!r} is no mode of an intrinsic: the module is damaged.")
     return str(word.value)
+
+
+for _op in (ops.LOAD_MATRICES, ops.MULTIPLY):  # So that the matmul rule works under TVM's own pipeline too.
+    tirx.register_intrin_lowering(_op, "cuda", f=lambda call: _spelled(call, 0))

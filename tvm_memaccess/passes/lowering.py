@@ -19,6 +19,7 @@ from ..records import tuned
 from .aliasing import NOALIAS
 from .context import Context
 from .order import Rewrite, stages
+from .takeover import Retreat
 
 PIPELINE = "memaccess"
 
@@ -30,12 +31,17 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule,
     with none of the automatic passes. An error that remains is one that stock TVM has too.
     """
     abandoned: dict[str, Exception] = {}
+    retreats: dict[str, Refusal] = {}
     while True:
         run = _Run(mod, abandoned)
+        for name, why in retreats.items():
+            run.contexts[name].keeps_tvm_pipelines = why
         try:
             return run.lower(mod, last), run.decisions
         except (MemaccessError, MemaccessWarning):
             raise
+        except Retreat as retreat:
+            retreats[str(run.current)] = retreat
         except Exception as error:
             suspects = [run.current] if run.current else list(run.contexts)
             if abandoned.keys() >= set(suspects):

@@ -24,14 +24,16 @@ from .hints import choose_hints
 from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
 from .masks import exact_masks
-from .pipelines import pipelines, verify_room
+from .pipelines import pipelines
 from .portability import portability
 from .reductions import reductions
 from .requests import attach_requests
 from .retyping import retype_pointers
+from .room import opt_in, verify_room
 from .round_trips import round_trips
 from .sharing import warp_stages
 from .shuffles import shuffles
+from .takeover import take_over
 from .triage import triage
 from .warp_buffers import share_warp_buffers
 
@@ -49,6 +51,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
         s.LowerInitBlock(),
+        take_over,
         attach_requests,
         coherence,
         s.PlanAndUpdateBufferAllocationLocation(),
@@ -110,6 +113,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.LowerThreadAllreduce(),  # for those that are left
         *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
+        opt_in,
         s.MergeSharedMemoryAllocations(),
         unpin_sizes,
         verify_room,

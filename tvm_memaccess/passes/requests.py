@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import tvm_ffi
@@ -11,14 +12,15 @@ from ..errors import MemaccessError
 from ..intrinsics import ops
 from ..intrinsics.requests import (
     PIPELINE,
+    SAMPLED_STAGES,
     ConcurrentRequest,
     ForwardRequest,
     HintRequest,
+    PipelineRequest,
     WarpStageRequest,
     requests_in,
-    stages_in,
 )
-from ..policy import FIRST_ASYNC_COPY, Direction
+from ..policy import FIRST_ASYNC_COPY, FIRST_BULK_COPY, Direction
 from .context import Context
 from .portability import fall_back
 from .rewrite import loop_like, with_block_body
@@ -58,14 +60,18 @@ def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
     if PIPELINE not in loop.annotations:
         return loop
     notes = dict(loop.annotations)
-    note = notes.pop(PIPELINE)
-    stages = stages_in(str(getattr(note, "value", note))) or 0
-    if context.sm < FIRST_ASYNC_COPY:
-        fall_back(
-            context, f"loop {loop.loop_var.name}", "the target has no cp.async, so it stays synchronous"
-        )
-        return loop_like(loop, annotations=notes)
-    return tirx.AttrStmt(loop.loop_var.name, PIPELINE, tirx.const(stages), loop_like(loop, annotations=notes))
+    request, subject = PipelineRequest.decode(str(notes.pop(PIPELINE))), f"loop {loop.loop_var.name}"
+    if SAMPLED_STAGES in notes:
+        request = replace(request, stages=max(int(notes.pop(SAMPLED_STAGES)), 2))
+    loop = loop_like(loop, annotations=notes)
+    if context.sm < FIRST_ASYNC_COPY and not (context.sm and request.via == "registers"):
+        if request.origin == "user":
+            fall_back(context, subject, "the target has no cp.async, so it stays synchronous")
+        return loop
+    if request.via == "bulk" and context.sm < FIRST_BULK_COPY:
+        fall_back(context, subject, "bulk copies need sm_90, so it uses cp.async")
+        request = replace(request, via=None)
+    return tirx.AttrStmt(loop.loop_var.name, PIPELINE, ir.StringImm(request.encode()), loop)
 
 
 def _call_of(request: Marking) -> str:

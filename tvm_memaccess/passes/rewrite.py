@@ -35,8 +35,13 @@ def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | No
     return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence(body))
 
 
-def with_block_body(block: s_tir.SBlock, body: tirx.Stmt) -> s_tir.SBlock:
-    rest = (block.init, block.alloc_buffers, block.match_buffers, block.annotations)
+def with_block_body(block: s_tir.SBlock, body: tirx.Stmt, notes: Any = None) -> s_tir.SBlock:
+    rest = (
+        block.init,
+        block.alloc_buffers,
+        block.match_buffers,
+        block.annotations if notes is None else notes,
+    )
     return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body, *rest)
 
 
@@ -90,6 +95,11 @@ def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
     if hasattr(vector, "a") and hasattr(vector, "b"):
         return type(vector)(lane_of(vector.a, lane), lane_of(vector.b, lane))
     return tirx.Shuffle([vector], [lane])
+
+
+def run_of(first: ir.Expr, lanes: int) -> ir.Expr:
+    """The index of that many adjacent elements."""
+    return tirx.Ramp(first, tirx.const(1, first.ty.dtype), lanes) if lanes > 1 else first
 
 
 def shifted(index: ir.Expr, offset: ir.Expr) -> ir.Expr:

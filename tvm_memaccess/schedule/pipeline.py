@@ -7,11 +7,11 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics.requests import PIPELINE, stages_annotation
+from ..intrinsics.requests import PIPELINE, ROUTES, SAMPLED_STAGES, PipelineRequest
 
 
-def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None) -> None:
-    """Have a loop fetch its shared tiles ahead of time with `cp.async`, or else make compilation raise.
+def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None, *, via: str | None = None) -> None:
+    """Have a loop fetch its shared tiles ahead of time, or else make compilation raise.
 
     That is done unasked wherever it is legal and expected to pay. Call this last on the loop, since TVM
     does not split or fuse one that has an annotation.
@@ -19,6 +19,8 @@ def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None) -> None:
     Args:
         stages: How many tiles to hold, from 2 on. By default, as many as would be chosen unasked.
             In a MetaSchedule search it may be what `sch.sample_categorical` returned.
+        via: "cp.async", "bulk" (sm_90's bulk copies) or "registers", for every copy of the loop. By default
+            each copy takes the fastest route that it can.
     """
     stmt = sch.get(loop) if isinstance(loop, s_tir.schedule.LoopRV) else None
     if not isinstance(stmt, tirx.For):
@@ -28,8 +30,12 @@ def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None) -> None:
     number = sch.get(stages) if sampled else stages
     if number is not None and (type(number) is not int or number < 2):
         raise MemaccessError(f"{start}: stages must be an integer of at least 2.")
+    if via not in (None, *ROUTES):
+        raise MemaccessError(f"{start}: via must be one of {ROUTES}, and is {via!r}.")
     if stmt.kind not in (tirx.ForKind.SERIAL, tirx.ForKind.UNROLLED):
         raise MemaccessError(f"{start}: its iterations do not run one after another. Name a serial loop.")
-    if PIPELINE in stmt.annotations:
-        sch.unannotate(loop, PIPELINE)
-    sch.annotate(loop, PIPELINE, stages if sampled else stages_annotation(stages))
+    for key in sorted({PIPELINE, SAMPLED_STAGES}.intersection(stmt.annotations)):
+        sch.unannotate(loop, key)
+    sch.annotate(loop, PIPELINE, PipelineRequest(None if sampled else stages, via).encode())
+    if sampled:
+        sch.annotate(loop, SAMPLED_STAGES, stages)

@@ -16,6 +16,7 @@ from ..errors import MemaccessError
 from ..intrinsics import ops
 from ..intrinsics.requests import HintRequest, annotation_for
 from ..options import Options, as_module, as_target, default_device, options_of, sm_of
+from ..passes.rewrite import with_block_body
 from ..policy import KEEP, Policy
 from ..records import with_root
 from .automatic import fused, is_relax, prim_funcs, protected
@@ -161,17 +162,7 @@ def _with_hints(func: tirx.PrimFunc, policies: Mapping[int, Any]) -> tirx.PrimFu
         if [param.name for param in func.params].count(name) > 1:
             raise MemaccessError(f"keep_in_l2: a kernel has several buffers named {name}. Rename one.")
         notes.update([annotation_for(HintRequest(name, "load", None, policy), notes)])
-    block = s_tir.SBlock(
-        [],
-        root.reads,
-        root.writes,
-        root.name_hint,
-        root.body,
-        None,
-        root.alloc_buffers,
-        root.match_buffers,
-        notes,
-    )
+    block = with_block_body(root, root.body, notes)
     return func.with_body(s_tir.SBlockRealize([], True, block))
 
 

@@ -136,6 +136,10 @@ class Watcher:
         elif self.ordering and kind.reach != Reach.BLOCK:
             self._log(kind).add(now)
 
+    def last_stores(self, keys: Any) -> tuple[list[int], list[int]]:
+        """Who made each cell's, and when."""
+        return self._writers[keys].ravel().tolist(), self._times[keys].ravel().tolist()
+
     def take_off(self, keys: Any) -> None:
         self._flying[keys] = self._copying = True
 

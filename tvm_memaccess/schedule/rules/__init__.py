@@ -1,4 +1,4 @@
-"""`ma.rules`: dlight rules for kernels that are bound by memory.
+"""`ma.rules`: dlight rules for kernels that are bound by memory, and for matmuls.
 
 Each writes its kernel afresh, since no schedule primitive gives a vector its scalar tail, or a branch on
 alignment. So the schedule that it returns has an empty trace.
@@ -17,6 +17,7 @@ from ...decisions import Refusal
 from ...options import sm_of
 from ...passes.rewrite import sequence
 from .elementwise import elementwise
+from .matmul import matmul
 from .rows import rows
 from .stages import Computation, read_computation
 from .transpose import transpose
@@ -51,8 +52,8 @@ class Rule(dlight.base.ScheduleRule):
 def rules() -> list[Any]:
     """Rules for `dlight.ApplyDefaultSchedule`, to go before dlight's own. `ma.compile` uses them so.
 
-    They take element-wise, broadcast and gathering kernels, transposes, and reductions along any axis with
-    whatever is fused around them. They decline everything else.
+    They take element-wise, broadcast and gathering kernels, transposes, matmuls, and reductions along
+    any axis, with whatever is fused around them. They decline everything else.
     """
     read = functools.lru_cache(1)(read_computation)
-    return [Rule(read, write) for write in (transpose, elementwise, rows)]
+    return [Rule(read, write) for write in (transpose, elementwise, matmul, rows)]

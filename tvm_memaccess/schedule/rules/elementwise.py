@@ -39,7 +39,7 @@ def aligned_outputs(computation: Computation) -> list[Stage]:
     return result
 
 
-def elementwise(computation: Computation) -> tirx.Stmt:
+def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
     stages, index = aligned_outputs(computation), computation.index
     axes, place, flat = stages[0].axes, stages[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
@@ -47,7 +47,7 @@ def elementwise(computation: Computation) -> tirx.Stmt:
     work = [tvm_ffi.structural_map([stage.target, stage.value], in_step) for stage in stages]
     (*outer, last), total = axes, size_of(axes, index)
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
-    if outer and any(_strides_through(load, last, outer) for load in others):
+    if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
     lanes, length = _lanes(computation, streams, total), constant(axes[last])

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...intrinsics import ops
-from ...passes.rewrite import new_buffer, sequence, substitute
+from ...passes.rewrite import new_buffer, run_of, sequence, substitute
 from .stages import constant, widest
 
 Point = Mapping[ir.Var, ir.Expr]
@@ -88,8 +88,8 @@ class Patch:
                     held = new_buffer(f"{buffer.name}_out", lanes, buffer.dtype)
                     fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(lanes))
                     stmts += [tirx.AllocBuffer(held), *fills]
-                    value = tirx.BufferLoad(held, [_ramp(tirx.const(0), lanes)])
-                stmts.append(tirx.BufferStore(buffer, value, [_ramp(run.base + start, lanes)]))
+                    value = tirx.BufferLoad(held, [run_of(tirx.const(0), lanes)])
+                stmts.append(tirx.BufferStore(buffer, value, [run_of(run.base + start, lanes)]))
         return sequence(stmts)
 
     def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:
@@ -107,10 +107,10 @@ class Patch:
             missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
             for start, lanes in self._pieces(buffer, run.base, missing):
                 held = new_buffer(f"{buffer.name}_in", lanes, buffer.dtype)
-                value = tirx.BufferLoad(buffer, [_ramp(run.base + start, lanes)])
+                value = tirx.BufferLoad(buffer, [run_of(run.base + start, lanes)])
                 self.stmts += [
                     tirx.AllocBuffer(held),
-                    tirx.BufferStore(held, value, [_ramp(tirx.const(0), lanes)]),
+                    tirx.BufferStore(held, value, [run_of(tirx.const(0), lanes)]),
                 ]
                 run.elements |= {start + lane: held[lane] for lane in range(lanes)}
         return [run.elements[offset] for run, offset in places]
@@ -152,10 +152,6 @@ def certain_loads(expr: Any) -> list[ir.TensorLoad]:
     return found
 
 
-def _ramp(start: ir.Expr, lanes: int) -> ir.Expr:
-    return tirx.Ramp(start, tirx.const(1, start.ty.dtype), lanes) if lanes > 1 else start
-
-
 def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt:
     """`body` inside a loop bound to each of the thread axes, which come outermost first."""
     for tag, (var, extent) in reversed(list(axes.items())):
@@ -168,9 +164,13 @@ def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt
     return body
 
 
-def serial(var: ir.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
+def serial(var: ir.Var, extent: Any, body: tirx.Stmt, kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
     first = tirx.const(0, var.ty.dtype)
-    return tirx.For(var, first, first + extent, tirx.ForKind.SERIAL, body)
+    return tirx.For(var, first, first + extent, kind, body)
+
+
+def unrolled(var: ir.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
+    return serial(var, extent, body, tirx.ForKind.UNROLLED)
 
 
 def as_multiple_or_not(

@@ -51,6 +51,7 @@ class Computation:
     stages: list[Stage]
     views: dict[ir.Var, ir.Var]
     index: str
+    sm: int
     device: Device
     choice: Choice
 
@@ -121,7 +122,7 @@ def read_computation(func: tirx.PrimFunc, sm: int) -> Computation:
     stages = _inlined([stage for nest in tirx.stmt_list(root.body) for stage in _read_nest(nest, params)])
     index, device = "int32" if small else "int64", options_of(func, tvm.IRModule()).device
     return Computation(
-        *_flattened(stages, params, index), index, device or default_device(sm), choice_of(func)
+        *_flattened(stages, params, index), index, sm, device or default_device(sm), choice_of(func)
     )
 
 

@@ -1,6 +1,6 @@
 """The calls that the simulator models. Importing a module registers its own."""
 
-from . import atomics, barriers, hinted, mathematics, ptx, shuffles, wmma  # noqa: F401
+from . import atomics, barriers, bulk, hinted, mathematics, mma, ptx, shuffles, wmma  # noqa: F401
 from .copies import commit_copies, wait_code
 from .pointers import index_code
 

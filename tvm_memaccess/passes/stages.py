@@ -1,0 +1,123 @@
+"""Rewrites a staged loop as a pipeline.
+
+    for k in range(stages - 1):
+        fetch(k); commit(); spill(k)
+    for k in range(n):
+        wait(stages - 2)        # this thread's part of tile k has landed
+        barrier()               # so has everyone's, and everyone is done with tile k - 1
+        fetch(k + stages - 1); commit()
+        compute(k)
+        spill(k + stages - 1)   # what went through registers
+
+Copies past the end are skipped but still committed, so the count in the wait holds to the last
+iteration, and nothing is in flight after it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.kernel import Kernel, Node
+from ..analysis.staging import StagingPlan
+from ..intrinsics import ops
+from .fetching import Fetcher, Phase
+from .rewrite import loop_like, rebuild, sequence, shifted, substitute
+
+
+class Pipeline:
+    def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int) -> None:
+        self.kernel, self.plan, self.stages = kernel, plan, stages
+        self.loop, self.fetcher = plan.loop.stmt, Fetcher(kernel, plan)
+        self.tiles = {tile.storage: tile for tile in plan.tiles}
+        self.declarations: list[tirx.Stmt] = []
+
+    def result(self) -> tirx.Stmt:
+        grown = {}
+        for old, storage in self.kernel.storages.items():
+            if storage in self.tiles:
+                size = self.stages * self.tiles[storage].size // old.dtype.itemsize
+                grown[old] = tirx.decl_buffer(
+                    (size,), old.ty.dtype, old.name, scope=old.scope(), data_alignment=old.data_alignment
+                )
+        return substitute(sequence(rebuild([self.kernel.root], self._edit)), grown)
+
+    def _edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if node is self.plan.loop:
+            return [*self.declarations, *self.pipeline(stmt)]
+        if self.plan.loop not in node.loops:
+            return [stmt]
+        if node in self.plan.nests:
+            return []
+        declares = isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer)
+        if declares and self.kernel.storages[stmt.buffer] in self.tiles:
+            self.declarations.append(stmt)
+            return []
+        return [stmt]
+
+    def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
+        k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
+        in_flight = any(copy.piece for copy in self.plan.every_copy)
+        commit, wait = ([ops.commit()], [ops.wait(self.stages - 2)]) if in_flight else ([], [])
+        early, ahead = self.loop.min + first, k + (self.stages - 1)
+        prologue = [*self._phase(early, Phase.FETCH), *commit, *self._phase(early, Phase.SPILL)]
+        body = [
+            *wait,
+            *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
+            ops.barrier("block", "pipeline"),
+            *self._phase(ahead, Phase.FETCH),
+            *commit,
+            self.in_stage(compute.body, k),
+            *self._phase(ahead, Phase.SPILL),
+        ]
+        return [
+            *map(tirx.AllocBuffer, self.fetcher.registers.values()),
+            *[ops.sync_block()] * self.plan.fenced,
+            self.repeated(first, self.stages - 1, prologue),
+            loop_like(compute, body=sequence(body)),
+        ]
+
+    def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
+        start = tirx.const(0, var.ty.dtype)
+        return tirx.For(var, start, start + count, tirx.ForKind.SERIAL, sequence(body))
+
+    def exists(self, k: ir.Expr) -> ir.Expr:
+        return k < self.loop.min + self.loop.extent
+
+    def _phase(self, k: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
+        stmts = self.fetcher.statements(k, phase)
+        return [tirx.IfThenElse(self.exists(k), self.in_stage(sequence(stmts), k), None)] if stmts else []
+
+    def in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
+        """Move every use of a tile to the stage of iteration `k`."""
+
+        def moved(buffer: Any, index: ir.Expr, dtype: Any) -> ir.Expr | None:
+            while isinstance(buffer, ir.Call):
+                buffer = buffer.args[0] if ops.name_of(buffer) == "tirx.buffer_data" else None
+            tile = self.tiles.get(self.kernel.storages.get(buffer))  # type: ignore[arg-type]
+            if tile is None:
+                return None
+            number = k - self.loop.min
+            if tile.read_outside:  # Then the last iteration must use stage 0.
+                number += (1 - self.loop.extent) % self.stages
+            return shifted(index, number % self.stages * (tile.size // dtype.itemsize))
+
+        def on_load(load: ir.TensorLoad) -> ir.Expr:
+            index = moved(load.source, load.indices[0], load.source.ty.dtype.dtype)
+            return load if index is None else tirx.BufferLoad(load.source, [index])
+
+        def on_store(store: tirx.BufferStore) -> tirx.Stmt:
+            index = moved(store.buffer, store.indices[0], store.buffer.ty.dtype.dtype)
+            return store if index is None else tirx.BufferStore(store.buffer, store.value, [index])
+
+        def on_call(call: ir.Call) -> ir.Expr:
+            if ops.name_of(call) != ops.ACCESS_PTR:
+                return call
+            kind, base, offset, *rest = call.args
+            offset = moved(base, offset, kind.ty.dtype)
+            return call if offset is None else ir.Call(call.op, [kind, base, offset, *rest], ret_ty=call.ty)
+
+        callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
+        return tvm_ffi.structural_map(stmt, callbacks)

@@ -1,0 +1,57 @@
+"""Takes over the loops that TVM would pipeline through registers, as it does dlight's tensor-core matmul.
+
+Their annotations go before TVM acts on them, so that the loop reaches `pipelines` as a plain staged one.
+Those of inner loops stay, and still overlap loads from shared memory with arithmetic.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from ..decisions import Refusal
+from ..intrinsics import ops
+from ..intrinsics.requests import PIPELINE, PipelineRequest
+from ..policy import FIRST_ASYNC_COPY
+from .context import Context
+from .rewrite import loop_like, with_block_body
+
+_OF_LOOPS = ("software_pipeline_stage", "software_pipeline_order")
+_OF_BLOCKS = ("tirx.manifest_shared_memory_local_stage", "double_buffer_scope")
+
+
+class Retreat(Refusal):
+    """A loop that was taken over cannot have a pipeline of ours, so the function must be lowered again."""
+
+
+def _without(notes: Any, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in notes.items() if key not in keys}
+
+
+def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    wanted = context.options.pipelines and context.choice.stages != 1 and not context.keeps_tvm_pipelines
+
+    def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        return with_block_body(block, block.body, _without(block.annotations, _OF_BLOCKS))
+
+    def on_loop(loop: tirx.For) -> tirx.For:
+        notes = loop.annotations
+        if _OF_LOOPS[0] not in notes or "software_pipeline_async_stages" in notes:
+            return loop
+        if not any(_OF_BLOCKS[0] in block.annotations for block in ops.nodes_in(loop.body, s_tir.SBlock)):
+            return loop
+        if not wanted and PIPELINE not in notes:
+            if why := context.keeps_tvm_pipelines:
+                words = f"keeps TVM's pipeline through registers: {why.message}"
+                context.declined("pipeline", f"loop {loop.loop_var.name}", Refusal(why.code, words))
+            return loop
+        notes = {PIPELINE: PipelineRequest(origin="tvm").encode(), **_without(notes, _OF_LOOPS)}
+        return loop_like(
+            loop, annotations=notes, body=tvm_ffi.structural_map(loop.body, (s_tir.SBlock, on_block))
+        )
+
+    if context.untouched or context.sm < FIRST_ASYNC_COPY:
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, on_loop)))

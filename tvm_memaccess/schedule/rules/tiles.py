@@ -1,0 +1,117 @@
+"""Which tile a matmul gets, and among how many blocks its depth is split.
+
+These are heuristics: they never decide whether code is right. The rates are an H200's.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+
+from ...analysis.kernel import WARP_SIZE
+from .operands import Product
+from .stages import Computation, constant
+
+_ASSUMED = 4096  # for a symbolic size
+_ROW_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number is planned for as the second.
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_LAUNCH_NANOS, _BLOCK_NANOS, _BYTES_PER_NANO = 2000, 1000, 25  # The last is an SM's share of memory's speed.
+
+
+@dataclass(frozen=True)
+class Tile:
+    """
+    Attributes:
+        warps: Along the rows and along the columns.
+        rate: Multiply-adds in a nanosecond on a busy SM.
+        parts: The blocks that share the depth.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    warps: tuple[int, int]
+    stages: int
+    rate: float
+    parts: int = 1
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.warps) * WARP_SIZE
+
+
+_TENSOR_CORE_TILES = (
+    Tile(128, 128, 64, (2, 2), 3, 2000),
+    Tile(128, 256, 64, (2, 4), 3, 2000),
+    Tile(128, 128, 32, (2, 4), 4, 1600),
+    Tile(128, 64, 64, (2, 2), 4, 1500),
+    Tile(64, 128, 64, (2, 2), 4, 1500),
+    Tile(64, 64, 64, (2, 2), 4, 1100),
+    Tile(32, 64, 64, (2, 2), 6, 650),
+    Tile(16, 128, 64, (1, 4), 5, 450),
+)
+_SCALAR_TILES = (
+    Tile(64, 128, 16, (2, 2), 3, 165),
+    Tile(128, 128, 16, (4, 2), 3, 160),
+    Tile(64, 128, 32, (2, 2), 2, 160),
+    Tile(128, 128, 16, (2, 2), 3, 160),
+    Tile(64, 64, 16, (2, 2), 3, 130),
+    Tile(32, 64, 16, (2, 2), 4, 100),
+    Tile(32, 32, 16, (2, 1), 4, 90),
+    Tile(16, 128, 16, (1, 4), 4, 95),
+)
+_HELD_ELEMENTS = 32  # that a thread may carry through registers
+
+
+def choose_tiles(computation: Computation, product: Product) -> list[tuple[Any, Tile]]:
+    """Each tile with the condition on M under which it runs. The last one's is True."""
+    batch, rows, columns, depth = product.sizes
+    others = constant(batch) or 8, *(constant(size) or _ASSUMED for size in (columns, depth))
+    if constant(rows) is not None:
+        return [(True, _best(computation, product, int(rows), *others))]
+    found = [(True, _best(computation, product, _ASSUMED, *others))]
+    for most, typical in reversed(_ROW_CLASSES):
+        if (tile := _best(computation, product, typical, *others)) != found[0][1]:
+            found.insert(0, (tirx.LE(rows, rows * 0 + most), tile))
+    return found
+
+
+def _best(
+    computation: Computation, product: Product, rows: int, batch: int, columns: int, depth: int
+) -> Tile:
+    choice, sms = computation.choice, computation.device.sm_count
+    size = product.left.value.ty.dtype.itemsize
+    tiles = _TENSOR_CORE_TILES if product.on_tensor_cores else _SCALAR_TILES
+
+    def fitted(tile: Tile) -> Tile:
+        """Less deep, if much goes through registers or the card has little shared memory."""
+        slow = sum(
+            n
+            for n, side in ((tile.rows, product.left), (tile.columns, product.right))
+            if not side.is_asynchronous
+        )
+        held, least = slow * tile.depth // tile.threads, 32 if product.on_tensor_cores else 16
+        too_large = 2 * (tile.rows + tile.columns) * tile.depth * size > 96 << 10
+        if (held > _HELD_ELEMENTS or too_large or depth <= tile.depth // 2) and tile.depth > least:
+            return fitted(replace(tile, depth=tile.depth // 2))
+        return replace(tile, rate=tile.rate / 4) if held > _HELD_ELEMENTS else tile
+
+    def nanos(tile: Tile) -> float:
+        blocks = batch * -(-rows // tile.rows) * -(-columns // tile.columns) * tile.parts
+        each, steps = -(-blocks // sms), -(-depth // (tile.depth * tile.parts)) * tile.depth
+        busy = min(
+            0.5 + each * tile.threads / 512, 1
+        )  # A lone block of four warps cannot hide its latencies.
+        arithmetic = each * tile.rows * tile.columns * steps / (tile.rate * busy)
+        memory = batch * (rows + columns) * depth * size / (_BYTES_PER_NANO * min(blocks, sms) * busy)
+        partials = batch * rows * columns * tile.parts * 8 / (_BYTES_PER_NANO * sms) + _LAUNCH_NANOS
+        return (
+            max(arithmetic, memory) + 0.1 * arithmetic + each * _BLOCK_NANOS / 4 + partials * (tile.parts > 1)
+        )
+
+    splits = [choice.parts] if choice.parts else [n for n in _PARTS if n == 1 or depth >= 128 * n]
+    candidates = tiles if choice.tile is None else [tiles[choice.tile]]
+    return min((replace(fitted(tile), parts=parts) for tile in candidates for parts in splits), key=nanos)

@@ -1,0 +1,60 @@
+"""ldmatrix and mma, whose layouts over a warp's lanes PTX defines."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tvm import ir
+
+from ...intrinsics import ops
+from .. import access
+from ..compiler import Code, Compiler, Gate, operation
+from ..threads import Threads
+from ..values import Value, numpy_type
+from .shuffles import FULL_MASK, members
+from .wmma import multiply_add
+
+
+def _arranged(value: Value, shape: tuple[int, ...], order: tuple[int, ...], *result: int) -> Value:
+    """Each warp's elements, seen in `shape`, with those axes in another order."""
+    axes = (0, *(axis + 1 for axis in order))
+    return value.map(lambda data: data.reshape(-1, *shape).transpose(axes).reshape(-1, *result))
+
+
+@operation(ops.LOAD_MATRICES)
+def _load(compiler: Compiler, call: ir.Call) -> Code:
+    """Eight lanes name the rows of each of four 8x8 matrices. A lane gets two elements of each."""
+    compiler.needs(Gate.WARP)
+    row, transposed = call.args
+    element, site = compiler.element(row.source, row.indices), compiler.site_of_load(row)
+    dtype, mode = numpy_type(row.source.dtype), access.Mode(alignment=16, collective=True)
+
+    def run(threads: Threads) -> Value:
+        members(threads, FULL_MASK, site)
+        at = element(threads)
+        at = replace(at, offset=at.offset.map(lambda lanes: lanes[:, :1]))
+        rows = access.load(threads, at, dtype, site, mode, 8).spread(threads.count)
+        if transposed:
+            return _arranged(rows, (4, 4, 2, 8), (3, 1, 0, 2), 8)
+        return _arranged(rows, (4, 8, 4, 2), (1, 2, 0, 3), 8)
+
+    return run
+
+
+@operation(ops.MULTIPLY)
+def _multiply(compiler: Compiler, call: ir.Call) -> Code:
+    """A lane's number is 4 times its row (for B, its column) plus its pair along the other axis."""
+    compiler.needs(Gate.WARP)
+    operands, site = [compiler.value(arg) for arg in call.args], compiler.site
+
+    def run(threads: Threads) -> Value:
+        members(threads, FULL_MASK, site)
+        a, b, c = (operand(threads).spread(threads.count) for operand in operands)
+        product = multiply_add(
+            _arranged(a, (8, 4, 2, 2, 2), (3, 0, 2, 1, 4), 16, 16),
+            _arranged(b, (8, 4, 2, 2), (2, 1, 3, 0), 16, 8),
+            _arranged(c, (8, 4, 2, 2), (2, 0, 1, 3), 16, 8),
+        )
+        return _arranged(product, (2, 8, 4, 2), (1, 2, 0, 3), 4)
+
+    return run
