@@ -23,7 +23,9 @@ class Attention:
 
     def func(self, target):
         make = kv_cache._attention_prefill if self.kind == "prefill" else kv_cache._attention_decode
-        return make(self.kv_heads, self.heads, self.width, "float16", False, {}, target).with_attr("global_symbol", "main")
+        return make(self.kv_heads, self.heads, self.width, "float16", False, {}, target).with_attr(
+            "global_symbol", "main"
+        )
 
     def arguments(self, xp, rotary=0):
         """By name, in order. The pages lie in a random order."""
@@ -47,7 +49,9 @@ class Attention:
             "output": np.full(shape, np.nan, "float16"),
             "lse": np.zeros(shape[:2], "float32"),
         }
-        arrays = {name: xp.asarray(a.astype("int32") if a.dtype.kind == "i" else a) for name, a in arrays.items()}
+        arrays = {
+            name: xp.asarray(a.astype("int32") if a.dtype.kind == "i" else a) for name, a in arrays.items()
+        }
         numbers = {"rotary": rotary, "rope_scale": 1.0, "rope_theta": 1e4, "scale": self.width**-0.5}
         return arrays | ({"causal": 1} if self.kind == "prefill" else {}) | numbers
 

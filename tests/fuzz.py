@@ -26,6 +26,8 @@ REWRITES = {
     "reduction": lambda d, _: d.code == "reduced",
     "reduction's result forwarded": lambda d, _: (d.lever, d.code) == ("reduction", "forwarded"),
     "pipeline": lambda d, _: d.code == "pipelined",
+    "pipeline through registers": lambda d, _: d.code == "pipelined" and "through registers" in d.message,
+    "pipeline of bulk copies": lambda d, _: d.code == "pipelined" and "bulk copies" in d.message,
     "warp barrier": lambda d, _: d.applied and "__syncwarp" in d.message,
     "named barrier": lambda d, _: d.applied and "named barrier" in d.message,
     "user's barrier narrowed or removed": lambda d, _: d.applied and d.subject == "the user's barrier",

@@ -24,7 +24,7 @@ def test_the_dlight_kernels_have_fewer_block_barriers():
         (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func, rules=False))[0])
         for w in dlight_kernels.full_size()
     ]
-    assert counts == [(0, 0), (6, 2), (6, 2), (3, 1), (3, 1), (2, 1), (1, 1), (1, 1), (2, 1), (5, 3)]
+    assert counts == [(0, 0), (6, 2), (6, 2), (3, 1), (3, 1), (2, 1), (1, 1), (1, 1), (2, 1), (5, 2)]
 
 
 @pytest.mark.parametrize(
@@ -70,13 +70,13 @@ def relax_model():
 
 def test_relax_through_both_entry_points():
     source = driver.cuda_source(tvm.compile(relax_model(), TARGET, tir_pipeline="memaccess"))
-    assert source == cuda(relax_model())
+    assert source == cuda(relax_model(), rules=False)
     assert barriers(source)[0] < barriers(stock_cuda(relax_model()))[0]
     assert ma.explain(relax_model(), TARGET).functions == ("matmul", "softmax")
 
 
 def test_options_reach_the_functions_that_relax_generates():
-    assert barriers(cuda(relax_model(), barriers=False, pipelines=False)) == barriers(
+    assert barriers(cuda(relax_model(), rules=False, barriers=False, pipelines=False)) == barriers(
         stock_cuda(relax_model())
     )
 

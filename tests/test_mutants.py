@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import dlight_kernels
+from benchmarks.products import Matmul
 from tvm_memaccess.runtime.program import entry_of
 
 from . import test_barriers, test_pipelines, test_reductions, test_shuffles, test_tensor_cores
@@ -32,6 +33,10 @@ def of_workload(work):
     return work.func, [[*inputs, np.zeros(work.reference(*inputs).shape, inputs[0].dtype)]], {"rules": False}
 
 
+def of_matmul(work):
+    return work.func, [[*work.inputs(np), np.zeros((1, work.m, work.n), work.dtype)]], {}
+
+
 def of_wmma():
     args = [np.ones((64, 256), "float16"), np.ones((16, 256), "float16"), np.zeros(1024, "float32")]
     return test_tensor_cores.wmma_matmul(), [args], {}
@@ -50,6 +55,8 @@ SUBJECTS = {
     },
     "softmax": lambda: of_workload(dlight_kernels.softmax(2, 512)),
     "wmma": of_wmma,
+    "bulk copies": lambda: of_kernel(test_pipelines.in_bulk()),
+    "mma": lambda: of_matmul(Matmul(64, 64, 448)),
 }  # fmt: skip
 
 FAILED_PROOF, USERS, EQUIVALENT = "a failed proof", "the user's barrier", "an equivalent program"

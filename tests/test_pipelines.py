@@ -8,8 +8,10 @@ import tvm
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
-from schedules import pipelined_matmul
+from schedules import convolution, pipelined_matmul
+from tvm_memaccess.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import staged_loop
+from tvm_memaccess.intrinsics.requests import PipelineRequest
 
 from .support.compiled import (
     TARGET,
@@ -78,18 +80,72 @@ PIPELINED = {
         lambda: staged(COPY, USE, after="if n > 0:\n    acc[0] += S[511 - t]"),
         r"cp\.async",
     ),
+    "barrier orders the source": (lambda: staged(SYNC, COPY, USE, before="A[b, 511 - t] = t"), r"cp\.async"),
+    "written back in place": (lambda: staged(COPY, USE, "A[b, k * 512 + t * 4] = acc[0]"), r"cp\.async"),
+    "a word for each thread": (
+        lambda: staged("S[t] = A[b, k * 128 + t]", "acc[0] += S[127 - t] * k"),
+        r"cp\.async\.cg\S+ .*, 16;",
+    ),
+    "swizzled": (
+        lambda: staged(f"for v in range(4):\n    S[(t * 4 + v) ^ (t // 8 % 8 * 4)] = A[b, {AT}]", USE),
+        r"cp\.async\.cg\S+ .*, 16;",
+    ),
+    "guarded look-up": (
+        lambda: staged(scalar("T.if_then_else(k < 2, A[b, A[b, k * 8000] % 16 * 512 + t * 4 + v], 0)"), USE),
+        r"cp\.async",
+    ),
+    "two sources": (
+        lambda: staged(scalar(f"T.if_then_else(t < 50, A[b, {AT}], A[1 - b, {AT}])"), USE),
+        r"cp\.async\.cg",
+    ),
+    "computed in one mode": (
+        lambda: staged(scalar(f"T.if_then_else(n == 5, A[b, {AT}] * 3, A[b, {AT}])"), USE),
+        r"cp\.async",
+    ),
+    "aligned for some sizes": (
+        lambda: staged(f"for v in T.vectorized(4):\n    S[t * 4 + v] = A[b, {AT} + n]", USE, dtype="int16"),
+        r"cp\.async\.ca\S+ .*, 8;",
+    ),
+    "computed": (lambda: staged(scalar(f"A[b, {AT}] * 2"), USE), r"ld\.global"),
+    "hinted": (
+        lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.Policy(l1='no_allocate'))"), USE),
+        "L1::no_allocate",
+    ),
+    "bytes at odd places": (lambda: staged(scalar(f"A[b, {AT} + 1]"), USE, dtype="int8"), r"ld\.global"),
+    "by both routes": (
+        lambda: staged(
+            COPY,
+            "U = T.alloc_buffer((128,), 'int32', scope='shared')",
+            "U[t] = A[1 - b, k * 128 + t] + k",
+            USE,
+            "acc[0] += U[127 - t]",
+        ),
+        r"cp\.async",
+    ),
 }
 REFUSED = {
+    "the next tile is written": (
+        lambda: staged(COPY, USE, "A[b, k * 512 + 512 + t * 4] = acc[0]"),
+        "source-written",
+    ),
+    "its own tile is written first": (
+        lambda: staged("A[b, k * 512 + t * 4] = k", COPY, USE),
+        "source-written",
+    ),
+    "too much for registers": (
+        lambda: staged(
+            "for i in range(65):\n    S[i * 128 + t] = A[b, k + i * 128 + t] * 2",
+            "acc[0] += S[8319 - t]",
+            shared=8320,
+        ),
+        "not-a-copy",
+    ),
     "aliased store in the loop": (
         lambda: staged(COPY, USE, "B[b, t] = acc[0]", noalias=False),
         "source-written",
     ),
     "index changed by the loop": (
         lambda: staged(scalar("A[b, (acc[0] & 7) * 512 + t * 4 + v]"), USE),
-        "source-written",
-    ),
-    "barrier orders the source": (
-        lambda: staged(SYNC, COPY, USE, before="A[b, 511 - t] = t"),
         "source-written",
     ),
     "skipped tail is read": (
@@ -105,9 +161,6 @@ REFUSED = {
         lambda: staged(scalar("0"), "S[t] = A[b, k * 128 + t]", USE),
         "overlapping-copies",
     ),
-    "computed": (lambda: staged(scalar(f"A[b, {AT}] * 2"), USE), "not-a-copy"),
-    "hinted": (lambda: staged(scalar(f"ma.load(A[b, {AT}], ma.Policy(l1='no_allocate'))"), USE), "hinted"),
-    "bytes at odd places": (lambda: staged(scalar(f"A[b, {AT} + 1]"), USE, dtype="int8"), "unaligned"),
     "trips differ by thread": (lambda: staged(COPY, USE, trips="t % 7 + 1"), "divergent"),
     "short": (lambda: staged(COPY, USE, trips=2), "unprofitable"),
 }
@@ -120,7 +173,7 @@ def test_staged_loops_are_pipelined(name):
     for n in (0, 1, 5, 16):
         assert_keeps_meaning(func, arguments(func, n))
     assert re.search(PIPELINED[name][1], ptx(func))
-    loop = cuda(func).rpartition("wait_group")[2].partition("\n  }\n")[0]
+    loop = cuda(func).rpartition("for (int k = 0")[2].partition("\n  }\n")[0]
     assert barriers(loop) == (1, 0)
 
 
@@ -170,12 +223,101 @@ def test_stages_leave_room_for_a_reduction():
         threads=256,
         shared=1024,
     )
-    assert "wait_group 9" in ptx(func)
+    assert "wait_group 14" in ptx(func) and "__shared__ alignas" not in cuda(func)
+    assert "wait_group 9" in ptx(
+        func, device=ma.Device(sm_count=99, l2_bytes=1 << 20, shared_bytes_per_sm=49 << 10)
+    )
 
 
-def test_tiles_too_large_for_two_stages():
-    copy = "for i in range(50):\n    S[i * 128 + t] = A[b, k + i * 128 + t]"
-    assert codes(staged(copy, "acc[0] += S[6399 - t] + S[t]", shared=6400), "pipeline") == ["no-room"]
+@pytest.mark.anywhere
+def test_large_tiles_opt_in_to_more_shared_memory(machine):
+    copy = "for i in range(100):\n    S[i * 128 + t] = A[b, k + i * 128 + t]"
+    func = staged(copy, "acc[0] += S[12799 - t] + S[t]", shared=12800, size=13000)
+    assert (codes(func, "pipeline"), codes(func, "pipeline", "sm_86")) == (["pipelined"], ["no-room"])
+    assert "extern __shared__" in cuda(func)
+    (assert_keeps_meaning if machine == "simulator" else assert_keeps_meaning_on_the_gpu)(
+        func, arguments(func, 5)
+    )
+
+
+@pytest.mark.parametrize("outer", ["range(n)", "range(1, 4)"])
+def test_nested_loops_are_one_pipeline(outer):
+    inner = textwrap.indent("\n".join([COPY.replace("k *", "(o * 3 + k) *"), USE]), " " * 8)
+    func = kernel(
+        f"for o in {outer}:\n    for k in range(3):\n{inner}\nB[b, t] = acc[0]", size=8704, shared=512
+    )
+    assert "loop o_k" in str(ma.explain(func, TARGET))
+    for n in (0, 1, 5):
+        assert_keeps_meaning(func, arguments(func, n))
+
+
+def test_a_request_on_the_outer_loop_covers_the_nest():
+    report = str(ma.explain(convolution.main, TARGET))
+    assert "loop r_s_c_0: 2 stages: Padded_shared by 16-byte cp.async, W_shared by 16-byte cp.async" in report
+    assert "or_zeros" in cuda(convolution.main)
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("via", "text"), [("cp.async", "cp.async.cg"), ("bulk", "cp.async.bulk"), ("registers", "ld.global")]
+)
+def test_each_route_can_be_asked_for(via, text):
+    sch = tvm.s_tir.Schedule(pipelined_matmul.matmul())
+    ma.pipeline(sch, pipelined_matmul.tiled(sch), 3, via=via)
+    found = set(re.findall(r"cp\.async\.cg|cp\.async\.bulk|ld\.global", ptx(sch.mod)))
+    assert found == {text} and "L2::cache_hint" in ptx(sch.mod)
+    ma.check(sch.mod, TARGET, *pipelined_matmul.inputs(), reference=pipelined_matmul.reference)
+
+
+def test_routes_that_cannot_be_had():
+    sch = convolution.schedule(pipelined=False)
+    ma.pipeline(sch, loop := sch.get_loops("Y_update")[2], via="bulk")
+    with pytest.raises(ma.MemaccessError, match=r'Padded_shared is not a plain copy.* Pass via="cp.async"'):
+        cuda(sch.mod)
+    assert codes(sch.mod, "hint", "sm_80") == ["architecture"] and "cp.async" in ptx(sch.mod, "sm_80")
+    with pytest.raises(ma.MemaccessError, match="via must be one of"):
+        ma.pipeline(sch, loop, via="tma")
+    ma.pipeline(sch, loop, via="registers")
+    assert codes(sch.mod, "pipeline", "sm_75") == ["pipelined"]
+
+
+def in_bulk(**keywords):
+    return staged(COPY, USE, **keywords).with_attr(KEY, Choice(via="bulk", stages=3).encode())
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("n", [0, 1, 2, 7])
+def test_bulk_copies(n, machine):
+    func = in_bulk(trips="2, n + 2", after="S[t] = acc[0]\nacc[0] = S[127 - t]")
+    assert "cp.async.bulk" in cuda(func)
+    (assert_keeps_meaning if machine == "simulator" else assert_keeps_meaning_on_the_gpu)(
+        func, arguments(func, n)
+    )
+
+
+def test_a_stored_request_still_reads():
+    assert PipelineRequest.decode('{"version": 1, "stages": 3}') == PipelineRequest(3, None, "user")
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    "value", ['T.Cast("float32", L[v])', 'T.Cast("float32", T.exp(L[v]))', 'T.Cast("float32", L[v] + L[v])']
+)
+def test_a_vector_is_read_again_after_it_changes(value):
+    """TVM's code generator would reuse the first."""
+    step = f"for v in T.vectorized(4):\n    L[v] = T.Cast('float16', A[b, AT + v])\nfor v in T.vectorized(4):\n    B[b, AT + v] = {value}\n"
+    steps = "".join(step.replace("AT", f"{start} + t * 4") for start in (0, 512))
+    func = kernel(f"L = T.alloc_buffer((4,), 'float16', scope='local')\n{steps}", dtype="float32", size=1024)
+    assert all("L_ptr[0]" in part for part in cuda(func).split("L_ptr[0] =")[1:])
+    a = np.random.default_rng(0).random((2, 1024), np.float32)
+    ma.check(
+        func,
+        TARGET,
+        a,
+        0,
+        reference=lambda a, _: np.exp(a) if "exp" in value else a * (1 + ("+" in value)),
+        tolerance=1e-2,
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,7 +340,7 @@ def test_a_fuller_device_gets_fewer_stages():
         report = ma.explain(staged_loop(blocks=132).func, TARGET, options=ma.Options(**options))
         return int(re.search(r"(\d+) stages", str(report))[1])
 
-    assert stages() == 12
+    assert stages() == 16
     assert stages(device=ma.Device(sm_count=16, l2_bytes=1 << 20, shared_bytes_per_sm=228 << 10)) == 3
 
 
@@ -206,8 +348,8 @@ def test_a_fuller_device_gets_fewer_stages():
 def test_dlight_matmul(size):
     work = dlight_kernels.matmul(size, "float32")
     a, b = (np.round(x * 4) for x in work.inputs(np))
-    ma.simulate(work.func, TARGET, a, b, c := np.zeros_like(a))
-    assert "pipelined" in codes(work.func, "pipeline")
+    ma.simulate(work.func, TARGET, a, b, c := np.zeros_like(a), options=ma.Options(rules=False))
+    assert "pipelined" in codes(work.func, "pipeline", rules=False)
     np.testing.assert_array_equal(c, work.reference(a, b))
 
 
@@ -241,7 +383,7 @@ def test_a_requested_pipeline_replays_and_beats_the_switch():
     [
         (3, 1, "stages must be an integer of at least 2"),
         (0, 2, "its iterations do not run one after another"),
-        (3, 7, r"pipeline\(k_0, stages=7\): 7 stages need 57344 bytes of shared memory"),
+        (3, 29, r"pipeline\(k_0, stages=29\): 29 stages need 237568 bytes of shared memory"),
         (4, 2, r"pipeline\(k_1, stages=2\): it is not a loop that fills shared tiles"),
     ],
 )

@@ -122,7 +122,7 @@ def test_other_access_patterns(name):
 
 def test_what_is_declined():
     x = te.placeholder((64, 64), name="X")
-    funcs = [dlight_kernels.matmul(64, "float32").func, te.create_prim_func([x, topi.argmax(x, 1)])]
+    funcs = [dlight_kernels.matmul(64, "int32").func, te.create_prim_func([x, topi.argmax(x, 1)])]
     assert [rule_for(func) for func in funcs] == [None] * 2
 
 

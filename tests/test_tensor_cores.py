@@ -1,9 +1,12 @@
-"""wmma, and TVM's attention."""
+"""wmma, dlight's use of it, and TVM's attention."""
 
 import numpy as np
 import pytest
 
 import tvm_memaccess as ma
+from benchmarks.attention import Attention
+from benchmarks.products import Matmul
+from tvm_memaccess.runtime.check import compare
 
 from .support.compiled import TARGET, barriers, codes, cuda, parse, ptx, stock_cuda
 
@@ -57,6 +60,42 @@ def test_wmma_values(scope):
     a, b = (np.random.default_rng(n).integers(-9, 9, (n, 256)).astype("float16") for n in (64, 16))
     wanted = (a.astype("float32") @ b.T.astype("float32")).ravel()
     ma.check(wmma_matmul(scope=scope), TARGET, a, b, reference=lambda *_: wanted, tolerance=0)
+
+
+def test_dlights_pipeline_through_registers_becomes_ours():
+    source = cuda(Matmul(256, 256, 512).func, rules=False)
+    assert "ma_cp_async_cg_shared_global_16(" in source and "_local" not in source
+
+
+def test_it_is_kept_where_ours_cannot_be_had():
+    func = Matmul(256, 256, 509).func
+    assert "keeps TVM's pipeline through registers" in str(
+        ma.explain(func, TARGET, options=ma.Options(rules=False))
+    )
+    assert "_local" in cuda(func, rules=False)
+
+
+PAGED = [Attention("prefill", (70, 17), 1, 4, 64), Attention("decode", (150, 17, 1), 1, 4, 128)]
+
+
+@pytest.mark.parametrize("work", PAGED, ids=str)
+def test_paged_attention_is_pipelined(work):
+    loops = [d for d in ma.explain(work.func(TARGET), TARGET).decisions if d.lever == "pipeline"]
+    assert [d.code for d in loops] == ["divergent", "pipelined"][work.kind == "decode" :]
+    assert "K_smem by" in loops[-1].message and "V_smem by" in loops[-1].message
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("rotary", [0, 1])
+@pytest.mark.parametrize("work", PAGED, ids=str)
+def test_paged_attention_values(work, rotary, machine):
+    xp = np if machine == "simulator" else pytest.importorskip("cupy")
+    args, func = work.arguments(xp, rotary), work.func(TARGET)
+    if machine == "simulator":
+        ma.simulate(func, TARGET, *args.values())
+    else:
+        ma.compile(func, TARGET)(*args.values())
+    compare(xp, "the output", args["output"], work.reference(xp, args), None)
 
 
 def attention():

@@ -34,7 +34,7 @@ class Writer:
         self.threads = int(np.prod(self.shape))
         self.dtype = rng.choice(["int32", "int32", "int16", "float32", "int64", "int8"])
         self.buffers, self.wanderlust, self.requests = [], rng.choice([0, 0, 0.3, 0.7]), {}
-        self.noalias = self.chance(0.8)
+        self.noalias, self.choice = self.chance(0.8), {}
 
     def chance(self, probability):
         return self.rng.choice(range(20)) < probability * 20
@@ -210,6 +210,44 @@ class Writer:
         if afterwards:
             self.anything(depth, [], name, lanes, 1)
 
+    def routed(self, depth):
+        """Staged loops that nest, look up their source, compute what they copy, or write it back."""
+        rng, lanes = self.rng, self.rng.choice([1, 2, 4])
+        name, tile = self.buffer(lanes), lanes * self.threads
+        self.choice = rng.choice([{}, {"stages": 2}, {"via": "bulk"}, {"via": "bulk", "stages": 3}])
+        k = self.loop(depth, ["range(n)", "range(5)", "range(1, n)"])
+        if self.chance(0.3):
+            k, depth = f"({k} * 2 + {self.loop(depth + 1, ['range(2)', 'range(1, 3)'])})", depth + 1
+        start = rng.choice(
+            [f"{k} * {tile}"] * 3 + [f"Index[b, {k}] % 16 * {tile}", f"{k} * {tile} + n", f"{k} * {tile} + 1"]
+        )
+        back = rng.choice([None] * 4 + [0, 0, 1, 2])
+        write = f"{rng.choice(['A', 'Alias'])}[b, {start} + {back} * {tile} + t * {lanes}] = {self.fresh()}"
+        if back is not None and self.chance(0.2):
+            self.emit(depth + 1, write)
+        v = self.loop(depth + 1, [f"range({lanes})", *[f"T.vectorized({lanes})"] * (self.dtype != "int8")])
+        at, one = f"{start} + t * {lanes} + {v}", f"T.{self.dtype}(1)"
+        x, y = f"A[b, {at}]", f"Source[b, {at}]"
+        test = rng.choice(["n == 5", f"{k} < 3", "t < 22", f"{k} * 20 + t < n * 9", "Index[b, t] > 60"])
+        arms = rng.choice(
+            [(x, y), (x, f"T.{self.dtype}(0)"), (f"T.max({x}, {y})", x), (one, f"T.min({x}, {one})")]
+        )
+        value = rng.choice(
+            [x, x, x, f"T.max({x}, {y})", *[f"T.if_then_else({test}, {arms[0]}, {arms[1]})"] * 2, None]
+        )
+        target = f"{name}[{rng.choice(['t', 't', 't', '(t ^ t // 4 % 4)', self.partner([], distinct=True)])} * {lanes} + {v}]"
+        if value:
+            self.emit(depth + 2, f"{target} = {value}")
+        for line, arm in zip((f"if {test}:", "else:"), () if value else arms, strict=False):
+            self.emit(depth + 2, line)
+            self.emit(depth + 3, f"{target} = {arm}")
+        if self.chance(0.2):
+            self.emit(depth + 1, SYNC)
+        j = self.loop(depth + 1, ["range(10)", "range(40)"])
+        self.add(depth + 2, f"{name}[{self.partner([j])} * {lanes} + ({j} + t) % {lanes}]")
+        if back is not None:
+            self.emit(depth + 1, write)
+
     def among_warps(self, depth):
         """Pairs of warps exchange values, and the others may stay out of it."""
         if self.threads % 128:
@@ -355,6 +393,7 @@ class Writer:
             self.by_hand,
             self.by_hand,
             self.warp_stage,
+            *[self.routed] * 4,
         ]
         for _ in range(self.rng.randint(2, 4)):
             depth = 5
@@ -369,7 +408,7 @@ class Writer:
         head = [
             "@T.prim_func(s_tir=True)",
             f'def main({arrays}Index: T.Buffer(({BLOCKS}, {n}), "int32"), n: T.int32, Out: T.Buffer(({BLOCKS}, {n}), "int32")):',
-            f'    T.func_attr({{"tirx.noalias": {self.noalias}}})',
+            f"    T.func_attr({ {'tirx.noalias': self.noalias, 'memaccess.choice': json.dumps({'version': 1, **self.choice})} })",
             '    with T.sblock("root"):',
             f"      T.sblock_attr({self.requests})",
             f'      for b in T.thread_binding({BLOCKS}, "blockIdx.x"):',

@@ -31,6 +31,13 @@ def _changes(call):
             f"delete {what}": NOTHING,
             f"narrow {what}": ir.Call("tirx.cuda.warp_sync", [], ret_ty="void"),
         }
+    if name == ops.PROXY_FENCE:
+        return {"delete proxy fence": NOTHING}
+    if name == ops.MBARRIER and args[1].value in ("wait", "expect"):
+        changed = ir.Call(
+            call.op, [*args[:2], args[2] ^ (1 if args[1].value == "wait" else 16)], ret_ty=call.ty
+        )
+        return {f"delete mbarrier {args[1].value}": NOTHING, f"change mbarrier {args[1].value}": changed}
     if name == ops.WAIT:
         return {"raise wait count": with_first(args[0] + 1)}
     if name == ops.SYNC_WARP or name in SHUFFLES:

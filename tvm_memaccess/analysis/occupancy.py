@@ -8,13 +8,15 @@ from ..decisions import Refusal
 from ..intrinsics import ops
 from ..options import Device
 from .calls import ALLREDUCE
-from .kernel import WARP_SIZE, Kernel, Launch, Storage
+from .kernel import WARP_SIZE, Kernel, Launch, Storage, accesses_in
+from .routes import held_bytes
 from .staging import StagingPlan
 
 _MIN_TRIPS = 4
 _MAX_STAGES = 16
 _BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
 _BLOCKS_PER_SM = 32
+_LIGHT_READS, _QUEUE_BYTES = 32, 64
 _RESERVED_PER_BLOCK = 1 << 10
 _REGISTER_BYTES, _SPARE_BYTES = 256 << 10, 96  # of an SM, and for a thread's addresses and counters
 
@@ -71,15 +73,37 @@ def choose_stages(
             f"{least} stages need {other + least * stage} bytes of shared memory and a block may use "
             f"{limit}. Make the tiles smaller",
         )
-    if asked is None and not preferred and resident(2) < min(resident(1), 2):
-        raise Refusal("unprofitable", "a second stage would leave room for only one block on an SM")
-    wanted = max(1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage)), 3)
-    if not any(copy.piece for copy in plan.every_copy):  # Registers hold one tile, however many stages wait.
+    in_flight = any(copy.piece for copy in plan.every_copy)
+    if asked is None and not preferred:
+        if resident(2) < (min(resident(1), 2) if in_flight else resident(1)):
+            raise Refusal("unprofitable", "a second stage would leave room for too few blocks on an SM")
+        is_full = kernel.launch.blocks and resident(1) * kernel.launch.size >= device.threads_per_sm // 2
+        if is_full and stage < 8 * kernel.launch.size and _reads_of_tiles(plan) < 8:
+            raise Refusal(
+                "unprofitable", "its iterations are tiny, and other blocks already hide their loads"
+            )
+    wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
+    if not in_flight:  # What goes through registers waits there, and not in further stages.
         wanted, preferred = 2, None
     stages = int(min(preferred or wanted, fitting, _MAX_STAGES, trips))
     while not preferred and stages > 2 and resident(stages) < resident(1):
         stages -= 1
     return asked or max(stages, 2)
+
+
+def _reads_of_tiles(plan: StagingPlan) -> float:
+    """By each thread in one iteration, as a measure of its work."""
+    tiles, outer = {tile.storage for tile in plan.tiles}, len(plan.loop.loops) + 1
+    reads = (a for a in accesses_in([plan.loop]) if a.storage in tiles and not a.writes)
+    return sum(
+        math.prod(loop.trips.hi for loop in a.step.loops[outer:]) * (8 if a.collective else 1) for a in reads
+    )
+
+
+def choose_depth(plan: StagingPlan) -> int:
+    """Tiles in a thread's registers. One iteration of little work is too short to hide a load."""
+    most = 1 if _reads_of_tiles(plan) > _LIGHT_READS else _QUEUE_BYTES // max(held_bytes(plan), 1)
+    return 4 if most >= 4 else 2 if most >= 2 else 1
 
 
 def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:

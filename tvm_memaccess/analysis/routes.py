@@ -20,8 +20,8 @@ from .staging import StagingPlan
 
 _HELD_BYTES = 256  # in each thread's registers
 _BULK_ALIGNMENT = 16
-_MAX_BULK_BYTES = (1 << 20) - 1  # that an mbarrier can count
 _BULK_FROM_BYTES = 1 << 30
+_MAX_BULK_BYTES = (1 << 20) - 1  # that an mbarrier can count
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,25 @@ def routed(plan: StagingPlan, via: str | None) -> StagingPlan:
             for node, found in plan.copies.items()
         }
         plan = replace(plan, copies=copies)
-    held = 0
-    for copy in plan.every_copy:
-        if copy.obstacle is None:
-            continue
+    for obstacle in (copy.obstacle for copy in plan.every_copy if copy.obstacle):
         if via in ("cp.async", "bulk"):
-            raise Refusal(copy.obstacle.code, f'{copy.obstacle.message}, or pass via="registers"')
-        loads = [load for load in ops.nodes_in(copy.value, ir.TensorLoad) if load.source.scope() == "global"]
-        trips = [loop.constant_trips for loop in inner_loops(plan, copy)]
-        held += math.prod(n or _HELD_BYTES + 1 for n in trips) * sum(load.ty.dtype.itemsize for load in loads)
-        if held > _HELD_BYTES:
-            words = f"and a thread's part is not sure to fit in {_HELD_BYTES} bytes of registers"
-            raise Refusal(copy.obstacle.code, f"{copy.obstacle.message}, {words}")
+            raise Refusal(obstacle.code, f'{obstacle.message}. To prefetch it, pass via="registers"')
+        if held_bytes(plan) > _HELD_BYTES:
+            words = f"A thread's part is not sure to fit in {_HELD_BYTES} bytes of registers either"
+            raise Refusal(obstacle.code, f"{obstacle.message}. {words}")
     return plan
+
+
+def held_bytes(plan: StagingPlan) -> float:
+    """What each thread carries through registers for one iteration."""
+    return sum(
+        math.prod(loop.constant_trips or math.inf for loop in inner_loops(plan, copy))
+        * load.ty.dtype.itemsize
+        for copy in plan.every_copy
+        if copy.obstacle
+        for load in ops.nodes_in(copy.value, ir.TensorLoad)
+        if load.source.scope() == "global"
+    )
 
 
 def inner_loops(plan: StagingPlan, copy: Copy) -> tuple[Loop, ...]:
@@ -66,9 +72,8 @@ def inner_loops(plan: StagingPlan, copy: Copy) -> tuple[Loop, ...]:
 
 
 def bulk_pays(rows: list[Rows], copies: list[Copy]) -> bool:
-    return all(
-        r.length * c.store.elements.width >= _BULK_FROM_BYTES for r, c in zip(rows, copies, strict=True)
-    )
+    sizes = (r.length * copy.store.elements.width for r, copy in zip(rows, copies, strict=True))
+    return min(sizes) >= _BULK_FROM_BYTES
 
 
 def bulk_rows(kernel: Kernel, plan: StagingPlan) -> list[Rows]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -126,6 +126,8 @@ class Travel:
         self, a: Pattern, b: Pattern, same: frozenset[Symbol], counter: Symbol | None
     ) -> tuple[Scope, bool]:
         key = a, b, same, counter
+        if counter and _moved_on(a, b, lambda s: s is counter or Timing(same).fixes(s)):
+            return Scope.NONE, False
         if key not in self._answers:
             space = self._space(*key)
             self._answers[key] = self._meet(space), all(space.exact)
@@ -156,6 +158,15 @@ class Travel:
             np.maximum.at(high, which, threads)
             self._footprints[signature] = unique, low, high
         return self._footprints[signature]
+
+
+def _moved_on(a: Pattern, b: Pattern, fixed: Callable[[Symbol], bool]) -> bool:
+    """Whether their ranges are apart once the part that they have in common is left out."""
+    common = a.address.where(
+        lambda atom: all(map(fixed, atom.symbols)) and b.address.parts.get(atom) == a.address.parts[atom]
+    )
+    x, y = a.address - common, b.address - common
+    return x.hi + a.width <= y.lo or y.hi + b.width <= x.lo
 
 
 def _meetings(space: Space, warps: int) -> Any:

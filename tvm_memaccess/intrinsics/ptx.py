@@ -293,3 +293,7 @@ def mbarrier(step: str) -> Helper:
 
 def proxy_fence() -> Helper:
     return _plain("fence.proxy.async")
+
+
+def fresh() -> Helper:
+    return _helper("fresh", [], "template <class V>\nV {}(V value, int)", ["return value;"])

@@ -36,7 +36,8 @@ class BulkPipeline(Pipeline):
     def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int, rows: list[Rows]) -> None:
         super().__init__(kernel, plan, stages)
         self.rows = list(zip(plan.every_copy, rows, strict=True))
-        self.mbarriers = new_buffer(f"{self.loop.loop_var.name}_arrived", stages, "uint64", "shared")
+        slots = -(-stages // 16) * 16  # So that a tile after them stays aligned to 128 bytes.
+        self.mbarriers = new_buffer(f"{self.loop.loop_var.name}_arrived", slots, "uint64", "shared")
 
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)

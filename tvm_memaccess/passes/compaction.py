@@ -51,7 +51,7 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
 
     callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
     tvm_ffi.structural_walk(body, [*callbacks, ((tirx.For, tirx.IfThenElse), on_control)])
-    return {var for var in found if tirx.is_buffer_var(var) and var.scope() != "global"}
+    return {var for var in found if tirx.is_buffer_var(var)}
 
 
 def _addressed(body: tirx.Stmt) -> set[ir.Var]:

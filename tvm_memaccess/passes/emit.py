@@ -33,10 +33,12 @@ def _repeated(vector: tirx.Broadcast) -> ir.Expr:
     fine = dtype.lanes == 4 and (dtype.bits == 16 or isinstance(vector.value, tirx.IntImm | tirx.FloatImm))
     if fine or not small:
         return vector
-    return _call(ptx.repeat(dtype.lanes, dtype.bits if "int" in dtype else None), vector.value, dtype=dtype)
+    return helper_call(
+        ptx.repeat(dtype.lanes, dtype.bits if "int" in dtype else None), vector.value, dtype=dtype
+    )
 
 
-def _call(helper: ptx.Helper, *args: ir.Expr, dtype: Any = "void") -> ir.Expr:
+def helper_call(helper: ptx.Helper, *args: ir.Expr, dtype: Any = "void") -> ir.Expr:
     return cuda_func_call(helper.name, *args, source_code=helper.source, return_type=dtype)
 
 
@@ -47,48 +49,48 @@ def _spelled(call: ir.Call, sm: int) -> ir.Expr:
             helper = ptx.load(
                 decode(policy.value), dtype.itemsize, int(piece), bool(movable), _space(address)
             )
-            return _call(helper, address, *span, dtype=dtype)
+            return helper_call(helper, address, *span, dtype=dtype)
         case ops.ST, [address, value, policy, piece, *span]:
             helper = ptx.store(decode(policy.value), value.ty.dtype.itemsize, int(piece), _space(address))
-            return _call(helper, address, value, *span)
+            return helper_call(helper, address, value, *span)
         case ops.PACK, parts:
-            return _call(ptx.pack(len(parts)), *parts, dtype=call.ty.dtype)
+            return helper_call(ptx.pack(len(parts)), *parts, dtype=call.ty.dtype)
         case ops.CP_ASYNC, [to, source, piece, in_bounds, policy, *span]:
             flag = [] if isinstance(in_bounds, tirx.IntImm) and in_bounds.value else [in_bounds]
-            return _call(
+            return helper_call(
                 ptx.async_copy(decode(policy.value), int(piece), bool(flag)), to, source, *flag, *span
             )
         case ops.PREFETCH, [address, policy]:
-            return _call(ptx.prefetch(decode(policy.value)), address)
+            return helper_call(ptx.prefetch(decode(policy.value)), address)
         case ops.DISCARD, [address]:
-            return _call(ptx.discard(), address)
+            return helper_call(ptx.discard(), address)
         case ops.SHUFFLE, [*operands, mode]:
-            return _call(
+            return helper_call(
                 ptx.shuffle(_known(mode, ("lane", "up", "down", "xor"))), *operands, dtype=call.ty.dtype
             )
         case ops.REDUCE, [mask, value, width, operation]:
             in_hardware = sm >= _FIRST_REDUX and int(width) == 32 and call.ty.dtype in ("int32", "uint32")
             helper = ptx.warp_reduce(_known(operation, ptx.COMBINERS | ptx.BITWISE), int(width), in_hardware)
-            return _call(helper, mask, value, dtype=call.ty.dtype)
+            return helper_call(helper, mask, value, dtype=call.ty.dtype)
         case ops.LOAD_MATRICES, [row, transposed]:
             address = tirx.address_of(tirx.BufferLoad(row.source, [lane_of(row.indices[0], 0)]))
-            return _call(ptx.load_matrices(bool(transposed)), address, dtype=call.ty.dtype)
+            return helper_call(ptx.load_matrices(bool(transposed)), address, dtype=call.ty.dtype)
         case ops.MULTIPLY, [a, b, c]:
-            return _call(ptx.multiply(a.ty.dtype), a, b, c, dtype=call.ty.dtype)
+            return helper_call(ptx.multiply(a.ty.dtype), a, b, c, dtype=call.ty.dtype)
         case ops.BULK_COPY, [*operands, policy]:
-            return _call(ptx.bulk_copy(decode(policy.value)), *operands)
+            return helper_call(ptx.bulk_copy(decode(policy.value)), *operands)
         case ops.MBARRIER, [address, step, operand]:
-            return _call(ptx.mbarrier(_known(step, ptx.MBARRIER_STEPS)), address, operand)
+            return helper_call(ptx.mbarrier(_known(step, ptx.MBARRIER_STEPS)), address, operand)
         case ops.PROXY_FENCE, []:
-            return _call(ptx.proxy_fence())
+            return helper_call(ptx.proxy_fence())
         case ops.COMMIT, []:
-            return _call(ptx.commit())
+            return helper_call(ptx.commit())
         case ops.WAIT, [pending]:
-            return _call(ptx.wait(int(pending)))
+            return helper_call(ptx.wait(int(pending)))
         case ops.SYNC_WARP, [mask]:
             return tirx.call_extern("void", "__syncwarp", mask)
         case ops.SYNC_NAMED, [number, threads]:
-            return _call(ptx.sync_named(), number, threads)
+            return helper_call(ptx.sync_named(), number, threads)
     return call
 
 

@@ -22,7 +22,8 @@ Values = dict[ir.Var, ir.Expr]
 
 
 class Phase(Enum):
-    FETCH = auto()  # starts each cp.async, and loads into registers what has none
+    FETCH = auto()  # starts each cp.async
+    LOAD = auto()  # loads into registers what has none
     SPILL = auto()  # stores from those registers
     LAND = auto()  # marks, for the placing of barriers, the wait at which each cp.async arrives
 
@@ -43,11 +44,12 @@ def _with_own_lets(stmt: tirx.Stmt) -> tirx.Stmt:
 class Fetcher:
     """
     Attributes:
-        registers: The buffer that holds each load of a copy, by the copy's position and the load's number.
+        registers: A queue of `depth` tiles for each load of a copy, by its position and the load's number.
+            A tile is loaded at the back, and spilled from the front.
     """
 
-    def __init__(self, kernel: Kernel, plan: StagingPlan) -> None:
-        self.kernel, self.plan = kernel, plan
+    def __init__(self, kernel: Kernel, plan: StagingPlan, depth: int) -> None:
+        self.kernel, self.plan, self.depth = kernel, plan, depth
         self.merged = {
             c.piece.merged: c.piece.lanes // c.index.ty.dtype.lanes for c in plan.every_copy if c.piece
         }
@@ -55,9 +57,21 @@ class Fetcher:
             loop for copy in plan.every_copy if copy.obstacle for loop in inner_loops(plan, copy)
         }
         self.registers: dict[tuple[int, int], ir.Var] = {}
+        self.lanes: dict[ir.Var, int] = {}
 
     def statements(self, k: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
         return self._clone(self.plan.nests, {self.plan.loop.stmt.loop_var: k}, tirx.const(0), phase)
+
+    def advance(self) -> list[tirx.Stmt]:
+        """Moves the queues on. Unrolling the loop `depth` times leaves nothing of these moves."""
+        stmts = []
+        for buffer in self.registers.values() if self.depth > 1 else ():
+            size, i = int(buffer.shape[0]) // self.depth, ir.Var("i", "int32")
+            lanes = self.lanes[buffer]
+            to, source = (run_of(i * lanes + offset, lanes) for offset in (0, size))
+            move = tirx.BufferStore(buffer, tirx.BufferLoad(buffer, [source]), [to])
+            stmts.append(tirx.For(i, 0, (self.depth - 1) * size // lanes, tirx.ForKind.UNROLLED, move))
+        return stmts
 
     def written_out(self, expr: ir.Expr, values: Values) -> ir.Expr:
         return substitute(inline(self.kernel, self.plan.loop, expr), values)
@@ -96,12 +110,12 @@ class Fetcher:
         buffer, piece = copy.store.buffer, copy.piece
         if copy.obstacle:
             loads, value = self._through_registers(copy, slot)
-            return {Phase.FETCH: loads, Phase.SPILL: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
+            return {Phase.LOAD: loads, Phase.SPILL: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
                 phase, []
             )
         if piece is None:
             return [tirx.BufferStore(buffer, copy.value, [copy.index])] if phase is Phase.FETCH else []
-        if phase is Phase.SPILL:
+        if phase in (Phase.LOAD, Phase.SPILL):
             return []
         if phase is Phase.LAND:
             dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.lanes)
@@ -127,13 +141,16 @@ class Fetcher:
                 lanes, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
                 name = f"{copy.store.storage.name}_ahead"
                 buffer = self.registers.setdefault(
-                    key, new_buffer(name, slots * lanes, load.ty.dtype.with_lanes(1))
+                    key, new_buffer(name, self.depth * slots * lanes, load.ty.dtype.with_lanes(1))
                 )
-                stmt = tirx.BufferStore(buffer, load, [at := run_of(slot * lanes, lanes)])
+                self.lanes[buffer] = lanes
+                stmt = tirx.BufferStore(
+                    buffer, load, [run_of(((self.depth - 1) * slots + slot) * lanes, lanes)]
+                )
                 for condition in reversed(conditions):
                     stmt = tirx.IfThenElse(condition, stmt, None)
                 loads.append(stmt)
-                return tirx.BufferLoad(buffer, [at])
+                return tirx.BufferLoad(buffer, [run_of(slot * lanes, lanes)])
 
             def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
                 if ops.name_of(call) != "prim.if_then_else":

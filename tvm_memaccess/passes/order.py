@@ -28,6 +28,7 @@ from .pipelines import pipelines
 from .portability import portability
 from .reductions import reductions
 from .requests import attach_requests
+from .rereading import reread
 from .retyping import retype_pointers
 from .room import opt_in, verify_room
 from .round_trips import round_trips
@@ -127,4 +128,5 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         choose_hints,
         choose_instructions,
         emit,
+        reread,
     ]

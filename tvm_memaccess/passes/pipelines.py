@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..analysis.kernel import Kernel, Loop, Storage
-from ..analysis.occupancy import choose_stages
+from ..analysis.occupancy import choose_depth, choose_stages
 from ..analysis.routes import Rows, bulk_pays, bulk_rows, routed
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
@@ -116,7 +116,11 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
         kernel, plan, context.device, context.opt_in_limit, wanted, preferred or request.stages
     )
     rows = _bulk_rows(kernel, plan, request.via, context)
-    result = (BulkPipeline(kernel, plan, stages, rows) if rows else Pipeline(kernel, plan, stages)).result()
+    result = (
+        BulkPipeline(kernel, plan, stages, rows)
+        if rows
+        else Pipeline(kernel, plan, stages, choose_depth(plan))
+    ).result()
     context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows))
     return result
 

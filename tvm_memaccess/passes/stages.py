@@ -1,13 +1,14 @@
 """Rewrites a staged loop as a pipeline.
 
     for k in range(stages - 1):
-        fetch(k); commit(); spill(k)
+        fetch(k); commit()
     for k in range(n):
         wait(stages - 2)        # this thread's part of tile k has landed
         barrier()               # so has everyone's, and everyone is done with tile k - 1
         fetch(k + stages - 1); commit()
         compute(k)
-        spill(k + stages - 1)   # what went through registers
+        spill(k + 1)            # what goes through registers,
+        load(k + 1 + depth)     # which have a prologue of their own
 
 Copies past the end are skipped but still committed, so the count in the wait holds to the last
 iteration, and nothing is in flight after it.
@@ -27,10 +28,20 @@ from .fetching import Fetcher, Phase
 from .rewrite import loop_like, rebuild, sequence, shifted, substitute
 
 
+def _only_fills_registers(stmt: tirx.Stmt) -> bool:
+    """Such loads go before the fetch, which then runs while they are under way."""
+    if isinstance(stmt, tirx.For):
+        return _only_fills_registers(stmt.body)
+    if not isinstance(stmt, tirx.BufferStore) or stmt.buffer.scope() != "local":
+        return False
+    value = stmt.value.args[0] if ops.name_of(stmt.value) == ops.LOAD_MATRICES else stmt.value
+    return isinstance(value, ir.TensorLoad) and value.source.scope().startswith("shared")
+
+
 class Pipeline:
-    def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int) -> None:
+    def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int, depth: int = 1) -> None:
         self.kernel, self.plan, self.stages = kernel, plan, stages
-        self.loop, self.fetcher = plan.loop.stmt, Fetcher(kernel, plan)
+        self.loop, self.fetcher = plan.loop.stmt, Fetcher(kernel, plan, depth)
         self.tiles = {tile.storage: tile for tile in plan.tiles}
         self.declarations: list[tirx.Stmt] = []
 
@@ -61,23 +72,40 @@ class Pipeline:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
         in_flight = any(copy.piece for copy in self.plan.every_copy)
         commit, wait = ([ops.commit()], [ops.wait(self.stages - 2)]) if in_flight else ([], [])
-        early, ahead = self.loop.min + first, k + (self.stages - 1)
-        prologue = [*self._phase(early, Phase.FETCH), *commit, *self._phase(early, Phase.SPILL)]
+        work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
+        leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
         body = [
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
             ops.barrier("block", "pipeline"),
-            *self._phase(ahead, Phase.FETCH),
+            *work[:leading],
+            *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
-            self.in_stage(compute.body, k),
-            *self._phase(ahead, Phase.SPILL),
+            *work[leading:],
+            *self._turn(k + 1),
         ]
+        prologue = [*self._phase(self.loop.min + first, Phase.FETCH), *commit]
+        notes, queued = dict(compute.annotations), []
+        if self.fetcher.registers:
+            filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
+            fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
+            queued = [
+                loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED),
+                *self._turn(self.loop.min),
+            ]
+            notes |= {"pragma_unroll": tirx.const(depth)} if depth > 1 else {}
         return [
             *map(tirx.AllocBuffer, self.fetcher.registers.values()),
             *[ops.sync_block()] * self.plan.fenced,
             self.repeated(first, self.stages - 1, prologue),
-            loop_like(compute, body=sequence(body)),
+            *queued,
+            loop_like(compute, body=sequence(body), annotations=notes),
         ]
+
+    def _turn(self, k: ir.Expr) -> list[tirx.Stmt]:
+        """Tile `k` leaves the registers, and a later one takes its place."""
+        spill, load = self._phase(k, Phase.SPILL), self._phase(k + self.fetcher.depth, Phase.LOAD)
+        return [*spill, *self.fetcher.advance(), *load]
 
     def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
         start = tirx.const(0, var.ty.dtype)

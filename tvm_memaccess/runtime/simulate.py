@@ -72,7 +72,8 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
             for call in ops.nodes_in([func.body for func in plain.values()], ir.Call):
-                if (ops.name_of(call) or "").startswith("tirx.memaccess."):
+                name = ops.name_of(call) or ""
+                if name.startswith("tirx.memaccess.") and name not in (ops.LOAD_MATRICES, ops.MULTIPLY):
                     raise MemaccessError(
                         "Stock TVM cannot lower our orders or warp intrinsics. Drop stock=True."
                     )

@@ -17,6 +17,7 @@ from ...passes.rewrite import loop_like, new_buffer, sequence, substitute
 from ...policy import FIRST_ASYNC_COPY
 from .elementwise import aligned_outputs, elementwise
 from .operands import Product, read_product, staged
+from .packing import packed
 from .patch import Patch, Point, below, launch, serial, unrolled, when
 from .products import Engine, Scalars, TensorCores
 from .stages import Computation, Stage, constant, equal, loads_in, size_of, unravel, unsuited
@@ -37,7 +38,12 @@ def matmul(computation: Computation) -> tirx.Stmt:
         raise unsuited("its matrices are tiny")
     outputs, code = _outputs(computation, stage, total), None
     for condition, tile in reversed(choose_tiles(computation, product)):
-        arm = _kernels(computation, product, tile, outputs, total)
+        left, right = (
+            packed(computation, product, side, pays)
+            for side, pays in zip((product.left, product.right), tile.packs, strict=True)
+        )
+        arm = _kernels(computation, replace(product, left=left[0], right=right[0]), tile, outputs, total)
+        arm = sequence([*left[1], *right[1], arm])
         code = arm if code is None else tirx.IfThenElse(condition, arm, code)
     return code
 
@@ -79,32 +85,29 @@ def _kernels(
 
 
 def _kernel(product: Product, tile: Tile, outputs: list[Stage], total: ir.Var, part: ir.Expr) -> tirx.Stmt:
-    block, thread, step, k = (ir.Var(name, product.index) for name in ("block", "thread", "step", "k"))
+    block, thread, k = (ir.Var(name, product.index) for name in ("block", "thread", "k"))
     engine = (TensorCores if product.on_tensor_cores else Scalars)(product, tile, thread)
     patch, (_, rows, columns, depth) = Patch(), product.sizes
     down, across = tirx.ceildiv(rows, tile.rows), tirx.ceildiv(columns, tile.columns)
     group = math.gcd(constant(down) or 1, _GROUP)
     band, left, within = (ir.Var(name, product.index) for name in ("band", "column_tile", "row_tile"))
     grid = product.batch | {band: down // group, left: across, within: tirx.const(group, product.index)}
-    at = {var: patch.name(var.name, i) for var, i in unravel(block, grid).items()}
+    at = {var: patch.held(var.name, i) for var, i in unravel(block, grid).items()}
     batch = {var: at[var] for var in product.batch}
     corner = (at[band] * group + at[within]) * tile.rows, at[left] * tile.columns
 
     trips = tirx.ceildiv(depth, tile.depth * tile.parts)
     start, ragged = (part * trips + k) * tile.depth, below(k, depth, tile.depth * tile.parts) is not True
     copies = [
-        staged(
-            product, s.operand, s.tile, s.shape, s.place, (batch, top, start, ragged), (thread, tile.threads)
-        )
+        staged(product, s, (batch, top, start, ragged), (thread, tile.threads))
         for s, top in zip(engine.sides, corner, strict=True)
     ]
     request = PipelineRequest(tile.stages, origin="rule").encode()
-    zeros = tirx.BufferStore(engine.totals, tirx.const(0, "float32"), [step])
     body = [
         *patch.stmts,
-        *(tirx.AllocBuffer(buffer) for buffer in (engine.totals, *(side.tile for side in engine.sides))),
-        unrolled(step, engine.totals.shape[0].astype(product.index), zeros),
-        loop_like(serial(k, trips, sequence([*copies, engine.multiply()])), annotations={PIPELINE: request}),
+        *engine.start(),
+        loop_like(serial(k, trips, sequence([*copies, *engine.multiply()])), annotations={PIPELINE: request}),
+        engine.finish(),
         _epilogue(product, tile, engine, outputs, total, batch, corner),
     ]
     # CUDA unrolls the loops, so that the code stays short for the passes and for its readers.

@@ -14,7 +14,7 @@ import tvm
 from tvm import ir, tirx
 
 from ...intrinsics import ops
-from ...passes.rewrite import substitute
+from ...passes.rewrite import new_buffer, substitute
 from .patch import Point, below, serial, unrolled
 from .stages import Axes, Computation, Stage, advances, constant, loads_in, size_of, unravel, unsuited
 
@@ -29,6 +29,7 @@ class Operand:
         along_depth: Its tile lies as it does in memory: with the depth contiguous, or else the rows.
         vector: Elements that a thread copies at a time.
         is_plain: It is loaded, and not computed.
+        packed: If it is in a workspace, the element at a line, a vector of that line and a lane.
     """
 
     value: ir.Expr
@@ -36,6 +37,7 @@ class Operand:
     along_depth: bool
     vector: int
     is_plain: bool
+    packed: Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr] | None = None
 
     @property
     def is_asynchronous(self) -> bool:
@@ -117,29 +119,42 @@ def _operand(computation: Computation, value: ir.Expr, axes: Axes, depth: Axes) 
     )
 
 
+class Side:
+    """One operand's tile, as `rows` by `depth` whichever way it lies."""
+
+    def __init__(self, name: str, operand: Operand, rows: int, depth: int, padding: int = 0) -> None:
+        self.operand, self.shape = operand, (rows, depth)
+        lines, self.width = self.shape if operand.along_depth else self.shape[::-1]
+        self.stride = self.width + padding * operand.along_depth
+        self.tile = new_buffer(f"{name}_tile", lines * self.stride, operand.value.ty.dtype, "shared.dyn")
+
+    def place(self, row: ir.Expr, step: ir.Expr) -> ir.Expr:
+        """Where the copy puts an element."""
+        return row * self.stride + step if self.operand.along_depth else step * self.stride + row
+
+    def line(self, number: ir.Expr) -> ir.Expr:
+        """The order in which lines are copied. Two padded ones of 64 bytes miss each other's banks 4 apart."""
+        if self.stride == self.width or self.width != 4 * self.operand.vector:
+            return number
+        return number // 8 * 8 + number % 2 * 4 + number // 2 % 4
+
+
 def staged(
-    product: Product,
-    operand: Operand,
-    tile: ir.Var,
-    shape: tuple[int, int],
-    place: Callable[[ir.Expr, ir.Expr], ir.Expr],
-    origin: tuple[Point, ir.Expr, ir.Expr, bool],
-    thread: tuple[ir.Var, int],
+    product: Product, side: Side, origin: tuple[Point, ir.Expr, ir.Expr, bool], thread: tuple[ir.Var, int]
 ) -> tirx.Stmt:
     """Statements in which the block fills a tile, with zeros beyond the matrix.
 
     Args:
-        shape: Its rows and its depth.
-        place: The position in `tile` of a row and a step of the depth, where a vector starts.
         origin: The batch, the first row and the first step, and whether the depth may overrun.
         thread: Its index, and how many the block has.
     """
-    (batch, top, start, ragged), (index, threads), vector = origin, thread, operand.vector
+    (batch, top, start, ragged), (index, threads) = origin, thread
+    operand, shape, vector = side.operand, side.shape, side.operand.vector
     lines, width = shape if operand.along_depth else shape[::-1]
     across = width // vector
     turn, lane = ir.Var("turn", product.index), ir.Var("lane", product.index)
     chunk = turn * threads + index
-    line, offset = chunk // across, chunk % across * vector
+    line, offset = side.line(chunk // across), chunk % across * vector
     row, step = (line, offset) if operand.along_depth else (offset, line)
     point, inside = dict(batch), []
     for axes, flat, is_run, size in (
@@ -152,10 +167,13 @@ def staged(
         overruns = (ragged and axes is product.depth) or below(flat, end, size) is not True
         inside += [flat < end] * overruns
     value = substitute(operand.value, point)
+    if operand.packed:
+        whole, along = (top + row, start + step) if operand.along_depth else (start + step, top + row)
+        value = substitute(operand.packed(whole, along // vector, lane), batch)
     if inside:
         value = tirx.if_then_else(tirx.all(*inside), value, tirx.const(0, value.ty.dtype))
     kind = tirx.ForKind.VECTORIZED if operand.is_plain else tirx.ForKind.UNROLLED
-    store = serial(lane, vector, tirx.BufferStore(tile, value, [place(row, step) + lane]), kind)
+    store = serial(lane, vector, tirx.BufferStore(side.tile, value, [side.place(row, step) + lane]), kind)
     if lines * across % threads:
         store = tirx.IfThenElse(chunk < lines * across, store, None)
     return unrolled(turn, -(-lines * across // threads), store)

@@ -49,6 +49,14 @@ class Patch:
         self.stmts.append(tirx.Bind(var, value))
         return var
 
+    def held(self, name: str, value: ir.Expr) -> ir.Expr:
+        """The same, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
+        if all(constant(node.b) for node in ops.nodes_in(value, tirx.FloorDiv, tirx.FloorMod)):
+            return self.name(name, value)
+        register = new_buffer(name, 1, value.ty.dtype)
+        self.stmts += [tirx.AllocBuffer(register), tirx.BufferStore(register, value, [0])]
+        return register[0]
+
     def values(self, expr: ir.Expr, points: Sequence[Point]) -> list[ir.Expr]:
         """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be."""
         slots: dict[ir.Var, list[ir.Expr]] = {}

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 from tvm import ir, tirx
 
 from ...analysis.kernel import WARP_SIZE
 from ...intrinsics import ops
 from ...passes.rewrite import new_buffer, run_of, sequence
-from .operands import Operand, Product
+from .operands import Operand, Product, Side
 from .patch import unrolled, when
 from .tiles import Tile
 
-
-class Side:
-    """One operand's tile, as `rows` by `depth` whichever way it lies."""
-
-    def __init__(self, name: str, operand: Operand, rows: int, depth: int, padding: int = 0) -> None:
-        self.operand, self.shape = operand, (rows, depth)
-        lines, self.width = self.shape if operand.along_depth else self.shape[::-1]
-        self.stride = self.width + padding * operand.along_depth
-        self.tile = new_buffer(f"{name}_tile", lines * self.stride, operand.value.ty.dtype, "shared.dyn")
-
-    def place(self, row: ir.Expr, step: ir.Expr) -> ir.Expr:
-        """Where the copy puts an element."""
-        return row * self.stride + step if self.operand.along_depth else step * self.stride + row
+_NAMES = ("left", "right")
 
 
-class Engine:
+class Engine(ABC):
     """A thread holds `rows` by `groups` runs of `run` adjacent results, in `totals`."""
 
     sides: tuple[Side, Side]
+    held: list[ir.Var]
+    steps: int  # in a tile; even
     rows: int
     groups: int
     run: int
@@ -45,13 +37,37 @@ class Engine:
     def variables(self, names: str) -> list[ir.Var]:
         return [ir.Var(name, self.index) for name in names.split()]
 
-    def multiply(self) -> tirx.Stmt:
-        """Loads for one step are made before the arithmetic of the step before, into other registers."""
-        raise NotImplementedError
+    def start(self) -> list[tirx.Stmt]:
+        stmts: list[tirx.Stmt] = [tirx.AllocBuffer(side.tile) for side in self.sides]
+        for buffer in (self.totals, *self.held):
+            (i,), zero = self.variables("i"), tirx.const(0, buffer.dtype)
+            fill = unrolled(i, int(buffer.shape[0]), tirx.BufferStore(buffer, zero, [i]))
+            stmts += [tirx.AllocBuffer(buffer), fill]
+        return stmts
 
+    def multiply(self) -> list[tirx.Stmt]:
+        """Each step's loads overlap the arithmetic of the step before, also across the tiles' barrier.
+
+        So `held` has two halves, and the arithmetic lags: it starts on zeros, and `finish` makes it up.
+        """
+        (step,) = self.variables("step")
+        body = [self.products((step + 1) % 2), when(step + 1 < self.steps, self.loads(step + 1))]
+        return [self.loads(self.zero), unrolled(step, self.steps, sequence(body))]
+
+    def finish(self) -> tirx.Stmt:
+        return self.products(self.zero + 1)
+
+    @abstractmethod
+    def loads(self, step: ir.Expr) -> tirx.Stmt:
+        """From the tiles into half `step % 2` of `held`."""
+
+    @abstractmethod
+    def products(self, half: ir.Expr) -> tirx.Stmt:
+        """From that half of `held` into `totals`."""
+
+    @abstractmethod
     def result(self, row: ir.Expr, group: ir.Expr, element: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """Its row in the tile, the first column of its run, and its value."""
-        raise NotImplementedError
 
 
 class _Swizzled(Side):
@@ -84,43 +100,35 @@ class TensorCores(Engine):
             _Swizzled("left", product.left, tile.rows, tile.depth),
             _Swizzled("right", product.right, tile.columns, tile.depth, regrouped=self.run == 8),
         )
-
-    def multiply(self) -> tirx.Stmt:
-        counts, steps = [extent // 16 for extent in self.extents], self.tile.depth // 16
-        dtype = self.sides[0].tile.dtype
-        a, b = held = [
-            new_buffer(name, 2 * n * 8, dtype) for name, n in zip(("left", "right"), counts, strict=True)
+        self.counts, self.steps = [extent // 16 for extent in self.extents], tile.depth // 16
+        self.held = [
+            new_buffer(name, 2 * n * 8, self.sides[0].tile.dtype)
+            for name, n in zip(_NAMES, self.counts, strict=True)
         ]
 
-        def loads(step: ir.Expr) -> tirx.Stmt:
-            stmts, halves = [], (self.lane // 8 % 2 * 8, self.lane // 16 * 8)
-            for number, side in enumerate(self.sides):
-                (i,), transposed = self.variables("i"), not side.operand.along_depth
-                row = self.corner[number] + i * 16 + halves[number] + self.lane % 8 * int(not transposed)
-                depth = step * 16 + halves[1 - number] + self.lane % 8 * int(transposed)
-                line = tirx.BufferLoad(side.tile, [run_of(side.at(row, depth), 8)])
-                value = ops.call(ops.LOAD_MATRICES, line, transposed, dtype=line.ty)
-                store = tirx.BufferStore(
-                    held[number], value, [run_of((step % 2 * counts[number] + i) * 8, 8)]
-                )
-                stmts.append(unrolled(i, counts[number], store))
-            return sequence(stmts)
+    def loads(self, step: ir.Expr) -> tirx.Stmt:
+        stmts, halves = [], (self.lane // 8 % 2 * 8, self.lane // 16 * 8)
+        for number, (side, held, count) in enumerate(zip(self.sides, self.held, self.counts, strict=True)):
+            (i,), transposed = self.variables("i"), not side.operand.along_depth
+            row = self.corner[number] + i * 16 + halves[number] + self.lane % 8 * int(not transposed)
+            depth = step * 16 + halves[1 - number] + self.lane % 8 * int(transposed)
+            line = tirx.BufferLoad(side.tile, [run_of(side.at(row, depth), 8)])
+            value = ops.call(ops.LOAD_MATRICES, line, transposed, dtype=line.ty)
+            stmts.append(
+                unrolled(i, count, tirx.BufferStore(held, value, [run_of((step % 2 * count + i) * 8, 8)]))
+            )
+        return sequence(stmts)
 
-        step, i, j = self.variables("step i j")
-        at = run_of((i * 2 * counts[1] + j) * 4, 4)
+    def products(self, half: ir.Expr) -> tirx.Stmt:
+        (i, j), rows, columns = self.variables("i j"), self.counts[0], 2 * self.counts[1]
+        at = run_of((i * columns + j) * 4, 4)
         operands = (
-            tirx.BufferLoad(a, [run_of((step % 2 * counts[0] + i) * 8, 8)]),
-            tirx.BufferLoad(b, [run_of((step % 2 * 2 * counts[1] + j) * 4, 4)]),
+            tirx.BufferLoad(self.held[0], [run_of((half * rows + i) * 8, 8)]),
+            tirx.BufferLoad(self.held[1], [run_of((half * columns + j) * 4, 4)]),
             tirx.BufferLoad(self.totals, [at]),
         )
         update = tirx.BufferStore(self.totals, ops.call(ops.MULTIPLY, *operands, dtype="float32x4"), [at])
-        body = [
-            when(step + 1 < steps, loads(step + 1)),
-            unrolled(i, counts[0], unrolled(j, 2 * counts[1], update)),
-        ]
-        return sequence(
-            [*map(tirx.AllocBuffer, held), loads(self.zero), unrolled(step, steps, sequence(body))]
-        )
+        return unrolled(i, rows, unrolled(j, columns, update))
 
     def result(self, row: ir.Expr, group: ir.Expr, element: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         tile = row // 2 * (self.extents[1] // 8) + group * (self.run // 2) + element // 2
@@ -145,44 +153,37 @@ class Scalars(Engine):
         )
         self.runs = [1 if side.operand.along_depth else 4 for side in self.sides]
         self.rows, self.groups, self.run = self.counts[0], self.counts[1] // self.runs[1], self.runs[1]
+        self.held = [
+            new_buffer(name, 2 * n * 4, "float32") for name, n in zip(_NAMES, self.counts, strict=True)
+        ]
+        self.steps = tile.depth // 4
 
     def _position(self, number: int, own: ir.Expr) -> ir.Expr:
         """Neighbouring lanes take neighbouring runs."""
         run, lane = self.runs[number], (self.lane // 8, self.lane % 8)[number]
         return self.corner[number] + (own // run * self._LANES[number] + lane) * run + own % run
 
-    def multiply(self) -> tirx.Stmt:
-        held = [
-            new_buffer(name, 2 * n * 4, "float32")
-            for name, n in zip(("left", "right"), self.counts, strict=True)
-        ]
+    def loads(self, step: ir.Expr) -> tirx.Stmt:
+        stmts = []
+        for number, (side, held, count) in enumerate(zip(self.sides, self.held, self.counts, strict=True)):
+            (i,) = self.variables("i")
+            own, k = (i, self.zero) if self.runs[number] == 1 else (i * 4 % count, i * 4 // count)
+            value = tirx.BufferLoad(
+                side.tile, [run_of(side.place(self._position(number, own), step * 4 + k), 4)]
+            )
+            stmts.append(
+                unrolled(i, count, tirx.BufferStore(held, value, [run_of((step % 2 * count + i) * 4, 4)]))
+            )
+        return sequence(stmts)
 
-        def slot(number: int, step: ir.Expr, own: ir.Expr, k: ir.Expr) -> ir.Expr:
-            count = self.counts[number]
-            return step % 2 * count * 4 + (own * 4 + k if self.runs[number] == 1 else k * count + own)
-
-        def loads(step: ir.Expr) -> tirx.Stmt:
-            stmts = []
-            for number, side in enumerate(self.sides):
-                (i,), count = self.variables("i"), self.counts[number]
-                own, k = (i, self.zero) if self.runs[number] == 1 else (i * 4 % count, i * 4 // count)
-                value = tirx.BufferLoad(
-                    side.tile, [run_of(side.place(self._position(number, own), step * 4 + k), 4)]
-                )
-                store = tirx.BufferStore(held[number], value, [run_of(step % 2 * count * 4 + i * 4, 4)])
-                stmts.append(unrolled(i, count, store))
-            return sequence(stmts)
-
-        (step, k, i, j), steps = self.variables("step k i j"), self.tile.depth // 4
-        at = i * self.counts[1] + j
-        update = self.totals[at] + held[0][slot(0, step, i, k)] * held[1][slot(1, step, j, k)]
-        products = unrolled(
-            i, self.counts[0], unrolled(j, self.counts[1], tirx.BufferStore(self.totals, update, [at]))
+    def products(self, half: ir.Expr) -> tirx.Stmt:
+        k, i, j = self.variables("k i j")
+        a, b = (
+            held[half * count * 4 + (own * 4 + k if run == 1 else k * count + own)]
+            for held, count, run, own in zip(self.held, self.counts, self.runs, (i, j), strict=True)
         )
-        body = [when(step + 1 < steps, loads(step + 1)), unrolled(k, 4, products)]
-        return sequence(
-            [*map(tirx.AllocBuffer, held), loads(self.zero), unrolled(step, steps, sequence(body))]
-        )
+        update = tirx.BufferStore(self.totals, self.totals[at := i * self.counts[1] + j] + a * b, [at])
+        return unrolled(k, 4, unrolled(i, self.counts[0], unrolled(j, self.counts[1], update)))
 
     def result(self, row: ir.Expr, group: ir.Expr, element: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         column = group * self.run

@@ -18,7 +18,8 @@ from .stages import Computation, constant
 _ASSUMED = 4096  # for a symbolic size
 _ROW_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number is planned for as the second.
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_LAUNCH_NANOS, _BLOCK_NANOS, _BYTES_PER_NANO = 2000, 1000, 25  # The last is an SM's share of memory's speed.
+_LAUNCH_NANOS, _BLOCK_NANOS = 1000, 200
+_READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Tile:
         warps: Along the rows and along the columns.
         rate: Multiply-adds in a nanosecond on a busy SM.
         parts: The blocks that share the depth.
+        packs: For each operand, whether it is first copied to a workspace.
     """
 
     rows: int
@@ -37,32 +39,35 @@ class Tile:
     stages: int
     rate: float
     parts: int = 1
+    packs: tuple[bool, bool] = (False, False)
 
     @property
     def threads(self) -> int:
         return math.prod(self.warps) * WARP_SIZE
 
 
+# A tuning record names a tile by its position.
 _TENSOR_CORE_TILES = (
-    Tile(128, 128, 64, (2, 2), 3, 2000),
-    Tile(128, 256, 64, (2, 4), 3, 2000),
-    Tile(128, 128, 32, (2, 4), 4, 1600),
-    Tile(128, 64, 64, (2, 2), 4, 1500),
-    Tile(64, 128, 64, (2, 2), 4, 1500),
-    Tile(64, 64, 64, (2, 2), 4, 1100),
-    Tile(32, 64, 64, (2, 2), 6, 650),
-    Tile(16, 128, 64, (1, 4), 5, 450),
+    Tile(128, 128, 64, (2, 2), 3, 1750),
+    Tile(128, 256, 64, (2, 4), 3, 1790),
+    Tile(128, 128, 32, (2, 2), 4, 1740),
+    Tile(128, 64, 64, (2, 2), 4, 1460),
+    Tile(64, 128, 64, (2, 2), 4, 1470),
+    Tile(64, 64, 64, (2, 2), 4, 1220),
+    Tile(32, 64, 64, (2, 2), 6, 880),
+    Tile(16, 128, 64, (1, 4), 5, 680),
 )
 _SCALAR_TILES = (
-    Tile(64, 128, 16, (2, 2), 3, 165),
-    Tile(128, 128, 16, (4, 2), 3, 160),
-    Tile(64, 128, 32, (2, 2), 2, 160),
-    Tile(128, 128, 16, (2, 2), 3, 160),
-    Tile(64, 64, 16, (2, 2), 3, 130),
-    Tile(32, 64, 16, (2, 2), 4, 100),
-    Tile(32, 32, 16, (2, 1), 4, 90),
-    Tile(16, 128, 16, (1, 4), 4, 95),
+    Tile(64, 128, 16, (2, 2), 3, 171),
+    Tile(128, 128, 32, (4, 2), 3, 163),
+    Tile(64, 128, 32, (2, 2), 2, 161),
+    Tile(128, 128, 16, (4, 2), 3, 155),
+    Tile(64, 64, 16, (2, 2), 3, 150),
+    Tile(32, 64, 16, (2, 2), 4, 131),
+    Tile(32, 32, 16, (2, 1), 4, 128),
+    Tile(16, 128, 16, (1, 4), 4, 116),
 )
+_PACK_FROM, _PACK_UP_TO = 256, 1 << 28  # uses of each element, and elements
 _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 
@@ -86,14 +91,16 @@ def _best(
     size = product.left.value.ty.dtype.itemsize
     tiles = _TENSOR_CORE_TILES if product.on_tensor_cores else _SCALAR_TILES
 
+    slow = [not side.is_asynchronous for side in (product.left, product.right)]
+    left, right = (
+        product.on_tensor_cores and is_slow and other >= _PACK_FROM and batch * own * depth <= _PACK_UP_TO
+        for is_slow, own, other in zip(slow, (rows, columns), (columns, rows), strict=True)
+    )
+
     def fitted(tile: Tile) -> Tile:
-        """Less deep, if much goes through registers or the card has little shared memory."""
-        slow = sum(
-            n
-            for n, side in ((tile.rows, product.left), (tile.columns, product.right))
-            if not side.is_asynchronous
-        )
-        held, least = slow * tile.depth // tile.threads, 32 if product.on_tensor_cores else 16
+        """Less deep, if much goes through registers, or two stages would not fit on every card."""
+        carried = tile.rows * (slow[0] and not left) + tile.columns * (slow[1] and not right)
+        held, least = carried * tile.depth // tile.threads, 32 if product.on_tensor_cores else 16
         too_large = 2 * (tile.rows + tile.columns) * tile.depth * size > 96 << 10
         if (held > _HELD_ELEMENTS or too_large or depth <= tile.depth // 2) and tile.depth > least:
             return fitted(replace(tile, depth=tile.depth // 2))
@@ -102,16 +109,19 @@ def _best(
     def nanos(tile: Tile) -> float:
         blocks = batch * -(-rows // tile.rows) * -(-columns // tile.columns) * tile.parts
         each, steps = -(-blocks // sms), -(-depth // (tile.depth * tile.parts)) * tile.depth
-        busy = min(
-            0.5 + each * tile.threads / 512, 1
-        )  # A lone block of four warps cannot hide its latencies.
+        busy = 1 if each * tile.threads >= 256 else 0.85  # A lone block of four warps cannot hide latencies.
         arithmetic = each * tile.rows * tile.columns * steps / (tile.rate * busy)
-        memory = batch * (rows + columns) * depth * size / (_BYTES_PER_NANO * min(blocks, sms) * busy)
-        partials = batch * rows * columns * tile.parts * 8 / (_BYTES_PER_NANO * sms) + _LAUNCH_NANOS
-        return (
-            max(arithmetic, memory) + 0.1 * arithmetic + each * _BLOCK_NANOS / 4 + partials * (tile.parts > 1)
+        read = batch * (rows + columns) * depth * size
+        memory = (
+            read / (_READ_RATE * min(blocks, sms)) / (2 if read < computation.device.l2_bytes * 0.75 else 1)
         )
+        partials = batch * rows * columns * tile.parts * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
+        overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
+        return overlapped + each * _BLOCK_NANOS + partials * (tile.parts > 1)
 
     splits = [choice.parts] if choice.parts else [n for n in _PARTS if n == 1 or depth >= 128 * n]
     candidates = tiles if choice.tile is None else [tiles[choice.tile]]
-    return min((replace(fitted(tile), parts=parts) for tile in candidates for parts in splits), key=nanos)
+    return min(
+        (replace(fitted(tile), parts=parts, packs=(left, right)) for tile in candidates for parts in splits),
+        key=nanos,
+    )
