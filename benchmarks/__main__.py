@@ -1,10 +1,12 @@
-"""Checks each kernel against CuPy, then times it in turn with stock TVM: python -m benchmarks"""
+"""Our passes beside stock TVM's, on the same schedules: python -m benchmarks"""
 
 import argparse
 import dataclasses
 import json
 import sys
 from pathlib import Path
+
+import tvm
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver
@@ -13,9 +15,6 @@ from tvm_memaccess.intrinsics import ops
 from tvm_memaccess.options import cuda_target
 from tvm_memaccess.passes.portability import without_hints
 from tvm_memaccess.runtime import gpu
-
-# isort: split
-import tvm  # After tvm_memaccess, which finds it a CUDA runtime.
 
 from .dlight_kernels import full_size
 
@@ -32,12 +31,7 @@ def verdict(name, result):
 
 def lowered_by(pipeline, func, target):
     run = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    return [
-        f.body
-        for f in run(
-            driver.tir_of(without_hints(func), target, driver.STOCK if pipeline == "s_tir" else None)
-        ).functions.values()
-    ]
+    return [f.body for f in run(driver.tir_of(without_hints(func), target, driver.STOCK)).functions.values()]
 
 
 def main():
@@ -57,11 +51,18 @@ def main():
         if options.k not in work.name:
             continue
         func, inputs = work.func, work.inputs(cupy)
-        ma.check(func, target, *inputs, reference=work.reference, tolerance=getattr(work, "tolerance", None))
+        ma.check(
+            func,
+            target,
+            *inputs,
+            reference=work.reference,
+            tolerance=getattr(work, "tolerance", None),
+            options=driver.STOCK,
+        )
         lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
         before, after = (len(ops.calls_in(functions, ops.STORAGE_SYNC)) for functions in lowered)
         pause = 0.15 if ops.calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
-        result = ma.benchmark(func, target, *inputs, l2=options.l2, pause=pause)
+        result = ma.benchmark(func, target, *inputs, l2=options.l2, pause=pause, options=driver.STOCK)
         rows.append({"kernel": work.name, "miss": verdict(work.name, result), **dataclasses.asdict(result)})
         stock, ours = result.stock, result.ours
         print(

@@ -75,6 +75,8 @@ SURVIVORS = {
     "hazard: user's barrier, arguments may alias": both("block barrier 1", USERS),
     # Only the last tile lies in stage 0 when it is read, and the loop's barrier has ordered that one.
     "pipeline: last tile read afterwards": both("block barrier 2", FAILED_PROOF),
+    # It follows the proxy fence, which here has no earlier store of another thread to order.
+    "bulk copies": both("block barrier 1", EQUIVALENT),
 }
 
 

@@ -77,10 +77,11 @@ def choose_stages(
     if asked is None and not preferred:
         if resident(2) < (min(resident(1), 2) if in_flight else resident(1)):
             raise Refusal("unprofitable", "a second stage would leave room for too few blocks on an SM")
-        is_full = kernel.launch.blocks and resident(1) * kernel.launch.size >= device.threads_per_sm // 2
-        if is_full and stage < 8 * kernel.launch.size and _reads_of_tiles(plan) < 8:
+        is_full = resident(1) * kernel.launch.size >= device.threads_per_sm // 2
+        is_tiny = kernel.launch.blocks and stage < 8 * kernel.launch.size and _reads_of_tiles(plan) < 8
+        if is_full and (is_tiny or not (in_flight or _reads_of_tiles(plan) > _LIGHT_READS)):
             raise Refusal(
-                "unprofitable", "its iterations are tiny, and other blocks already hide their loads"
+                "unprofitable", "its iterations are short, and other blocks already hide their loads"
             )
     wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
     if not in_flight:  # What goes through registers waits there, and not in further stages.
@@ -103,7 +104,7 @@ def _reads_of_tiles(plan: StagingPlan) -> float:
 def choose_depth(plan: StagingPlan) -> int:
     """Tiles in a thread's registers. One iteration of little work is too short to hide a load."""
     most = 1 if _reads_of_tiles(plan) > _LIGHT_READS else _QUEUE_BYTES // max(held_bytes(plan), 1)
-    return 4 if most >= 4 else 2 if most >= 2 else 1
+    return next((depth for depth in (8, 4, 2) if depth <= most), 1)
 
 
 def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:

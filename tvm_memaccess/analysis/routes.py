@@ -20,7 +20,6 @@ from .staging import StagingPlan
 
 _HELD_BYTES = 256  # in each thread's registers
 _BULK_ALIGNMENT = 16
-_BULK_FROM_BYTES = 1 << 30
 _MAX_BULK_BYTES = (1 << 20) - 1  # that an mbarrier can count
 
 
@@ -69,11 +68,6 @@ def held_bytes(plan: StagingPlan) -> float:
 
 def inner_loops(plan: StagingPlan, copy: Copy) -> tuple[Loop, ...]:
     return copy.store.step.loops[len(plan.loop.loops) + 1 :]
-
-
-def bulk_pays(rows: list[Rows], copies: list[Copy]) -> bool:
-    sizes = (r.length * copy.store.elements.width for r, copy in zip(rows, copies, strict=True))
-    return min(sizes) >= _BULK_FROM_BYTES
 
 
 def bulk_rows(kernel: Kernel, plan: StagingPlan) -> list[Rows]:

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ..analysis.kernel import Kernel, Loop, Storage
 from ..analysis.occupancy import choose_depth, choose_stages
-from ..analysis.routes import Rows, bulk_pays, bulk_rows, routed
+from ..analysis.routes import Rows, bulk_rows, routed
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
 from ..errors import MemaccessError
@@ -138,17 +138,15 @@ def _require_available(context: Context, tiles: list[Storage], request: Pipeline
 
 
 def _bulk_rows(kernel: Kernel, plan: StagingPlan, via: str | None, context: Context) -> list[Rows]:
-    """Empty unless the pipeline is to use bulk copies."""
-    route = via or context.choice.via
-    if route not in (None, "bulk") or context.sm < FIRST_BULK_COPY:
+    """Empty unless they were asked for, or tuning found them faster."""
+    if (via or context.choice.via) != "bulk" or context.sm < FIRST_BULK_COPY:
         return []
     try:
-        rows = bulk_rows(kernel, plan)
+        return bulk_rows(kernel, plan)
     except Refusal:
         if via:
             raise
         return []
-    return rows if route or bulk_pays(rows, plan.every_copy) else []
 
 
 def _describe(plan: StagingPlan, stages: int, rows: list[Rows]) -> str:

@@ -133,7 +133,7 @@ class Side:
         return row * self.stride + step if self.operand.along_depth else step * self.stride + row
 
     def line(self, number: ir.Expr) -> ir.Expr:
-        """The order in which lines are copied. Two padded ones of 64 bytes miss each other's banks 4 apart."""
+        """The order in which lines are copied. Padded ones of 64 bytes use different banks if 4 apart."""
         if self.stride == self.width or self.width != 4 * self.operand.vector:
             return number
         return number // 8 * 8 + number % 2 * 4 + number // 2 % 4
