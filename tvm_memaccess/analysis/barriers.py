@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..options import Device
 from .hazards import ExchangeSearch, GlobalSearch, Hazard, Search, conflicts
-from .kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters, walk
+from .kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters
 from .teams import Teams, plan_teams
 from .travel import Timing, Travel
 
@@ -20,11 +20,13 @@ class BarrierPlan:
         existing: Each barrier's scope from now on (NONE to drop it), and the hazard that it is kept for.
         added: For each statement that needs a barrier before it, the hazard, whose scope is the barrier's.
         teams: For those of block scope that need not hold the whole block, the warps that wait together.
+        over_budget: The analysis stopped early. What it had not looked at keeps or gets a block barrier.
     """
 
     existing: dict[Barrier, tuple[Scope, Hazard | None]]
     added: dict[Node, Hazard]
     teams: dict[Node, Teams]
+    over_budget: bool
 
 
 def _is_shared(access: Access) -> bool:
@@ -38,12 +40,12 @@ def _is_global(access: Access) -> bool:
 def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> BarrierPlan:
     """With `keep_existing`, barriers are only added."""
     travel = Travel(kernel)
-    barriers = [node for node in walk([kernel.root]) if isinstance(node, Barrier)]
+    barriers = kernel.barriers
     scopes = {barrier: _initial_scope(barrier, keep_existing) for barrier in barriers}
     reasons: dict[Barrier, Hazard | None] = dict.fromkeys(barriers)
     for origin in () if keep_existing else ("user", "pipeline"):
         for barrier in barriers:
-            if barrier.origin == origin:
+            if barrier.origin == origin and travel.budget >= 0:
                 reasons[barrier] = hazard = _need(travel, barrier, scopes)
                 scopes[barrier] = min(hazard.scope, scopes[barrier]) if hazard else Scope.NONE
     added: dict[Node, Hazard] = {}
@@ -53,12 +55,21 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
         added |= new
         # Between a wait and the next copy, one barrier can do for two hazards. A search finds them apart.
         for node in new if any(access.phase for access in kernel.accesses) else ():
-            if not Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node}).run():
+            travel.budget -= len(kernel.accesses) / 10
+            if (
+                travel.budget >= 0
+                and not Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node}).run()
+            ):
                 del added[node]
     wide: list[Node] = [barrier for barrier in barriers if scopes[barrier] == Scope.BLOCK]
     wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
     teams = {} if keep_existing else plan_teams(travel, wide, device)
-    return BarrierPlan({barrier: (scopes[barrier], reasons[barrier]) for barrier in barriers}, added, teams)
+    return BarrierPlan(
+        {barrier: (scopes[barrier], reasons[barrier]) for barrier in barriers},
+        added,
+        teams,
+        travel.budget < 0,
+    )
 
 
 def _initial_scope(barrier: Barrier, keep_existing: bool) -> Scope:
@@ -107,7 +118,7 @@ def unordered_global_exchange(kernel: Kernel) -> Hazard | None:
     written = {a.storage for a in kernel.accesses if a.kind is Kind.WRITE and a.storage.is_global}
     updated = {a.storage for a in kernel.accesses if a.kind is Kind.READ and a.storage in written}
     travel = Travel(kernel)
-    barriers = [node for node in walk([kernel.root]) if isinstance(node, Barrier)]
+    barriers = kernel.barriers
     for level in _LEVELS if updated else ():
         counted = {barrier for barrier in barriers if barrier.scope >= level}
         search = ExchangeSearch(travel, level, lambda a: a.storage in updated, counted.__contains__)

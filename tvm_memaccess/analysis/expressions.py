@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
 
 from ..intrinsics import ops
@@ -30,6 +31,8 @@ from .kernel import (
 )
 from .terms import Symbol, Term, apply, conjuncts, negate, term
 from .values import RULES, checked, function_of, is_integer, unknown
+
+_ARITHMETIC = frozenset(RULES)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Expressions:
         self.guards: tuple[Term, ...] = ()
         self.obstacles: dict[str, str] = {}
         self.unknown_steps: list[Step] = []
+        self._known: dict[int, tuple[Any, Term]] = {}
+        self._impurities = 0  # How many expressions so far do more than arithmetic.
 
     @contextmanager
     def assuming(self, condition: Term) -> Iterator[None]:
@@ -80,9 +85,28 @@ class Expressions:
         self.guards = outer
 
     def value(self, expr: Any) -> Term:
+        """Unrolling repeats index arithmetic over and over, so that is read only once."""
+        if type(expr) not in _ARITHMETIC:
+            return self._value(expr)
+        key = tvm_ffi.structural_hash(expr)
+        if (known := self._known.get(key)) and tvm_ffi.structural_equal(known[0], expr):
+            return known[1]
+        before, value = self._impurities, self._value(expr)
+        if self._impurities == before and all(symbol.expr is not None for symbol in value.symbols):
+            self._known[key] = expr, value
+        return value
+
+    def define(self, var: ir.Var, value: Term) -> None:
+        if var in self.variables:  # Some passes use one variable in several places.
+            self._known.clear()
+        self.variables[var] = value
+
+    def _value(self, expr: Any) -> Term:
         kind = type(expr)
         if kind is tirx.IntImm:
-            return checked(Term(int(expr.value)), expr.ty.dtype, [])
+            number = expr.value
+            return Term(number) if 0 <= number < 1 << 31 else checked(Term(number), expr.ty.dtype, [])
+        self._impurities += kind in (ir.TensorLoad, ir.Call, tirx.Select, tirx.Let, tirx.Shuffle)
         if kind in (tirx.FloatImm, ir.StringImm):
             return function_of("float", [])
         if not isinstance(expr.ty, ir.PrimType):
@@ -134,7 +158,7 @@ class Expressions:
 
     def bind(self, var: ir.Var, expr: Any) -> None:
         if isinstance(var.ty, ir.PrimType):
-            self.variables[var] = self.value(expr)
+            self.define(var, self.value(expr))
         else:
             self.pointers[var] = self.pointer(expr)
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from .kernel import Access, Barrier, Branch, Kind, Loop, Node, Scope, Step, counters, ungrouped
+from .kernel import Access, Barrier, Branch, Control, Kind, Loop, Node, Scope, Step, counters, ungrouped
 from .terms import Term
 from .travel import Timing, Travel
+
+_COST_OF_A_STATEMENT = 0.1  # Each barrier that is probed takes a walk of its own over the kernel.
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Search:
         self.travel, self.level, self.watched, self.orders, self.probe = travel, level, watched, orders, probe
         self.placed = set(placed)
         self.found: dict[Node, Hazard] = {}
+        stops = (probe, *self.placed, *travel.kernel.barriers) if probe else ()
+        self._around_stops = {outer for node in stops for outer in node.ancestors}
 
     def run(self) -> dict[Node, Hazard]:
         if self.level <= self.travel.kernel.launch.widest:
@@ -95,12 +99,17 @@ class Search:
     def _exposed(self, step: Step) -> list[Exposed]:
         return [Exposed(access) for access in step.accesses if self.watched(access)]
 
+    def _open(self, exposed: list[Exposed]) -> Summary:
+        head, tail = ([e for e in exposed if e.access.phase != p] for p in ("landing", "issue"))
+        return Summary(head, tail)
+
     def _summary(self, node: Node) -> Summary:
+        self.travel.budget -= _COST_OF_A_STATEMENT * (self.probe is not None)
         match node:
+            case Control() if self.probe and node not in self._around_stops:  # Nothing in it is of interest.
+                return self._open([Exposed(access) for access in node.accesses if self.watched(access)])
             case Step():
-                exposed = self._exposed(node)
-                head, tail = ([e for e in exposed if e.access.phase != p] for p in ("landing", "issue"))
-                return Summary(head, tail)
+                return self._open(self._exposed(node))
             case Barrier() if node is self.probe:
                 return Summary()
             case Barrier():
@@ -173,8 +182,9 @@ class Search:
     def _first(self, waiting: dict[Any, Exposed], head: list[Exposed], timing: Timing) -> Hazard | None:
         if self.probe and self.found:
             return None
+        writes = [entry for entry in waiting.values() if entry.access.writes] if head else []
         for later in head:
-            for earlier in waiting.values():
+            for earlier in waiting.values() if later.access.writes else writes:
                 relevant = self.probe is None or earlier.marked or later.marked
                 if relevant and (hazard := self.hazard(earlier.access, later.access, timing)):
                     return hazard

@@ -191,6 +191,10 @@ class Control(Group):
     header: Step = field(init=False)
     agreement: Scope = Scope.BLOCK
 
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return accesses_in([self])
+
 
 @dataclass(eq=False)
 class Branch(Control):
@@ -245,6 +249,7 @@ class Kernel:
         storages: The storage behind each buffer.
         definitions: The step that gives each variable, and each scalar assigned only once, its value.
         obstacles: Reason code -> words, for whatever the analysis cannot see through.
+        host: The declarations outside it that it was read with.
     """
 
     root: Group
@@ -254,10 +259,15 @@ class Kernel:
     storages: dict[ir.Var, Storage]
     definitions: dict[ir.Var, Step]
     obstacles: dict[str, str]
+    host: list[tirx.Stmt]
 
     @cached_property
     def accesses(self) -> list[Access]:
         return accesses_in([self.root])
+
+    @cached_property
+    def barriers(self) -> list[Barrier]:
+        return [node for node in walk([self.root]) if isinstance(node, Barrier)]
 
     @cached_property
     def allocations(self) -> dict[Storage, Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -42,8 +42,11 @@ def is_launch(stmt: Any) -> bool:
     return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
 
 
-def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
-    """Every kernel that the function launches. Raises Refusal if one has no fixed block of threads."""
+def read_kernels(func: tirx.PrimFunc, earlier: Iterable[Kernel] = ()) -> list[Kernel]:
+    """Every kernel that the function launches. Raises Refusal if one has no fixed block of threads.
+
+    Those of an `earlier` reading are kept if neither they nor their surroundings have changed.
+    """
     host: list[tirx.Stmt] = []
     launches: list[tirx.AttrStmt] = []
 
@@ -56,7 +59,15 @@ def read_kernels(func: tirx.PrimFunc) -> list[Kernel]:
         return tvm_ffi.WalkResult.ADVANCE
 
     tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.DeclBuffer, tirx.Bind), visit), order="pre")
-    return [_read(launch, host, bool(func.attrs.get("tirx.noalias"))) for launch in launches]
+    noalias = bool(func.attrs.get("tirx.noalias"))
+    kept = {
+        k.root.stmt: k
+        for k in earlier
+        if k.noalias == noalias
+        and len(k.host) == len(host)
+        and all(map(tvm_ffi.Object.same_as, k.host, host))
+    }
+    return [kept.get(launch) or _read(launch, host, noalias) for launch in launches]
 
 
 def _computed_on_host(stmt: tirx.Stmt) -> bool:
@@ -136,7 +147,9 @@ class Reader(Expressions):
         bindings = [node for node in nodes if isinstance(node, Group) and is_launch(node.stmt)]
         storages = {var: pointer.storage for var, pointer in self.pointers.items()}
         definitions = _definitions(nodes)
-        return Kernel(bindings[0], bindings[-1], self.launch, noalias, storages, definitions, self.obstacles)
+        return Kernel(
+            bindings[0], bindings[-1], self.launch, noalias, storages, definitions, self.obstacles, host
+        )
 
     def _begin(self, stmt: tirx.Stmt, parent: Node | None, owner: Control | None = None) -> Step:
         self.step = Step(stmt, parent, next(self._positions), self.guards, owner)
@@ -268,7 +281,7 @@ class Reader(Expressions):
             start, loop.trips = self.value(stmt.min), self.value(stmt.extent)
             counter.hi, counter.expr = max(loop.trips.hi - 1, 0), stmt.loop_var - stmt.min
             counter.exhaustive = True  # With the guard below.
-            self.variables[stmt.loop_var] = start + term(counter)
+            self.define(stmt.loop_var, start + term(counter))
             running = apply("nonneg", loop.trips - term(counter) - 1)
             loop.agreement = agreement(self.launch, loop.trips)
         with self.assuming(running):

@@ -46,7 +46,8 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
     used: set[frozenset[int]] = set()
     for node in barriers:
         origin = node.origin if isinstance(node, Barrier) else None
-        if origin == "fixed":
+        everyone = _present(launch, node) in (None, frozenset(range(launch.size // WARP_SIZE)))
+        if origin == "fixed" or travel.budget < 0 or (everyone and blocks_per_sm(launch, device) > 1):
             continue
         others, links = whole - {node}, np.eye(launch.size // WARP_SIZE, dtype=bool)
         added = [other for other in others if not isinstance(other, Barrier)]

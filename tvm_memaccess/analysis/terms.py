@@ -7,6 +7,7 @@ query at a time and fails on XOR; this form exists so that all threads can be tr
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -69,22 +70,34 @@ Atom = Symbol | Apply
 
 
 class Term:
-    __slots__ = ("_hash", "const", "hi", "lo", "parts", "size", "symbols")
+    """`parts` is taken over, and has no zeros. Most terms are short-lived, so the rest is found on demand."""
 
-    def __init__(self, const: int = 0, parts: Mapping[Atom, int] | None = None) -> None:
-        self.const = const
-        self.parts: dict[Atom, int] = {atom: c for atom, c in parts.items() if c} if parts else {}
-        self.lo: float = const
-        self.hi: float = const
-        self.size: int = 0
+    __slots__ = ("_hash", "_symbols", "const", "hi", "lo", "parts", "size")
+
+    def __init__(self, const: int = 0, parts: dict[Atom, int] | None = None) -> None:
+        self.const, self.parts = const, parts or {}
+        lo: float = const
+        hi: float = const
+        size = 0
         for atom, c in self.parts.items():
-            self.lo += c * (atom.lo if c > 0 else atom.hi)
-            self.hi += c * (atom.hi if c > 0 else atom.lo)
-            self.size += atom.size
-        self.symbols: tuple[Symbol, ...] = symbols_of(self.parts)
-        self._hash = hash((const, frozenset(self.parts.items())))
+            if c > 0:
+                lo, hi = lo + c * atom.lo, hi + c * atom.hi
+            else:
+                lo, hi = lo + c * atom.hi, hi + c * atom.lo
+            size += atom.size
+        self.lo, self.hi, self.size = lo, hi, size
+        self._symbols: tuple[Symbol, ...] | None = None
+        self._hash: int | None = None
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        if self._symbols is None:
+            self._symbols = symbols_of(self.parts)
+        return self._symbols
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.const, frozenset(self.parts.items())))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -96,16 +109,21 @@ class Term:
 
     def __add__(self, other: Term | int) -> Term:
         if isinstance(other, int):
-            return Term(self.const + other, self.parts)
+            return Term(self.const + other, self.parts) if other else self
         parts = dict(self.parts)
         for atom, c in other.parts.items():
-            parts[atom] = parts.get(atom, 0) + c
+            if total := parts.get(atom, 0) + c:
+                parts[atom] = total
+            else:
+                del parts[atom]
         return Term(self.const + other.const, parts)
 
     def __sub__(self, other: Term | int) -> Term:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Term:
+        if factor in (0, 1):
+            return self if factor else Term()
         return Term(self.const * factor, {atom: c * factor for atom, c in self.parts.items()})
 
     @property
@@ -128,7 +146,7 @@ class Term:
         return Term(0, {atom: c for atom, c in self.parts.items() if keep(atom)})
 
     def exact_div(self, divisor: int) -> Term:
-        return Term(self.const // divisor, {atom: c // divisor for atom, c in self.parts.items()})
+        return Term(self.const // divisor, {atom: q for atom, c in self.parts.items() if (q := c // divisor)})
 
 
 def term(atom: Atom) -> Term:
@@ -136,7 +154,7 @@ def term(atom: Atom) -> Term:
 
 
 def symbols_of(items: Iterable[Atom | Term]) -> tuple[Symbol, ...]:
-    return tuple(dict.fromkeys(symbol for item in items for symbol in item.symbols))
+    return tuple({symbol: None for item in items for symbol in item.symbols})
 
 
 def _nonzero(divisor: Any) -> Any:
@@ -203,6 +221,7 @@ def _split(value: Term, step: int) -> tuple[Term, Term]:
     return value - low, low
 
 
+@functools.lru_cache(4096)
 def _divmod(value: Term, divisor: int) -> tuple[Term, Term]:
     high, low = _split(value, divisor)
     quotient = high.exact_div(divisor)
@@ -218,6 +237,8 @@ def _divmod(value: Term, divisor: int) -> tuple[Term, Term]:
 
 
 def _product(a: Term, b: Term) -> Term:
+    if not (a.parts and b.parts):
+        return a * b.const if a.parts else b * a.const
     result = a * b.const + (b - b.const) * a.const
     for left, x in a.parts.items():
         for right, y in b.parts.items():
@@ -285,6 +306,8 @@ def slack(condition: Term) -> Term | None:
 
 def substitute(value: Term, mapping: Mapping[Any, Term]) -> Term:
     """Replace atoms, at any depth."""
+    if {symbol for atom in mapping for symbol in atom.symbols}.isdisjoint(value.symbols):
+        return value
     result = Term(value.const)
     for atom, c in value.parts.items():
         if atom in mapping:

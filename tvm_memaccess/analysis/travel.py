@@ -14,6 +14,7 @@ from .space import Space
 from .terms import Apply, Symbol, Term, apply, slack, term
 
 _MAX_SHARED_BYTES = 1 << 20
+BUDGET = 20_000  # pairs of accesses that one analysis of a kernel may compare
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,13 @@ class Timing:
 
 
 class Travel:
-    """Answers for one kernel. An answer may be wider than the truth, never narrower."""
+    """Answers for one kernel. An answer may be wider than the truth, never narrower.
+
+    Once its budget is spent, any two accesses to one storage count as crossing warps.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel, self.budget = kernel, float(BUDGET)
         self._answers: dict[Any, tuple[Scope, bool]] = {}
         self._footprints: dict[Any, tuple[Any, Any, Any]] = {}
         self._meetings: dict[Any, Any] = {}
@@ -55,6 +59,9 @@ class Travel:
         best = self.kernel.launch.widest
         if first.storage is not second.storage or first.storage is ANY_GLOBAL:
             return best
+        self.budget -= 1
+        if self.budget < 0:
+            return best
         if self._apart(first, second):
             return Scope.NONE
         for question in self._questions(first.pattern, second.pattern, timing):
@@ -67,7 +74,8 @@ class Travel:
         """A matrix that is true wherever a warp's first access may touch a byte of another's second."""
         warps = -(-self.kernel.launch.size // WARP_SIZE)
         met = np.ones((warps, warps), bool)
-        if first.storage is second.storage and first.storage is not ANY_GLOBAL:
+        self.budget -= 1
+        if first.storage is second.storage and first.storage is not ANY_GLOBAL and self.budget >= 0:
             for question in self._questions(first.pattern, second.pattern, timing):
                 if question not in self._meetings:
                     self._meetings[question] = _meetings(self._space(*question), warps)
@@ -79,7 +87,7 @@ class Travel:
         symbols = (*first.pattern.address.symbols, *second.pattern.address.symbols)
         if first.storage is not second.storage or any(symbol.expr is None for symbol in symbols):
             return False
-        return self._answer(first.pattern, second.pattern, timing.same, None)[1]
+        return self.budget < 0 or self._answer(first.pattern, second.pattern, timing.same, None)[1]
 
     def _apart(self, first: Access, second: Access) -> bool:
         a, b = first.pattern, second.pattern

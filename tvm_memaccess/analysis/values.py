@@ -16,6 +16,7 @@ _MAX_SIZE = 120  # Beyond this a value is forgotten, or chained assignments coul
 _LIMIT = 1 << 60
 
 
+@functools.cache
 def is_integer(dtype: tvm.DataType) -> bool:
     return dtype.startswith(("int", "uint", "bool"))
 
@@ -84,6 +85,8 @@ def checked(value: Term | None, dtype: tvm.DataType, args: list[Term]) -> Term:
     """`value` if the type holds it, else an unknown. Signed sizes are taken not to overflow."""
     if value is not None and value.size <= _MAX_SIZE:
         lo, hi = _range_of(dtype)
+        if lo <= value.lo and value.hi <= hi:
+            return value
         wide = lo < -(1 << 16)
         fits = (lo <= end <= hi or (wide and math.isinf(end)) for end in (value.lo, value.hi))
         if all(fits) and all(abs(c) <= _LIMIT for c in value.parts.values()):

@@ -13,6 +13,7 @@ from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
 from ..analysis.calls import ACTIVE_MASK
 from ..analysis.kernel import Barrier, Group, Kernel, Node, Scope, Step, walk
 from ..analysis.teams import Teams
+from ..analysis.travel import BUDGET
 from ..decisions import Refusal
 from ..intrinsics import ops
 from .context import Context
@@ -142,6 +143,11 @@ def _only_marks(node: Node) -> bool:
 
 
 def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
+    if plan.over_budget:
+        words = (
+            f"after {BUDGET} comparisons, all other hazards count as crossing warps, and its barriers stay"
+        )
+        context.declined("barrier", "kernel", Refusal("budget", words))
     if not plan.added and not plan.existing:
         for name in dict.fromkeys(access.name for access in kernel.accesses if access.storage.shared):
             context.did("barrier", name, "not-needed", "no barrier: nothing in it passes between threads")
@@ -154,7 +160,9 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
         elif barrier in plan.teams:
             context.did("barrier", subject, "narrowed", f"becomes {_named(plan.teams[barrier])}: {hazard}")
         elif scope == barrier.scope:
-            context.declined("barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard}"))
+            context.declined(
+                "barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard or 'not analysed'}")
+            )
         elif hazard:
             context.did("barrier", subject, "narrowed", f"becomes {_NAMES[scope]}: {hazard}")
         else:

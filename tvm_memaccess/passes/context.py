@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 import tvm
 
@@ -12,6 +13,7 @@ from ..analysis.reader import read_kernels
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
+from ..intrinsics.requests import PipelineRequest
 from ..options import Device, Options, default_device, shared_bytes_per_block, sm_of
 
 _STATIC_LIMIT = 48 << 10
@@ -23,6 +25,7 @@ class Context:
     Attributes:
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
+        pipeline_requests: By the loop's variable, with its name in the source.
         keeps_tvm_pipelines: Why our pipelines could not replace those that TVM makes through registers.
         views_overlap: `noalias` was turned off, since some kernel's parameters overlap.
         forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
@@ -39,6 +42,8 @@ class Context:
     choice: Choice = field(default_factory=Choice)
     stock_barriers: Refusal | None = None
     untouched: bool = False
+    is_pipelined: bool = False
+    pipeline_requests: dict[Any, tuple[str, PipelineRequest]] = field(default_factory=dict)
     keeps_tvm_pipelines: Refusal | None = None
     views_overlap: bool = False
     forwarded: set[str] = field(default_factory=set)
@@ -50,7 +55,7 @@ class Context:
     def kernels(self, func: tvm.tirx.PrimFunc) -> list[Kernel]:
         """The function's kernels, read again only if a pass has changed it."""
         if self._read is None or not self._read[0].same_as(func):
-            self._read = func, read_kernels(func)
+            self._read = func, read_kernels(func, self._read[1] if self._read else ())
         return self._read[1]
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import tvm_ffi
@@ -11,24 +10,24 @@ from tvm import ir, tirx
 from ..analysis.kernel import Kernel, Storage
 from ..analysis.reuse import find_reuse, size_of, usable_l2
 from ..choices import STREAM_POLICIES
-from ..decisions import Refusal
 from ..intrinsics import ops
 from ..policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from .context import Context
+from .rewrite import replace_kernel
 
 _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
 
 
 def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    switched_off = not context.options.hints or context.choice.streams == "plain"
-    if "tirx.kernel_launch_params" not in func.attrs or context.stock_barriers or switched_off:
+    if context.stock_barriers or not context.options.hints or context.choice.streams == "plain":
         return func
-    sizes = [size_of(view.buffer) for view in ops.nodes_in(func.body, tirx.DeclBuffer)]
-    if context.choice.streams or sum(sizes) > usable_l2(context.device):
-        with contextlib.suppress(Refusal):
-            for kernel in context.kernels(func):
-                if policies := _policies(kernel, context):
-                    return func.with_body(_marked(func.body, kernel, policies))
+    device = context.device
+    for kernel in context.kernels(func):
+        sizes = [size_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
+        has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
+        may_pay = context.choice.streams or (has_table and sum(sizes) > usable_l2(device))
+        if may_pay and (policies := _policies(kernel, context)):
+            func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
     return func
 
 

@@ -54,8 +54,10 @@ class _Chooser:
         self.context = context
         self.accesses: dict[Any, list[Access]] = {}
         self.kernel: Kernel | None = None
+        markers = ops.calls_in(func.body, *_MARKERS)
+        is_proved = all(ops.name_of(call) == ops.ASYNC_COPY and not call.args[3] for call in markers)
         with contextlib.suppress(Refusal):  # Then nothing is taken to be aligned or read-only.
-            for self.kernel in context.kernels(func):
+            for self.kernel in () if is_proved else context.kernels(func):
                 for access in self.kernel.accesses:
                     node = access.address if access.node is None else access.node
                     self.accesses.setdefault(node, []).append(access)

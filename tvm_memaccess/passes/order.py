@@ -24,7 +24,7 @@ from .hints import choose_hints
 from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
 from .masks import exact_masks
-from .pipelines import pipelines
+from .pipelines import collect_requests, pipelines
 from .portability import portability
 from .reductions import reductions
 from .requests import attach_requests
@@ -80,6 +80,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.InjectVirtualThread(),
         s.InjectDoubleBuffer(),
         # Here vectors are formed, loops are not yet unrolled, and no buffers share storage.
+        collect_requests,
         round_trips,
         triage,
         share_warp_buffers,
@@ -119,13 +120,13 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         unpin_sizes,
         verify_room,
         find_shared_storage,
+        choose_hints,
         place_barriers,
         t.SplitHostDevice(),
         drop_restrict,
         t.MakePackedAPI(),
         t.FP8StorageLegalize(),
         t.BF16StorageLegalize(),
-        choose_hints,
         choose_instructions,
         emit,
         reread,

@@ -28,21 +28,30 @@ _UNASKED = PipelineRequest(origin="")
 _FUSED_UP_TO = 32  # iterations of the inner loop, beyond which draining costs little
 
 
-def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """From here on loops keep their variables, so the attributes around them can go."""
     wrappers = [stmt for stmt in ops.nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE]
-    unmet = {
-        getattr(stmt.body, "loop_var", stmt): (str(stmt.node), PipelineRequest.decode(stmt.value.value))
-        for stmt in wrappers
-    }
-    if wrappers:
-        unwrap = (tirx.AttrStmt, lambda stmt: stmt.body if stmt.attr_key == PIPELINE else stmt)
-        func = func.with_body(tvm_ffi.structural_map(func.body, [unwrap, (tirx.SeqStmt, flattened)]))
+    for stmt in wrappers:
+        request = str(stmt.node), PipelineRequest.decode(stmt.value.value)
+        context.pipeline_requests[getattr(stmt.body, "loop_var", stmt)] = request
+    unwrap = (tirx.AttrStmt, lambda stmt: stmt.body if stmt.attr_key == PIPELINE else stmt)
+    return (
+        func.with_body(tvm_ffi.structural_map(func.body, [unwrap, (tirx.SeqStmt, flattened)]))
+        if wrappers
+        else func
+    )
+
+
+def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    unmet = context.pipeline_requests
     for number, kernel in enumerate(() if context.stock_barriers else context.kernels(func)):
         tried: set[Any] = set()
         while todo := [loop for loop in staged_loops(kernel) if _identity(loop) not in tried]:
             loop = min(todo, key=lambda loop: not any(_identity(n) in unmet for n in _nest_of(loop)))
             tried.add(_identity(loop))
-            func = _attempt(func, number, loop, unmet, tried, context)
+            func = _attempt(func, kernel, number, loop, tried, context)
+            if len(todo) == 1:
+                break
             kernel = context.kernels(func)[number]
     cause = "it is not a loop that fills shared tiles from global memory and then reads them. "
     why = context.stock_barriers or Refusal(
@@ -71,17 +80,17 @@ def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
 
 
 def _attempt(
-    func: tirx.PrimFunc, number: int, loop: Loop, unmet: dict[Any, Any], tried: set[Any], context: Context
+    func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[Any], context: Context
 ) -> tirx.PrimFunc:
     """A request fixes how much of the nest is one pipeline. Without one, all of it is tried first."""
-    nest = _nest_of(loop)
+    nest, unmet = _nest_of(loop), context.pipeline_requests
     depths = [depth for depth, each in enumerate(nest) if _identity(each) in unmet][:1]
     name, request = unmet.pop(_identity(nest[depths[0]])) if depths else (loop.counter.name, _UNASKED)
     if not depths:
         depths = list(range(len(nest) - 1 if loop.trips.hi <= _FUSED_UP_TO else 0, -1, -1))
     for depth in depths:
         try:
-            trial, kernel, whole = func, context.kernels(func)[number], _identity(loop)
+            trial, kernel, whole = func, read, _identity(loop)
             for _ in range(depth):
                 inner = _named(kernel, whole)
                 stmts, whole = fused(kernel, inner, _nest_of(inner)[1])
@@ -121,6 +130,7 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
         if rows
         else Pipeline(kernel, plan, stages, choose_depth(plan))
     ).result()
+    context.is_pipelined = True
     context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows))
     return result
 

@@ -2,44 +2,65 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
 from tvm import tirx
 
-from ..analysis.kernel import Kernel
+from ..analysis.reader import is_launch
 from ..intrinsics import ops
 from .context import Context
-from .rewrite import replace_kernel, substitute
+from .rewrite import substitute
 
 
-def _shared_bytes(kernel: Kernel) -> int:
-    return sum(-(-size // 128) * 128 for storage, size in kernel.sizes.items() if storage.shared)
+def _shared_bytes(launch: tirx.Stmt) -> int:
+    buffers = (stmt.buffer for stmt in ops.nodes_in(launch, tirx.AllocBuffer))
+    shared = (
+        b for b in buffers if b.scope().startswith("shared") and all(type(n) is tirx.IntImm for n in b.shape)
+    )
+    return sum(-(-math.prod(map(int, b.shape)) * b.dtype.itemsize // 128) * 128 for b in shared)
 
 
-def _pipelined(func: tirx.PrimFunc, context: Context) -> list[Kernel]:
-    if not any(d.code == "pipelined" and d.function == context.name for d in context.decisions):
-        return []
-    return context.kernels(func)
+def _each_launch(
+    func: tirx.PrimFunc, context: Context, change: Callable[[tirx.Stmt], tirx.Stmt]
+) -> tirx.PrimFunc:
+    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        return change(stmt) if is_launch(stmt) else mutator.default_mutate(stmt)
+
+    return (
+        func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
+        if context.is_pipelined
+        else func
+    )
 
 
 def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM's runtime then raises the kernel's limit."""
-    for kernel in _pipelined(func, context):
-        if _shared_bytes(kernel) > context.shared_limit:
-            buffers = [
-                stmt.buffer for stmt in ops.nodes_in(kernel.root.stmt, tirx.AllocBuffer, tirx.DeclBuffer)
-            ]
-            dynamic = {
-                old: tirx.decl_buffer(
-                    old.shape, old.ty.dtype, old.name, scope="shared.dyn", data_alignment=old.data_alignment
-                )
-                for old in buffers
-                if old.scope() == "shared"
-            }
-            func = replace_kernel(func, kernel, [substitute(kernel.root.stmt, dynamic)])
-    return func
+
+    def change(launch: tirx.Stmt) -> tirx.Stmt:
+        if _shared_bytes(launch) <= context.shared_limit:
+            return launch
+        buffers = (stmt.buffer for stmt in ops.nodes_in(launch, tirx.AllocBuffer, tirx.DeclBuffer))
+        dynamic = {
+            old: tirx.decl_buffer(
+                old.shape, old.ty.dtype, old.name, scope="shared.dyn", data_alignment=old.data_alignment
+            )
+            for old in buffers
+            if old.scope() == "shared"
+        }
+        return substitute(launch, dynamic)
+
+    return _each_launch(func, context, change)
 
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
-    if any(_shared_bytes(kernel) > context.opt_in_limit for kernel in _pipelined(func, context)):
-        raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
-    return func
+
+    def verify(launch: tirx.Stmt) -> tirx.Stmt:
+        if ops.calls_in(launch, ops.BARRIER) and _shared_bytes(launch) > context.opt_in_limit:
+            raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
+        return launch
+
+    return _each_launch(func, context, verify)

@@ -12,6 +12,7 @@ from .context import Context
 
 # An added barrier could deadlock these, or be missed by some threads.
 _LEAVE_ALONE = ("hand-synchronised", "unmodelled", "early-exit")
+_BUDGET = 50_000
 
 
 def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -23,6 +24,10 @@ def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 if code in _LEAVE_ALONE:
                     raise Refusal(code, cause)
                 context.stock_barriers = Refusal(code, cause)
+            buffers = sum(storage.shared for storage in kernel.allocations)
+            if buffers * len(kernel.accesses) > _BUDGET:  # Each buffer's rewrite reads the kernel again.
+                cause = f"its shared buffers times its accesses exceed the budget of {_BUDGET}"
+                context.stock_barriers = Refusal("budget", cause)
             has_barriers = any(a.storage.shared for a in kernel.accesses) or ops.calls_in(
                 kernel.root.stmt, ALLREDUCE
             )

@@ -7,14 +7,16 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import ir, relax, s_tir, tirx
 from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from ..analysis.reader import is_launch
+from ..intrinsics import ops
 from ..options import options_of, sm_of
 from ..records import tuned
 from .rules import rules
+from .workspaces import with_workspaces_in_relax
 
 _SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's code for an operator that it must not fuse
@@ -46,13 +48,23 @@ def needs_schedule(func: tirx.PrimFunc) -> bool:
 def protected(mod: tvm.IRModule) -> tvm.IRModule:
     """Keeps dlight from a user's schedules, and Relax from fusing away a function's requests."""
     _name_frozen_modules()
-    mod = mod.clone()
+    mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
         notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
-        if is_relax(mod) and any(key.startswith("memaccess.") for key in notes):
+        if in_relax and any(key.startswith("memaccess.") for key in notes):
             func = func.with_attr("op_pattern", _OPAQUE)
         mod[name] = func if needs_schedule(func) else func.with_attr(_SCHEDULED, True)
     return mod
+
+
+def _is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
+    """Several that are fused look like one only after dlight has inlined them."""
+    stores = ops.nodes_in(func.body, tirx.BufferStore)
+    if not all(isinstance(store.value, ir.TensorLoad) for store in stores):
+        return False
+    with target:
+        inlined = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": func}))["main"]
+    return bool(relax.analysis.has_reshape_pattern(inlined))
 
 
 def with_our_rules(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
@@ -61,11 +73,7 @@ def with_our_rules(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
         options = options_of(func, mod)
         # Relax will turn a reshape into a view, if it still recognises it.
-        if (
-            needs_schedule(func)
-            and options.rules
-            and not (in_relax and relax.analysis.has_reshape_pattern(func))
-        ):
+        if needs_schedule(func) and options.rules and not (in_relax and _is_reshape(func, target)):
             with target:
                 func = dlight.ApplyDefaultSchedule(*rules())(tvm.IRModule({name: options.attach(func)}))[name]
         mod[name] = func if needs_schedule(func) else func.with_attr(_SCHEDULED, True)
@@ -87,7 +95,9 @@ def _relax_passes(target: Any) -> tuple[list[Any], list[Any]]:
         *parts.dataflow_lower_passes(target),
         *parts.finalize_passes(target),
     ]
-    cut = [step.info.name for step in passes].index("ApplyDefaultSchedule")
+    names = [step.info.name for step in passes]
+    passes.insert(names.index("CallTIRRewrite") + 1, with_workspaces_in_relax)
+    cut = names.index("ApplyDefaultSchedule")
     return passes[:cut], passes[cut:]
 
 

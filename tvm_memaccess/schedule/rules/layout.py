@@ -96,6 +96,8 @@ class _Sizes:
         self.innermost = constant(list(first.reduced.values())[-1])
         if self.innermost is None and len(first.reduced) > 1:
             raise unsuited("each element would take a division by a symbolic length")
+        if len(first.reduced) > 1 and (self.innermost or 0) < 8 and (constant(self.length) or _UNKNOWN) <= 64:
+            raise unsuited("it reduces a small window, for which a thread of its own is best")
 
     def _threads(self, lanes: int) -> int:
         return min(max(int(lanes * (self.computation.choice.threads or 1)), 1), _MAX_THREADS)
