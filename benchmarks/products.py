@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import te
+from tvm import te, tirx
+
+
+def _long(size):
+    """dlight fails on shapes that mix integer types."""
+    return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,13 @@ class Matmul:
     @property
     def func(self):
         m, n, depth = (
-            te.var(name, "int64") if name in self.symbolic else getattr(self, name) for name in "mnk"
+            te.var(name, "int64") if name in self.symbolic else _long(getattr(self, name)) for name in "mnk"
         )
         shapes = zip(self.shapes(m, n, depth), ("A", "B", "Bias"), strict=False)
-        a, b, *bias = inputs = [te.placeholder(shape, self.dtype, name=name) for shape, name in shapes]
-        k = te.reduce_axis((0, depth), "k")
+        a, b, *bias = inputs = [
+            te.placeholder([_long(n) for n in shape], self.dtype, name=name) for shape, name in shapes
+        ]
+        k = te.reduce_axis((_long(0), depth), "k")
 
         def product(z, i, j):
             left, right = (
@@ -56,7 +63,7 @@ class Matmul:
                 self.dtype
             )
 
-        c = te.compute((1, m, n), product, name="C")
+        c = te.compute((_long(1), m, n), product, name="C")
         is_final = self.dtype == "float32" and not bias
         return te.create_prim_func([*inputs, c if is_final else te.compute(c.shape, finished, name="D")])
 

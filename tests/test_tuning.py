@@ -154,7 +154,7 @@ def test_a_stored_record_still_reads():
 def test_bad_input(tmp_path):
     with pytest.raises(ma.MemaccessError, match="no tuning records"):
         cuda(ADD.func, records=tmp_path / "missing")
-    with pytest.raises(ma.MemaccessError, match="needs values for m"):
+    with pytest.raises(ma.MemaccessError, match="needs a value for m"):
         ma.tune(Entry("add", 4, 4, "float32", "m").func, CPU, tmp_path / "missing")
     assert not (tmp_path / "missing").exists()
     (log := recorded(tmp_path, ADD.func, {STOCK: 1}) / records.FILES[1]).write_text("[7]\n")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Lever = Literal["barrier", "shuffle", "reduction", "pipeline", "hint", "alias", "compile"]
+Lever = Literal["schedule", "barrier", "shuffle", "reduction", "pipeline", "hint", "alias", "compile"]
 
 
 @dataclass(frozen=True)

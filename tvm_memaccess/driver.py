@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import tvm
@@ -9,7 +10,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from . import toolchain
-from .options import Options, as_module, as_target
+from .options import Options, as_module, as_target, sm_of
 from .passes.lowering import PIPELINE
 from .passes.portability import without_hints
 from .schedule.automatic import is_relax, prim_funcs, protected, scheduled, through_relax
@@ -61,6 +62,14 @@ def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     return tirx.transform.BindTarget(target.with_host(host))(
         tvm.IRModule(dict(prim_funcs(mod)), attrs=mod.attrs)
     )
+
+
+def cuda_of_lowered(mod: tvm.IRModule) -> str:
+    """The CUDA of what `lower` returned."""
+    build, finish = importlib.import_module("tvm.tirx.build"), tirx.get_tir_pipeline(PIPELINE)[2]
+    devices = build.split_host_device_mods(mod)[1].items()
+    built = (build.codegen_build(finish()(kernels), target) for target, kernels in devices if sm_of(target))
+    return "\n".join(module.inspect_source("cuda") for module in built)
 
 
 def cuda_source(executable: Any) -> str:

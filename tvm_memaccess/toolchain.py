@@ -51,6 +51,26 @@ def _nvrtc(cuda: str, arch: str, form: str) -> bytes:
         raise MemaccessError(f"NVRTC cannot compile for {arch}: {' '.join(causes[-3:]) or error}") from error
 
 
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        return nvrtc.nvrtcVersion()[1:]
+    except (ImportError, RuntimeError, OSError) as error:
+        raise MemaccessError(
+            f"NVRTC does not load ({error}). Run: pip install 'nvidia-cuda-nvrtc==13.0.*'"
+        ) from None
+
+
+def require_known(arch: str) -> None:
+    nvrtc_version()
+    from cuda.bindings import nvrtc
+
+    known = [f"sm_{number}" for number in nvrtc.nvrtcGetSupportedArchs()[1]]
+    if arch.rstrip("af") not in known:
+        raise MemaccessError(f"Unknown architecture {arch!r}: NVRTC compiles for {', '.join(known)}.")
+
+
 def to_ptx(cuda: str, arch: str) -> str:
     return _nvrtc(cuda, arch, "ptx").decode().rstrip("\0")
 
@@ -59,7 +79,8 @@ def to_cubin(cuda: str, arch: str) -> bytes:
     return _nvrtc(cuda, arch, "cubin")
 
 
-def to_sass(cuda: str, arch: str) -> str:
+def to_sass(cuda: str, arch: str, whole: bool = False) -> str:
+    """`whole` adds the sections that are no code, which give registers and memory."""
     root = _pip_cuda()
     program = (root and shutil.which("nvdisasm", path=root / "bin")) or shutil.which("nvdisasm")
     if not program:
@@ -67,4 +88,6 @@ def to_sass(cuda: str, arch: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(to_cubin(cuda, arch))
-        return subprocess.run([program, "-c", cubin], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [program, *["-c"] * (not whole), cubin], capture_output=True, text=True, check=True
+        ).stdout

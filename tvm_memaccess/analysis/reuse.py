@@ -10,18 +10,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from ..options import Device
-from .kernel import WARP_SIZE, Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
+from .kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
 from .reader import is_launch
-from .space import axes_of
-from .terms import Symbol, Term, evaluate, substitute, term
+from .terms import Symbol, Term, substitute, term
+from .warps import ASSUMED_SIZE, SECTOR_BYTES, active_share, coalescing, is_scattered
 
-_SECTOR_BYTES = 32
 _SLACK = 1.25  # Ragged edges and clamped indices make a stream seem to be read a little more than once.
-_ASSUMED_BLOCKS, _ASSUMED_TRIPS, _ASSUMED_SIZE = 1 << 20, 64, 1 << 12  # where they are symbolic
+_ASSUMED_BLOCKS, _ASSUMED_TRIPS = 1 << 20, 64  # where they are symbolic
 _WORTHWHILE = 0.03  # of the kernel's traffic
 
 
@@ -72,10 +70,20 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
             ):
                 evicted[storage] = int(total[storage])
     hot = {s: int(total[s]) for s in total if s not in streams and model.is_hot(s, total[s])}
-    tables = {s: int(total[s]) for s in reused if any(map(model.is_scattered, model.accesses[s]))}
+    tables = {s: int(total[s]) for s in reused if any(map(is_scattered, model.accesses[s]))}
     l1 = 0 if any(storage.shared for storage in kernel.allocations) else device.shared_bytes_per_sm
     is_crowded = l1 / 2 < sum(tables.values()) <= l1 < sum(total.values()) / device.sm_count
     return Reuse(streams, evicted, tables if is_crowded else {}, hot)
+
+
+def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
+    """By loads, or by stores if those are more."""
+    model = _Model(kernel, device)
+    return {
+        storage: max(sum(model.traffic(a) for a in accesses if a.writes == way) for way in (False, True))
+        / max(model.touched(storage, 1), 1)
+        for storage, accesses in model.accesses.items()
+    }
 
 
 class _Model:
@@ -110,8 +118,9 @@ class _Model:
             counts[loop.counter] = max(math.ceil(trips * (1 if depth or self.in_waves else share)), 1)
         return counts
 
-    def _traffic(self, access: Access, blocks: int | None = None) -> int:
-        return math.prod(self._counts(access, 1, blocks).values()) * access.pattern.width
+    def traffic(self, access: Access, blocks: int | None = None) -> int:
+        counts = self._counts(access, 1, blocks)
+        return int(math.prod(counts.values()) * access.pattern.width * active_share(self.launch, access))
 
     def touched(self, storage: Storage, share: float, blocks: int | None = None) -> float:
         """Distinct bytes."""
@@ -124,12 +133,12 @@ class _Model:
             own = {s: counts.get(s) or counts.get(s.name) for s in address.symbols}
             if any(not count and s.expr is None and not s.exhaustive for s, count in own.items()):
                 # Anywhere at random. A row that a block looks up is the same for all its threads.
-                drawn = math.prod(counts.values()) * max(width, _SECTOR_BYTES * self.is_scattered(access))
+                drawn = math.prod(counts.values()) * max(width, SECTOR_BYTES * is_scattered(access))
                 total += -size * math.expm1(-drawn / size) if math.isfinite(size) else drawn
                 lo, hi = -math.inf, math.inf
                 continue
             ranges = {
-                s: term(Symbol(s.name, 0, count - 1)) if count else Term(_ASSUMED_SIZE)
+                s: term(Symbol(s.name, 0, count - 1)) if count else Term(ASSUMED_SIZE)
                 for s, count in own.items()
                 if count or not s.exhaustive
             }
@@ -148,31 +157,24 @@ class _Model:
 
     def is_stream(self, storage: Storage, footprint: float) -> bool:
         accesses = self.accesses[storage]
-        return all(a.node is not None and self._uses_whole_sectors(a) for a in accesses) and all(
-            sum(self._traffic(a) for a in accesses if a.kind is kind) <= _SLACK * footprint
+        return all(a.node is not None and self._fills_sectors(a) for a in accesses) and all(
+            sum(self.traffic(a) for a in accesses if a.kind is kind) <= _SLACK * footprint
             for kind in (Kind.READ, Kind.WRITE)
         )
+
+    def _fills_sectors(self, access: Access) -> bool:
+        """A warp that does not counts on the cache for the rest."""
+        whole = (
+            active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
+            >= SECTOR_BYTES
+        )
+        return whole and (coalescing(self.launch, access) or 0) * _SLACK >= 1
 
     def is_hot(self, storage: Storage, footprint: float) -> bool:
         accesses = self.accesses[storage]
         return (
             all(access.kind is Kind.READ and access.node is not None for access in accesses)
-            and sum(map(self._traffic, accesses)) >= 2 * footprint
-            and sum(self._traffic(a, blocks=1) for a in accesses)
+            and sum(map(self.traffic, accesses)) >= 2 * footprint
+            and sum(self.traffic(a, blocks=1) for a in accesses)
             <= _SLACK * self.touched(storage, 1, blocks=1)
         )
-
-    def is_scattered(self, access: Access) -> bool:
-        """Whether each thread looks its address up."""
-        return any(not s.uniform and not s.exhaustive for s in access.pattern.address.symbols)
-
-    def _uses_whole_sectors(self, access: Access) -> bool:
-        """If a warp does not, it counts on the cache for the rest."""
-        pattern, lanes = access.pattern, min(self.launch.size, WARP_SIZE)
-        if access.lane in pattern.address.symbols or self.is_scattered(access):
-            return False
-        lane = Symbol("lane", 0, lanes)
-        address = substitute(pattern.address, axes_of(self.launch, term(lane)))
-        values = {s: 0 if math.isfinite(s.lo) or s.expr is None else _ASSUMED_SIZE for s in address.symbols}
-        starts = evaluate(address, values | {lane: np.arange(lanes)})
-        return bool(np.unique(starts // _SECTOR_BYTES).size * _SECTOR_BYTES <= _SLACK * lanes * pattern.width)

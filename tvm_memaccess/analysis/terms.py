@@ -306,7 +306,7 @@ def slack(condition: Term) -> Term | None:
 
 def substitute(value: Term, mapping: Mapping[Any, Term]) -> Term:
     """Replace atoms, at any depth."""
-    if {symbol for atom in mapping for symbol in atom.symbols}.isdisjoint(value.symbols):
+    if {symbol for atom in mapping if atom for symbol in atom.symbols}.isdisjoint(value.symbols):
         return value
     result = Term(value.const)
     for atom, c in value.parts.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from typing import Any
 
@@ -13,6 +12,7 @@ from rich.syntax import Syntax
 from .. import driver, toolchain
 from ..options import cuda_target
 from ..report.explain import explain
+from ..report.source import diff_of, kernels_in, lines_of
 from ..runtime import gpu
 from ..runtime.benchmark import benchmark
 from ..runtime.check import check
@@ -22,12 +22,6 @@ from .kernels import LEVERS, SMALL, Example
 _INSTRUCTIONS = re.compile(r"\b(?:bar\.|shfl\.|cp\.async\.|(?:ld|st)\.(?:global|shared))[\w.:]*")
 
 
-def _kernel_lines(source: str) -> list[str]:
-    """The kernel itself, without TVM's preamble or the casts around thread indices."""
-    kernel = source[source.rindex('extern "C"') :].strip()
-    return re.sub(r"\(\(int\)(\w+Idx\.\w)\)", r"\1", kernel).splitlines()
-
-
 def _simulate(example: Example, target: Any) -> None:
     inputs = example.inputs(np)
     wanted = example.reference(*inputs)
@@ -35,9 +29,8 @@ def _simulate(example: Example, target: Any) -> None:
     np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
-def run_demo(arch: str | None) -> None:
+def run_demo(arch: str) -> None:
     console, absent = Console(highlight=False, markup=False, soft_wrap=True), gpu.why_no_gpu()
-    arch = arch or ("sm_90" if absent else gpu.architecture())
     target = cuda_target(arch)
     if not absent and arch != gpu.architecture():
         absent = f"the GPU is an {gpu.architecture()}"
@@ -49,8 +42,7 @@ def run_demo(arch: str | None) -> None:
             "stock TVM": driver.cuda_source(driver.compile_baseline(example.func, target)),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
-        before, after = map(_kernel_lines, sources.values())
-        diff = difflib.unified_diff(before, after, "stock TVM", "memaccess", lineterm="")
+        diff = diff_of(*(lines_of(kernels_in(source)) for source in sources.values()))
         console.print(
             Syntax("\n".join(diff), "diff", background_color="default", word_wrap=True), soft_wrap=False
         )

@@ -22,9 +22,14 @@ from .order import Rewrite, stages
 from .takeover import Retreat
 
 PIPELINE = "memaccess"
+SCHEDULE = "memaccess.schedule"  # a function's attribute: a reason code, and words on who scheduled it
+
+Watch = tuple[Rewrite, Callable[[str, tirx.PrimFunc, Context], None]]  # sees each function after that stage
 
 
-def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule, list[Decision]]:
+def lower(
+    mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = None
+) -> tuple[tvm.IRModule, list[Decision]]:
     """Lower a module whose functions have targets, up to and including the stage `last` if one is given.
 
     If lowering fails, the function at fault (or, if that is unknown, every function) is lowered once more
@@ -33,7 +38,7 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule,
     abandoned: dict[str, Exception] = {}
     retreats: dict[str, Refusal] = {}
     while True:
-        run = _Run(mod, abandoned)
+        run = _Run(mod, abandoned, watch)
         for name, why in retreats.items():
             run.contexts[name].keeps_tvm_pipelines = why
         try:
@@ -50,8 +55,8 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> tuple[tvm.IRModule,
 
 
 class _Run:
-    def __init__(self, mod: tvm.IRModule, abandoned: dict[str, Exception]) -> None:
-        self.abandoned = abandoned
+    def __init__(self, mod: tvm.IRModule, abandoned: dict[str, Exception], watch: Watch | None) -> None:
+        self.abandoned, self.watch = abandoned, watch
         self.decisions: list[Decision] = []
         self.contexts: dict[str, Context] = {}
         self.current: str | None = None
@@ -60,6 +65,9 @@ class _Run:
             func = tuned(func, target, options_of(func, mod).records, may_schedule=False)
             noalias = bool(func.attrs.get(NOALIAS))
             context = Context(name, target, options_of(func, mod), noalias, self.decisions, choice_of(func))
+            if SCHEDULE in func.attrs:
+                code, _, words = str(func.attrs[SCHEDULE]).partition(" ")
+                self.decisions.append(Decision(name, "schedule", "kernel", code == "scheduled", code, words))
             if context.choice != Choice():
                 context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
             if not context.sm or name in abandoned:
@@ -91,7 +99,9 @@ class _Run:
         for name, func in _prim_funcs(mod):
             if context := self.contexts.get(name):
                 self.current = context.name
-                result[mod.get_global_var(name)] = rewrite(func, context)
+                result[mod.get_global_var(name)] = func = rewrite(func, context)
+                if self.watch and self.watch[0] is rewrite:
+                    self.watch[1](name, func, context)
         self.current = None
         return tvm.transform.module_pass(
             lambda *_: result, opt_level=0, name=f"{PIPELINE}.{rewrite.__name__}"

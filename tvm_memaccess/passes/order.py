@@ -21,6 +21,7 @@ from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
 from .hints import choose_hints
+from .identifiers import identifiers
 from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
 from .masks import exact_masks
@@ -130,4 +131,5 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         choose_instructions,
         emit,
         reread,
+        identifiers,
     ]

@@ -25,6 +25,15 @@ from .stages import Pipeline
 from .takeover import Retreat
 
 _UNASKED = PipelineRequest(origin="")
+_FIXES = {  # for the obstacles whose words do not give one
+    "divergent": ["Make it a for loop whose length and conditions do not depend on threadIdx"],
+    "not-staging": ["Fill the tiles first, in statements of their own, and then read them"],
+    "source-written": ["Write to another buffer, and declare tirx.noalias if the arguments never overlap"],
+    "stale-tile": ["Fill the whole tile in every iteration, with zeros where there is no data"],
+    "overlapping-copies": ["Write each element once, with T.if_then_else for a fill"],
+    "symbolic-tile": ["Give shared buffers constant sizes"],
+    "not-plain": ["Index the tile directly, or through access_ptr"],
+}
 _FUSED_UP_TO = 32  # iterations of the inner loop, beyond which draining costs little
 
 
@@ -101,7 +110,7 @@ def _attempt(
                 trial, kernel, [_pipelined(kernel, _named(kernel, whole), request, context)]
             )
         except Refusal as refusal:
-            why = refusal
+            why = Refusal(refusal.code, ". ".join([refusal.message, *_FIXES.get(refusal.code, ())]))
     _give_up(name, request, why)
     context.declined("pipeline", f"loop {name}", why)
     return func

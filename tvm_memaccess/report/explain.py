@@ -3,52 +3,158 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import tvm
 
-from .. import driver
+from .. import driver, toolchain
 from ..decisions import Decision
-from ..options import Options
+from ..errors import MemaccessError
+from ..options import Options, sm_of
+from ..passes.aliasing import drop_restrict
+from ..passes.context import Context
 from ..passes.lowering import lower
+from ..runtime.benchmark import Benchmark
+from . import page, source, text
+from .evidence import Evidence, evidence_for
+from .facts import KernelFacts, facts_of
 
 _FORMAT = 1
 
 
 @dataclass(frozen=True)
+class _Assembled:
+    ptx: str = ""
+    listing: str | None = None
+    problem: str | None = None
+
+
 class Report:
-    """What compiling a module would do. `str(report)` is the text form.
+    """What compiling a module would do. `str(report)` is the text form, and a notebook shows the page.
+
+    All but `functions` and `decisions` takes the assembler, which runs when it is first needed.
 
     Attributes:
         functions: The name of each PrimFunc.
         decisions: One for each thing done or declined, in the order of the passes.
     """
 
-    functions: tuple[str, ...]
-    decisions: tuple[Decision, ...]
+    def __init__(self, mod: Any, target: Any, options: Options | None) -> None:
+        self._target, self._functions = target, driver.tir_of(mod, target, options)
+        self._stock: Callable[[], Any] = lambda: driver.compile_baseline(mod, target)
+        self._kernels: dict[str, tuple[Any, Context]] = {}
+        self._lowered, decisions = lower(self._functions, watch=(drop_restrict, self._keep))
+        self.functions = tuple(sorted(str(name.name_hint) for name in self._functions.get_global_vars()))
+        self.decisions: tuple[Decision, ...] = tuple(decisions)
+        self.architecture = str(target.attrs.get("arch", target.kind.name))
+
+    def _keep(self, name: str, func: Any, context: Context) -> None:
+        if context.sm and "tirx.kernel_launch_params" in func.attrs:
+            self._kernels[name] = func, context
+
+    @cached_property
+    def _cuda(self) -> str:
+        return driver.cuda_of_lowered(self._lowered) if self._kernels else ""
+
+    @cached_property
+    def _stock_cuda(self) -> str | None:
+        try:
+            return driver.cuda_source(self._stock()) if sm_of(self._target) else ""
+        except (tvm.error.InternalError, MemaccessError, ValueError):
+            return None
+
+    @cached_property
+    def _assembled(self) -> _Assembled:
+        try:
+            if not self._kernels:
+                return _Assembled()
+            ptx = toolchain.to_ptx(self._cuda, self.architecture)
+            return _Assembled(ptx, toolchain.to_sass(self._cuda, self.architecture, whole=True))
+        except MemaccessError as error:
+            return _Assembled(problem=f"The assembler's figures are missing. {error}")
+
+    @property
+    def problem(self) -> str | None:
+        """Why the assembler could not be asked, if it could not."""
+        return self._assembled.problem
+
+    @cached_property
+    def kernels(self) -> tuple[KernelFacts, ...]:
+        """Each one's accesses, bank conflicts and resources, with the fields of the JSON."""
+        listing, kernels = self._assembled.listing, sorted(self._kernels.items())
+        return tuple(facts_of(c.name, name, func, c.device, listing) for name, (func, c) in kernels)
+
+    @cached_property
+    def evidence(self) -> tuple[Evidence, ...]:
+        """For each hint, pipeline and shuffle, whether the PTX and the SASS have it."""
+        found, owners = self._assembled, {name: context.name for name, (_, context) in self._kernels.items()}
+        return evidence_for(self.decisions, owners, found.ptx, found.listing) if found.listing else ()
+
+    @cached_property
+    def barriers(self) -> dict[str, dict[str, Any]]:
+        """For each function, how many of each kind stock TVM's CUDA has "before" and ours "after"."""
+        return {
+            name: {
+                "before": None if self._stock_cuda is None else source.barriers_in(before),
+                "after": source.barriers_in(after),
+            }
+            for name, (before, after) in self._lines.items()
+        }
+
+    @cached_property
+    def _lines(self) -> dict[str, list[list[str]]]:
+        builds = [source.kernels_in(cuda) for cuda in (self._stock_cuda or "", self._cuda)]
+        symbols = {
+            name: str(self._functions[name].attrs.get("global_symbol", name)) for name in self.functions
+        }
+        return {
+            name: [source.lines_of(kernels, symbol) for kernels in builds] for name, symbol in symbols.items()
+        }
+
+    def diff(self, function: str) -> list[str]:
+        """The lines of a unified diff from stock TVM's CUDA to ours."""
+        return source.diff_of(*self._lines[function])
 
     def to_json(self) -> str:
-        return json.dumps({"version": _FORMAT, **asdict(self)}, indent=2)
+        lists = {
+            name: list(map(asdict, getattr(self, name))) for name in ("decisions", "kernels", "evidence")
+        }
+        head = {"version": _FORMAT, "architecture": self.architecture, "functions": self.functions}
+        return json.dumps({**head, **lists, "barriers": self.barriers, "problem": self.problem}, indent=2)
+
+    def to_html(self, benchmark: Benchmark | None = None) -> str:
+        """One self-contained page. With what `ma.benchmark` returned, it has a bandwidth plot too."""
+        return page.page(self, benchmark)
+
+    def _repr_html_(self) -> str:
+        return str(page.fragment(self, None))
 
     def __str__(self) -> str:
         lines = []
         for function in self.functions:
-            lines.append(f"{function}:")
-            own = Counter(decision for decision in self.decisions if decision.function == function)
-            for d, count in own.items():
-                times = f" ({count} times)" if count > 1 else ""
-                lines.append(
-                    f"  {'+' if d.applied else '-'} {d.lever:<8} {d.subject}: {d.message}{times} [{d.code}]"
-                )
-            if not own:
-                lines.append("  nothing to do")
-        return "\n".join(lines)
+            rows = text.decision_rows(d for d in self.decisions if d.function == function)
+            lines += [
+                f"{function}:",
+                *(f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in rows),
+            ]
+            lines += ["  nothing to do"] * (not rows)
+            lines += [f"  {words}"] if (words := text.barrier_words(self.barriers[function])) else []
+            for kernel in (kernel for kernel in self.kernels if kernel.function == function):
+                lines += [
+                    f"  {kernel.name}: {text.launch_words(kernel)}",
+                    *text.aligned(text.access_rows(kernel), 4),
+                ]
+            lines += [
+                f"  {'=' if e.confirmed else '!'} {text.evidence_words(e)}"
+                for e in self.evidence
+                if e.function == function
+            ]
+        return "\n".join(lines + ([self.problem] if self.problem else []))
 
 
 def explain(mod: Any, target: Any, *, options: Options | None = None) -> Report:
-    """What `ma.compile` does to each buffer, barrier, loop and hint, and why not more. It needs no GPU."""
-    functions: tvm.IRModule = driver.tir_of(mod, driver.as_target(target), options)
-    names = tuple(sorted(str(name.name_hint) for name in functions.get_global_vars()))
-    return Report(names, tuple(lower(functions)[1]))
+    """What `ma.compile` does to each access, barrier and loop, and why not more. It needs no GPU."""
+    return Report(mod, driver.as_target(target), options)

@@ -73,10 +73,8 @@ def random_arguments(name: str, func: tirx.PrimFunc, sizes: Mapping[str, Any]) -
     shapes = [list(param.shape) if tirx.is_buffer_var(param) else [param] for param in func.params]
     symbols = dict.fromkeys(ops.nodes_in(shapes, ir.Var))
     if missing := sorted({var.name for var in symbols} - sizes.keys()):
-        raise MemaccessError(
-            f"tune: {name} needs values for {', '.join(missing)}. "
-            f"Pass them, as in sizes={{'{missing[0]}': 1024}}."
-        )
+        example = f"--size {missing[0]}=1024 or sizes={{'{missing[0]}': 1024}}"
+        raise MemaccessError(f"{name} needs a value for {', '.join(missing)}. Give one, as in {example}.")
     values = {var: tirx.const(sizes[var.name], var.ty.dtype) for var in symbols}
     rng = np.random.default_rng(0)
 

@@ -12,8 +12,10 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from ..analysis.reader import is_launch
+from ..decisions import Refusal
 from ..intrinsics import ops
 from ..options import options_of, sm_of
+from ..passes.lowering import SCHEDULE
 from ..records import tuned
 from .rules import rules
 from .workspaces import with_workspaces_in_relax
@@ -67,15 +69,31 @@ def _is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
     return bool(relax.analysis.has_reshape_pattern(inlined))
 
 
+def _by_the_first_rule(func: tirx.PrimFunc, sm: int) -> tirx.PrimFunc:
+    causes: dict[str, None] = {}
+    for rule in rules():
+        try:
+            return rule.rewritten(func, sm).with_attr(
+                SCHEDULE, f"scheduled written by the {rule.write.__name__} rule"
+            )
+        except Refusal as refusal:
+            causes[refusal.message] = None
+    return func.with_attr(SCHEDULE, f"left-to-dlight no rule of ours takes it: {'; '.join(causes)}")
+
+
 def with_our_rules(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
         options = options_of(func, mod)
         # Relax will turn a reshape into a view, if it still recognises it.
-        if needs_schedule(func) and options.rules and not (in_relax and _is_reshape(func, target)):
-            with target:
-                func = dlight.ApplyDefaultSchedule(*rules())(tvm.IRModule({name: options.attach(func)}))[name]
+        if (
+            needs_schedule(func)
+            and options.rules
+            and sm_of(target)
+            and not (in_relax and _is_reshape(func, target))
+        ):
+            func = _by_the_first_rule(options.attach(func), sm_of(func.attrs.get("target") or target))
         mod[name] = func if needs_schedule(func) else func.with_attr(_SCHEDULED, True)
     return mod
 

@@ -18,7 +18,7 @@ from .faults import fault
 from .memory import NEVER_WRITTEN, Pointer
 from .program import Program
 from .scheduler import Scheduler
-from .size import statements_a_thread
+from .size import TooLarge, statements_a_thread
 from .threads import Dim3, Launch, Wave
 
 MAX_THREADS, MAX_STATEMENTS = 1 << 24, 1 << 28
@@ -141,7 +141,7 @@ def _require_small(
     threads = math.prod(grid) * math.prod(shape)
     statements = threads * statements_a_thread(kernel, numbers)
     if threads > MAX_THREADS or statements > MAX_STATEMENTS:
-        raise MemaccessError(
+        raise TooLarge(
             f"{name} is too large to simulate whole: {threads:,} threads would run {statements:,} "
             f"statements, and the limits are {MAX_THREADS:,} and {MAX_STATEMENTS:,}. Run chosen blocks of "
             f'its {grid} grid: ma.simulate(..., blocks="corners") takes the first, the last and the ragged '

@@ -7,9 +7,14 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
+from ..errors import MemaccessError
 from ..intrinsics import ops
 
 _SMALL, _UNKNOWN = 64, 1 << 30
+
+
+class TooLarge(MemaccessError):
+    """The launch would take too long to run whole."""
 
 
 def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> int:

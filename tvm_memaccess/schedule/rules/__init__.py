@@ -37,16 +37,20 @@ class Rule(dlight.base.ScheduleRule):
         if not isinstance(func, tirx.PrimFunc) or not sm_of(target):
             return None
         try:
-            computation = self.read(func, sm_of(target))
-            kernel = self.write(computation)
+            return s_tir.Schedule(self.rewritten(func, sm_of(target)))
         except Refusal:
             return None
+
+    def rewritten(self, func: tirx.PrimFunc, sm: int) -> tirx.PrimFunc:
+        """Raises Refusal if the rule does not suit it."""
+        computation = self.read(func, sm)
+        kernel = self.write(computation)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
         root = func.body.block
         block = s_tir.SBlock(
             [], [], [], root.name_hint, sequence([*views, kernel]), annotations=root.annotations
         )
-        return s_tir.Schedule(func.with_body(s_tir.SBlockRealize([], True, block)))
+        return func.with_body(s_tir.SBlockRealize([], True, block))
 
 
 def rules() -> list[Any]:

@@ -17,6 +17,7 @@ from .stages import Computation, constant
 
 _ASSUMED = 4096  # for a symbolic size
 _ROW_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number is planned for as the second.
+_MANY_ROWS = 1024  # The same for any larger one.
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LAUNCH_NANOS, _BLOCK_NANOS = 1000, 200
 _READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
@@ -77,7 +78,8 @@ def choose_tiles(computation: Computation, product: Product) -> list[tuple[Any, 
     others = constant(batch) or 8, *(constant(size) or _ASSUMED for size in (columns, depth))
     if constant(rows) is not None:
         return [(True, _best(computation, product, int(rows), *others))]
-    found = [(True, _best(computation, product, _ASSUMED, *others))]
+    unsplit = replace(computation, choice=replace(computation.choice, parts=1))  # M may be any size.
+    found = [(True, _best(unsplit, product, _MANY_ROWS, *others))]
     for most, typical in reversed(_ROW_CLASSES):
         if (tile := _best(computation, product, typical, *others)) != found[0][1]:
             found.insert(0, (tirx.LE(rows, rows * 0 + most), tile))

@@ -1,0 +1,68 @@
+"""The analysis budget, determinism, and compiling from several threads."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from benchmarks.products import Matmul
+from benchmarks.sweep import Entry
+from tvm_memaccess.analysis import travel
+from tvm_memaccess.demo.kernels import staged_loop, warp_exchange
+from tvm_memaccess.passes import triage
+
+from .support.compiled import arguments, assert_keeps_meaning, barriers, codes, cuda, kernel
+from .support.generator import SYNC
+
+
+def functions():
+    return [
+        Matmul(72, 136, 200).func,
+        Entry("softmax", 37, 1000, "float32").func,
+        staged_loop().func,
+        warp_exchange().func,
+    ]
+
+
+def test_threads_get_what_one_does():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(cuda, functions() * 3)) == list(map(cuda, functions())) * 3
+
+
+def test_another_process_gets_the_same():
+    code = "from tests.test_cost import *; print(*map(cuda, functions()))"
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parent.parent,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout == " ".join(map(cuda, functions())) + "\n"
+
+
+def exchanges(count, between=""):
+    return kernel(
+        "\n".join(f"S[t] = acc[0] + A[b, t + {i}]\n{between}\nacc[0] += S[t ^ 1]" for i in range(count))
+    )
+
+
+@pytest.mark.parametrize("between", ["", SYNC])
+@pytest.mark.parametrize("budget", [0, 7, 30])
+def test_past_the_budget_barriers_are_the_blocks(between, budget, monkeypatch):
+    func = exchanges(20, between)
+    assert barriers(cuda(func, shuffles=False))[0] == 0
+    monkeypatch.setattr(travel, "BUDGET", budget)
+    assert "budget" in codes(func, "barrier", shuffles=False) and barriers(cuda(func, shuffles=False))[0] > 0
+    assert_keeps_meaning(func, arguments(func), shuffles=False)
+
+
+def test_a_kernel_with_too_many_buffers_keeps_stocks_form(monkeypatch):
+    monkeypatch.setattr(triage, "_BUDGET", 10)
+    assert codes(func := exchanges(5), "compile") == ["budget"] and "shfl" not in cuda(func)
+    assert_keeps_meaning(func, arguments(func))

@@ -1,0 +1,79 @@
+"""What is installed, and whether it works together."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from .. import driver, toolchain
+from ..demo.kernels import warp_exchange
+from ..errors import MemaccessError
+from ..options import cuda_target, default_device, sm_of
+from ..runtime import gpu
+
+Finding = tuple[str, str, str]  # "ok", "note" or "problem"; the subject; the words
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed as a package"
+
+
+def findings() -> Iterator[Finding]:
+    """A TVM that is known not to work has already stopped the import, with the versions to install."""
+    yield "ok", "Python", platform.python_version()
+    for package in ("tvm-memaccess", "apache-tvm", "apache-tvm-ffi"):
+        yield "ok", package, _version(package)
+    absent = gpu.why_no_gpu()
+    arch = "sm_90" if absent else gpu.architecture()
+    yield from _compiler(arch)
+    if absent:
+        is_fixable = not absent.startswith("there is no")
+        yield "problem" if is_fixable else "note", "GPU", f"{absent}. Only bench and tune need one"
+    else:
+        yield from _card(arch)
+
+
+def _compiler(arch: str) -> Iterator[Finding]:
+    try:
+        version = toolchain.nvrtc_version()
+        source = driver.cuda_source(driver.compile(warp_exchange(1, 1).func, cuda_target(arch)))
+        toolchain.to_cubin(source, arch)
+    except MemaccessError as error:
+        yield "problem", "NVRTC", str(error)
+        return
+    yield "ok", "NVRTC", "{}.{}".format(*version) + f" compiles for {arch}"
+    if version < (13, 4):
+        yield (
+            "note",
+            "ptxas",
+            "it can miscompile cp.async with an L2 hint. Ours avoid that; a T.ptx copy does not",
+        )
+    try:
+        toolchain.to_sass(source, arch)
+    except MemaccessError as error:
+        yield "problem", "nvdisasm", str(error)
+
+
+def _card(arch: str) -> Iterator[Finding]:
+    cupy = gpu.require_cupy("doctor")
+    found, sm = cupy.cuda.Device().attributes, sm_of(cuda_target(arch))
+    yield "ok", "GPU", f"{gpu.device_name()}, {arch}, with CuPy {cupy.__version__}"
+    if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < toolchain.nvrtc_version()[0]:
+        yield (
+            "problem",
+            "driver",
+            f"it is for CUDA {version}, and cannot load what this NVRTC makes. Update it",
+        )
+    if sm < 80:
+        yield "note", "GPU", "before sm_80 there is no cp.async and no L2 policy, so those fall back"
+    assumed = default_device(sm)
+    sms, l2, shared = (
+        found[k] for k in ("MultiProcessorCount", "L2CacheSize", "MaxSharedMemoryPerMultiprocessor")
+    )
+    if (sms, l2) != (assumed.sm_count, assumed.l2_bytes):
+        device = f"ma.Device(sm_count={sms}, l2_bytes={l2}, shared_bytes_per_sm={shared})"
+        yield "note", "device", f"it differs from {arch}'s default. Pass ma.Options(device={device})"

@@ -1,0 +1,108 @@
+"""Reads the FILE of a command."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import runpy
+import sys
+import tempfile
+import tokenize
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.script import ir, relax, tirx
+
+from ..errors import MemaccessError
+
+_OLDER = re.compile(
+    r"from tvm\.script import .*\btir\b|\bT\.block\(|@tvm\.script\.tir\b|from tvm import .*\btir\b"
+)
+_PORT = "Import `tirx as T`, and write `@T.prim_func(s_tir=True)` and `T.sblock` for `T.block`"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`inputs` and `reference` are the file's functions of those names, if it has them."""
+
+    mod: tvm.IRModule
+    inputs: Any = None
+    reference: Any = None
+
+
+def last_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    cause = next((line for line in lines if line.startswith("error:")), lines[-1] if lines else "")
+    return f"{type(error).__name__}: {cause.removeprefix('error: ')[:300]}"
+
+
+def load(file: Path) -> Loaded:
+    """The last IRModule that the file defines, or else all its PrimFuncs, or else its last Schedule's."""
+    try:
+        with tokenize.open(file) as stream:
+            text = stream.read()
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise MemaccessError(f"Cannot read {file} ({last_line(error)}). Save it as UTF-8.") from None
+    try:
+        names = _printed(text) if _is_printed(text) else _run(file, text)
+    except MemaccessError:
+        raise
+    except (Exception, SystemExit) as error:
+        if _OLDER.search(text):
+            raise MemaccessError(f"{file} is written for a TVM before 0.27. {_PORT}.") from None
+        if "metadata[" in text and "metadata =" not in text:
+            raise MemaccessError(
+                f"{file} lacks its constants. Print it with script(show_meta=True)."
+            ) from None
+        place = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
+        cause = f"{type(error).__name__}: {error.msg}" if isinstance(error, SyntaxError) else last_line(error)
+        raise MemaccessError(f"Running {file}{place} failed: {cause}") from error
+    functions = {
+        n: f.with_attr("global_symbol", n) for n, f in names.items() if isinstance(f, tvm.tirx.PrimFunc)
+    }
+    found = [value.mod for value in names.values() if isinstance(value, tvm.s_tir.Schedule)]
+    modules = [value for value in names.values() if isinstance(value, tvm.IRModule) and value.functions]
+    if not (found := modules or found or ([tvm.IRModule(functions)] if functions else [])):
+        raise MemaccessError(
+            f"{file} has no kernel. Assign a PrimFunc, an IRModule or a Schedule to a top-level name."
+        )
+    return Loaded(found[-1], names.get("inputs"), names.get("reference"))
+
+
+def _indented(text: str) -> str:
+    """With spaces for the tabs that begin a line, which an editor may have put in only some of them."""
+    return re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(4), text, flags=re.M)
+
+
+def _run(file: Path, text: str) -> dict[str, Any]:
+    """What it prints goes to stderr, so that the command's own output can be piped."""
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+            if _indented(text) != text:  # TVM's parser reads a function from its file.
+                (file := Path(folder, file.name)).write_text(_indented(text), "utf-8")
+            return runpy.run_path(str(file), {"I": ir, "R": relax, "T": tirx})
+    finally:
+        sys.path.pop(0)
+
+
+def _is_printed(text: str) -> bool:
+    """Whether it holds only what `script()` prints: symbolic sizes, and then one module or function."""
+    *sizes, last = ast.parse(_indented(text)).body or [None]
+    is_definition = isinstance(last, ast.ClassDef | ast.FunctionDef) and bool(last.decorator_list)
+    return is_definition and all(
+        isinstance(node, ast.Assign) and "TypeVar(" in ast.unparse(node) for node in sizes
+    )
+
+
+def _printed(text: str) -> dict[str, Any]:
+    """Its imports are comments, and it may use a size before defining it, as only TVM's parser allows."""
+    parsed = tvm.script.from_source(_indented(text))
+    return {
+        str(parsed.attrs.get("global_symbol", "main"))
+        if isinstance(parsed, tvm.tirx.PrimFunc)
+        else "": parsed
+    }

@@ -1,0 +1,164 @@
+"""What the report says of one kernel, from its final IR and from the assembler."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from ..analysis.kernel import WARP_SIZE, Access, Kernel, Kind
+from ..analysis.pieces import base_alignment
+from ..analysis.reader import read_kernels
+from ..analysis.reuse import uses_of_each_byte
+from ..analysis.warps import bank_conflicts, coalescing
+from ..decisions import Refusal
+from ..intrinsics import ops
+from ..intrinsics.ptx import MAX_ACCESS_BYTES
+from ..options import Device
+from ..policy import Policy, decode
+
+_REGISTERS_PER_SM, _REGISTER_STEP, _BLOCKS_PER_SM, _RESERVED_BYTES = 1 << 16, 8, 32, 1 << 10
+
+
+@dataclass(frozen=True)
+class GlobalAccess:
+    """Alike accesses to a global buffer. None means that it depends on data.
+
+    Attributes:
+        width: Bytes in one instruction, for each thread.
+        coalescing: The sectors that a warp's bytes would fill, over those that it touches.
+        uses: About how often the kernel touches each byte of the buffer.
+    """
+
+    buffer: str
+    kind: str
+    width: int
+    coalescing: float | None
+    uses: float | None
+    policy: str | None
+    count: int
+
+
+@dataclass(frozen=True)
+class SharedAccess:
+    """`ways` is how many words the busiest bank serves in turn, so 1 is free of conflicts."""
+
+    buffer: str
+    kind: str
+    width: int
+    ways: int | None
+    count: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    """`local_bytes` are those of spilled registers and of arrays that could not be registers."""
+
+    registers: int
+    local_bytes: int
+    shared_bytes: int
+    blocks_per_sm: int | None
+    occupancy: float | None
+    limited_by: str | None
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    function: str
+    name: str
+    blocks: int | None
+    threads: int | None
+    global_accesses: tuple[GlobalAccess, ...]
+    shared_accesses: tuple[SharedAccess, ...]
+    resources: Resources | None
+
+
+def facts_of(
+    function: str, name: str, func: tirx.PrimFunc, device: Device, listing: str | None
+) -> KernelFacts:
+    """`listing` is the disassembler's, with all sections."""
+    try:
+        (kernel,) = read_kernels(func)
+    except (Refusal, ValueError):
+        return KernelFacts(function, name, None, None, (), (), _resources(name, func, None, device, listing))
+    marks, uses, launch = _marks(func), uses_of_each_byte(kernel, device), kernel.launch
+    distant: Counter[Any] = Counter()
+    near: Counter[Any] = Counter()
+    for access in (access for access in kernel.accesses if access.node is not None):
+        kind, policy = marks.get(access.node, ("load" if access.kind is Kind.READ else "store", None))
+        if access.storage.is_global:
+            share, times = coalescing(launch, access), uses.get(access.storage)
+            figures = share and round(share, 2), times and float(f"{times:.2g}")
+            distant[access.name, kind, _width(access), *figures, policy] += 1
+        elif access.storage.shared:
+            near[access.name, kind, _width(access), bank_conflicts(launch, access)] += 1
+    return KernelFacts(
+        function,
+        name,
+        launch.blocks,
+        launch.size,
+        tuple(GlobalAccess(*row, count) for row, count in distant.items()),  # type: ignore[call-arg]
+        tuple(SharedAccess(*row, count) for row, count in near.items()),  # type: ignore[call-arg]
+        _resources(name, func, kernel, device, listing),
+    )
+
+
+def _width(access: Access) -> int:
+    aligned = math.gcd(
+        access.pattern.width, access.pattern.address.divisor, base_alignment([access]), MAX_ACCESS_BYTES
+    )
+    is_copy = ops.calls_in(access.step.stmt, ops.ASYNC_COPY)  # It may have tested its alignment.
+    return min(access.pattern.width, MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
+
+
+def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
+    """The kind and the policy of each load or store that has a marker."""
+
+    def words(text: Any) -> str | None:
+        return None if (policy := decode(text.value)) == Policy() else repr(policy)[len("Policy(") : -1]
+
+    found: dict[Any, tuple[str, str | None]] = {}
+    for call in ops.calls_in(func.body, ops.LOAD, ops.ASYNC_COPY):
+        mark = (
+            ("load", words(call.args[1])) if ops.name_of(call) == ops.LOAD else ("copy", words(call.args[2]))
+        )
+        found |= dict.fromkeys(ops.nodes_in(call.args[0], ir.TensorLoad)[-1:], mark)
+    for store in ops.nodes_in(func.body, tirx.BufferStore):
+        if ops.name_of(store.value) in (ops.STORE, ops.ASYNC_COPY):
+            is_copy = ops.name_of(store.value) == ops.ASYNC_COPY
+            found[store] = ("copy", None) if is_copy else ("store", words(store.value.args[1]))
+    return found
+
+
+def _resources(
+    name: str, func: tirx.PrimFunc, kernel: Kernel | None, device: Device, listing: str | None
+) -> Resources | None:
+    def attribute(code: str) -> int | None:
+        pattern = rf"{code}\s(?:(?!nvinfo).)*?index@\({re.escape(name)}\)\s+/\*\w+\*/\s+\.word\s+0x(\w+)"
+        return int(found[1], 16) if (found := re.search(pattern, listing or "", re.S)) else None
+
+    if (registers := attribute("EIATTR_REGCOUNT")) is None:
+        return None
+    section = re.search(rf"^\.nv\.shared\.{re.escape(name)}:(.*?)^//-", listing or "", re.S | re.M)
+    shared = sum(map(int, re.findall(r"\.zero\s+(\d+)", section[1]))) if section else 0
+    if "reservedSmem" in (listing or ""):  # From sm_90 on, the section includes what the system takes.
+        shared = max(shared - _RESERVED_BYTES, 0)
+    local = attribute("EIATTR_FRAME_SIZE") or 0
+    if kernel is None:
+        return Resources(registers, local, shared, None, None, None)
+    shared += sum(size for storage, size in kernel.sizes.items() if storage.scope == "shared.dyn")
+    threads = -(-kernel.launch.size // WARP_SIZE) * WARP_SIZE
+    limits = {
+        "threads": device.threads_per_sm // threads,
+        "the number of blocks": _BLOCKS_PER_SM,
+        "registers": _REGISTERS_PER_SM // (threads * -(-registers // _REGISTER_STEP) * _REGISTER_STEP),
+        "shared memory": device.shared_bytes_per_sm // (shared + _RESERVED_BYTES),
+    }
+    cause = min(limits, key=limits.__getitem__)
+    return Resources(
+        registers, local, shared, limits[cause], limits[cause] * threads / device.threads_per_sm, cause
+    )

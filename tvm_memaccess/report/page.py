@@ -1,0 +1,125 @@
+"""The report as HTML that needs no script and no other file. Every text passes through `_tag`."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ..runtime.benchmark import Benchmark
+from . import text
+
+if TYPE_CHECKING:
+    from .explain import Report
+
+_STYLE = """
+.memaccess { font: 15px/1.45 system-ui, sans-serif; color: #1c2024; background: #fff; max-width: 72em;
+  margin: auto; padding: 1em; overflow-wrap: anywhere }
+.memaccess h2 { border-bottom: 1px solid #d0d4d8; margin: 1.5em 0 .5em }
+.memaccess h3 { margin: 1.2em 0 0; font-size: 1em }
+.memaccess p, .memaccess ul { margin: .3em 0 }
+.memaccess table { border-collapse: collapse; margin: .5em 0 }
+.memaccess td, .memaccess th { padding: .15em 1.2em .15em 0; text-align: left; vertical-align: top;
+  overflow-wrap: break-word }
+.memaccess th { color: #5b636b; font-weight: normal; border-bottom: 1px solid #d0d4d8 }
+.memaccess .scroll, .memaccess pre { overflow-x: auto }
+.memaccess pre { font-size: 12px; background: #f6f7f8; padding: .6em; max-height: 40em }
+.memaccess pre span { display: block; min-width: max-content }
+.memaccess summary { cursor: pointer; margin-top: .8em }
+.memaccess .added { background: #dcf5e1 }
+.memaccess .removed { background: #fde2e1 }
+.memaccess .warning { color: #a8320a }
+.memaccess svg { max-width: 46em; width: 100% }
+"""
+_MAX_DIFF_LINES = 2000
+
+
+class _Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
+    pairs = "".join(
+        f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items() if value
+    )
+    inner = "".join(c if isinstance(c, _Markup) else html.escape(str(c)) for c in children if c is not None)
+    return _Markup(f"<{name}{pairs}>{inner}</{name}>")
+
+
+def _table(header: str, rows: Iterable[list[str]]) -> _Markup | None:
+    def line(row: list[str]) -> _Markup:
+        is_poor = any(words in row[-1] for words in ("-way bank", "of its sectors"))
+        return _tag("tr", *(_tag("td", cell) for cell in row), class_="warning" * is_poor)
+
+    lines, heads = list(map(line, rows)), _tag("tr", *(_tag("th", cell) for cell in header.split(",")))
+    return _tag("div", _tag("table", heads, *lines), class_="scroll") if lines else None
+
+
+def _plot(benchmark: Benchmark) -> _Markup:
+    builds = {"stock TVM": (benchmark.stock, "#8c8c8c"), "memaccess": (benchmark.ours, "#0072b2")}
+    bars = [(name, m.gb_per_s, f", {m.micros:.1f} µs", colour) for name, (m, colour) in builds.items() if m]
+    bars.append(("a copy", benchmark.copy_gb_per_s, "", "#c9ced3"))
+    shapes, scale = [], 400 / max(bar[1] for bar in bars)
+    for number, (name, speed, note, colour) in enumerate(bars):
+        top, width = 4 + number * 30, round(speed * scale, 1)
+        shapes += [
+            _tag("text", name, y=top + 16),
+            _tag("rect", x=100, y=top, width=width, height=22, fill=colour),
+            _tag("text", f"{speed:.0f} GB/s{note}", x=108 + width, y=top + 16),
+        ]
+    title = f"Bandwidth on an {benchmark.device}, with a {benchmark.l2} L2"
+    return _tag(
+        "section",
+        _tag("h2", title),
+        _tag("svg", _tag("title", title), *shapes, viewBox=f"0 0 700 {len(bars) * 30 + 4}", role="img"),
+    )
+
+
+def _diff(lines: list[str]) -> _Markup:
+    if not lines:
+        return _tag("p", "The CUDA is the same as stock TVM's.")
+    kinds, rest = {"+": "added", "-": "removed"}, len(lines) - _MAX_DIFF_LINES
+    spans = [_tag("span", line, class_=kinds.get(line[0])) for line in lines[:_MAX_DIFF_LINES]]
+    spans += [_tag("span", f"... and {rest} more lines, which `tvm-memaccess show --diff` prints")] * (
+        rest > 0
+    )
+    return _tag(
+        "details",
+        _tag("summary", "The CUDA, before and after"),
+        _tag("pre", *spans),
+        open="open" * (len(lines) < 150),
+    )
+
+
+def _function(report: Report, name: str) -> _Markup:
+    decisions = text.decision_rows(d for d in report.decisions if d.function == name)
+    parts = [
+        _table(",lever,subject,what and why,code", decisions),
+        _tag("p", text.barrier_words(report.barriers[name])),
+    ]
+    for kernel in (kernel for kernel in report.kernels if kernel.function == name):
+        accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))
+        parts += [_tag("h3", kernel.name), _tag("p", text.launch_words(kernel)), accesses]
+    found = [e for e in report.evidence if e.function == name]
+    items = (_tag("li", text.evidence_words(e), class_="warning" * (not e.confirmed)) for e in found)
+    parts += [_tag("h3", "In the generated code"), _tag("ul", *items)] if found else []
+    return _tag("section", _tag("h2", name), *parts, _diff(report.diff(name)))
+
+
+def fragment(report: Report, benchmark: Benchmark | None) -> _Markup:
+    head = _tag("h1", f"tvm-memaccess for {report.architecture}"), _tag("p", report.problem, class_="warning")
+    body = (_function(report, name) for name in report.functions)
+    return _tag(
+        "div",
+        _tag("style", _Markup(_STYLE)),
+        *head,
+        benchmark and _plot(benchmark),
+        *body,
+        class_="memaccess",
+    )
+
+
+def page(report: Report, benchmark: Benchmark | None) -> str:
+    meta = _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    head = _tag("head", meta, _tag("title", f"tvm-memaccess: {', '.join(report.functions[:3])}"))
+    return "<!doctype html>\n" + _tag("html", head, _tag("body", fragment(report, benchmark)), lang="en")

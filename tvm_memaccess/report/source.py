@@ -1,0 +1,30 @@
+"""Generated CUDA, as people read it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+
+from .evidence import sections
+
+
+def kernels_in(source: str) -> dict[str, list[str]]:
+    """The lines of each kernel, without TVM's preamble or the casts around thread indices."""
+    source = re.sub(r"\(\(int\)(\w+Idx\.\w)\)", r"\1", source)
+    texts = sections(source, r'^(?=extern "C" __global__ void .*?(\w+)\([^()]*\) \{$)')
+    return {name: texts[name].strip().splitlines() for name in sorted(texts)}
+
+
+def lines_of(kernels: dict[str, list[str]], function: str | None = None) -> list[str]:
+    """Those of one function's kernels, or of all."""
+    pattern = r".*" if function is None else rf"{re.escape(function)}_kernel(_\d+)?"
+    return [line for name, lines in kernels.items() if re.fullmatch(pattern, name) for line in lines]
+
+
+def diff_of(before: list[str], after: list[str]) -> list[str]:
+    return list(difflib.unified_diff(before, after, "stock TVM", "memaccess", lineterm=""))
+
+
+def barriers_in(lines: list[str]) -> dict[str, int]:
+    words = {"block": "__syncthreads", "named": "ma_barrier_sync(", "warp": "__syncwarp("}
+    return {kind: sum(word in line for line in lines) for kind, word in words.items()}

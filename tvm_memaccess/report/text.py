@@ -1,0 +1,84 @@
+"""The report's words, which the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from ..decisions import Decision
+from .evidence import Evidence
+from .facts import GlobalAccess, KernelFacts, SharedAccess
+
+
+def _times(count: int) -> str:
+    return f" ({count} times)" * (count > 1)
+
+
+def decision_rows(decisions: Iterable[Decision]) -> list[list[str]]:
+    counted = Counter(decisions).items()
+    return [
+        ["+" if d.applied else "-", d.lever, d.subject, d.message + _times(n), d.code] for d, n in counted
+    ]
+
+
+def barrier_words(counts: dict[str, Any]) -> str | None:
+    def words(found: dict[str, int]) -> str:
+        return ", ".join(f"{n} {kind}" for kind, n in found.items() if n) or "none"
+
+    before, after = counts["before"], counts["after"]
+    if not any([*(before or {}).values(), *after.values()]):
+        return None
+    return f"barriers: {words(after)}" + (f"; stock TVM has {words(before)}" if before else "")
+
+
+def launch_words(kernel: KernelFacts) -> str:
+    parts = []
+    if kernel.threads:
+        blocks = {None: "blocks", 1: "1 block"}.get(kernel.blocks, f"{kernel.blocks} blocks")
+        parts.append(f"{blocks} of {kernel.threads} threads")
+    if used := kernel.resources:
+        spills = f"{used.local_bytes} bytes spilled or in local memory" if used.local_bytes else "no spills"
+        parts.append(f"{used.registers} registers, {spills}, {used.shared_bytes} bytes of shared memory")
+        if used.occupancy is not None:
+            parts.append(
+                f"occupancy {used.occupancy:.0%} ({used.blocks_per_sm} an SM, limited by {used.limited_by})"
+            )
+    return "; ".join(parts)
+
+
+def access_rows(kernel: KernelFacts) -> list[list[str]]:
+    def row(space: str, access: GlobalAccess | SharedAccess, notes: list[Any]) -> list[str]:
+        words = ", ".join(filter(None, notes)) + _times(access.count)
+        return [space, access.kind, access.buffer, f"{access.width} B", words]
+
+    rows = []
+    for access in kernel.global_accesses:
+        share, uses = access.coalescing, access.uses or 0
+        sectors = (
+            "looked up"
+            if share is None
+            else "coalesced"
+            if share > 0.8
+            else f"uses {share:.0%} of its sectors"
+        )
+        reuse = f"each byte used about {uses:.0f} times" if uses >= 1.5 else "used once" * bool(uses)
+        rows.append(row("global", access, [sectors, reuse, access.policy]))
+    for near in kernel.shared_accesses:
+        words = {None: "looked up", 1: "no bank conflict"}.get(
+            near.ways, f"{near.ways}-way bank conflict: pad or swizzle"
+        )
+        rows.append(row("shared", near, [words]))
+    return rows
+
+
+def evidence_words(found: Evidence) -> str:
+    if found.confirmed:
+        return f"{found.subject}: {found.ptx} is in the PTX, and {found.in_sass} in the SASS"
+    form = "SASS" if found.in_ptx else "PTX"
+    return f"{found.subject}: {found.ptx} is NOT in the {form}; the compiler may have found it unused"
+
+
+def aligned(rows: list[list[str]], indent: int) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [(" " * indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
