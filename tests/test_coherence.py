@@ -174,9 +174,7 @@ def test_a_schedule_declares_it_by_name():
 def test_a_concurrent_source_is_not_fetched_ahead():
     sch = pipelined_matmul.schedule()
     ma.cache_hint(sch, "B_shared", "B", ma.COHERENT)
-    with pytest.raises(
-        ma.MemaccessError, match=r"pipeline\(k_0, stages=3\): .*cannot do as .*order='relaxed'"
-    ):
+    with pytest.raises(ma.MemaccessError, match=r"pipeline\(k_0, stages=3\): .*an ordered access"):
         cuda(sch.mod)
 
 

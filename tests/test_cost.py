@@ -64,5 +64,6 @@ def test_past_the_budget_barriers_are_the_blocks(between, budget, monkeypatch):
 
 def test_a_kernel_with_too_many_buffers_keeps_stocks_form(monkeypatch):
     monkeypatch.setattr(triage, "_BUDGET", 10)
-    assert codes(func := exchanges(5), "compile") == ["budget"] and "shfl" not in cuda(func)
+    func = exchanges(5)
+    assert codes(func, "compile") == ["budget"] and "shfl" not in cuda(func)
     assert_keeps_meaning(func, arguments(func))

@@ -39,7 +39,7 @@ def product(rows, depth):
 def test_relax_allocates_the_workspaces(rows, depth):
     """One from TVM's pool could be freed while a CUDA graph still points at it."""
     mod, rng = product(rows, depth), np.random.default_rng(0)
-    (func,) = driver.tir_of(mod, TARGET, None).functions.values()
+    func = driver.tir_of(mod, TARGET, None)["fused_matmul_relu"]
     assert len(func.params) > 3
     assert all(stmt.buffer.scope() != "global" for stmt in ops.nodes_in(func.body, tvm.tirx.AllocBuffer))
     x, w = (rng.standard_normal(shape, np.float32).astype("float16") for shape in ((8, depth), (depth, 264)))

@@ -88,7 +88,7 @@ def main(X: T.Buffer((2048, 128, 256), "float32"), W: T.Buffer((128, 128, 256), 
             Y[b, t] = total
 """)
     assert marked(func) == {"X", "Y"}
-    assert "cp.async.ca.shared.global.L2::cache_hint" in ptx(func)
+    assert "cp.async.cg.shared.global.L2::cache_hint" in ptx(func)
 
 
 def test_a_request_beats_the_choice():

@@ -347,8 +347,8 @@ def test_a_large_launch_is_refused_but_its_corners_run():
     a, b = (np.round(x) for x in work.inputs(np))
     c = np.full_like(a, np.nan)
     with pytest.raises(ma.MemaccessError, match=r'too large to simulate whole.*blocks="corners"'):
-        ma.simulate(work.func, TARGET, a, b, c)
-    ma.simulate(work.func, TARGET, a, b, c, blocks="corners")
+        ma.simulate(work.func, TARGET, a, b, c, options=ma.Options(rules=False))
+    ma.simulate(work.func, TARGET, a, b, c, blocks="corners", options=ma.Options(rules=False))
     ran = ~np.isnan(c)
     assert ran[0, ::999, ::999].all()
     assert ran.mean() < 0.01

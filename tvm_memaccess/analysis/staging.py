@@ -101,7 +101,8 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: l
     if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
         raise Refusal(
             "source-written",
-            "it has a fence, an ordered access or an atomic's result, so it may wait for other blocks",
+            "it has a fence, an ordered access or an atomic's result, so it may wait for other blocks. "
+            "Move that out of the loop",
         )
 
     def timings(read: Access, write: Access) -> list[Timing]:
@@ -116,10 +117,12 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: l
         if any(travel.scope(write, read, timing) for timing in timings(read, write)):
             if read.storage is write.storage:
                 cause = f"{read.storage.name} is written while the loop runs"
+                fix = "Write to another buffer"
             else:
                 cause = f"a store to {write.storage.name} may change {read.storage.name}"
                 cause += "" if kernel.noalias else " (the function lacks tirx.noalias)"
-            raise Refusal("source-written", f"{cause}, so a copy made early could be stale")
+                fix = "Store after the loop" + ", or declare tirx.noalias" * (not kernel.noalias)
+            raise Refusal("source-written", f"{cause}, so a copy made early could be stale. {fix}")
 
 
 def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:

@@ -51,7 +51,7 @@ def _starts(launch: Launch, access: Access) -> Any:
 
 
 def coalescing(launch: Launch, access: Access) -> float | None:
-    """The sectors that the warp's bytes would fill, over those it touches; or None if that depends on data."""
+    """The sectors that the warp's bytes would fill, over those it touches; None if data decides."""
     if is_scattered(access):
         return None
     used = np.unique(_starts(launch, access)[:, None] + np.arange(access.pattern.width))

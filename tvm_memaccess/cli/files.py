@@ -91,7 +91,7 @@ def _run(file: Path, text: str) -> dict[str, Any]:
 
 def _is_printed(text: str) -> bool:
     """Whether it holds only what `script()` prints: symbolic sizes, and then one module or function."""
-    *sizes, last = ast.parse(_indented(text)).body or [None]
+    *sizes, last = ast.parse(_indented(text)).body or [ast.Pass()]
     is_definition = isinstance(last, ast.ClassDef | ast.FunctionDef) and bool(last.decorator_list)
     return is_definition and all(
         isinstance(node, ast.Assign) and "TypeVar(" in ast.unparse(node) for node in sizes

@@ -28,7 +28,6 @@ _UNASKED = PipelineRequest(origin="")
 _FIXES = {  # for the obstacles whose words do not give one
     "divergent": ["Make it a for loop whose length and conditions do not depend on threadIdx"],
     "not-staging": ["Fill the tiles first, in statements of their own, and then read them"],
-    "source-written": ["Write to another buffer, and declare tirx.noalias if the arguments never overlap"],
     "stale-tile": ["Fill the whole tile in every iteration, with zeros where there is no data"],
     "overlapping-copies": ["Write each element once, with T.if_then_else for a fill"],
     "symbolic-tile": ["Give shared buffers constant sizes"],

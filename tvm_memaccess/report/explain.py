@@ -51,6 +51,15 @@ class Report:
         self.decisions: tuple[Decision, ...] = tuple(decisions)
         self.architecture = str(target.attrs.get("arch", target.kind.name))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and (self.functions, self.decisions) == (
+            other.functions,
+            other.decisions,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.functions, self.decisions))
+
     def _keep(self, name: str, func: Any, context: Context) -> None:
         if context.sm and "tirx.kernel_launch_params" in func.attrs:
             self._kernels[name] = func, context
