@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize("with_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("guide", "intrinsics", "caches", "tuning", "simulator"))],
+    ["README.md", *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator"))],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
@@ -35,6 +35,10 @@ def test_every_reason_code_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "tvm_memaccess").rglob("*.py"))
     codes = set(re.findall(r'(?:Refusal|obstacles\.setdefault)\(\s*"([\w-]+)"', source)) - {"stock"}
     assert codes - set(re.findall(r"`([\w-]+)`", (ROOT / "docs/report.md").read_text())) == set()
+
+
+def test_the_reference_has_every_public_name():
+    assert set(re.findall(r"^\| `ma\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)) == set(ma.__all__)
 
 
 def test_every_fault_is_listed():

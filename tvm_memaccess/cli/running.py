@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from .. import driver
-from ..errors import MemaccessError, SimulationError
+from ..errors import MemaccessError
 from ..options import Options
 from ..runtime import gpu
 from ..runtime.arrays import private_copies, to_array
@@ -72,6 +72,6 @@ def _as_stock(mod: tvm.IRModule, target: Any, args: list[Any]) -> Any:
             result = Program(mod, driver.compile_baseline(mod, target)).through_host(*args)
     except TooLarge:
         raise
-    except (SimulationError, MemaccessError, tvm.error.InternalError):
+    except (MemaccessError, RuntimeError):
         return None
     return result if driver.is_relax(mod) else [to_array(np, arg) for arg in args]

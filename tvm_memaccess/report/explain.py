@@ -8,8 +8,6 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-import tvm
-
 from .. import driver, toolchain
 from ..decisions import Decision
 from ..errors import MemaccessError
@@ -72,7 +70,7 @@ class Report:
     def _stock_cuda(self) -> str | None:
         try:
             return driver.cuda_source(self._stock()) if sm_of(self._target) else ""
-        except (tvm.error.InternalError, MemaccessError, ValueError):
+        except (RuntimeError, MemaccessError, ValueError):
             return None
 
     @cached_property

@@ -12,7 +12,7 @@ from .facts import GlobalAccess, KernelFacts, SharedAccess
 
 
 def _times(count: int) -> str:
-    return f" ({count} times)" * (count > 1)
+    return f" (in {count} places)" * (count > 1)
 
 
 def decision_rows(decisions: Iterable[Decision]) -> list[list[str]]:

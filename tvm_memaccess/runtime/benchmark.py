@@ -8,8 +8,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import tvm
-
 from .. import driver
 from ..errors import MemaccessError
 from ..options import Options
@@ -84,7 +82,7 @@ def benchmark(
         )
     cupy = gpu.require_cupy("ma.benchmark")
     programs = [Program(mod, driver.compile(mod, target, options=options))]
-    with contextlib.suppress(tvm.error.InternalError, MemaccessError):
+    with contextlib.suppress(RuntimeError, MemaccessError):
         programs.append(Program(mod, driver.compile_baseline(mod, target)))
     given = private_copies(cupy, args)
     for param, shape in programs[0].missing(given):
