@@ -15,7 +15,10 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize("with_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator")),
+    ],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
@@ -38,7 +41,9 @@ def test_every_reason_code_is_listed():
 
 
 def test_the_reference_has_every_public_name():
-    assert set(re.findall(r"^\| `ma\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)) == set(ma.__all__)
+    assert set(re.findall(r"^\| `ma\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)) == set(
+        ma.__all__
+    )
 
 
 def test_every_fault_is_listed():

@@ -86,6 +86,12 @@ PIPELINED = {
         lambda: staged("S[t] = A[b, k * 128 + t]", "acc[0] += S[127 - t] * k"),
         r"cp\.async\.cg\S+ .*, 16;",
     ),
+    "chosen in a scalar": (
+        lambda: staged(
+            "e = A[b, k * 128 + t]\nf = T.Select(t < 5, e, 0)\nS[t] = f", "acc[0] += S[127 - t] * (k + 1)"
+        ),
+        r", 4, %r",
+    ),
     "swizzled": (
         lambda: staged(f"for v in range(4):\n    S[(t * 4 + v) ^ (t // 8 % 8 * 4)] = A[b, {AT}]", USE),
         r"cp\.async\.cg\S+ .*, 16;",
@@ -190,6 +196,13 @@ def test_a_warp_private_tile_needs_no_block_barrier():
     assert codes(func, "pipeline") == ["pipelined"]
     assert barriers(cuda(func)) == (0, 1)
     assert_keeps_meaning(func, arguments(func, 12))
+
+
+def test_another_warp_writes_back_only_after_the_copy_has_landed():
+    own = "for j in range(128):\n    acc[0] += S[t // 32 * 128 + j] * (j + k)"
+    func = staged(COPY, SYNC, own, "A[b, k * 512 + 511 - t * 4] = acc[0]", SYNC)
+    assert codes(func, "pipeline") == ["pipelined"]
+    assert_keeps_meaning(func, arguments(func, 9))
 
 
 def test_negative_zero_is_not_a_zero_fill():

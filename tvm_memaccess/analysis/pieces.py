@@ -54,8 +54,9 @@ def widest_piece(
             if trips and trips % count == 0 and _adjacent(inner.counter, count, inner.body, ends):
                 return Piece(piece // width, merged=inner)
             # Each thread must run the same iterations as its team's first.
-            together = all(not loop.trips.parts or loop.trips.uniform for loop in node.loops)
-            if together and (x.hi + 1) % count == 0 and _adjacent(x, count, [node], ends):
+            together = all(around.trips.uniform for around in node.loops)
+            steps = [node, *(step for step in kernel.definitions.values() if loop in step.loops)]
+            if together and (x.hi + 1) % count == 0 and _adjacent(x, count, steps, ends):
                 return Piece(piece // width, team=count)
     for piece in pieces:
         if size % piece == store.pattern.address.divisor % piece == 0 and all(

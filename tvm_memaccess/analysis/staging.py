@@ -46,6 +46,7 @@ class StagingPlan:
     Attributes:
         nests: The statements of the loop's body that do nothing but make the copies.
         fenced: The loop has a barrier, which may be what orders an earlier store before the first copies.
+        writes_back: It may overwrite what it has copied, so every thread's copy must land before any goes on.
     """
 
     loop: Loop
@@ -53,6 +54,7 @@ class StagingPlan:
     copies: dict[Node, list[Copy]]
     tiles: tuple[Tile, ...]
     fenced: bool
+    writes_back: bool
 
     @property
     def every_copy(self) -> list[Copy]:
@@ -92,7 +94,11 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
     _require_stable_inputs(kernel, travel, loop, every)
     _require_disjoint(travel, loop, every)
     tiles = tuple(_tile(kernel, travel, loop, storage, every) for storage in storages)
-    return StagingPlan(loop, nests, copies, tiles, any(isinstance(node, Barrier) for node in walk(loop.body)))
+    fenced = any(isinstance(node, Barrier) for node in walk(loop.body))
+    sources = dict.fromkeys(a for copy in every for a in copy.inputs if a.storage.is_global)
+    pairs = itertools.product((a for a in accesses_in([loop]) if a.writes), sources)
+    writes_back = any(travel.scope(write, read, Timing(counters(loop.loops))) for write, read in pairs)
+    return StagingPlan(loop, nests, copies, tiles, fenced, writes_back)
 
 
 def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: list[Copy]) -> None:

@@ -57,7 +57,7 @@ def load(file: Path) -> Loaded:
             raise MemaccessError(
                 f"{file} lacks its constants. Print it with script(show_meta=True)."
             ) from None
-        place = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
+        place = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
         cause = f"{type(error).__name__}: {error.msg}" if isinstance(error, SyntaxError) else last_line(error)
         raise MemaccessError(f"Running {file}{place} failed: {cause}") from error
     functions = {

@@ -154,7 +154,7 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
     for barrier, (scope, hazard) in plan.existing.items():
         subject = f"the {barrier.origin}'s barrier"
         if barrier.origin == "fixed":
-            context.declined("barrier", "the user's barrier", Refusal("kept", "it is kept as written"))
+            context.declined("barrier", "a fixed barrier", Refusal("kept", "it is kept as written"))
         elif barrier.origin == "tvm" or context.keeps_stock_barriers:
             continue
         elif barrier in plan.teams:

@@ -77,7 +77,7 @@ class Pipeline:
         body = [
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
-            ops.barrier("block", "pipeline"),
+            ops.barrier("block", "fixed" if self.plan.writes_back else "pipeline"),
             *work[:leading],
             *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
