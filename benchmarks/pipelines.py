@@ -65,7 +65,9 @@ def matmuls(xp, wanted):
             matrices = work.matrices(*inputs)
             launches["Triton"] = torch_peer(triton_matmul, matrices, result[0])
             launches["cuBLAS"] = torch_peer(torch.mm, matrices, result[0])
-        times = timed(launches, 5, pause=PAUSE * (work.dtype != F32 and work.m * work.n > 1 << 22))
+        times = timed(
+            launches, 5, graph=True, pause=PAUSE * (work.dtype != F32 and work.m * work.n > 1 << 22)
+        )
         stock, ours = times["stock"], times["ours"]
         names = "stock", "dlight", "Triton", "cuBLAS", "ours"
         cells = (f"{times[name].micros:.1f}" if name in times else "" for name in names)

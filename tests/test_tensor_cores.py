@@ -63,12 +63,18 @@ def test_wmma_values(scope):
 
 
 def test_dlights_pipeline_through_registers_becomes_ours():
-    source = cuda(Matmul(256, 256, 512).func, rules=False)
+    source = cuda(Matmul(2048, 2048, 512).func, rules=False)
     assert "ma_cp_async_cg_shared_global_16(" in source and "_local" not in source
 
 
+def test_it_is_kept_at_one_block_an_sm():
+    func = Matmul(256, 256, 512).func
+    assert "unprofitable" in codes(func, "pipeline", rules=False)
+    assert "_local" in cuda(func, rules=False)
+
+
 def test_it_is_kept_where_ours_cannot_be_had():
-    func = Matmul(256, 256, 509).func
+    func = Matmul(2048, 2048, 509).func
     assert "keeps TVM's pipeline through registers" in str(
         ma.explain(func, TARGET, options=ma.Options(rules=False))
     )
@@ -76,6 +82,7 @@ def test_it_is_kept_where_ours_cannot_be_had():
 
 
 PAGED = [Attention("prefill", (70, 17), 1, 4, 64), Attention("decode", (150, 17, 1), 1, 4, 128)]
+NARROW = Attention("decode", (40, 5), 2, 4, 64)
 
 
 @pytest.mark.parametrize("work", PAGED, ids=str)
@@ -85,9 +92,13 @@ def test_paged_attention_is_pipelined(work):
     assert "K_smem by" in loops[-1].message and "V_smem by" in loops[-1].message
 
 
+def test_tiles_that_stay_in_a_warp_are_shuffled_instead():
+    assert codes(NARROW.func(TARGET), "shuffle").count("shuffled") == 2
+
+
 @pytest.mark.anywhere
 @pytest.mark.parametrize("rotary", [0, 1])
-@pytest.mark.parametrize("work", PAGED, ids=str)
+@pytest.mark.parametrize("work", [*PAGED, NARROW], ids=str)
 def test_paged_attention_values(work, rotary, machine):
     xp = np if machine == "simulator" else pytest.importorskip("cupy")
     args, func = work.arguments(xp, rotary), work.func(TARGET)

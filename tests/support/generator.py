@@ -236,6 +236,8 @@ class Writer:
             [x, x, x, f"T.max({x}, {y})", *[f"T.if_then_else({test}, {arms[0]}, {arms[1]})"] * 2, None]
         )
         target = f"{name}[{rng.choice(['t', 't', 't', '(t ^ t // 4 % 4)', self.partner([], distinct=True)])} * {lanes} + {v}]"
+        if "via" in self.choice and self.chance(0.5):  # Only so plain a copy can go in bulk.
+            target, value = f"{name}[t * {lanes} + {v}]", y
         if value:
             self.emit(depth + 2, f"{target} = {value}")
         for line, arm in zip((f"if {test}:", "else:"), () if value else arms, strict=False):

@@ -70,11 +70,13 @@ Atom = Symbol | Apply
 
 
 class Term:
-    """`parts` is taken over, and has no zeros. Most terms are short-lived, so the rest is found on demand."""
+    """`parts` is taken over. Most terms are short-lived, so the hash and the symbols are found on demand."""
 
     __slots__ = ("_hash", "_symbols", "const", "hi", "lo", "parts", "size")
 
     def __init__(self, const: int = 0, parts: dict[Atom, int] | None = None) -> None:
+        if parts and 0 in parts.values():
+            parts = {atom: c for atom, c in parts.items() if c}
         self.const, self.parts = const, parts or {}
         lo: float = const
         hi: float = const
@@ -122,8 +124,8 @@ class Term:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Term:
-        if factor in (0, 1):
-            return self if factor else Term()
+        if factor == 1:
+            return self
         return Term(self.const * factor, {atom: c * factor for atom, c in self.parts.items()})
 
     @property
@@ -146,7 +148,7 @@ class Term:
         return Term(0, {atom: c for atom, c in self.parts.items() if keep(atom)})
 
     def exact_div(self, divisor: int) -> Term:
-        return Term(self.const // divisor, {atom: q for atom, c in self.parts.items() if (q := c // divisor)})
+        return Term(self.const // divisor, {atom: c // divisor for atom, c in self.parts.items()})
 
 
 def term(atom: Atom) -> Term:

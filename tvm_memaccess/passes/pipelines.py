@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..analysis.kernel import Kernel, Loop, Storage
-from ..analysis.occupancy import choose_depth, choose_stages
+from ..analysis.occupancy import blocks_per_sm, choose_depth, choose_stages
 from ..analysis.routes import Rows, bulk_rows, routed
 from ..analysis.staging import StagingPlan, plan_staging, staged_loops
 from ..decisions import Refusal
@@ -127,6 +127,8 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
         obstacle := next((c.obstacle for c in plan.every_copy if c.obstacle), None)
     ):
         raise obstacle
+    if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.device) == 1:
+        raise Refusal("unprofitable", "with one block on an SM, cp.async measures no faster")
     preferred = context.choice.stages if context.choice.stages != 1 else None
     wanted = (request.stages or 0) if asked else None
     stages = choose_stages(
