@@ -5,6 +5,7 @@ import textwrap
 
 import numpy as np
 import tvm
+from cuda.bindings import nvjitlink
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver, toolchain
@@ -35,11 +36,24 @@ def stock_cuda(mod):
     return driver.cuda_source(driver.compile_baseline(mod, TARGET))
 
 
+def assemble(text, arch):
+    """Much quicker than a second run of NVRTC, most of whose time goes to TVM's headers."""
+    linker, data = nvjitlink.create(2, [f"-arch={arch}", "-no-cache"]), text.encode() + b"\0"
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel.ptx")
+        nvjitlink.complete(linker)
+    except nvjitlink.nvJitLinkError:
+        nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
+        raise AssertionError(log.decode()) from None
+    finally:
+        nvjitlink.destroy(linker)
+
+
 def ptx(mod, arch="sm_90", **options):
     """The PTX without comments, once the assembler has accepted it."""
-    source = cuda(mod, arch, **options)
-    toolchain.to_cubin(source, arch)
-    return re.sub(r"//.*", "", toolchain.to_ptx(source, arch))
+    text = toolchain.to_ptx(cuda(mod, arch, **options), arch)
+    assemble(text, arch)
+    return re.sub(r"//.*", "", text)
 
 
 def barriers(source):
