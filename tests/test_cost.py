@@ -53,13 +53,31 @@ def exchanges(count, between=""):
 
 
 @pytest.mark.parametrize("between", ["", SYNC])
-@pytest.mark.parametrize("budget", [0, 7, 30])
+@pytest.mark.parametrize("budget", [0, 3, 8])
 def test_past_the_budget_barriers_are_the_blocks(between, budget, monkeypatch):
     func = exchanges(20, between)
     assert barriers(cuda(func, shuffles=False))[0] == 0
     monkeypatch.setattr(travel, "BUDGET", budget)
     assert "budget" in codes(func, "barrier", shuffles=False) and barriers(cuda(func, shuffles=False))[0] > 0
     assert_keeps_meaning(func, arguments(func), shuffles=False)
+
+
+def unrolled(rows, order="i"):
+    """Fills a tile row by row, and reads it in `order`, with no barrier of its own."""
+    fill = f"for i in T.unroll({rows}):\n    S[i * 64 + t] = A[b, i * 8 + t]\n"
+    read = f"for i in T.unroll({rows}):\n    acc[0] += S[({order}) * 64 + 63 - t]\n"
+    return kernel(f"{fill}{read}B[b, t] = acc[0]", threads=64, shared=rows * 64, dtype="int16")
+
+
+def test_an_unrolled_fill_does_not_spend_the_budget(monkeypatch):
+    monkeypatch.setattr(travel, "BUDGET", 200)
+    assert codes(func := unrolled(300), "barrier") == ["read-after-write"]
+    assert barriers(cuda(func)) == (1, 0)
+
+
+@pytest.mark.parametrize("order", ["i", "39 - i", "(i + 20) % 40"])
+def test_a_hazard_is_found_among_many_accesses(order):
+    assert_keeps_meaning(func := unrolled(40, order), arguments(func))
 
 
 def test_a_kernel_with_too_many_buffers_keeps_stocks_form(monkeypatch):

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from .kernel import Access, Barrier, Branch, Control, Kind, Loop, Node, Scope, Step, counters, ungrouped
+from .kernel import (
+    Access,
+    Barrier,
+    Branch,
+    Control,
+    Kind,
+    Loop,
+    Node,
+    Scope,
+    Step,
+    Storage,
+    counters,
+    ungrouped,
+)
 from .terms import Term
 from .travel import Timing, Travel
 
 _COST_OF_A_STATEMENT = 0.1  # Each barrier that is probed takes a walk of its own over the kernel.
+_FEW = 16  # Up to so many accesses, comparing with each is quicker than finding all their bytes.
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,40 @@ class Summary:
     tail: list[Exposed] = field(default_factory=list)
     open: bool = True  # Some path runs through it and meets no barrier.
     marks: bool = False  # It holds the barrier under test.
+
+
+class _Waiting:
+    """The accesses that no barrier has followed yet."""
+
+    def __init__(self, travel: Travel, entries: Iterable[Exposed] = ()) -> None:
+        self.travel = travel
+        self.entries: dict[Any, Exposed] = {}
+        self._writes: dict[Any, Exposed] = {}
+        self._touched: defaultdict[Storage, int] = defaultdict(int)  # a bit for each byte
+        self._written: defaultdict[Storage, int] = defaultdict(int)
+        self._uncounted: list[Access] = []
+        self.add(entries)
+
+    def add(self, entries: Iterable[Exposed]) -> None:
+        for entry in entries:
+            self.entries[key := _identity(entry)] = entry
+            self._uncounted.append(entry.access)
+            if entry.access.writes:
+                self._writes[key] = entry
+
+    def marked(self) -> _Waiting:
+        return _Waiting(self.travel, _marked(self.entries.values()))
+
+    def rivals(self, later: Access) -> Iterable[Exposed]:
+        """Those that it may conflict with. This keeps an unrolled fill of a tile from taking square time."""
+        rivals, used = (self.entries, self._touched) if later.writes else (self._writes, self._written)
+        if len(rivals) <= _FEW or not later.storage.shared:
+            return rivals.values()
+        while self._uncounted:
+            access = self._uncounted.pop()
+            self._touched[access.storage] |= (bits := self.travel.reach(access.pattern))
+            self._written[access.storage] |= bits if access.writes else 0
+        return rivals.values() if used[later.storage] & self.travel.reach(later.pattern) else ()
 
 
 class Search:
@@ -159,32 +208,31 @@ class Search:
     ) -> Summary:
         """Follow `pending` through the parts, together with the parts' own accesses unless `entering`."""
         whole = Summary()
-        waiting = {_identity(entry): entry for entry in pending}
+        waiting = _Waiting(self.travel, pending)
         for node, part in parts:
             if node is self.probe:
-                waiting, whole.marks = {_identity(e): e for e in _marked(waiting.values())}, True
+                waiting, whole.marks = waiting.marked(), True
             if timing and node not in self.placed and (hazard := self._first(waiting, part.head, timing)):
                 self.found[node] = hazard
                 self.placed.add(node)
             if node in self.placed:
-                waiting, whole.open = {}, False
+                waiting, whole.open = _Waiting(self.travel), False
             if whole.open:
                 whole.head += _marked(part.head) if whole.marks else part.head
             if not part.open:
-                waiting, whole.open = {}, False
+                waiting, whole.open = _Waiting(self.travel), False
             if part.marks:
-                waiting, whole.marks = {_identity(e): e for e in _marked(waiting.values())}, True
+                waiting, whole.marks = waiting.marked(), True
             if not entering:
-                waiting |= {_identity(entry): entry for entry in part.tail}
-        whole.head, whole.tail = _distinct(whole.head), list(waiting.values())
+                waiting.add(part.tail)
+        whole.head, whole.tail = _distinct(whole.head), list(waiting.entries.values())
         return whole
 
-    def _first(self, waiting: dict[Any, Exposed], head: list[Exposed], timing: Timing) -> Hazard | None:
+    def _first(self, waiting: _Waiting, head: list[Exposed], timing: Timing) -> Hazard | None:
         if self.probe and self.found:
             return None
-        writes = [entry for entry in waiting.values() if entry.access.writes] if head else []
         for later in head:
-            for earlier in waiting.values() if later.access.writes else writes:
+            for earlier in waiting.rivals(later.access):
                 relevant = self.probe is None or earlier.marked or later.marked
                 if relevant and (hazard := self.hazard(earlier.access, later.access, timing)):
                     return hazard

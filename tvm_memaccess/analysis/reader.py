@@ -35,7 +35,11 @@ from .terms import INF, Symbol, Term, apply, negate, symbols_of, term
 from .values import checked
 
 _AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
-_BY_HAND = ("hand_threaded", "async_scope", "async_commit_queue_scope", "async_wait_queue_scope")
+_BY_HAND = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromkeys(
+    ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope"),
+    "it has an asynchronous pipeline of TVM's, which uses cp.async only under tirx.use_async_copy. "
+    "For one of ours, remove the loop's software_pipeline annotations",
+)
 
 
 def is_launch(stmt: Any) -> bool:
@@ -224,7 +228,7 @@ class Reader(Expressions):
         if is_launch(stmt) and not any(stmt.same_as(binding) for binding in self._bindings):
             raise Refusal("unmodelled", f"{stmt.node.thread_tag} is bound around only part of the kernel")
         if stmt.attr_key in _BY_HAND:
-            self.obstacles.setdefault("hand-synchronised", f"it is annotated with {stmt.attr_key}")
+            self.obstacles.setdefault("hand-synchronised", _BY_HAND[stmt.attr_key])
         group = Group(stmt, parent)
         group.body = self._nodes(stmt.body, group)
         return group

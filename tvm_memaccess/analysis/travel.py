@@ -14,7 +14,8 @@ from .space import Space
 from .terms import Apply, Symbol, Term, apply, slack, term
 
 _MAX_SHARED_BYTES = 1 << 20
-BUDGET = 20_000  # pairs of accesses that one analysis of a kernel may compare
+BUDGET = 20_000  # pairs of accesses that one analysis of a kernel may enumerate
+_COST_OF_A_GLANCE, _COST_OF_A_LOOK = 0.05, 0.2  # at a pair whose bytes are apart, and at any other
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,12 @@ class Travel:
         best = self.kernel.launch.widest
         if first.storage is not second.storage or first.storage is ANY_GLOBAL:
             return best
-        self.budget -= 1
+        self.budget -= _COST_OF_A_GLANCE
         if self.budget < 0:
             return best
         if self._apart(first, second):
             return Scope.NONE
+        self.budget -= _COST_OF_A_LOOK
         for question in self._questions(first.pattern, second.pattern, timing):
             if best <= enough:
                 break
@@ -93,9 +95,9 @@ class Travel:
         a, b = first.pattern, second.pattern
         if a.address.hi + a.width <= b.address.lo or b.address.hi + b.width <= a.address.lo:
             return True
-        return first.storage.shared and not self._reach(a) & self._reach(b)
+        return first.storage.shared and not self.reach(a) & self.reach(b)
 
-    def _reach(self, pattern: Pattern) -> int:
+    def reach(self, pattern: Pattern) -> int:
         """A bit for each byte of shared memory that the pattern could ever touch."""
         if pattern not in self._reaches:
             self._reaches[pattern] = -1
@@ -137,6 +139,7 @@ class Travel:
         if counter and _moved_on(a, b, lambda s: s is counter or Timing(same).fixes(s)):
             return Scope.NONE, False
         if key not in self._answers:
+            self.budget -= 1
             space = self._space(*key)
             self._answers[key] = self._meet(space), all(space.exact)
         return self._answers[key]
