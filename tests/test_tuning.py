@@ -140,17 +140,6 @@ def test_records_reach_the_named_pipeline_and_relax(tmp_path):
     assert codes(chain, "compile", records=tmp_path) == ["tuned"]
 
 
-def test_a_stored_record_still_reads():
-    trace = [
-        [
-            ["GetSBlock", [], ["root", "main"], ["b0"]],
-            ["Annotate", ["b0", '"{"version": 1, "stages": 3}"'], ["memaccess.choice"], []],
-        ],
-        [],
-    ]
-    assert records._choice_in(trace) == Choice(stages=3)
-
-
 def test_bad_input(tmp_path):
     with pytest.raises(ma.MemaccessError, match="no tuning records"):
         cuda(ADD.func, records=tmp_path / "missing")

@@ -56,6 +56,14 @@ class MemaccessNamespace:
     def reduce(mask: Any, value: Any, width: int, operation: str) -> Any:
         return warps.warp_reduce(value, operation, width=width, mask=mask)
 
+    @staticmethod
+    def load_matrices(row: Any, transposed: Any) -> ir.Expr:
+        return ops.call(ops.LOAD_MATRICES, _value(row), bool(transposed), dtype=_value(row).ty)
+
+    @staticmethod
+    def multiply(a: Any, b: Any, c: Any) -> ir.Expr:
+        return ops.call(ops.MULTIPLY, *map(_value, (a, b, c)), dtype="float32x4")
+
 
 def _value(value: Any) -> Any:
     """A vector load is printed as a slice, which is read back as a region."""

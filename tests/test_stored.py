@@ -1,0 +1,78 @@
+"""What users may have stored must still open. Files in `stored/` are added to, and never written again."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pytest
+import tvm
+from tvm.s_tir import dlight
+
+import tvm_memaccess as ma
+from benchmarks.products import Matmul
+from benchmarks.sweep import Entry
+from tvm_memaccess import driver
+
+from .support.compiled import TARGET, codes, cuda
+
+STORED = Path(__file__).parent / "stored"
+
+# script: what its CUDA must have
+SCRIPTS = {
+    "pipeline": ["cp.async.wait_group 1", "L2::evict_first", "L2::evict_last"],
+    "residency": ["createpolicy.fractional.L2::evict_last"],
+    "handover": ["ld.acquire.gpu", "ld.relaxed.gpu", "st.release.gpu"],
+    "warp_stage": ["= __shfl_sync("],
+    "intrinsics": ["cp.async.cg", "prefetch.global", "discard.global", "ld.global.cs", "st.global.cs", "__shfl_xor_sync", "__syncwarp"],
+    "matmul_rule": ["ldmatrix", "mma.sync", "cp.async.cg"],
+}  # fmt: skip
+
+
+def parsed(script):
+    names = {"I": tvm.script.ir, "R": tvm.script.relax, "T": tvm.script.tirx, "TypeVar": TypeVar}
+    return tvm.script.from_source(script, names)
+
+
+def opened(name):
+    return parsed((STORED / f"{name}.txt").read_text())
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_printed_scripts(name):
+    source = driver.cuda_source(ma.compile(opened(name), TARGET))
+    assert [words for words in SCRIPTS[name] if words not in source] == []
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        Entry("bias", 9, 1000, "float16", "mn"),
+        Entry("transpose", 127, 100, "float16"),
+        Entry("softmax", 5, 1000, "float32", "m"),
+        Entry("column sum", 200, 100, "float32"),
+        Matmul(40, 64, 128, symbolic="m"),
+        Matmul(64, 64, 64, "float32"),
+    ],
+    ids=str,
+)
+def test_what_a_rule_writes_can_be_printed_and_read(work):
+    with TARGET:
+        mod = dlight.ApplyDefaultSchedule(*ma.rules())(tvm.IRModule({"main": work.func}))
+    reference = getattr(work, "operator", work).reference
+    ma.check(parsed(mod.script()), TARGET, *work.inputs(np), reference=reference)
+
+
+def test_a_request_to_forward():
+    assert codes(opened("forward"), "shuffle", shuffles=False) == ["forwarded"]
+
+
+def test_a_trace():
+    sch = tvm.s_tir.Schedule(opened("unscheduled"))
+    tvm.s_tir.schedule.Trace.apply_json_to_schedule(json.loads((STORED / "trace.json").read_text()), sch)
+    assert cuda(sch.mod) == cuda(opened("pipeline"))
+
+
+def test_tuning_records():
+    assert "cp.async" in cuda(opened("unscheduled"))
+    assert "cp.async" not in cuda(opened("unscheduled"), records=STORED / "records")
