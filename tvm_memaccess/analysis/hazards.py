@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -191,13 +191,16 @@ class Search:
         self._sequence(parts, header, Timing(outer), entering=True)
         body = self._sequence(parts, [], None)
         if not body.open:
-            body.head = _at(body.head, loop, Term())
+            body.head = self._at(body.head, loop, Term())
             if isinstance(loop.stmt, tirx.For) and loop.trips.uniform:
-                body.tail = _at(body.tail, loop, loop.trips - 1)
+                body.tail = self._at(body.tail, loop, loop.trips - 1)
         elif body.marks:
             body.head, body.tail = _marked(body.head), _marked(body.tail)
         skipped = loop.trips.lo < 1
         return Summary(header + body.head, body.tail + header * skipped, body.open or skipped, body.marks)
+
+    def _at(self, entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
+        return [Exposed(self.travel.at(e.access, loop, iteration), e.marked) for e in entries]
 
     def _sequence(
         self,
@@ -250,13 +253,6 @@ def _distinct(entries: Iterable[Exposed]) -> list[Exposed]:
 
 def _marked(entries: Iterable[Exposed]) -> list[Exposed]:
     return [Exposed(entry.access, True) for entry in entries]
-
-
-def _at(entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
-    moved = (
-        replace(e.access, pattern=e.access.pattern.substitute({loop.counter: iteration})) for e in entries
-    )
-    return [Exposed(access, entry.marked) for access, entry in zip(moved, entries, strict=True)]
 
 
 class GlobalSearch(Search):

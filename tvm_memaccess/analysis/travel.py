@@ -49,6 +49,7 @@ class Travel:
         self._meetings: dict[Any, Any] = {}
         self._reaches: dict[Pattern, int] = {}
         self._gaps: dict[Loop, Symbol] = {}
+        self._moved: dict[Any, Access] = {}
 
     def scope(self, first: Access, second: Access, timing: Timing, enough: Scope = Scope.NONE) -> Scope:
         """The smallest group that holds every two threads that touch one byte through these accesses.
@@ -71,6 +72,12 @@ class Travel:
                 break
             best = min(best, self._answer(*question)[0])
         return max(best, Scope.WARP) if best and (first.collective or second.collective) else best
+
+    def at(self, access: Access, loop: Loop, iteration: Term) -> Access:
+        """The access as one iteration of the loop makes it."""
+        if (key := (access, loop, iteration)) not in self._moved:
+            self._moved[key] = replace(access, pattern=access.pattern.substitute({loop.counter: iteration}))
+        return self._moved[key]
 
     def warps_that_meet(self, first: Access, second: Access, timing: Timing) -> Any:
         """A matrix that is true wherever a warp's first access may touch a byte of another's second."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -19,6 +20,7 @@ from ..intrinsics import ops
 from .rewrite import lane_of, loop_like, new_buffer, run_of, sequence, substitute, with_bodies
 
 Values = dict[ir.Var, ir.Expr]
+Guarded = tuple[tuple[ir.Expr, ...], tirx.Stmt]  # a statement under conditions, the outermost first
 
 
 class Phase(Enum):
@@ -130,7 +132,7 @@ class Fetcher:
 
     def _through_registers(self, copy: Copy, slot: ir.Expr) -> tuple[list[tirx.Stmt], ir.Expr]:
         """Statements that make the copy's loads, each under its own conditions, and its value from theirs."""
-        loads: list[tirx.Stmt] = []
+        loads: list[Guarded] = []
         slots = math.prod(loop.constant_trips or 1 for loop in inner_loops(self.plan, copy))
         bound = {let.var for let in ops.nodes_in(copy.value, tirx.Let)}
 
@@ -147,9 +149,7 @@ class Fetcher:
                 stmt = tirx.BufferStore(
                     buffer, load, [run_of(((self.depth - 1) * slots + slot) * lanes, lanes)]
                 )
-                for condition in reversed(conditions):
-                    stmt = tirx.IfThenElse(condition, stmt, None)
-                loads.append(stmt)
+                loads.append((conditions, stmt))
                 return tirx.BufferLoad(buffer, [run_of(slot * lanes, lanes)])
 
             def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
@@ -166,7 +166,21 @@ class Fetcher:
             lazy = ((tirx.And, tirx.Or, tirx.Select), lambda node, _: node)
             return tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, on_load), (ir.Call, on_call), lazy])
 
-        return loads, held(copy.value, ())
+        value = held(copy.value, ())
+        return _nested(loads), value
+
+
+def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
+    """Neighbours share the tests that they have in common."""
+    result = []
+    for _, run in itertools.groupby(stmts, lambda guarded: [id(test) for test in guarded[0][:1]]):
+        group = list(run)
+        inner = [(conditions[1:], stmt) for conditions, stmt in group]
+        tests = group[0][0]
+        result += (
+            [tirx.IfThenElse(tests[0], sequence(_nested(inner)), None)] if tests else [s for _, s in inner]
+        )
+    return result
 
 
 def _runs(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:

@@ -3,12 +3,12 @@
     for k in range(stages - 1):
         fetch(k); commit()
     for k in range(n):
+        spill(k)                # what goes through registers,
+        load(k + depth)         # which have a prologue of their own
         wait(stages - 2)        # this thread's part of tile k has landed
         barrier()               # so has everyone's, and everyone is done with tile k - 1
         fetch(k + stages - 1); commit()
         compute(k)
-        spill(k + 1)            # what goes through registers,
-        load(k + 1 + depth)     # which have a prologue of their own
 
 Copies past the end are skipped but still committed, so the count in the wait holds to the last
 iteration, and nothing is in flight after it.
@@ -75,6 +75,9 @@ class Pipeline:
         work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
         leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
         body = [
+            *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.SPILL)),
+            *self.fetcher.advance(),
+            *self._phase(k + self.fetcher.depth, Phase.LOAD),
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
             ops.barrier("block", "fixed" if self.plan.writes_back else "pipeline"),
@@ -82,17 +85,13 @@ class Pipeline:
             *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
             *work[leading:],
-            *self._turn(k + 1),
         ]
         prologue = [*self._phase(self.loop.min + first, Phase.FETCH), *commit]
         notes, queued = dict(compute.annotations), []
         if self.fetcher.registers:
             filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
             fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
-            queued = [
-                loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED),
-                *self._turn(self.loop.min),
-            ]
+            queued = [loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED)]
             notes |= {"pragma_unroll": tirx.const(depth)} if depth > 1 else {}
         return [
             *map(tirx.AllocBuffer, self.fetcher.registers.values()),
@@ -101,11 +100,6 @@ class Pipeline:
             *queued,
             loop_like(compute, body=sequence(body), annotations=notes),
         ]
-
-    def _turn(self, k: ir.Expr) -> list[tirx.Stmt]:
-        """Tile `k` leaves the registers, and a later one takes its place."""
-        spill, load = self._phase(k, Phase.SPILL), self._phase(k + self.fetcher.depth, Phase.LOAD)
-        return [*spill, *self.fetcher.advance(), *load]
 
     def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
         start = tirx.const(0, var.ty.dtype)
