@@ -1,10 +1,11 @@
 """What compiling costs, beside stock TVM and as programs grow: python -m benchmarks.cost. It needs no GPU."""
 
 import argparse
-import resource
+import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import tvm
 
@@ -17,6 +18,7 @@ from .products import Matmul
 from .sweep import Entry
 
 TARGET, MOST = cuda_target("sm_90"), 0.5
+ROUNDS = 3
 
 
 def seconds(work):
@@ -39,7 +41,9 @@ def models(names):
         if name == "resnet":
             from .resnet import resnet
         mod = llama(Shape(), TARGET)[0] if name == "llama" else resnet()[0]
-        stock, ours = (to_cubin(build, mod) for build in (driver.compile_baseline, driver.compile))
+        builds = driver.compile_baseline, driver.compile
+        rounds = [[to_cubin(build, mod) for build in builds] for _ in range(ROUNDS)]
+        stock, ours = (sorted(times, key=sum)[ROUNDS // 2] for times in zip(*rounds, strict=True))
         totals = [total + sum(times) for total, times in zip(totals, (stock, ours), strict=True)]
         rows.append(
             [name, *(f"{a:.1f} + {b:.1f}" for a, b in (stock, ours)), f"{sum(ours) / sum(stock) - 1:+.0%}"]
@@ -82,12 +86,17 @@ GROWING = {
 }
 
 
+def peak_megabytes():
+    """Unlike `ru_maxrss`, this is not inherited from the parent process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def grown(make, count):
     """Seconds and megabytes. It runs in a process of its own, whose peak memory starts low."""
     mod = make(count)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     _, took = seconds(lambda: driver.compile(mod, TARGET))
-    return took, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return took, peak_megabytes() - before
 
 
 def growth():

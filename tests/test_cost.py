@@ -80,6 +80,34 @@ def test_a_hazard_is_found_among_many_accesses(order):
     assert_keeps_meaning(func := unrolled(40, order), arguments(func))
 
 
+def unrolled_pipeline(rows):
+    """Each thread reads a row of a tile that was filled column by column."""
+    return kernel(
+        f"for k in range(6):\n"
+        f"    for i in T.unroll({rows}):\n        S[i * 64 + t] = A[b, k * 64 + i * 4 + t]\n"
+        f"    for i in T.unroll({rows}):\n        acc[0] += S[t * {rows} + i]\n"
+        f"B[b, t] = acc[0]",
+        threads=64,
+        shared=rows * 64,
+    )
+
+
+def test_an_unrolled_pipeline_does_not_spend_the_budget(monkeypatch):
+    monkeypatch.setattr(travel, "BUDGET", 4000)
+    assert codes(func := unrolled_pipeline(32), "pipeline") == ["pipelined"]
+    assert barriers(cuda(func)) == (1, 0)
+    assert_keeps_meaning(func, arguments(func))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_asking_about_families_changes_no_barrier(seed, monkeypatch):
+    func = unrolled(6, f"(i * {seed + 1} + {seed // 3}) % 6") if seed % 2 else exchanges(seed + 2, SYNC)
+    monkeypatch.setattr(travel, "_MANY_PAIRS", 10**9)
+    one_by_one = cuda(func, shuffles=False)
+    monkeypatch.setattr(travel, "_MANY_PAIRS", 2)
+    assert cuda(func, shuffles=False) == one_by_one
+
+
 def test_a_kernel_with_too_many_buffers_keeps_stocks_form(monkeypatch):
     monkeypatch.setattr(triage, "_BUDGET", 10)
     func = exchanges(5)

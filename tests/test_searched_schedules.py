@@ -3,34 +3,26 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import te, topi
-from tvm.s_tir import meta_schedule as ms
+from tvm import topi
 
 import tvm_memaccess as ma
+from benchmarks.searched import is_asynchronous, sampled
 
-from .support.compiled import barriers, cuda, stock_cuda
+from .support.compiled import (
+    TARGET,
+    assert_keeps_meaning,
+    barriers,
+    codes,
+    cuda,
+    parse,
+    stock_cuda,
+)
 
-LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152, "thread_warp_size": 32}
 OPERATORS = {
     "matmul": (topi.nn.matmul, [(48, 96), (96, 64)], np.matmul),
     "GEMV": (topi.nn.dense, [(1, 512), (128, 512)], lambda x, w: x @ w.T),
     "sum of squares": (lambda x: topi.sum(x * x, (1, 2)), [(3, 50, 60)], lambda x: (x * x).sum((1, 2))),
 }
-
-
-def sampled(operator, shapes, count, arch):
-    """Before sm_80, MetaSchedule adds no asynchronous pipeline."""
-    inputs = [te.placeholder(shape) for shape in shapes]
-    context = ms.TuneContext(
-        te.create_prim_func([*inputs, operator(*inputs)]),
-        target=tvm.target.Target({"kind": "cuda", "arch": arch, **LIMITS}),
-        space_generator=ms.space_generator.PostOrderApply(None, "cuda", "cuda", "cuda"),
-        search_strategy="replay-trace",
-        rand_state=2,
-        num_threads=1,
-    )
-    context.pre_tuning(count, count, context.generate_design_space())
-    return [candidate.sch.mod for candidate in context.generate_measure_candidates()]
 
 
 @pytest.mark.anywhere
@@ -45,8 +37,58 @@ def test_they_are_right_and_gain_no_barrier(name):
         assert barriers(cuda(mod))[0] <= barriers(stock_cuda(mod))[0]
 
 
-def test_the_report_says_why_tvms_own_pipeline_stays():
-    mods = sampled(*OPERATORS["matmul"][:2], 6, "sm_90")
-    mod = next(mod for mod in mods if "software_pipeline_async_stages" in mod.script())
-    decisions = ma.explain(mod, {"kind": "cuda", "arch": "sm_90"}).decisions
-    assert "remove the loop's software_pipeline annotations" in decisions[-1].message
+@pytest.mark.anywhere
+def test_their_asynchronous_pipelines_become_ours():
+    operator, shapes, reference = OPERATORS["matmul"]
+    inputs = [np.random.default_rng(0).integers(-3, 4, shape).astype("float32") for shape in shapes]
+    mods = list(filter(is_asynchronous, sampled(operator, shapes, 4, "sm_90")))[:2]
+    assert mods
+    for mod in mods:
+        ma.check(mod, TARGET, *inputs, reference=reference, tolerance=0)
+        assert "shared.global" in cuda(mod) and "shared.global" not in stock_cuda(mod)
+
+
+def annotated(stage=2, source="A[i, t]", asynchronous=True):
+    notes = {"software_pipeline_stage": [0, stage], "software_pipeline_order": [0, 1]}
+    notes |= {"software_pipeline_async_stages": [0]} if asynchronous else {}
+    return parse(f"""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((16, 128), "int32"), C: T.Buffer((16, 128), "int32")):
+    T.func_attr({{"tirx.noalias": True}})
+    for t in T.thread_binding(128, "threadIdx.x"):
+        for i in T.serial(16, annotations={notes}):
+            with T.sblock("step"):
+                S = T.sblock_alloc_buffer((128,), "int32", scope="shared")
+                with T.sblock():
+                    S[t] = {source}
+                with T.sblock():
+                    C[i, t] = S[127 - t]
+""")
+
+
+def arrays():
+    return list(np.random.default_rng(0).integers(0, 1000, (2, 16, 128), "int32"))
+
+
+@pytest.mark.parametrize("async_copy", [False, True])
+@pytest.mark.parametrize("stage", [1, 2, 4])
+def test_the_annotated_number_of_stages_is_kept(stage, async_copy):
+    with tvm.transform.PassContext(config={"tirx.use_async_copy": async_copy}):
+        assert f"{stage + 1} stages" in str(ma.explain(func := annotated(stage), TARGET))
+        assert barriers(cuda(func)) == (1, 0)
+        assert_keeps_meaning(func, arrays())
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_request_replaces_the_annotations(asynchronous):
+    sch = tvm.s_tir.Schedule(annotated(asynchronous=asynchronous))
+    ma.pipeline(sch, sch.get_loops(sch.get_sblock("step"))[-1], stages=5)
+    assert "5 stages" in str(ma.explain(sch.mod, TARGET))
+    assert_keeps_meaning(sch.mod["main"], arrays())
+
+
+def test_tvms_pipeline_stays_where_ours_cannot_replace_it():
+    func = annotated(source="i + t")
+    assert "keeps TVM's asynchronous pipeline" in str(ma.explain(func, TARGET))
+    assert "pipelined" not in codes(func, "pipeline") + codes(annotated(), "pipeline", pipelines=False)
+    assert_keeps_meaning(func, arrays())

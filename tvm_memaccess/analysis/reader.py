@@ -37,8 +37,7 @@ from .values import checked
 _AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 _BY_HAND = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromkeys(
     ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope"),
-    "it has an asynchronous pipeline of TVM's, which uses cp.async only under tirx.use_async_copy. "
-    "For one of ours, remove the loop's software_pipeline annotations",
+    "it has an asynchronous pipeline of TVM's, which uses cp.async only under tirx.use_async_copy",
 )
 
 

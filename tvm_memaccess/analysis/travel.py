@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .families import Families
 from .kernel import ANY_GLOBAL, WARP_SIZE, Access, Kernel, Loop, Pattern, Scope
 from .space import Space
 from .terms import Apply, Symbol, Term, apply, slack, term
@@ -16,6 +17,7 @@ from .terms import Apply, Symbol, Term, apply, slack, term
 _MAX_SHARED_BYTES = 1 << 20
 BUDGET = 20_000  # pairs of accesses that one analysis of a kernel may enumerate
 _COST_OF_A_GLANCE, _COST_OF_A_LOOK = 0.05, 0.2  # at a pair whose bytes are apart, and at any other
+_MANY_PAIRS = 64
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Travel:
         self._reaches: dict[Pattern, int] = {}
         self._gaps: dict[Loop, Symbol] = {}
         self._moved: dict[Any, Access] = {}
+        self._families, self._wholesale = Families(kernel), dict[Any, Scope]()
 
     def scope(self, first: Access, second: Access, timing: Timing, enough: Scope = Scope.NONE) -> Scope:
         """The smallest group that holds every two threads that touch one byte through these accesses.
@@ -66,17 +69,30 @@ class Travel:
             return best
         if self._apart(first, second):
             return Scope.NONE
+        least = Scope.WARP if first.collective or second.collective else Scope.NONE
+        a, b = self._families.of(first), self._families.of(second)
+        if a.members * b.members >= _MANY_PAIRS:
+            if (key := (a.pattern, b.pattern, timing, enough, least)) not in self._wholesale:
+                self._wholesale[key] = self._narrowest(*key)
+            if self._wholesale[key] <= enough:
+                return self._wholesale[key]
+        return self._narrowest(first.pattern, second.pattern, timing, enough, least)
+
+    def _narrowest(self, a: Pattern, b: Pattern, timing: Timing, enough: Scope, least: Scope) -> Scope:
+        """`least` is the answer, at the least, if they meet at all."""
         self.budget -= _COST_OF_A_LOOK
-        for question in self._questions(first.pattern, second.pattern, timing):
+        best = self.kernel.launch.widest
+        for question in self._questions(a, b, timing):
             if best <= enough:
                 break
             best = min(best, self._answer(*question)[0])
-        return max(best, Scope.WARP) if best and (first.collective or second.collective) else best
+        return max(best, least) if best else best
 
     def at(self, access: Access, loop: Loop, iteration: Term) -> Access:
         """The access as one iteration of the loop makes it."""
         if (key := (access, loop, iteration)) not in self._moved:
-            self._moved[key] = replace(access, pattern=access.pattern.substitute({loop.counter: iteration}))
+            pattern = access.pattern.substitute({loop.counter: iteration})
+            self._moved[key] = access if pattern == access.pattern else replace(access, pattern=pattern)
         return self._moved[key]
 
     def warps_that_meet(self, first: Access, second: Access, timing: Timing) -> Any:

@@ -80,7 +80,8 @@ def _read(kind: type[R], key: str, text: str) -> R:
 class PipelineRequest:
     """
     Attributes:
-        origin: "user" must be honoured. "rule" is a preference, and "tvm" replaces TVM's own pipelining.
+        origin: "user" must be honoured. "rule" is a preference. "tvm" replaces TVM's own pipeline through
+            registers, and "tvm-async" its asynchronous one.
     """
 
     stages: int | None = None

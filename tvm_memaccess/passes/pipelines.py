@@ -83,7 +83,7 @@ def _nest_of(loop: Loop) -> list[Loop]:
 def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
     if request.origin == "user":
         raise MemaccessError(f"pipeline({name}, stages={request.stages}): {why.message}.") from None
-    if request.origin == "tvm":
+    if request.origin in ("tvm", "tvm-async"):
         raise Retreat(why.code, why.message)
 
 

@@ -1,0 +1,73 @@
+"""Schedules that MetaSchedule samples with TVM's asynchronous pipeline: python -m benchmarks.searched"""
+
+import argparse
+import statistics
+
+import tvm
+from tvm import te, topi
+from tvm.s_tir import meta_schedule as ms
+
+from .measure import built, table, target, timed
+
+LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152, "thread_warp_size": 32}
+OPERATORS = {
+    "matmul 1024x1024x1024": (topi.nn.matmul, [(1024, 1024), (1024, 1024)], lambda a, b: a @ b),
+    "dense 32x4096x4096": (topi.nn.dense, [(32, 4096), (4096, 4096)], lambda x, w: x @ w.T),
+    "batched matmul 32x256x256x128": (
+        topi.nn.batch_matmul,
+        [(32, 256, 128), (32, 256, 128)],
+        lambda a, b: a @ b.transpose(0, 2, 1),
+    ),
+}
+
+
+def sampled(operator, shapes, count, arch):
+    """Valid schedules, drawn at random. Before sm_80, MetaSchedule adds no asynchronous pipeline."""
+    inputs = [te.placeholder(shape) for shape in shapes]
+    context = ms.TuneContext(
+        te.create_prim_func([*inputs, operator(*inputs)]),
+        target=tvm.target.Target({"kind": "cuda", "arch": arch, **LIMITS}),
+        space_generator=ms.space_generator.PostOrderApply(None, "cuda", "cuda", "cuda"),
+        search_strategy="replay-trace",
+        rand_state=2,
+        num_threads=1,
+    )
+    context.pre_tuning(count, count, context.generate_design_space())
+    return [candidate.sch.mod for candidate in context.generate_measure_candidates()]
+
+
+def is_asynchronous(mod):
+    return "software_pipeline_async_stages" in mod.script()
+
+
+def measure(mod, inputs, wanted):
+    launches = {"stock": built(mod, inputs, wanted, stock=True), "ours": built(mod, inputs, wanted)}
+    with tvm.transform.PassContext(config={"tirx.use_async_copy": True}):
+        launches["async"] = built(mod, inputs, wanted, stock=True)
+    return timed(launches, rounds=5)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-k", default="", help="only operators whose name has this")
+    parser.add_argument("--count", type=int, default=8, help="schedules of each")
+    args, arch, rows = parser.parse_args(), str(target().attrs["arch"]), []
+    import cupy
+
+    for name, (operator, shapes, reference) in OPERATORS.items():
+        if args.k not in name:
+            continue
+        inputs = [cupy.random.random(shape, "float32") for shape in shapes]
+        mods = list(filter(is_asynchronous, sampled(operator, shapes, 3 * args.count, arch)))[: args.count]
+        times = [measure(mod, inputs, reference(*inputs)) for mod in mods]
+        cells = []
+        for other in ("stock", "async"):
+            ratios = [time[other].micros / time["ours"].micros for time in times]
+            cells.append(f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        best = (f"{min(time[build].micros for time in times):.1f}" for build in ("stock", "async", "ours"))
+        rows.append([name, len(times), *cells, " / ".join(best)])
+    table(["operator", "schedules", "over stock TVM", "over `use_async_copy`", "best of each µs"], rows)
+
+
+if __name__ == "__main__":
+    main()
