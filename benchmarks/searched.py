@@ -42,15 +42,13 @@ def is_asynchronous(mod):
 
 def measure(mod, inputs, wanted):
     launches = {"stock": built(mod, inputs, wanted, stock=True), "ours": built(mod, inputs, wanted)}
-    with tvm.transform.PassContext(config={"tirx.use_async_copy": True}):
-        launches["async"] = built(mod, inputs, wanted, stock=True)
     return timed(launches, rounds=5)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only operators whose name has this")
-    parser.add_argument("--count", type=int, default=8, help="schedules of each")
+    parser.add_argument("--count", type=int, default=6, help="schedules of each")
     args, arch, rows = parser.parse_args(), str(target().attrs["arch"]), []
     import cupy
 
@@ -60,13 +58,13 @@ def main():
         inputs = [cupy.random.random(shape, "float32") for shape in shapes]
         mods = list(filter(is_asynchronous, sampled(operator, shapes, 3 * args.count, arch)))[: args.count]
         times = [measure(mod, inputs, reference(*inputs)) for mod in mods]
-        cells = []
-        for other in ("stock", "async"):
-            ratios = [time[other].micros / time["ours"].micros for time in times]
-            cells.append(f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-        best = (f"{min(time[build].micros for time in times):.1f}" for build in ("stock", "async", "ours"))
-        rows.append([name, len(times), *cells, " / ".join(best)])
-    table(["operator", "schedules", "over stock TVM", "over `use_async_copy`", "best of each µs"], rows)
+        ratios = [time["stock"].micros / time["ours"].micros for time in times]
+        cells = (f"{summary(ratios):.2f}" for summary in (statistics.geometric_mean, min, max))
+        best = (f"{min(time[build].micros for time in times):.1f}" for build in ("stock", "ours"))
+        rows.append([name, len(times), *cells, *best])
+    table(
+        ["operator", "schedules", "geometric mean", "least", "most", "stock's best µs", "our best µs"], rows
+    )
 
 
 if __name__ == "__main__":

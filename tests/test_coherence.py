@@ -1,6 +1,7 @@
 """Where .nc may go, buffers that others write, and safe mode."""
 
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import tvm_memaccess as ma
 from schedules import pipelined_matmul, split_k_reduce
 from tvm_memaccess import toolchain
 
-from .support.compiled import TARGET, codes, cuda, kernel, parse, ptx
+from .support.compiled import TARGET, arguments, assert_keeps_meaning, codes, cuda, kernel, parse, ptx
 
 DEEP_EP = 'ma.Policy(nc="unsafe", l1="no_allocate", prefetch=256)'
 NC = "ma.Policy(nc=True)"
@@ -191,3 +192,22 @@ def main(A: T.Buffer((64,), "int32")):
     ma.simulate(func, TARGET, a := np.zeros(64, "int32"))
     np.testing.assert_array_equal(a, np.arange(64) * 2)
     assert ".nc" not in ptx(func)
+
+
+@pytest.mark.parametrize(
+    ("body", "moves"),
+    [
+        ("if t < 32:\n    acc[0] += A[b, 7] * j", True),
+        ("if t < 32:\n    B[b, t] += A[b, 4000] * j", True),
+        ("if t < 32 + j:\n    acc[0] += A[b, 7] * j", False),
+        ("if acc[0] < t:\n    acc[0] += A[b, 7] * j", False),
+        ("if t < 32:\n    acc[0] += A[b, 7]\nelse:\n    acc[0] += j", False),
+        ("if t < 64:\n    S[(t + j * 9) % 64] = A[b, 7] + t + j", False),  # A barrier stands beside the test.
+    ],
+)
+def test_a_fixed_test_leaves_a_loop_that_rereads_an_address(body, moves):
+    loop = f"for j in range(8):\n{textwrap.indent(body, '    ')}\n"
+    func = kernel(f"S[t] = t\n{loop}B[b, t + 128] = acc[0] + S[127 - t]", noalias=False)
+    assert bool(re.search(r"if \(.*threadIdx.*\n *for \(int j", cuda(func))) == moves
+    a, n, _ = arguments(func)
+    assert_keeps_meaning(func, [a, n, a])

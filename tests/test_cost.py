@@ -94,7 +94,8 @@ def unrolled_pipeline(rows):
 
 def test_an_unrolled_pipeline_does_not_spend_the_budget(monkeypatch):
     monkeypatch.setattr(travel, "BUDGET", 4000)
-    assert codes(func := unrolled_pipeline(32), "pipeline") == ["pipelined"]
+    func = unrolled_pipeline(32)
+    assert codes(func, "pipeline") == ["pipelined"]
     assert barriers(cuda(func)) == (1, 0)
     assert_keeps_meaning(func, arguments(func))
 

@@ -73,8 +73,9 @@ def arrays():
 @pytest.mark.parametrize("async_copy", [False, True])
 @pytest.mark.parametrize("stage", [1, 2, 4])
 def test_the_annotated_number_of_stages_is_kept(stage, async_copy):
+    func = annotated(stage)
     with tvm.transform.PassContext(config={"tirx.use_async_copy": async_copy}):
-        assert f"{stage + 1} stages" in str(ma.explain(func := annotated(stage), TARGET))
+        assert f"{stage + 1} stages" in str(ma.explain(func, TARGET))
         assert barriers(cuda(func)) == (1, 0)
         assert_keeps_meaning(func, arrays())
 

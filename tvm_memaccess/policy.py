@@ -11,6 +11,7 @@ Direction = Literal["load", "store"]
 Use = Literal["load", "store", "copy", "prefetch"]
 
 _FORMAT = "v1"
+SCOPES = ("cta", "cluster", "gpu", "sys")  # narrowest first
 _BOTH, _CACHED = ("load", "store"), ("load", "store", "copy")
 
 # (field, value) -> (the first architecture that has it, the instructions that take it)

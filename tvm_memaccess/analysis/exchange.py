@@ -115,7 +115,7 @@ def require_profit(plan: ExchangePlan) -> None:
         filled_in = {loop for store in home.stores for loop in store.step.loops}
         shuffles = sum(
             math.prod(loop.trips.hi for loop in fetch.load.step.loops if loop not in filled_in)
-            * (fetch.load.lane.hi + 1 if fetch.load.lane else 1)
+            * fetch.load.lanes
             for fetch in plan.fetches
             if fetch.home == home and fetch.lane is not None
         )

@@ -121,6 +121,10 @@ class Access:
         return self.kind is not Kind.READ
 
     @property
+    def lanes(self) -> int:
+        return int(self.lane.hi) + 1 if self.lane else 1
+
+    @property
     def name(self) -> str:
         return self.storage.name if self.node is None else str(self.buffer.name)
 

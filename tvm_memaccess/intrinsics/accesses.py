@@ -10,12 +10,11 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent
 
 from ..errors import MemaccessError
-from ..policy import Policy, Use, for_copy, require_legal
+from ..policy import SCOPES, Policy, Use, for_copy, require_legal
 from . import ops
 from .ptx import ASYNC_BYTES
 
 _WIDTHS = (1, 2, 4, 8, 16)
-_SCOPES = ("cta", "cluster", "gpu", "sys")
 _PLAIN = Policy()
 
 
@@ -205,8 +204,8 @@ def discard(element: Any) -> Any:
 
 
 def require_scope(scope: Any, call: str) -> None:
-    if not isinstance(scope, str) or scope not in _SCOPES:
-        raise MemaccessError(f"{call}: scope must be one of {list(_SCOPES)}, and is {scope!r}.")
+    if not isinstance(scope, str) or scope not in SCOPES:
+        raise MemaccessError(f"{call}: scope must be one of {list(SCOPES)}, and is {scope!r}.")
 
 
 def fence(scope: str = "gpu", order: str = "acq_rel") -> Any:

@@ -10,10 +10,8 @@ from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
 from ..intrinsics import ops
-from ..policy import Policy, decode, made_safe
+from ..policy import SCOPES, Policy, decode, made_safe
 from .context import Context
-
-_WIDER = ("cta", "cluster", "gpu", "sys")
 
 
 def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -68,11 +66,11 @@ def _declared(func: tirx.PrimFunc, context: Context) -> dict[ir.Var, str]:
     for name in sorted(context.concurrent.keys() - {buffer.name for buffer, _ in named}):
         raise MemaccessError(f"concurrent on {name}: the function no longer has a buffer of that name.")
     named += [(_buffers_in(call)[0], str(call.args[1].value)) for call in calls]
-    scopes = dict(sorted(named, key=lambda pair: _WIDER.index(pair[1])))
+    scopes = dict(sorted(named, key=lambda pair: SCOPES.index(pair[1])))
     views = [[view.buffer, *_buffers_in(view.data)[:1]] for view in ops.nodes_in(func.body, tirx.DeclBuffer)]
     for pair in [*reversed(views), *views]:
         found = [scopes[buffer] for buffer in pair if buffer in scopes]
-        scopes |= dict.fromkeys(pair, max(found, key=_WIDER.index)) if found else {}
+        scopes |= dict.fromkeys(pair, max(found, key=SCOPES.index)) if found else {}
     return scopes
 
 
@@ -92,7 +90,7 @@ def _coherent(policy: Policy, buffer: ir.Var, scope: str, context: Context) -> P
         )
     if policy.order == "volatile":
         return policy
-    scope = max(scope, policy.scope or ("gpu" if policy.order else scope), key=_WIDER.index)
+    scope = max(scope, policy.scope or ("gpu" if policy.order else scope), key=SCOPES.index)
     return replace(policy, order=policy.order or "relaxed", scope=scope)
 
 

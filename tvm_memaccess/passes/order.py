@@ -37,6 +37,7 @@ from .sharing import warp_stages
 from .shuffles import shuffles
 from .takeover import take_over
 from .triage import triage
+from .unswitching import unswitch
 from .warp_buffers import share_warp_buffers
 
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
@@ -123,6 +124,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         find_shared_storage,
         choose_hints,
         place_barriers,
+        unswitch,
         t.SplitHostDevice(),
         drop_restrict,
         t.MakePackedAPI(),

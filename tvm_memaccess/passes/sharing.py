@@ -108,7 +108,7 @@ class _Rewrite:
 
     def _receive(self, plan: SharingPlan, read: Read, registers: ir.Var) -> ir.Expr:
         load, stmts = read.load, self.before[read.anchor]
-        count = int(load.lane.hi) + 1 if load.lane else 1
+        count = load.lanes
         received = new_buffer(f"{load.name}_value", count, registers.dtype)
         stmts.append(tirx.AllocBuffer(received))
         for element in range(count):

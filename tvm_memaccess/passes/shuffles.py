@@ -83,10 +83,6 @@ def _at_lane(value: Term, access: Access, lane: int) -> ir.Expr:
     return to_expr(substitute(value, {access.lane: Term(lane)}) if access.lane else value)
 
 
-def _lanes(access: Access) -> int:
-    return int(access.lane.hi) + 1 if access.lane else 1
-
-
 class _Rewrite:
     def __init__(self, kernel: Kernel, plan: ExchangePlan) -> None:
         self.kernel, self.plan = kernel, plan
@@ -99,7 +95,7 @@ class _Rewrite:
         self.unrolled = {symbol for slot in slots for symbol in slot.symbols}
 
     def _value(self, fetch: Fetch) -> ir.Expr:
-        load, lanes = fetch.load, _lanes(fetch.load)
+        load, lanes = fetch.load, fetch.load.lanes
         parts = [self.registers[fetch.home][_at_lane(fetch.slot, load, lane)] for lane in range(lanes)]
         if fetch.lane is None and lanes == 1:
             return parts[0]
