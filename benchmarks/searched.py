@@ -7,6 +7,8 @@ import tvm
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_memaccess.schedule.automatic import name_frozen_modules
+
 from .measure import built, table, target, timed
 
 LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152, "thread_warp_size": 32}
@@ -23,6 +25,7 @@ OPERATORS = {
 
 def sampled(operator, shapes, count, arch):
     """Valid schedules, drawn at random. Before sm_80, MetaSchedule adds no asynchronous pipeline."""
+    name_frozen_modules()
     inputs = [te.placeholder(shape) for shape in shapes]
     context = ms.TuneContext(
         te.create_prim_func([*inputs, operator(*inputs)]),

@@ -12,6 +12,9 @@
 
 Copies past the end are skipped but still committed, so the count in the wait holds to the last
 iteration, and nothing is in flight after it.
+
+Where the registers hold several tiles, the first two steps end the iteration before instead. That runs in the
+same order and writes the spill out twice, but the assembler then starts the loads earlier.
 """
 
 from __future__ import annotations
@@ -74,10 +77,9 @@ class Pipeline:
         commit, wait = ([ops.commit()], [ops.wait(self.stages - 2)]) if in_flight else ([], [])
         work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
         leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
+        deep = self.fetcher.depth > 1
         body = [
-            *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.SPILL)),
-            *self.fetcher.advance(),
-            *self._phase(k + self.fetcher.depth, Phase.LOAD),
+            *([] if deep else self._turn(k, exists=True)),
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
             ops.barrier("block", "fixed" if self.plan.writes_back else "pipeline"),
@@ -85,6 +87,7 @@ class Pipeline:
             *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
             *work[leading:],
+            *(self._turn(k + 1) if deep else []),
         ]
         prologue = [*self._phase(self.loop.min + first, Phase.FETCH), *commit]
         notes, queued = dict(compute.annotations), []
@@ -92,7 +95,9 @@ class Pipeline:
             filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
             fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
             queued = [loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED)]
-            notes |= {"pragma_unroll": tirx.const(depth)} if depth > 1 else {}
+            if deep:
+                queued += self._turn(self.loop.min)
+                notes["pragma_unroll"] = tirx.const(depth)
         return [
             *map(tirx.AllocBuffer, self.fetcher.registers.values()),
             *[ops.sync_block()] * self.plan.fenced,
@@ -101,6 +106,11 @@ class Pipeline:
             loop_like(compute, body=sequence(body), annotations=notes),
         ]
 
+    def _turn(self, k: ir.Expr, exists: bool = False) -> list[tirx.Stmt]:
+        """Tile `k` leaves the registers, and a later one takes its place."""
+        spill, load = self._phase(k, Phase.SPILL, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
+        return [*spill, *self.fetcher.advance(), *load]
+
     def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
         start = tirx.const(0, var.ty.dtype)
         return tirx.For(var, start, start + count, tirx.ForKind.SERIAL, sequence(body))
@@ -108,9 +118,9 @@ class Pipeline:
     def exists(self, k: ir.Expr) -> ir.Expr:
         return k < self.loop.min + self.loop.extent
 
-    def _phase(self, k: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
-        stmts = self.fetcher.statements(k, phase)
-        return [tirx.IfThenElse(self.exists(k), self.in_stage(sequence(stmts), k), None)] if stmts else []
+    def _phase(self, k: ir.Expr, phase: Phase, exists: bool = False) -> list[tirx.Stmt]:
+        stmts = [self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, phase)]
+        return stmts if exists or not stmts else [tirx.IfThenElse(self.exists(k), sequence(stmts), None)]
 
     def in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
         """Move every use of a tile to the stage of iteration `k`."""

@@ -49,7 +49,7 @@ def needs_schedule(func: tirx.PrimFunc) -> bool:
 
 def protected(mod: tvm.IRModule) -> tvm.IRModule:
     """Keeps dlight from a user's schedules, and Relax from fusing away a function's requests."""
-    _name_frozen_modules()
+    name_frozen_modules()
     mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
         notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
@@ -134,7 +134,7 @@ def through_relax(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
         return tvm.transform.Sequential(_relax_passes(target)[1])(with_our_rules(fused(mod, target), target))
 
 
-def _name_frozen_modules() -> None:
+def name_frozen_modules() -> None:
     """Spare dlight minutes when it first imports its tensor-core intrinsics.
 
     The script parser calls inspect.stack() for each of them, and for every frame of the import system
