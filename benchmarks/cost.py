@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import tvm
 
 from tvm_memaccess import driver, toolchain
-from tvm_memaccess.options import cuda_target
+from tvm_memaccess.options import Options, cuda_target
 
 from .llama import Shape, llama
 from .measure import table
@@ -33,24 +34,27 @@ def to_cubin(build, mod):
     return lowering, 0 if tvm.cuda().exist else seconds(lambda: toolchain.to_cubin(source, "sm_90"))[1]
 
 
+def without_rules(mod, target):
+    return driver.compile(mod, target, options=Options(rules=False))
+
+
 def models(names):
     driver.compile_baseline(Matmul(256, 256, 256).func, TARGET)  # The first import of its intrinsics is slow.
-
-    rows, totals = [], [0, 0]
+    builds, medians = (driver.compile_baseline, driver.compile, without_rules), {}
     for name in names:
         if name == "resnet":
             from .resnet import resnet
         mod = llama(Shape(), TARGET)[0] if name == "llama" else resnet()[0]
-        builds = driver.compile_baseline, driver.compile
         rounds = [[to_cubin(build, mod) for build in builds] for _ in range(ROUNDS)]
-        stock, ours = (sorted(times, key=sum)[ROUNDS // 2] for times in zip(*rounds, strict=True))
-        totals = [total + sum(times) for total, times in zip(totals, (stock, ours), strict=True)]
-        rows.append(
-            [name, *(f"{a:.1f} + {b:.1f}" for a, b in (stock, ours)), f"{sum(ours) / sum(stock) - 1:+.0%}"]
-        )
-    rows.append(["all", *(f"{total:.1f}" for total in totals), f"{totals[1] / totals[0] - 1:+.0%}"])
-    table(["model", "stock TVM s, lowering + NVRTC", "memaccess s", "difference"], rows)
-    return totals[1] / totals[0] - 1
+        medians[name] = np.median(rounds, 0)
+    medians["all"] = sum(medians.values())
+    rows = []
+    for name, times in medians.items():
+        stock, ours, passes = (f"{lowering:.1f} + {nvrtc:.1f}" for lowering, nvrtc in times)
+        added = times.sum(1) / times[0].sum() - 1
+        rows.append([name, stock, ours, f"{added[1]:+.0%}", passes, f"{added[2]:+.0%}"])
+    table(["model", "stock TVM s", "`ma.compile` s", "added", "with dlight's schedules s", "added"], rows)
+    return added[1]
 
 
 def statements(count, between="pass"):

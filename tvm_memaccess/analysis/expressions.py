@@ -32,7 +32,9 @@ from .kernel import (
 from .terms import Symbol, Term, apply, conjuncts, negate, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
-_ARITHMETIC = frozenset(RULES)
+_UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
+_COMPARISONS = frozenset((tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE))
+_IMPURE = frozenset((ir.TensorLoad, ir.Call, tirx.Select, tirx.Let, tirx.Shuffle))
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,16 @@ class Expressions:
 
     def value(self, expr: Any) -> Term:
         """Unrolling repeats index arithmetic over and over, so that is read only once."""
-        if type(expr) not in _ARITHMETIC:
-            return self._value(expr)
+        kind = type(expr)
+        if kind not in RULES:
+            return self._value(expr, kind)
+        dtype = expr.ty.dtype
+        if not is_integer(dtype):
+            return self._arithmetic(expr, kind, dtype)
         key = tvm_ffi.structural_hash(expr)
         if (known := self._known.get(key)) and tvm_ffi.structural_equal(known[0], expr):
             return known[1]
-        before, value = self._impurities, self._value(expr)
+        before, value = self._impurities, self._arithmetic(expr, kind, dtype)
         if self._impurities == before and all(symbol.expr is not None for symbol in value.symbols):
             self._known[key] = expr, value
         return value
@@ -101,30 +107,30 @@ class Expressions:
             self._known.clear()
         self.variables[var] = value
 
-    def _value(self, expr: Any) -> Term:
-        kind = type(expr)
+    def _arithmetic(self, expr: Any, kind: type, dtype: tvm.DataType) -> Term:
+        first = expr.a
+        args = [self.value(first)] if kind in _UNARY else [self.value(first), self.value(expr.b)]
+        exact = is_integer(first.ty.dtype if kind in _COMPARISONS else dtype)
+        return checked(RULES[kind](*args), dtype, args) if exact else function_of(dtype, args)
+
+    def _value(self, expr: Any, kind: type) -> Term:
         if kind is tirx.IntImm:
             number = expr.value
             return Term(number) if 0 <= number < 1 << 31 else checked(Term(number), expr.ty.dtype, [])
-        self._impurities += kind in (ir.TensorLoad, ir.Call, tirx.Select, tirx.Let, tirx.Shuffle)
+        self._impurities += kind in _IMPURE
         if kind in (tirx.FloatImm, ir.StringImm):
             return function_of("float", [])
-        if not isinstance(expr.ty, ir.PrimType):
+        if kind is ir.Var and (known := self.variables.get(expr)) is not None:
+            return known
+        if not isinstance(ty := expr.ty, ir.PrimType):
             return self._escape(expr)
-        dtype = expr.ty.dtype
-        if kind is ir.Var:
-            if expr not in self.variables:  # It comes from the host.
-                self.variables[expr] = unknown(expr.name, dtype, True, set(), expr)
-            return self.variables[expr]
+        dtype = ty.dtype
+        if kind is ir.Var:  # It comes from the host.
+            return self.variables.setdefault(expr, unknown(expr.name, dtype, True, set(), expr))
         if kind is ir.TensorLoad:
-            return self._load(expr)
+            return self._load(expr, dtype)
         if kind is ir.Call:
             return self._call(expr)
-        if kind in RULES:
-            operands = [expr.a] if kind in (tirx.Not, tirx.BitwiseNot) else [expr.a, expr.b]
-            args = [self.value(operand) for operand in operands]
-            exact = is_integer(operands[0].ty.dtype)
-            return checked(RULES[kind](*args), dtype, args) if exact else function_of(dtype, args)
         return self._other(expr, dtype)
 
     def _other(self, expr: Any, dtype: tvm.DataType) -> Term:
@@ -183,11 +189,17 @@ class Expressions:
             self._call(expr)
         return Pointer(ANY_GLOBAL, _anywhere())
 
-    def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int]:
+    def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int, int]:
+        """Where it is, its bytes, and the lanes of its index."""
         base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
-        index = [self.value(index) for index in indices]
-        offset = _bytes(index[0], bits) if len(index) == 1 else _anywhere()
-        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8
+        last = indices[-1]
+        if len(indices) == 1:
+            offset = _bytes(self.value(last), bits)
+        else:
+            offset = _anywhere()
+            for index in indices:
+                self.value(index)
+        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, last.ty.dtype.lanes
 
     def access(self, kind: Kind, at: Pointer, width: int, lanes: int = 1, **details: Any) -> None:
         elements = pattern = Pattern(at.offset, width, self.guards)
@@ -218,10 +230,9 @@ class Expressions:
             self._ordered(marker, accesses[-1])
         return value
 
-    def _load(self, load: ir.TensorLoad) -> Term:
-        indices, dtype = load.indices, load.ty.dtype
-        at, width = self._element(load.source, indices)
-        self.access(Kind.READ, at, width, indices[-1].ty.dtype.lanes, node=load)
+    def _load(self, load: ir.TensorLoad, dtype: tvm.DataType) -> Term:
+        at, width, lanes = self._element(load.source, load.indices)
+        self.access(Kind.READ, at, width, lanes, node=load)
         root = at.storage.root
         known = self.scalars.get(at.storage, {}).get((at.offset.const, dtype))
         if known is not None and not at.offset.parts and root not in self.facts.escaped:
@@ -233,14 +244,13 @@ class Expressions:
         return unknown(at.storage.name, dtype, uniform, set(counters(self.step.loops)))
 
     def store(self, store: tirx.BufferStore) -> None:
-        value, dtype = self.value(store.value), store.value.ty.dtype
-        at, width = self._element(store.buffer, store.indices)
-        marker = store.value if ops.name_of(store.value) in (ops.STORE, ops.ASYNC_COPY) else None
-        issued = self.copies_by_hand and ops.name_of(marker) == ops.ASYNC_COPY
-        details = {"node": store, "marked": marker is not None, "phase": "issue" * issued}
-        self.access(Kind.WRITE, at, width, store.indices[-1].ty.dtype.lanes, **details)
-        if ops.name_of(marker) == ops.STORE:
-            self._ordered(marker, self.step.accesses[-1])
+        stored = store.value
+        value, dtype, name = self.value(stored), stored.ty.dtype, ops.name_of(stored)
+        at, width, lanes = self._element(store.buffer, store.indices)
+        marked, issued = name in (ops.STORE, ops.ASYNC_COPY), self.copies_by_hand and name == ops.ASYNC_COPY
+        self.access(Kind.WRITE, at, width, lanes, node=store, marked=marked, phase="issue" * issued)
+        if name == ops.STORE:
+            self._ordered(stored, self.step.accesses[-1])
         if at.storage.shared or at.storage.is_global:
             return
         together = at.storage.scope == "local" and self.step.control == Scope.BLOCK

@@ -260,10 +260,11 @@ class Reader(Expressions):
 
     def _loop(self, stmt: tirx.For | tirx.While, parent: Node | None) -> Loop:
         loop = Loop(stmt, parent)
-        stored = (store.buffer for store in ops.nodes_in(stmt.body, tirx.BufferStore))
+        inside = ops.nodes_in(stmt.body, tirx.BufferStore, tirx.DeclBuffer) if self.scalars else []
+        stored = (store.buffer for store in inside if isinstance(store, tirx.BufferStore))
         changing = {self.pointers[b].storage for b in stored if b in self.pointers}
         # A view that the loop itself declares could be of any register.
-        if any(view.buffer.scope() == "local" for view in ops.nodes_in(stmt.body, tirx.DeclBuffer)):
+        if any(view.buffer.scope() == "local" for view in inside if isinstance(view, tirx.DeclBuffer)):
             changing.update(self.scalars)
         kept = {s: contents for s, contents in self.scalars.items() if s not in changing}
         self.scalars = dict(kept)

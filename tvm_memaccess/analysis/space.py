@@ -5,6 +5,7 @@ Every simplification here only adds situations, so a conflict that the model lac
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -198,20 +199,26 @@ def agreement(launch: Launch, value: Term) -> Scope:
     """The largest group of threads in which all are sure to see one value."""
     if value.uniform or launch.size == 1:
         return Scope.BLOCK
-    if not _same_in_warp(launch, value):
+    if not _same_in_warp(launch, value.where(_varies)):
         return Scope.THREAD
     return Scope.WARP if launch.size > WARP_SIZE else Scope.BLOCK
 
 
+def _varies(atom: Atom) -> bool:
+    return not term(atom).uniform
+
+
+@functools.lru_cache(256)  # Unrolled conditions differ only in what `_varies` leaves out.
 def _same_in_warp(launch: Launch, value: Term) -> bool:
-    value = value.where(lambda atom: not term(atom).uniform)
     if any(not s.uniform and s not in launch.threads for s in value.symbols):
         return False
     domains = {s: domain_of(s, [value]) for s in value.symbols}
     domains |= {axis: range(int(axis.hi) + 1) for axis in launch.threads}
     if math.prod(map(len, domains.values())) > MAX_POINTS:
         inner = (a.args if isinstance(a, Apply) else (term(a),) for a in value.parts)
-        return all(arg != value and _same_in_warp(launch, arg) for args in inner for arg in args)
+        return all(
+            arg != value and _same_in_warp(launch, arg.where(_varies)) for args in inner for arg in args
+        )
     points = Points(domains)
     leader = axes_of(launch, apply("div", launch.thread, Term(WARP_SIZE)) * WARP_SIZE)
     return bool((points.values(value) == points.values(substitute(value, leader))).all())

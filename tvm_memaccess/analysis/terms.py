@@ -111,7 +111,9 @@ class Term:
 
     def __add__(self, other: Term | int) -> Term:
         if isinstance(other, int):
-            return Term(self.const + other, self.parts) if other else self
+            return self._shifted(other) if other else self
+        if not self.parts or not other.parts:
+            return other + self.const if other.parts else self + other.const
         parts = dict(self.parts)
         for atom, c in other.parts.items():
             if total := parts.get(atom, 0) + c:
@@ -119,6 +121,13 @@ class Term:
             else:
                 del parts[atom]
         return Term(self.const + other.const, parts)
+
+    def _shifted(self, number: int) -> Term:
+        """Unrolled code makes many of these, so what is known of the parts carries over."""
+        moved = Term.__new__(Term)
+        moved.const, moved.lo, moved.hi = self.const + number, self.lo + number, self.hi + number
+        moved.parts, moved.size, moved._symbols, moved._hash = self.parts, self.size, self._symbols, None
+        return moved
 
     def __sub__(self, other: Term | int) -> Term:
         return self + other * -1
@@ -251,7 +260,7 @@ def _product(a: Term, b: Term) -> Term:
 
 def apply(name: str, *args: Term) -> Term:
     """The operation on `args`, in normal form."""
-    if not any(arg.parts for arg in args) and name != "mul":
+    if name != "mul" and not any(arg.parts for arg in args):
         return Term(int(OPERATIONS[name](*(np.int64(arg.const) for arg in args))))
     a, b = args[0], args[-1]
     if name in ("and", "or", "xor") and b.hi > a.hi:

@@ -186,11 +186,11 @@ class Travel:
         signature = space.signature(i)
         if signature not in self._footprints:
             keys, threads = space.touched(i)
-            unique, which = np.unique(keys, return_inverse=True)
-            low, high = np.full(unique.size, self.kernel.launch.size), np.zeros(unique.size, np.int64)
-            np.minimum.at(low, which, threads)
-            np.maximum.at(high, which, threads)
-            self._footprints[signature] = unique, low, high
+            order = np.argsort(keys, kind="stable")  # The keys come in long ascending runs.
+            keys, threads = keys[order], threads[order]
+            starts = np.flatnonzero(np.r_[keys.size > 0, keys[1:] != keys[:-1]])
+            low, high = (extreme.reduceat(threads, starts) for extreme in (np.minimum, np.maximum))
+            self._footprints[signature] = keys[starts], low, high
         return self._footprints[signature]
 
 
