@@ -3,15 +3,14 @@
 import argparse
 import statistics
 
-import tvm
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_memaccess.options import cuda_target
 from tvm_memaccess.schedule.automatic import name_frozen_modules
 
 from .measure import built, table, target, timed
 
-LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152, "thread_warp_size": 32}
 OPERATORS = {
     "matmul 1024x1024x1024": (topi.nn.matmul, [(1024, 1024), (1024, 1024)], lambda a, b: a @ b),
     "dense 32x4096x4096": (topi.nn.dense, [(32, 4096), (4096, 4096)], lambda x, w: x @ w.T),
@@ -29,7 +28,7 @@ def sampled(operator, shapes, count, arch):
     inputs = [te.placeholder(shape) for shape in shapes]
     context = ms.TuneContext(
         te.create_prim_func([*inputs, operator(*inputs)]),
-        target=tvm.target.Target({"kind": "cuda", "arch": arch, **LIMITS}),
+        target=cuda_target(arch),
         space_generator=ms.space_generator.PostOrderApply(None, "cuda", "cuda", "cuda"),
         search_strategy="replay-trace",
         rand_state=2,
@@ -60,7 +59,8 @@ def main():
             continue
         inputs = [cupy.random.random(shape, "float32") for shape in shapes]
         mods = list(filter(is_asynchronous, sampled(operator, shapes, 3 * args.count, arch)))[: args.count]
-        times = [measure(mod, inputs, reference(*inputs)) for mod in mods]
+        wanted = reference(*inputs)
+        times = [measure(mod, inputs, wanted) for mod in mods]
         ratios = [time["stock"].micros / time["ours"].micros for time in times]
         cells = (f"{summary(ratios):.2f}" for summary in (statistics.geometric_mean, min, max))
         best = (f"{min(time[build].micros for time in times):.1f}" for build in ("stock", "ours"))

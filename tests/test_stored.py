@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from benchmarks.products import Matmul
 from benchmarks.sweep import Entry
 from tvm_memaccess import driver
 
-from .support.compiled import TARGET, codes, cuda
+from .support.compiled import TARGET, codes, cuda, parse
 
 STORED = Path(__file__).parent / "stored"
 
@@ -29,18 +28,13 @@ SCRIPTS = {
 }  # fmt: skip
 
 
-def parsed(script):
-    names = {"I": tvm.script.ir, "R": tvm.script.relax, "T": tvm.script.tirx, "TypeVar": TypeVar}
-    return tvm.script.from_source(script, names)
-
-
 def opened(name):
-    return parsed((STORED / f"{name}.txt").read_text())
+    return parse((STORED / f"{name}.txt").read_text())
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_printed_scripts(name):
-    source = driver.cuda_source(ma.compile(opened(name), TARGET))
+    source = driver.cuda_source(ma.compile(opened(name), TARGET))  # `cuda` would replace its stored options.
     assert [words for words in SCRIPTS[name] if words not in source] == []
 
 
@@ -60,7 +54,7 @@ def test_what_a_rule_writes_can_be_printed_and_read(work):
     with TARGET:
         mod = dlight.ApplyDefaultSchedule(*ma.rules())(tvm.IRModule({"main": work.func}))
     reference = getattr(work, "operator", work).reference
-    ma.check(parsed(mod.script()), TARGET, *work.inputs(np), reference=reference)
+    ma.check(parse(mod.script()), TARGET, *work.inputs(np), reference=reference)
 
 
 def test_a_request_to_forward():

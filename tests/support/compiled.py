@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from typing import TypeVar
 
 import numpy as np
 import tvm
@@ -25,7 +26,8 @@ TARGET = cuda_target("sm_90")
 
 
 def parse(text):
-    return tvm.script.from_source(text, {"T": tvm.script.tirx, "ma": ma})
+    names = {"I": tvm.script.ir, "R": tvm.script.relax, "T": tvm.script.tirx, "TypeVar": TypeVar, "ma": ma}
+    return tvm.script.from_source(text, names)
 
 
 def cuda(mod, arch="sm_90", **options):

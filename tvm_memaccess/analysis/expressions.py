@@ -192,14 +192,10 @@ class Expressions:
     def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int, int]:
         """Where it is, its bytes, and the lanes of its index."""
         base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
-        last = indices[-1]
-        if len(indices) == 1:
-            offset = _bytes(self.value(last), bits)
-        else:
-            offset = _anywhere()
-            for index in indices:
-                self.value(index)
-        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, last.ty.dtype.lanes
+        indices = indices[:]  # A list is quicker to go through than TVM's array.
+        values, lanes = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
+        offset = _bytes(values[0], bits) if len(values) == 1 else _anywhere()
+        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, lanes
 
     def access(self, kind: Kind, at: Pointer, width: int, lanes: int = 1, **details: Any) -> None:
         elements = pattern = Pattern(at.offset, width, self.guards)

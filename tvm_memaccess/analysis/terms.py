@@ -116,10 +116,7 @@ class Term:
             return other + self.const if other.parts else self + other.const
         parts = dict(self.parts)
         for atom, c in other.parts.items():
-            if total := parts.get(atom, 0) + c:
-                parts[atom] = total
-            else:
-                del parts[atom]
+            parts[atom] = parts.get(atom, 0) + c
         return Term(self.const + other.const, parts)
 
     def _shifted(self, number: int) -> Term:

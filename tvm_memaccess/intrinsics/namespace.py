@@ -58,11 +58,11 @@ class MemaccessNamespace:
 
     @staticmethod
     def load_matrices(row: Any, transposed: Any) -> ir.Expr:
-        return ops.call(ops.LOAD_MATRICES, _value(row), bool(transposed), dtype=_value(row).ty)
+        return ops.load_matrices(_value(row), bool(transposed))
 
     @staticmethod
     def multiply(a: Any, b: Any, c: Any) -> ir.Expr:
-        return ops.call(ops.MULTIPLY, *map(_value, (a, b, c)), dtype="float32x4")
+        return ops.multiply(*map(_value, (a, b, c)))
 
 
 def _value(value: Any) -> Any:

@@ -71,6 +71,14 @@ def calls_in(node: Any, *names: str) -> list[ir.Call]:
     return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
 
 
+def load_matrices(row: ir.Expr, transposed: bool) -> ir.Call:
+    return call(LOAD_MATRICES, row, transposed, dtype=row.ty)
+
+
+def multiply(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Call:
+    return call(MULTIPLY, a, b, c, dtype="float32x4")
+
+
 def hinted(op: str, value: ir.Expr, policy: Policy, exact: bool = False) -> ir.Call:
     return call(op, value, policy, *[True] * exact, dtype=value.ty)
 

@@ -119,8 +119,10 @@ class Pipeline:
         return k < self.loop.min + self.loop.extent
 
     def _phase(self, k: ir.Expr, phase: Phase, exists: bool = False) -> list[tirx.Stmt]:
-        stmts = [self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, phase)]
-        return stmts if exists or not stmts else [tirx.IfThenElse(self.exists(k), sequence(stmts), None)]
+        if not (stmts := self.fetcher.statements(k, phase)):
+            return []
+        body = self.in_stage(sequence(stmts), k)
+        return [body if exists else tirx.IfThenElse(self.exists(k), body, None)]
 
     def in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
         """Move every use of a tile to the stage of iteration `k`."""
