@@ -31,7 +31,10 @@ def verdict(name, result):
 
 def lowered_by(pipeline, func, target):
     run = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    return [f.body for f in run(driver.tir_of(without_hints(func), target, driver.STOCK)).functions.values()]
+    return [
+        f.body
+        for f in run(driver.tir_of(without_hints(func), target, ma.Options(rules=False))).functions.values()
+    ]
 
 
 def main():
@@ -57,12 +60,14 @@ def main():
             *inputs,
             reference=work.reference,
             tolerance=getattr(work, "tolerance", None),
-            options=driver.STOCK,
+            options=ma.Options(rules=False),
         )
         lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
         before, after = (len(ops.calls_in(functions, ops.STORAGE_SYNC)) for functions in lowered)
         pause = 0.15 if ops.calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
-        result = ma.benchmark(func, target, *inputs, l2=options.l2, pause=pause, options=driver.STOCK)
+        result = ma.benchmark(
+            func, target, *inputs, l2=options.l2, pause=pause, options=ma.Options(rules=False)
+        )
         rows.append({"kernel": work.name, "miss": verdict(work.name, result), **dataclasses.asdict(result)})
         stock, ours = result.stock, result.ours
         print(

@@ -75,7 +75,8 @@ def main():
         a, launches, results = cupy.random.standard_normal((blocks, LENGTH), "float32"), [], []
         for func, chosen in ((kernel(blocks, before or body), options), (kernel(blocks, body), None)):
             results.append(cupy.full((blocks, THREADS), cupy.nan, "float32"))
-            program = Program(func, ma.compile(func, target, options=chosen))
+            with tvm.transform.PassContext(config={"tirx.enable_fast_math": True}):  # sin only passes time.
+                program = Program(func, ma.compile(func, target, options=chosen))
             launches.append(program.bind([a, LENGTH // THREADS, results[-1]]))
             launches[-1]()
         assert (results[0] == results[1]).all()

@@ -28,19 +28,25 @@ def seconds(work):
 
 
 def to_cubin(build, mod):
-    """Seconds in TVM and our code, and in NVRTC. With a GPU, TVM has already called that."""
+    """Seconds in TVM and our code, and in NVRTC. With a GPU, TVM calls that, and the first has both."""
     executable, lowering = seconds(lambda: build(mod, TARGET))
     source = driver.cuda_source(executable)
+    toolchain.to_cubin.cache_clear()
     return lowering, 0 if tvm.cuda().exist else seconds(lambda: toolchain.to_cubin(source, "sm_90"))[1]
 
 
+def unassembled(mod, target, options=None):
+    """`ma.compile`, but for its call of NVRTC."""
+    return driver.build(mod, target, options, lambda lowered: driver.executable_of(lowered, target))
+
+
 def without_rules(mod, target):
-    return driver.compile(mod, target, options=Options(rules=False))
+    return unassembled(mod, target, Options(rules=False))
 
 
 def models(names):
     driver.compile_baseline(Matmul(256, 256, 256).func, TARGET)  # The first import of its intrinsics is slow.
-    builds, medians = (driver.compile_baseline, driver.compile, without_rules), {}
+    builds, medians = (driver.compile_baseline, unassembled, without_rules), {}
     for name in names:
         if name == "resnet":
             from .resnet import resnet
@@ -99,7 +105,7 @@ def grown(make, count):
     """Seconds and megabytes. It runs in a process of its own, whose peak memory starts low."""
     mod = make(count)
     before = peak_megabytes()
-    _, took = seconds(lambda: driver.compile(mod, TARGET))
+    _, took = seconds(lambda: unassembled(mod, TARGET))
     return took, peak_megabytes() - before
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tvm
+from tvm import topi
 from typer.testing import CliRunner
 
 import tvm_memaccess as ma
@@ -19,6 +20,7 @@ from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.runtime import gpu
 
 from .support.compiled import TARGET, kernel
+from .support.tensors import function, graph, normal, over, tensor
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted([*ROOT.glob("intrinsics/*.py"), *ROOT.glob("schedules/*.py")])
@@ -179,3 +181,19 @@ def test_a_wrong_version_is_refused_at_import(tmp_path, package, version):
 def test_the_version_check_matches_the_pins():
     pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {name + pin for name, pin in _environment.REQUIRED.items()} <= set(pins)
+
+
+def test_it_reads_a_script_with_constants(tmp_path):
+    mod = graph(lambda x: x + tvm.relax.const(normal(64)), ((*over("n"), 64), "float32"))
+    (path := tmp_path / "model.py").write_text(mod.script(show_meta=True))
+    assert "The results match" in run("check", path, "--size", "n=3")
+
+
+def test_check_does_not_blame_us_for_stocks_16_bit_sum_or_wrong_schedule(tmp_path):
+    mod = graph(tvm.relax.op.matmul, ((8, 2048), "float16"), ((2048, 32), "float16"))
+    mod["padded"] = function(x := tensor((12, 65, 9)), topi.nn.pad(topi.sum(x, 1), [1, 0])).without_attr(
+        "global_symbol"
+    )
+    (path := tmp_path / "model.py").write_text(mod.script())
+    for name in ("main", "padded"):
+        assert "The results match" in run("check", path, "--function", name)

@@ -165,7 +165,7 @@ def test_only_the_unsafe_form_reads_stale_data(policy, safe, second):
 def test_a_schedule_declares_it_by_name():
     sch = split_k_reduce.schedule()
     ma.concurrent(sch, "Partial")
-    assert set(loads(sch.mod)) == {"ld.relaxed.gpu.global.v4.b32"}
+    assert set(loads(sch.mod)) == {"ld.relaxed.gpu.global.v2.b64"}
     with pytest.raises(
         ma.MemaccessError, match="concurrent on C: block root has no load of a buffer of that name"
     ):

@@ -9,8 +9,9 @@ import tvm_memaccess as ma
 from benchmarks.llama import Session, Shape, llama, random_weights
 from tvm_memaccess import driver
 from tvm_memaccess.intrinsics import ops
+from tvm_memaccess.passes.lowering import BY_A_RULE, SCHEDULE
 from tvm_memaccess.runtime.check import compare
-from tvm_memaccess.schedule.automatic import fused, needs_schedule, prim_funcs, with_our_rules
+from tvm_memaccess.schedule.automatic import fused, prim_funcs, scheduled
 
 from .support.compiled import TARGET
 
@@ -49,8 +50,8 @@ def test_relax_allocates_the_workspaces(rows, depth):
 def test_a_decoders_kernels_get_our_rules_and_its_reshapes_stay_views():
     left = [
         name.name_hint
-        for name, f in prim_funcs(with_our_rules(fused(llama(SMALL, TARGET)[0], TARGET), TARGET))
-        if needs_schedule(f)
+        for name, f in prim_funcs(scheduled(fused(llama(SMALL, TARGET)[0], TARGET), TARGET))
+        if SCHEDULE in f.attrs and BY_A_RULE not in f.attrs[SCHEDULE]
     ]
     assert any(name.startswith("fused_reshape") for name in left)
     assert [name for name in left if not any(word in name for word in ("reshape", "kv_cache", "rope"))] == []

@@ -34,7 +34,7 @@ def test_the_warp_reverse_is_one_shuffle():
     assert barriers(stock_cuda(warp_reverse)) == (2, 0)
     source = cuda(warp_reverse)
     assert (source.count("__shfl_sync((uint)4294967295,"), barriers(source)) == (1, (0, 0))
-    assert "shared" not in ptx(warp_reverse)
+    assert ".shared" not in ptx(warp_reverse)
     assert_keeps_meaning(warp_reverse, [np.arange(1024, dtype="int32"), np.zeros(1024, "int32")])
 
 

@@ -1,8 +1,11 @@
-"""What must happen before TVM is imported: a version check, and finding the CUDA runtime."""
+"""What must happen before TVM is imported: a version check, and loading CUDA's libraries."""
 
 import contextlib
+import ctypes
+import os
 import sys
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
@@ -30,14 +33,30 @@ def check_versions() -> None:
             raise ImportError(message) from None
 
 
-def load_cuda_runtime() -> None:
-    """TVM looks for libcudart once, at import, and not in pip's folders."""
-    if "tvm" not in sys.modules:
-        with contextlib.suppress(ImportError, RuntimeError):
-            from cuda.pathfinder import load_nvidia_dynamic_lib
+def pip_cuda() -> Path | None:
+    """The folder of pip's packages for CUDA 13."""
+    spec = util.find_spec("nvidia")
+    folders = (Path(folder, "cu13") for folder in (spec and spec.submodule_search_locations) or ())
+    return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").exists()), None)
 
-            load_nvidia_dynamic_lib("cudart")
+
+def load_cuda(name: str) -> None:
+    """Load that library of CUDA 13. cuda.pathfinder would settle for an older one that torch has loaded."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(f"lib{name}.so.13", os.RTLD_NOLOAD)
+        return
+    if (root := pip_cuda()) and (path := root / "lib" / f"lib{name}.so.13").exists():
+        for library in (path, *path.parent.glob(f"lib{name}-builtins.so.13*")):  # NVRTC opens that by name.
+            ctypes.CDLL(str(library))
+        return
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(f"lib{name}.so.13")
+        return
+    with contextlib.suppress(ImportError, RuntimeError):  # It also knows conda's folders and CUDA_HOME.
+        import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
 
 
 check_versions()
-load_cuda_runtime()
+if "tvm" not in sys.modules:  # TVM looks for libcudart once, at import, and not in pip's folders.
+    load_cuda("cudart")
+load_cuda("nvrtc")

@@ -3,57 +3,124 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import tvm
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.target import Target
 
 from . import toolchain
+from .errors import MemaccessError, MemaccessWarning
 from .options import Options, as_module, as_target, sm_of
-from .passes.lowering import PIPELINE
+from .passes.lowering import PIPELINE, SCHEDULE, lower
 from .passes.portability import without_hints
-from .schedule.automatic import is_relax, prim_funcs, protected, scheduled, through_relax
+from .schedule import automatic
+from .schedule.automatic import is_relax, prim_funcs
+from .schedule.candidates import Unassembled
 
-STOCK = Options(rules=False)
+Built = TypeVar("Built")
 
 
 def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
     """Compile TIR or Relax as `tvm.compile` does, through the memaccess pipeline.
 
-    Functions with no thread bindings are scheduled first, by `ma.rules()` or else by dlight; the others keep
-    their schedule.
+    Loops with no thread bindings are scheduled first: by `ma.rules()`, or else by dlight, or else plainly.
+    A schedule that fails at any step up to the assembler gives way to the next. Your own schedules stay.
     Returns what `tvm.compile` returns, and leaves `mod` as it was.
     """
     target = as_target(target)
-    mod = prepare(mod, target, options)
-    lowered = through_relax(mod, target) if is_relax(mod) else mod
-    return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=PIPELINE)
+    return build(mod, target, options, lambda lowered: executable_of(lowered, target), cuda_source)
+
+
+def executable_of(lowered: tvm.IRModule, target: Target, pipeline: str = PIPELINE) -> Any:
+    toolchain.find_headers()
+    with target:  # TVM gives NVRTC the current target's architecture, and else that of GPU 0.
+        return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=pipeline)
+
+
+def build(
+    mod: Any,
+    target: Target,
+    options: Options | None,
+    finish: Callable[[tvm.IRModule], Built],
+    source: Callable[[Built], str] | None = None,
+) -> Built:
+    """Schedule `mod`, and give it to `finish`. If that fails, try each schedule by itself, and start again.
+
+    Args:
+        source: Gives the CUDA of what `finish` returns, if that is to be assembled too.
+    """
+    if not sm_of(target):
+        return finish(as_stock(mod, target, options))
+    mod, arch = _fused(as_module(mod, options), target), str(target.attrs.get("arch"))
+    first = automatic.scheduled(mod, target)
+    if not any(SCHEDULE in func.attrs for _, func in prim_funcs(first)):
+        return finish(_finished(first, target))
+    assembles = source is not None and toolchain.knows(arch)
+
+    def trial(func: tirx.PrimFunc) -> None:
+        alone = tvm.IRModule({"main": func.with_attr("global_symbol", "main")}, attrs=mod.attrs)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MemaccessWarning)
+            cuda = cuda_of_lowered(lower(bound(alone, target))[0])
+        if assembles:
+            _require_assembled(cuda, arch)
+
+    try:
+        built = finish(_finished(first, target))
+        if source and assembles:
+            _require_assembled(source(built), arch)
+        return built
+    except (MemaccessError, MemaccessWarning):
+        raise
+    except Exception:
+        pass  # If no schedule is at fault, the second build raises the same.
+    return finish(_finished(automatic.scheduled(mod, target, trial), target))
+
+
+def _require_assembled(cuda: str, arch: str) -> None:
+    """With a GPU, TVM has called NVRTC as it generated the CUDA."""
+    try:
+        if cuda and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
+            toolchain.to_cubin(cuda, arch)
+    except MemaccessError as error:
+        raise Unassembled(str(error)) from error
+
+
+def _fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    return automatic.fused(mod, target) if is_relax(mod) else automatic.protected(mod)
+
+
+def _finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    return automatic.finished(mod, target) if is_relax(mod) else mod
+
+
+def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IRModule:
+    """The module with the user's schedules, or else dlight's, as stock TVM would hand it to the lowering."""
+    mod = as_module(mod, options)
+    if is_relax(mod) and not sm_of(target):
+        with target:
+            on_gpu = "gpu" in target.keys
+            return (relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default"))(mod)
+    if "gpu" not in target.keys:
+        return mod
+    return _finished(automatic.scheduled_as_stock(_fused(mod, target), target), target)
 
 
 def compile_baseline(mod: Any, target: Any) -> Any:
     """The user's schedules without their hints, or else dlight's, lowered by stock TVM."""
     target = as_target(target)
-    mod = prepare(mod, target, STOCK)
+    mod = as_stock(mod, target)
     for name, func in prim_funcs(mod):
         mod[name] = without_hints(func)
-    toolchain.find_headers()
-    return tvm.compile(mod, target)
-
-
-def prepare(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
-    """A copy of `mod` that carries the options, and in which TIR that needs a schedule has one."""
-    mod = as_module(mod, options)
-    if "gpu" not in target.keys:
-        return mod
-    mod = protected(mod)
-    return mod if is_relax(mod) else scheduled(mod, target)  # Relax must first fuse its operators.
+    return executable_of(mod, target, "default")
 
 
 def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
-    """The functions that `compile` would hand to the lowering, with their targets bound."""
-    mod = prepare(mod, target, options)
-    return bound(through_relax(mod, target) if is_relax(mod) else mod, target)
+    """The functions that `compile` would first hand to the lowering, with their targets bound."""
+    return build(mod, target, options, lambda lowered: bound(lowered, target))
 
 
 def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -66,10 +133,13 @@ def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def cuda_of_lowered(mod: tvm.IRModule) -> str:
     """The CUDA of what `lower` returned."""
-    build, finish = importlib.import_module("tvm.tirx.build"), tirx.get_tir_pipeline(PIPELINE)[2]
-    devices = build.split_host_device_mods(mod)[1].items()
-    built = (build.codegen_build(finish()(kernels), target) for target, kernels in devices if sm_of(target))
-    return "\n".join(module.inspect_source("cuda") for module in built)
+    steps, finish = importlib.import_module("tvm.tirx.build"), tirx.get_tir_pipeline(PIPELINE)[2]
+    sources = []
+    for target, kernels in steps.split_host_device_mods(mod)[1].items():
+        if sm_of(target):
+            with target:
+                sources.append(steps.codegen_build(finish()(kernels), target).inspect_source("cuda"))
+    return "\n".join(sources)
 
 
 def cuda_source(executable: Any) -> str:

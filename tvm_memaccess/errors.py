@@ -2,6 +2,14 @@
 
 import tvm_ffi
 
+# Ctrl-C in a callback of TVM's would otherwise come out as a RuntimeError, and be taken for a failed pass.
+tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
+
+
+def describe(error: BaseException | None) -> str:
+    """On one line of bounded length."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
 
 @tvm_ffi.register_error  # So that it keeps its type on the way out through TVM's C++.
 class MemaccessError(Exception):

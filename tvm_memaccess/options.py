@@ -17,6 +17,7 @@ _ATTRIBUTE = "memaccess.options"
 _FORMAT = 1
 _SAFE = "TVM_MEMACCESS_SAFE"
 _KIB, _MIB = 1 << 10, 1 << 20
+STATIC_SHARED_BYTES = 48 * _KIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Device:
                 raise MemaccessError(f"Device({name}={value!r}): {name} must be a positive integer.")
 
 
-# T4, A100, A10, L40S, H100 SXM and B200.
+# T4, A100, A10, L40S, H100 SXM, B200, Jetson Thor and RTX 5090.
 _DEVICES = {
     75: Device(sm_count=40, l2_bytes=4 * _MIB, shared_bytes_per_sm=64 * _KIB, threads_per_sm=1024),
     80: Device(sm_count=108, l2_bytes=40 * _MIB, shared_bytes_per_sm=164 * _KIB),
@@ -42,7 +43,23 @@ _DEVICES = {
     89: Device(sm_count=142, l2_bytes=96 * _MIB, shared_bytes_per_sm=100 * _KIB, threads_per_sm=1536),
     90: Device(sm_count=132, l2_bytes=50 * _MIB, shared_bytes_per_sm=228 * _KIB),
     100: Device(sm_count=148, l2_bytes=126 * _MIB, shared_bytes_per_sm=228 * _KIB),
+    110: Device(sm_count=20, l2_bytes=32 * _MIB, shared_bytes_per_sm=228 * _KIB, threads_per_sm=1536),
+    120: Device(sm_count=170, l2_bytes=96 * _MIB, shared_bytes_per_sm=100 * _KIB, threads_per_sm=1536),
 }
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a target allows one block: threads, and bytes of shared memory without opting in to more."""
+
+    threads: int
+    shared_bytes: int
+
+
+def limits_of(target: tvm.target.Target) -> Limits:
+    threads = (int(target.attrs.get(key, 1024)) for key in ("max_threads_per_block", "max_num_threads"))
+    shared = int(target.attrs.get("max_shared_memory_per_block", STATIC_SHARED_BYTES))
+    return Limits(min(*threads, 1024), min(shared, STATIC_SHARED_BYTES))
 
 
 def default_device(sm: int) -> Device:
@@ -52,8 +69,14 @@ def default_device(sm: int) -> Device:
 
 def shared_bytes_per_block(sm: int, device: Device) -> int:
     """The most that a block may opt in to, on every card that runs the code. That for sm_80 runs on sm_86."""
-    most = 227 * _KIB if sm in (90, 100, 103) else 99 * _KIB if sm >= 80 else 48 * _KIB
+    most = 227 * _KIB if sm in (90, 100, 103, 110) else 99 * _KIB if sm >= 80 else 48 * _KIB
     return min(most, device.shared_bytes_per_sm - _KIB)
+
+
+def most_shared_bytes(sm: int) -> int:
+    """The most that a block may opt in to on the largest card of that architecture."""
+    known = {70: 96 * _KIB, 72: 96 * _KIB, 87: 163 * _KIB}
+    return known.get(sm, default_device(sm).shared_bytes_per_sm - _KIB * (sm >= 80))
 
 
 def sm_of(target: tvm.target.Target) -> int:

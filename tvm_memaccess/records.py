@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from .errors import MemaccessError
 
 FILES = ("database_workload.json", "database_tuning_record.json")
 FAILED = 1e10  # MetaSchedule's seconds for a candidate that did not run
+_DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError)
 MARGIN = 1.02  # by which another choice must beat the default, since less may be noise
 
 
@@ -45,7 +47,8 @@ def _key(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _kind_of(target: Any) -> tuple[str, str]:
-    return target.kind.name, str(target.attrs.get("arch", ""))
+    """sm_90a is sm_90 with more instructions, so the two share their records."""
+    return target.kind.name, re.sub(r"^(sm_\d+)[af]$", r"\1", str(target.attrs.get("arch", "")))
 
 
 def records_for(folder: str | Path, func: tirx.PrimFunc, target: Any) -> list[Record]:
@@ -72,7 +75,10 @@ def tuned(func: tirx.PrimFunc, target: Any, folder: Any, may_schedule: bool) -> 
     best = best_of([r for r in records_for(folder, func, target) if r.choice or may_schedule])
     if best and not best.choice:
         sch = s_tir.Schedule(func)
-        s_tir.schedule.Trace.apply_json_to_schedule(best.trace, sch)
+        try:
+            s_tir.schedule.Trace.apply_json_to_schedule(best.trace, sch)
+        except _DAMAGE as error:
+            raise _damaged(folder, error) from error
         func = sch.mod["main"]
     return func.with_attr(KEY, ((best and best.choice) or Choice()).encode())
 
@@ -105,16 +111,23 @@ def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Recor
         keys = [_key(*Workload.from_json(row).mod.functions.values()) for row in workloads]
         hashes = [tvm_ffi.structural_hash(key) for key in keys]
         for number, (trace, seconds, target, _) in rows:
-            record = Record(_choice_in(trace), trace, statistics.median(seconds or [FAILED]))
-            entry = hashes[number], _kind_of(tvm.target.Target(target))
-            found.setdefault(entry, []).append((keys[number], record))
-    except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[-1:]
-        raise MemaccessError(
-            f"Cannot read the tuning records in {folder}: they are damaged ({' '.join(cause)[:200]}). "
-            "Tune again into an empty folder."
-        ) from error
+            record = Record(_choice_in(trace), trace, statistics.median(map(float, seconds or [FAILED])))
+            if not record.seconds >= 0 or number < 0:
+                raise ValueError(f"a record has the time {record.seconds} and the workload {number}")
+            if target is not None:  # Without one, nothing says which GPU it suits.
+                entry = hashes[number], _kind_of(tvm.target.Target(target))
+                found.setdefault(entry, []).append((keys[number], record))
+    except _DAMAGE as error:
+        raise _damaged(folder, error) from error
     return found
+
+
+def _damaged(folder: Any, error: Exception) -> MemaccessError:
+    cause = " ".join(str(error).strip().splitlines()[-1:])[:200]
+    return MemaccessError(
+        f"Cannot read the tuning records in {folder}: they are damaged ({cause}). "
+        "Tune again into an empty folder."
+    )
 
 
 def _choice_in(trace: Any) -> Choice | None:

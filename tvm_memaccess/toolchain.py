@@ -6,18 +6,12 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from importlib import util
 from pathlib import Path
 
 from tvm.support import nvcc
 
+from ._environment import pip_cuda
 from .errors import MemaccessError
-
-
-def _pip_cuda() -> Path | None:
-    spec = util.find_spec("nvidia")
-    folders = (Path(folder, "cu13") for folder in (spec and spec.submodule_search_locations) or ())
-    return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").exists()), None)
 
 
 def _tvm_finds_headers() -> bool:
@@ -34,7 +28,7 @@ def _tvm_finds_headers() -> bool:
 @functools.cache
 def find_headers() -> None:
     """Point TVM at pip's CUDA headers, but only where it would otherwise fail for lack of any."""
-    root = _pip_cuda()
+    root = pip_cuda()
     if root and (cccl := root / "include" / "cccl").exists() and not _tvm_finds_headers():
         extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
         os.environ.update(
@@ -58,7 +52,7 @@ def nvrtc_version() -> tuple[int, int]:
         return nvrtc.nvrtcVersion()[1:]
     except (ImportError, RuntimeError, OSError) as error:
         raise MemaccessError(
-            f"NVRTC does not load ({error}). Run: pip install 'nvidia-cuda-nvrtc==13.0.*'"
+            f"NVRTC does not load ({error}). Run: pip install 'nvidia-cuda-nvrtc==13.*'"
         ) from None
 
 
@@ -71,17 +65,27 @@ def require_known(arch: str) -> None:
         raise MemaccessError(f"Unknown architecture {arch!r}: NVRTC compiles for {', '.join(known)}.")
 
 
+def knows(arch: str) -> bool:
+    """Whether NVRTC loads, and compiles for it."""
+    try:
+        require_known(arch)
+    except MemaccessError:
+        return False
+    return True
+
+
 def to_ptx(cuda: str, arch: str) -> str:
     return _nvrtc(cuda, arch, "ptx").decode().rstrip("\0")
 
 
+@functools.lru_cache(1)  # The report asks for what was just assembled to try it.
 def to_cubin(cuda: str, arch: str) -> bytes:
     return _nvrtc(cuda, arch, "cubin")
 
 
 def to_sass(cuda: str, arch: str, whole: bool = False) -> str:
     """`whole` adds the sections that are no code, which give registers and memory."""
-    root = _pip_cuda()
+    root = pip_cuda()
     program = (root and shutil.which("nvdisasm", path=root / "bin")) or shutil.which("nvdisasm")
     if not program:
         raise MemaccessError("Cannot show SASS: nvdisasm is missing. Run: pip install nvidia-cuda-nvdisasm")

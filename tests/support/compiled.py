@@ -1,5 +1,6 @@
 """Shorthand for compiling a kernel and looking at the result."""
 
+import functools
 import re
 import textwrap
 from typing import TypeVar
@@ -11,7 +12,7 @@ from cuda.bindings import nvjitlink
 import tvm_memaccess as ma
 from tvm_memaccess import driver, toolchain
 from tvm_memaccess.intrinsics import ops
-from tvm_memaccess.options import cuda_target
+from tvm_memaccess.options import as_module, cuda_target
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.lowering import lower
 from tvm_memaccess.passes.masks import exact_masks
@@ -31,7 +32,9 @@ def parse(text):
 
 
 def cuda(mod, arch="sm_90", **options):
-    return driver.cuda_source(ma.compile(mod, cuda_target(arch), options=ma.Options(**options)))
+    """What `ma.compile` generates, without the second that it spends in NVRTC."""
+    finish = functools.partial(driver.executable_of, target=cuda_target(arch))
+    return driver.cuda_source(driver.build(mod, cuda_target(arch), ma.Options(**options), finish))
 
 
 def stock_cuda(mod):
@@ -93,7 +96,7 @@ def source_of(mod):
 
 def meaning(mod, args):
     """What running the source in lockstep makes of `args`."""
-    name = entry_name(driver.prepare(mod, TARGET, None))
+    name = entry_name(as_module(mod, None))
     Simulator(source_of(mod), lockstep=True).run(name, results := copies(args))
     return results
 

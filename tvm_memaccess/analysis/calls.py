@@ -60,13 +60,19 @@ def label_of(call: ir.Call) -> str:
 
 
 def orders_memory(call: ir.Call) -> bool:
-    """Whether it is a fence, or an access with an order."""
+    """Whether it is a fence, an access with an order, or a wait for the previous grid."""
     name = ops.name_of(call) or ""
     if name in (ops.LOAD, ops.STORE):
         return bool(decode(call.args[1].value).order)
     words = (arg.value for arg in call.args if isinstance(arg, ir.StringImm))
     in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(words)
-    return in_ptx or effect_of(call) is Effect.FENCE
+    return in_ptx or effect_of(call) is Effect.FENCE or waits_for_a_grid(call)
+
+
+def waits_for_a_grid(call: ir.Call) -> bool:
+    """In a dependent launch, the previous kernel may write until this call returns."""
+    words = [ops.name_of(call) or "", *(arg.value for arg in call.args if isinstance(arg, ir.StringImm))]
+    return bool(re.search(r"griddepcontrol.*wait|GridDependencySynchronize", " ".join(words), re.S))
 
 
 def effect_of(call: ir.Call) -> Effect:

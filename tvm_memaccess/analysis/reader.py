@@ -129,7 +129,7 @@ class Reader(Expressions):
             self.variables[var] = term(symbol)
             if tag in axes:
                 axes[tag] = symbol
-            else:
+            elif tag.startswith("blockIdx"):  # Clusters only group the grid's blocks.
                 blocks *= extent
         self.launch = Launch(tuple(axes.values()), None if math.isinf(blocks) else int(blocks))
 

@@ -100,7 +100,7 @@ class _Model:
         bindings = (n.stmt for n in walk([kernel.root]) if isinstance(n, Group) and is_launch(n.stmt))
         extents = {str(b.node.thread_tag): b.value for b in bindings}
         self.grid = {
-            tag: int(n) if isinstance(n, tirx.IntImm) else _ASSUMED_BLOCKS
+            tag: max(int(n), 1) if isinstance(n, tirx.IntImm) else _ASSUMED_BLOCKS
             for tag, n in sorted(extents.items())
             if tag.startswith("blockIdx")
         }

@@ -39,6 +39,7 @@ Records = Annotated[Path | None, typer.Option(help="A folder of tuning records t
 Sizes = Annotated[
     list[str] | None, typer.Option("--size", help="NAME=VALUE for a symbolic size or a scalar.")
 ]
+Function = Annotated[str | None, typer.Option(help="The function to run. By default main, or the only one.")]
 Page = Annotated[Path | None, typer.Option(help="Also write the report to this file, as one page.")]
 
 
@@ -134,12 +135,15 @@ def show(
 
 
 @app.command()
-def check(file: File, arch: OwnArch = None, size: Sizes = None, records: Records = None) -> None:
+def check(
+    file: File, arch: OwnArch = None, size: Sizes = None, records: Records = None, function: Function = None
+) -> None:
     """Check the results on the GPU, or without one in the simulator, which also finds races.
 
-    It uses the file's inputs() and reference(*inputs), or else random data and stock TVM's results.
+    It uses the file's inputs() and reference(*inputs), or else random data and stock TVM's results,
+    with 16-bit sums kept in float32.
     """
-    target, loaded = _target(arch), load(file)
+    target, loaded = _target(arch), load(file, function)
     with _working("Checking"):
         outcome = run_check(loaded, target, _sizes(size), _options(records))
     print(outcome)
@@ -152,9 +156,10 @@ def bench(
     cold: Annotated[bool, typer.Option("--cold", help="Empty L2 before each call.")] = False,
     html: Page = None,
     records: Records = None,
+    function: Function = None,
 ) -> None:
     """Check the results, and time the kernel beside stock TVM's. It is a finding if ours is slower."""
-    loaded, options = load(file), _options(records)
+    loaded, options = load(file, function), _options(records)
     gpu.require_cupy("bench")
     target = _target(None)
     with _working("Checking and timing"):

@@ -17,10 +17,12 @@ import tvm
 from tvm.script import ir, relax, tirx
 
 from ..errors import MemaccessError
+from ..runtime.program import with_entry
 
 _OLDER = re.compile(
     r"from tvm\.script import .*\btir\b|\bT\.block\(|@tvm\.script\.tir\b|from tvm import .*\btir\b"
 )
+_HEADER = re.compile(r"(TypeVar|tvm\.ir\.load_json)\(")
 _PORT = "Import `tirx as T`, and write `@T.prim_func(s_tir=True)` and `T.sblock` for `T.block`"
 
 
@@ -39,7 +41,7 @@ def last_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {cause.removeprefix('error: ')[:300]}"
 
 
-def load(file: Path) -> Loaded:
+def load(file: Path, function: str | None = None) -> Loaded:
     """The last IRModule that the file defines, or else all its PrimFuncs, or else its last Schedule's."""
     try:
         with tokenize.open(file) as stream:
@@ -69,7 +71,7 @@ def load(file: Path) -> Loaded:
         raise MemaccessError(
             f"{file} has no kernel. Assign a PrimFunc, an IRModule or a Schedule to a top-level name."
         )
-    return Loaded(found[-1], names.get("inputs"), names.get("reference"))
+    return Loaded(with_entry(found[-1], function), names.get("inputs"), names.get("reference"))
 
 
 def _indented(text: str) -> str:
@@ -90,11 +92,11 @@ def _run(file: Path, text: str) -> dict[str, Any]:
 
 
 def _is_printed(text: str) -> bool:
-    """Whether it holds only what `script()` prints: symbolic sizes, and then one module or function."""
+    """Whether it holds only what `script()` prints: constants and sizes, then one module or function."""
     *sizes, last = ast.parse(_indented(text)).body or [ast.Pass()]
     is_definition = isinstance(last, ast.ClassDef | ast.FunctionDef) and bool(last.decorator_list)
     return is_definition and all(
-        isinstance(node, ast.Assign) and "TypeVar(" in ast.unparse(node) for node in sizes
+        isinstance(node, ast.Assign) and _HEADER.match(ast.unparse(node.value)) for node in sizes
     )
 
 

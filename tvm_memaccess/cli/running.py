@@ -11,12 +11,17 @@ from tvm import tirx
 from .. import driver
 from ..errors import MemaccessError
 from ..options import Options
+from ..passes.aliasing import NOALIAS
+from ..passes.launches import has_kernels
+from ..passes.mathematics import without_fast_maths
 from ..runtime import gpu
 from ..runtime.arrays import private_copies, to_array
 from ..runtime.candidates import random_arguments
 from ..runtime.check import check
 from ..runtime.program import Program, Signature
 from ..runtime.simulate import simulate
+from ..schedule import automatic
+from ..schedule.rules.accumulators import with_wide_sums
 from ..simulator.size import TooLarge
 from .files import Loaded
 
@@ -28,7 +33,9 @@ def arguments_of(loaded: Loaded, sizes: dict[str, Any]) -> list[Any]:
     if not isinstance(func, tirx.PrimFunc):
         types = [(param.name, param.ty) for param in func.params]
         if not all(getattr(getattr(kind, "shape", None), "values", None) is not None for _, kind in types):
-            raise MemaccessError("Not all of main's parameters are tensors. Define inputs() in the file.")
+            raise MemaccessError(
+                "Not all of the function's parameters are tensors. Define inputs() in the file."
+            )
         buffers = [tirx.decl_buffer(list(kind.shape.values), kind.dtype, name) for name, kind in types]
         func = tirx.PrimFunc(buffers, tirx.Evaluate(0))
     return random_arguments("The kernel", func, sizes)()
@@ -56,10 +63,23 @@ def run_check(loaded: Loaded, target: Any, sizes: dict[str, Any], options: Optio
 
 
 def _complete(mod: tvm.IRModule, args: list[Any]) -> list[Any]:
-    args, missing = private_copies(np, args), Signature(mod).missing(args)
-    if any(shape is None for _, shape in missing):
-        raise MemaccessError("An output's shape does not follow from inputs(). Return the outputs too.")
-    return [*args, *(np.zeros(shape or (), str(param.dtype)) for param, shape in missing)]
+    return Signature(mod).completed(np, private_copies(np, args))
+
+
+def _trustworthy(mod: tvm.IRModule, target: Any, on_gpu: bool) -> tvm.IRModule:
+    """The module without what can make stock TVM the less accurate of the two.
+
+    That is a sum in 16 bits, a wrong schedule of dlight's, and fast maths.
+    """
+    mod = Options(rules=False).attach(automatic.fused(mod, target) if driver.is_relax(mod) else mod)
+    for name, func in automatic.prim_funcs(mod):
+        if automatic.needs_schedule(func):  # Its arguments are private copies.
+            mod[name] = with_wide_sums(func).with_attr(NOALIAS, True)
+    mod = automatic.scheduled(mod, target)
+    for name, func in automatic.prim_funcs(mod):
+        body = without_fast_maths(func.body) if on_gpu and has_kernels(func.body) else func.body
+        mod[name] = func.with_body(body).with_attr("op_pattern", automatic.OPAQUE)
+    return mod
 
 
 def _as_stock(mod: tvm.IRModule, target: Any, args: list[Any]) -> Any:
@@ -67,9 +87,10 @@ def _as_stock(mod: tvm.IRModule, target: Any, args: list[Any]) -> Any:
     args = private_copies(np, args)
     try:
         if gpu.why_no_gpu():
-            result = simulate(mod, target, *args, stock=True)
+            result = simulate(_trustworthy(mod, target, on_gpu=False), target, *args, stock=True)
         else:
-            result = Program(mod, driver.compile_baseline(mod, target)).through_host(*args)
+            executable = driver.compile_baseline(_trustworthy(mod, target, on_gpu=True), target)
+            result = Program(mod, executable).through_host(*args)
     except TooLarge:
         raise
     except (MemaccessError, RuntimeError):

@@ -31,6 +31,7 @@ SHUFFLE = "tirx.memaccess.shuffle"  # (mask, value, operand, width, "lane", "up"
 REDUCE = "tirx.memaccess.reduce"  # (mask, value, width, operation)
 WHOLE_WARP = "tirx.memaccess.whole_warp"  # (), as a mask
 BARRIER = "tirx.memaccess.barrier"  # ("warp" or "block", origin); gone once barriers are placed
+SAME_ARRAY = "tirx.memaccess.same_array"  # (address, address), on the host
 PIN = "tirx.memaccess.pin"  # (pointer); keeps TVM from shrinking or reusing a buffer
 
 # For a warp's matrices of 16-bit numbers.
@@ -42,7 +43,7 @@ MULTIPLY = "tirx.memaccess.multiply"  # (8 of A, 4 of B, 4 float32 of C): mma.m1
 # A pipeline's bulk copies. An mbarrier has one arrival a phase, which says how many bytes to expect.
 BULK_COPY = "tirx.memaccess.bulk_copy"  # (to, from, bytes, mbarrier, policy)
 MBARRIER = "tirx.memaccess.mbarrier"  # (mbarrier, "init" or "inval" or "expect" or "wait", bytes or parity)
-PROXY_FENCE = "tirx.memaccess.proxy_fence"  # ()
+PROXY_FENCE = "tirx.memaccess.proxy_fence"  # (only for shared memory)
 
 # Chosen instructions. `piece` is the bytes that each moves. A policy with a span adds (buffer, its bytes).
 LD = "tirx.memaccess.ld"  # (address, policy, piece, may be hoisted)
@@ -168,6 +169,7 @@ for _op in (
     SYNC_NAMED,
     BARRIER,
     PIN,
+    SAME_ARRAY,
     LD,
     ST,
     CP_ASYNC,
@@ -182,3 +184,7 @@ for _op in (
     ir.register_op_attr(_op, "TScriptPrinterName", _op.removeprefix("tirx."))
 for _op in _IN_SCRIPTS:
     tirx.register_intrin_lowering(_op, "default", f=_needs_our_pipeline)
+# Not earlier, since TVM's passes for bfloat16 and fp8 fail on a pointer that is read as a number.
+tirx.register_intrin_lowering(
+    SAME_ARRAY, "default", f=lambda call: tirx.EQ(*(tirx.reinterpret("uint64", arg) for arg in call.args))
+)

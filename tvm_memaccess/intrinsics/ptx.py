@@ -18,6 +18,15 @@ _SHAPES = {
     8: ("v2.b32", "unsigned", "r", 2),
     16: ("v4.b32", "unsigned", "r", 4),
 }
+# PTX orders each element of a vector by itself, so a 64-bit value must be one element or its halves may tear.
+_ORDERED_SHAPES = _SHAPES | {
+    8: ("b64", "unsigned long long", "l", 1),
+    16: ("v2.b64", "unsigned long long", "l", 2),
+}
+
+
+def _shape(policy: Policy, piece: int) -> tuple[str, str, str, int]:
+    return (_ORDERED_SHAPES if policy.order else _SHAPES)[piece]
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ def instruction(verb: str, policy: Policy, piece: int, space: str = "global") ->
     """`verb` is "ld" or "st"."""
     scope = policy.order not in (None, "volatile") and (policy.scope or "gpu")
     caches = policy.cache, policy.nc and "nc", policy.l1 and f"L1::{policy.l1}", _l2_parts(policy)
-    return _dotted(verb, policy.order, scope, space, *caches, _SHAPES[piece][0])
+    return _dotted(verb, policy.order, scope, space, *caches, _shape(policy, piece)[0])
 
 
 def copy_instruction(policy: Policy, size: int) -> str:
@@ -72,7 +81,7 @@ class _L2:
             inputs = f'"l"((const char*)buffer + {start}), "r"({stop - start}u), "r"({total})'
             create = f'asm("createpolicy.range.{priorities} %0, [%1], %2, %3;" : "=l"(l2) : {inputs});'
         else:
-            share = f"{policy.fraction:.9f}" if policy.fraction else "1.0"
+            share = f"{max(policy.fraction, 1e-9):.9f}" if policy.fraction else "1.0"
             create = f'asm("createpolicy.fractional.{priorities} %0, {share};" : "=l"(l2));'
         if policy.l2:
             self.lines = ["unsigned long long l2;", create]
@@ -85,7 +94,7 @@ class _Access:
     """The text that a load and a store of `size` bytes, in pieces of `piece`, have in common."""
 
     def __init__(self, policy: Policy, size: int, piece: int, space: str) -> None:
-        _, register, self.constraint, self.count = _SHAPES[piece]
+        _, register, self.constraint, self.count = _shape(policy, piece)
         self.space, self.l2 = space, _L2(policy)
         numbers = ", ".join(f"%{i}" for i in range(self.count))
         self.registers = f"{{{numbers}}}" if self.count > 1 else numbers
@@ -222,20 +231,31 @@ COMBINERS = {"sum": "{} + {}", "max": "max({}, {})", "min": "min({}, {})"}
 BITWISE = {"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"}
 
 
-def warp_reduce(operation: str, width: int, in_hardware: bool) -> Helper:
-    """A butterfly, or `redux.sync` for 32-bit integers over a whole warp."""
+def warp_reduce(operation: str, width: int, in_hardware: bool, whole_groups: bool) -> Helper:
+    """A butterfly, or `redux.sync` for 32-bit integers over a whole warp.
+
+    Unless the mask is known to have `whole_groups`, a lane whose partner is not in it asks another lane that
+    holds the same partial result, or skips the step.
+    """
+    combined = (COMBINERS | BITWISE)[operation].format("value", "other")
+    start, end = f"for (int bit = {width // 2}; bit; bit /= 2) {{", ["}", "return value;"]
     if in_hardware:
         lines = [f"return __reduce_{operation.replace('sum', 'add')}_sync(mask, value);"]
+    elif whole_groups:
+        lines = [start, "  V other = __shfl_xor_sync(mask, value, bit);", f"  value = {combined};", *end]
     else:
-        combined = (COMBINERS | BITWISE)[operation].format("value", "other")
         lines = [
-            f"for (int bit = {width // 2}; bit; bit /= 2) {{",
-            "  V other = __shfl_xor_sync(mask, value, bit);",
-            f"  value = {combined};",
-            "}",
-            "return value;",
+            "unsigned lane;",
+            'asm("mov.u32 %0, %%laneid;" : "=r"(lane));',
+            f"unsigned group = mask & {(1 << width) - 1:#x}u << lane / {width} * {width};",
+            start,
+            "  unsigned every = 0xffffffffull / ((1ull << 2 * bit) - 1);  // every (2 * bit)th lane",
+            "  unsigned partners = group & every << (lane ^ bit) % (2 * bit);",
+            "  V other = __shfl_sync(mask, value, partners ? __ffs(partners) - 1 : lane);",
+            f"  if (partners) value = {combined};",
+            *end,
         ]
-    variant = [operation, "redux" if in_hardware else str(width)]
+    variant = [operation, "redux" if in_hardware else str(width) + " masked" * (not whole_groups)]
     return _helper("warp", variant, "template <class V>\nV {}(unsigned mask, V value)", lines)
 
 
@@ -269,7 +289,7 @@ def multiply(dtype: str) -> Helper:
 
 
 def bulk_copy(policy: Policy) -> Helper:
-    spelled = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    spelled = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
     spelled, l2 = _dotted(spelled, policy.l2 and "L2::cache_hint"), _L2(policy)
     inputs = f'{_SHARED.format("to")}, "l"(from), "r"(bytes), {_SHARED.format("mbarrier")}{l2.input}'
     line = f'asm volatile("{spelled} [%0], [%1], %2, [%3]{l2.operand(4)};" :: {inputs} : "memory");'
@@ -291,8 +311,9 @@ def mbarrier(step: str) -> Helper:
     return _helper("mbarrier", [step], "void {}(volatile void* mbarrier, int operand)", [line])
 
 
-def proxy_fence() -> Helper:
-    return _plain("fence.proxy.async")
+def proxy_fence(only_shared: bool) -> Helper:
+    """Without a state space, the fence also waits for the thread's global stores."""
+    return _plain("fence.proxy.async" + ".shared::cta" * only_shared)
 
 
 def fresh() -> Helper:

@@ -83,7 +83,10 @@ def shuffle(
 
 
 def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: Any = None) -> Any:
-    """Gives each lane the "sum", "max", "min", "and", "or" or "xor" of its group of `width` lanes."""
+    """Gives each lane the "sum", "max", "min", "and", "or" or "xor" of its group of `width` lanes.
+
+    With a `mask`, only the lanes in it count.
+    """
     value = _operand(value, width, "warp_reduce")
     dtype = value.ty.dtype
     known = [*ptx.COMBINERS, *(ptx.BITWISE if dtype.startswith(("int", "uint")) else ())]

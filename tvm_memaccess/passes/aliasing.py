@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from tvm import ir, tirx
 
 from ..analysis.calls import orders_memory
@@ -16,12 +14,18 @@ NOALIAS = "tirx.noalias"
 
 def find_shared_storage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Each view of a buffer becomes a parameter of its own, as does each tenant of a reused workspace."""
-    with contextlib.suppress(Refusal):
+    try:
         for kernel in context.kernels(func) if context.sm and context.noalias else ():
             accesses = [a for a in kernel.accesses if a.storage.is_global and a.node is not None]
             written = {access.storage: access.buffer for access in accesses if access.writes}
             if any(not a.buffer.same_as(written.get(a.storage, a.buffer)) for a in accesses):
                 context.noalias, context.views_overlap = False, True
+    except Refusal:
+        pass
+    except Exception:
+        if not context.untouched:
+            raise
+        context.noalias = False  # The analysis failed in the first attempt too, so nothing is known.
     return func
 
 

@@ -12,9 +12,11 @@ from tvm import ir, s_tir, tirx
 from ..analysis.barriers import BarrierPlan, hazards_within_steps, plan_barriers
 from ..analysis.calls import ACTIVE_MASK
 from ..analysis.kernel import Barrier, Group, Kernel, Node, Scope, Step, walk
+from ..analysis.reader import is_launch
 from ..analysis.teams import Teams
 from ..analysis.travel import BUDGET
 from ..decisions import Refusal
+from ..errors import MemaccessError
 from ..intrinsics import ops
 from .context import Context
 from .predication import BarrierWriter
@@ -25,16 +27,41 @@ _NAMES = {Scope.BLOCK: "__syncthreads", Scope.WARP: "__syncwarp"}
 
 def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
-    if context.keeps_stock_barriers:
-        mod = tvm.IRModule({"main": func})
+    if not context.keeps_stock_barriers:
+        return _labelled(func, "user")
+    if not context.sm:
+        return _with_stock_barriers(func)
+
+    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        """One kernel at a time, since TVM would count a branch on the host as a condition."""
+        if not is_launch(stmt):
+            return mutator.default_mutate(stmt)
         try:
-            return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
+            return _with_stock_barriers(func.with_body(stmt)).body
         except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
             if context.untouched:
-                why = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
-                context.warn("barrier", "kernel", Refusal("unordered", why))
-            return func
-    return _labelled(func, "user")
+                _without_any_added(context)
+            return stmt
+
+    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
+
+
+def _with_stock_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    mod = tvm.IRModule({"main": func})
+    return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
+
+
+def _without_any_added(context: Context) -> None:
+    """Neither TVM nor we can add a barrier. Only a kernel that synchronises by hand may go on."""
+    why = context.stock_barriers
+    assert why is not None
+    if why.code != "hand-synchronised":
+        raise MemaccessError(
+            f"Cannot order the shared memory of {context.name}: {why.message}, and stock TVM places no "
+            'barrier under a condition. Write T.tvm_storage_sync("shared") where threads exchange data.'
+        )
+    advice = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
+    context.warn("barrier", "kernel", Refusal("unordered", advice))
 
 
 def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:

@@ -5,6 +5,7 @@ for k in range(stages - 1):
     fetch(k)                # after making the mbarriers, one for each stage
 for k in range(n):
     barrier()               # everyone is done with tile k - 1
+    proxy_fence()           # since the copy overwrites what they read
     fetch(k + stages - 1)
     wait(k)                 # for the phase of its mbarrier
     compute(k)
@@ -44,14 +45,16 @@ class BulkPipeline(Pipeline):
         number, barrier = k - self.loop.min, ops.barrier("block", "fixed")
         body = [
             barrier,
-            self._in_one_thread(self._fetch(k + (self.stages - 1))),
+            self._in_one_thread(
+                sequence([ops.statement(ops.PROXY_FENCE, True), self._fetch(k + (self.stages - 1))])
+            ),
             self._mbarrier(number, "wait", (number // self.stages % 2).astype("int32")),
             self.in_stage(compute.body, k),
         ]
         return [
             tirx.AllocBuffer(self.mbarriers),
             self._each_mbarrier("init"),
-            ops.statement(ops.PROXY_FENCE),
+            ops.statement(ops.PROXY_FENCE, False),
             barrier,
             self._in_one_thread(self.repeated(first, self.stages - 1, [self._fetch(self.loop.min + first)])),
             loop_like(compute, body=sequence(body)),

@@ -4,7 +4,8 @@ CompactBufferAllocation takes an index or a bound that is read from a register, 
 `t = y * 32 + x` in a script, to be the same in every thread and iteration. It also overlooks loads in the
 index of a store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less
 than is used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is
-left whole if its pointer is mentioned.
+left whole if its pointer is mentioned. The workspaces of our own schedules are hidden too, since it does
+not see accesses through a view.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from tvm import ir, s_tir, tirx
 
 from ..intrinsics import ops
 from .context import Context
-from .rewrite import sequence, with_block_body
+from .rewrite import flattened, sequence, with_block_body
 
 _LARGEST_SHARED = 228 << 10
 
@@ -66,6 +67,9 @@ def _addressed(body: tirx.Stmt) -> set[ir.Var]:
 
 def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
+    if context.is_automatic:
+        allocated = (stmt.buffer for stmt in ops.nodes_in(func.body, tirx.AllocBuffer))
+        buffers |= {buffer for buffer in allocated if buffer.scope() == "global"}
     if not buffers:
         return func
 
@@ -85,13 +89,11 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    def restored(stmt: tirx.Stmt) -> list[tirx.Stmt]:
-        if not (isinstance(stmt, tirx.Evaluate) and ops.name_of(stmt.value) == ops.PIN):
-            return [stmt]
-        return [context.hidden.pop(var) for var in ops.nodes_in(stmt, ir.Var) if var in context.hidden]
+    def restore(stmt: tirx.Evaluate) -> tirx.Stmt:
+        if ops.name_of(stmt.value) != ops.PIN:
+            return stmt
+        return sequence(context.hidden.pop(v) for v in ops.nodes_in(stmt, ir.Var) if v in context.hidden)
 
-    def restore(stmts: tirx.SeqStmt) -> tirx.Stmt:
-        return sequence(new for stmt in stmts.seq for new in restored(stmt))
-
+    callbacks = [(tirx.Evaluate, restore), (tirx.SeqStmt, flattened)]
     pinned = ops.calls_in(func.body, ops.PIN)
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, restore))) if pinned else func
+    return func.with_body(tvm_ffi.structural_map(func.body, callbacks)) if pinned else func

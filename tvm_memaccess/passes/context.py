@@ -14,15 +14,23 @@ from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
 from ..intrinsics.requests import PipelineRequest
-from ..options import Device, Options, default_device, shared_bytes_per_block, sm_of
-
-_STATIC_LIMIT = 48 << 10
+from ..options import (
+    STATIC_SHARED_BYTES,
+    Device,
+    Options,
+    default_device,
+    limits_of,
+    shared_bytes_per_block,
+    sm_of,
+)
 
 
 @dataclass
 class Context:
     """
     Attributes:
+        is_automatic: `ma.compile` chose the schedule, and so must see that every kernel can launch.
+        is_by_a_rule: Some kernel is a rule's, and has no barriers until the passes place them.
         stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
         untouched: No barrier may be added either.
         pipeline_requests: By the loop's variable, with its name in the source.
@@ -40,6 +48,8 @@ class Context:
     noalias: bool
     decisions: list[Decision]
     choice: Choice = field(default_factory=Choice)
+    is_automatic: bool = False
+    is_by_a_rule: bool = False
     stock_barriers: Refusal | None = None
     untouched: bool = False
     is_pipelined: bool = False
@@ -73,14 +83,14 @@ class Context:
     @property
     def shared_limit(self) -> int:
         """Bytes of shared memory that a block may use without opting in to more."""
-        return min(int(self.target.attrs.get("max_shared_memory_per_block", _STATIC_LIMIT)), _STATIC_LIMIT)
+        return limits_of(self.target).shared_bytes
 
     @property
     def opt_in_limit(self) -> int:
         """The same with opting in. A target that allows less than the usual 48 KB is taken at its word."""
-        if self.shared_limit < _STATIC_LIMIT:
+        if self.shared_limit < STATIC_SHARED_BYTES:
             return self.shared_limit
-        return max(shared_bytes_per_block(self.sm, self.device), _STATIC_LIMIT)
+        return max(shared_bytes_per_block(self.sm, self.device), STATIC_SHARED_BYTES)
 
     def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))

@@ -70,7 +70,8 @@ def _spelled(call: ir.Call, sm: int) -> ir.Expr:
             )
         case ops.REDUCE, [mask, value, width, operation]:
             in_hardware = sm >= _FIRST_REDUX and int(width) == 32 and call.ty.dtype in ("int32", "uint32")
-            helper = ptx.warp_reduce(_known(operation, ptx.COMBINERS | ptx.BITWISE), int(width), in_hardware)
+            name, whole = _known(operation, ptx.COMBINERS | ptx.BITWISE), _has_whole_groups(mask, int(width))
+            helper = ptx.warp_reduce(name, int(width), in_hardware, whole)
             return helper_call(helper, mask, value, dtype=call.ty.dtype)
         case ops.LOAD_MATRICES, [row, transposed]:
             address = tirx.address_of(tirx.BufferLoad(row.source, [lane_of(row.indices[0], 0)]))
@@ -81,8 +82,8 @@ def _spelled(call: ir.Call, sm: int) -> ir.Expr:
             return helper_call(ptx.bulk_copy(decode(policy.value)), *operands)
         case ops.MBARRIER, [address, step, operand]:
             return helper_call(ptx.mbarrier(_known(step, ptx.MBARRIER_STEPS)), address, operand)
-        case ops.PROXY_FENCE, []:
-            return helper_call(ptx.proxy_fence())
+        case ops.PROXY_FENCE, [only_shared]:
+            return helper_call(ptx.proxy_fence(bool(only_shared)))
         case ops.COMMIT, []:
             return helper_call(ptx.commit())
         case ops.WAIT, [pending]:
@@ -92,6 +93,15 @@ def _spelled(call: ir.Call, sm: int) -> ir.Expr:
         case ops.SYNC_NAMED, [number, threads]:
             return helper_call(ptx.sync_named(), number, threads)
     return call
+
+
+def _has_whole_groups(mask: ir.Expr, width: int) -> bool:
+    if isinstance(mask, tirx.Select):
+        return _has_whole_groups(mask.true_value, width) and _has_whole_groups(mask.false_value, width)
+    group = (1 << width) - 1
+    return isinstance(mask, tirx.IntImm) and all(
+        int(mask) >> i & group in (0, group) for i in range(0, 32, width)
+    )
 
 
 def _space(address: ir.Call) -> str:

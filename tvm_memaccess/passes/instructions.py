@@ -10,6 +10,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..analysis.calls import waits_for_a_grid
 from ..analysis.kernel import Access, Kernel
 from ..decisions import Refusal
 from ..errors import MemaccessError
@@ -54,6 +55,7 @@ class _Chooser:
         self.context = context
         self.accesses: dict[Any, list[Access]] = {}
         self.kernel: Kernel | None = None
+        self.follows_a_grid = any(map(waits_for_a_grid, ops.nodes_in(func.body, ir.Call)))
         markers = ops.calls_in(func.body, *_MARKERS)
         is_proved = all(ops.name_of(call) == ops.ASYNC_COPY and not call.args[3] for call in markers)
         with contextlib.suppress(Refusal):  # Then nothing is taken to be aligned or read-only.
@@ -145,6 +147,8 @@ class _Chooser:
             return "the kernel could not be analysed"
         if name in self.context.concurrent:
             return f"{name} is declared as written concurrently"
+        if self.follows_a_grid:
+            return "the kernel waits for the previous grid, which may write until then"
         if self.context.views_overlap:
             return "a kernel of the function writes memory that it reaches through two buffers"
         if not self.context.noalias:

@@ -12,17 +12,21 @@ from tvm import ir, tirx
 from .. import toolchain
 from ..choices import Choice, choice_of
 from ..decisions import Decision, Refusal
-from ..errors import MemaccessError, MemaccessWarning
+from ..errors import MemaccessError, MemaccessWarning, describe
 from ..intrinsics import ops
 from ..options import options_of
 from ..records import tuned
 from .aliasing import NOALIAS
 from .context import Context
+from .launches import CannotLaunch
 from .order import Rewrite, stages
 from .takeover import Retreat
 
 PIPELINE = "memaccess"
-SCHEDULE = "memaccess.schedule"  # a function's attribute: a reason code, and words on who scheduled it
+# The attribute of a function that `ma.compile` scheduled: lines of a reason code and words, for the report.
+SCHEDULE = "memaccess.schedule"
+BY_A_RULE = "scheduled"
+_APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")
 
 Watch = tuple[Rewrite, Callable[[str, tirx.PrimFunc, Context], None]]  # sees each function after that stage
 
@@ -33,7 +37,8 @@ def lower(
     """Lower a module whose functions have targets, up to and including the stage `last` if one is given.
 
     If lowering fails, the function at fault (or, if that is unknown, every function) is lowered once more
-    with none of the automatic passes. An error that remains is one that stock TVM has too.
+    with none of the automatic passes. An error that remains is one that stock TVM has too. A rule's kernel
+    counts on those passes for its barriers, so its failure is raised, and the caller tries another schedule.
     """
     abandoned: dict[str, Exception] = {}
     retreats: dict[str, Refusal] = {}
@@ -43,12 +48,13 @@ def lower(
             run.contexts[name].keeps_tvm_pipelines = why
         try:
             return run.lower(mod, last), run.decisions
-        except (MemaccessError, MemaccessWarning):
+        except (MemaccessError, MemaccessWarning, CannotLaunch):
             raise
         except Retreat as retreat:
             retreats[str(run.current)] = retreat
         except Exception as error:
             suspects = [run.current] if run.current else list(run.contexts)
+            suspects = [name for name in suspects if not run.contexts[name].is_by_a_rule]
             if abandoned.keys() >= set(suspects):
                 raise
             abandoned = dict.fromkeys(suspects, error) | abandoned
@@ -65,9 +71,10 @@ class _Run:
             func = tuned(func, target, options_of(func, mod).records, may_schedule=False)
             noalias = bool(func.attrs.get(NOALIAS))
             context = Context(name, target, options_of(func, mod), noalias, self.decisions, choice_of(func))
-            if SCHEDULE in func.attrs:
-                code, _, words = str(func.attrs[SCHEDULE]).partition(" ")
-                self.decisions.append(Decision(name, "schedule", "kernel", code == "scheduled", code, words))
+            context.is_automatic = SCHEDULE in func.attrs
+            for code, _, words in (n.partition(" ") for n in str(func.attrs.get(SCHEDULE, "")).splitlines()):
+                self.decisions.append(Decision(name, "schedule", "kernel", code in _APPLIED, code, words))
+                context.is_by_a_rule |= code == BY_A_RULE
             if context.choice != Choice():
                 context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
             if not context.sm or name in abandoned:
@@ -117,8 +124,7 @@ class _Run:
 
 
 def _failure(error: Exception) -> str:
-    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return f"tvm-memaccess failed, so it is lowered as stock TVM does ({cause})"
+    return f"tvm-memaccess failed, so it is lowered as stock TVM does ({describe(error)})"
 
 
 def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:

@@ -20,11 +20,14 @@ from .coherence import coherence
 from .compaction import pin_sizes, unpin_sizes
 from .context import Context
 from .emit import emit
+from .fp8 import convert_fp8
 from .hints import choose_hints
 from .identifiers import identifiers
 from .in_flight import reserve_copy_targets
 from .instructions import choose_instructions
+from .launches import fit_launches, require_kernels
 from .masks import exact_masks
+from .mathematics import accurate_functions, widen_arithmetic
 from .pipelines import collect_requests, pipelines
 from .portability import portability
 from .reductions import reductions
@@ -38,7 +41,10 @@ from .shuffles import shuffles
 from .takeover import take_over
 from .triage import triage
 from .unswitching import unswitch
+from .views import release_workspaces, reserve_viewed_workspaces
 from .warp_buffers import share_warp_buffers
+from .write_back import guard_write_backs
+from .zeros import hide_zero_factors
 
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 
@@ -51,8 +57,11 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         return [make()] if bool(config.get(key, False)) == setting else []
 
     return [
+        require_kernels,
+        hide_zero_factors,
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
+        guard_write_backs,
         s.LowerInitBlock(),
         take_over,
         attach_requests,
@@ -92,7 +101,9 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         shuffles,
         reserve_copy_targets,
         pipelines,
+        reserve_viewed_workspaces,
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
+        release_workspaces,
         retype_pointers,
         *when("tirx.use_async_copy", s.LowerAsyncDMA),
         s.HoistIfThenElse(),
@@ -105,6 +116,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
         *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
         *when("tirx.instrument_lwp", s.InstrumentProfileIntrinsics),
+        convert_fp8,
         t.FP8ComputeLegalize(),
         s.VerifyVTCMLimit(),
         s.LowerVtcmAlloc(),
@@ -125,12 +137,15 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         choose_hints,
         place_barriers,
         unswitch,
+        fit_launches,
         t.SplitHostDevice(),
         drop_restrict,
         t.MakePackedAPI(),
         t.FP8StorageLegalize(),
         t.BF16StorageLegalize(),
         choose_instructions,
+        widen_arithmetic,
+        *([] if config.get("tirx.enable_fast_math") else [accurate_functions]),
         emit,
         reread,
         identifiers,

@@ -26,7 +26,7 @@ from .portability import fall_back
 from .rewrite import loop_like, with_block_body
 
 # What decompose_reduction and the lowering of reductions add to a block's name.
-_DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread")
+_DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread", "_write_back")
 
 Marking = HintRequest | WarpStageRequest
 

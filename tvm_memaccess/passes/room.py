@@ -15,12 +15,15 @@ from .context import Context
 from .rewrite import substitute
 
 
-def _shared_bytes(launch: tirx.Stmt) -> int:
+def allocated_bytes(launch: tirx.Stmt, *scopes: str) -> int:
+    """Of the buffers in those scopes whose sizes are constant, each padded as if all were aligned to 128."""
     buffers = (stmt.buffer for stmt in ops.nodes_in(launch, tirx.AllocBuffer))
-    shared = (
-        b for b in buffers if b.scope().startswith("shared") and all(type(n) is tirx.IntImm for n in b.shape)
-    )
-    return sum(-(-math.prod(map(int, b.shape)) * b.dtype.itemsize // 128) * 128 for b in shared)
+    own = (b for b in buffers if b.scope() in scopes and all(type(n) is tirx.IntImm for n in b.shape))
+    return sum(-(-math.prod(map(int, b.shape)) * b.dtype.itemsize // 128) * 128 for b in own)
+
+
+def _shared_bytes(launch: tirx.Stmt) -> int:
+    return allocated_bytes(launch, "shared", "shared.dyn")
 
 
 def _each_launch(

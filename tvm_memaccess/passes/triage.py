@@ -35,6 +35,8 @@ def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 cause = f'{hazard}, with no T.tvm_storage_sync("shared") to order it'
                 context.stock_barriers = Refusal("global-exchange", cause)
     except Refusal as refusal:
+        if context.is_by_a_rule:
+            raise
         context.stock_barriers, context.untouched = refusal, True
     if why := context.stock_barriers:
         context.declined(

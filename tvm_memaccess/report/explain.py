@@ -33,7 +33,7 @@ class _Assembled:
 class Report:
     """What compiling a module would do. `str(report)` is the text form, and a notebook shows the page.
 
-    All but `functions` and `decisions` takes the assembler, which runs when it is first needed.
+    All but `functions` and `decisions` takes the disassembler, which runs when it is first needed.
 
     Attributes:
         functions: The name of each PrimFunc.
@@ -41,10 +41,17 @@ class Report:
     """
 
     def __init__(self, mod: Any, target: Any, options: Options | None) -> None:
-        self._target, self._functions = target, driver.tir_of(mod, target, options)
+        self._target = target
         self._stock: Callable[[], Any] = lambda: driver.compile_baseline(mod, target)
         self._kernels: dict[str, tuple[Any, Context]] = {}
-        self._lowered, decisions = lower(self._functions, watch=(drop_restrict, self._keep))
+
+        def finish(scheduled: Any) -> list[Decision]:
+            self._functions, self._kernels = driver.bound(scheduled, target), {}
+            self._lowered, decisions = lower(self._functions, watch=(drop_restrict, self._keep))
+            vars(self).pop("_cuda", None)
+            return decisions
+
+        decisions = driver.build(mod, target, options, finish, lambda _: self._cuda)
         self.functions = tuple(sorted(str(name.name_hint) for name in self._functions.get_global_vars()))
         self.decisions: tuple[Decision, ...] = tuple(decisions)
         self.architecture = str(target.attrs.get("arch", target.kind.name))

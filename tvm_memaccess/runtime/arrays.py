@@ -1,17 +1,43 @@
-"""Brings the arrays of any library to `xp`, which is CuPy or NumPy."""
+"""Brings the arrays of any library to `xp`, which is CuPy or NumPy, wherever they are in the arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 
 from ..errors import MemaccessError
 
 _DLPACK_CPU = 1
+
+
+def map_arrays(change: Callable[[Any], Any], args: Sequence[Any]) -> list[Any]:
+    """Also inside lists and tuples, such as packed weights. An array that is passed twice stays one."""
+    changed: dict[int, tuple[Any, Any]] = {}
+
+    def visit(arg: Any) -> Any:
+        if isinstance(arg, np.generic):
+            return arg.item()
+        if type(arg) in (list, tuple, tvm_ffi.Array):
+            return [visit(inner) for inner in arg]
+        if isinstance(arg, Number | tvm_ffi.Shape | tvm_ffi.Object) and not hasattr(arg, "__dlpack__"):
+            return arg
+        if id(arg) not in changed:
+            changed[id(arg)] = arg, change(arg)
+        return changed[id(arg)][1]
+
+    return [visit(arg) for arg in args]
+
+
+def arrays_in(args: Sequence[Any]) -> list[Any]:
+    found: list[Any] = []
+    map_arrays(found.append, args)
+    return found
 
 
 def to_array(xp: Any, array: Any) -> Any:
@@ -23,14 +49,25 @@ def to_array(xp: Any, array: Any) -> Any:
             f"Expected a number or a CuPy, NumPy, torch or TVM array, and got a {type(array).__name__}."
         )
     array = array.detach() if hasattr(array, "detach") else array
-    if array.__dlpack_device__()[0] == _DLPACK_CPU:  # NumPy cannot take a bfloat16 by DLPack, and TVM can.
-        array = array.contiguous() if hasattr(array, "contiguous") else array
-        return xp.asarray(tvm.runtime.from_dlpack(array).numpy())
-    return xp.from_dlpack(array)
+    if xp is not np and array.__dlpack_device__()[0] != _DLPACK_CPU:
+        return xp.from_dlpack(array)
+    if hasattr(array, "get"):  # CuPy's
+        return array.get()
+    # NumPy cannot take a bfloat16 by DLPack. TVM can, if the array is compact and aligned, as a slice is not.
+    array = array.contiguous().clone() if hasattr(array, "contiguous") else array
+    return xp.asarray(tvm.runtime.from_dlpack(array).numpy())
+
+
+def overwrite(array: Any, values: Any) -> None:
+    """Copy a NumPy array into one of CuPy, torch or TVM."""
+    if isinstance(array, tvm_ffi.Tensor):
+        array.copyfrom(values)
+    elif hasattr(array, "detach"):
+        array.detach().copy_(sys.modules["torch"].from_dlpack(tvm.runtime.tensor(values)))
+    else:
+        array[...] = sys.modules["cupy"].asarray(values)
 
 
 def private_copies(xp: Any, args: Sequence[Any]) -> list[Any]:
-    """Contiguous, aligned copies. An array that is passed twice stays one array."""
-    arrays = {id(arg): arg for arg in args if not isinstance(arg, Number)}
-    copies = {key: to_array(xp, array).copy(order="C") for key, array in arrays.items()}
-    return [copies.get(id(arg), arg.item() if isinstance(arg, np.generic) else arg) for arg in args]
+    """Contiguous, aligned copies."""
+    return map_arrays(lambda array: to_array(xp, array).copy(order="C"), args)

@@ -12,8 +12,8 @@ from .. import driver
 from ..errors import MemaccessError
 from ..options import Options
 from . import gpu, timer
-from .arrays import private_copies
-from .program import Program
+from .arrays import arrays_in, private_copies
+from .program import Program, with_entry
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def benchmark(
     mod: Any,
     target: Any,
     *args: Any,
+    function: str | None = None,
     l2: Literal["warm", "cold"] = "warm",
     rounds: int = 9,
     pause: float = 0,
@@ -70,8 +71,8 @@ def benchmark(
     It does not look at results; `ma.check` does. The caller's arrays are not modified.
 
     Args:
-        args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays. The buffers after
-            them are allocated.
+        args: The leading arguments, as `ma.check` takes them. The buffers after them are allocated.
+        function: The one to run. By default `main`, or the module's only public function.
         l2: "warm" times calls back to back. "cold" empties L2 before each.
         rounds: How many samples of each to take.
         pause: Seconds to idle before each sample. Tensor-core kernels need about 0.15 for steady clocks.
@@ -80,26 +81,24 @@ def benchmark(
         raise MemaccessError(
             'ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.'
         )
-    cupy = gpu.require_cupy("ma.benchmark")
-    programs = [Program(mod, driver.compile(mod, target, options=options))]
-    with contextlib.suppress(RuntimeError, MemaccessError):
-        programs.append(Program(mod, driver.compile_baseline(mod, target)))
-    given = private_copies(cupy, args)
-    for param, shape in programs[0].missing(given):
-        if shape is None:
-            raise MemaccessError(
-                f"The shape of {param.name} does not follow from the arguments given. Pass it too."
-            )
-        given.append(cupy.zeros(shape, str(param.dtype)))
-    launches = [program.bind(given) for program in programs]
-    size = sum({id(arg): getattr(arg, "nbytes", 0) for arg in given}.values()) + _bytes_in(launches[0]())
+    mod = with_entry(mod, function)
+    with gpu.holding(args, "ma.benchmark"):
+        programs = [Program(mod, driver.compile(mod, target, options=options))]
+        with contextlib.suppress(RuntimeError, ValueError, MemaccessError):
+            programs.append(Program(mod, driver.compile_baseline(mod, target)))
+        xp = programs[0].arrays_for(args, gpu.require_cupy("ma.benchmark"))
+        given = programs[0].completed(xp, private_copies(xp, args))
+        launches = [program.bind(given) for program in programs]
+        size = sum(array.nbytes for array in arrays_in(given)) + _bytes_in(launches[0]())
+        ours, *stock = (
+            _measured(samples, size) for samples in timer.sample(launches, rounds, l2 == "cold", pause)
+        )
+        return Benchmark(gpu.device_name(), l2, ours, stock[0] if stock else None, timer.copy_speed())
 
-    def measurement(samples: list[float]) -> Measurement:
-        median = statistics.median(samples)
-        return Measurement(median, (max(samples) - min(samples)) / median, size / median / 1e3)
 
-    ours, *stock = map(measurement, timer.sample(launches, rounds, l2 == "cold", pause))
-    return Benchmark(gpu.device_name(), l2, ours, stock[0] if stock else None, timer.copy_speed())
+def _measured(samples: list[float], size: int) -> Measurement:
+    median = statistics.median(samples)
+    return Measurement(median, (max(samples) - min(samples)) / median, size / median / 1e3)
 
 
 def _bytes_in(result: Any) -> int:

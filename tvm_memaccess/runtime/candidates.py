@@ -49,6 +49,9 @@ class Candidates:
             sums.append(replace(win, **sums[-1].settings))
         return self._distinct(sums[1:])
 
+    def _lowered(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return lower(driver.bound(mod, self.target))[0]
+
     def _distinct(self, choices: Iterable[Choice]) -> list[Choice]:
         """Without those that lower to code which an earlier one has."""
         found = []
@@ -56,7 +59,7 @@ class Candidates:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", MemaccessWarning)
                 try:
-                    lowered = lower(driver.tir_of(module_for(self.func, choice), self.target, None))[0]
+                    lowered = driver.build(module_for(self.func, choice), self.target, None, self._lowered)
                 except MemaccessError:
                     if choice == Choice():
                         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..errors import CheckError, MemaccessError
 from ..options import Options
 from . import gpu
 from .arrays import private_copies, to_array
-from .program import Program, Signature
+from .program import Program, Signature, with_entry
 from .simulate import simulate
 
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
@@ -25,6 +25,7 @@ def check(
     target: Any,
     *args: Any,
     reference: Callable[..., Any],
+    function: str | None = None,
     tolerance: float | None = None,
     options: Options | None = None,
 ) -> None:
@@ -36,22 +37,35 @@ def check(
     that `reference` gives no value for must come back unchanged. The caller's arrays are not modified.
 
     Args:
-        args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays.
+        args: The leading arguments: numbers, and CuPy, NumPy, torch or TVM arrays. Relax also takes shapes
+            and lists. It runs on the GPU that holds them.
         reference: Takes `args` as CuPy arrays, or as NumPy's without a GPU or with fp8. Returns the final
             value of the last parameter, or a tuple for the last few; for Relax, what `main` returns.
+        function: The one to run. By default `main`, or the module's only public function.
         tolerance: A float may be off by this much of its own size plus the array's root mean square.
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.
     """
-    run: Callable[..., Any]
+    mod = with_entry(mod, function)
     if reason := gpu.why_no_gpu():
         print(f"ma.check runs in the simulator, because {reason}.", file=sys.stderr)
-        xp, program, run = np, Signature(mod), functools.partial(simulate, mod, target, options=options)
-    else:
-        xp = gpu.require_cupy("ma.check")
-        program = run = Program(mod, driver.compile(mod, target, options=options))
-        if any(str(getattr(param, "dtype", "")).startswith("float8") for param in program.params):
-            xp, run = np, program.through_host  # CuPy has no fp8.
+        run = functools.partial(simulate, mod, target, options=options)
+        _judge(np, Signature(mod), run, args, reference, tolerance)
+        return
+    with gpu.holding(args, "ma.check"):
+        program = Program(mod, driver.compile(mod, target, options=options))
+        xp = program.arrays_for(args, gpu.require_cupy("ma.check"))
+        _judge(xp, program, program.through_host if xp is np else program, args, reference, tolerance)
+
+
+def _judge(
+    xp: Any,
+    program: Signature,
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    reference: Callable[..., Any],
+    tolerance: float | None,
+) -> None:
     given = private_copies(xp, args)
     missing = program.missing(given)
     wanted = _arrays(xp, reference(*private_copies(xp, args)))

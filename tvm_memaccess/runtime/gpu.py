@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from importlib import util
 from typing import Any
 
 import tvm
 
 from ..errors import MemaccessError
+from .arrays import arrays_in
 
 
 def why_no_gpu() -> str | None:
@@ -34,9 +36,28 @@ def require_cupy(what: str) -> Any:
     return cupy
 
 
+def holding(args: Sequence[Any], what: str) -> Any:
+    """A context in which the current GPU is the one that has the arrays, if any is on a GPU."""
+    cupy = require_cupy(what)
+    places = (array.__dlpack_device__() for array in arrays_in(args) if hasattr(array, "__dlpack_device__"))
+    numbers = sorted({int(number) for kind, number in places if kind == tvm.cuda().dlpack_device_type()})
+    if len(numbers) > 1:
+        raise MemaccessError(
+            f"{what} runs on one GPU, and the arguments are on GPUs {numbers}. Move them to one."
+        )
+    return cupy.cuda.Device(*numbers)
+
+
+def current() -> Any:
+    """CUDA's current device, as TVM names it."""
+    import cupy
+
+    return tvm.cuda(cupy.cuda.runtime.getDevice())
+
+
 def architecture() -> str:
-    return "sm_" + str(tvm.cuda().compute_version).replace(".", "")
+    return "sm_" + str(current().compute_version).replace(".", "")
 
 
 def device_name() -> str:
-    return str(tvm.cuda().device_name)
+    return str(current().device_name)

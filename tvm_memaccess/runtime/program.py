@@ -11,15 +11,48 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..errors import MemaccessError
+from ..intrinsics import ops
+from ..options import as_module
 from ..passes.rewrite import substitute
+from . import gpu
+from .arrays import arrays_in, map_arrays
+
+_ENTRY = "memaccess.entry"  # a module's attribute
+
+
+def with_entry(mod: Any, function: str | None) -> Any:
+    """A module in which `function` is the one to run, and can be called. Without one, `mod` itself."""
+    if function is None:
+        return mod
+    mod = as_module(mod, None)
+    names = sorted(str(name.name_hint) for name in mod.get_global_vars())
+    if function not in names:
+        raise MemaccessError(f"The module has no function {function!r}. It has {names}.")
+    if "global_symbol" not in mod[function].attrs:
+        mod[function] = mod[function].with_attr("global_symbol", function)
+    if isinstance(
+        mod[function], tirx.PrimFunc
+    ):  # Then Relax has no part in it, nor does what it never calls.
+        used = [mod.get_global_var(function)]
+        for name in used:
+            used += set(ops.nodes_in(mod[name].body, ir.GlobalVar)).difference(used)
+        mod = tvm.IRModule({name: mod[name] for name in used}, attrs=mod.attrs)
+    return mod.with_attr(_ENTRY, function)
 
 
 def entry_name(mod: tvm.IRModule) -> str:
-    """The function to run: the only one, or else `main`."""
-    names = sorted(str(name.name_hint) for name in mod.get_global_vars())
-    if len(names) != 1 and "main" not in names:
-        raise MemaccessError(f"The module has the functions {names}. Name the one to run `main`.")
-    return "main" if "main" in names else names[0]
+    """The function to run: the one chosen, or `main`, or the only one that a caller can reach."""
+    functions = {str(name.name_hint): func for name, func in mod.functions_items()}
+    if (name := str((mod.attrs or {}).get(_ENTRY, "main"))) in functions:
+        return name
+    graphs = {name: func for name, func in functions.items() if isinstance(func, relax.Function)}
+    public = [name for name, func in (graphs or functions).items() if "global_symbol" in func.attrs]
+    if len(names := sorted(public or graphs or functions)) != 1:
+        raise MemaccessError(
+            f"The module has the functions {names}. Name the one to run `main`, or choose it with function= "
+            "or --function."
+        )
+    return names[0]
 
 
 def entry_of(mod: Any) -> Any:
@@ -31,6 +64,20 @@ class Signature:
         self.func = entry_of(mod)
         self.params: list[ir.Var] = list(self.func.params)
         self.returns = isinstance(self.func, relax.Function)
+
+    def arrays_for(self, args: Sequence[Any], cupy: Any) -> Any:
+        """The library to hold the arguments: CuPy, unless one is of fp8, which it lacks."""
+        kinds = (str(getattr(each, "dtype", "")) for each in (*self.params, *arrays_in(args)))
+        return np if any("float8" in kind for kind in kinds) else cupy
+
+    def completed(self, xp: Any, args: Sequence[Any]) -> list[Any]:
+        """The arguments, and zeros for the buffers after them."""
+        missing = self.missing(args)
+        for param in (param for param, shape in missing if shape is None):
+            raise MemaccessError(
+                f"The shape of {param.name} does not follow from the arguments given. Pass it too."
+            )
+        return [*args, *(xp.zeros(shape, str(param.dtype)) for param, shape in missing)]
 
     def missing(self, args: Sequence[Any]) -> list[tuple[ir.Var, tuple[int, ...] | None]]:
         """Check `args` against the leading parameters. Returns the others, with their shapes if known."""
@@ -62,23 +109,27 @@ class Program(Signature):
     def __init__(self, mod: Any, executable: Any) -> None:
         super().__init__(mod)
         name = str(self.func.attrs.get("global_symbol", "main"))
-        self._call = (relax.VirtualMachine(executable, tvm.cuda()) if self.returns else executable)[name]
+        self._call = (relax.VirtualMachine(executable, gpu.current()) if self.returns else executable)[name]
 
     def bind(self, args: Sequence[Any]) -> Callable[[], Any]:
-        tensors = [tvm.runtime.from_dlpack(arg) if hasattr(arg, "__dlpack__") else arg for arg in args]
-        return functools.partial(self._call, *tensors)
+        return functools.partial(self._call, *map_arrays(_on_the_gpu, args))
 
     def __call__(self, *args: Any) -> Any:
         return self.bind(args)()
 
     def through_host(self, *args: Any) -> Any:
         """Call it in place on NumPy arrays."""
-        arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray)}
-        tensors = {key: tvm.runtime.tensor(array, tvm.cuda()) for key, array in arrays.items()}
-        result = self._call(*(tensors.get(id(arg), arg) for arg in args))
-        for key, array in arrays.items():
-            array[...] = tensors[key].numpy()
+        tensors = map_arrays(_on_the_gpu, args)
+        result = self._call(*tensors)
+        for array, tensor in zip(arrays_in(args), arrays_in(tensors), strict=True):
+            array[...] = tensor.numpy()
         return result
+
+
+def _on_the_gpu(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return tvm.runtime.tensor(array, gpu.current())
+    return tvm.runtime.from_dlpack(array)
 
 
 def _shape_of(buffer: ir.Var, sizes: dict[ir.Var, ir.Expr]) -> tuple[int, ...] | None:
@@ -92,6 +143,6 @@ def _require_match(buffer: ir.Var, array: Any) -> None:
     if not fits or any(
         type(n) is tirx.IntImm and int(n) != m for n, m in zip(buffer.shape, array.shape, strict=True)
     ):
-        given = repr(array) if shape is None else f"{array.dtype} of shape {shape}"
+        given = f"got a {type(array).__name__}" if shape is None else f"is {array.dtype} of shape {shape}"
         wanted = ", ".join(str(extent) for extent in buffer.shape)
-        raise MemaccessError(f"{buffer.name} must be {buffer.dtype} of shape ({wanted}), and is {given}.")
+        raise MemaccessError(f"{buffer.name} must be {buffer.dtype} of shape ({wanted}), and {given}.")

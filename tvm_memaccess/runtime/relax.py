@@ -16,6 +16,7 @@ from tvm import ir, relax, tirx
 
 from ..simulator.function import Simulator
 from ..simulator.values import numpy_type
+from .arrays import map_arrays
 
 
 def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Sequence[Any]) -> Any:
@@ -40,9 +41,7 @@ def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Seq
         tvm_ffi.register_global_func(symbol, functools.partial(call, name.name_hint))
     try:
         machine = relax.VirtualMachine(relax.build(mod, "llvm", relax_pipeline=None), tvm.cpu())
-        return _to_numpy(
-            machine[entry](*(tvm.runtime.tensor(a) if type(a) is np.ndarray else a for a in args))
-        )
+        return _to_numpy(machine[entry](*map_arrays(tvm.runtime.tensor, args)))
     except Exception:
         if errors:
             raise errors[0] from None

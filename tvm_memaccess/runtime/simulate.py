@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import ir, tirx
 
@@ -11,19 +14,23 @@ from .. import driver
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..intrinsics import ops
-from ..options import Options, sm_of
+from ..options import Options, as_module, sm_of
 from ..passes.instructions import choose_instructions
-from ..passes.lowering import lower
+from ..passes.lowering import PIPELINE, lower
 from ..passes.portability import without_hints
 from ..simulator.function import Blocks, Simulator
-from .program import entry_name
+from .arrays import map_arrays, overwrite, to_array
+from .program import Signature, entry_name, with_entry
 from .relax import run_relax
+
+_PACKING, _LAST = "tirx.MakePackedAPI", f"{PIPELINE}.{choose_instructions.__name__}"
 
 
 def simulate(
     mod: Any,
     target: Any,
     *args: Any,
+    function: str | None = None,
     blocks: Blocks = None,
     stock: bool = False,
     options: Options | None = None,
@@ -33,42 +40,47 @@ def simulate(
     A fault raises `ma.SimulationError`, or its subclass `ma.RaceError`, and leaves the arrays as they were.
 
     Args:
-        args: All the arguments, as NumPy arrays and numbers. The arrays are updated in place.
+        args: The leading arguments, as `ma.check` takes them. The arrays are updated in place, and the
+            buffers after them are allocated.
+        function: The one to run. By default `main`, or the module's only public function.
         blocks: Run only some blocks of each kernel: "corners", which is the first and the last along each
             axis of the grid, or a list of flat indices and (x, y, z) tuples. Negative ones count from the
             end. A whole launch is refused above 2**24 threads or 2**28 statements over all its threads.
         stock: Run stock TVM's lowering instead of ours: of your schedules without their hints, or dlight's.
 
     Returns:
-        For Relax, what `main` returns, as NumPy arrays. Otherwise None.
+        For Relax, the function's result. Otherwise the buffer or buffers that were allocated, or None. All
+        are NumPy arrays.
     """
     target = driver.as_target(target)
     if not sm_of(target):
         raise MemaccessError(f"ma.simulate runs CUDA kernels, and the target is {target.kind.name}.")
-    options = driver.STOCK if stock else options
-    if driver.is_relax(mod):
-        lowered = driver.through_relax(driver.prepare(mod, target, options), target)
-        simulator = Simulator(final_form(driver.bound(lowered, target), stock)[0], blocks)
-        return run_relax(lowered, entry_name(mod), simulator, args)
-    functions = driver.tir_of(mod, target, options)
-    Simulator(final_form(functions, stock)[0], blocks).run(entry_name(functions), args)
-    return None
+
+    def finish(lowered: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
+        return lowered, final_form(driver.bound(lowered, target), stock)[0]
+
+    mod = with_entry(as_module(mod, None), function)
+    signature, entry = Signature(mod), entry_name(mod)
+    given = map_arrays(lambda array: array if isinstance(array, np.ndarray) else to_array(np, array), args)
+    if len(given) != len(signature.params):
+        given = signature.completed(np, given)
+    lowered, final = (
+        finish(driver.as_stock(mod, target)) if stock else driver.build(mod, target, options, finish)
+    )
+    if signature.returns:
+        return run_relax(lowered, entry, Simulator(final, blocks), given)
+    written = Simulator(final, blocks).run(entry, given)
+    for array, values in zip(args, given, strict=False):
+        if array is not values and any(values is each for each in written):
+            overwrite(array, values)
+    outputs = given[len(args) :]
+    return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
 
 def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModule, list[Decision]]:
     """Each kernel as it is just before it becomes text, and each host function before its API is packed."""
-    hosts = {}
     decisions: list[Decision] = []
-
-    @tvm.instrument.pass_instrument
-    class KeepHosts:
-        def run_before_pass(self, mod: tvm.IRModule, info: Any) -> None:
-            if info.name == "tirx.MakePackedAPI":
-                hosts.update({name: f for name, f in mod.functions_items() if not _is_kernel(f)})
-
-    outer = tvm.transform.PassContext.current()
-    settings = outer.opt_level, outer.required_pass, outer.disabled_pass, [KeepHosts()], dict(outer.config)
-    with tvm.transform.PassContext(*settings):
+    with watching() as form:
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
             for call in ops.nodes_in([func.body for func in plain.values()], ir.Call):
@@ -80,12 +92,39 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
             mod, decisions = lower(functions, last=choose_instructions)
-    finish = [
-        tirx.transform.Filter(_is_kernel),
-        tirx.transform.LowerWarpMemory(),
-        tirx.transform.StmtSimplify(),
-    ]
-    return tvm.IRModule({**dict(tvm.transform.Sequential(finish)(mod).functions_items()), **hosts}), decisions
+    return form(mod), decisions
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Callable[..., tvm.IRModule]]:
+    """Gives a function for the final form of what is lowered inside: a module, or else the last build."""
+    seen: dict[str, tvm.IRModule] = {}
+
+    @tvm.instrument.pass_instrument
+    class Keep:
+        def run_after_pass(self, mod: tvm.IRModule, info: Any) -> None:
+            if info.name == _LAST:
+                seen[info.name] = mod.clone()
+
+        def run_before_pass(self, mod: tvm.IRModule, info: Any) -> None:
+            if info.name == _PACKING:
+                seen[info.name] = mod.clone()
+
+    def form(mod: tvm.IRModule | None = None) -> tvm.IRModule:
+        finish = [
+            tirx.transform.Filter(_is_kernel),
+            tirx.transform.LowerWarpMemory(),
+            tirx.transform.StmtSimplify(),
+        ]
+        kernels = tvm.transform.Sequential(finish)(seen[_LAST] if mod is None else mod)
+        hosts = {name: func for name, func in seen[_PACKING].functions_items() if not _is_kernel(func)}
+        return tvm.IRModule({**dict(kernels.functions_items()), **hosts})
+
+    outer = tvm.transform.PassContext.current()
+    with tvm.transform.PassContext(
+        outer.opt_level, outer.required_pass, outer.disabled_pass, [Keep()], dict(outer.config)
+    ):
+        yield form
 
 
 def _is_kernel(func: tirx.PrimFunc) -> bool:

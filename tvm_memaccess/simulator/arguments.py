@@ -46,7 +46,7 @@ class Arguments:
         for group in self._overlapping():
             self._share(group)
 
-    def write_back(self) -> None:
+    def write_back(self) -> list[Any]:
         for buffer, array in self._arrays.items():
             at = self.values[buffer]
             if at.memory.written:
@@ -54,6 +54,7 @@ class Arguments:
                     raise MemaccessError(f"The function writes {buffer.name}, whose array is read-only.")
                 data = at.memory.data.view(np.uint8)[at.start : at.stop]
                 array[...] = data.view(array.dtype).reshape(array.shape)
+        return [array for buffer, array in self._arrays.items() if self.values[buffer].memory.written]
 
     def _learn_sizes(self, buffer: ir.Var, array: Any) -> None:
         rank, lanes = len(buffer.shape), (buffer.dtype.lanes,) * (buffer.dtype.lanes > 1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from tvm import ir, tirx
 from ..errors import MemaccessError, RaceError, SimulationError
 from .arguments import Arguments
 from .faults import fault
+from .limits import require_launchable
 from .memory import NEVER_WRITTEN, Pointer
 from .program import Program
 from .scheduler import Scheduler
@@ -37,6 +40,17 @@ class Job:
     blocks: Any
 
 
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Each level of an expression takes a few Python frames, both to compile and to run."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, 100_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
 class Simulator:
     """
     Args:
@@ -49,13 +63,13 @@ class Simulator:
         self.mod, self.blocks, self.lockstep = mod, blocks, lockstep
         self._programs: dict[str, Program] = {}
 
-    def run(self, name: str, args: Sequence[Any]) -> None:
-        """Call a host function, in place on NumPy arrays."""
+    def run(self, name: str, args: Sequence[Any]) -> list[Any]:
+        """Call a host function, in place on NumPy arrays. Returns those that it wrote."""
         arguments = Arguments(self.mod[name], args)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _deep_recursion():
             for job in self.jobs(name, arguments):
                 self._launch(job)
-        arguments.write_back()
+        return arguments.write_back()
 
     def jobs(self, name: str, arguments: Arguments) -> list[Job]:
         """The host never sees what a kernel computes, so every launch is known before any runs."""
@@ -74,12 +88,12 @@ class Simulator:
             raise MemaccessError(f"TVM allocates {at.name} on the host, and {name} cannot reach it there.")
         tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
         extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
-        grid, shape = (
-            (extents.get(f"{kind}.x", 1), extents.get(f"{kind}.y", 1), extents.get(f"{kind}.z", 1))
-            for kind in ("blockIdx", "threadIdx")
+        x, y, z, *block = (
+            extents.get(f"{kind}Idx.{axis}") or 1 for kind in ("block", "thread") for axis in "xyz"
         )
-        if not 0 < math.prod(shape) <= 1024 or min(grid) < 0 or max(grid[1:]) > 65535:
-            raise MemaccessError(f"CUDA cannot launch {name} with {grid} blocks of {shape} threads.")
+        grid, shape = (x, y, z), (block[0], block[1], block[2])  # TVM launches 1 for an extent of 0.
+        if not self.lockstep:  # The source's shared buffers are yet to be shrunk and merged.
+            require_launchable(name, kernel, grid, shape, extents.get("tirx.use_dyn_shared_memory", 0))
         if self.blocks is None:
             _require_small(name, kernel, given, grid, shape)
         return Job(self._program(name, True), given, grid, shape, _chosen(name, self.blocks, grid))
@@ -151,7 +165,7 @@ def _require_small(
 
 def _chosen(name: str, blocks: Blocks, grid: Dim3) -> Any:
     count = math.prod(grid)
-    if blocks is None or count == 0:
+    if blocks is None:
         return np.arange(count)
     if isinstance(blocks, str) and blocks == "corners":
         blocks = list(itertools.product((0, -1), repeat=3))

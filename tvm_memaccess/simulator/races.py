@@ -92,13 +92,16 @@ class Watcher:
         self.memory, self.order, self.party, self.ordering = memory, order, party, ordering
         self._logs: dict[Kind, _Log] = {}
         self._writers, self._times, self._slots = (np.zeros(memory.cells, np.int32) for _ in range(3))
+        self._reads = np.zeros(
+            memory.cells if memory.scope == "shared" else 0, np.int32
+        )  # the last time of each
         self._flying = np.zeros(memory.cells, bool)
         self._settled, self._copying = 0, False
 
     def refine(self, factor: int) -> None:
         logs = {kind: log.whole() for kind, log in self._logs.items() if log.parts}
         self._logs = {}
-        for name in ("_writers", "_times", "_slots", "_flying"):
+        for name in ("_writers", "_times", "_slots", "_reads", "_flying"):
             old = getattr(self, name)
             setattr(
                 self, name, np.repeat(old, factor) if old.any() else np.zeros(old.size * factor, old.dtype)
@@ -117,6 +120,8 @@ class Watcher:
         """Check and record an access through the pointer `at`. `new` has the cells about to be stored."""
         if self._copying and (flying := np.flatnonzero(self._flying[now.keys])).size:
             self._in_flight(now, kind, at, flying, new)
+        if self._reads.size and not kind.writes:
+            self._reads[now.keys] = now.times
         repeats = None
         if self.ordering and (times := self._times[now.keys]).max() > self._settled:
             last = Touches(now.keys, self._writers[now.keys], times)
@@ -139,6 +144,10 @@ class Watcher:
     def last_stores(self, keys: Any) -> tuple[list[int], list[int]]:
         """Who made each cell's, and when."""
         return self._writers[keys].ravel().tolist(), self._times[keys].ravel().tolist()
+
+    def last_loads(self, keys: Any) -> Any:
+        """When each cell of shared memory was last read."""
+        return self._reads[keys]
 
     def take_off(self, keys: Any) -> None:
         self._flying[keys] = self._copying = True

@@ -51,4 +51,7 @@ def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> in
             return count(stmt.body)
         return int(isinstance(stmt, tirx.BufferStore | tirx.Evaluate))
 
-    return count(kernel.body)
+    try:
+        return count(kernel.body)
+    except tvm.error.InternalError:  # It raises for a divisor of 0, also in code that will not run.
+        return 1

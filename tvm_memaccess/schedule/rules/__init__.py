@@ -10,20 +10,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from ...decisions import Refusal
+from ...intrinsics import ops
 from ...options import sm_of
 from ...passes.rewrite import sequence
+from .accumulators import with_wide_sums, without_unit_reductions
 from .elementwise import elementwise
 from .matmul import matmul
+from .reading import read_computation
 from .rows import rows
-from .stages import Computation, read_computation
+from .stages import Computation
 from .transpose import transpose
 
 Writer = Callable[[Computation], tirx.Stmt]
-Reader = Callable[[tirx.PrimFunc, int], Computation]
+Reader = Callable[[tirx.PrimFunc, Any], Computation]
 
 
 class Rule(dlight.base.ScheduleRule):
@@ -37,13 +41,13 @@ class Rule(dlight.base.ScheduleRule):
         if not isinstance(func, tirx.PrimFunc) or not sm_of(target):
             return None
         try:
-            return s_tir.Schedule(self.rewritten(func, sm_of(target)))
+            return s_tir.Schedule(self.rewritten(with_wide_sums(without_unit_reductions(func)), target))
         except Refusal:
             return None
 
-    def rewritten(self, func: tirx.PrimFunc, sm: int) -> tirx.PrimFunc:
+    def rewritten(self, func: tirx.PrimFunc, target: Any) -> tirx.PrimFunc:
         """Raises Refusal if the rule does not suit it."""
-        computation = self.read(func, sm)
+        computation = self.read(func, target)
         kernel = self.write(computation)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
         root = func.body.block
@@ -51,6 +55,15 @@ class Rule(dlight.base.ScheduleRule):
             [], [], [], root.name_hint, sequence([*views, kernel]), annotations=root.annotations
         )
         return func.with_body(s_tir.SBlockRealize([], True, block))
+
+
+def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A rule writes block barriers so that any pipeline can lower it. Ours finds fewer from scratch."""
+
+    def kept(stmts: tirx.SeqStmt) -> tirx.Stmt:
+        return sequence(s for s in stmts.seq if ops.name_of(getattr(s, "value", None)) != ops.STORAGE_SYNC)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, kept)))
 
 
 def rules() -> list[Any]:

@@ -46,4 +46,4 @@ def through_shared(
             ]
             summed.append(when(start + threads <= rows or row < rows, sequence(steps)))
         fetched += [tirx.BufferStore(total, result[row], [v]) for v, row in places]
-    return [*spread, *summed, *fetched]
+    return [*spread, ops.sync_block(), *summed, ops.sync_block(), *fetched]

@@ -26,10 +26,10 @@ _THREADS = 256
 _MAX_BYTES = 32  # of one buffer, for each thread
 
 
-def aligned_outputs(computation: Computation) -> list[Stage]:
+def aligned_outputs(stages: list[Stage]) -> list[Stage]:
     """The stages, if they are outputs of one shape, written over the first one's axes."""
-    first, result = computation.stages[0], []
-    for stage in computation.stages:
+    first, result = stages[0], []
+    for stage in stages:
         if stage.combine or not stage.axes or not same_extents(stage.axes.values(), first.axes.values()):
             raise unsuited("it reduces, or its outputs differ in shape")
         target, value = substitute(
@@ -40,7 +40,7 @@ def aligned_outputs(computation: Computation) -> list[Stage]:
 
 
 def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
-    stages, index = aligned_outputs(computation), computation.index
+    stages, index = aligned_outputs(computation.stages), computation.index
     axes, place, flat = stages[0].axes, stages[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
@@ -51,7 +51,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
         raise unsuited("it reads across rows")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
     lanes, length = _lanes(computation, streams, total), constant(axes[last])
-    threads = int(_THREADS * (computation.choice.threads or 1))
+    threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.limits.threads)
     block, thread, fast = ir.Var("block", index), ir.Var("thread", index), Patch()
     chunk = fast.name("chunk", block * threads + thread)
 

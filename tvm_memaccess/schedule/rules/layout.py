@@ -14,9 +14,9 @@ from tvm import ir, tirx
 from ...analysis.kernel import WARP_SIZE
 from ...intrinsics import ops
 from ...intrinsics.ptx import MAX_ACCESS_BYTES
-from .stages import Computation, Stage, advances, constant, loads_in, size_of, unsuited
+from .stages import Computation, Stage, advances, constant, loads_in, may_be_at_most, size_of, unsuited
 
-_THREADS, _MAX_THREADS = 256, 1024
+_THREADS = 256
 _HELD_BYTES = 128  # of a row, in each thread
 _HELD_CHUNKS = 16
 _REGISTER_BYTES = 208 << 10  # of an SM's 256 KB, for the longest row that is held
@@ -63,7 +63,7 @@ def choose_layouts(computation: Computation, stages: list[Stage], first: Stage) 
     column = list(first.reduced)[-1]
     along = [(load.source, n) for load in loads if (n := _packing(load, column))]
     beside = [load for load in loads if first.axes and advances(load, list(first.axes)[-1], 1)]
-    sizes = _Sizes(computation, first, is_reused=sum(bool(stage.reduced) for stage in stages) > 1)
+    sizes = _Sizes(computation, stages, first)
     if along:
         buffer, packed = max(along, key=lambda stream: stream[0].dtype.itemsize / stream[1])
         return sizes.split_or_not(sizes.along(buffer, packed), buffer.dtype.itemsize / packed)
@@ -89,8 +89,12 @@ def _power_of_two(least: int) -> int:
 
 
 class _Sizes:
-    def __init__(self, computation: Computation, first: Stage, is_reused: bool) -> None:
-        self.computation, self.first, self.is_reused = computation, first, is_reused
+    def __init__(self, computation: Computation, stages: list[Stage], first: Stage) -> None:
+        self.computation, self.first = computation, first
+        self.is_reused = sum(bool(stage.reduced) for stage in stages) > 1
+        self.result_bytes = sum(stage.value.ty.dtype.itemsize for stage in stages if stage.combine)
+        self.most_threads = _power_of_two(computation.limits.threads + 1) // 2
+        self.block = min(_THREADS, self.most_threads)
         self.sm_count = computation.device.sm_count
         self.length, self.count = (size_of(axes, computation.index) for axes in (first.reduced, first.axes))
         self.innermost = constant(list(first.reduced.values())[-1])
@@ -100,10 +104,10 @@ class _Sizes:
             raise unsuited("it reduces a small window, for which a thread of its own is best")
 
     def _threads(self, lanes: int) -> int:
-        return min(max(int(lanes * (self.computation.choice.threads or 1)), 1), _MAX_THREADS)
+        return min(max(int(lanes * (self.computation.choice.threads or 1)), 1), self.most_threads)
 
     def _groups_of(self, lanes: int, vector: int, **more: Any) -> Layout:
-        return Layout(vector, lanes, _THREADS // lanes if lanes <= WARP_SIZE else 1, **more)
+        return Layout(vector, lanes, self.block // lanes if lanes <= WARP_SIZE else 1, **more)
 
     def along(self, buffer: ir.Var, packed: int) -> Layout:
         """For rows that are contiguous."""
@@ -126,9 +130,11 @@ class _Sizes:
         while lanes < chunks and lanes * count < self.sm_count * 512:  # Few rows get more threads.
             lanes *= 2
         fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
-        if lanes > _MAX_THREADS and self.is_reused and fits_an_sm:  # Fewer threads have less overhead.
-            lanes, most = _MAX_THREADS // 2, -(-chunks // (_MAX_THREADS // 2))
-        lanes = self._threads(min(lanes, _MAX_THREADS))
+        if (
+            lanes > self.most_threads > 2 * _THREADS and self.is_reused and fits_an_sm
+        ):  # Fewer threads have less overhead.
+            lanes, most = self.most_threads // 2, -(-chunks // (self.most_threads // 2))
+        lanes = self._threads(min(lanes, self.most_threads))
         each = -(-chunks // lanes)
         return self._groups_of(lanes, vector, chunks=each if each <= most else None, peeled=peeled)
 
@@ -151,8 +157,11 @@ class _Sizes:
             and (groups * lanes < self.sm_count * 2048 or (self.is_reused and chunks > lanes * unrolled))
         ):
             lanes *= 2
-        members = min(max(_THREADS // lanes, least), _power_of_two(groups))
-        lanes = min(self._threads(lanes), _MAX_THREADS // members)
+        members = min(max(self.block // lanes, least), _power_of_two(groups), self.most_threads)
+        lanes = min(self._threads(lanes), self.most_threads // members)
+        room = self.computation.limits.shared_bytes // (members * across * self.result_bytes)
+        while lanes > 1 and lanes + 1 > room:  # Each lane's results, and their totals, are in shared memory.
+            lanes //= 2
         each = -(-chunks // lanes)
         held = each if each <= 2 * unrolled and constant(self.length) else None
         return Layout(vector, lanes, members, held, unrolled, interleaved=True, across=across)
@@ -172,14 +181,16 @@ class _Sizes:
         parts = self.computation.choice.parts or parts
         if parts == 1 or (whole.chunks and whole.chunks * whole.lanes < parts * WARP_SIZE):
             return [(True, whole)]
-        lanes = whole.lanes if whole.interleaved else _THREADS
+        lanes = whole.lanes if whole.interleaved else self.block
         split = replace(whole, chunks=None, lanes=lanes, members=whole.members if whole.interleaved else 1)
         if length is None and not whole.interleaved:  # One arm for every length keeps the code short.
             split = replace(split, peeled=split.vector > 1 and self.innermost is None)
         condition: Any = True
         if count is None:
-            condition = self.count <= self.sm_count // 2 * rows
-        if length is None:
+            if not may_be_at_most(self.count, few := self.sm_count // 2 * rows):
+                return [(True, whole)]
+            condition = self.count <= few
+        if length is None and may_be_at_most(self.length, from_length - 1):
             long = self.length >= from_length
             condition = long if condition is True else tirx.And(condition, long)
         return [(condition, replace(split, parts=parts)), *[(True, whole)] * (condition is not True)]

@@ -12,6 +12,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...intrinsics import ops
 from ...intrinsics.requests import PIPELINE, PipelineRequest
 from ...passes.rewrite import loop_like, new_buffer, sequence, substitute
 from ...policy import FIRST_ASYNC_COPY
@@ -52,7 +53,7 @@ def _outputs(computation: Computation, reduction: Stage, total: ir.Var) -> list[
     """Over the reduction's axes, with `total` for its result. That is summed in float32 whatever its type."""
     own = replace(reduction, value=reduction.target, combine=None)
     stages = [own, *(stage for stage in computation.stages if not stage.combine)]
-    stages = aligned_outputs(replace(computation, stages=stages))[0 if reduction.is_output else 1 :]
+    stages = aligned_outputs(stages)[0 if reduction.is_output else 1 :]
     source, place = reduction.target.source, reduction.target.indices[0]
     for load in loads_in([stage.value for stage in stages]):
         if load.source.same_as(source) and not equal(load.indices[0], place, reduction.axes):
@@ -102,11 +103,12 @@ def _kernel(product: Product, tile: Tile, outputs: list[Stage], total: ir.Var, p
         staged(product, s, (batch, top, start, ragged), (thread, tile.threads))
         for s, top in zip(engine.sides, corner, strict=True)
     ]
+    step = [ops.sync_block(), *copies, ops.sync_block(), *engine.multiply()]
     request = PipelineRequest(tile.stages, origin="rule").encode()
     body = [
         *patch.stmts,
         *engine.start(),
-        loop_like(serial(k, trips, sequence([*copies, *engine.multiply()])), annotations={PIPELINE: request}),
+        loop_like(serial(k, trips, sequence(step)), annotations={PIPELINE: request}),
         engine.finish(),
         _epilogue(product, tile, engine, outputs, total, batch, corner),
     ]

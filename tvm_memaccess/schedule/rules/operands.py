@@ -162,8 +162,9 @@ def staged(
         (product.depth, start + step, operand.along_depth, shape[1]),
     ):
         end, last, run = size_of(axes, product.index), list(axes)[-1], vector if is_run else 1
-        at = unravel(flat // run, axes | {last: axes[last] // run})
-        point |= at | {last: at[last] * run + lane * int(is_run)}
+        if not operand.packed:  # Its vectors may be longer than the last axis.
+            at = unravel(flat // run, axes | {last: axes[last] // run})
+            point |= at | {last: at[last] * run + lane * int(is_run)}
         overruns = (ragged and axes is product.depth) or below(flat, end, size) is not True
         inside += [flat < end] * overruns
     value = substitute(operand.value, point)

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...intrinsics import ops
-from ...passes.rewrite import new_buffer, run_of, sequence, substitute
+from ...passes.rewrite import new_buffer, run_of, sequence, substitute, zero
 from .stages import constant, widest
 
 Point = Mapping[ir.Var, ir.Expr]
@@ -31,7 +31,7 @@ class Patch:
     def __init__(self) -> None:
         self.stmts: list[tirx.Stmt] = []
         self._analyzer = tvm.sym.Analyzer()
-        self._loaded: dict[ir.Var, list[_Run]] = {}
+        self._loaded: dict[ir.Var, list[tuple[ir.Expr | None, list[_Run]]]] = {}  # by their guard
         self._names: list[tuple[ir.Expr, ir.Var]] = []
 
     @property
@@ -46,19 +46,29 @@ class Patch:
             if tvm_ffi.structural_equal(known, value):
                 return var
         self._names.append((value, var := ir.Var(name, value.ty)))
-        self.stmts.append(tirx.Bind(var, value))
+        self.stmts.append(tirx.Bind(var, self._in_a_register(name, value) if _is_awkward(value) else value))
         return var
 
     def held(self, name: str, value: ir.Expr) -> ir.Expr:
         """The same, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
         if all(constant(node.b) for node in ops.nodes_in(value, tirx.FloorDiv, tirx.FloorMod)):
             return self.name(name, value)
+        return self._in_a_register(name, value)
+
+    def _point(self, point: Point) -> Point:
+        """With a name for each coordinate that TVM's simplifier must not see."""
+        return {var: self.name(var.name, i) if _is_awkward(i) else i for var, i in point.items()}
+
+    def _in_a_register(self, name: str, value: ir.Expr) -> ir.Expr:
         register = new_buffer(name, 1, value.ty.dtype)
         self.stmts += [tirx.AllocBuffer(register), tirx.BufferStore(register, value, [0])]
         return register[0]
 
-    def values(self, expr: ir.Expr, points: Sequence[Point]) -> list[ir.Expr]:
-        """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be."""
+    def values(self, expr: ir.Expr, points: Sequence[Point], guards: Point | None = None) -> list[ir.Expr]:
+        """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be.
+
+        A buffer in `guards` is loaded only under its condition, and else reads as zeros.
+        """
         slots: dict[ir.Var, list[ir.Expr]] = {}
 
         def hoist(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
@@ -68,7 +78,7 @@ class Patch:
             inner = list(slots)[before:]
             at = [{**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)]
             slots[var := ir.Var("loaded", load.ty)] = self._load(
-                load.source, [substitute(index, p) for p in at]
+                load.source, [substitute(index, p) for p in at], (guards or {}).get(load.source)
             )
             return var
 
@@ -79,6 +89,7 @@ class Patch:
 
     def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
         """The patch, followed by `target = value` at each point for each pair in `work`."""
+        points = list(map(self._point, points))
         values = [self.values(value, points) for _, value in work]
         stores = (self.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
         return sequence([*self.stmts, *stores])
@@ -108,14 +119,19 @@ class Patch:
         runs.append(_Run(index))
         return runs[-1], 0
 
-    def _load(self, buffer: ir.Var, indices: list[ir.Expr]) -> list[ir.Expr]:
-        runs = self._loaded.setdefault(buffer, [])
+    def _load(self, buffer: ir.Var, indices: list[ir.Expr], guard: ir.Expr | None) -> list[ir.Expr]:
+        known = self._loaded.setdefault(buffer, [])
+        runs = next((runs for its, runs in known if tvm_ffi.structural_equal(its, guard)), None)
+        if runs is None:
+            known.append((guard, runs := []))
         places = [self._place(runs, index) for index in indices]
         for run in runs:
             missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
             for start, lanes in self._pieces(buffer, run.base, missing):
                 held = new_buffer(f"{buffer.name}_in", lanes, buffer.dtype)
                 value = tirx.BufferLoad(buffer, [run_of(run.base + start, lanes)])
+                if guard is not None:
+                    value = tirx.if_then_else(guard, value, zero(value.ty.dtype))
                 self.stmts += [
                     tirx.AllocBuffer(held),
                     tirx.BufferStore(held, value, [run_of(tirx.const(0), lanes)]),
@@ -138,6 +154,12 @@ class Patch:
                 pieces.append((start, lanes))
                 left -= set(range(start, start + lanes))
         return pieces
+
+
+def _is_awkward(index: ir.Expr) -> bool:
+    """Whether it divides by a size that is computed, such as `n // 2 + 4`. TVM's simplifier may raise."""
+    divisors = [node.b for node in ops.nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
+    return bool(ops.nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
 
 
 def _unless_lazy(node: Any, mutator: Any) -> ir.Expr:

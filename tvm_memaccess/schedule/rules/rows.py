@@ -25,6 +25,7 @@ from .stages import (
     constant,
     equal,
     loads_in,
+    may_be_one_array,
     same_extents,
     size_of,
     unravel,
@@ -38,24 +39,29 @@ _PLACE = ir.Var("place", "int32")  # Which of a thread's rows a result belongs t
 
 
 def rows(computation: Computation) -> tirx.Stmt:
-    first = next((stage for stage in computation.stages if stage.combine), None)
-    if first is None:
-        raise unsuited("it has no reduction")
-    results = {stage.target.source for stage in computation.stages if stage.combine}
-    stages = [_over(stage, first, results) for stage in computation.stages]
-    code = None
+    stages, code = aligned_rows(computation.stages), None
+    first = next(stage for stage in stages if stage.combine)
     for condition, layout in reversed(choose_layouts(computation, stages, first)):
-        arm = _kernels(_batches(stages), computation.index, layout)
+        arm = _kernels(_batches(stages), computation, layout)
         code = arm if code is None else tirx.IfThenElse(condition, arm, code)
     return code
+
+
+def aligned_rows(stages: list[Stage]) -> list[Stage]:
+    """The stages over the first reduction's axes, if each row uses only its own results."""
+    reductions = [stage for stage in stages if stage.reduced]
+    if not reductions:
+        raise unsuited("it has no reduction")
+    results = {stage.target.source for stage in reductions}
+    return [_over(stage, reductions[0], results) for stage in stages]
 
 
 def _over(stage: Stage, first: Stage, results: set[ir.Var]) -> Stage:
     """The stage over the first one's axes. `reduced` has its columns, wherever an output has them."""
     own, row = {**stage.axes, **stage.reduced}, first.axes
     columns = first.reduced if len(own) > len(row) else {}
-    positions = range(len(row), -1 if columns and not stage.combine else len(row) - 1, -1)
-    for position in positions if not stage.combine or len(stage.axes) == len(row) else ():
+    positions = range(len(row), -1 if columns and not stage.reduced else len(row) - 1, -1)
+    for position in positions if not stage.reduced or len(stage.axes) == len(row) else ():
         pairs = list(row.items())
         common = dict([*pairs[:position], *columns.items(), *pairs[position:]])
         if same_extents(own.values(), common.values()):
@@ -78,10 +84,10 @@ def _batches(stages: list[Stage]) -> list[list[Stage]]:
     return batches
 
 
-def _kernels(batches: list[list[Stage]], index: str, layout: Layout) -> tirx.Stmt:
-    stages = [stage for batch in batches for stage in batch]
+def _kernels(batches: list[list[Stage]], computation: Computation, layout: Layout) -> tirx.Stmt:
+    stages, index = [stage for batch in batches for stage in batch], computation.index
     if layout.parts == 1:
-        kernel = _Kernel(stages, index, layout)
+        kernel = _Kernel(stages, computation, layout)
         for batch in batches:
             kernel.reduce(batch) if batch[0].combine else kernel.output(batch[0])
             kernel.output_totals(batch)
@@ -95,7 +101,7 @@ def _kernels(batches: list[list[Stage]], index: str, layout: Layout) -> tirx.Stm
     stmts = [tirx.AllocBuffer(workspace) for workspace in workspaces.values()]
     outputs = [stage for stage in stages if not stage.combine]
     for number, batch in enumerate([*reductions, outputs]):
-        kernel = _Kernel(stages, index, layout, is_split=any(stage.reduced for stage in batch))
+        kernel = _Kernel(stages, computation, layout, is_split=any(stage.reduced for stage in batch))
         for earlier in reductions[:number]:
             kernel.gather(earlier, workspaces)
         if batch is outputs:
@@ -110,7 +116,16 @@ def _kernels(batches: list[list[Stage]], index: str, layout: Layout) -> tirx.Stm
 
 
 class _Kernel:
-    def __init__(self, stages: list[Stage], index: str, layout: Layout, is_split: bool = False) -> None:
+    def __init__(
+        self, stages: list[Stage], computation: Computation, layout: Layout, is_split: bool = False
+    ) -> None:
+        index, outputs = computation.index, [stage.target for stage in stages if stage.is_output]
+        # In a call in place, a thread that repeats another's work must not load what that one overwrites.
+        self.overwritten = {
+            load.source
+            for load in (loads_in([stage.value for stage in stages]) if computation.may_alias else ())
+            if any(may_be_one_array(load.source, output.source) for output in outputs)
+        }
         self.index, self.layout, self.parts = index, layout, layout.parts if is_split else 1
         self.block, self.member, self.lane = (ir.Var(n, index) for n in ("block", "row_in_block", "lane"))
         self.part = ir.Var("part", index) if is_split else tirx.const(0, index)
@@ -169,7 +184,7 @@ class _Kernel:
     def output(self, stage: Stage) -> None:
         def use(patch: Patch, columns: list[Point], counts: Any) -> None:
             points = self._points(columns)
-            stores = patch.stores(stage.target, points, patch.values(self._held(stage.value), points))
+            stores = patch.stores(stage.target, points, self._values(patch, stage.value, points, counts))
             patch.stmts.append(when(self.is_real, when(counts, stores)))
 
         if stage.reduced:
@@ -178,7 +193,7 @@ class _Kernel:
             self._store_once(stage.target, stage.value, (self.lane + self.part).equal(0))
 
     def _store_once(self, target: ir.TensorLoad, value: ir.Expr, condition: Any) -> None:
-        stores = self.patch.stores(target, self.rows, self.patch.values(self._held(value), self.rows))
+        stores = self.patch.stores(target, self.rows, self._values(self.patch, value, self.rows, condition))
         self.patch.stmts.append(when(self.is_real, when(condition, stores)))
 
     def _slot(self, workspace: ir.Var, part: ir.Expr) -> ir.TensorLoad:
@@ -189,10 +204,12 @@ class _Kernel:
             return workspace[part * size_of(self.axes, self.index) + row]
         return workspace[row * self.layout.parts + part]
 
-    def _held(self, value: ir.Expr) -> ir.Expr:
-        """With the rows' results taken from registers."""
+    def _values(self, patch: Patch, value: ir.Expr, points: list[Point], counts: Any) -> list[ir.Expr]:
+        """With the rows' results taken from registers. They are used only where `counts` holds."""
         swap = (ir.TensorLoad, lambda x: self.totals[x.source][_PLACE] if x.source in self.totals else x)
-        return tvm_ffi.structural_map(value, swap)
+        conditions = [condition for condition in (self.is_real, counts) if condition is not True]
+        guards = dict.fromkeys(self.overwritten, tirx.all(*conditions)) if conditions else {}
+        return patch.values(tvm_ffi.structural_map(value, swap), points, guards)
 
     def _points(self, columns: list[Point]) -> list[Point]:
         return [{**row, **column} for column in columns for row in self.rows]
@@ -210,12 +227,13 @@ class _Kernel:
         def use(patch: Patch, columns: list[Point], counts: Any) -> None:
             points = self._points(columns)
             for stage, buffer in zip(batch, own, strict=True):
-                values = zip(patch.values(self._held(stage.value), points), points, strict=True)
+                values = zip(self._values(patch, stage.value, points, counts), points, strict=True)
                 updates = (
                     tirx.BufferStore(buffer, stage.combine(buffer[p[_PLACE]], value), [p[_PLACE]])
                     for value, p in values
                 )
-                patch.stmts.append(when(counts, sequence(updates)))
+                is_real = self.is_real if self.overwritten else True
+                patch.stmts.append(when(is_real, when(counts, sequence(updates))))
 
         walk(use)
         if layout.lanes == 1:

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from ...analysis.kernel import WARP_SIZE
 from .operands import Product
-from .stages import Computation, constant
+from .stages import Computation, constant, may_be_at_most
 
 _ASSUMED = 4096  # for a symbolic size
 _ROW_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number is planned for as the second.
@@ -81,7 +81,10 @@ def choose_tiles(computation: Computation, product: Product) -> list[tuple[Any, 
     unsplit = replace(computation, choice=replace(computation.choice, parts=1))  # M may be any size.
     found = [(True, _best(unsplit, product, _MANY_ROWS, *others))]
     for most, typical in reversed(_ROW_CLASSES):
-        if (tile := _best(computation, product, typical, *others)) != found[0][1]:
+        if (
+            may_be_at_most(rows, most)
+            and (tile := _best(computation, product, typical, *others)) != found[0][1]
+        ):
             found.insert(0, (tirx.LE(rows, rows * 0 + most), tile))
     return found
 

@@ -12,6 +12,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...intrinsics import ops
 from ...passes.rewrite import new_buffer, sequence
 from .elementwise import aligned_outputs
 from .patch import Patch, Point, below, certain_loads, launch, when
@@ -26,7 +27,7 @@ _TILE_BYTES = 24 << 10  # Padding may add half as much again.
 
 
 def transpose(computation: Computation) -> tirx.Stmt:
-    stages = aligned_outputs(computation)
+    stages = aligned_outputs(computation.stages)
     axes = stages[0].axes
     *outer, written = axes
     crossing = [
@@ -128,4 +129,4 @@ def _through_shared(
     work = [(s.target, tvm_ffi.structural_mutate(s.value, (ir.TensorLoad, staged))) for s in stages]
     stores = [when(a, when(b, Patch().assign(work, [point]))) for point, (a, b) in points(read, written)]
     grid = {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, _THREADS)}
-    return launch(grid, sequence([*patch.stmts, *fills, *stores]))
+    return launch(grid, sequence([*patch.stmts, *fills, ops.sync_block(), *stores]))

@@ -34,9 +34,9 @@ class _Mbarrier:
     flights: list[tuple[Threads, Pointer, int]] = field(default_factory=list)
 
 
-def _fences(threads: Threads) -> dict[int, int]:
-    """When each actor last passed a proxy fence."""
-    return threads.wave.state.setdefault("proxy fences", {})
+def _fences(threads: Threads, space: str = "shared") -> dict[int, int]:
+    """When each actor last passed a proxy fence that covers this state space."""
+    return threads.wave.state.setdefault(f"{space} proxy fences", {})
 
 
 def _refuse(kind: str, threads: Threads, at: Pointer, site: Site, what: str, advice: str) -> Exception:
@@ -59,12 +59,12 @@ def _state(threads: Threads, key: Any, at: Pointer, site: Site) -> _Mbarrier:
     return threads.wave.state[key]
 
 
-def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site) -> None:
+def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site, space: str) -> None:
     """Bulk copies go through another proxy than ordinary stores, and only a fence orders the two."""
     if at.memory.watcher:
         actors, times = at.memory.watcher.last_stores(keys)
         if any(
-            _fences(threads).get(actor, 0) < time
+            _fences(threads, space).get(actor, 0) < time
             for actor, time in set(zip(actors, times, strict=True))
             if time
         ):
@@ -74,7 +74,12 @@ def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site) -> Non
 
 @operation(ops.PROXY_FENCE)
 def _fence(compiler: Compiler, call: ir.Call) -> Code:
-    return lambda t: _fences(t).update(dict.fromkeys(t.actor.tolist(), t.launch.order.tick()))
+    def run(threads: Threads) -> None:
+        times = dict.fromkeys(threads.actor.tolist(), threads.launch.order.tick())
+        for space in ("shared",) if call.args[0] else ("shared", "global"):
+            _fences(threads, space).update(times)
+
+    return run
 
 
 @operation(ops.BULK_COPY)
@@ -88,8 +93,15 @@ def _copy(compiler: Compiler, call: ir.Call) -> Code:
             raise _refuse(
                 "misaligned", threads, target, site, "an illegal bulk copy", "It moves multiples of 16 bytes."
             )
-        for end in (target, origin):
-            _require_fenced(threads, end, access.locate(threads, end, size, site), site)
+        for end, space in ((target, "shared"), (origin, "global")):
+            _require_fenced(threads, end, access.locate(threads, end, size, site), site, space)
+        read = target.memory.watcher.last_loads(access.locate(threads, target, size, site))
+        fenced = np.array([_fences(threads).get(actor, 0) for actor in threads.actor.tolist()])
+        if (read.reshape(threads.count, -1).max(1) > fenced).any():
+            what = "a bulk copy is not ordered after an ordinary load"
+            raise _refuse(
+                "race", threads, target, site, what, "After the barrier, put a proxy fence before it."
+            )
         access.store(threads, target, access.load(threads, origin, _WORD, site, mode, size // 4), site, mode)
         target.memory.watcher.take_off(access.locate(threads, target, size, site))
         for key, chosen in _each(threads, at):

@@ -60,6 +60,17 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
     return lambda threads: address_of(threads, pointer(threads), dtype)
 
 
+@operation(ops.SAME_ARRAY)
+def _same_array(compiler: Compiler, call: ir.Call) -> Code:
+    first, second = map(compiler.value, call.args)
+
+    def run(threads: Threads) -> Value:
+        a, b = first(threads), second(threads)
+        return Value((a.offset.data == b.offset.data) & (a.memory is b.memory))
+
+    return run
+
+
 def index_code(tag: str, dtype: Any) -> Code:
     """The value of threadIdx.x, blockIdx.y and so on."""
     kind, _, axis = tag.partition(".")

@@ -13,7 +13,7 @@ from ...intrinsics import ops
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Site, fault
 from ..threads import Threads
-from ..values import Value, computed, constant, numpy_type
+from ..values import Value, computed, constant, numpy_type, selected
 from .atomics import UPDATES
 
 FULL_MASK = constant(0xFFFFFFFF, np.uint32)
@@ -138,7 +138,7 @@ def _vote(compiler: Compiler, call: ir.Call) -> Code:
 @operation("tirx.cuda.warp_reduce", ops.REDUCE)
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    if label_of(call) == ops.REDUCE:
+    if skips_absent_lanes := label_of(call) == ops.REDUCE:
         mask, operand, width, name = (
             *map(compiler.value, call.args[:2]),
             int(call.args[2]),
@@ -151,8 +151,15 @@ def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
 
     def run(threads: Threads) -> Value:
         masks, value = members(threads, mask(threads), site), operand(threads)
-        for bit in reversed(range(width.bit_length() - 1)):
-            value = computed(combine, value, exchange(threads, masks, value, threads.lane ^ 1 << bit, site))
+        lanes, own = np.arange(32), threads.lane[:, None]
+        in_group = (masks[:, None] >> lanes & 1).astype(bool) & (lanes // width == own // width)
+        for bit in (1 << n for n in reversed(range(width.bit_length() - 1))):
+            if skips_absent_lanes:  # All these partners hold the same partial result.
+                partners = in_group & (lanes % (2 * bit) == (own ^ bit) % (2 * bit))
+            else:
+                partners = lanes == own ^ bit
+            combined = computed(combine, value, exchange(threads, masks, value, partners.argmax(1), site))
+            value = selected(Value(partners.any(1)[:, None]), combined, value)
         return value
 
     return run

@@ -1,0 +1,123 @@
+"""Compiles drawn computations, and judges each by a CPU build: python -m tests.fuzz_rules COUNT
+
+Each is assembled, and run in the simulator, or with --gpu on the GPU. One that is too large to run has
+its launches checked.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import tvm_memaccess as ma  # isort: skip
+import tvm
+
+from tvm_memaccess import driver, toolchain
+from tvm_memaccess.options import cuda_target
+from tvm_memaccess.passes.lowering import BY_A_RULE, SCHEDULE
+from tvm_memaccess.runtime import gpu
+from tvm_memaccess.runtime.check import compare
+from tvm_memaccess.runtime.simulate import watching
+from tvm_memaccess.simulator.arguments import Arguments
+from tvm_memaccess.simulator.function import Simulator
+from tvm_memaccess.simulator.size import TooLarge
+
+from .support.computations import random_computation
+
+ARCHITECTURES = ("sm_90",) * 6 + ("sm_75", "sm_80", "sm_89", "sm_120")
+# On so small a device, small arrays get the schedules that large ones would.
+TINY = ma.Device(sm_count=1, l2_bytes=1 << 20, shared_bytes_per_sm=1 << 17)
+NO_CPU_BUILD, LAUNCHED = "left out: the CPU build fails", "too large to run: launches checked"
+
+
+def settings(seed):
+    draw = random.Random(f"settings {seed}")
+    options = ma.Options(rules=draw.random() < 0.8, device=draw.choice([None, TINY]))
+    return draw.choice(ARCHITECTURES), options
+
+
+def arguments(drawn, fp8_as=None):
+    """Outputs start as a number that no computation gives throughout."""
+    outputs = (np.full(shape, 77).astype(dtype) for shape, dtype in drawn.shapes[len(drawn.inputs) :])
+    args = [
+        a.astype(fp8_as if fp8_as and "float8" in a.dtype.name else a.dtype)
+        for a in (*drawn.inputs, *outputs)
+    ]
+    return args if drawn.in_place is None else [*args[:-1], args[drawn.in_place]]
+
+
+def run(executable, device, args):
+    tensors = {id(array): tvm.runtime.tensor(array, device) for array in args}
+    executable["main"](*(tensors[id(array)] for array in args))
+    return [tensors[id(array)].numpy() for array in args]
+
+
+def judge(seed, on_gpu=False):
+    """Raises unless the computation compiles, launches and is right. Returns what happened."""
+    drawn, (arch, options) = random_computation(seed), settings(seed)
+    target = cuda_target(arch := gpu.architecture() if on_gpu else arch)
+    try:
+        reference = tvm.compile(drawn.reference, "llvm")
+        wanted = drawn.inputs is not None and run(reference, tvm.cpu(), arguments(drawn, "float32"))
+    except (RuntimeError, ValueError):
+        return {NO_CPU_BUILD}
+    with warnings.catch_warnings(), watching() as final_form:
+        warnings.simplefilter("error", ma.MemaccessWarning)
+        executable = ma.compile(drawn.func, target, options=options)
+    if not on_gpu and (source := driver.cuda_source(executable)):
+        toolchain.to_cubin(source, arch)
+    mod = final_form()
+    notes = [line.partition(" ") for line in str(mod["main"].attrs.get(SCHEDULE, "")).splitlines()]
+    outcome = {words if code == BY_A_RULE else code for code, _, words in notes}
+    outcome |= set() if outcome - {"left-to-dlight", "in-place"} else {"dlight"}
+    try:
+        if not wanted:
+            raise TooLarge
+        got = arguments(drawn)
+        if on_gpu:
+            got = run(executable, tvm.cuda(), got)
+        else:
+            with np.errstate(divide="raise"):  # The host would die of it.
+                Simulator(mod).jobs("main", Arguments(mod["main"], got))
+            Simulator(mod).run("main", got)
+    except TooLarge:
+        views = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in drawn.shapes]
+        Simulator(mod, "corners").jobs("main", Arguments(mod["main"], views))
+        return {*outcome, LAUNCHED}
+    for number, pair in enumerate(zip(got, wanted, strict=True)):
+        compare(np, f"argument {number}", *pair, drawn.tolerance)
+    return outcome
+
+
+def _judge_seed(job):
+    try:
+        return judge(*job)
+    except Exception as error:
+        print(f"seed {job[0]}: {type(error).__name__}: {' '.join(str(error).split())[:500]}", flush=True)
+        return {"FAILED"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--gpu", action="store_true")
+    options = parser.parse_args()
+    jobs = [(seed, options.gpu) for seed in range(options.first, options.first + options.count)]
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        outcomes = map(_judge_seed, jobs) if options.jobs == 1 else pool.map(_judge_seed, jobs)
+        counts = Counter(itertools.chain.from_iterable(outcomes))
+    for name in sorted({*counts, "FAILED"}):
+        print(f"| {name} | {counts[name]} | {counts[name] / options.count:.0%} |")
+    sys.exit(counts["FAILED"] > 0)
+
+
+if __name__ == "__main__":
+    main()

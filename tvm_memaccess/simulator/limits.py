@@ -1,0 +1,36 @@
+"""Refuses the launches that a GPU would refuse."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import tirx
+
+from ..errors import MemaccessError
+from ..intrinsics import ops
+from ..options import STATIC_SHARED_BYTES, most_shared_bytes, sm_of
+from .threads import Dim3
+
+_GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
+
+
+def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
+    """`dynamic` is the bytes of shared memory that the launch asks for."""
+    buffers = (stmt.buffer for stmt in ops.nodes_in(kernel.body, tirx.AllocBuffer))
+    fixed = (b for b in buffers if b.scope() == "shared" and all(type(n) is tirx.IntImm for n in b.shape))
+    static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)
+    # TVM opts in to more only if the dynamic part alone needs it.
+    opts_in = dynamic >= STATIC_SHARED_BYTES
+    most = most_shared_bytes(sm_of(kernel.attrs["target"])) if opts_in else STATIC_SHARED_BYTES
+    if not all(0 < n <= end for n, end in zip((*grid, *shape), (*_GRID, *_BLOCK), strict=True)):
+        cause = f"a grid is at most {_GRID}, and a block at most {_BLOCK}. Move an axis to x"
+    elif math.prod(shape) > _THREADS:
+        cause = f"a block has at most {_THREADS} threads. Use more blocks"
+    elif static > STATIC_SHARED_BYTES or static + dynamic > most:
+        cause = (
+            f"it has {static} bytes of static and {dynamic} of dynamic shared memory, and a block may have "
+            f'{most}. Use smaller buffers, or above {STATIC_SHARED_BYTES} put them all in "shared.dyn"'
+        )
+    else:
+        return
+    raise MemaccessError(f"CUDA cannot launch {name} with {grid} blocks of {shape} threads: {cause}.")
