@@ -1,5 +1,6 @@
 """Functions mean on a GPU what they mean in the simulator, though TVM compiles with fast maths."""
 
+import itertools
 import re
 
 import numpy as np
@@ -147,12 +148,20 @@ def test_a_function_over_its_whole_domain(name, dtype):
     values = domain(dtype)
     with np.errstate(invalid="ignore"):  # Near its other zeros, a sine is only as exact as its argument.
         slack = 1e-6 * (np.abs(values.astype("float32")) > 1) * (name in ("sin", "cos"))
+    if (name, dtype) == ("sigmoid", "float16"):  # Its subnormal results are flushed.
+        slack = np.finfo(dtype).smallest_normal
     assert_each_is_close(getattr(tirx, name), UNARY[name], values, slack=slack)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize(
+    ("name", "dtype"),  # TVM has no pow of bfloat16.
+    [
+        pair
+        for pair in itertools.product(BINARY, ["float32", "float16", "bfloat16"])
+        if pair != ("pow", "bfloat16")
+    ],
+)
 def test_a_function_of_two_operands(name, dtype):
     rng, x, special = np.random.default_rng(1), domain(dtype), np.array([*SPECIAL, *np.negative(SPECIAL)])
     with np.errstate(all="ignore"):

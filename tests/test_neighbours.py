@@ -85,10 +85,12 @@ def packed_linear():
 def plus_a_size():
     n, builder = tirx.Var("n", "int64"), relax.BlockBuilder()
     x, shape = relax.Var("x", relax.TensorType((64,), "float32")), relax.Var("shape", relax.ShapeType([n]))
+
+    def plus(x, n):
+        return te.compute(x.shape, lambda i: x[i] + n.astype("float32"))
+
     with builder.function("decode", [x, shape]):
-        builder.emit_func_output(
-            builder.emit_te(lambda x, n: te.compute(x.shape, lambda i: x[i] + n.astype("float32")), x, n)
-        )
+        builder.emit_func_output(builder.emit_te(plus, x, n))
     return builder.get(), [normal(64), tvm.runtime.ShapeTuple([3])], normal(64) + 3
 
 

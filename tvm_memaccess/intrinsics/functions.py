@@ -49,10 +49,11 @@ _LOG2 = [
     "return fabsf(x - 1.06f) < 0.36f ? series : r;",
 ]
 _POWER = [
-    "float a = fabsf(x), r = exp2f(y * ma_log2(a));",
-    "if (__builtin_expect(x > 0.f && x != 1.f && x <= 3.4028235e38f, 1)) return r;",
-    "if (y == 0.f || x == 1.f || (a == 1.f && y == y)) r = 1.f;",
     "unsigned bits = __float_as_uint(x);",
+    "float a = __uint_as_float(bits & 0x7fffffff), log = ma_log2(a), r = exp2f(y * log);",
+    "if (__builtin_expect(x > 0.f && x != 1.f && x <= 3.4028235e38f, 1)) return r;",
+    "if (y == 0.f && __float_as_uint(y) << 1) y = copysignf(1e-37f, y), r = exp2f(y * log);  // subnormal",
+    "if (y == 0.f || x == 1.f || (a == 1.f && y == y)) r = 1.f;",
     "if (bits < 0x80000000) return r;",
     "if (truncf(y) == y) return truncf(0.5f * y) == 0.5f * y ? r : -r;",
     "return bits == 0x80000000 || bits == 0xff800000 ? r : __uint_as_float(0x7fffffff);",
@@ -75,6 +76,7 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
     "log": ("float x", ("log2",), ["return 0.693147181f * ma_log2(x);"]),
     "log10": ("float x", ("log2",), ["return 0.301029996f * ma_log2(x);"]),
     "pow": ("float x, float y", ("log2",), _POWER),
+    "fmod": ("float x, float y", (), ["return y == 0.f && __float_as_uint(y) << 1 ? x * 0.f : fmodf(x, y);"]),
     "square": ("float x", (), ["return x * x;"]),
     "cube": ("float x", (), ["return x * x * x;"]),
     "sqrt": ("float x", (), [*_instruction("sqrt.approx.f32", "x"), "return r;"]),

@@ -129,6 +129,8 @@ class Program(Signature):
 def _on_the_gpu(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return tvm.runtime.tensor(array, gpu.current())
+    if 0 in array.shape:  # CuPy gives an empty array strides of 0, which TVM rejects.
+        return tvm.runtime.empty(array.shape, str(array.dtype), gpu.current())
     return tvm.runtime.from_dlpack(array)
 
 
