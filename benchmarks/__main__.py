@@ -11,9 +11,9 @@ import tvm
 import tvm_memaccess as ma
 from tvm_memaccess import driver
 from tvm_memaccess.demo import kernels
-from tvm_memaccess.intrinsics import ops
+from tvm_memaccess.ir.nodes import STORAGE_SYNC, calls_in
 from tvm_memaccess.options import cuda_target
-from tvm_memaccess.passes.portability import without_hints
+from tvm_memaccess.passes.codegen.fallbacks import without_hints
 from tvm_memaccess.runtime import gpu
 
 from .dlight_kernels import full_size
@@ -63,8 +63,8 @@ def main():
             options=ma.Options(rules=False),
         )
         lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
-        before, after = (len(ops.calls_in(functions, ops.STORAGE_SYNC)) for functions in lowered)
-        pause = 0.15 if ops.calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
+        before, after = (len(calls_in(functions, STORAGE_SYNC)) for functions in lowered)
+        pause = 0.15 if calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
         result = ma.benchmark(
             func, target, *inputs, l2=options.l2, pause=pause, options=ma.Options(rules=False)
         )

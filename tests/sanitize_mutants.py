@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 from tvm_memaccess import toolchain
-from tvm_memaccess.passes.emit import emit
+from tvm_memaccess.passes.codegen.emit import emit
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
 from tvm_memaccess.simulator.memory import Pointer
@@ -24,9 +24,9 @@ from tvm_memaccess.simulator.memory import Pointer
 # isort: split
 import tvm
 
+from .simulator.test_mutants import SUBJECTS
 from .support.compiled import TARGET
 from .support.mutants import mutants, verdict
-from .test_mutants import SUBJECTS
 
 CONTROLS = [
     *(f"hazard: {name}" for name in ("xor in warp", "write after write", "back edge across warps")),

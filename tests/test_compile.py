@@ -11,7 +11,7 @@ import tvm_memaccess as ma
 from benchmarks import dlight_kernels
 from tvm_memaccess import driver
 from tvm_memaccess.demo.kernels import warp_exchange
-from tvm_memaccess.passes import shuffles
+from tvm_memaccess.passes.warp import shuffles
 
 from .support.compiled import TARGET, barriers, cuda, kernel, parse, stock_cuda
 

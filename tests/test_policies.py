@@ -9,7 +9,7 @@ from cuda.bindings import nvrtc
 
 import tvm_memaccess as ma
 from tvm_memaccess import policy as policies
-from tvm_memaccess.intrinsics import ptx
+from tvm_memaccess.ir import ptx
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100]
 # The fields that a setting makes no sense without.

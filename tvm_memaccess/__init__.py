@@ -6,23 +6,23 @@ from . import _environment  # noqa: F401  # It must run before TVM is imported.
 from .decisions import Decision
 from .driver import compile
 from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
-from .intrinsics import namespace as _namespace  # noqa: F401  # It lets printed scripts be read back.
-from .intrinsics.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
-from .intrinsics.warps import lane_id, shuffle, sync_warp, warp_reduce
+from .graph.residency import keep_in_l2
+from .kernels import rules
 from .options import Device, Options
 from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
 from .runtime.simulate import simulate
-from .runtime.tuning import Trial, builder, tune
 from .runtime.window import l2_window
 from .schedule.cache_hint import cache_hint
 from .schedule.concurrent import concurrent
 from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
-from .schedule.residency import keep_in_l2
-from .schedule.rules import rules
+from .script import namespace as _namespace  # noqa: F401  # It lets printed scripts be read back.
+from .script.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
+from .script.warps import lane_id, shuffle, sync_warp, warp_reduce
+from .tuning.search import Trial, builder, tune
 
 __all__ = [
     "COHERENT",

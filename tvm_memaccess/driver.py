@@ -13,12 +13,12 @@ from tvm.target import Target
 
 from . import toolchain
 from .errors import MemaccessError, MemaccessWarning
+from .graph import automatic
+from .graph.automatic import is_relax, prim_funcs
+from .graph.schedules import Unassembled
 from .options import Options, as_module, as_target, sm_of
+from .passes.codegen.fallbacks import without_hints
 from .passes.lowering import PIPELINE, SCHEDULE, lower
-from .passes.portability import without_hints
-from .schedule import automatic
-from .schedule.automatic import is_relax, prim_funcs
-from .schedule.candidates import Unassembled
 
 Built = TypeVar("Built")
 

@@ -11,15 +11,16 @@ from cuda.bindings import nvjitlink
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver, toolchain
-from tvm_memaccess.intrinsics import ops
+from tvm_memaccess.ir import ops
+from tvm_memaccess.ir.build import new_buffer, substitute
+from tvm_memaccess.ir.nodes import nodes_in
 from tvm_memaccess.options import as_module, cuda_target
+from tvm_memaccess.passes.codegen.fallbacks import unmarked, without_hints
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.lowering import lower
-from tvm_memaccess.passes.masks import exact_masks
-from tvm_memaccess.passes.portability import unmarked, without_hints
-from tvm_memaccess.passes.rewrite import new_buffer, substitute
-from tvm_memaccess.passes.round_trips import round_trips
-from tvm_memaccess.passes.warp_buffers import share_warp_buffers
+from tvm_memaccess.passes.warp.forward_copies import round_trips
+from tvm_memaccess.passes.warp.masks import exact_masks
+from tvm_memaccess.passes.warp.warp_buffers import share_warp_buffers
 from tvm_memaccess.runtime.program import entry_name
 from tvm_memaccess.simulator.function import Simulator
 
@@ -86,9 +87,7 @@ def source_of(mod):
         context = Context("main", TARGET, ma.Options(), False, [])
         func = without_hints(exact_masks(share_warp_buffers(func, context), context))
         # A kernel may have only one dynamic allocation.
-        dynamic = [
-            a.buffer for a in ops.nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()
-        ]
+        dynamic = [a.buffer for a in nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()]
         static = {old: new_buffer(old.name, old.shape[0], old.dtype, "shared") for old in dynamic}
         flat[name] = func.with_body(unmarked(substitute(func.body, static), ops.LOAD, ops.STORE, ops.STAGED))
     return tvm.tirx.transform.SplitHostDevice()(tvm.s_tir.transform.LowerThreadAllreduce()(flat))

@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 from tvm import te, tirx, topi
 
-from tvm_memaccess.passes.rewrite import substitute
+from tvm_memaccess.ir.build import substitute
 
 NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 FLOATS = ("float32",) * 6 + ("float16",) * 4 + ("bfloat16",) * 2 + ("float64",)

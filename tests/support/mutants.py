@@ -7,7 +7,8 @@ from tvm import ir, tirx
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver
-from tvm_memaccess.intrinsics import ops
+from tvm_memaccess.ir import ops
+from tvm_memaccess.ir.nodes import STORAGE_SYNC, name_of
 from tvm_memaccess.options import cuda_target
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
@@ -20,13 +21,13 @@ SHUFFLES = ("tirx.tvm_warp_shuffle", "tirx.tvm_warp_shuffle_down")
 
 def _changes(call):
     """What may be put in place of a call, by name."""
-    name, args = ops.name_of(call), list(call.args)
+    name, args = name_of(call), list(call.args)
 
     def with_first(arg):
         return ir.Call(call.op, [arg, *args[1:]], ret_ty=call.ty)
 
-    if name in (ops.STORAGE_SYNC, ops.SYNC_NAMED):
-        what = "block barrier" if name == ops.STORAGE_SYNC else "named barrier"
+    if name in (STORAGE_SYNC, ops.SYNC_NAMED):
+        what = "block barrier" if name == STORAGE_SYNC else "named barrier"
         return {
             f"delete {what}": NOTHING,
             f"narrow {what}": ir.Call("tirx.cuda.warp_sync", [], ret_ty="void"),

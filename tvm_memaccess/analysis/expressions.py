@@ -12,23 +12,12 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..intrinsics import ops
+from ..arch import WARP_SIZE
+from ..ir import foreign_calls, ops
+from ..ir.foreign_calls import Effect
+from ..ir.nodes import ACCESS_PTR, name_of
 from ..policy import decode
-from . import calls
-from .calls import Effect
-from .kernel import (
-    ANY_GLOBAL,
-    FENCE,
-    WARP_SIZE,
-    Access,
-    Kind,
-    Launch,
-    Pattern,
-    Scope,
-    Step,
-    Storage,
-    counters,
-)
+from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
 from .terms import Symbol, Term, apply, conjuncts, negate, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
@@ -174,15 +163,15 @@ class Expressions:
                 scope = expr.scope() if tirx.is_buffer_var(expr) else "global"
                 self.pointers[expr] = Pointer(Storage(expr.name, scope, expr), Term())
             return self.pointers[expr]
-        name = ops.name_of(expr)
+        name = name_of(expr)
         if name == "tirx.address_of" and isinstance(expr.args[0], ir.TensorLoad):
             return self._element(expr.args[0].source, expr.args[0].indices)[0]
-        if name == ops.ACCESS_PTR:
+        if name == ACCESS_PTR:
             base, bits = self.pointer(expr.args[1]), _bits(expr.args[0].ty.dtype)
             return Pointer(base.storage, base.offset + _bytes(self.value(expr.args[2]), bits))
         if name == "tirx.buffer_data" or (name == "tirx.reinterpret" and not ir.is_prim_expr(expr.args[0])):
             return self.pointer(expr.args[0])
-        if name in calls.POINTER_OPS and not ir.is_prim_expr(expr.args[0]):
+        if name in foreign_calls.POINTER_OPS and not ir.is_prim_expr(expr.args[0]):
             base = self.pointer(expr.args[0])
             return Pointer(base.storage, base.offset + self.value(expr.args[1]))
         if isinstance(expr, ir.Call):
@@ -241,7 +230,7 @@ class Expressions:
 
     def store(self, store: tirx.BufferStore) -> None:
         stored = store.value
-        value, dtype, name = self.value(stored), stored.ty.dtype, ops.name_of(stored)
+        value, dtype, name = self.value(stored), stored.ty.dtype, name_of(stored)
         at, width, lanes = self._element(store.buffer, store.indices)
         marked, issued = name in (ops.STORE, ops.ASYNC_COPY), self.copies_by_hand and name == ops.ASYNC_COPY
         self.access(Kind.WRITE, at, width, lanes, node=store, marked=marked, phase="issue" * issued)
@@ -258,7 +247,7 @@ class Expressions:
             self.scalars[at.storage] = known | {(at.offset.const, dtype): checked(value, dtype, [value])}
 
     def _call(self, call: ir.Call) -> Term:
-        name, args = ops.name_of(call), list(call.args)
+        name, args = name_of(call), list(call.args)
         dtype = call.ty.dtype if isinstance(call.ty, ir.PrimType) else "handle"
         if name == "prim.if_then_else":
             condition = self.value(args[0])
@@ -299,7 +288,7 @@ class Expressions:
         if name == "tirx.tvm_thread_invariant":
             self.value(args[0])
             return unknown("invariant", dtype, True, set(counters(self.step.loops)))
-        effect = calls.effect_of(call)
+        effect = foreign_calls.effect_of(call)
         pointers = {i: self.pointer(arg) for i, arg in enumerate(args) if _is_pointer(arg)}
         values = {i: self.value(arg) for i, arg in enumerate(args) if i not in pointers}
         if effect is Effect.PURE and not pointers:
@@ -310,9 +299,9 @@ class Expressions:
     def _apply_effect(
         self, call: ir.Call, effect: Effect, pointers: dict[int, Pointer], values: dict[int, Term]
     ) -> None:
-        label = calls.label_of(call)
+        label = foreign_calls.label_of(call)
         memory = [p for p in pointers.values() if p.storage.shared or p.storage.is_global]
-        if label == calls.ALLREDUCE:
+        if label == foreign_calls.ALLREDUCE:
             count = int(call.args[0])
             results = (arg.value if isinstance(arg, tirx.Cast) else arg for arg in call.args[2 + count :])
             pointers = {i: self.pointer(r.source) for i, r in enumerate(results) if type(r) is ir.TensorLoad}
@@ -351,7 +340,7 @@ class Expressions:
     def _tile(
         self, call: ir.Call, at: Pointer, pointers: dict[int, Pointer], values: dict[int, Term]
     ) -> None:
-        label = calls.label_of(call)
+        label = foreign_calls.label_of(call)
         kind = Kind.WRITE if "store" in label else Kind.READ
         if label.endswith("_matrix_sync"):
             fragment, (m, n, k), stride = pointers[0].storage, map(int, call.args[1:4]), values[6]

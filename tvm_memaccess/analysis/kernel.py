@@ -11,10 +11,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..intrinsics import ops
+from ..arch import WARP_SIZE
+from ..ir.nodes import ACCESS_PTR, calls_in, name_of
 from .terms import Symbol, Term, substitute, term
-
-WARP_SIZE = 32
 
 
 class Scope(IntEnum):
@@ -295,9 +294,9 @@ class Kernel:
         return (
             all(tirx.is_buffer_var(var) for var, its in self.storages.items() if its is storage)
             and all(
-                ops.name_of(v.data) == "tirx.buffer_data" for v in views if self.storages[v.buffer] is storage
+                name_of(v.data) == "tirx.buffer_data" for v in views if self.storages[v.buffer] is storage
             )
-            and all(ops.calls_in(call, ops.ACCESS_PTR, "tirx.address_of") for call in calls)
+            and all(calls_in(call, ACCESS_PTR, "tirx.address_of") for call in calls)
         )
 
     def is_about(self, stmt: tirx.Stmt, storage: Storage) -> bool:
@@ -307,3 +306,8 @@ class Kernel:
     def may_alias(self, a: Storage, b: Storage) -> bool:
         both_global = a.is_global and b.is_global
         return a is b or (both_global and (not self.noalias or ANY_GLOBAL in (a, b)))
+
+
+def base_alignment(accesses: list[Access]) -> int:
+    buffers: list[Any] = [buffer for a in accesses for buffer in (a.buffer, a.storage.root)]
+    return math.gcd(*(buffer.data_alignment for buffer in buffers if tirx.is_buffer_var(buffer)))

@@ -12,7 +12,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..decisions import Refusal
-from ..intrinsics import ops
+from ..ir import ops
+from ..ir.nodes import STORAGE_SYNC, calls_in, is_launch, name_of, nodes_in
 from .expressions import Expressions, Facts, Pointer
 from .kernel import (
     Barrier,
@@ -39,10 +40,6 @@ _BY_HAND = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromke
     ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope"),
     "it has an asynchronous pipeline of TVM's, which uses cp.async only under tirx.use_async_copy",
 )
-
-
-def is_launch(stmt: Any) -> bool:
-    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
 
 
 def read_kernels(func: tirx.PrimFunc, earlier: Iterable[Kernel] = ()) -> list[Kernel]:
@@ -76,7 +73,7 @@ def read_kernels(func: tirx.PrimFunc, earlier: Iterable[Kernel] = ()) -> list[Ke
 def _computed_on_host(stmt: tirx.Stmt) -> bool:
     """Whether it binds a number that takes a load or a call to find. The kernel just receives that."""
     is_number = isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)
-    return is_number and bool(ops.nodes_in(stmt.value, ir.TensorLoad, ir.Call))
+    return is_number and bool(nodes_in(stmt.value, ir.TensorLoad, ir.Call))
 
 
 def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
@@ -117,7 +114,7 @@ class Reader(Expressions):
         super().__init__(facts)
         self._positions = itertools.count()
         self._bindings = list(_bindings(root))
-        self.copies_by_hand = not ops.calls_in(root, ops.LANDED)  # A pipeline of ours says where each lands.
+        self.copies_by_hand = not calls_in(root, ops.LANDED)  # A pipeline of ours says where each lands.
         axes = {tag: Symbol(tag, 0, 0) for tag in _AXES}
         blocks: float = 1
         for binding in self._bindings:
@@ -201,10 +198,10 @@ class Reader(Expressions):
         return step
 
     def _barrier(self, stmt: tirx.Evaluate, parent: Node | None) -> Barrier | None:
-        name = ops.name_of(stmt.value)
+        name = name_of(stmt.value)
         if name == ops.BARRIER:
             words, origin = (str(arg.value) for arg in stmt.value.args)
-        elif name == ops.STORAGE_SYNC and stmt.value.args[0].value != "global":
+        elif name == STORAGE_SYNC and stmt.value.args[0].value != "global":
             words, origin = str(stmt.value.args[0].value), "user"
         elif name in ("tirx.cuda.cta_sync", "tirx.cuda.warp_sync"):
             words, origin = ("warp", "fixed") if "warp" in name else ("block", "user")
@@ -260,7 +257,7 @@ class Reader(Expressions):
 
     def _loop(self, stmt: tirx.For | tirx.While, parent: Node | None) -> Loop:
         loop = Loop(stmt, parent)
-        inside = ops.nodes_in(stmt.body, tirx.BufferStore, tirx.DeclBuffer) if self.scalars else []
+        inside = nodes_in(stmt.body, tirx.BufferStore, tirx.DeclBuffer) if self.scalars else []
         stored = (store.buffer for store in inside if isinstance(store, tirx.BufferStore))
         changing = {self.pointers[b].storage for b in stored if b in self.pointers}
         # A view that the loop itself declares could be of any register.
@@ -299,7 +296,7 @@ class Reader(Expressions):
 def _add_landings(steps: list[Step]) -> None:
     """Any copy that the user started, in any iteration, may land at any of the waits."""
     issues = [access for step in steps for access in step.accesses if access.phase == "issue"]
-    waits = [step for step in steps if ops.name_of(getattr(step.stmt, "value", None)) == ops.WAIT]
+    waits = [step for step in steps if name_of(getattr(step.stmt, "value", None)) == ops.WAIT]
     for issue in issues:
         symbols = symbols_of([issue.pattern.address, *issue.pattern.guards])
         earlier = {s: term(Symbol(s.name, s.lo, s.hi)) for s in symbols if s.loops}

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .kernel import WARP_SIZE, Launch, Pattern, Scope
+from ..arch import WARP_SIZE
+from .kernel import Launch, Pattern, Scope
 from .terms import Apply, Atom, Symbol, Term, apply, drift, evaluate, slack, substitute, symbols_of, term
 
 MAX_POINTS = 1 << 20

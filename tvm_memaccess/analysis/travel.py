@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ..arch import WARP_SIZE
 from .families import Families
-from .kernel import ANY_GLOBAL, WARP_SIZE, Access, Kernel, Loop, Pattern, Scope
+from .kernel import ANY_GLOBAL, Access, Kernel, Loop, Pattern, Scope
 from .space import Space
 from .terms import Apply, Symbol, Term, apply, slack, term
 

@@ -10,19 +10,18 @@ from tvm import tirx
 
 from .. import driver
 from ..errors import MemaccessError
+from ..graph import automatic
+from ..ir.nodes import NOALIAS, has_kernels
+from ..kernels.accumulators import with_wide_sums
 from ..options import Options
-from ..passes.aliasing import NOALIAS
-from ..passes.launches import has_kernels
-from ..passes.mathematics import without_fast_maths
+from ..passes.codegen.mathematics import without_fast_maths
 from ..runtime import gpu
 from ..runtime.arrays import private_copies, to_array
-from ..runtime.candidates import random_arguments
 from ..runtime.check import check
 from ..runtime.program import Program, Signature
 from ..runtime.simulate import simulate
-from ..schedule import automatic
-from ..schedule.rules.accumulators import with_wide_sums
 from ..simulator.size import TooLarge
+from ..tuning.candidates import random_arguments
 from .files import Loaded
 
 

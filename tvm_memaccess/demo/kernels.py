@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from tvm.script import tirx as T
 
-from ..intrinsics.accesses import load, store
 from ..policy import STREAM
+from ..script.accesses import load, store
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..analysis.reader import read_kernels
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
-from ..intrinsics.requests import PipelineRequest
+from ..ir.requests import PipelineRequest
 from ..options import (
     STATIC_SHARED_BYTES,
     Device,

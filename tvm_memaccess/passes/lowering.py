@@ -13,14 +13,13 @@ from .. import toolchain
 from ..choices import Choice, choice_of
 from ..decisions import Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
-from ..intrinsics import ops
+from ..ir.nodes import NOALIAS, calls_in
 from ..options import options_of
 from ..records import tuned
-from .aliasing import NOALIAS
+from .codegen.launches import CannotLaunch
 from .context import Context
-from .launches import CannotLaunch
 from .order import Rewrite, stages
-from .takeover import Retreat
+from .pipeline.replace_tvm import Retreat
 
 PIPELINE = "memaccess"
 # The attribute of a function that `ma.compile` scheduled: lines of a reason code and words, for the report.
@@ -119,7 +118,7 @@ class _Run:
         if all(name in self.contexts for name, _ in _prim_funcs(mod)):
             return
         for name, func in _prim_funcs(mod):
-            for call in ops.calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
+            for call in calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
                 self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
 
 

@@ -13,38 +13,38 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
-from .aliasing import drop_restrict, find_shared_storage
-from .barriers import mark_barriers, place_barriers
-from .broadcasts import broadcasts
-from .coherence import coherence
-from .compaction import pin_sizes, unpin_sizes
+from .cache.aliasing import drop_restrict, find_shared_storage
+from .cache.coherence import coherence
+from .cache.hints import choose_hints
+from .cache.unswitching import unswitch
+from .codegen.emit import emit
+from .codegen.fallbacks import portability
+from .codegen.instructions import choose_instructions
+from .codegen.launches import fit_launches, require_kernels
+from .codegen.mathematics import accurate_functions, widen_arithmetic
 from .context import Context
-from .emit import emit
-from .fp8 import convert_fp8
-from .hints import choose_hints
-from .identifiers import identifiers
-from .in_flight import reserve_copy_targets
-from .instructions import choose_instructions
-from .launches import fit_launches, require_kernels
-from .masks import exact_masks
-from .mathematics import accurate_functions, widen_arithmetic
-from .pipelines import collect_requests, pipelines
-from .portability import portability
-from .reductions import reductions
+from .eligibility import triage
+from .pipeline.pipelines import collect_requests, pipelines
+from .pipeline.replace_tvm import take_over
+from .pipeline.shared_limit import opt_in, verify_room
 from .requests import attach_requests
-from .rereading import reread
-from .retyping import retype_pointers
-from .room import opt_in, verify_room
-from .round_trips import round_trips
-from .sharing import warp_stages
-from .shuffles import shuffles
-from .takeover import take_over
-from .triage import triage
-from .unswitching import unswitch
-from .views import release_workspaces, reserve_viewed_workspaces
-from .warp_buffers import share_warp_buffers
-from .write_back import guard_write_backs
-from .zeros import hide_zero_factors
+from .sync.barriers import mark_barriers, place_barriers
+from .warp.broadcasts import broadcasts
+from .warp.forward_copies import round_trips
+from .warp.masks import exact_masks
+from .warp.reductions import reductions
+from .warp.shuffles import shuffles
+from .warp.warp_buffers import share_warp_buffers
+from .warp.warp_stage import warp_stages
+from .workarounds.compaction import pin_sizes, unpin_sizes
+from .workarounds.early_reuse import reserve_copy_targets
+from .workarounds.fp8_conversions import convert_fp8
+from .workarounds.identifiers import identifiers
+from .workarounds.lost_predicates import guard_write_backs
+from .workarounds.pointer_types import retype_pointers
+from .workarounds.stale_reads import reread
+from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
+from .workarounds.zero_products import hide_zero_factors
 
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 

@@ -9,8 +9,10 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
-from ..intrinsics.requests import (
+from ..ir import ops
+from ..ir.build import loop_like, with_block_body
+from ..ir.nodes import name_of
+from ..ir.requests import (
     PIPELINE,
     SAMPLED_STAGES,
     ConcurrentRequest,
@@ -21,9 +23,8 @@ from ..intrinsics.requests import (
     requests_in,
 )
 from ..policy import FIRST_ASYNC_COPY, FIRST_BULK_COPY, Direction
+from .codegen.fallbacks import fall_back
 from .context import Context
-from .portability import fall_back
-from .rewrite import loop_like, with_block_body
 
 # What decompose_reduction and the lowering of reductions add to a block's name.
 _DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thread", "_write_back")
@@ -114,9 +115,9 @@ class _Marker:
             return ops.call(ops.STAGED, value, dtype=value.ty) if len(found) > len(hints) else value
 
         def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
-            if ops.name_of(call) in (ops.LOAD, "tirx.address_of") and isinstance(call.args[0], ir.TensorLoad):
-                return marked(call.args[0], call) if ops.name_of(call) == ops.LOAD else call
-            if ops.name_of(call) == ops.ASYNC_COPY:
+            if name_of(call) in (ops.LOAD, "tirx.address_of") and isinstance(call.args[0], ir.TensorLoad):
+                return marked(call.args[0], call) if name_of(call) == ops.LOAD else call
+            if name_of(call) == ops.ASYNC_COPY:
                 self._on(call.args[0].source, "load", blocks)
                 return call
             return mutator.default_mutate(call)
@@ -126,7 +127,7 @@ class _Marker:
 
         def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
             found, store = self._on(store.buffer, "store", blocks), mutator.default_mutate(store)
-            if not found or ops.name_of(store.value) == ops.STORE:
+            if not found or name_of(store.value) == ops.STORE:
                 return store
             value = ops.hinted(ops.STORE, store.value, found[-1].policy)  # type: ignore[union-attr]
             return tirx.BufferStore(store.buffer, value, store.indices)

@@ -12,7 +12,7 @@ from .. import driver, toolchain
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..options import Options, sm_of
-from ..passes.aliasing import drop_restrict
+from ..passes.cache.aliasing import drop_restrict
 from ..passes.context import Context
 from ..passes.lowering import lower
 from ..runtime.benchmark import Benchmark

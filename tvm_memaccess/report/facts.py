@@ -10,14 +10,15 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..analysis.kernel import WARP_SIZE, Access, Kernel, Kind
-from ..analysis.pieces import base_alignment
+from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
+from ..analysis.estimates.reuse import uses_of_each_byte
+from ..analysis.kernel import Access, Kernel, Kind, base_alignment
 from ..analysis.reader import read_kernels
-from ..analysis.reuse import uses_of_each_byte
-from ..analysis.warps import bank_conflicts, coalescing
+from ..arch import WARP_SIZE
 from ..decisions import Refusal
-from ..intrinsics import ops
-from ..intrinsics.ptx import MAX_ACCESS_BYTES
+from ..ir import ops
+from ..ir.nodes import calls_in, name_of, nodes_in
+from ..ir.ptx import MAX_ACCESS_BYTES
 from ..options import Device
 from ..policy import Policy, decode
 
@@ -111,7 +112,7 @@ def _width(access: Access) -> int:
     aligned = math.gcd(
         access.pattern.width, access.pattern.address.divisor, base_alignment([access]), MAX_ACCESS_BYTES
     )
-    is_copy = ops.calls_in(access.step.stmt, ops.ASYNC_COPY)  # It may have tested its alignment.
+    is_copy = calls_in(access.step.stmt, ops.ASYNC_COPY)  # It may have tested its alignment.
     return min(access.pattern.width, MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
 
 
@@ -122,14 +123,12 @@ def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
         return None if (policy := decode(text.value)) == Policy() else repr(policy)[len("Policy(") : -1]
 
     found: dict[Any, tuple[str, str | None]] = {}
-    for call in ops.calls_in(func.body, ops.LOAD, ops.ASYNC_COPY):
-        mark = (
-            ("load", words(call.args[1])) if ops.name_of(call) == ops.LOAD else ("copy", words(call.args[2]))
-        )
-        found |= dict.fromkeys(ops.nodes_in(call.args[0], ir.TensorLoad)[-1:], mark)
-    for store in ops.nodes_in(func.body, tirx.BufferStore):
-        if ops.name_of(store.value) in (ops.STORE, ops.ASYNC_COPY):
-            is_copy = ops.name_of(store.value) == ops.ASYNC_COPY
+    for call in calls_in(func.body, ops.LOAD, ops.ASYNC_COPY):
+        mark = ("load", words(call.args[1])) if name_of(call) == ops.LOAD else ("copy", words(call.args[2]))
+        found |= dict.fromkeys(nodes_in(call.args[0], ir.TensorLoad)[-1:], mark)
+    for store in nodes_in(func.body, tirx.BufferStore):
+        if name_of(store.value) in (ops.STORE, ops.ASYNC_COPY):
+            is_copy = name_of(store.value) == ops.ASYNC_COPY
             found[store] = ("copy", None) if is_copy else ("store", words(store.value.args[1]))
     return found
 

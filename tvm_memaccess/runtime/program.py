@@ -11,9 +11,9 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
+from ..ir.build import substitute
+from ..ir.nodes import nodes_in
 from ..options import as_module
-from ..passes.rewrite import substitute
 from . import gpu
 from .arrays import arrays_in, map_arrays
 
@@ -35,7 +35,7 @@ def with_entry(mod: Any, function: str | None) -> Any:
     ):  # Then Relax has no part in it, nor does what it never calls.
         used = [mod.get_global_var(function)]
         for name in used:
-            used += set(ops.nodes_in(mod[name].body, ir.GlobalVar)).difference(used)
+            used += set(nodes_in(mod[name].body, ir.GlobalVar)).difference(used)
         mod = tvm.IRModule({name: mod[name] for name in used}, attrs=mod.attrs)
     return mod.with_attr(_ENTRY, function)
 

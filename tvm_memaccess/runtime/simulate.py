@@ -13,11 +13,12 @@ from tvm import ir, tirx
 from .. import driver
 from ..decisions import Decision
 from ..errors import MemaccessError
-from ..intrinsics import ops
+from ..ir import ops
+from ..ir.nodes import name_of, nodes_in
 from ..options import Options, as_module, sm_of
-from ..passes.instructions import choose_instructions
+from ..passes.codegen.fallbacks import without_hints
+from ..passes.codegen.instructions import choose_instructions
 from ..passes.lowering import PIPELINE, lower
-from ..passes.portability import without_hints
 from ..simulator.function import Blocks, Simulator
 from .arrays import map_arrays, overwrite, to_array
 from .program import Signature, entry_name, with_entry
@@ -83,8 +84,8 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
     with watching() as form:
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
-            for call in ops.nodes_in([func.body for func in plain.values()], ir.Call):
-                name = ops.name_of(call) or ""
+            for call in nodes_in([func.body for func in plain.values()], ir.Call):
+                name = name_of(call) or ""
                 if name.startswith("tirx.memaccess.") and name not in (ops.LOAD_MATRICES, ops.MULTIPLY):
                     raise MemaccessError(
                         "Stock TVM cannot lower our orders or warp intrinsics. Drop stock=True."

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, s_tir
 
 from ..errors import MemaccessError
-from ..intrinsics.requests import Request, annotation_for
+from ..ir.requests import Request, annotation_for
 
 
 class Subject:

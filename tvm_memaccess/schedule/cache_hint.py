@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from ..intrinsics.requests import HintRequest
+from ..ir.requests import HintRequest
 from ..policy import STREAM, Direction, Policy, require_legal
 from .blocks import Subject
 

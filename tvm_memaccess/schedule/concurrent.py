@@ -7,9 +7,9 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
-from ..intrinsics.accesses import require_scope
-from ..intrinsics.requests import ConcurrentRequest
+from ..ir import ops
+from ..ir.requests import ConcurrentRequest
+from ..script.accesses import require_scope
 from .blocks import Subject
 
 

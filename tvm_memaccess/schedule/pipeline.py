@@ -7,7 +7,7 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics.requests import PIPELINE, ROUTES, SAMPLED_STAGES, PipelineRequest
+from ..ir.requests import PIPELINE, ROUTES, SAMPLED_STAGES, PipelineRequest
 
 
 def pipeline(sch: s_tir.Schedule, loop: Any, stages: Any = None, *, via: str | None = None) -> None:

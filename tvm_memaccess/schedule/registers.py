@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import s_tir
 
-from ..analysis.exchange import is_shuffled
-from ..intrinsics.requests import ForwardRequest, WarpStageRequest
+from ..ir.requests import ForwardRequest, WarpStageRequest
+from ..passes.warp.shuffles_plan import is_shuffled
 from .blocks import Subject
 
 

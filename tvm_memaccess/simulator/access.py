@@ -9,8 +9,8 @@ import numpy as np
 
 from .clocks import SOME_LANE
 from .faults import Site, fault
+from .happens_before import Reach
 from .memory import NEVER_WRITTEN, Pointer
-from .order import Reach
 from .races import Kind, Touches
 from .threads import Threads
 from .values import Value

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from tvm import ir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
+from ..ir.nodes import nodes_in
 from .compiler import Compiler
 from .memory import Memory, Pointer
 from .threads import Launch, Wave
@@ -72,7 +72,7 @@ class Arguments:
             raise MemaccessError(f"{buffer.name} has strides, and ma.simulate takes only compact buffers.")
 
     def _evaluate(self, expr: ir.Expr) -> int | None:
-        if not all(var in self.values for var in ops.nodes_in(expr, ir.Var)):
+        if not all(var in self.values for var in nodes_in(expr, ir.Var)):
             return None
         compiler = Compiler("a shape")
         code, launch = compiler.value(expr), Launch((1, 1, 1), (1, 1, 1), [0], [], False)

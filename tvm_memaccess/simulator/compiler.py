@@ -12,12 +12,12 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from ..intrinsics import ops
+from ..ir.nodes import name_of, nodes_in
 from . import access
 from .access import Mode
 from .faults import Site, unsupported
+from .happens_before import Reach
 from .memory import Pointer
-from .order import Reach
 from .threads import Threads
 from .values import ARITHMETIC, Value, cast, computed, constant, numpy_type, selected, side_by_side
 
@@ -45,12 +45,12 @@ def operation(*names: str) -> Callable[[Any], Any]:
 
 
 def label_of(call: ir.Call) -> str:
-    name = ops.name_of(call) or f"a call of {getattr(call.op, 'name_hint', 'a function')}"
+    name = name_of(call) or f"a call of {getattr(call.op, 'name_hint', 'a function')}"
     return str(call.args[0].value) if name in _EXTERNAL else name
 
 
 def arguments(call: ir.Call) -> list[Any]:
-    return list(call.args)[ops.name_of(call) in _EXTERNAL :]
+    return list(call.args)[name_of(call) in _EXTERNAL :]
 
 
 def either(threads: Threads, condition: Any, then: Code, orelse: Code) -> Any:
@@ -90,7 +90,7 @@ class Compiler:
 
     def site_of_load(self, address: Any) -> Site:
         """The current statement, as the origin of what it may find undefined at a buffer or pointer."""
-        buffers = [var for var in ops.nodes_in(address, ir.Var) if not ir.is_prim_expr(var)]
+        buffers = [var for var in nodes_in(address, ir.Var) if not ir.is_prim_expr(var)]
         name = buffers[0].name if buffers else "memory"
         self.sites.append(replace(self.site, number=len(self.sites), buffer=name))
         return self.sites[-1]
@@ -108,7 +108,7 @@ class Compiler:
         if isinstance(pointer, ir.Var):
             return set() if ir.is_prim_expr(pointer) else self.roots.get(pointer, {pointer})
         args = [arg for arg in getattr(pointer, "args", ()) if not ir.is_prim_expr(arg)]
-        if ops.name_of(pointer) == "tirx.address_of":
+        if name_of(pointer) == "tirx.address_of":
             args = pointer.args
         return {root for arg in args for root in self.roots_of(arg)}
 
@@ -212,7 +212,7 @@ class Compiler:
         test = self.value(condition)
         codes = [None if decided and arm.same_as(condition) else self.value(arm) for arm in arms]
         others = [arm for arm, code in zip(arms, codes, strict=True) if code]
-        lazy = condition.ty.dtype.lanes == 1 and ops.nodes_in(others, ir.TensorLoad, ir.Call)
+        lazy = condition.ty.dtype.lanes == 1 and nodes_in(others, ir.TensorLoad, ir.Call)
         known = [constant(truth, bool) for truth in (True, False)]
 
         def run(threads: Threads) -> Value:

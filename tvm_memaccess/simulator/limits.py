@@ -7,7 +7,7 @@ import math
 from tvm import tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
+from ..ir.nodes import nodes_in
 from ..options import STATIC_SHARED_BYTES, most_shared_bytes, sm_of
 from .threads import Dim3
 
@@ -16,7 +16,7 @@ _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
 
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
     """`dynamic` is the bytes of shared memory that the launch asks for."""
-    buffers = (stmt.buffer for stmt in ops.nodes_in(kernel.body, tirx.AllocBuffer))
+    buffers = (stmt.buffer for stmt in nodes_in(kernel.body, tirx.AllocBuffer))
     fixed = (b for b in buffers if b.scope() == "shared" and all(type(n) is tirx.IntImm for n in b.shape))
     static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)
     # TVM opts in to more only if the dynamic part alone needs it.

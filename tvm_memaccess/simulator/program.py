@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
-from ..intrinsics import ops
+from ..ir.nodes import name_of, nodes_in
 from . import operations
 from .compiler import Code, Compiler, Gate
 from .faults import Site, fault, unsupported
@@ -46,8 +46,8 @@ class Program:
         self.compiler = compiler = Compiler(name)
         self.instructions: list[Instruction] = []
         self._exits: list[list[tuple[Any, Instruction]]] = [[]]  # for the function, and each open loop
-        self._polled = {load.source for w in ops.nodes_in(func.body, tirx.While)
-                        for load in ops.nodes_in(w, ir.TensorLoad)}  # fmt: skip
+        self._polled = {load.source for w in nodes_in(func.body, tirx.While)
+                        for load in nodes_in(w, ir.TensorLoad)}  # fmt: skip
         self._statement(func.body)
         for _, jump in self._exits.pop():
             jump.target = len(self.instructions)
@@ -69,7 +69,7 @@ class Program:
                 self._statement(inner)
             return
         compiler.begin(stmt)
-        jump = _JUMPS.get(ops.name_of(stmt.value) or "") if isinstance(stmt, tirx.Evaluate) else type(stmt)
+        jump = _JUMPS.get(name_of(stmt.value) or "") if isinstance(stmt, tirx.Evaluate) else type(stmt)
         match stmt:
             case _ if jump in _JUMPS.values():
                 self._exits[0 if jump is tirx.Return else -1].append((jump, self._add(None)))

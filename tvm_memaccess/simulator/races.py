@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .faults import Party, fault
+from .happens_before import Order, Reach
 from .memory import Memory
-from .order import Order, Reach
 
 _LOG_LIMIT = 1 << 22
 _ADVICE = {

@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, tirx
 
 from ..errors import MemaccessError
-from ..intrinsics import ops
+from ..ir.nodes import nodes_in
 
 _SMALL, _UNKNOWN = 64, 1 << 30
 
@@ -25,7 +25,7 @@ def statements_a_thread(kernel: tirx.PrimFunc, numbers: dict[ir.Var, int]) -> in
         analyzer.bind(var, tirx.const(number, var.ty.dtype))
 
     def depends_on_data(expr: Any) -> bool:
-        return any(tirx.is_buffer_var(var) or var in loaded for var in ops.nodes_in(expr, ir.Var))
+        return any(tirx.is_buffer_var(var) or var in loaded for var in nodes_in(expr, ir.Var))
 
     def largest(expr: ir.Expr) -> int:
         bound = int(analyzer.const_int_bound(expr).max_value)

@@ -11,8 +11,8 @@ import numpy as np
 
 from .clocks import SOME_LANE
 from .faults import Party, Site, fault
+from .happens_before import Order
 from .memory import Memory, Pointer
-from .order import Order
 from .races import Watcher
 from .values import Value
 

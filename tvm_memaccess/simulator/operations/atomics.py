@@ -11,7 +11,7 @@ from tvm import ir
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, arguments, label_of, operation
-from ..order import Reach
+from ..happens_before import Reach
 from ..values import Value, cast, numpy_type
 
 UPDATES: dict[str, Callable[..., Any]] = {

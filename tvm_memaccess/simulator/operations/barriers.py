@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
+from ...ir.nodes import STORAGE_SYNC
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Party, Site, fault, unsupported
-from ..order import Arrival
+from ..happens_before import Arrival
 from ..threads import Threads
 from ..values import Value, numpy_type
 from .shuffles import members
@@ -46,9 +47,9 @@ def require_whole_warps(threads: Threads, site: Site) -> None:
         raise _divergent(threads, row, int(threads.index[row]) // 32 * 32 + lane, site, "warp")
 
 
-@operation(ops.STORAGE_SYNC, "tirx.cuda.cta_sync", "__syncthreads")
+@operation(STORAGE_SYNC, "tirx.cuda.cta_sync", "__syncthreads")
 def _block_barrier(compiler: Compiler, call: ir.Call) -> Code:
-    scope, site = call.args[0].value if label_of(call) == ops.STORAGE_SYNC else "shared", compiler.site
+    scope, site = call.args[0].value if label_of(call) == STORAGE_SYNC else "shared", compiler.site
     if scope == "warp":  # TVM emits nothing for it.
         return lambda _: None
     if not scope.startswith("shared"):

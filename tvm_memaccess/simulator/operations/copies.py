@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
 from .. import access
 from ..compiler import Code, Compiler, operation
 from ..faults import Site, fault

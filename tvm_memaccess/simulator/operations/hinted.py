@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
 from ...policy import decode
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, operation
+from ..happens_before import Reach
 from ..memory import NEVER_WRITTEN
-from ..order import Reach
 from ..threads import Threads
 from ..values import numpy_type
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
 from ..compiler import Code, Compiler, arguments, either, label_of, operation
 from ..threads import Threads
 from ..values import Value, cast, is_float, numpy_type, side_by_side

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
 from .. import access
 from ..compiler import Code, Compiler, Gate, operation
 from ..threads import Threads

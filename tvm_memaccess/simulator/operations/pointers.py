@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
+from ...ir.nodes import ACCESS_PTR
 from ..compiler import Code, Compiler, address_of, operation
 from ..faults import unsupported
 from ..threads import Threads
@@ -33,7 +34,7 @@ def moved(compiler: Compiler, pointer: Any, count: ir.Expr, size: int, writes: b
     return lambda threads: base(threads).moved(distance(threads), size)
 
 
-@operation(ops.ACCESS_PTR)
+@operation(ACCESS_PTR)
 def _access_pointer(compiler: Compiler, call: ir.Call) -> Code:
     dtype = call.args[0].ty.dtype
     return moved(compiler, call.args[1], call.args[2], numpy_type(dtype).itemsize * dtype.lanes)

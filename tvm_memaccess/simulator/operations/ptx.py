@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics.table import Instruction
+from ...ir.tvm_ptx import Instruction
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, Gate, operation
 from ..faults import unsupported
-from ..order import Reach
+from ..happens_before import Reach
 from ..threads import Threads
 from ..values import Value, cast, computed, constant, numpy_type, side_by_side
 from . import barriers, copies, shuffles

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...intrinsics import ops
+from ...ir import ops
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Site, fault
 from ..threads import Threads

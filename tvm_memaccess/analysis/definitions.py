@@ -1,0 +1,32 @@
+"""Replaces variables and scalar registers with the expressions that define them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from .kernel import Kernel, Loop, Step
+
+
+def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
+    """`expr` with the variables and scalars that are defined in `loop` (None: anywhere) written out."""
+
+    def expand(node: Any, before: float) -> Any:
+        def use(found: Any) -> Any:
+            var = found.source if isinstance(found, ir.TensorLoad) else found
+            step = definition_of(kernel, loop, var)
+            if step is None or step.position >= before or tirx.is_buffer_var(found):
+                return found
+            return expand(step.stmt.value, step.position)
+
+        return tvm_ffi.structural_map(node, ((ir.Var, ir.TensorLoad), use))
+
+    return expand(expr, math.inf)
+
+
+def definition_of(kernel: Kernel, loop: Loop | None, var: Any) -> Step | None:
+    step = kernel.definitions.get(var)
+    return step if step and (loop is None or loop in step.loops) else None

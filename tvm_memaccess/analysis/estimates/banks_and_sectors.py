@@ -1,0 +1,69 @@
+"""How well the first warp's access suits the memory: its global sectors, and its shared banks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...arch import WARP_SIZE
+from ..kernel import Access, Launch
+from ..space import Points, axes_of
+from ..terms import Symbol, Term, evaluate, substitute, term
+
+SECTOR_BYTES = 32
+ASSUMED_SIZE = 1 << 12  # where one is symbolic
+_BANKS, _BANK_BYTES = 32, 4
+
+
+def is_scattered(access: Access) -> bool:
+    """Whether each thread looks its address up."""
+    return any(not s.uniform and not s.exhaustive for s in access.pattern.address.symbols)
+
+
+def _of_threads(launch: Launch, access: Access) -> list[Term]:
+    return [guard for guard in access.pattern.guards if set(launch.threads).issuperset(guard.symbols)]
+
+
+def active_share(launch: Launch, access: Access) -> float:
+    """Of the block's threads, as far as their indices alone decide."""
+    guards = _of_threads(launch, access)
+    return (
+        float(Points({x: range(int(x.hi) + 1) for x in launch.threads}).active(guards).mean())
+        if guards
+        else 1
+    )
+
+
+def _starts(launch: Launch, access: Access) -> Any:
+    """Each active lane's first byte, in the first block and iteration, and for a vector's first element."""
+    lane, count = Symbol("lane", 0, WARP_SIZE), min(launch.size, WARP_SIZE)
+    axes: Any = axes_of(launch, term(lane))
+    address, *guards = (
+        substitute(value, axes) for value in (access.pattern.address, *_of_threads(launch, access))
+    )
+    values = {s: 0 if math.isfinite(s.lo) or s.expr is None else ASSUMED_SIZE for s in address.symbols}
+    values[lane] = np.arange(count)  # type: ignore[assignment]
+    active = np.ones(count, bool)
+    for guard in guards:
+        active &= evaluate(guard, values) != 0
+    return np.broadcast_to(evaluate(address, values), count)[active if active.any() else slice(None)]
+
+
+def coalescing(launch: Launch, access: Access) -> float | None:
+    """The sectors that the warp's bytes would fill, over those it touches; None if data decides."""
+    if is_scattered(access):
+        return None
+    used = np.unique(_starts(launch, access)[:, None] + np.arange(access.pattern.width))
+    return float(-(-used.size // SECTOR_BYTES) / np.unique(used // SECTOR_BYTES).size)
+
+
+def bank_conflicts(launch: Launch, access: Access) -> int | None:
+    """The most words that one bank must serve in turn. A wide access goes in groups of lanes."""
+    if is_scattered(access):
+        return None
+    starts, width = _starts(launch, access), min(access.pattern.width, 16)
+    lanes = _BANKS * _BANK_BYTES // max(width, _BANK_BYTES)
+    groups = (starts[i : i + lanes, None] + np.arange(width) for i in range(0, starts.size, lanes))
+    return max(int(np.bincount(np.unique(group // _BANK_BYTES) % _BANKS).max()) for group in groups)

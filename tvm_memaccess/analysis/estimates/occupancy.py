@@ -1,0 +1,26 @@
+"""How many stages a pipeline is worth. These are heuristics: they never decide whether code is right."""
+
+from __future__ import annotations
+
+import math
+
+from ...arch import WARP_SIZE
+from ...options import Device
+from ..kernel import Kernel, Launch
+
+_BLOCKS_PER_SM = 32
+_REGISTER_BYTES, _SPARE_BYTES = 256 << 10, 96  # of an SM, and for a thread's addresses and counters
+
+
+def blocks_per_sm(launch: Launch, device: Device) -> int:
+    """As far as the grid and the number of threads go."""
+    by_grid = math.ceil(launch.blocks / device.sm_count) if launch.blocks else _BLOCKS_PER_SM
+    return max(1, min(by_grid, device.threads_per_sm // launch.size, _BLOCKS_PER_SM))
+
+
+def blocks_by_registers(kernel: Kernel) -> int:
+    sharers = {"local": 1, "wmma": WARP_SIZE}
+    held = sum(
+        n // sharers[kind] for s, n in kernel.sizes.items() if (kind := s.scope.split(".")[0]) in sharers
+    )
+    return _REGISTER_BYTES // (kernel.launch.size * (held + _SPARE_BYTES))

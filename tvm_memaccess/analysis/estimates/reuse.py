@@ -1,0 +1,180 @@
+"""Which buffers a kernel streams, and which it would have to fetch again because of them.
+
+These are estimates, from the ranges of addresses: they never decide whether code is right. The model is
+a cache that drops what was used longest ago, and blocks that start in the order of their indices.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ...ir.nodes import is_launch
+from ...options import Device
+from ..kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
+from ..terms import Symbol, Term, substitute, term
+from .banks_and_sectors import ASSUMED_SIZE, SECTOR_BYTES, active_share, coalescing, is_scattered
+
+_SLACK = 1.25  # Ragged edges and clamped indices make a stream seem to be read a little more than once.
+_ASSUMED_BLOCKS, _ASSUMED_TRIPS = 1 << 20, 64  # where they are symbolic
+_WORTHWHILE = 0.03  # of the kernel's traffic
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """
+    Attributes:
+        streams: What is touched once, in whole sectors.
+        evicted: The bytes of each buffer that fits in L2, but is pushed out before it is used again.
+        crowded: The same for L1, where only tables that are read at random were seen to gain.
+        hot: The bytes of each buffer that is only read, by block after block and once by each.
+    """
+
+    streams: list[Storage]
+    evicted: dict[Storage, int]
+    crowded: dict[Storage, int]
+    hot: dict[Storage, int]
+
+
+def usable_l2(device: Device) -> int:
+    """Data that every SM reads has half of it, since A100 and later keep a copy in each of two partitions."""
+    return device.l2_bytes // 2
+
+
+def size_of(buffer: Any) -> float:
+    if not tirx.is_buffer_var(buffer) or not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
+        return math.inf
+    return int(math.prod(int(n) for n in buffer.shape) * buffer.dtype.itemsize)
+
+
+def find_reuse(kernel: Kernel, device: Device) -> Reuse:
+    model = _Model(kernel, device)
+    total = {storage: model.touched(storage, 1) for storage in model.accesses}
+    streams = [storage for storage in total if model.is_stream(storage, total[storage])]
+    capacity = usable_l2(device)
+    evicted: dict[Storage, int] = {}
+    reused = sorted((s for s in total if s not in streams and total[s] <= capacity), key=total.__getitem__)
+    if streams and sum(total.values()) > 2 * capacity:
+        share = model.share_that_fills(capacity)
+        for storage in reused:
+            window, half = model.touched(storage, share), model.touched(storage, share / 2)
+            fetched_again = window / share - total[storage]
+            fits = sum(evicted.values()) + total[storage] <= capacity
+            if (
+                fits
+                and half < 0.9 * window
+                and fetched_again > max(total[storage], _WORTHWHILE * sum(total.values()))
+            ):
+                evicted[storage] = int(total[storage])
+    hot = {s: int(total[s]) for s in total if s not in streams and model.is_hot(s, total[s])}
+    tables = {s: int(total[s]) for s in reused if any(map(is_scattered, model.accesses[s]))}
+    l1 = 0 if any(storage.shared for storage in kernel.allocations) else device.shared_bytes_per_sm
+    is_crowded = l1 / 2 < sum(tables.values()) <= l1 < sum(total.values()) / device.sm_count
+    return Reuse(streams, evicted, tables if is_crowded else {}, hot)
+
+
+def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
+    """By loads, or by stores if those are more."""
+    model = _Model(kernel, device)
+    return {
+        storage: max(sum(model.traffic(a) for a in accesses if a.writes == way) for way in (False, True))
+        / max(model.touched(storage, 1), 1)
+        for storage, accesses in model.accesses.items()
+    }
+
+
+class _Model:
+    """A `share` is the first part of the run: of its blocks or, if all run at once, of its outer loops."""
+
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.launch = kernel.launch
+        self.accesses: dict[Storage, list[Access]] = {}
+        # An else arm is taken to be a rare form of the first one: a tail, or a case of misalignment.
+        rare = {a for n in walk([kernel.root]) if isinstance(n, Branch) for a in accesses_in(n.orelse)}
+        for access in kernel.accesses:
+            if access.storage.is_global and access.storage.root is not None and access not in rare:
+                self.accesses.setdefault(access.storage, []).append(access)
+        bindings = (n.stmt for n in walk([kernel.root]) if isinstance(n, Group) and is_launch(n.stmt))
+        extents = {str(b.node.thread_tag): b.value for b in bindings}
+        self.grid = {
+            tag: max(int(n), 1) if isinstance(n, tirx.IntImm) else _ASSUMED_BLOCKS
+            for tag, n in sorted(extents.items())
+            if tag.startswith("blockIdx")
+        }
+        self.blocks = math.prod(self.grid.values())
+        self.in_waves = self.blocks > device.sm_count * max(device.threads_per_sm // self.launch.size, 1)
+
+    def _counts(self, access: Access, share: float, blocks: int | None = None) -> dict[Symbol | str, int]:
+        """How many values each of its loops' counters, and each axis of the grid, takes."""
+        counts: dict[Symbol | str, int] = {axis: int(axis.hi) + 1 for axis in self.launch.threads}
+        left = blocks or math.ceil(self.blocks * (share if self.in_waves else 1))
+        for tag, extent in self.grid.items():
+            counts[tag], left = min(left, extent), -(-left // extent)
+        for depth, loop in enumerate(access.step.loops):
+            trips = loop.trips.hi if math.isfinite(loop.trips.hi) else _ASSUMED_TRIPS
+            counts[loop.counter] = max(math.ceil(trips * (1 if depth or self.in_waves else share)), 1)
+        return counts
+
+    def traffic(self, access: Access, blocks: int | None = None) -> int:
+        counts = self._counts(access, 1, blocks)
+        return int(math.prod(counts.values()) * access.pattern.width * active_share(self.launch, access))
+
+    def touched(self, storage: Storage, share: float, blocks: int | None = None) -> float:
+        """Distinct bytes."""
+        total, lo, hi = 0.0, math.inf, -math.inf
+        size = max(math.inf if a.node is None else size_of(a.buffer) for a in self.accesses[storage])
+        for pattern, access in {
+            (a.pattern.address, a.pattern.width): a for a in self.accesses[storage]
+        }.items():
+            (address, width), counts = pattern, self._counts(access, share, blocks)
+            own = {s: counts.get(s) or counts.get(s.name) for s in address.symbols}
+            if any(not count and s.expr is None and not s.exhaustive for s, count in own.items()):
+                # Anywhere at random. A row that a block looks up is the same for all its threads.
+                drawn = math.prod(counts.values()) * max(width, SECTOR_BYTES * is_scattered(access))
+                total += -size * math.expm1(-drawn / size) if math.isfinite(size) else drawn
+                lo, hi = -math.inf, math.inf
+                continue
+            ranges = {
+                s: term(Symbol(s.name, 0, count - 1)) if count else Term(ASSUMED_SIZE)
+                for s, count in own.items()
+                if count or not s.exhaustive
+            }
+            address = substitute(address, ranges)
+            total += math.prod(int(s.hi) + 1 for s in address.symbols) * width
+            lo, hi = min(lo, address.lo), max(hi, address.hi + width)
+        return min(total, hi - lo, size)
+
+    def share_that_fills(self, capacity: int) -> float:
+        low, high = -40.0, 0.0  # powers of two
+        for _ in range(9):
+            middle = (low + high) / 2
+            fits = sum(self.touched(storage, 2**middle) for storage in self.accesses) <= capacity
+            low, high = (middle, high) if fits else (low, middle)
+        return float(2**low)
+
+    def is_stream(self, storage: Storage, footprint: float) -> bool:
+        accesses = self.accesses[storage]
+        return all(a.node is not None and self._fills_sectors(a) for a in accesses) and all(
+            sum(self.traffic(a) for a in accesses if a.kind is kind) <= _SLACK * footprint
+            for kind in (Kind.READ, Kind.WRITE)
+        )
+
+    def _fills_sectors(self, access: Access) -> bool:
+        """A warp that does not counts on the cache for the rest."""
+        whole = (
+            active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
+            >= SECTOR_BYTES
+        )
+        return whole and (coalescing(self.launch, access) or 0) * _SLACK >= 1
+
+    def is_hot(self, storage: Storage, footprint: float) -> bool:
+        accesses = self.accesses[storage]
+        return (
+            all(access.kind is Kind.READ and access.node is not None for access in accesses)
+            and sum(map(self.traffic, accesses)) >= 2 * footprint
+            and sum(self.traffic(a, blocks=1) for a in accesses)
+            <= _SLACK * self.touched(storage, 1, blocks=1)
+        )

@@ -1,0 +1,104 @@
+"""Gives a schedule to the functions that have none, in TIR and within Relax's own pipeline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+from tvm import ir, relax, s_tir, tirx
+from tvm.relax.backend.cuda import pipeline as parts
+from tvm.s_tir import dlight
+
+from ..ir.nodes import has_kernels, nodes_in, stores_on_host
+from ..options import options_of
+from ..passes.codegen.launches import require_no_tirx_scopes
+from ..records import tuned
+from .dlight_checks import dlight_rules, is_reshape, name_frozen_modules
+from .schedules import Scheduler, Trial
+from .workspaces import with_workspaces_in_relax
+
+_SCHEDULED = "tirx.is_scheduled"
+OPAQUE = 8  # Relax's code for an operator that it must not fuse
+
+
+def is_relax(mod: Any) -> bool:
+    return isinstance(mod, tvm.IRModule) and any(
+        isinstance(f, relax.Function) for f in mod.functions.values()
+    )
+
+
+def prim_funcs(mod: tvm.IRModule) -> list[tuple[Any, tirx.PrimFunc]]:
+    return [(name, func) for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
+
+
+def _is_open(func: tirx.PrimFunc) -> bool:
+    """Whether it is for the GPU, and not marked as scheduled."""
+    on_host = "gpu" not in func.attrs["target"].keys if "target" in func.attrs else False
+    return not (on_host or func.attrs.get(_SCHEDULED) or func.attrs.get("tirx.is_host_func"))
+
+
+def needs_schedule(func: tirx.PrimFunc) -> bool:
+    return _is_open(func) and isinstance(func.body, s_tir.SBlockRealize) and not has_kernels(func.body)
+
+
+def protected(mod: tvm.IRModule) -> tvm.IRModule:
+    """Keeps Relax from fusing away a function's requests."""
+    name_frozen_modules()
+    mod, in_relax = mod.clone(), is_relax(mod)
+    for name, func in prim_funcs(mod):
+        notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+        if in_relax and any(key.startswith("memaccess.") for key in notes):
+            mod[name] = func.with_attr("op_pattern", OPAQUE)
+    return mod
+
+
+def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm.IRModule:
+    """Every loop that would store on the host gets a kernel. Relax's operators must be fused already."""
+    mod, in_relax = mod.clone(), is_relax(mod)
+    called = set(nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar))
+    for name, func in prim_funcs(mod):
+        require_no_tirx_scopes(name.name_hint, func)
+        func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
+        options, own = options_of(func, mod), func.attrs.get("target") or target
+        # A function that another calls may run inside a kernel.
+        if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
+            # Relax will turn a reshape into a view, if it still recognises it.
+            use_rules = options.rules and not (in_relax and is_reshape(func, own))
+            func = Scheduler(name.name_hint, own, in_relax, use_rules, trial).scheduled(options.attach(func))
+        mod[name] = func.with_attr(_SCHEDULED, True)
+    return mod
+
+
+def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """By dlight, right or wrong, which is kept from the user's schedules."""
+    mod = mod.clone()
+    for name, func in prim_funcs(mod):
+        mod[name] = func if needs_schedule(func) else func.with_attr(_SCHEDULED, True)
+    with target:
+        return dlight.ApplyDefaultSchedule(*dlight_rules(is_relax(mod)))(mod)
+
+
+def _relax_passes(target: Any) -> tuple[list[Any], list[Any]]:
+    """TVM's own, before and after it applies dlight."""
+    passes = [
+        *parts.library_dispatch_passes(target),
+        *parts.legalize_passes(target),
+        *parts.dataflow_lower_passes(target),
+        *parts.finalize_passes(target),
+    ]
+    names = [step.info.name for step in passes]
+    passes.insert(names.index("CallTIRRewrite") + 1, with_workspaces_in_relax)
+    cut = names.index("ApplyDefaultSchedule")
+    return passes[:cut], passes[cut + 1 :]
+
+
+def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """A Relax module with a PrimFunc for each kernel."""
+    with target:
+        return tvm.transform.Sequential(_relax_passes(target)[0])(protected(mod))
+
+
+def finished(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """A fused and scheduled Relax module, lowered for the virtual machine."""
+    with target:
+        return tvm.transform.Sequential(_relax_passes(target)[1])(mod)

@@ -1,0 +1,116 @@
+"""dlight's schedules, and the tests that keep it from the functions which it gets wrong.
+
+Its rules take more than they can schedule. They put a reduction's results in registers or shared memory
+without asking which thread reads them, and they drop some guards at ragged edges.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from typing import Any
+
+import tvm
+from tvm import ir, s_tir, tirx
+from tvm.s_tir import dlight
+
+from ..ir.nodes import nodes_in, stores_on_host
+from ..kernels.computation import Stage, unsuited
+from ..kernels.flattening import flattened
+from ..kernels.reading import inlined, read_stages
+from ..kernels.reduction.kernel import aligned_rows
+from ..kernels.tile.vector_code import certain_loads
+
+_MAX_LOADS = 1 << 12  # in one inlined expression
+
+
+def dlight_rules(in_relax: bool) -> list[Any]:
+    """Relax's own list lacks the rule for transposes."""
+    gpu = dlight.gpu
+    kinds = gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.Transpose, gpu.GeneralReduction, gpu.Fallback
+    return [kind() for kind in kinds if not (in_relax and kind is gpu.Transpose)]
+
+
+def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
+    """Raises Refusal if it has no schedule, or one that may be wrong."""
+    stages = read_stages(func)
+    for rule in dlight_rules(in_relax):
+        try:
+            with target:
+                sch = rule.apply(func, target, False)
+        except Exception as error:
+            raise unsuited(f"its {type(rule).__name__} rule raises {type(error).__name__}") from error
+        if sch is not None:
+            if not isinstance(rule, dlight.gpu.Fallback):
+                _require_usual_form(func, stages)
+            if stores_on_host((scheduled := sch.mod["main"]).body):
+                raise unsuited("it leaves a loop without threads")
+            _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
+            return scheduled
+    raise unsuited("none of its rules takes it")
+
+
+def flat_stages(func: tirx.PrimFunc) -> list[Stage]:
+    return flattened(inlined(read_stages(func), _MAX_LOADS), [], "int64")[0]
+
+
+def _require_usual_form(func: tirx.PrimFunc, stages: list[Stage]) -> None:
+    """Reductions over the same rows, and one last output in which each row uses only its own results."""
+    if any(stage.is_output for stage in stages[:-1]):
+        raise unsuited("it has several outputs")
+    if any(stage.reduced for stage in stages):
+        aligned_rows(flat_stages(func))
+
+
+def _require_in_bounds(node: Any, ranges: Any) -> None:
+    """Each access to global memory at a block's axis must be proved to stay inside its buffer."""
+    match node:
+        case tirx.For():
+            ranges.bind(node.loop_var, ir.Range.from_min_extent(node.min, node.extent), True)
+            _require_in_bounds(node.body, ranges)
+        case tirx.SeqStmt():
+            for stmt in node.seq:
+                _require_in_bounds(stmt, ranges)
+        case s_tir.SBlockRealize():
+            block = node.block
+            with ranges.constraint_scope(node.predicate):
+                for axis, value in zip(block.iter_vars, node.iter_values, strict=True):
+                    for buffer, end in _ends_along(axis.var, block):
+                        if not ranges.can_prove(value < end, tvm.sym.ProofStrength.SYMBOLIC_BOUND):
+                            raise unsuited(f"its schedule may reach past the end of {buffer.name}")
+                    ranges.bind(axis.var, value, True)
+                _require_in_bounds(block.body, ranges)
+
+
+def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr]]:
+    """The global buffers that the block is sure to index by this axis, with their extents there."""
+    stores = [stmt for stmt in tirx.stmt_list(block.body) if isinstance(stmt, tirx.BufferStore)]
+    loads = certain_loads([store.value for store in stores])
+    accesses = [*((s.buffer, s.indices) for s in stores), *((x.source, x.indices) for x in loads)]
+    return [
+        (buffer, end)
+        for buffer, indices in accesses
+        for index, end in zip(indices, buffer.shape, strict=True)
+        if buffer.scope() == "global" and index.same_as(axis)
+    ]
+
+
+def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
+    """Several that are fused look like one only after dlight has inlined them."""
+    stores = nodes_in(func.body, tirx.BufferStore)
+    if not all(isinstance(store.value, ir.TensorLoad) for store in stores):
+        return False
+    with target, contextlib.suppress(RuntimeError):
+        func = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": func}))["main"]
+    return bool(tvm.relax.analysis.has_reshape_pattern(func))
+
+
+def name_frozen_modules() -> None:
+    """Spare dlight minutes when it first imports its tensor-core intrinsics.
+
+    The script parser calls inspect.stack() for each of them, and for every frame of the import system
+    `inspect` searches all loaded modules in vain, of which CuPy and torch bring thousands.
+    """
+    cache = getattr(inspect, "modulesbyfile", {})
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        cache.setdefault(f"<frozen {name}>", name)

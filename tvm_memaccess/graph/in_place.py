@@ -1,0 +1,78 @@
+"""Keeps a fused schedule from calls in place that only the unfused function gets right.
+
+Without `tirx.noalias`, one array may be both an input and an output. The source may have finished reading
+it, into an intermediate buffer, before it writes. A fused kernel does both at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from tvm import ir, s_tir, tirx
+
+from ..decisions import Refusal
+from ..ir import ops
+from ..ir.build import substitute
+from ..ir.nodes import NOALIAS, loads_in, nodes_in
+from ..kernels.computation import Stage, equal, may_be_one_array
+from ..kernels.elementwise import aligned_outputs
+from ..kernels.plain import with_statements
+from ..kernels.reduction.kernel import aligned_rows
+from .dlight_checks import flat_stages
+
+Pair = tuple[ir.Var, ir.Var]
+
+
+def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
+    """Each (input, output) that fusing may get wrong if they are one array."""
+    nests = tirx.stmt_list(func.body.block.body)
+    if func.attrs.get(NOALIAS) or len(nests) < 2:
+        return []
+    reads = [{load.source for load in loads_in(nest)} for nest in nests]
+    writes = [{store.buffer for store in nodes_in(nest, tirx.BufferStore)} for nest in nests]
+    stages, pairs = _over_the_same_axes(func), []
+    for output in (param for param in func.params if any(param in each for each in writes)):
+        first = next(i for i, each in enumerate(writes) if output in each)
+        for source in (param for param in func.params if any(param in each for each in reads)):
+            if source.same_as(output) or not may_be_one_array(source, output):
+                continue
+            is_read_later = any(source in each for each in reads[first + 1 :])
+            if is_read_later or not _is_read_where_written(stages, source, output):
+                pairs.append((source, output))
+    return pairs
+
+
+def _over_the_same_axes(func: tirx.PrimFunc) -> list[Stage]:
+    with contextlib.suppress(Refusal):
+        stages = flat_stages(func)
+        return aligned_rows(stages) if any(stage.reduced for stage in stages) else aligned_outputs(stages)
+    return []
+
+
+def _is_read_where_written(stages: list[Stage], source: ir.Var, output: ir.Var) -> bool:
+    """Then the thread that overwrites an element is the only one to read it. A view has its buffer's name."""
+    writers = [stage for stage in stages if stage.target.source.name == output.name]
+    loads = [load for load in loads_in([stage.value for stage in stages]) if load.source.name == source.name]
+    return len(writers) == 1 and all(
+        equal(load.indices[0], writers[0].target.indices[0], writers[0].axes | writers[0].reduced)
+        for load in loads
+    )
+
+
+def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pair]) -> tirx.PrimFunc:
+    """One function that runs `unfused` if the two arguments of any pair start at the same address."""
+    copy = s_tir.renew_defs(unfused)
+    same = dict(zip(_defined_by(copy), _defined_by(unfused), strict=True))
+    one, other = substitute(copy.body.block, same), fused.body.block
+    tests = (ops.call(ops.SAME_ARRAY, *map(_start, pair), dtype="bool") for pair in pairs)
+    branch = tirx.IfThenElse(tirx.any(*tests), one.body, other.body)
+    return with_statements(fused, [branch], [*one.alloc_buffers, *other.alloc_buffers])
+
+
+def _start(buffer: ir.Var) -> ir.Expr:
+    return tirx.address_of(buffer[tuple(n * 0 for n in buffer.shape)])
+
+
+def _defined_by(func: tirx.PrimFunc) -> list[ir.Var]:
+    shapes = [[p.shape, p.strides, p.elem_offset] for p in func.params if tirx.is_buffer_var(p)]
+    return [*func.params, *nodes_in(shapes, ir.Var)]

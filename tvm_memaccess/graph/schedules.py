@@ -1,0 +1,150 @@
+"""Tries the schedules that an unscheduled function can get, from the fastest to the safest.
+
+They are our rules, then dlight's, then each loop nest by itself, and last the plain schedule.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from ..decisions import Refusal
+from ..errors import MemaccessError, MemaccessWarning, describe
+from ..ir.nodes import has_kernels
+from ..kernels import rules, without_barriers
+from ..kernels.accumulators import with_wide_sums, without_unit_reductions
+from ..kernels.plain import plain, with_statements
+from ..kernels.reading import names_a_block
+from ..options import limits_of
+from ..passes.codegen.launches import CannotLaunch
+from ..passes.lowering import BY_A_RULE, SCHEDULE
+from .dlight_checks import by_dlight
+from .in_place import pairs_at_risk, unless_in_place
+
+Trial = Callable[[tirx.PrimFunc], None]  # raises if the function cannot be built
+Written = tuple[tirx.PrimFunc, list[str]]  # with its lines for the report: a reason code, and words
+
+_FAILED = "schedule-failed"
+
+
+class Unassembled(RuntimeError):
+    """The CUDA was generated, and NVRTC rejects it."""
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """
+    Attributes:
+        name: The function's, for messages.
+        trial: If given, a schedule is used only if it passes this.
+    """
+
+    name: str
+    target: Any
+    in_relax: bool
+    use_rules: bool
+    trial: Trial | None = None
+
+    def scheduled(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        if has_kernels(func.body) or not isinstance(func.body, s_tir.SBlockRealize):
+            return _noted(*self._plain(func))
+        return _noted(*self._first_that_works(without_unit_reductions(func)))
+
+    def _candidates(self, func: tirx.PrimFunc) -> Iterator[tuple[str, Callable[[], Written]]]:
+        wide = with_wide_sums(func)
+
+        def fused(write: Callable[[], Written]) -> Written:
+            written, notes = write()
+            if pairs := pairs_at_risk(func):
+                unfused, others = self._nest_by_nest(wide)
+                names = ", ".join(f"{source.name} is {output.name}" for source, output in pairs)
+                note = f"in-place a call in which {names} runs unfused. Set tirx.noalias if there is none"
+                return unless_in_place(written, unfused, pairs), [*notes, note, *others]
+            return written, notes
+
+        def by_rule(rule: Any) -> Written:
+            written = without_barriers(rule.rewritten(wide, self.target))
+            return written, [f"{BY_A_RULE} written by the {rule.write.__name__} rule"]
+
+        def by_stock() -> Written:
+            return by_dlight(wide if self.use_rules else func, self.target, self.in_relax), []
+
+        for rule in rules() if self.use_rules else ():
+            yield (
+                f"the {rule.write.__name__} rule",
+                functools.partial(fused, functools.partial(by_rule, rule)),
+            )
+        yield "dlight", functools.partial(fused, by_stock)
+        if len(tirx.stmt_list(func.body.block.body)) > 1 and not names_a_block(func):
+            yield "scheduling each nest by itself", functools.partial(self._nest_by_nest, wide)
+        yield "the plain schedule", functools.partial(self._plain, wide)
+
+    def _first_that_works(self, func: tirx.PrimFunc) -> Written:
+        failures: list[str] = []
+        declined: dict[str, None] = {}
+        unassembled = None
+        cause: Exception | None = None
+        for who, write in self._candidates(func):
+            if who == "dlight" and declined:
+                failures.append(f"left-to-dlight no rule of ours takes it: {'; '.join(declined)}")
+            try:
+                written, notes = write()
+                if self.trial:
+                    self.trial(_noted(written, notes))
+            except (Refusal, CannotLaunch) as refusal:
+                if who.endswith("rule"):
+                    declined[str(refusal)] = None
+                else:
+                    failures.append(f"not-dlight {who} is not used: {refusal}")
+                cause = refusal
+            except (MemaccessError, MemaccessWarning):
+                raise
+            except Exception as error:
+                failures.append(f"{_FAILED} {who} failed, and is not used ({describe(error)})")
+                if isinstance(cause := error, Unassembled):
+                    unassembled = unassembled or (written, notes)
+            else:
+                self._warn(failures)
+                return written, [*failures, *notes]
+        if unassembled:  # Then the fault is not a schedule's, and shows as it does with stock TVM.
+            return unassembled
+        raise MemaccessError(
+            f"Cannot schedule {self.name} for a GPU ({describe(cause)}). Bind its loops to threads yourself."
+        ) from cause
+
+    def _warn(self, failures: list[str]) -> None:
+        """Only a fault in our own rules is a surprise."""
+        for code, _, words in (failure.partition(" ") for failure in failures):
+            if code == _FAILED and not words.startswith("dlight"):
+                warnings.warn(f"{self.name}: {words}", MemaccessWarning, stacklevel=2)
+
+    def _plain(self, func: tirx.PrimFunc) -> Written:
+        note = "plain each loop nest is a kernel, with a thread for each independent iteration"
+        return plain(func, limits_of(self.target).threads), [note]
+
+    def _nest_by_nest(self, func: tirx.PrimFunc) -> Written:
+        """Each nest is scheduled as a function whose parameters include the intermediate buffers."""
+        root = func.body.block
+        nests, shared = tirx.stmt_list(root.body), list(root.alloc_buffers)
+        is_row = all(isinstance(nest, tirx.For | s_tir.SBlockRealize) for nest in nests)
+        if not is_row or root.match_buffers or any(buffer.scope() != "global" for buffer in shared):
+            return self._plain(func)
+        stmts, own = list(map(tirx.AllocBuffer, shared)), []
+        notes = ["unfused its loop nests are scheduled one by one"]
+        for nest in nests:
+            body = with_statements(func, [nest]).body
+            piece = tirx.PrimFunc([*func.params, *shared], body, func.ret_type, func.attrs)
+            written, lines = self._first_that_works(piece)
+            stmts.append(written.body.block.body)
+            own += written.body.block.alloc_buffers
+            notes += lines
+        return with_statements(func, stmts, own), notes
+
+
+def _noted(func: tirx.PrimFunc, notes: list[str]) -> tirx.PrimFunc:
+    return func.with_attr(SCHEDULE, "\n".join(dict.fromkeys(notes)))

@@ -1,0 +1,98 @@
+"""Lets Relax allocate the workspaces of its kernels.
+
+A PrimFunc takes its own from a pool, which may free one that a CUDA graph still points at. Relax plans
+its tensors with such graphs in mind, and reuses them from kernel to kernel.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax, s_tir, tirx
+
+from ..ir.build import substitute
+from ..ir.nodes import nodes_in
+
+_UNBOUNDED = 1 << 40
+
+
+def _workspaces(stmt: Any, analyzer: Any) -> dict[ir.Var, ir.Expr]:
+    """The elements in each: at most that many, if the conditions around it give a bound."""
+    match stmt:
+        case s_tir.SBlockRealize():
+            return _workspaces(stmt.block.body, analyzer)
+        case tirx.SeqStmt():
+            return {key: size for inner in stmt.seq for key, size in _workspaces(inner, analyzer).items()}
+        case tirx.IfThenElse():
+            with analyzer.constraint_scope(stmt.condition):
+                found = _workspaces(stmt.then_case, analyzer)
+            return found | _workspaces(stmt.else_case, analyzer)
+        case tirx.AllocBuffer() if stmt.buffer.scope() == "global" and len(stmt.buffer.shape) == 1:
+            size = stmt.buffer.shape[0].astype("int64")
+            most = analyzer.const_int_bound(size).max_value
+            return {stmt.buffer: tirx.const(most, "int64") if most < _UNBOUNDED else size}
+    return {}
+
+
+def _with_parameters(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> tirx.PrimFunc:
+    params = {old: tirx.decl_buffer((size,), old.dtype, f"{old.name}_space") for old, size in sizes.items()}
+
+    def view(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        return tirx.DeclBuffer(stmt.buffer, data=params[stmt.buffer].data) if stmt.buffer in params else stmt
+
+    body = tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, view))
+    return tirx.PrimFunc([*func.params, *params.values()], body, func.ret_type, func.attrs)
+
+
+def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> list[ir.Expr] | None:
+    """In the caller's variables, or None if they cannot be written so."""
+    values: dict[ir.Var, ir.Expr] = {}
+    for param, arg in zip(func.params, call.args, strict=True):
+        given = getattr(getattr(arg.ty, "shape", None), "values", None)
+        if tirx.is_buffer_var(param) and given is not None:
+            values |= {
+                n: m.astype(n.ty.dtype) for n, m in zip(param.shape, given, strict=True) if type(n) is ir.Var
+            }
+    if not values.keys() >= set(nodes_in(list(sizes.values()), ir.Var)):
+        return None
+    return [substitute(size, values) for size in sizes.values()]
+
+
+@tvm.transform.module_pass(opt_level=0, name="memaccess.workspaces")
+def with_workspaces_in_relax(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+    """Runs once calls pass their outputs. A function is changed only if all its uses are such calls."""
+    graphs = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
+    bodies = [func.body for func in graphs.values()]
+    sizes = {
+        name: found
+        for name, func in mod.functions_items()
+        if isinstance(func, tirx.PrimFunc) and (found := _workspaces(func.body, tvm.sym.Analyzer()))
+    }
+    if not sizes:
+        return mod
+    calls, uses = nodes_in(bodies, ir.Call), nodes_in(bodies, ir.GlobalVar)
+    for name in list(sizes):
+        own = [call for call in calls if call.op.same_as(name)]
+        direct = len(own) == sum(use.same_as(name) for use in uses) and "global_symbol" not in mod[name].attrs
+        if not direct or any(_sizes_at(call, mod[name], sizes[name]) is None for call in own):
+            del sizes[name]
+    kept = {name: func for name, func in mod.functions_items() if name not in sizes}
+    builder = relax.BlockBuilder(tvm.IRModule(kept, attrs=mod.attrs, global_infos=mod.global_infos))
+    new = {name: builder.add_func(_with_parameters(mod[name], sizes[name]), name.name_hint) for name in sizes}
+
+    @relax.expr_functor.mutator
+    class Callers(relax.PyExprMutator):
+        def visit_call_(self, call: ir.Call) -> ir.Expr:
+            call = self.visit_expr_post_order(call)
+            if call.op not in sizes:
+                return call
+            pairs = zip(sizes[call.op], _sizes_at(call, mod[call.op], sizes[call.op]) or (), strict=True)
+            spaces = (relax.op.builtin.alloc_tensor(relax.ShapeExpr([n]), str(b.dtype), 0) for b, n in pairs)
+            args = [*call.args, *map(self.builder_.emit, spaces)]
+            return ir.Call(new[call.op], args, call.attrs, call.ty_args, ret_ty=call.ty)
+
+    for name, func in graphs.items():
+        builder.update_func(name, Callers(builder.get()).visit_expr(func))
+    return builder.get()

@@ -1,1 +1,0 @@
-"""The IR operations, their script spelling and their PTX."""

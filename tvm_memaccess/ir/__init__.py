@@ -1,0 +1,1 @@
+"""Our IR operations with their PTX, tile layouts, and helpers that read and build TensorIR."""

@@ -1,0 +1,96 @@
+"""What each kind of call may do to memory."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import Enum, auto
+
+from tvm import ir
+
+from ..policy import decode
+from . import ops
+from .nodes import name_of
+
+
+class Effect(Enum):
+    PURE = auto()  # a function of its arguments
+    REGISTERS = auto()  # touches only the registers that it is given; may differ from thread to thread
+    ATOMIC = auto()
+    FENCE = auto()
+    TILE = auto()  # a warp loads or stores a matrix
+    SYNCHRONISES = auto()  # orders or defers accesses in a way that the analysis does not model
+    JUMPS = auto()
+    UNKNOWN = auto()
+
+
+POINTER_OPS = frozenset(
+    f"tirx.{name}"
+    for name in ("buffer_data", "tvm_access_ptr", "address_of", "ptr_byte_offset", "handle_add_byte_offset")
+)
+ALLREDUCE = "tirx.tvm_thread_allreduce"
+ACTIVE_MASK = "tirx.tvm_warp_activemask"
+
+_EXTERNAL = ("tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call")
+_ORDERS = frozenset(("acquire", "acq_rel", "relaxed", "volatile"))
+_BY_NAME = (
+    (Effect.PURE, r"tirx\.(isfinite|isinf|ctpop|assume)"),
+    (Effect.TILE, r"tirx\.(tvm_(load|store)_matrix_sync|mma_store(_legacy)?|ptx_legacy\.ldmatrix)"),
+    (Effect.ATOMIC, r"tirx\.(cuda\.)?atomic_\w+|atomic[A-Z]\w+"),
+    (Effect.FENCE, r"tirx\.(ptx\.fence|cuda\.thread_fence)|__threadfence\w*"),
+    (Effect.JUMPS, r"tirx\.(continue_loop|break_loop|thread_return)"),
+    (
+        Effect.REGISTERS,
+        r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
+        r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep))"
+        r"|tirx\.memaccess\.(landed|commit|wait|sync_warp|shuffle|reduce|whole_warp|multiply|proxy_fence)"
+        r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
+    ),
+)
+_SYNCHRONISES = re.compile(
+    r"(?<![a-z])(m?bar(rier)?|(a?sync|syncthreads)|wait|cluster|nvshmem|cta_reduce|tcgen05|wgmma|exit)(?![a-z])"
+)
+
+
+def label_of(call: ir.Call) -> str:
+    """The operation's name, or that of the outside function that it calls."""
+    name = name_of(call)
+    if name in _EXTERNAL and isinstance(call.args[0], ir.StringImm):
+        return str(call.args[0].value)
+    return name or str(getattr(call.op, "name_hint", "a function"))
+
+
+def orders_memory(call: ir.Call) -> bool:
+    """Whether it is a fence, an access with an order, or a wait for the previous grid."""
+    name = name_of(call) or ""
+    if name in (ops.LOAD, ops.STORE):
+        return bool(decode(call.args[1].value).order)
+    words = (arg.value for arg in call.args if isinstance(arg, ir.StringImm))
+    in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(words)
+    return in_ptx or effect_of(call) is Effect.FENCE or waits_for_a_grid(call)
+
+
+def waits_for_a_grid(call: ir.Call) -> bool:
+    """In a dependent launch, the previous kernel may write until this call returns."""
+    words = [name_of(call) or "", *(arg.value for arg in call.args if isinstance(arg, ir.StringImm))]
+    return bool(re.search(r"griddepcontrol.*wait|GridDependencySynchronize", " ".join(words), re.S))
+
+
+def effect_of(call: ir.Call) -> Effect:
+    name, label = name_of(call), label_of(call)
+    if name == "tirx.cuda.func_call" and _SYNCHRONISES.search(call.args[-1].value):
+        return Effect.SYNCHRONISES
+    return _effect(name, label)
+
+
+@functools.cache
+def _effect(name: str | None, label: str) -> Effect:
+    for effect, pattern in _BY_NAME:
+        if re.fullmatch(pattern, label) and name not in (None, "tirx.cuda.func_call"):
+            return effect
+    if _SYNCHRONISES.search(label):
+        return Effect.SYNCHRONISES
+    kind = ir.Op.get(name).get_attr("TCallEffectKind") if name else None
+    if name is None or kind is None or int(kind) > 1:
+        return Effect.UNKNOWN
+    return Effect.REGISTERS if name in _EXTERNAL or name.startswith("tirx.cuda.") else Effect.PURE

@@ -1,0 +1,65 @@
+"""Finds things in TensorIR, and names the operations and attributes of TVM's that many modules need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+STORAGE_SYNC = "tirx.tvm_storage_sync"
+ACCESS_PTR = "tirx.tvm_access_ptr"
+
+
+def name_of(node: Any) -> str | None:
+    """The operation that `node` calls, if it is a call of one."""
+    return node.op.name if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else None
+
+
+def nodes_in(node: Any, *kinds: type) -> list[Any]:
+    """Every occurrence of a node of these types, inner ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kinds, found.append))
+    return found
+
+
+def calls_in(node: Any, *names: str) -> list[ir.Call]:
+    """Calls of the named operations, inner ones first."""
+    return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
+
+
+NOALIAS = "tirx.noalias"
+
+
+def constant(expr: Any) -> int | None:
+    return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
+
+
+def loads_in(expr: Any) -> list[ir.TensorLoad]:
+    return nodes_in(expr, ir.TensorLoad)
+
+
+def is_launch(stmt: Any) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
+
+
+def _starts_kernel(stmt: Any) -> bool:
+    return is_launch(stmt) or getattr(stmt, "kind", None) == tirx.ForKind.THREAD_BINDING
+
+
+def has_kernels(stmt: tirx.Stmt) -> bool:
+    return any(map(_starts_kernel, nodes_in(stmt, tirx.For, tirx.AttrStmt)))
+
+
+def stores_on_host(stmt: tirx.Stmt) -> list[ir.Var]:
+    """The global buffers that it stores to outside any kernel."""
+    found = []
+
+    def visit(inner: tirx.Stmt) -> tvm_ffi.WalkResult:
+        if isinstance(inner, tirx.BufferStore) and inner.buffer.scope() == "global":
+            found.append(inner.buffer)
+        is_leaf = _starts_kernel(inner) or isinstance(inner, tirx.BufferStore)
+        return tvm_ffi.WalkResult.SKIP if is_leaf else tvm_ffi.WalkResult.ADVANCE
+
+    tvm_ffi.structural_walk(stmt, ((tirx.For, tirx.AttrStmt, tirx.BufferStore), visit), order="pre")
+    return found

@@ -1,0 +1,76 @@
+"""`ma.rules`: dlight rules for kernels that are bound by memory, and for matmuls.
+
+Each writes its kernel afresh, since no schedule primitive gives a vector its scalar tail, or a branch on
+alignment. So the schedule that it returns has an empty trace.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from ..decisions import Refusal
+from ..ir.build import sequence
+from ..ir.nodes import STORAGE_SYNC, name_of
+from ..options import sm_of
+from .accumulators import with_wide_sums, without_unit_reductions
+from .computation import Computation
+from .elementwise import elementwise
+from .matmul.kernel import matmul
+from .reading import read_computation
+from .reduction.kernel import rows
+from .transpose import transpose
+
+Writer = Callable[[Computation], tirx.Stmt]
+Reader = Callable[[tirx.PrimFunc, Any], Computation]
+
+
+class Rule(dlight.base.ScheduleRule):
+    def __init__(self, read: Reader, write: Writer) -> None:
+        self.read, self.write = read, write
+
+    def __repr__(self) -> str:
+        return f"<tvm_memaccess rule {self.write.__name__}>"
+
+    def apply(self, func: Any, target: Any, tunable: bool) -> s_tir.Schedule | None:
+        if not isinstance(func, tirx.PrimFunc) or not sm_of(target):
+            return None
+        try:
+            return s_tir.Schedule(self.rewritten(with_wide_sums(without_unit_reductions(func)), target))
+        except Refusal:
+            return None
+
+    def rewritten(self, func: tirx.PrimFunc, target: Any) -> tirx.PrimFunc:
+        """Raises Refusal if the rule does not suit it."""
+        computation = self.read(func, target)
+        kernel = self.write(computation)
+        views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
+        root = func.body.block
+        block = s_tir.SBlock(
+            [], [], [], root.name_hint, sequence([*views, kernel]), annotations=root.annotations
+        )
+        return func.with_body(s_tir.SBlockRealize([], True, block))
+
+
+def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A rule writes block barriers so that any pipeline can lower it. Ours finds fewer from scratch."""
+
+    def kept(stmts: tirx.SeqStmt) -> tirx.Stmt:
+        return sequence(s for s in stmts.seq if name_of(getattr(s, "value", None)) != STORAGE_SYNC)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, kept)))
+
+
+def rules() -> list[Any]:
+    """Rules for `dlight.ApplyDefaultSchedule`, to go before dlight's own. `ma.compile` uses them so.
+
+    They take element-wise, broadcast and gathering kernels, transposes, matmuls, and reductions along
+    any axis, with whatever is fused around them. They decline everything else.
+    """
+    read = functools.lru_cache(1)(read_computation)
+    return [Rule(read, write) for write in (transpose, elementwise, matmul, rows)]

@@ -1,0 +1,114 @@
+"""An unscheduled function as the rules see it: reductions and outputs over flat buffers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+from ..choices import Choice
+from ..decisions import Refusal
+from ..ir.build import substitute
+from ..ir.nodes import constant, nodes_in
+from ..ir.ptx import MAX_ACCESS_BYTES
+from ..options import Device, Limits
+
+Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without those of extent 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`."""
+
+    target: ir.TensorLoad
+    value: ir.Expr
+    axes: Axes
+    reduced: Axes
+    is_output: bool
+    combine: Any = None
+    start: ir.Expr | None = None
+
+
+@dataclass(frozen=True)
+class Computation:
+    """
+    Attributes:
+        views: The flat view of each parameter that the stages access.
+        index: The type that every index fits in.
+        may_alias: An output may be passed the same array as an input.
+    """
+
+    stages: list[Stage]
+    views: dict[ir.Var, ir.Var]
+    index: str
+    sm: int
+    device: Device
+    choice: Choice
+    limits: Limits
+    may_alias: bool
+
+    def widest(self, buffer: ir.Var) -> int:
+        """Elements that a thread is to move at a time."""
+        return min(widest(buffer), max((self.choice.width or MAX_ACCESS_BYTES) // buffer.dtype.itemsize, 1))
+
+
+def widest(buffer: ir.Var) -> int:
+    """Elements in the widest access that the buffer's alignment allows."""
+    return max(min(MAX_ACCESS_BYTES, int(buffer.data_alignment)) // int(buffer.dtype.itemsize), 1)
+
+
+def unsuited(cause: str) -> Refusal:
+    return Refusal("unprofitable", cause)
+
+
+def size_of(axes: Axes, index: str) -> ir.Expr:
+    return functools.reduce(lambda a, b: a * b, axes.values(), tirx.const(1, index))
+
+
+def may_be_at_most(size: ir.Expr, most: int) -> bool:
+    """False if it takes an empty axis. TVM raises for code that divides by a size which it knows to be 0."""
+    return _least(size) <= most
+
+
+def _least(size: ir.Expr) -> int:
+    """If it is above 0, as each symbolic size in it is."""
+    if isinstance(size, tirx.Cast):
+        return _least(size.value)
+    if isinstance(size, tirx.Mul):
+        return _least(size.a) * _least(size.b)
+    ones = {var: tirx.const(1, var.ty.dtype) for var in nodes_in(size, ir.Var)}
+    return max(constant(tvm.sym.Analyzer().simplify(substitute(size, ones))) or 1, 1)
+
+
+def unravel(flat: ir.Expr, axes: Axes) -> dict[ir.Var, ir.Expr]:
+    point = {}
+    for number, (var, extent) in reversed(list(enumerate(axes.items()))):
+        point[var], flat = (flat % extent, flat // extent) if number else (flat, flat)
+    return point
+
+
+def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
+    analyzer = tvm.sym.Analyzer()
+    for var, extent in (within or {}).items():
+        analyzer.bind(var, ir.Range(extent))
+    return constant(analyzer.simplify(a - b)) == 0
+
+
+def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1, start: int = 1) -> bool:
+    """Whether the load moves on by that many elements when `var`, a multiple of `start`, grows by `every`."""
+    before, after = (substitute(load.indices[0], {var: var * start + step}) for step in (0, every))
+    return equal(after, before + elements)
+
+
+def same_extents(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def may_be_one_array(a: ir.Var, b: ir.Var) -> bool:
+    """Whether a caller could pass the same array for both buffers."""
+    first, second = (constant(math.prod(n.astype("int64") for n in x.shape)) for x in (a, b))
+    return a.dtype == b.dtype and (first is None or second is None or first == second)

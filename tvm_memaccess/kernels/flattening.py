@@ -1,0 +1,102 @@
+"""Gives each access one flat index, in the narrowest integer type that is proved to hold it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..ir.build import substitute
+from ..ir.nodes import constant, loads_in
+from .computation import Stage, unsuited
+
+_NARROW = 1 << 30  # Half of int32's range, which leaves room for the threads past an array's end.
+_SIGNED = ("int32", "int64")
+
+
+def index_type(buffers: list[ir.Var], stages: list[Stage]) -> str:
+    """int32 if it can count the elements of every buffer and the terms of every reduction."""
+    shapes = [*(buffer.shape for buffer in buffers), *(stage.reduced.values() for stage in stages)]
+    sizes: Any = ([constant(n) for n in shape] for shape in shapes)
+    return (
+        "int32" if all(None not in shape and 0 < math.prod(shape) < _NARROW for shape in sizes) else "int64"
+    )
+
+
+def flattened(
+    stages: list[Stage], params: list[ir.Var], index: str
+) -> tuple[list[Stage], dict[ir.Var, ir.Var]]:
+    """The stages over flat views, and the view of each parameter that they access."""
+    views: dict[ir.Var, ir.Var] = {}
+    ranges = tvm.sym.Analyzer()
+
+    def flat(load: ir.TensorLoad) -> ir.TensorLoad:
+        buffer, offset, size = load.source, tirx.const(0, index), tirx.const(1, index)
+        for axis, (i, extent) in enumerate(zip(load.indices, buffer.shape, strict=True)):
+            stride = math.prod(constant(n) or 1 for n in list(buffer.shape)[axis + 1 :])
+            i = _retyped(i, index) if _means_the_same(i, index, ranges, stride) else i.astype(index)
+            offset, size = offset * extent.astype(index) + i, size * extent.astype(index)
+        if buffer not in views:
+            views[buffer] = tirx.decl_buffer(
+                (size,), buffer.dtype, buffer.name, data_alignment=buffer.data_alignment
+            )
+        return views[buffer][offset]
+
+    result = []
+    for stage in stages:
+        fresh = {var: ir.Var(var.name, index) for var in (*stage.axes, *stage.reduced)}
+        axes, reduced = (
+            {fresh[v]: n.astype(index) for v, n in group.items()} for group in (stage.axes, stage.reduced)
+        )
+        for var, extent in (axes | reduced).items():
+            ranges.bind(var, ir.Range(extent))
+        casts = {var: new.astype(var.ty.dtype) for var, new in fresh.items()}
+        target, value = (
+            tvm_ffi.structural_map(substitute(e, casts), (ir.TensorLoad, flat))
+            for e in (stage.target, stage.value)
+        )
+        result.append(replace(stage, target=target, value=value, axes=axes, reduced=reduced))
+    if not any(stage.is_output for stage in result):
+        raise unsuited("it has no output")
+    return result, {buffer: views[buffer] for buffer in params if buffer in views}
+
+
+def _is_arithmetic(expr: ir.Expr) -> bool:
+    return (
+        type(expr) in (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)
+        and expr.ty.dtype in _SIGNED
+    )
+
+
+def _means_the_same(expr: ir.Expr, dtype: str, ranges: Any, scale: int) -> bool:
+    """Whether the arithmetic gives the same index in `dtype`, also once `scale` is multiplied into it."""
+    if not _is_arithmetic(expr) or expr.ty.dtype == dtype:
+        return True
+    if dtype == "int64":  # Arithmetic on data may count on wrapping around, as a hash does.
+        return not loads_in(expr)
+    return _fits(expr, ranges, scale)
+
+
+def _fits(expr: ir.Expr, ranges: Any, scale: int) -> bool:
+    bound = ranges.const_int_bound(expr)
+    if max(-bound.min_value, bound.max_value) * scale >= 2 * _NARROW:
+        return False
+    if not _is_arithmetic(expr):
+        return True
+    if isinstance(expr, tirx.Mul):
+        pairs = (expr.a, expr.b), (expr.b, expr.a)
+        return all(_fits(x, ranges, scale * abs(constant(factor) or 1)) for x, factor in pairs)
+    inner = 1 if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) else scale
+    return _fits(expr.a, ranges, inner) and _fits(expr.b, ranges, inner)
+
+
+def _retyped(expr: ir.Expr, dtype: str) -> ir.Expr:
+    """An index computed in `dtype` throughout, since TVM's analyzer does not see through casts."""
+    if _is_arithmetic(expr):
+        return type(expr)(_retyped(expr.a, dtype), _retyped(expr.b, dtype))
+    is_axis = isinstance(expr, tirx.Cast) and isinstance(expr.value, ir.Var) and expr.value.ty.dtype == dtype
+    return expr.value if is_axis and expr.ty.dtype in _SIGNED else expr.astype(dtype)

@@ -1,0 +1,1 @@
+"""The rule for matmuls, and for convolutions that can be written as one."""

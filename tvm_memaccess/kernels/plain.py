@@ -1,0 +1,224 @@
+"""The schedule of last resort: a kernel for each loop nest, with a thread for each independent iteration.
+
+It fuses nothing, and keeps the order of all accesses to each element, so it computes what the CPU would.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from ..ir import ops
+from ..ir.build import launch, loop_like, sequence, substitute, when
+from ..ir.foreign_calls import Effect, effect_of
+from ..ir.nodes import calls_in, constant, has_kernels, loads_in, name_of, nodes_in, stores_on_host
+from ..records import with_root
+from .computation import Axes, size_of, unravel
+from .reading import REDUCED, SPATIAL
+from .tile.vector_code import Patch, below
+
+Declared = dict[ir.Var, set[ir.Var]]  # for a buffer, the loops that its blocks declare to be spatial
+
+_THREADS = 256
+_LOCAL_BYTES = 4 << 10  # A larger buffer that a nest allocates for itself moves to global memory.
+
+
+def plain(func: tirx.PrimFunc, most_threads: int) -> tirx.PrimFunc:
+    """Nests that already launch kernels, or that store nothing, stay as they are."""
+    lowering = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
+    func = with_root(func)
+    func = with_statements(
+        func, list(map(_started_first, tirx.stmt_list(func.body.block.body))), func.body.block.alloc_buffers
+    )
+    opaque = tvm.transform.Sequential(lowering)(tvm.IRModule({"main": func}))["main"]
+    root = opaque.body.block
+    stmts = [*map(tirx.AllocBuffer, root.alloc_buffers), *tirx.stmt_list(root.body)]
+    first = next((i for i, stmt in enumerate(stmts) if _is_private(stmt)), len(stmts))
+    if first < len(stmts) and not has_kernels(root.body):
+        stmts[first:] = [sequence(stmts[first:])]
+    threads = min(_THREADS, most_threads)
+    scatters = _declared_scatters(func.body)
+    return with_statements(opaque, [_kernel(s, threads, scatters) if stores_on_host(s) else s for s in stmts])
+
+
+def _declared_scatters(body: tirx.Stmt) -> Declared:
+    """A block's spatial axes promise that its iterations store to different elements, as no proof could."""
+    stores, found = nodes_in(body, tirx.BufferStore), Declared()
+    for realize in nodes_in(body, s_tir.SBlockRealize):
+        axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        spatial = {value for axis, value in axes if int(axis.iter_type) == SPATIAL}
+        for store in tirx.stmt_list(realize.block.body):
+            if isinstance(store, tirx.BufferStore) and loads_in(store.indices):
+                found[store.buffer] = found.get(store.buffer, spatial) & spatial
+                stores = [other for other in stores if not other.same_as(store)]
+    return {buffer: loops for buffer, loops in found.items() if buffer not in {s.buffer for s in stores}}
+
+
+def with_statements(func: tirx.PrimFunc, stmts: list[tirx.Stmt], buffers: Any = ()) -> tirx.PrimFunc:
+    """The function with a new body for its root block, which allocates only `buffers`."""
+    root = func.body.block
+    rest = None, list(buffers), root.match_buffers, root.annotations
+    block = s_tir.SBlock([], [], [], root.name_hint, sequence(stmts), *rest)
+    return func.with_body(s_tir.SBlockRealize([], True, block))
+
+
+def _started_first(nest: tirx.Stmt) -> tirx.Stmt:
+    """A reduction's start moves ahead of its loops, so that one of no terms has a result too."""
+    loops, realize = _outer_loops(nest)
+    if not isinstance(realize, s_tir.SBlockRealize) or realize.block.init is None or has_kernels(nest):
+        return nest
+    block, pairs = realize.block, list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
+    reduced = [value for axis, value in pairs if int(axis.iter_type) == REDUCED]
+    inner = [loop for loop in loops if any(loop.loop_var.same_as(value) for value in reduced)]
+    at = {axis.var: value for axis, value in pairs}
+    start, update = substitute([block.init, block.body], at)
+    bounds = [start, *((loop.min, loop.extent) for loop in loops)]
+    is_simple = len(inner) == len(reduced) and constant(realize.predicate) == 1
+    if not is_simple or block.alloc_buffers or block.match_buffers or not _is_free_of(bounds, inner):
+        return nest
+    for loop in reversed(inner):
+        update = loop_like(loop, body=update)
+    nest = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], block.name_hint, sequence([start, update])))
+    for loop in reversed(loops):
+        nest = nest if any(map(loop.same_as, inner)) else loop_like(loop, body=nest)
+    return nest
+
+
+def _is_free_of(node: Any, loops: list[tirx.For]) -> bool:
+    return {loop.loop_var for loop in loops}.isdisjoint(nodes_in(node, ir.Var))
+
+
+def _outer_loops(nest: tirx.Stmt) -> tuple[list[tirx.For], tirx.Stmt]:
+    loops = []
+    while isinstance(nest, tirx.For) and nest.step is None:
+        loops.append(nest)
+        nest = nest.body
+    return loops, nest
+
+
+def _is_private(stmt: tirx.Stmt) -> bool:
+    """Whether it makes a value that only one thread would have, so that the rest must run in that thread."""
+    if isinstance(stmt, tirx.AllocBuffer):
+        return bool(stmt.buffer.scope() != "global")
+    return isinstance(stmt, tirx.Bind) and bool(loads_in(stmt.value))
+
+
+def _kernel(nest: tirx.Stmt, threads: int, scatters: Declared) -> tirx.Stmt:
+    nest, workspaces = _without_large_buffers(nest)
+    loops, body = _outer_loops(nest)
+    free = _independent(loops, nest, scatters)
+    for loop in reversed(loops):
+        body = body if loop.loop_var in free else loop_like(loop, body=body, kind=tirx.ForKind.SERIAL)
+    axes: Axes = {var: extent.astype("int64") for var, extent in free.items()}
+    count = size_of(axes, "int64")
+    index = "int32" if (constant(count) or math.inf) < 1 << 30 else "int64"
+    axes, threads = {var: n.astype(index) for var, n in axes.items()}, threads if free else 1
+    block, thread, patch, count = (
+        ir.Var("block", index),
+        ir.Var("thread", index),
+        Patch(),
+        size_of(axes, index),
+    )
+    flat = block * threads + thread
+    if constant(count) != 0:
+        at = {var: patch.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
+        body = when(below(flat, count, threads), sequence([*patch.stmts, substitute(body, at)]))
+        grid = {"blockIdx.x": (block, tirx.ceildiv(count, threads)), "threadIdx.x": (thread, threads)}
+        workspaces.append(launch(grid, body))
+    return sequence(workspaces)
+
+
+def _without_large_buffers(nest: tirx.Stmt) -> tuple[tirx.Stmt, list[tirx.Stmt]]:
+    """The nest, and the allocations that it no longer has."""
+    inner = {loop.loop_var for loop in nodes_in(nest, tirx.For)}
+    inner |= {bind.var for bind in nodes_in(nest, tirx.Bind)}
+    moved: list[tirx.Stmt] = []
+
+    def moves(buffer: ir.Var) -> bool:
+        size = math.prod(constant(n) or math.inf for n in buffer.shape) * buffer.dtype.itemsize
+        fixed = inner.isdisjoint(nodes_in(buffer.shape, ir.Var))
+        if is_moved := bool(buffer.scope() == "global" and size > _LOCAL_BYTES and fixed):
+            moved.append(tirx.AllocBuffer(buffer))
+        return is_moved
+
+    def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        rest = None, [b for b in block.alloc_buffers if not moves(b)], block.match_buffers, block.annotations
+        return s_tir.SBlock([], block.reads, block.writes, block.name_hint, block.body, *rest)
+
+    def on_allocation(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        return tirx.Evaluate(0) if moves(stmt.buffer) else stmt
+
+    return tvm_ffi.structural_map(nest, [(s_tir.SBlock, on_block), (tirx.AllocBuffer, on_allocation)]), moved
+
+
+def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> Axes:
+    """The outer loops of which no two iterations touch one element of a buffer that the nest writes."""
+    blocks, stores = nodes_in(nest, s_tir.SBlock), nodes_in(nest, tirx.BufferStore)
+    opaque = (
+        nodes_in(nest, tirx.DeclBuffer, tirx.Break, tirx.Continue, tirx.Return)
+        or any(block.match_buffers for block in blocks)
+        or not all(map(_is_arithmetic, nodes_in(nest, ir.Call)))
+    )
+    if opaque:
+        return {}
+    inner = {loop.loop_var for loop in nodes_in(nest, tirx.For)}
+    inner |= {bind.var for bind in nodes_in(nest, tirx.Bind)}
+    free: Axes = {
+        loop.loop_var: loop.extent
+        for loop in loops
+        if constant(loop.min) == 0 and not loads_in(loop.extent)
+        if inner.isdisjoint(nodes_in(loop.extent, ir.Var))
+    }
+    private = {buffer for block in blocks for buffer in block.alloc_buffers}
+    private |= {stmt.buffer for stmt in nodes_in(nest, tirx.AllocBuffer)}
+    accesses: dict[ir.Var, list[Any]] = {store.buffer: [] for store in stores if store.buffer not in private}
+    for buffer, indices in (
+        *((s.buffer, s.indices) for s in stores),
+        *((x.source, x.indices) for x in loads_in(nest)),
+    ):
+        accesses.get(buffer, []).append(indices)
+    loaded = {load.source for load in loads_in(nest)}
+    promised = {
+        b: scatters.get(b, set()) for b, each in accesses.items() if b not in loaded and _are_apart(each)
+    }
+    while True:  # Taking a loop away can leave an index that no longer tells the others apart.
+        told = [_told_apart(each, free, inner) | promised.get(b, set()) for b, each in accesses.items()]
+        kept = {var: n for var, n in free.items() if all(var in found for found in told)}
+        if len(kept) == len(free):
+            return free
+        free = kept
+
+
+def _are_apart(accesses: list[Any]) -> bool:
+    """Whether every two have different constants along some axis."""
+    pairs = (
+        zip(map(constant, a), map(constant, b), strict=True) for a, b in itertools.combinations(accesses, 2)
+    )
+    return all(any(None not in (i, j) and i != j for i, j in pair) for pair in pairs)
+
+
+def _is_arithmetic(call: ir.Call) -> bool:
+    known = name_of(call) in ("prim.if_then_else", ops.LOAD, ops.STORE) or effect_of(call) is Effect.PURE
+    return known and ir.is_prim_expr(call) and not calls_in(call, "tirx.address_of")
+
+
+def _told_apart(accesses: list[Any], free: Axes, inner: set[ir.Var]) -> set[ir.Var]:
+    """The loops whose values follow from the index along an axis that all the accesses share."""
+    found: set[ir.Var] = set()
+    for index, *others in zip(*accesses, strict=True):
+        used = inner.intersection(nodes_in(index, ir.Var))
+        if loads_in(index) or not all(tvm_ffi.structural_equal(index, other) for other in others):
+            continue
+        if used and used <= free.keys() and (isinstance(index, ir.Var) or _is_one_to_one(index, used, free)):
+            found |= used
+    return found
+
+
+def _is_one_to_one(index: ir.Expr, used: set[ir.Var], free: Axes) -> bool:
+    ranges = {var: ir.Range(free[var]) for var in used}
+    return bool(tvm.sym.detect_iter_map([index], ranges, check_level="bijective").indices)

@@ -1,0 +1,178 @@
+"""Reads an unscheduled function into stages, and refuses one whose loops or blocks are anything more."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from ..arch import is_emulated
+from ..choices import choice_of
+from ..ir.build import substitute
+from ..ir.foreign_calls import Effect, effect_of
+from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
+from ..ir.requests import HintRequest, WarpStageRequest, requests_in
+from ..options import default_device, limits_of, options_of, sm_of
+from .computation import Axes, Computation, Stage, equal, unsuited
+from .flattening import flattened, index_type
+
+SPATIAL, REDUCED = 0, 2  # TVM's codes for the axes of a block
+
+_MAX_LOADS = 64  # in one inlined expression
+_IDENTITIES = {tirx.Add: 0, tirx.Mul: 1, tirx.Max: None, tirx.Min: None}  # None: any start will do.
+
+
+def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
+    if names_a_block(func):
+        raise unsuited("a request names one of its blocks")
+    stages, sm = read_stages(func), sm_of(target)
+    params = [param for param in func.params if tirx.is_buffer_var(param)]
+    buffers = [*params, *func.body.block.alloc_buffers]
+    for buffer in buffers:
+        plain = not buffer.strides and constant(buffer.elem_offset) == 0 and buffer.scope() == "global"
+        if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or is_emulated(buffer.dtype, sm):
+            raise unsuited(f"{buffer.name} is no compact array of numbers")
+    if any(stage.reduced and not stage.combine for stage in stages):
+        raise unsuited("a reduction is no sum, product, maximum or minimum")
+    stages = inlined(stages, _MAX_LOADS)
+    index, device = index_type(buffers, stages), options_of(func, tvm.IRModule()).device
+    return Computation(
+        *flattened(stages, params, index),
+        index,
+        sm,
+        device or default_device(sm),
+        choice_of(func),
+        limits_of(target),
+        may_alias=not func.attrs.get(NOALIAS),
+    )
+
+
+def names_a_block(func: tirx.PrimFunc) -> bool:
+    """Whether a request would be lost if the function's blocks were replaced."""
+    notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+    return bool(requests_in(notes, WarpStageRequest)) or any(h.block for h in requests_in(notes, HintRequest))
+
+
+def read_stages(func: tirx.PrimFunc) -> list[Stage]:
+    """One for each store, in order. Each writes a buffer whole, at its axes, before any other reads it."""
+    root = getattr(func.body, "block", None)
+    if root is None or root.match_buffers:
+        raise unsuited("it has no root block")
+    nests = [read_nest(nest, set(func.params)) for nest in tirx.stmt_list(root.body)]
+    pending = [stage.target.source for nest in nests for stage in nest]
+    for nest in nests:
+        own = [stage.target for stage in nest if stage.reduced]
+        for stage in nest:
+            buffer = stage.target.source
+            pending = pending[1:]
+            loads = (x for x in loads_in(stage.value) if not any(_same(x, total) for total in own))
+            if (
+                not is_whole(stage)
+                or buffer in set(pending)
+                or {buffer, *pending} & {x.source for x in loads}
+            ):
+                raise unsuited(f"{buffer.name} is not simply computed")
+    return [stage for nest in nests for stage in nest]
+
+
+def is_whole(stage: Stage) -> bool:
+    indices, shape = stage.target.indices, stage.target.source.shape
+    pairs = [(i, n) for i, n in zip(indices, shape, strict=True) if constant(n) != 1]
+    return len(pairs) == len(stage.axes) and all(
+        index.same_as(var) and equal(n, extent)
+        for (index, n), (var, extent) in zip(pairs, stage.axes.items(), strict=True)
+    )
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(tvm_ffi.structural_equal(a, b))
+
+
+def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Stage]:
+    """A reduction that is no sum, product, maximum or minimum keeps its whole update as its value."""
+    loops = {}
+    while isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL and constant(stmt.min) == 0:
+        if stmt.annotations or stmt.step is not None:
+            raise unsuited("a loop is annotated")
+        loops[stmt.loop_var], stmt = stmt.extent, stmt.body
+    if not isinstance(stmt, s_tir.SBlockRealize) or constant(stmt.predicate) != 1 or stmt.block.match_buffers:
+        raise unsuited("it is not a row of loop nests, each around one block")
+    block, units = stmt.block, {}
+    axes: dict[int, Axes] = {SPATIAL: {}, REDUCED: {}}
+    for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
+        extent = loops.pop(value, None) if isinstance(value, ir.Var) else None
+        if constant(axis.dom.extent) == 1 and (constant(value) == 0 or constant(extent) == 1):
+            units[axis.var] = tirx.const(0, axis.var.ty.dtype)
+        elif extent is None or int(axis.iter_type) not in axes or constant(extent) == 0:
+            raise unsuited("a block's axes are not its loops")
+        else:
+            axes[int(axis.iter_type)][axis.var] = extent
+    extents = [extent for group in axes.values() for extent in group.values()]
+    inner = {axis.var for axis in block.iter_vars} | {v for v in stmt.iter_values if isinstance(v, ir.Var)}
+    irregular = loads_in(extents) or inner.intersection(nodes_in(extents, ir.Var))
+    if irregular or block.alloc_buffers or any(constant(extent) != 1 for extent in loops.values()):
+        raise unsuited("a block's axes are not its loops")
+    stores, starts = (_stores(body, units) for body in (block.body, block.init))
+    stages = [
+        Stage(s.buffer[tuple(s.indices)], s.value, axes[SPATIAL], axes[REDUCED], s.buffer in outputs)
+        for s in stores
+    ]
+    if not axes[REDUCED] and not starts:
+        return stages
+    if not axes[REDUCED] or [s.buffer.name for s in starts] != [s.buffer.name for s in stores]:
+        raise unsuited("a reduction has no start, or nothing to reduce")
+    own = {store.buffer for store in stores}
+    return [_as_reduction(stage, start.value, own) for stage, start in zip(stages, starts, strict=True)]
+
+
+def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
+    values, stores = dict(values), []
+    for stmt in () if body is None else tirx.stmt_list(body):
+        if isinstance(stmt, tirx.Bind):
+            values[stmt.var] = substitute(stmt.value, values)
+        elif isinstance(stmt, tirx.BufferStore):
+            stores.append(substitute(stmt, values))
+        else:
+            raise unsuited("a block does more than store")
+    calls = nodes_in(stores, ir.Call)
+    pure = all(name_of(call) == "prim.if_then_else" or effect_of(call) is Effect.PURE for call in calls)
+    if not pure or nodes_in(stores, tirx.Let, tirx.Ramp) or not all(map(ir.is_prim_expr, calls)):
+        raise unsuited("a block does more than compute numbers")
+    return stores
+
+
+def _as_reduction(stage: Stage, start: ir.Expr, own: set[ir.Var]) -> Stage:
+    kind, update = type(stage.value), stage.value
+    if (
+        kind in _IDENTITIES
+        and isinstance(start, tirx.IntImm | tirx.FloatImm)
+        and _IDENTITIES[kind] in (None, start.value)
+    ):
+        for total, value in ((update.a, update.b), (update.b, update.a)):
+            if _same(total, stage.target) and own.isdisjoint(x.source for x in loads_in(value)):
+                return replace(stage, value=value, combine=kind, start=start)
+    return stage
+
+
+def inlined(stages: list[Stage], most_loads: int) -> list[Stage]:
+    """The reductions and the outputs, with every other stage computed where it is used."""
+    producers: dict[ir.Var, Stage] = {}
+
+    def expand(load: ir.TensorLoad) -> ir.Expr:
+        producer = producers.get(load.source)
+        if producer is None or producer.reduced:
+            return load
+        pairs = zip(producer.target.indices, load.indices, strict=True)
+        return substitute(
+            producer.value, {v: i.astype(v.ty.dtype) for v, i in pairs if isinstance(v, ir.Var)}
+        )
+
+    for stage in stages:
+        value = tvm_ffi.structural_map(stage.value, (ir.TensorLoad, expand))
+        if len(loads_in(value)) > most_loads:
+            raise unsuited(f"each element of {stage.target.source.name} takes over {most_loads} loads")
+        producers[stage.target.source] = replace(stage, value=value)
+    return [stage for stage in producers.values() if stage.is_output or stage.reduced]

@@ -1,0 +1,1 @@
+"""The rule for reductions: softmax, norms, sums and GEMV."""

@@ -1,0 +1,203 @@
+"""Straight-line code for a thread's few points, in which neighbouring accesses become vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir.build import new_buffer, run_of, sequence, substitute, zero
+from ...ir.nodes import constant, name_of, nodes_in
+from ..computation import widest
+
+Point = Mapping[ir.Var, ir.Expr]
+
+
+@dataclass
+class _Run:
+    """Elements of a buffer at constant distances from `base`, and where each is held."""
+
+    base: ir.Expr
+    elements: dict[int, Any] = field(default_factory=dict)
+
+
+class Patch:
+    """Statements in the making. An element is loaded once, however often it is asked for."""
+
+    def __init__(self) -> None:
+        self.stmts: list[tirx.Stmt] = []
+        self._analyzer = tvm.sym.Analyzer()
+        self._loaded: dict[ir.Var, list[tuple[ir.Expr | None, list[_Run]]]] = {}  # by their guard
+        self._names: list[tuple[ir.Expr, ir.Var]] = []
+
+    @property
+    def body(self) -> tirx.Stmt:
+        return sequence(self.stmts)
+
+    def name(self, name: str, value: ir.Expr) -> ir.Expr:
+        """A variable for the value, which the search for neighbours then takes whole."""
+        if isinstance(value, ir.Var | tirx.IntImm):
+            return value
+        for known, var in self._names:
+            if tvm_ffi.structural_equal(known, value):
+                return var
+        self._names.append((value, var := ir.Var(name, value.ty)))
+        self.stmts.append(tirx.Bind(var, self._in_a_register(name, value) if _is_awkward(value) else value))
+        return var
+
+    def held(self, name: str, value: ir.Expr) -> ir.Expr:
+        """The same, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
+        if all(constant(node.b) for node in nodes_in(value, tirx.FloorDiv, tirx.FloorMod)):
+            return self.name(name, value)
+        return self._in_a_register(name, value)
+
+    def _point(self, point: Point) -> Point:
+        """With a name for each coordinate that TVM's simplifier must not see."""
+        return {var: self.name(var.name, i) if _is_awkward(i) else i for var, i in point.items()}
+
+    def _in_a_register(self, name: str, value: ir.Expr) -> ir.Expr:
+        register = new_buffer(name, 1, value.ty.dtype)
+        self.stmts += [tirx.AllocBuffer(register), tirx.BufferStore(register, value, [0])]
+        return register[0]
+
+    def values(self, expr: ir.Expr, points: Sequence[Point], guards: Point | None = None) -> list[ir.Expr]:
+        """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be.
+
+        A buffer in `guards` is loaded only under its condition, and else reads as zeros.
+        """
+        slots: dict[ir.Var, list[ir.Expr]] = {}
+
+        def hoist(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+            if load.source.scope() != "global":
+                return load
+            before, index = len(slots), mutator.default_mutate(load).indices[0]
+            inner = list(slots)[before:]
+            at = [{**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)]
+            slots[var := ir.Var("loaded", load.ty)] = self._load(
+                load.source, [substitute(index, p) for p in at], (guards or {}).get(load.source)
+            )
+            return var
+
+        expr = tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, hoist), _SKIP_GUARDED])
+        return [
+            substitute(expr, {**p, **{v: each[i] for v, each in slots.items()}}) for i, p in enumerate(points)
+        ]
+
+    def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
+        """The patch, followed by `target = value` at each point for each pair in `work`."""
+        points = list(map(self._point, points))
+        values = [self.values(value, points) for _, value in work]
+        stores = (self.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
+        return sequence([*self.stmts, *stores])
+
+    def stores(self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr]) -> tirx.Stmt:
+        buffer, stmts = target.source, []
+        runs: list[_Run] = []
+        for point, value in zip(points, values, strict=True):
+            run, offset = self._place(runs, substitute(target.indices[0], point))
+            run.elements[offset] = value
+        for run in runs:
+            for start, lanes in self._pieces(buffer, run.base, sorted(run.elements)):
+                value = run.elements[start]
+                if lanes > 1:
+                    held = new_buffer(f"{buffer.name}_out", lanes, buffer.dtype)
+                    fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(lanes))
+                    stmts += [tirx.AllocBuffer(held), *fills]
+                    value = tirx.BufferLoad(held, [run_of(tirx.const(0), lanes)])
+                stmts.append(tirx.BufferStore(buffer, value, [run_of(run.base + start, lanes)]))
+        return sequence(stmts)
+
+    def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:
+        index = self._analyzer.simplify(index)
+        for run in reversed(runs):
+            if (offset := constant(self._analyzer.simplify(index - run.base))) is not None:
+                return run, offset
+        runs.append(_Run(index))
+        return runs[-1], 0
+
+    def _load(self, buffer: ir.Var, indices: list[ir.Expr], guard: ir.Expr | None) -> list[ir.Expr]:
+        known = self._loaded.setdefault(buffer, [])
+        runs = next((runs for its, runs in known if tvm_ffi.structural_equal(its, guard)), None)
+        if runs is None:
+            known.append((guard, runs := []))
+        places = [self._place(runs, index) for index in indices]
+        for run in runs:
+            missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
+            for start, lanes in self._pieces(buffer, run.base, missing):
+                held = new_buffer(f"{buffer.name}_in", lanes, buffer.dtype)
+                value = tirx.BufferLoad(buffer, [run_of(run.base + start, lanes)])
+                if guard is not None:
+                    value = tirx.if_then_else(guard, value, zero(value.ty.dtype))
+                self.stmts += [
+                    tirx.AllocBuffer(held),
+                    tirx.BufferStore(held, value, [run_of(tirx.const(0), lanes)]),
+                ]
+                run.elements |= {start + lane: held[lane] for lane in range(lanes)}
+        return [run.elements[offset] for run, offset in places]
+
+    def _pieces(self, buffer: ir.Var, base: ir.Expr, offsets: list[int]) -> list[tuple[int, int]]:
+        """(offset, lanes) of the widest aligned accesses that touch these elements and no others."""
+        known, left, pieces = self._analyzer.modular_set(base), set(offsets), []
+        for start in offsets:
+            lanes = 1 if buffer.dtype == "bool" else widest(buffer)
+            while lanes > 1 and (
+                known.coeff % lanes
+                or (known.base + start) % lanes
+                or not left.issuperset(range(start, start + lanes))
+            ):
+                lanes //= 2
+            if start in left:
+                pieces.append((start, lanes))
+                left -= set(range(start, start + lanes))
+        return pieces
+
+
+def _is_awkward(index: ir.Expr) -> bool:
+    """Whether it divides by a size that is computed, such as `n // 2 + 4`. TVM's simplifier may raise."""
+    divisors = [node.b for node in nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
+    return bool(nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
+
+
+def _unless_lazy(node: Any, mutator: Any) -> ir.Expr:
+    lazy = not isinstance(node, ir.Call) or name_of(node) == "prim.if_then_else"
+    return node if lazy else mutator.default_mutate(node)
+
+
+_SKIP_GUARDED = ((ir.Call, tirx.And, tirx.Or, tirx.Select), _unless_lazy)
+
+
+def certain_loads(expr: Any) -> list[ir.TensorLoad]:
+    """The loads that no condition guards, without those in their indices."""
+    found: list[ir.TensorLoad] = []
+
+    def note(load: ir.TensorLoad, _: Any) -> ir.Expr:
+        found.append(load)
+        return load
+
+    tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, note), _SKIP_GUARDED])
+    return found
+
+
+def as_multiple_or_not(
+    length: ir.Expr, vector: int, wide: Callable[[ir.Expr, Point], tirx.Stmt], narrow: tirx.Stmt
+) -> tirx.Stmt:
+    """A branch on whether a symbolic length is whole vectors.
+
+    `wide` gets their number, and the length written as a multiple of it, which TVM cannot simplify away.
+    """
+    variable, index = getattr(length, "value", length), length.ty.dtype
+    if not isinstance(variable, ir.Var):
+        return narrow
+    chunks, held = ir.Var("chunks", index), new_buffer("chunks", 1, index)
+    arm = substitute(wide(chunks, {variable: (chunks * vector).astype(variable.ty.dtype)}), {chunks: held[0]})
+    arm = sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, length // vector, [0]), arm])
+    return tirx.IfThenElse((length % vector).equal(0), arm, narrow)
+
+
+def below(index: ir.Expr, end: ir.Expr, step: int) -> Any:
+    """`index < end`, or True if steps of that size fill `end` exactly."""
+    return True if (size := constant(end)) is not None and size % step == 0 else index < end

@@ -1,0 +1,1 @@
+"""Cache hints, coherent loads and `__restrict__`."""

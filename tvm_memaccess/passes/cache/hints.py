@@ -1,0 +1,89 @@
+"""Chooses cache hints. A stream is marked only if that protects something reused, since it can also lose."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.estimates.reuse import find_reuse, size_of, usable_l2
+from ...analysis.kernel import Kernel, Storage
+from ...choices import STREAM_POLICIES
+from ...ir import ops
+from ...ir.nodes import calls_in, name_of, nodes_in
+from ...policy import L2_ONLY, Policy, decode, for_copy, supported, takes
+from ..context import Context
+from ..rewrite import replace_kernel
+
+_BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
+
+
+def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if context.stock_barriers or not context.options.hints or context.choice.streams == "plain":
+        return func
+    device = context.device
+    for kernel in context.kernels(func):
+        sizes = [size_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
+        has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
+        may_pay = context.choice.streams or (has_table and sum(sizes) > usable_l2(device))
+        if may_pay and (policies := _policies(kernel, context)):
+            func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
+    return func
+
+
+def _spoken_for(kernel: Kernel) -> set[Storage | None]:
+    """What has a policy of the user's, or can have none."""
+    plain = (a for a in kernel.accesses if a.node is not None)
+    found: set[Storage | None] = {a.storage for a in plain if a.marked or a.buffer.dtype.bits < 8}
+    for copy in calls_in(kernel.root.stmt, ops.ASYNC_COPY):
+        source, _, policy, by_hand = copy.args
+        if by_hand or decode(policy.value) != Policy():
+            found.update(kernel.storages.get(load.source) for load in nodes_in(source, ir.TensorLoad))
+    return found
+
+
+def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
+    """For loads and for stores."""
+    reuse, taken, l2 = find_reuse(kernel, context.device), _spoken_for(kernel), context.device.l2_bytes
+    names, policies = {access.storage: access.name for access in kernel.accesses}, {}
+    victims = [f"{names[s]} ({size >> 10} KB) out of L2" for s, size in reuse.evicted.items()]
+    victims += [f"{names[s]} ({size >> 10} KB) out of L1" for s, size in reuse.crowded.items()]
+    code, cause = "protects-reuse", f"it would push {' and '.join(victims)}"
+    if context.choice.streams:
+        code, cause = "tuned", "that measured fastest"
+    load, store = (supported(p, context.sm) for p in STREAM_POLICIES[context.choice.streams or "evict_first"])
+    for storage in reuse.streams if victims or context.choice.streams else ():
+        if storage not in taken:
+            policies[storage] = load, store
+            context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
+    for storage, size in reuse.hot.items():
+        if context.sm == _BYPASS_PAYS_ON and l2 // 2 < size <= l2 and storage not in taken:
+            policies[storage] = L2_ONLY, Policy()
+            context.did("hint", names[storage], "bypasses-l1", "it is hot, and takes over half of L2")
+    return policies
+
+
+def _marked(body: tirx.Stmt, kernel: Kernel, policies: dict[Storage, tuple[Policy, Policy]]) -> tirx.Stmt:
+    def policy_of(buffer: ir.Var, way: int) -> Policy:
+        return policies.get(kernel.storages[buffer], (Policy(), Policy()))[way]
+
+    def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+        policy, load = policy_of(load.source, 0), mutator.default_mutate(load)
+        return load if policy == Policy() else ops.hinted(ops.LOAD, load, policy)
+
+    def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
+        policy, store = policy_of(store.buffer, 1), mutator.default_mutate(store)
+        if policy == Policy():
+            return store
+        return tirx.BufferStore(store.buffer, ops.hinted(ops.STORE, store.value, policy), store.indices)
+
+    def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
+        if name_of(call) == ops.ASYNC_COPY and isinstance(source := call.args[0], ir.TensorLoad):
+            policy = for_copy(policy_of(source.source, 0))
+            possible = policy != Policy() and takes(policy, "copy") and not policy.cache
+            return ops.async_copy(source, call.args[1], policy) if possible else call
+        return call if name_of(call) in (ops.ASYNC_COPY, "tirx.address_of") else mutator.default_mutate(call)
+
+    callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
+    return tvm_ffi.structural_mutate(body, callbacks)

@@ -1,0 +1,43 @@
+"""Makes up for a lost `__restrict__`, in loops that read one global address over and over.
+
+NVRTC then moves such a load out of a loop only if every iteration makes it, and does not itself move a test
+of threadIdx out of the way. So `for i: if test: body` becomes `if test: for i: body`. Each thread runs the
+same statements in the same order as before.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir.build import loop_like
+from ...ir.nodes import nodes_in
+from ..context import Context
+
+
+def _is_invariant(exprs: Any, loop: tirx.For) -> bool:
+    """`exprs` use no memory, and not the loop's variable."""
+    uses = nodes_in(exprs, ir.Var, ir.TensorLoad, ir.Call)
+    return all(isinstance(use, ir.Var) and not use.same_as(loop.loop_var) for use in uses)
+
+
+def _unswitched(loop: tirx.For) -> tirx.Stmt:
+    branch = loop.body
+    if not isinstance(branch, tirx.IfThenElse) or branch.else_case is not None:
+        return loop
+    repeats = isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 1
+    if not (repeats and _is_invariant(branch.condition, loop)):
+        return loop
+    loads = (load for load in nodes_in(branch, ir.TensorLoad) if load.source.scope() == "global")
+    if not any(_is_invariant(load.indices, loop) for load in loads):
+        return loop
+    return tirx.IfThenElse(branch.condition, loop_like(loop, body=branch.then_case), None)
+
+
+def unswitch(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Runs once barriers are placed, so a loop that needs one beside its test stays as it is."""
+    if context.noalias or context.keeps_stock_barriers:
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _unswitched)))

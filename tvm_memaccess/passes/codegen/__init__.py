@@ -1,0 +1,1 @@
+"""Fits kernels to the target: fallbacks, launch limits, the choice of instructions, and their PTX."""

@@ -1,0 +1,144 @@
+"""Keeps each launch within what CUDA allows, whatever the sizes are at run time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...errors import MemaccessError
+from ...ir.build import sequence, substitute
+from ...ir.nodes import is_launch, nodes_in, stores_on_host
+from ...options import STATIC_SHARED_BYTES, limits_of
+from ..context import Context
+from ..pipeline.shared_limit import allocated_bytes
+
+_GRID = {"blockIdx.x": (1 << 31) - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
+_MAX_DEPTH = 64  # of a block, along z
+_LOCAL_ELEMENTS = 1 << 14  # CUDA sets a thread's local memory aside for every thread that the GPU can hold.
+_MOST_ELEMENTS = (1 << 39) - 1  # in one array: more bytes than any GPU has
+
+
+@tvm_ffi.register_error
+class CannotLaunch(RuntimeError):
+    """A schedule that `ma.compile` chose needs more than a block may have."""
+
+
+def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
+    entries = (stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == "tirx.device_entry")
+    if any(entries) or nodes_in(func.body, tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall):
+        raise MemaccessError(
+            f"{name} is written in the TIRx style, with T.device_entry, T.thread_id or tile primitives, "
+            'which only tir_pipeline="tirx" lowers. Compile it with that, or write it as '
+            "@T.prim_func(s_tir=True) with T.thread_binding loops."
+        )
+
+
+def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """TVM would compile such a store to host code, which then crashes on the GPU's memory."""
+    if context.sm:
+        require_no_tirx_scopes(context.name, func)
+    if context.sm and context.target.host is not None and "global_symbol" in func.attrs:
+        for buffer in set(func.params).intersection(stores_on_host(func.body)):
+            raise MemaccessError(
+                f"{context.name} stores to {buffer.name} outside any kernel. Bind the loops around it "
+                "to threads, or leave tirx.is_scheduled unset and call ma.compile, which does it for you."
+            )
+    return func
+
+
+def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        return _fitted(stmt, func, context) if is_launch(stmt) else mutator.default_mutate(stmt)
+
+    if not context.sm:
+        return func
+    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
+
+
+def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tirx.Stmt:
+    """TVM launches one block for a grid of none, so an empty one is skipped on the host."""
+    bindings = [stmt for stmt in nodes_in(launch, tirx.AttrStmt) if is_launch(stmt)]
+    extents = {str(stmt.node.thread_tag): _written_out(stmt.value, launch) for stmt in bindings}
+    grid, stmt = {tag: extents[tag] for tag in _GRID if tag in extents}, launch
+    if context.is_automatic:
+        _require_room(launch, extents, context)
+        if long := {
+            tag: n for tag, n in grid.items() if not _is_short(_written_out(n, func.body), tag, func)
+        }:
+            stmt = _in_slices(launch, long)
+    doubts = [n > 0 for n in grid.values() if tvm.sym.Analyzer().const_int_bound(n).min_value < 1]
+    return tirx.IfThenElse(tirx.all(*doubts), stmt, None) if doubts else stmt
+
+
+def _written_out(extent: ir.Expr, scope: tirx.Stmt) -> ir.Expr:
+    """Without the variables that `scope` defines."""
+    if isinstance(extent, tirx.IntImm):
+        return extent
+    values = {bind.var: bind.value for bind in nodes_in(scope, tirx.Bind)}
+    while not values.keys().isdisjoint(nodes_in(extent, ir.Var)):
+        extent = substitute(extent, values)
+    return extent
+
+
+def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
+    """Whether the extent fits that axis of the grid for all arguments that fit in memory."""
+    ranges, most = tvm.sym.Analyzer(), dict[ir.Var, int]()
+    for buffer in filter(tirx.is_buffer_var, func.params):
+        sizes = [n for n in buffer.shape if not isinstance(n, tirx.IntImm)]
+        others = math.prod(int(n) for n in buffer.shape if isinstance(n, tirx.IntImm))
+        if len(sizes) == 1 and isinstance(sizes[0], ir.Var) and others:
+            most[sizes[0]] = min(most.get(sizes[0], _MOST_ELEMENTS), _MOST_ELEMENTS // others)
+    for var, size in most.items():
+        ranges.update(var, tvm.sym.ConstIntBound(0, size))
+    each = int(extent.b) if isinstance(extent, tirx.FloorDiv) and isinstance(extent.b, tirx.IntImm) else 1
+    by_type = (1 << extent.ty.dtype.bits - 1) - 1
+    return bool(min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type) <= _GRID[tag])
+
+
+def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Context) -> None:
+    block = [extents.get(f"threadIdx.{axis}", tirx.const(1)) for axis in "xyz"]
+    if not all(isinstance(n, tirx.IntImm) for n in block):
+        raise CannotLaunch("its blocks have a symbolic number of threads")
+    threads, most = math.prod(map(int, block)), limits_of(context.target).threads
+    if threads > most or int(block[2]) > _MAX_DEPTH:
+        raise CannotLaunch(f"its blocks have {threads} threads, and the target allows {most}")
+    for buffer in (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer)):
+        if not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
+            raise CannotLaunch(f"it keeps {buffer.name}, whose size is symbolic, on the chip")
+        if not buffer.scope().startswith("shared") and math.prod(map(int, buffer.shape)) > _LOCAL_ELEMENTS:
+            raise CannotLaunch(f"each thread would hold all of {buffer.name}")
+    opts_in = allocated_bytes(launch, "shared.dyn") >= STATIC_SHARED_BYTES  # TVM does not look at the rest.
+    for size, limit in (
+        (allocated_bytes(launch, "shared"), context.shared_limit),
+        (
+            allocated_bytes(launch, "shared", "shared.dyn"),
+            context.opt_in_limit if opts_in else context.shared_limit,
+        ),
+    ):
+        if size > limit:
+            raise CannotLaunch(f"its buffers take {size} bytes of shared memory, where {limit} are allowed")
+
+
+def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
+    """A loop on the host for each of these axes of the grid. Each turn launches what fits."""
+    starts = {tag: ir.Var(f"first_block_{tag[-1]}", n.ty) for tag, n in grid.items()}
+
+    def sliced(stmt: tirx.AttrStmt) -> tirx.Stmt:
+        if not is_launch(stmt) or (tag := str(stmt.node.thread_tag)) not in starts:
+            return stmt
+        var, first = stmt.node.var, starts[tag]
+        extent = tirx.min(grid[tag] - first, tirx.const(_GRID[tag], first.ty.dtype))
+        whole = ir.Var(f"block_{tag[-1]}", var.ty)
+        body = [tirx.Bind(whole, var + first.astype(var.ty.dtype)), substitute(stmt.body, {var: whole})]
+        return tirx.AttrStmt(stmt.node, stmt.attr_key, extent, sequence(body))
+
+    stmt = tvm_ffi.structural_map(launch, (tirx.AttrStmt, sliced))
+    for tag, first in starts.items():
+        turn, count = ir.Var("turn", first.ty), (grid[tag] - 1) // _GRID[tag] + 1
+        body = sequence([tirx.Bind(first, turn * _GRID[tag]), stmt])
+        stmt = tirx.For(turn, tirx.const(0, turn.ty.dtype), count, tirx.ForKind.SERIAL, body)
+    return stmt

@@ -1,0 +1,187 @@
+"""Makes arithmetic mean on the GPU what it means in the simulator.
+
+TVM always compiles with `--use_fast_math`, and spells some operations on narrow floats as CUDA that does
+not exist. Both passes run last, so that no analysis or simplification meets their helpers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir import functions
+from ...ir.build import sequence, substitute
+from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
+from ..context import Context
+from .emit import helper_call
+
+_WIDE = "float32"
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max)
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
+# CUDA's own 16-bit forms of these are right over their whole domain.
+_IN_BFLOAT16 = {"exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "sigmoid", "fabs", "isnan"}
+_IN_BFLOAT16 |= {"floor", "ceil", "trunc", "round"}
+_NATIVE = {"bfloat16": _IN_BFLOAT16, "float16": _IN_BFLOAT16 | {"sin", "cos", "tanh", "erf"}}
+_FUNCTIONS = _NATIVE["float16"] | {"nearbyint", "tan", "pow", "log1p", "fmod", "hypot", "copysign"}
+_FUNCTIONS |= {"sinh", "cosh", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"}
+_POWERS = {2.0: "square", 3.0: "cube"}
+
+
+def _is_kernel(func: tirx.PrimFunc, context: Context) -> bool:
+    """Or a function that kernels call."""
+    return bool(context.sm) and func.attrs["target"].kind.name == "cuda" and func.attrs["target"].host is None
+
+
+def _function_of(node: Any) -> str:
+    space, _, name = (name_of(node) or "").partition(".")
+    return name if space in ("tirx", "prim") and name in _FUNCTIONS else ""
+
+
+def _element(expr: ir.Expr) -> str:
+    return str(expr.ty.dtype.with_lanes(1))
+
+
+def _as(expr: ir.Expr, element: str) -> ir.Expr:
+    if isinstance(expr, tirx.Broadcast):
+        return tirx.Broadcast(_as(expr.value, element), expr.lanes)
+    return expr.astype(tvm_ffi.dtype(element).with_lanes(expr.ty.dtype.lanes))
+
+
+def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Computes in float32 what CUDA lacks for fp8, float16 or bfloat16."""
+
+    def binary(node: Any) -> ir.Expr:
+        element = _element(node.a)
+        if not (element.startswith("float8") or (isinstance(node, tirx.Mod) and "float16" in element)):
+            return node
+        return _as(type(node)(_as(node.a, _WIDE), _as(node.b, _WIDE)), _element(node))
+
+    def cast(node: tirx.Cast) -> ir.Expr:
+        """CUDA's narrow floats convert to float32 without ambiguity, but not all to each other."""
+        ends = _element(node), _element(node.value)
+        is_odd = any(end.startswith("float8") for end in ends) and not {_WIDE, "float16"}.intersection(ends)
+        return _as(_as(node.value, _WIDE), ends[0]) if is_odd else node
+
+    def call(node: ir.Call) -> ir.Expr:
+        if not (name := _function_of(node)):
+            return node
+        native = _NATIVE.get(element := _element(node.args[0]))
+        if name in (native or ()) or not (native or element.startswith("float8")):
+            return node
+        args = [_as(arg, _WIDE) for arg in node.args]
+        return _as(ir.Call(node.op, args, ret_ty=node.ty if name == "isnan" else args[0].ty), _element(node))
+
+    callbacks = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
+    return func.with_body(tvm_ffi.structural_map(func.body, callbacks)) if _is_kernel(func, context) else func
+
+
+def accurate_functions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if not _is_kernel(func, context):
+        return func
+    return func.with_body(without_fast_maths(_with_divisors_hoisted(func)))
+
+
+def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
+    """Inverts once, before all loops, a divisor such as RoPE's `pow(theta, threadIdx.x / d)`.
+
+    NVRTC does not move inline PTX out of a condition, so each iteration would compute it again.
+    """
+    if not calls_in(func.body, "tirx.pow", "prim.pow"):
+        return func.body
+    launches = [stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if is_launch(stmt)]
+    fixed = {*func.params, *(launch.node.var for launch in launches)}
+    values = {bind.var: bind.value for bind in nodes_in(func.body, tirx.Bind)}
+    hoisted: list[tuple[ir.Expr, ir.Var]] = []
+
+    def quotient(node: tirx.Div) -> ir.Expr:
+        divisor = node.b
+        if _element(node) != _WIDE or _function_of(divisor) != "pow":
+            return node
+        while not values.keys().isdisjoint(nodes_in(divisor, ir.Var)):
+            divisor = substitute(divisor, values)
+        is_pure = all(map(_function_of, nodes_in(divisor, ir.Call)))
+        if not is_pure or nodes_in(divisor, ir.TensorLoad) or set(nodes_in(divisor, ir.Var)) - fixed:
+            return node
+        if not (same := [var for known, var in hoisted if tvm_ffi.structural_equal(known, divisor)]):
+            hoisted.append((divisor, ir.Var("reciprocal", divisor.ty)))
+        return _helper("times", node.a, same[0] if same else hoisted[-1][1])
+
+    def in_loop(loop: tirx.Stmt, _: Any) -> tirx.Stmt:
+        return tvm_ffi.structural_map(loop, (tirx.Div, quotient))
+
+    def at_start(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        if not launches or not stmt.same_as(launches[0]):  # The innermost comes first.
+            return mutator.default_mutate(stmt)
+        body = tvm_ffi.structural_mutate(stmt.body, ((tirx.For, tirx.While), in_loop))
+        binds = (tirx.Bind(var, _helper("reciprocal", divisor)) for divisor, var in hoisted)
+        return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence([*binds, body]))
+
+    return tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, at_start))
+
+
+def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
+    """Each float32 function whose fast form may be wrong for its operands becomes a helper of ours."""
+    values = {bind.var: bind.value for bind in nodes_in(stmt, tirx.Bind)}
+
+    def rounding(node: Any) -> ir.Expr:
+        """A quotient or a root that is off in its last bit may round to another whole number."""
+        to_integer = isinstance(node, tirx.Cast) and "int" in _element(node) and _element(node.value) == _WIDE
+        is_rounding = to_integer or _function_of(node) in _ROUNDINGS
+        return tvm_ffi.structural_map(node, ((tirx.Div, ir.Call), exactly)) if is_rounding else node
+
+    def exactly(node: Any) -> ir.Expr:
+        if isinstance(node, tirx.Div) and _element(node) == _WIDE:
+            return _helper("divide_exactly", node.a, node.b)
+        return (
+            _helper("sqrt_exactly", *node.args)
+            if _function_of(node) == "sqrt" and _element(node) == _WIDE
+            else node
+        )
+
+    def quotient(node: tirx.Div) -> ir.Expr:
+        """div.approx gives 0 for a divisor above 2**126."""
+        is_right = _element(node) != _WIDE or _is_moderate(_scalar(node.b, values))
+        return node if is_right else _helper("divide", node.a, node.b)
+
+    def call(node: ir.Call) -> ir.Expr:
+        if not (name := _function_of(node)) or _element(node) != _WIDE:
+            return node
+        first, last = _scalar(node.args[0], values), _scalar(node.args[-1], values)
+        if name == "pow" and isinstance(last, tirx.FloatImm) and last.value in _POWERS:
+            return _helper(_POWERS[last.value], node.args[0])
+        if name == "pow" and isinstance(first, tirx.FloatImm) and 2 <= first.value < 1e38:
+            return node
+        if name in ("sqrt", "rsqrt"):  # The fast ones flush a subnormal operand, as arithmetic has already.
+            is_right = isinstance(first, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div) or _is_moderate(first)
+            return node if is_right else _helper(name, *node.args)
+        if name in ("sin", "cos"):
+            return _helper(name, helper_call(functions.angles(), node.args[0], dtype=node.ty.dtype))
+        is_replaced = name in ("tan", "tanh", "log", "log2", "log10", "pow", "fmod")
+        return _helper(name, *node.args) if is_replaced else node
+
+    stmt = tvm_ffi.structural_map(stmt, ((tirx.Cast, ir.Call), rounding))
+    return tvm_ffi.structural_map(stmt, [(tirx.Div, quotient), (ir.Call, call)])
+
+
+def _helper(name: str, *args: ir.Expr) -> ir.Expr:
+    dtype = args[0].ty.dtype
+    return helper_call(functions.function(name, dtype.lanes), *args, dtype=dtype)
+
+
+def _scalar(expr: ir.Expr, values: dict[ir.Var, ir.Expr]) -> ir.Expr:
+    """What a variable stands for, or a vector repeats."""
+    while isinstance(expr, tirx.Broadcast) or (isinstance(expr, ir.Var) and expr in values):
+        expr = expr.value if isinstance(expr, tirx.Broadcast) else values[expr]
+    return expr
+
+
+def _is_moderate(expr: ir.Expr) -> bool:
+    """Whether it and its reciprocal are sure not to be subnormal."""
+    if isinstance(expr, tirx.FloatImm):
+        return bool(1e-37 < abs(expr.value) < 1e37)
+    if isinstance(expr, tirx.Cast):
+        return _element(expr.value) not in ("float64", "bfloat16")
+    return _function_of(expr) in ("sqrt", "rsqrt")

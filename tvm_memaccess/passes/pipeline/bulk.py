@@ -1,0 +1,92 @@
+"""Rewrites a staged loop as a pipeline of bulk copies, which the block's first thread starts.
+
+proxy_fence(); barrier()
+for k in range(stages - 1):
+    fetch(k)                # after making the mbarriers, one for each stage
+for k in range(n):
+    barrier()               # everyone is done with tile k - 1
+    proxy_fence()           # since the copy overwrites what they read
+    fetch(k + stages - 1)
+    wait(k)                 # for the phase of its mbarrier
+    compute(k)
+barrier()                   # then the mbarriers are unmade, since their bytes may be used again
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...analysis.kernel import Kernel
+from ...analysis.values import to_expr
+from ...ir import ops
+from ...ir.build import lane_of, loop_like, new_buffer, sequence
+from .copy_plan import source_of
+from .loop_plan import StagingPlan
+from .multistage import Pipeline
+from .route_plan import Rows, inner_loops
+
+
+def _pointer(buffer: ir.Var, index: ir.Expr, extent: int) -> ir.Expr:
+    """TVM sees this use of a shared buffer, as it does not see `address_of`."""
+    return buffer.access_ptr("rw", offset=index, extent=extent)
+
+
+class BulkPipeline(Pipeline):
+    def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int, rows: list[Rows]) -> None:
+        super().__init__(kernel, plan, stages)
+        self.rows = list(zip(plan.every_copy, rows, strict=True))
+        slots = -(-stages // 16) * 16  # So that a tile after them stays aligned to 128 bytes.
+        self.mbarriers = new_buffer(f"{self.loop.loop_var.name}_arrived", slots, "uint64", "shared")
+
+    def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
+        k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
+        number, barrier = k - self.loop.min, ops.barrier("block", "fixed")
+        body = [
+            barrier,
+            self._in_one_thread(
+                sequence([ops.statement(ops.PROXY_FENCE, True), self._fetch(k + (self.stages - 1))])
+            ),
+            self._mbarrier(number, "wait", (number // self.stages % 2).astype("int32")),
+            self.in_stage(compute.body, k),
+        ]
+        return [
+            tirx.AllocBuffer(self.mbarriers),
+            self._each_mbarrier("init"),
+            ops.statement(ops.PROXY_FENCE, False),
+            barrier,
+            self._in_one_thread(self.repeated(first, self.stages - 1, [self._fetch(self.loop.min + first)])),
+            loop_like(compute, body=sequence(body)),
+            barrier,
+            self._each_mbarrier("inval"),
+        ]
+
+    def _in_one_thread(self, stmt: tirx.Stmt) -> tirx.Stmt:
+        return tirx.IfThenElse(tirx.EQ(thread := to_expr(self.kernel.launch.thread), thread * 0), stmt, None)
+
+    def _mbarrier(self, number: ir.Expr, step: str, operand: Any = 0) -> tirx.Stmt:
+        return ops.statement(ops.MBARRIER, _pointer(self.mbarriers, number % self.stages, 1), step, operand)
+
+    def _each_mbarrier(self, step: str) -> tirx.Stmt:
+        stage = ir.Var("stage", "int32")
+        return self._in_one_thread(self.repeated(stage, self.stages, [self._mbarrier(stage, step)]))
+
+    def _fetch(self, k: ir.Expr) -> tirx.Stmt:
+        number, stmts, total = k - self.loop.min, [], 0
+        for copy, rows in self.rows:
+            values = {self.loop.loop_var: k}
+            for loop in inner_loops(self.plan, copy):
+                values[loop.stmt.loop_var] = self.fetcher.written_out(loop.stmt.min, values)
+            load, policy = source_of(copy.value)  # type: ignore[misc]
+            to, at = (self.fetcher.written_out(lane_of(i, 0), values) for i in (copy.index, load.indices[0]))
+            row, size = ir.Var("row", "int32"), rows.length * copy.store.elements.width
+            target = _pointer(copy.store.buffer, to + row * rows.to_stride, rows.length)
+            source = tirx.address_of(load.source[at + row.astype(at.ty.dtype) * rows.from_stride])
+            arrived = _pointer(self.mbarriers, number % self.stages, 1)
+            start = ops.statement(ops.BULK_COPY, target, source, size, arrived, policy)
+            stmts.append(self.in_stage(self.repeated(row, rows.count, [start]), k))
+            total += rows.count * size
+        return tirx.IfThenElse(
+            self.exists(k), sequence([self._mbarrier(number, "expect", total), *stmts]), None
+        )

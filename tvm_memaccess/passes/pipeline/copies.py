@@ -1,0 +1,222 @@
+"""Writes a pipeline's copies afresh for one iteration, in each of the phases that they go through."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.definitions import inline
+from ...analysis.kernel import Branch, Group, Kernel, Loop, Node
+from ...ir import ops
+from ...ir.build import lane_of, loop_like, new_buffer, run_of, sequence, substitute
+from ...ir.nodes import name_of, nodes_in
+from ..rewrite import with_bodies
+from .copy_plan import Copy, choice_in, is_constant, source_of
+from .loop_plan import StagingPlan
+from .route_plan import inner_loops
+from .width_plan import Piece
+
+Values = dict[ir.Var, ir.Expr]
+Guarded = tuple[tuple[ir.Expr, ...], tirx.Stmt]  # a statement under conditions, the outermost first
+
+
+class Phase(Enum):
+    FETCH = auto()  # starts each cp.async
+    LOAD = auto()  # loads into registers what has none
+    SPILL = auto()  # stores from those registers
+    LAND = auto()  # marks, for the placing of barriers, the wait at which each cp.async arrives
+
+
+def _is_zero(fill: ir.Expr) -> bool:
+    """Whether it is a constant whose bits all are, which those of -0.0 are not."""
+    if isinstance(fill, tirx.Broadcast | tirx.Cast):
+        return _is_zero(fill.value)
+    return is_constant(fill) and bool(fill.value == 0 and math.copysign(1, fill.value) > 0)
+
+
+def _with_own_lets(stmt: tirx.Stmt) -> tirx.Stmt:
+    return substitute(stmt, {let.var: ir.Var(let.var.name, let.var.ty) for let in nodes_in(stmt, tirx.Let)})
+
+
+class Fetcher:
+    """
+    Attributes:
+        registers: A queue of `depth` tiles for each load of a copy, by its position and the load's number.
+            A tile is loaded at the back, and spilled from the front.
+    """
+
+    def __init__(self, kernel: Kernel, plan: StagingPlan, depth: int) -> None:
+        self.kernel, self.plan, self.depth = kernel, plan, depth
+        self.merged = {
+            c.piece.merged: c.piece.lanes // c.index.ty.dtype.lanes for c in plan.every_copy if c.piece
+        }
+        self.unrolled = {
+            loop for copy in plan.every_copy if copy.obstacle for loop in inner_loops(plan, copy)
+        }
+        self.registers: dict[tuple[int, int], ir.Var] = {}
+        self.lanes: dict[ir.Var, int] = {}
+
+    def statements(self, k: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
+        return self._clone(self.plan.nests, {self.plan.loop.stmt.loop_var: k}, tirx.const(0), phase)
+
+    def advance(self) -> list[tirx.Stmt]:
+        """Moves the queues on. Unrolling the loop `depth` times leaves nothing of these moves."""
+        stmts = []
+        for buffer in self.registers.values() if self.depth > 1 else ():
+            size, i = int(buffer.shape[0]) // self.depth, ir.Var("i", "int32")
+            lanes = self.lanes[buffer]
+            to, source = (run_of(i * lanes + offset, lanes) for offset in (0, size))
+            move = tirx.BufferStore(buffer, tirx.BufferLoad(buffer, [source]), [to])
+            stmts.append(tirx.For(i, 0, (self.depth - 1) * size // lanes, tirx.ForKind.UNROLLED, move))
+        return stmts
+
+    def written_out(self, expr: ir.Expr, values: Values) -> ir.Expr:
+        return substitute(inline(self.kernel, self.plan.loop, expr), values)
+
+    def _clone(self, nodes: Iterable[Node], values: Values, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
+        """The copies among `nodes`, with variables of their own and definitions written out."""
+        result = []
+        for node in nodes:
+            if node in self.plan.copies:
+                stmts = (stmt for copy in self.plan.copies[node] for stmt in self._copy(copy, slot, phase))
+                result += [_with_own_lets(substitute(stmt, values)) for stmt in stmts]
+            elif isinstance(node, Loop):
+                result += self._loop(node, values, slot, phase)
+            elif isinstance(node, Branch):
+                then, orelse = (self._clone(arm, values, slot, phase) for arm in (node.body, node.orelse))
+                condition = self.written_out(node.stmt.condition, values)
+                branch = tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None)
+                result += [branch] if then or orelse else []
+            elif isinstance(node, Group) and (body := self._clone(node.body, values, slot, phase)):
+                result.append(with_bodies(node, body))
+        return result
+
+    def _loop(self, node: Loop, values: Values, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
+        loop, count = node.stmt, self.merged.get(node, 1)
+        var, kind = ir.Var(loop.loop_var.name, loop.loop_var.ty), loop.kind
+        extent = self.written_out(loop.extent, values) // count
+        if node in self.unrolled:
+            extent, kind = tirx.const(node.constant_trips, var.ty.dtype), tirx.ForKind.UNROLLED
+            slot = slot * node.constant_trips + var.astype("int32")
+        inner = values | {loop.loop_var: self.written_out(loop.min, values) + var * count}
+        body = self._clone(node.body, inner, slot, phase)
+        changes = {"loop_var": var, "min": extent * 0, "extent": extent, "kind": kind, "body": sequence(body)}
+        return [loop_like(loop, **changes)] if body else []
+
+    def _copy(self, copy: Copy, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
+        buffer, piece = copy.store.buffer, copy.piece
+        if copy.obstacle:
+            loads, value = self._through_registers(copy, slot)
+            return {Phase.LOAD: loads, Phase.SPILL: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
+                phase, []
+            )
+        if piece is None:
+            return [tirx.BufferStore(buffer, copy.value, [copy.index])] if phase is Phase.FETCH else []
+        if phase in (Phase.LOAD, Phase.SPILL):
+            return []
+        if phase is Phase.LAND:
+            dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.lanes)
+            stmt = sequence(
+                tirx.BufferStore(buffer, ops.landed(dtype), [to]) for to in _runs(copy.index, copy, piece)
+            )
+        else:
+            stmt = _started(copy, piece, copy.value)
+        if piece.team > 1:
+            stmt = tirx.IfThenElse((self.kernel.launch.threads[0].expr % piece.team).equal(0), stmt, None)
+        return [stmt]
+
+    def _through_registers(self, copy: Copy, slot: ir.Expr) -> tuple[list[tirx.Stmt], ir.Expr]:
+        """Statements that make the copy's loads, each under its own conditions, and its value from theirs."""
+        loads: list[Guarded] = []
+        slots = math.prod(loop.constant_trips or 1 for loop in inner_loops(self.plan, copy))
+        bound = {let.var for let in nodes_in(copy.value, tirx.Let)}
+
+        def held(expr: ir.Expr, conditions: tuple[ir.Expr, ...]) -> ir.Expr:
+            def on_load(load: ir.Expr, _: Any) -> ir.Expr:
+                if not source_of(load) or bound.intersection(nodes_in([load, *conditions], ir.Var)):
+                    return load
+                lanes, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
+                name = f"{copy.store.storage.name}_ahead"
+                buffer = self.registers.setdefault(
+                    key, new_buffer(name, self.depth * slots * lanes, load.ty.dtype.with_lanes(1))
+                )
+                self.lanes[buffer] = lanes
+                stmt = tirx.BufferStore(
+                    buffer, load, [run_of(((self.depth - 1) * slots + slot) * lanes, lanes)]
+                )
+                loads.append((conditions, stmt))
+                return tirx.BufferLoad(buffer, [run_of(slot * lanes, lanes)])
+
+            def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
+                if name_of(call) != "prim.if_then_else":
+                    return on_load(call, None) if name_of(call) == ops.LOAD else mutator.default_mutate(call)
+                test, x, y = call.args
+                if test.ty.dtype.lanes > 1:
+                    return call
+                arms = held(x, (*conditions, test)), held(y, (*conditions, tirx.Not(test)))
+                return ir.Call(call.op, [test, *arms], ret_ty=call.ty)
+
+            lazy = ((tirx.And, tirx.Or, tirx.Select), lambda node, _: node)
+            return tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, on_load), (ir.Call, on_call), lazy])
+
+        value = held(copy.value, ())
+        return _nested(loads), value
+
+
+def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
+    """Neighbours share the tests that they have in common."""
+    result = []
+    for _, run in itertools.groupby(stmts, lambda guarded: [id(test) for test in guarded[0][:1]]):
+        group = list(run)
+        inner = [(conditions[1:], stmt) for conditions, stmt in group]
+        tests = group[0][0]
+        result += (
+            [tirx.IfThenElse(tests[0], sequence(_nested(inner)), None)] if tests else [s for _, s in inner]
+        )
+    return result
+
+
+def _runs(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:
+    """The index of each of the copy's pieces, at the end that starts at `index`."""
+    offsets = range(0, max(copy.index.ty.dtype.lanes, piece.lanes), piece.lanes)
+    return [run_of(lane_of(index, 0) + offset, piece.lanes) for offset in offsets]
+
+
+def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = None) -> tirx.Stmt:
+    """Copies `value`, or zeros unless `wanted`. The stage is free, so a store does what cp.async cannot."""
+    buffer, targets = copy.store.buffer, _runs(copy.index, copy, piece)
+    if found := source_of(value):
+        (load, policy), test = found, tirx.const(True) if wanted is None else wanted
+        sources = (tirx.BufferLoad(load.source, [at]) for at in _runs(load.indices[0], copy, piece))
+        pairs = zip(targets, sources, strict=True)
+        stmt = sequence(tirx.BufferStore(buffer, ops.async_copy(x, test, policy), [to]) for to, x in pairs)
+        if piece.checked:
+            aligned = (lane_of(load.indices[0], 0) % piece.lanes).equal(0)
+            return tirx.IfThenElse(aligned, stmt, tirx.BufferStore(buffer, value, [copy.index]))
+        return stmt
+    if choice := choice_in(value):
+        condition, x, y = choice
+        if not piece.checked and _fills_with_zeros(value):
+            return _started(copy, piece, x, condition if wanted is None else tirx.And(wanted, condition))
+        return tirx.IfThenElse(condition, _started(copy, piece, x), _started(copy, piece, y))
+    if piece.lanes <= copy.index.ty.dtype.lanes:
+        return tirx.BufferStore(buffer, value, [copy.index])
+    element = value if buffer.dtype.lanes > 1 else lane_of(value, 0)
+    return sequence(tirx.BufferStore(buffer, element, [lane_of(targets[0], i)]) for i in range(piece.lanes))
+
+
+def _fills_with_zeros(value: ir.Expr) -> bool:
+    """Whether it is a load or else zeros, and its address and conditions may be computed regardless."""
+    _, x, y = choice_in(value) or (None, None, None)
+    if x is None or not _is_zero(y):
+        return False
+    found = source_of(x)
+    eager = found[0].indices if found else (choice_in(x) or [x])[0]
+    looks_up = any(load.source.scope() != "local" for load in nodes_in(eager, ir.TensorLoad))
+    return not looks_up and (bool(found) or _fills_with_zeros(x))

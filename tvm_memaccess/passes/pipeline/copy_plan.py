@@ -1,0 +1,204 @@
+"""Recognises the statements that fill shared memory from global memory, and how each can be made early."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.definitions import definition_of, inline
+from ...analysis.kernel import Access, Branch, Control, Group, Kernel, Kind, Loop, Node, Step, Storage, walk
+from ...decisions import Refusal
+from ...ir import ops
+from ...ir.foreign_calls import Effect, effect_of
+from ...ir.nodes import name_of, nodes_in
+from ...policy import Policy, decode, for_copy, takes
+from .width_plan import Piece, widest_piece
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`store = value`, with the loop's own variables written out.
+
+    Attributes:
+        inputs: Every read that the copy makes, those in its indices and guards included.
+        piece: What one cp.async moves, for each arm of `value` that is a plain load.
+        obstacle: Why there is no piece though it reads global memory. It then goes through registers.
+    """
+
+    store: Access
+    index: ir.Expr
+    value: ir.Expr
+    inputs: tuple[Access, ...]
+    piece: Piece | None = None
+    obstacle: Refusal | None = None
+
+
+def _inputs(kernel: Kernel, loop: Loop | None, step: Step, expr: Any) -> list[Access]:
+    """The reads that `expr`, a part of `step`, makes once it is inlined."""
+    found = [a for a in step.accesses if a.kind is Kind.READ and not definition_of(kernel, loop, a.buffer)]
+    used = dict.fromkeys(nodes_in(expr, ir.Var))
+    for definition in filter(None, (definition_of(kernel, loop, var) for var in used)):
+        if definition.position < step.position:
+            found += _inputs(kernel, loop, definition, definition.stmt.value)
+    return found
+
+
+def is_staging_store(kernel: Kernel, access: Access) -> bool:
+    if not (access.storage.shared and access.kind is Kind.WRITE and access.node is not None):
+        return False
+    if name_of(access.node.value) == ops.ASYNC_COPY:
+        return False
+    return any(a.storage.is_global for a in _inputs(kernel, None, access.step, access.node.value))
+
+
+def read_copies(
+    kernel: Kernel, loop: Loop, nests: tuple[Node, ...], tiles: list[Storage]
+) -> dict[Node, list[Copy]]:
+    """The copy that each store in `nests` makes, or those of a branch whose arms store to the same places."""
+    copies: dict[Node, list[Copy]] = {}
+
+    def visit(node: Node, inputs: list[Access]) -> None:
+        if isinstance(node, Control):
+            header = node.stmt.condition if isinstance(node, Branch) else _bounds_of(node)
+            inputs = inputs + _inputs(kernel, loop, node.header, header)
+            _require_pure(inline(kernel, loop, header))
+        if isinstance(node, Branch) and (pairs := _matching_stores(kernel, loop, node, tiles)):
+            copies[node] = [_copy(kernel, loop, node, pair, inputs) for pair in pairs]
+        elif isinstance(node, Group):
+            for child in node.children:
+                visit(child, inputs)
+        elif store := _store_of(node, tiles):
+            copies[node] = [_copy(kernel, loop, node, (store,), inputs)]
+        elif not _only_defines(kernel, node):
+            raise Refusal("not-staging", "a statement that fills shared memory also does other work")
+
+    for nest in nests:
+        visit(nest, [])
+        for node in walk([nest]):
+            if isinstance(node.stmt, tirx.Bind | tirx.BufferStore):
+                _require_pure(node.stmt.value)
+    return copies
+
+
+def _bounds_of(loop: Control) -> list[ir.Expr]:
+    if not isinstance(loop.stmt, tirx.For):
+        raise Refusal("not-staging", "a while loop fills shared memory")
+    return [loop.stmt.min, loop.stmt.extent]
+
+
+def _require_pure(expr: Any) -> None:
+    """A copy is computed early, and its indices twice."""
+    for call in nodes_in(expr, ir.Call):
+        name = name_of(call)
+        if name not in ("prim.if_then_else", "prim.likely", ops.LOAD) and effect_of(call) is not Effect.PURE:
+            raise Refusal("not-a-copy", f"the copy calls {name or 'a function'}")
+
+
+def _only_defines(kernel: Kernel, node: Node) -> bool:
+    stmt = node.stmt
+    if isinstance(stmt, tirx.AllocBuffer | tirx.BufferStore):
+        return stmt.buffer in kernel.definitions
+    return isinstance(node, Step) and (
+        bool(node.owner) or (type(stmt) is tirx.Bind and stmt.var in kernel.definitions)
+    )
+
+
+def _store_of(node: Node, tiles: list[Storage]) -> Access | None:
+    if isinstance(node, Step) and isinstance(node.stmt, tirx.BufferStore):
+        return next(
+            (a for a in node.accesses if a.writes and a.node is not None and a.storage in tiles), None
+        )
+    return None
+
+
+def _matching_stores(
+    kernel: Kernel, loop: Loop, branch: Branch, tiles: list[Storage]
+) -> list[tuple[Access, ...]]:
+    """For `if c: S[i] = x else: S[i] = y`, which is the one store `S[i] = x if c else y`."""
+    then, orelse = (
+        [_store_of(node, tiles) for node in arm if not _only_defines(kernel, node)]
+        for arm in (branch.body, branch.orelse)
+    )
+    pairs = [
+        (a, b)
+        for a, b in zip(then, orelse, strict=False)
+        if a and b and a.buffer.same_as(b.buffer)
+        if tvm_ffi.structural_equal(*(inline(kernel, loop, store.node.indices) for store in (a, b)))
+    ]
+    return list(pairs) if len(pairs) == len(then) == len(orelse) else []
+
+
+def is_constant(expr: ir.Expr) -> bool:
+    if isinstance(expr, tirx.Broadcast | tirx.Cast):
+        return is_constant(expr.value)
+    return isinstance(expr, tirx.IntImm | tirx.FloatImm)
+
+
+def choice_in(value: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
+    """(condition, x, y) for `x if condition else y`, however that is spelled, with a constant last."""
+    if isinstance(value, tirx.Select):
+        condition, x, y = value.condition, value.true_value, value.false_value
+    elif name_of(value) == "prim.if_then_else":
+        condition, x, y = value.args
+    else:
+        return None
+    if condition.ty.dtype.lanes > 1:
+        return None
+    return (tirx.Not(condition), y, x) if is_constant(x) else (condition, x, y)
+
+
+def arms_of(value: ir.Expr) -> list[ir.Expr]:
+    return [arm for x in choice[1:] for arm in arms_of(x)] if (choice := choice_in(value)) else [value]
+
+
+def source_of(arm: ir.Expr) -> tuple[ir.TensorLoad, Policy] | None:
+    """The global load that the arm is, if it is no more, and its policy as a copy's."""
+    policy = Policy()
+    if name_of(arm) == ops.LOAD:
+        policy, arm = for_copy(decode(arm.args[1].value)), arm.args[0]
+    return (arm, policy) if isinstance(arm, ir.TensorLoad) and arm.source.scope() == "global" else None
+
+
+def _copy(kernel: Kernel, loop: Loop, node: Node, stores: tuple[Access, ...], outer: list[Access]) -> Copy:
+    store = stores[0]
+    reads = (a for s in stores for a in _inputs(kernel, loop, s.step, [s.node.value, s.node.indices]))
+    value = store.node.value
+    if isinstance(node, Branch):  # One arm or the other always stores.
+        value = tirx.if_then_else(node.stmt.condition, value, stores[1].node.value)
+        store = replace(store, pattern=replace(store.pattern, guards=node.header.guards))
+    index, value = inline(kernel, loop, [store.node.indices[0], value])
+    copy = Copy(store, index, value, (*outer, *reads))
+    _require_pure([copy.value, copy.index])
+    if not any(load.source.scope() == "global" for load in nodes_in(copy.value, ir.TensorLoad)):
+        return copy
+    try:
+        return replace(copy, piece=_piece(kernel, loop, node, copy))
+    except Refusal as obstacle:
+        return replace(copy, obstacle=obstacle)
+
+
+def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
+    name, arms = copy.store.storage.name, arms_of(copy.value)
+    sources = [found for arm in arms if (found := source_of(arm))]
+    if not sources:
+        raise Refusal(
+            "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
+        )
+    written_out = [(inline(kernel, loop, access.node), access) for access in copy.inputs]
+    loads = [[a for its, a in written_out if tvm_ffi.structural_equal(its, source)] for source, _ in sources]
+    if not all(loads):
+        raise Refusal("not-a-copy", f"what {name} is filled from could not be traced")
+    exact = any(name_of(arm) == ops.LOAD and len(arm.args) > 2 for arm in arms)
+    may_merge = not exact and all(source_of(arm) or is_constant(arm) for arm in arms)
+    piece = widest_piece(kernel, node, loop, copy.store, [found[0] for found in loads], may_merge)
+    size = piece.lanes * copy.store.elements.width
+    for _, policy in sources:
+        narrowed = exact and piece.lanes != copy.index.ty.dtype.lanes
+        if not takes(policy, "copy") or (policy.cache == "cg" and size < 16) or narrowed:
+            raise Refusal(
+                "hinted", f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
+            )
+    return piece

@@ -1,0 +1,159 @@
+"""Rewrites a staged loop as a pipeline.
+
+    for k in range(stages - 1):
+        fetch(k); commit()
+    for k in range(n):
+        spill(k)                # what goes through registers,
+        load(k + depth)         # which have a prologue of their own
+        wait(stages - 2)        # this thread's part of tile k has landed
+        barrier()               # so has everyone's, and everyone is done with tile k - 1
+        fetch(k + stages - 1); commit()
+        compute(k)
+
+Copies past the end are skipped but still committed, so the count in the wait holds to the last
+iteration, and nothing is in flight after it.
+
+Where the registers hold several tiles, the first two steps end the iteration before instead. That runs in the
+same order and writes the spill out twice, but the assembler then starts the loads earlier.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.kernel import Kernel, Node
+from ...ir import ops
+from ...ir.build import loop_like, sequence, shifted, substitute
+from ...ir.nodes import ACCESS_PTR, name_of
+from ..rewrite import rebuild
+from .copies import Fetcher, Phase
+from .loop_plan import StagingPlan
+
+
+def _only_fills_registers(stmt: tirx.Stmt) -> bool:
+    """Such loads go before the fetch, which then runs while they are under way."""
+    if isinstance(stmt, tirx.For):
+        return _only_fills_registers(stmt.body)
+    if not isinstance(stmt, tirx.BufferStore) or stmt.buffer.scope() != "local":
+        return False
+    value = stmt.value.args[0] if name_of(stmt.value) == ops.LOAD_MATRICES else stmt.value
+    return isinstance(value, ir.TensorLoad) and value.source.scope().startswith("shared")
+
+
+class Pipeline:
+    def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int, depth: int = 1) -> None:
+        self.kernel, self.plan, self.stages = kernel, plan, stages
+        self.loop, self.fetcher = plan.loop.stmt, Fetcher(kernel, plan, depth)
+        self.tiles = {tile.storage: tile for tile in plan.tiles}
+        self.declarations: list[tirx.Stmt] = []
+
+    def result(self) -> tirx.Stmt:
+        grown = {}
+        for old, storage in self.kernel.storages.items():
+            if storage in self.tiles:
+                size = self.stages * self.tiles[storage].size // old.dtype.itemsize
+                grown[old] = tirx.decl_buffer(
+                    (size,), old.ty.dtype, old.name, scope=old.scope(), data_alignment=old.data_alignment
+                )
+        return substitute(sequence(rebuild([self.kernel.root], self._edit)), grown)
+
+    def _edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if node is self.plan.loop:
+            return [*self.declarations, *self.pipeline(stmt)]
+        if self.plan.loop not in node.loops:
+            return [stmt]
+        if node in self.plan.nests:
+            return []
+        declares = isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer)
+        if declares and self.kernel.storages[stmt.buffer] in self.tiles:
+            self.declarations.append(stmt)
+            return []
+        return [stmt]
+
+    def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
+        k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
+        in_flight = any(copy.piece for copy in self.plan.every_copy)
+        commit, wait = ([ops.commit()], [ops.wait(self.stages - 2)]) if in_flight else ([], [])
+        work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
+        leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
+        deep = self.fetcher.depth > 1
+        body = [
+            *([] if deep else self._turn(k, exists=True)),
+            *wait,
+            *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
+            ops.barrier("block", "fixed" if self.plan.writes_back else "pipeline"),
+            *work[:leading],
+            *self._phase(k + (self.stages - 1), Phase.FETCH),
+            *commit,
+            *work[leading:],
+            *(self._turn(k + 1) if deep else []),
+        ]
+        prologue = [*self._phase(self.loop.min + first, Phase.FETCH), *commit]
+        notes, queued = dict(compute.annotations), []
+        if self.fetcher.registers:
+            filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
+            fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
+            queued = [loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED)]
+            if deep:
+                queued += self._turn(self.loop.min)
+                notes["pragma_unroll"] = tirx.const(depth)
+        return [
+            *map(tirx.AllocBuffer, self.fetcher.registers.values()),
+            *[ops.sync_block()] * self.plan.fenced,
+            self.repeated(first, self.stages - 1, prologue),
+            *queued,
+            loop_like(compute, body=sequence(body), annotations=notes),
+        ]
+
+    def _turn(self, k: ir.Expr, exists: bool = False) -> list[tirx.Stmt]:
+        """Tile `k` leaves the registers, and a later one takes its place."""
+        spill, load = self._phase(k, Phase.SPILL, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
+        return [*spill, *self.fetcher.advance(), *load]
+
+    def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
+        start = tirx.const(0, var.ty.dtype)
+        return tirx.For(var, start, start + count, tirx.ForKind.SERIAL, sequence(body))
+
+    def exists(self, k: ir.Expr) -> ir.Expr:
+        return k < self.loop.min + self.loop.extent
+
+    def _phase(self, k: ir.Expr, phase: Phase, exists: bool = False) -> list[tirx.Stmt]:
+        if not (stmts := self.fetcher.statements(k, phase)):
+            return []
+        body = self.in_stage(sequence(stmts), k)
+        return [body if exists else tirx.IfThenElse(self.exists(k), body, None)]
+
+    def in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
+        """Move every use of a tile to the stage of iteration `k`."""
+
+        def moved(buffer: Any, index: ir.Expr, dtype: Any) -> ir.Expr | None:
+            while isinstance(buffer, ir.Call):
+                buffer = buffer.args[0] if name_of(buffer) == "tirx.buffer_data" else None
+            tile = self.tiles.get(self.kernel.storages.get(buffer))  # type: ignore[arg-type]
+            if tile is None:
+                return None
+            number = k - self.loop.min
+            if tile.read_outside:  # Then the last iteration must use stage 0.
+                number += (1 - self.loop.extent) % self.stages
+            return shifted(index, number % self.stages * (tile.size // dtype.itemsize))
+
+        def on_load(load: ir.TensorLoad) -> ir.Expr:
+            index = moved(load.source, load.indices[0], load.source.ty.dtype.dtype)
+            return load if index is None else tirx.BufferLoad(load.source, [index])
+
+        def on_store(store: tirx.BufferStore) -> tirx.Stmt:
+            index = moved(store.buffer, store.indices[0], store.buffer.ty.dtype.dtype)
+            return store if index is None else tirx.BufferStore(store.buffer, store.value, [index])
+
+        def on_call(call: ir.Call) -> ir.Expr:
+            if name_of(call) != ACCESS_PTR:
+                return call
+            kind, base, offset, *rest = call.args
+            offset = moved(base, offset, kind.ty.dtype)
+            return call if offset is None else ir.Call(call.op, [kind, base, offset, *rest], ret_ty=call.ty)
+
+        callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
+        return tvm_ffi.structural_map(stmt, callbacks)

@@ -1,0 +1,186 @@
+"""Decides which staged loops become pipelines, how deep and by which route, and has them rewritten."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from ...analysis.estimates.occupancy import blocks_per_sm
+from ...analysis.kernel import Kernel, Loop, Storage
+from ...arch import is_emulated
+from ...decisions import Refusal
+from ...errors import MemaccessError
+from ...ir.build import flattened
+from ...ir.nodes import nodes_in
+from ...ir.requests import PIPELINE, PipelineRequest
+from ...policy import FIRST_ASYNC_COPY, FIRST_BULK_COPY
+from ..context import Context
+from ..rewrite import replace_kernel
+from .bulk import BulkPipeline
+from .fuse_loops import around, fused
+from .loop_plan import StagingPlan, plan_staging, staged_loops
+from .multistage import Pipeline
+from .replace_tvm import Retreat
+from .route_plan import Rows, bulk_rows, routed
+from .stages_plan import choose_depth, choose_stages
+
+_UNASKED = PipelineRequest(origin="")
+_FIXES = {  # for the obstacles whose words do not give one
+    "divergent": ["Make it a for loop whose length and conditions do not depend on threadIdx"],
+    "not-staging": ["Fill the tiles first, in statements of their own, and then read them"],
+    "stale-tile": ["Fill the whole tile in every iteration, with zeros where there is no data"],
+    "overlapping-copies": ["Write each element once, with T.if_then_else for a fill"],
+    "symbolic-tile": ["Give shared buffers constant sizes"],
+    "not-plain": ["Index the tile directly, or through access_ptr"],
+}
+_FUSED_UP_TO = 32  # iterations of the inner loop, beyond which draining costs little
+
+
+def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """From here on loops keep their variables, so the attributes around them can go."""
+    wrappers = [stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE]
+    for stmt in wrappers:
+        request = str(stmt.node), PipelineRequest.decode(stmt.value.value)
+        context.pipeline_requests[getattr(stmt.body, "loop_var", stmt)] = request
+    unwrap = (tirx.AttrStmt, lambda stmt: stmt.body if stmt.attr_key == PIPELINE else stmt)
+    return (
+        func.with_body(tvm_ffi.structural_map(func.body, [unwrap, (tirx.SeqStmt, flattened)]))
+        if wrappers
+        else func
+    )
+
+
+def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    unmet = context.pipeline_requests
+    for number, kernel in enumerate(() if context.stock_barriers else context.kernels(func)):
+        tried: set[Any] = set()
+        while todo := [loop for loop in staged_loops(kernel) if _identity(loop) not in tried]:
+            loop = min(todo, key=lambda loop: not any(_identity(n) in unmet for n in _nest_of(loop)))
+            tried.add(_identity(loop))
+            func = _attempt(func, kernel, number, loop, tried, context)
+            if len(todo) == 1:
+                break
+            kernel = context.kernels(func)[number]
+    cause = "it is not a loop that fills shared tiles from global memory and then reads them. "
+    why = context.stock_barriers or Refusal(
+        "not-staging", f"{cause}Stage them with cache_read and compute_at"
+    )
+    for name, request in unmet.values():
+        _give_up(name, request, why)
+    return func
+
+
+def _identity(loop: Loop) -> Any:
+    """What still names the loop after another part of the kernel is rewritten."""
+    return loop.stmt.loop_var if isinstance(loop.stmt, tirx.For) else loop.stmt.condition
+
+
+def _nest_of(loop: Loop) -> list[Loop]:
+    """The loop, and those around it that it can be fused with, innermost first."""
+    return [loop, *_nest_of(outer)] if (outer := around(loop)) else [loop]
+
+
+def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
+    if request.origin == "user":
+        raise MemaccessError(f"pipeline({name}, stages={request.stages}): {why.message}.") from None
+    if request.origin in ("tvm", "tvm-async"):
+        raise Retreat(why.code, why.message)
+
+
+def _attempt(
+    func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[Any], context: Context
+) -> tirx.PrimFunc:
+    """A request fixes how much of the nest is one pipeline. Without one, all of it is tried first."""
+    nest, unmet = _nest_of(loop), context.pipeline_requests
+    depths = [depth for depth, each in enumerate(nest) if _identity(each) in unmet][:1]
+    name, request = unmet.pop(_identity(nest[depths[0]])) if depths else (loop.counter.name, _UNASKED)
+    if not depths:
+        depths = list(range(len(nest) - 1 if loop.trips.hi <= _FUSED_UP_TO else 0, -1, -1))
+    for depth in depths:
+        try:
+            trial, kernel, whole = func, read, _identity(loop)
+            for _ in range(depth):
+                inner = _named(kernel, whole)
+                stmts, whole = fused(kernel, inner, _nest_of(inner)[1])
+                trial = replace_kernel(trial, kernel, stmts)
+                kernel = context.kernels(trial)[number]
+            tried.add(whole)
+            return replace_kernel(
+                trial, kernel, [_pipelined(kernel, _named(kernel, whole), request, context)]
+            )
+        except Refusal as refusal:
+            why = Refusal(refusal.code, ". ".join([refusal.message, *_FIXES.get(refusal.code, ())]))
+    _give_up(name, request, why)
+    context.declined("pipeline", f"loop {name}", why)
+    return func
+
+
+def _named(kernel: Kernel, identity: Any) -> Loop:
+    return next(loop for loop in staged_loops(kernel) if _identity(loop).same_as(identity))
+
+
+def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Context) -> tirx.Stmt:
+    asked, storages = request.origin == "user", staged_loops(kernel)[loop]
+    _require_available(context, storages, request)
+    plan = routed(plan_staging(kernel, loop, storages), request.via)
+    if request.origin == "tvm" and (
+        obstacle := next((c.obstacle for c in plan.every_copy if c.obstacle), None)
+    ):
+        raise obstacle
+    if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.device) == 1:
+        raise Refusal("unprofitable", "with one block on an SM, cp.async measures no faster")
+    preferred = context.choice.stages if context.choice.stages != 1 else None
+    wanted = (request.stages or 0) if asked else None
+    stages = choose_stages(
+        kernel, plan, context.device, context.opt_in_limit, wanted, preferred or request.stages
+    )
+    rows = _bulk_rows(kernel, plan, request.via, context)
+    result = (
+        BulkPipeline(kernel, plan, stages, rows)
+        if rows
+        else Pipeline(kernel, plan, stages, choose_depth(plan))
+    ).result()
+    context.is_pipelined = True
+    context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows))
+    return result
+
+
+def _require_available(context: Context, tiles: list[Storage], request: PipelineRequest) -> None:
+    if request.origin != "user" and not context.options.pipelines:
+        raise Refusal("switched-off", "Options(pipelines=False)")
+    if request.origin != "user" and context.choice.stages == 1:
+        raise Refusal("tuned", "it measured faster without")
+    if context.sm < FIRST_ASYNC_COPY and request.via != "registers":
+        raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
+    for tile in tiles:
+        if tile.root is not None and is_emulated(tile.root.dtype, context.sm):
+            raise Refusal("architecture", f"on this target, TVM widens {tile.name} as it is copied")
+
+
+def _bulk_rows(kernel: Kernel, plan: StagingPlan, via: str | None, context: Context) -> list[Rows]:
+    """Empty unless they were asked for, or tuning found them faster."""
+    if (via or context.choice.via) != "bulk" or context.sm < FIRST_BULK_COPY:
+        return []
+    try:
+        return bulk_rows(kernel, plan)
+    except Refusal:
+        if via:
+            raise
+        return []
+
+
+def _describe(plan: StagingPlan, stages: int, rows: list[Rows]) -> str:
+    parts = []
+    for number, copy in enumerate(plan.every_copy):
+        name, width = copy.store.storage.name, copy.store.elements.width
+        if rows:
+            parts.append(f"{name} in bulk copies of {rows[number].length * width} bytes")
+        elif copy.piece:
+            parts.append(
+                f"{name} by {copy.piece.lanes * width}-byte cp.async" + " where aligned" * copy.piece.checked
+            )
+        elif copy.obstacle:
+            parts.append(f"{name} through registers ({copy.obstacle.message})")
+    return f"{stages} stages: {', '.join(dict.fromkeys(parts))}"

@@ -1,0 +1,69 @@
+"""Takes over the loops that TVM would pipeline: through registers, as it does dlight's tensor-core matmul, or
+with copies that it calls asynchronous, as it does many of MetaSchedule's schedules.
+
+Their annotations go before TVM acts on them, so that the loop reaches `pipelines` as a plain staged one.
+Those of inner loops stay, and still overlap loads from shared memory with arithmetic.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from ...decisions import Refusal
+from ...ir.build import loop_like, with_block_body
+from ...ir.nodes import nodes_in
+from ...ir.requests import PIPELINE, PipelineRequest
+from ...policy import FIRST_ASYNC_COPY
+from ..context import Context
+
+_STAGE, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
+_OF_LOOPS = (_STAGE, _ASYNC, "software_pipeline_order")
+_OF_BLOCKS = ("tirx.manifest_shared_memory_local_stage", "double_buffer_scope")
+
+
+class Retreat(Refusal):
+    """A loop that was taken over cannot have a pipeline of ours, so the function must be lowered again."""
+
+
+def _without(notes: Any, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in notes.items() if key not in keys}
+
+
+def _request_for(loop: tirx.For) -> PipelineRequest | None:
+    """What would stand in for TVM's pipeline, if that fills shared tiles."""
+    notes = loop.annotations
+    if _ASYNC in notes:
+        return PipelineRequest(max(1, *map(int, notes[_STAGE])) + 1, origin="tvm-async")
+    blocks = nodes_in(loop.body, s_tir.SBlock)
+    if PIPELINE in notes or any(_OF_BLOCKS[0] in block.annotations for block in blocks):
+        return PipelineRequest(origin="tvm")
+    return None
+
+
+def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    wanted = context.options.pipelines and context.choice.stages != 1 and not context.keeps_tvm_pipelines
+
+    def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        return with_block_body(block, block.body, _without(block.annotations, _OF_BLOCKS))
+
+    def on_loop(loop: tirx.For) -> tirx.For:
+        notes = loop.annotations
+        if _STAGE not in notes or not (request := _request_for(loop)):
+            return loop
+        if not wanted and PIPELINE not in notes:
+            if why := context.keeps_tvm_pipelines:
+                kind = "asynchronous pipeline" if _ASYNC in notes else "pipeline through registers"
+                words = f"keeps TVM's {kind}: {why.message}"
+                context.declined("pipeline", f"loop {loop.loop_var.name}", Refusal(why.code, words))
+            return loop
+        notes = {PIPELINE: request.encode(), **_without(notes, _OF_LOOPS)}
+        return loop_like(
+            loop, annotations=notes, body=tvm_ffi.structural_map(loop.body, (s_tir.SBlock, on_block))
+        )
+
+    if context.untouched or context.sm < FIRST_ASYNC_COPY:
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, on_loop)))

@@ -1,0 +1,99 @@
+"""Chooses how many stages a pipeline gets. These are heuristics: they never decide whether code is right."""
+
+from __future__ import annotations
+
+import math
+
+from ...analysis.estimates.occupancy import blocks_by_registers, blocks_per_sm
+from ...analysis.kernel import Kernel, Storage, accesses_in
+from ...decisions import Refusal
+from ...ir.foreign_calls import ALLREDUCE
+from ...ir.nodes import calls_in
+from ...options import Device
+from .loop_plan import StagingPlan
+from .route_plan import held_bytes
+
+_MIN_TRIPS = 4
+_MAX_STAGES = 16
+_BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
+_LIGHT_READS, _QUEUE_BYTES = 32, 64
+_RESERVED_PER_BLOCK = 1 << 10
+
+
+def choose_stages(
+    kernel: Kernel, plan: StagingPlan, device: Device, limit: int, asked: int | None, preferred: int | None
+) -> int:
+    """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks.
+
+    Args:
+        limit: Bytes of shared memory that a block may have.
+        asked: None unless the user wants a pipeline, and then the number of stages, or 0 for any.
+        preferred: A rule's or a tuning record's number, which is cut to what fits.
+    """
+    trips = plan.loop.trips.hi
+    if trips < _MIN_TRIPS and asked is None and not preferred:
+        raise Refusal("unprofitable", f"it runs only {trips} times")
+    shared = [storage for storage in kernel.allocations if storage.shared]
+    if not all(storage in kernel.sizes for storage in shared):
+        raise Refusal("symbolic-tile", "the block's shared memory has a symbolic size")
+    tiles = {tile.storage: tile.size for tile in plan.tiles}
+    stage = sum(tiles.values())
+    # Counting every other buffer in full is safe whichever of them TVM later merges.
+    others = {storage: -(-kernel.sizes[storage] // 128) * 128 for storage in shared if storage not in tiles}
+    other = sum(others.values())
+    for reduction in calls_in(kernel.root.stmt, ALLREDUCE):  # It may yet get a slot for each thread.
+        values = reduction.args[1 : 1 + int(reduction.args[0])]
+        other += sum(kernel.launch.size * value.ty.dtype.itemsize + 256 for value in values)
+    afterwards = sum(size for storage, size in others.items() if _follows(kernel, storage, plan))
+
+    def resident(stages: int) -> int:
+        size = other - afterwards + max(stages * stage, afterwards) + _RESERVED_PER_BLOCK
+        most = min(blocks_per_sm(kernel.launch, device), blocks_by_registers(kernel))
+        return max(1, min(device.shared_bytes_per_sm // size, most))
+
+    fitting = (limit - other - 8 * _MAX_STAGES) // stage  # less what mbarriers may take
+    if fitting < (least := asked or 2):
+        raise Refusal(
+            "no-room",
+            f"{least} stages need {other + least * stage} bytes of shared memory and a block may use "
+            f"{limit}. Make the tiles smaller",
+        )
+    in_flight = any(copy.piece for copy in plan.every_copy)
+    if asked is None and not preferred:
+        if resident(2) < (min(resident(1), 2) if in_flight else resident(1)):
+            raise Refusal("unprofitable", "a second stage would leave room for too few blocks on an SM")
+        is_full = resident(1) * kernel.launch.size >= device.threads_per_sm // 2
+        is_tiny = kernel.launch.blocks and stage < 8 * kernel.launch.size and _reads_of_tiles(plan) < 8
+        if is_full and (is_tiny or not (in_flight or _reads_of_tiles(plan) > _LIGHT_READS)):
+            raise Refusal(
+                "unprofitable", "its iterations are short, and other blocks already hide their loads"
+            )
+    wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
+    if not in_flight:  # What goes through registers waits there, and not in further stages.
+        wanted, preferred = 2, None
+    stages = int(min(preferred or wanted, fitting, _MAX_STAGES, trips))
+    while not preferred and stages > 2 and resident(stages) < resident(1):
+        stages -= 1
+    return asked or max(stages, 2)
+
+
+def _reads_of_tiles(plan: StagingPlan) -> float:
+    """By each thread in one iteration, as a measure of its work."""
+    tiles, outer = {tile.storage for tile in plan.tiles}, len(plan.loop.loops) + 1
+    reads = (a for a in accesses_in([plan.loop]) if a.storage in tiles and not a.writes)
+    return sum(
+        math.prod(loop.trips.hi for loop in a.step.loops[outer:]) * (8 if a.collective else 1) for a in reads
+    )
+
+
+def choose_depth(plan: StagingPlan) -> int:
+    """Tiles in a thread's registers. One iteration of little work is too short to hide a load."""
+    most = 1 if _reads_of_tiles(plan) > _LIGHT_READS else _QUEUE_BYTES // max(held_bytes(plan), 1)
+    return next((depth for depth in (8, 4, 2) if depth <= most), 1)
+
+
+def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:
+    """Whether it is dynamic and first used after the loop, so that TVM can give it the tiles' bytes."""
+    uses = [access.step for access in kernel.accesses if access.storage is storage]
+    later = all(plan.loop not in step.loops and step.position > plan.loop.header.position for step in uses)
+    return later and storage.scope == "shared.dyn" and not plan.loop.loops

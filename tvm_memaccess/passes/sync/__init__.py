@@ -1,0 +1,1 @@
+"""Places block, warp and named barriers."""

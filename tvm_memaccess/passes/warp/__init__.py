@@ -1,0 +1,1 @@
+"""Replaces shared memory with registers and shuffles, and lowers cross-thread reductions."""

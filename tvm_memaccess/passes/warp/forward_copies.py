@@ -1,0 +1,176 @@
+"""Lets data that a thread copies by cp.async, awaits at once and alone reads go straight to registers.
+
+The copies are made synchronous on trial, which a program free of races cannot tell. That is kept only if
+`shuffles` then removes every buffer that they fill.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...decisions import Refusal
+from ...ir import ops
+from ...ir.build import flattened, zero
+from ...ir.nodes import ACCESS_PTR, calls_in, name_of, nodes_in
+from ...ir.tvm_ptx import PREFIX, Instruction
+from ...policy import Policy, decode
+from ..codegen.fallbacks import synchronous
+from ..context import Context
+from ..eligibility import triage
+from .shuffles import shuffles
+
+_COPIES = tuple(
+    f"{PREFIX}cp_async_{c}{form}" for c in ("ca", "cg") for form in ("", "_src_size", "_ignore_src")
+)
+_COMMIT, _WAIT, _WAIT_ALL = (
+    f"{PREFIX}cp_async_{name}" for name in ("commit_group", "wait_group", "wait_all")
+)
+_SCOPES = ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope", "async_wait_inflight_count")
+
+
+def round_trips(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    annotated = any(attribute.attr_key == "async_scope" for attribute in nodes_in(func.body, tirx.AttrStmt))
+    if context.untouched or not (annotated or calls_in(func.body, ops.ASYNC_COPY, *_COPIES)):
+        return func
+    lifter = _Lifter()
+    lifted = func.with_body(lifter.lift(func.body))
+    if lifter.refusal:
+        context.declined("shuffle", "the asynchronous copies", lifter.refusal)
+        return func
+    trial = replace(context, decisions=[])
+    shuffles(triage(lifted, trial), trial)
+    verdicts = {d.subject: d for d in trial.decisions if d.lever == "shuffle"}
+    for name in sorted(lifter.filled):
+        verdict = verdicts.get(name)
+        if verdict and verdict.code == "forwarded":
+            continue
+        why = trial.stock_barriers or Refusal("not-private", "threads read what others copied")
+        if verdict and not verdict.applied:
+            why = Refusal(verdict.code, verdict.message)
+        context.declined("shuffle", name, Refusal(why.code, f"its copies stay asynchronous: {why.message}"))
+        return func
+    return lifted
+
+
+class _Lifter:
+    def __init__(self) -> None:
+        self.filled: set[str] = set()
+        self.refusal: Refusal | None = None  # One that was raised would lose its type in TVM's C++.
+        self._in_flight = self._asynchronous = False
+
+    def lift(self, body: tirx.Stmt) -> tirx.Stmt:
+        callbacks = [
+            (tirx.AttrStmt, self._scope),
+            (tirx.Evaluate, self._call),
+            (tirx.BufferStore, self._store),
+        ]
+        body = tvm_ffi.structural_mutate(body, callbacks)
+        self._require(not self._in_flight)
+        return tvm_ffi.structural_map(body, (tirx.SeqStmt, flattened))
+
+    def _require(self, immediate: bool) -> None:
+        if not immediate:
+            self.refusal = Refusal(
+                "overlapped", "they stay, since other work goes on while they are in flight"
+            )
+
+    def _wait(self, pending: Any) -> None:
+        self._require(isinstance(pending, tirx.IntImm) and pending.value == 0)
+        self._in_flight = False
+
+    def _scope(self, stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        if stmt.attr_key not in _SCOPES:
+            return mutator.default_mutate(stmt)
+        if stmt.attr_key == "async_wait_inflight_count":
+            self._wait(stmt.value)
+        outer, self._asynchronous = self._asynchronous, self._asynchronous or stmt.attr_key == "async_scope"
+        body = mutator.default_mutate(stmt).body
+        self._asynchronous = outer
+        return body
+
+    def _store(self, store: tirx.BufferStore, _: Any) -> tirx.Stmt:
+        ours = name_of(store.value) == ops.ASYNC_COPY
+        if ours or (self._asynchronous and store.buffer.scope().startswith("shared")):
+            self.filled.add(store.buffer.name)
+            self._in_flight = True
+            if ours and decode(store.value.args[2].value) != Policy():
+                self.refusal = Refusal("hinted", "they stay, since they carry a policy")
+            return tirx.BufferStore(store.buffer, synchronous(store.value), store.indices) if ours else store
+        if store.buffer.scope() != "local" or any(
+            load.source.scope() != "local" for load in nodes_in(store.value, ir.TensorLoad)
+        ):
+            self._require(not self._in_flight)
+        return store
+
+    def _call(self, stmt: tirx.Evaluate, _: Any) -> tirx.Stmt:
+        name = name_of(stmt.value)
+        if name in _COPIES:
+            self._in_flight = True
+            try:
+                return self._copy(Instruction(stmt.value))
+            except Refusal as refusal:
+                self.refusal = refusal
+                return stmt
+        if name in (ops.WAIT, _WAIT, _WAIT_ALL):
+            self._wait(stmt.value.args[0] if name != _WAIT_ALL else tirx.const(0))
+        elif name not in (ops.COMMIT, _COMMIT):
+            self._require(not (self._in_flight and name))
+            return stmt
+        return tirx.Evaluate(0)
+
+    def _copy(self, copy: Instruction) -> tirx.Stmt:
+        operands = {name: args[0] for name, args in copy.operands.items() if args}
+        (to, place), (source, index) = _element(operands["dst_mem"]), _element(operands["src_mem"])
+        size = int(operands["cp_size"])
+        lanes, rest = divmod(size, source.dtype.itemsize)
+        if to.dtype != source.dtype or rest or source.dtype.lanes > 1 or copy.modifiers["cache"]:
+            raise Refusal("not-plain", "they stay, since they change the type of the data or carry a policy")
+        place, index = (
+            tirx.Ramp(i, tirx.const(1, i.ty.dtype), lanes) if lanes > 1 else i for i in (place, index)
+        )
+        value = tirx.BufferLoad(source, [index])
+        if "ignore_src" in operands:
+            value = tirx.if_then_else(_truth(operands["ignore_src"]), zero(value.ty.dtype), value)
+        elif "src_size" in operands:
+            if not _is_multiple(operands["src_size"], size):
+                raise Refusal("not-plain", "they stay, since one may copy only a part of its bytes")
+            value = tirx.if_then_else(_truth(operands["src_size"]), value, zero(value.ty.dtype))
+        self.filled.add(to.name)
+        store = tirx.BufferStore(to, value, [place])
+        return store if copy.predicate is None else tirx.IfThenElse(_truth(copy.predicate), store, None)
+
+
+def _is_multiple(expr: ir.Expr, size: int) -> bool:
+    match expr:
+        case tirx.Cast():
+            return _is_multiple(expr.value, size)
+        case tirx.Mul():
+            return _is_multiple(expr.a, size) or _is_multiple(expr.b, size)
+        case tirx.Select():
+            return _is_multiple(expr.true_value, size) and _is_multiple(expr.false_value, size)
+        case ir.Call() if name_of(expr) == "prim.if_then_else":
+            return all(_is_multiple(arm, size) for arm in expr.args[1:])
+    return isinstance(expr, tirx.IntImm) and expr.value % size == 0
+
+
+def _truth(expr: ir.Expr) -> ir.Expr:
+    while isinstance(expr, tirx.Cast) and expr.value.ty.dtype == "bool":
+        expr = expr.value
+    return expr if expr.ty.dtype == "bool" else tirx.NE(expr, zero(expr.ty.dtype))
+
+
+def _element(address: Any) -> tuple[ir.Var, ir.Expr]:
+    if name_of(address) == "tirx.cuda.cvta_generic_to_shared":
+        address = address.args[0]
+    if name_of(address) == "tirx.address_of" and isinstance(load := address.args[0], ir.TensorLoad):
+        return load.source, load.indices[0]
+    if name_of(address) == ACCESS_PTR:
+        kind, base, offset = address.args[:3]
+        base = base.args[0] if name_of(base) == "tirx.buffer_data" else base
+        if tirx.is_buffer_var(base) and base.dtype == kind.ty.dtype:
+            return base, offset
+    raise Refusal("not-plain", "they stay, since their addresses are not elements of buffers")

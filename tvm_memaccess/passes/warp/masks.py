@@ -1,0 +1,54 @@
+"""Gives the warp intrinsics that have no mask the exact one."""
+
+from __future__ import annotations
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.kernel import Branch, Kernel, Node, Scope, Step, walk
+from ...analysis.space import agreement
+from ...arch import WARP_SIZE
+from ...decisions import Refusal
+from ...errors import MemaccessError
+from ...ir import ops
+from ...ir.nodes import calls_in, name_of
+from ..context import Context
+from ..rewrite import replace_kernel, warp_mask
+
+
+def exact_masks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if not calls_in(func.body, ops.WHOLE_WARP):
+        return func
+    try:
+        kernels = context.kernels(func)
+    except Refusal as refusal:
+        raise MemaccessError(f"Cannot tell which lanes a warp has: {refusal.message}. Pass mask=.") from None
+    for kernel in kernels:
+        for node in walk([kernel.root]):
+            _require_whole_warps(kernel, node)
+        exact = (ir.Call, lambda c, k=kernel: warp_mask(k.launch) if name_of(c) == ops.WHOLE_WARP else c)
+        func = replace_kernel(func, kernel, [tvm_ffi.structural_map(kernel.root.stmt, exact)])
+    return func
+
+
+def _require_whole_warps(kernel: Kernel, node: Node) -> None:
+    """Conditions on data are the user's to vouch for, and the simulator's to check."""
+    step = node.header if isinstance(node, Branch) else node
+    if not isinstance(step, Step):
+        return
+    launch, code = kernel.launch, getattr(step.stmt, "condition", getattr(step.stmt, "extent", step.stmt))
+    for call in calls_in(code, ops.SHUFFLE, ops.REDUCE):
+        if name_of(call.args[0]) != ops.WHOLE_WARP:
+            continue
+        name = "ma.shuffle" if name_of(call) == ops.SHUFFLE else "ma.warp_reduce"
+        by_index = (guard for guard in step.guards if set(launch.threads).issuperset(guard.symbols))
+        if any(agreement(launch, guard) < Scope.WARP for guard in by_index):
+            raise MemaccessError(
+                f"{name} stands under a condition that only some lanes of a warp meet. "
+                "Move it out, or pass a mask of the lanes that do."
+            )
+        if name_of(call) == ops.REDUCE and launch.size % WARP_SIZE % int(call.args[2]):
+            raise MemaccessError(
+                f"{name} combines {int(call.args[2])} lanes, and the last warp of a block of {launch.size} "
+                f"threads has {launch.size % WARP_SIZE}. Pass a width that divides that."
+            )

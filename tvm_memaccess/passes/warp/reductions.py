@@ -1,0 +1,133 @@
+"""Lowers cross-thread reductions. It writes no barrier: `place_barriers` finds the one that is needed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...analysis.kernel import Kernel, Node, Scope
+from ...analysis.terms import Term, apply, term
+from ...analysis.values import to_expr
+from ...arch import WARP_SIZE
+from ...decisions import Refusal
+from ...ir.build import new_buffer, sequence, shuffle, substitute
+from ...ir.foreign_calls import ALLREDUCE
+from ...ir.nodes import calls_in
+from ..context import Context
+from ..rewrite import rebuild, replace_kernel, warp_mask
+from .reductions_plan import ReductionPlan, plan_reduction, reductions_in
+
+
+def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if context.keeps_stock_barriers or not calls_in(func.body, ALLREDUCE):
+        return func
+    for kernel in context.kernels(func):
+        found = reductions_in(kernel)
+        spare = context.shared_limit - sum(size for storage, size in kernel.sizes.items() if storage.shared)
+        try:  # All or none, since TVM's own lowering moves the buffers that they may have in common.
+            plans = [plan_reduction(kernel, reduction, spare // len(found)) for reduction in found]
+        except Refusal as refusal:
+            context.declined("reduction", "the kernel's reductions", refusal)
+            continue
+        bodies: dict[Node, list[tirx.Stmt]] = {}
+        for plan in plans:
+            how = "shuffles and one exchange through shared memory" if plan.staged else "shuffles alone"
+            context.did(
+                "reduction",
+                plan.reduction.results[0].source.name,
+                "reduced",
+                f"{how} combine {plan.size} threads",
+            )
+            bodies[plan.reduction.step] = _Writer(kernel, plan).statements()
+        if bodies:
+            func = replace_kernel(func, kernel, rebuild([kernel.root], lambda n, stmt: bodies.get(n, [stmt])))  # noqa: B023
+    return func
+
+
+class _Writer:
+    """Each list of buffers or expressions has one for each of the values that are reduced together."""
+
+    def __init__(self, kernel: Kernel, plan: ReductionPlan) -> None:
+        self.launch, self.plan, self.reduction = kernel.launch, plan, plan.reduction
+        self.lane = apply("mod", self.launch.thread, Term(WARP_SIZE))
+        self.stmts: list[tirx.Stmt] = []
+        self.own = self._allocate("partial", max(plan.staged // plan.lanes, 1))
+        self.other = self._allocate("other", 1) if plan.warps_first or plan.lanes > 1 else []
+
+    def statements(self) -> list[tirx.Stmt]:
+        plan = self.plan
+        self.stmts += _stores(self.own, self.reduction.values, 0)
+        if plan.warps_first:
+            self._across_lanes(WARP_SIZE)
+        if plan.staged:
+            self._through_shared()
+        totals = _loads(self.own, 0)
+        if plan.lanes > 1:
+            self._across_lanes(plan.lanes)
+            first, width = to_expr(apply("mod", self.lane, Term(plan.stride))), plan.lanes * plan.stride
+            totals = [shuffle(self._mask(plan.lanes), total, first, width) for total in totals]
+        pairs = zip(self.reduction.results, totals, strict=True)
+        return self.stmts + [
+            tirx.BufferStore(result.source, total, result.indices) for result, total in pairs
+        ]
+
+    def _allocate(self, name: str, size: int, scope: str = "local") -> list[ir.Var]:
+        buffers = [new_buffer(name, size, value.ty.dtype, scope) for value in self.reduction.values]
+        self.stmts += map(tirx.AllocBuffer, buffers)
+        return buffers
+
+    def _combine(self, slot: int, others: list[ir.Expr]) -> None:
+        combiner = self.reduction.combiner
+        operands = dict(zip([*combiner.lhs, *combiner.rhs], [*_loads(self.own, slot), *others], strict=True))
+        results = [substitute(result, operands) for result in combiner.result]
+        if len(results) > 1:  # Each may depend on the old value of another.
+            held = self._allocate("combined", 1)
+            self.stmts += _stores(held, results, 0)
+            results = _loads(held, 0)
+        self.stmts += _stores(self.own, results, slot)
+
+    def _mask(self, lanes: int) -> Any:
+        if self.reduction.step.control >= Scope.WARP:
+            return warp_mask(self.launch)
+        stride = self.plan.stride
+        first = self.lane - apply("mod", apply("div", self.lane, Term(stride)), Term(lanes)) * stride
+        return tirx.const(sum(1 << i * stride for i in range(lanes)), "uint32") << to_expr(first).astype(
+            "uint32"
+        )
+
+    def _across_lanes(self, lanes: int) -> None:
+        """The result is in the first of the lanes."""
+        stride, mask = self.plan.stride, self._mask(lanes)
+        for bit in reversed(range(lanes.bit_length() - 1)):
+            received = [shuffle(mask, x, stride << bit, lanes * stride, "down") for x in _loads(self.own, 0)]
+            self.stmts += _stores(self.other, received, 0)
+            self._combine(0, _loads(self.other, 0))
+
+    def _through_shared(self) -> None:
+        plan, size = self.plan, self.plan.staged * self.plan.teams
+        # Neighbouring lanes use neighbouring elements, whichever axis is reduced.
+        step, start = (1, plan.team * plan.staged) if plan.stride == 1 else (plan.teams, plan.team)
+        if plan.alternates:
+            start += apply("mod", term(plan.alternates.counter), Term(2)) * size
+        stages = self._allocate("partials", size * (2 if plan.alternates else 1), "shared")
+        place = start + apply("div", plan.member, Term(plan.size // plan.staged)) * step
+        store = sequence(_stores(stages, _loads(self.own, 0), to_expr(place)))
+        self.stmts.append(
+            tirx.IfThenElse(to_expr(self.lane).equal(0), store, None) if plan.warps_first else store
+        )
+
+        share, count = start + apply("mod", plan.member, Term(plan.lanes)) * step, plan.staged // plan.lanes
+        for slot in range(count):
+            self.stmts += _stores(self.own, _loads(stages, to_expr(share + slot * plan.lanes * step)), slot)
+        for bit in reversed(range((count - 1).bit_length())):
+            for slot in range(min(1 << bit, count - (1 << bit))):
+                self._combine(slot, _loads(self.own, slot + (1 << bit)))
+
+
+def _loads(buffers: list[ir.Var], index: Any) -> list[ir.Expr]:
+    return [buffer[index] for buffer in buffers]
+
+
+def _stores(buffers: list[ir.Var], values: list[ir.Expr], index: Any) -> list[tirx.Stmt]:
+    return [tirx.BufferStore(buffer, value, [index]) for buffer, value in zip(buffers, values, strict=True)]

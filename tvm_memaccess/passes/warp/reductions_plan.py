@@ -1,0 +1,122 @@
+"""Plans cross-thread reductions with at most one block barrier, in stock TVM's order of operations."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...analysis.kernel import Group, Kernel, Launch, Loop, Scope, Step, walk
+from ...analysis.terms import Symbol, Term, term
+from ...arch import WARP_SIZE
+from ...decisions import Refusal
+from ...ir.foreign_calls import ALLREDUCE
+from ...ir.nodes import name_of
+from .shuffles_plan import is_shuffled
+
+_MAX_LOADS = 32  # of partial results, by each thread
+_FEW_WARPS = 8  # Up to this many partial results are read whole, by a vector load or two, and not shuffled.
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A call of tvm_thread_allreduce. The threads that differ only along `axes` are a *team*."""
+
+    step: Step
+    combiner: Any
+    values: list[ir.Expr]
+    results: list[Any]
+    axes: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class ReductionPlan:
+    """The team's values are combined within each warp if `warps_first`, and then staged in shared memory.
+
+    `lanes` lanes, `stride` apart, each combine a share of what is staged, and then their own results.
+
+    Attributes:
+        member: A thread's place in its team, of `size`.
+        team: Its team's place among the block's `teams`.
+        staged: Values that a team stages; 0 if it lies within a warp.
+        alternates: The loop whose iterations use two stages in turn, which spares a second barrier.
+    """
+
+    reduction: Reduction
+    member: Term
+    size: int
+    team: Term
+    teams: int
+    warps_first: bool
+    staged: int
+    lanes: int
+    stride: int
+    alternates: Loop | None
+
+
+def reductions_in(kernel: Kernel) -> list[Reduction]:
+    found = []
+    for step in walk([kernel.root]):
+        if isinstance(step, Step) and name_of(call := getattr(step.stmt, "value", None)) == ALLREDUCE:
+            args, count = list(call.args), int(call.args[0])  # type: ignore[union-attr]
+            scopes = [
+                n.stmt for n in step.ancestors if type(n) is Group and n.stmt.attr_key == "reduce_scope"
+            ]
+            combiner, wanted = scopes[-1].node, args[count + 1]
+            pairs = zip(args[1 : count + 1], combiner.identity_element, strict=True)
+            always = isinstance(wanted, tirx.IntImm) and wanted.value
+            values = [value if always else tirx.Select(wanted, value, identity) for value, identity in pairs]
+            named = args[2 * count + 2 :]
+            axes = tuple(a for a in kernel.launch.threads if a.hi and any(v.same_as(a.expr) for v in named))
+            found.append(Reduction(step, combiner, values, args[count + 2 : 2 * count + 2], axes))
+    return found
+
+
+def same_in_team(launch: Launch, axes: tuple[Symbol, ...], *values: Term) -> bool:
+    return all(s.uniform or (s in launch.threads and s not in axes) for v in values for s in v.symbols)
+
+
+def _flat(axes: list[Symbol]) -> tuple[Term, int]:
+    index = Term()
+    for axis in reversed(axes):
+        index = index * (int(axis.hi) + 1) + term(axis)
+    return index, int(index.hi) + 1
+
+
+def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> ReductionPlan:
+    launch, step, axes = kernel.launch, reduction.step, reduction.axes
+    dtypes = [value.ty.dtype for value in reduction.values]
+    in_registers = (type(r) is ir.TensorLoad and r.source.scope() == "local" for r in reduction.results)
+    if not axes or not all(in_registers) or not all(map(is_shuffled, dtypes)):
+        raise Refusal("not-plain", "it is not a reduction of numbers into registers, along threads")
+    (member, size), (team, teams) = _flat(list(axes)), _flat([a for a in launch.threads if a not in axes])
+    first = launch.threads.index(axes[0])
+    stride, adjacent = _flat(list(launch.threads[:first]))[1], 1
+    for axis in launch.threads[first:]:
+        if axis.hi and axis not in axes:
+            break
+        adjacent *= int(axis.hi) + 1
+    lanes = math.gcd(adjacent, WARP_SIZE // stride) if WARP_SIZE % stride == 0 else 1
+    if step.control < (Scope.WARP if lanes == size else Scope.BLOCK) and not same_in_team(
+        launch, axes, *step.guards
+    ):
+        raise Refusal("divergent", "the threads that it combines are not sure to reach it together")
+    as_stock_shuffles = (
+        stride == 1 and adjacent == size and all(d.bits >= 32 or d == "float16" for d in dtypes)
+    )
+    if as_stock_shuffles and lanes < size == launch.size < WARP_SIZE:
+        raise Refusal("unprofitable", "stock TVM's form needs no barrier")
+    warps_first = as_stock_shuffles and lanes == WARP_SIZE < size
+    staged = size // WARP_SIZE if warps_first else 0 if lanes == size else size
+    if warps_first:
+        lanes = 1 if staged <= _FEW_WARPS else math.gcd(staged, WARP_SIZE)
+    if staged > lanes * _MAX_LOADS:
+        raise Refusal(
+            "unprofitable", f"each thread would read {staged // lanes} values. Reduce over 32n threads"
+        )
+    loop = next((loop for loop in reversed(step.loops) if loop.trips.hi > 1), None)
+    fits = 2 * staged * teams * sum(dtype.itemsize for dtype in dtypes) <= spare_bytes
+    alternates = loop if loop and staged and fits and loop.counter.expr is not None else None
+    return ReductionPlan(reduction, member, size, team, teams, warps_first, staged, lanes, stride, alternates)

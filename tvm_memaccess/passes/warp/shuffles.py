@@ -1,0 +1,143 @@
+"""Moves shared buffers whose values stay in a warp into registers, and exchanges them by shuffles."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
+from ...analysis.terms import Term, substitute
+from ...analysis.values import to_expr
+from ...decisions import Refusal
+from ...errors import MemaccessError
+from ...ir.build import loop_like, new_buffer, shuffle
+from ...ir.nodes import nodes_in
+from ..context import Context
+from ..rewrite import prepend, rebuild, replace_kernel, warp_mask
+from .shuffles_plan import ExchangePlan, Fetch, plan_exchange, register_budget, register_limit, require_profit
+
+
+def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    unmet = dict.fromkeys(context.forwarded, "no kernel has a shared buffer of that name any more")
+    if why := context.stock_barriers:
+        unmet = dict.fromkeys(unmet, why.message)
+    for number, kernel in enumerate(() if why else context.kernels(func)):
+        used = 0
+        for root in [storage.root for storage in kernel.allocations if storage.shared]:
+            storage = kernel.storages[root]
+            try:
+                plan = _plan(kernel, storage, used, context)
+            except Refusal as refusal:
+                if storage.name in context.forwarded:
+                    raise _not_forwarded(storage.name, refusal.message) from None
+                context.declined("shuffle", storage.name, refusal)
+                continue
+            used += plan.register_bytes
+            unmet.pop(storage.name, None)
+            _record(context, plan)
+            func = replace_kernel(func, kernel, rebuild([kernel.root], _Rewrite(kernel, plan).edit))
+            kernel = context.kernels(func)[number]
+    for name, cause in sorted(unmet.items()):
+        raise _not_forwarded(name, cause)
+    return func
+
+
+def _plan(kernel: Kernel, storage: Storage, used: int, context: Context) -> ExchangePlan:
+    if storage.name in context.forwarded or storage.root in context.meant_for_registers:
+        return plan_exchange(kernel, storage, register_limit(kernel) - used)
+    if not context.options.shuffles:
+        raise Refusal("switched-off", "Options(shuffles=False)")
+    plan = plan_exchange(kernel, storage, register_budget(kernel) - used)
+    require_profit(plan)
+    return plan
+
+
+def _not_forwarded(name: str, cause: str) -> MemaccessError:
+    return MemaccessError(
+        f"forward on {name}: {cause}. Let each thread copy just the elements that it reads, or drop the call."
+    )
+
+
+def _record(context: Context, plan: ExchangePlan) -> None:
+    held = f"{plan.register_bytes} bytes of registers a thread replace it"
+    if any(fetch.lane is not None for fetch in plan.fetches):
+        context.did(
+            "shuffle", plan.storage.name, "shuffled", f"its values stay in a warp: shuffles and {held}"
+        )
+    else:
+        context.did(
+            "shuffle", plan.storage.name, "forwarded", f"each thread reads only its own values: {held}"
+        )
+
+
+def _at_lane(value: Term, access: Access, lane: int) -> ir.Expr:
+    return to_expr(substitute(value, {access.lane: Term(lane)}) if access.lane else value)
+
+
+class _Rewrite:
+    def __init__(self, kernel: Kernel, plan: ExchangePlan) -> None:
+        self.kernel, self.plan = kernel, plan
+        self.registers = {h: new_buffer(f"{plan.storage.name}_reg", h.size, plan.dtype) for h in plan.homes}
+        self.before: dict[Node, list[tirx.Stmt]] = defaultdict(list)
+        self.values: dict[Step, list[tuple[Fetch, ir.Expr]]] = defaultdict(list)
+        for fetch in plan.fetches:  # Inner loads come first, as an index needs them.
+            self.values[fetch.load.step].append((fetch, self._value(fetch)))
+        slots = [fetch.slot for fetch in plan.fetches] + [slot for home in plan.homes for slot in home.slots]
+        self.unrolled = {symbol for slot in slots for symbol in slot.symbols}
+
+    def _value(self, fetch: Fetch) -> ir.Expr:
+        load, lanes = fetch.load, fetch.load.lanes
+        parts = [self.registers[fetch.home][_at_lane(fetch.slot, load, lane)] for lane in range(lanes)]
+        if fetch.lane is None and lanes == 1:
+            return parts[0]
+        if fetch.lane is not None:
+            mask = warp_mask(self.kernel.launch)
+            sources = [_at_lane(fetch.lane, load, lane) for lane in range(lanes)]
+            if fetch.indirect:
+                index = self._swap_loads(load.step, load.node.indices[0]).astype("int32")
+                sources = [sources[0] + tirx.truncdiv(index - to_expr(fetch.indirect[0]), fetch.indirect[1])]
+            parts = [shuffle(mask, part, source) for part, source in zip(parts, sources, strict=True)]
+        received = new_buffer(f"{self.plan.storage.name}_value", lanes, self.plan.dtype)
+        stores = (tirx.BufferStore(received, part, [lane]) for lane, part in enumerate(parts))
+        self.before[fetch.anchor or load.step.owner or load.step] += [tirx.AllocBuffer(received), *stores]
+        return tirx.BufferLoad(received, [tirx.Ramp(0, 1, lanes) if lanes > 1 else 0])
+
+    def _swap_loads(self, step: Step, node: Any) -> Any:
+        def swap(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+            values = [value for fetch, value in self.values[step] if fetch.load.node.same_as(load)]
+            return values[0] if values else mutator.default_mutate(load)
+
+        return tvm_ffi.structural_mutate(node, (ir.TensorLoad, swap))
+
+    def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if node is self.kernel.body:
+            return [prepend(stmt, [tirx.AllocBuffer(buffer) for buffer in self.registers.values()])]
+        if isinstance(node, Loop) and node.counter in self.unrolled:
+            stmt = loop_like(stmt, kind=tirx.ForKind.UNROLLED)
+        elif isinstance(node, Branch):
+            stmt = tirx.IfThenElse(
+                self._swap_loads(node.header, stmt.condition), stmt.then_case, stmt.else_case
+            )
+        elif isinstance(node, Step):
+            stmt = self._swap_loads(node, stmt) if node in self.values else stmt
+            if self.kernel.is_about(stmt, self.plan.storage):
+                return self.before[node] + (self._store(node, stmt) if type(stmt) is tirx.BufferStore else [])
+        return [*self.before[node], stmt]
+
+    def _store(self, step: Step, stmt: tirx.BufferStore) -> list[tirx.Stmt]:
+        """Store to every home that mirrors this store, computing the value once."""
+        lanes, stores = stmt.value.ty.dtype.lanes, []
+        for home, buffer in self.registers.items():
+            for store, slot in zip(home.stores, home.slots, strict=True):
+                if store.step is step:
+                    first = _at_lane(slot, store, 0)
+                    stores.append((buffer, [tirx.Ramp(first, 1, lanes) if lanes > 1 else first]))
+        if not stores:  # Nothing reads it, but computing it may have an effect.
+            return [tirx.Evaluate(stmt.value)] if nodes_in(stmt.value, ir.Call) else []
+        # Not through a variable: TVM cannot merge shared buffers in a kernel that binds one to a load.
+        (first, place), *others = stores
+        mirrored = (tirx.BufferStore(b, tirx.BufferLoad(first, place), index) for b, index in others)
+        return [tirx.BufferStore(first, stmt.value, place), *mirrored]

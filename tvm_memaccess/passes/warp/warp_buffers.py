@@ -1,0 +1,73 @@
+"""Turns buffers of "warp" scope into shared ones, which `shuffles` then moves to registers if it can.
+
+TVM's own lowering takes few index patterns, and shuffles under `__activemask()`. It keeps the buffers
+that tensor-core instructions use.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.kernel import Kernel, Scope, Storage
+from ...analysis.terms import Term, apply
+from ...analysis.travel import Timing, Travel
+from ...analysis.values import to_expr
+from ...arch import WARP_SIZE
+from ...decisions import Refusal
+from ...ir.build import new_buffer, shifted, substitute
+from ..context import Context
+from ..rewrite import replace_kernel
+
+
+def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """As in TVM, the threads along threadIdx.x have one copy between them.
+
+    If they are several warps that write the same elements, each warp has its own.
+    """
+    for number, kernel in enumerate(() if context.untouched else context.kernels(func)):
+        for root in [storage.root for storage in kernel.allocations if storage.scope == "warp"]:
+            storage, row = kernel.storages[root], int(kernel.launch.threads[0].hi) + 1
+            plain = all(
+                a.node is not None and a.buffer.same_as(root) for a in kernel.accesses if a.storage is storage
+            )
+            if not plain or storage not in kernel.sizes or list(kernel.storages.values()).count(storage) > 1:
+                context.declined(
+                    "shuffle", storage.name, Refusal("not-plain", "it is left to TVM's lowering")
+                )
+                continue
+            shared, body = _with_copies(kernel, storage, row)
+            if row > WARP_SIZE:
+                trial = context.kernels(replace_kernel(func, kernel, [body]))[number]
+                if _warps_collide(trial, trial.storages[shared]):
+                    shared, body = _with_copies(kernel, storage, WARP_SIZE)
+            context.meant_for_registers.add(shared)
+            func = replace_kernel(func, kernel, [body])
+            kernel = context.kernels(func)[number]
+    return func
+
+
+def _with_copies(kernel: Kernel, storage: Storage, threads: int) -> tuple[ir.Var, tirx.Stmt]:
+    old: Any = storage.root
+    length = kernel.sizes[storage] // old.dtype.itemsize
+    new = new_buffer(old.name, length * -(-kernel.launch.size // threads), old.dtype, "shared")
+    start = to_expr(apply("div", kernel.launch.thread, Term(threads)) * length)
+
+    def on_load(load: ir.TensorLoad) -> ir.Expr:
+        return tirx.BufferLoad(old, [shifted(load.indices[0], start)]) if load.source.same_as(old) else load
+
+    def on_store(store: tirx.BufferStore) -> tirx.Stmt:
+        ours = store.buffer.same_as(old)
+        return tirx.BufferStore(old, store.value, [shifted(store.indices[0], start)]) if ours else store
+
+    body = tvm_ffi.structural_map(kernel.root.stmt, [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store)])
+    return new, substitute(body, {old: new})
+
+
+def _warps_collide(kernel: Kernel, storage: Storage) -> bool:
+    stores, travel = [a for a in kernel.accesses if a.storage is storage and a.writes], Travel(kernel)
+    pairs = itertools.combinations_with_replacement(stores, 2)
+    return any(travel.scope(a, b, Timing()) == Scope.BLOCK for a, b in pairs)

@@ -1,0 +1,1 @@
+"""Each module works around one fault in TVM."""

@@ -1,0 +1,100 @@
+"""Keeps TVM from shrinking buffers whose use it misjudges.
+
+CompactBufferAllocation takes an index or a bound that is read from a register, such as `t` after
+`t = y * 32 + x` in a script, to be the same in every thread and iteration. It also overlooks loads in the
+index of a store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less
+than is used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is
+left whole if its pointer is mentioned. The workspaces of our own schedules are hidden too, since it does
+not see accesses through a view.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from ...ir import ops
+from ...ir.build import flattened, sequence, with_block_body
+from ...ir.nodes import calls_in, name_of, nodes_in
+from ..context import Context
+
+_LARGEST_SHARED = 228 << 10
+
+
+def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
+    found: set[ir.Var] = set()
+    loaded: set[ir.Var] = set()  # Variables bound to something that was loaded from a non-global buffer.
+
+    def sources(expr: Any) -> list[ir.Var]:
+        used = nodes_in(expr, ir.Var)
+        return [v for v in used if v in loaded or (tirx.is_buffer_var(v) and v.scope() != "global")]
+
+    def on_load(load: ir.TensorLoad) -> None:
+        if load.source.scope() != "global" and sources(load.indices):
+            found.add(load.source)
+
+    def on_store(store: tirx.BufferStore) -> None:
+        if used := sources(store.indices):
+            found.update([store.buffer, *used])
+
+    def on_bind(bind: tirx.Bind) -> None:
+        loaded.update([bind.var] if sources(bind.value) else [])
+
+    def on_control(stmt: tirx.For | tirx.IfThenElse) -> None:
+        bounds = stmt.condition if isinstance(stmt, tirx.IfThenElse) else [stmt.min, stmt.extent]
+        if sources(bounds):
+            bounded = {getattr(stmt, "loop_var", None), *nodes_in(bounds, ir.Var)}
+            for access in nodes_in(stmt, ir.TensorLoad, tirx.BufferStore):
+                if bounded.intersection(nodes_in(access.indices, ir.Var)):
+                    found.add(access.source if isinstance(access, ir.TensorLoad) else access.buffer)
+
+    callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
+    tvm_ffi.structural_walk(body, [*callbacks, ((tirx.For, tirx.IfThenElse), on_control)])
+    return {var for var in found if tirx.is_buffer_var(var)}
+
+
+def _addressed(body: tirx.Stmt) -> set[ir.Var]:
+    """Those whose addresses a script counts on. A schedule's, as large as what they cache, must shrink."""
+    elements = (call.args[0] for call in calls_in(body, "tirx.address_of", ops.LOAD))
+    buffers = {element.source for element in elements if isinstance(element, ir.TensorLoad)}
+    stores = nodes_in(body, tirx.BufferStore)
+    buffers |= {store.buffer for store in stores if name_of(store.value) in (ops.STORE, ops.ASYNC_COPY)}
+    static = (b for b in buffers if b.scope() != "global" and all(type(n) is tirx.IntImm for n in b.shape))
+    return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= _LARGEST_SHARED}
+
+
+def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
+    if context.is_automatic:
+        allocated = (stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer))
+        buffers |= {buffer for buffer in allocated if buffer.scope() == "global"}
+    if not buffers:
+        return func
+
+    def hide(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        if stmt.buffer not in buffers:
+            return stmt
+        context.hidden[stmt.buffer] = stmt
+        return ops.pin(stmt.buffer)
+
+    def in_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        pins = [ops.pin(buffer) for buffer in block.alloc_buffers if buffer in buffers]
+        return with_block_body(block, sequence([*pins, block.body])) if pins else block
+
+    return func.with_body(
+        tvm_ffi.structural_map(func.body, [(tirx.AllocBuffer, hide), (s_tir.SBlock, in_block)])
+    )
+
+
+def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def restore(stmt: tirx.Evaluate) -> tirx.Stmt:
+        if name_of(stmt.value) != ops.PIN:
+            return stmt
+        return sequence(context.hidden.pop(v) for v in nodes_in(stmt, ir.Var) if v in context.hidden)
+
+    callbacks = [(tirx.Evaluate, restore), (tirx.SeqStmt, flattened)]
+    pinned = calls_in(func.body, ops.PIN)
+    return func.with_body(tvm_ffi.structural_map(func.body, callbacks)) if pinned else func

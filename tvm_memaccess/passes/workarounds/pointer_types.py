@@ -1,0 +1,41 @@
+"""Mends the pointers that StorageRewrite leaves when it lets buffers of different types share storage.
+
+It points the `tvm_access_ptr` of one buffer at the other, and TVM later rejects the mismatch. Growing a
+tile into stages changes which buffers it pairs, so this could break a kernel that stock TVM compiles.
+"""
+
+from __future__ import annotations
+
+import math
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir.build import flattened, new_buffer, sequence
+from ...ir.nodes import ACCESS_PTR, name_of
+from ..context import Context
+
+
+def retype_pointers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    views: dict[ir.Var, dict[str, ir.Var]] = {}
+
+    def retype(call: ir.Call) -> ir.Expr:
+        if name_of(call) != ACCESS_PTR or not tirx.is_buffer_var(buffer := call.args[1]):
+            return call
+        dtype = call.args[0].ty.dtype.with_lanes(1)
+        if buffer.dtype.with_lanes(1) == dtype or not buffer.scope().startswith("shared"):
+            return call
+        size = math.prod(buffer.shape) * buffer.dtype.itemsize // dtype.itemsize
+        view = new_buffer(f"{buffer.name}_{dtype}", size, dtype, buffer.scope())
+        view = views.setdefault(buffer, {}).setdefault(dtype, view)
+        return ir.Call(call.op, [call.args[0], view, *call.args[2:]], ret_ty=call.ty)
+
+    def declare(stmt: tirx.AllocBuffer | tirx.DeclBuffer) -> tirx.Stmt:
+        own = views.get(stmt.buffer, {}).values()
+        return sequence([stmt, *(tirx.DeclBuffer(view, data=stmt.buffer.data) for view in own)])
+
+    body = tvm_ffi.structural_map(func.body, (ir.Call, retype)) if context.sm else None
+    if not views:
+        return func
+    callbacks = [((tirx.AllocBuffer, tirx.DeclBuffer), declare), (tirx.SeqStmt, flattened)]
+    return func.with_body(tvm_ffi.structural_map(body, callbacks))

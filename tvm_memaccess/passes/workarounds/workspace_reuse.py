@@ -1,0 +1,53 @@
+"""Keeps TVM from giving a kernel's input and output the same workspace.
+
+StorageRewrite lets a kernel overwrite a buffer that it is the last to read, if it finds each element read
+only where it is written. It overlooks the accesses that go through a view. So a buffer that a kernel reaches
+through a view is named once more after that kernel, until storage has been laid out.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir import ops
+from ...ir.build import sequence
+from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
+from ..context import Context
+
+
+def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    buffers = (stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer))
+    roots = {buffer: buffer for buffer in buffers if buffer.scope() == "global"}
+    for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.sm else ():
+        for viewed in roots.keys() & nodes_in(view.data, ir.Var):
+            roots[view.buffer] = roots[viewed]
+    views = {view: root for view, root in roots.items() if not view.same_as(root)}
+
+    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        if not is_launch(stmt):
+            return mutator.default_mutate(stmt)
+        own = {allocation.buffer for allocation in nodes_in(stmt, tirx.AllocBuffer)}
+        viewed = dict.fromkeys(views[var] for var in nodes_in(stmt, ir.Var) if var in views)
+        return sequence([stmt, *(ops.pin(root) for root in viewed if root not in own)])
+
+    def declare(stmt: tirx.DeclBuffer, _: Any) -> tirx.Stmt:
+        """TVM would drop a workspace that nothing accesses, and keep its view."""
+        return sequence([stmt, ops.pin(views[stmt.buffer])]) if stmt.buffer in views else stmt
+
+    callbacks = [(tirx.AttrStmt, visit), (tirx.DeclBuffer, declare)]
+    return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks)) if views else func
+
+
+def release_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def is_mention(stmt: tirx.Stmt) -> bool:
+        is_pin = isinstance(stmt, tirx.Evaluate) and name_of(stmt.value) == ops.PIN
+        return is_pin and nodes_in(stmt, ir.Var)[-1].scope() == "global"
+
+    def without(stmts: tirx.SeqStmt) -> tirx.Stmt:
+        return sequence(stmt for stmt in stmts.seq if not is_mention(stmt))
+
+    pinned = calls_in(func.body, ops.PIN)
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, without))) if pinned else func

@@ -1,0 +1,1 @@
+"""`ma.tune`: builds the candidates for each function, checks them and times them."""

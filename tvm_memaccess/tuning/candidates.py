@@ -1,0 +1,93 @@
+"""What `ma.tune` tries on one function, and on which data."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from .. import driver
+from ..choices import KEY, STOCK, VALUES, Choice
+from ..errors import MemaccessError, MemaccessWarning
+from ..ir.build import substitute
+from ..ir.nodes import nodes_in
+from ..passes.lowering import lower
+from ..records import MARGIN
+from ..simulator.values import numpy_type
+
+
+def module_for(func: tirx.PrimFunc, choice: Choice) -> tvm.IRModule:
+    return tvm.IRModule({"main": func.with_attr({KEY: choice.encode(), "global_symbol": "main"})})
+
+
+class Candidates:
+    def __init__(self, func: tirx.PrimFunc, target: Any) -> None:
+        self.func, self.target = func, target
+        self._seen: set[int] = set()
+
+    def first(self) -> list[Choice]:
+        """Stock, the default, and each single change to the default."""
+        singles = (Choice(**{name: value}) for name, values in VALUES.items() for value in values)
+        return self._distinct([STOCK, Choice(), *singles])
+
+    def combined(self, seconds: Mapping[Choice, float]) -> list[Choice]:
+        """The changes that paid, added up from the best one on."""
+        base = seconds.get(Choice(), seconds.get(STOCK, 0))
+        wins = [
+            c
+            for c in sorted(seconds, key=seconds.__getitem__)
+            if len(c.settings) == 1 and seconds[c] * MARGIN < base
+        ]
+        sums = wins[:1]
+        for win in wins[1:]:
+            sums.append(replace(win, **sums[-1].settings))
+        return self._distinct(sums[1:])
+
+    def _lowered(self, mod: tvm.IRModule) -> tvm.IRModule:
+        return lower(driver.bound(mod, self.target))[0]
+
+    def _distinct(self, choices: Iterable[Choice]) -> list[Choice]:
+        """Without those that lower to code which an earlier one has."""
+        found = []
+        for choice in choices:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", MemaccessWarning)
+                try:
+                    lowered = driver.build(module_for(self.func, choice), self.target, None, self._lowered)
+                except MemaccessError:
+                    if choice == Choice():
+                        raise
+                    continue  # It cannot honour a request of the user's.
+            kernels = [f.body for f in lowered.functions.values()]
+            code = hash(tuple(sorted(tvm_ffi.structural_hash(body, map_free_vars=True) for body in kernels)))
+            found += [choice] * (code not in self._seen)
+            self._seen.add(code)
+        return found
+
+
+def random_arguments(name: str, func: tirx.PrimFunc, sizes: Mapping[str, Any]) -> Callable[[], list[Any]]:
+    """What draws them. Signed integers are 0 or 1, since they may be indices. Outputs start random too."""
+    shapes = [list(param.shape) if tirx.is_buffer_var(param) else [param] for param in func.params]
+    symbols = dict.fromkeys(nodes_in(shapes, ir.Var))
+    if missing := sorted({var.name for var in symbols} - sizes.keys()):
+        example = f"--size {missing[0]}=1024 or sizes={{'{missing[0]}': 1024}}"
+        raise MemaccessError(f"{name} needs a value for {', '.join(missing)}. Give one, as in {example}.")
+    values = {var: tirx.const(sizes[var.name], var.ty.dtype) for var in symbols}
+    rng = np.random.default_rng(0)
+
+    def draw(buffer: ir.Var) -> Any:
+        shape = [int(tvm.sym.Analyzer().simplify(substitute(n, values))) for n in buffer.shape]
+        dtype = np.dtype(numpy_type(buffer.dtype))
+        if dtype.kind not in "iub":
+            return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
+        return np.asarray(
+            rng.integers(0, np.iinfo(dtype).max if dtype.kind == "u" else 1, shape, dtype, True)
+        )
+
+    return lambda: [draw(param) if tirx.is_buffer_var(param) else sizes[param.name] for param in func.params]
