@@ -11,7 +11,8 @@ import numpy as np
 import tvm
 
 from tvm_memaccess import driver, toolchain
-from tvm_memaccess.options import Options, cuda_target
+from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.options import Options
 
 from .llama import Shape, llama
 from .measure import table

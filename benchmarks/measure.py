@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from tvm_memaccess import driver
-from tvm_memaccess.options import cuda_target
+from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.runtime import gpu, timer
 from tvm_memaccess.runtime.check import compare
 from tvm_memaccess.runtime.program import Program

@@ -19,7 +19,7 @@ import tvm_memaccess as ma  # isort: skip
 import tvm
 
 from tvm_memaccess import driver, toolchain
-from tvm_memaccess.options import cuda_target
+from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.passes.lowering import BY_A_RULE, SCHEDULE
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare

@@ -9,7 +9,8 @@ from cuda.bindings import nvrtc
 
 import tvm_memaccess as ma
 from tvm_memaccess import policy as policies
-from tvm_memaccess.ir import ptx
+from tvm_memaccess.arch import Feature, arch_of, cuda_target
+from tvm_memaccess.ir.ops import accesses, copies
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100]
 # The fields that a setting makes no sense without.
@@ -30,10 +31,10 @@ def unchecked(settings):
 def assembles(policy, use, sm):
     """Without TVM's headers, NVRTC takes milliseconds."""
     helper, args = {
-        "load": (ptx.load(policy, 4, 4, False), "p"),
-        "store": (ptx.store(policy, 4, 4), "p, 1"),
-        "copy": (ptx.async_copy(policy, 16, True), "s, p, *p"),
-        "prefetch": (ptx.prefetch(policy), "p"),
+        "load": (accesses.load(policy, 4, 4, False), "p"),
+        "store": (accesses.store(policy, 4, 4), "p, 1"),
+        "copy": (copies.cp_async(policy, 16, True), "s, p, *p"),
+        "prefetch": (accesses.prefetch(policy), "p"),
     }[use]
     args += ", p, 9999" * bool(policy.span and use != "prefetch")
     source = f"{helper.source} __global__ void k(int* p) {{ __shared__ int s[4]; {helper.name}({args}); }}"
@@ -55,7 +56,8 @@ def allowed(settings, use, sm):
     try:
         policy = ma.Policy(**settings)
         policies.require_legal(policy, use, "A")
-        return policies.supported(policy, sm) == policy and (use != "copy" or sm >= policies.FIRST_ASYNC_COPY)
+        arch = arch_of(cuda_target(f"sm_{sm}"))
+        return policies.supported(policy, arch) == policy and (use != "copy" or arch.has(Feature.CP_ASYNC))
     except ma.MemaccessError:
         return False
 

@@ -3,12 +3,13 @@
 from . import _environment  # noqa: F401  # It must run before TVM is imported.
 
 # isort: split
+from .arch import Device
 from .decisions import Decision
 from .driver import compile
 from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
 from .graph.residency import keep_in_l2
 from .kernels import rules
-from .options import Device, Options
+from .options import Options
 from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark

@@ -12,11 +12,12 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from . import toolchain
+from .arch import arch_of, as_target
 from .errors import MemaccessError, MemaccessWarning
 from .graph import automatic
 from .graph.automatic import is_relax, prim_funcs
 from .graph.schedules import Unassembled
-from .options import Options, as_module, as_target, sm_of
+from .options import Options, as_module
 from .passes.codegen.fallbacks import without_hints
 from .passes.lowering import PIPELINE, SCHEDULE, lower
 
@@ -52,7 +53,7 @@ def build(
     Args:
         source: Gives the CUDA of what `finish` returns, if that is to be assembled too.
     """
-    if not sm_of(target):
+    if not arch_of(target).is_cuda:
         return finish(as_stock(mod, target, options))
     mod, arch = _fused(as_module(mod, options), target), str(target.attrs.get("arch"))
     first = automatic.scheduled(mod, target)
@@ -100,7 +101,7 @@ def _finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IRModule:
     """The module with the user's schedules, or else dlight's, as stock TVM would hand it to the lowering."""
     mod = as_module(mod, options)
-    if is_relax(mod) and not sm_of(target):
+    if is_relax(mod) and not arch_of(target).is_cuda:
         with target:
             on_gpu = "gpu" in target.keys
             return (relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default"))(mod)
@@ -136,7 +137,7 @@ def cuda_of_lowered(mod: tvm.IRModule) -> str:
     steps, finish = importlib.import_module("tvm.tirx.build"), tirx.get_tir_pipeline(PIPELINE)[2]
     sources = []
     for target, kernels in steps.split_host_device_mods(mod)[1].items():
-        if sm_of(target):
+        if arch_of(target).is_cuda:
             with target:
                 sources.append(steps.codegen_build(finish()(kernels), target).inspect_source("cuda"))
     return "\n".join(sources)

@@ -1,10 +1,11 @@
-"""Policies as values, and which architecture allows what."""
+"""`ma.Policy`: how an access uses the caches, which instructions take it, and how it is stored."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
+from .arch import Arch, Feature
 from .errors import MemaccessError
 
 Direction = Literal["load", "store"]
@@ -14,45 +15,43 @@ _FORMAT = "v1"
 SCOPES = ("cta", "cluster", "gpu", "sys")  # narrowest first
 _BOTH, _CACHED = ("load", "store"), ("load", "store", "copy")
 
-# (field, value) -> (the first architecture that has it, the instructions that take it)
-LEGAL: dict[tuple[str, Any], tuple[int, tuple[str, ...]]] = {
-    ("cache", "ca"): (0, ("load", "copy")),
-    ("cache", "cg"): (0, _CACHED),
-    ("cache", "cs"): (0, _BOTH),
-    ("cache", "lu"): (0, ("load",)),
-    ("cache", "cv"): (0, ("load",)),
-    ("cache", "wb"): (0, ("store",)),
-    ("cache", "wt"): (0, ("store",)),
-    ("l1", "evict_normal"): (70, _BOTH),
-    ("l1", "evict_unchanged"): (70, _BOTH),
-    ("l1", "evict_first"): (70, _BOTH),
-    ("l1", "evict_last"): (70, _BOTH),
-    ("l1", "no_allocate"): (70, _BOTH),
-    ("l2", "evict_normal"): (80, (*_CACHED, "prefetch")),
-    ("l2", "evict_unchanged"): (80, _CACHED),
-    ("l2", "evict_first"): (80, _CACHED),
-    ("l2", "evict_last"): (80, (*_CACHED, "prefetch")),
-    ("rest", "evict_first"): (80, _CACHED),
-    ("rest", "evict_unchanged"): (80, _CACHED),
-    ("prefetch", 64): (75, ("load", "copy")),
-    ("prefetch", 128): (75, ("load", "copy")),
-    ("prefetch", 256): (80, ("load", "copy")),
-    ("nc", True): (0, ("load",)),
-    ("nc", "unsafe"): (0, ("load",)),
-    ("nc", False): (0, ("load",)),
-    ("order", "volatile"): (0, _BOTH),
-    ("order", "relaxed"): (70, _BOTH),
-    ("order", "acquire"): (70, ("load",)),
-    ("order", "release"): (70, ("store",)),
-    ("scope", "cta"): (70, _BOTH),
-    ("scope", "cluster"): (90, _BOTH),
-    ("scope", "gpu"): (70, _BOTH),
-    ("scope", "sys"): (70, _BOTH),
+# (field, value) -> (the feature that it needs, the instructions that take it)
+LEGAL: dict[tuple[str, Any], tuple[Feature, tuple[str, ...]]] = {
+    ("cache", "ca"): (Feature.CUDA, ("load", "copy")),
+    ("cache", "cg"): (Feature.CUDA, _CACHED),
+    ("cache", "cs"): (Feature.CUDA, _BOTH),
+    ("cache", "lu"): (Feature.CUDA, ("load",)),
+    ("cache", "cv"): (Feature.CUDA, ("load",)),
+    ("cache", "wb"): (Feature.CUDA, ("store",)),
+    ("cache", "wt"): (Feature.CUDA, ("store",)),
+    ("l1", "evict_normal"): (Feature.L1_PRIORITIES, _BOTH),
+    ("l1", "evict_unchanged"): (Feature.L1_PRIORITIES, _BOTH),
+    ("l1", "evict_first"): (Feature.L1_PRIORITIES, _BOTH),
+    ("l1", "evict_last"): (Feature.L1_PRIORITIES, _BOTH),
+    ("l1", "no_allocate"): (Feature.L1_PRIORITIES, _BOTH),
+    ("l2", "evict_normal"): (Feature.L2_POLICIES, (*_CACHED, "prefetch")),
+    ("l2", "evict_unchanged"): (Feature.L2_POLICIES, _CACHED),
+    ("l2", "evict_first"): (Feature.L2_POLICIES, _CACHED),
+    ("l2", "evict_last"): (Feature.L2_POLICIES, (*_CACHED, "prefetch")),
+    ("rest", "evict_first"): (Feature.L2_POLICIES, _CACHED),
+    ("rest", "evict_unchanged"): (Feature.L2_POLICIES, _CACHED),
+    ("prefetch", 64): (Feature.L2_PREFETCH, ("load", "copy")),
+    ("prefetch", 128): (Feature.L2_PREFETCH, ("load", "copy")),
+    ("prefetch", 256): (Feature.L2_POLICIES, ("load", "copy")),
+    ("nc", True): (Feature.CUDA, ("load",)),
+    ("nc", "unsafe"): (Feature.CUDA, ("load",)),
+    ("nc", False): (Feature.CUDA, ("load",)),
+    ("order", "volatile"): (Feature.CUDA, _BOTH),
+    ("order", "relaxed"): (Feature.ORDERS, _BOTH),
+    ("order", "acquire"): (Feature.ORDERS, ("load",)),
+    ("order", "release"): (Feature.ORDERS, ("store",)),
+    ("scope", "cta"): (Feature.ORDERS, _BOTH),
+    ("scope", "cluster"): (Feature.CLUSTERS, _BOTH),
+    ("scope", "gpu"): (Feature.ORDERS, _BOTH),
+    ("scope", "sys"): (Feature.ORDERS, _BOTH),
 }
 _PART_OF_L2 = ("fraction", "span")  # They have no list of values, and go wherever ("rest", ...) goes.
 _ORDERING = ("order", "scope")
-FIRST_ASYNC_COPY = FIRST_DISCARD = 80
-FIRST_BULK_COPY = 90
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +137,7 @@ COHERENT = Policy(order="relaxed", scope="gpu")
 """Data that another block or kernel may be writing: a load sees its stores sooner or later."""
 
 
-def _entry(name: str, value: Any) -> tuple[int, tuple[str, ...]]:
+def _entry(name: str, value: Any) -> tuple[Feature, tuple[str, ...]]:
     return LEGAL["rest", "evict_first"] if name in _PART_OF_L2 else LEGAL[name, value]
 
 
@@ -184,12 +183,12 @@ def made_safe(policy: Policy, scope: str = "sys") -> Policy:
     return replace(policy, cache=cache, l1=l1, nc=None)
 
 
-def supported(policy: Policy, sm: int) -> Policy:
-    """Without the hints that sm_`sm` lacks. Raises if it lacks the order, which never falls back."""
-    lacking = [name for name, value in _settings(policy) if _entry(name, value)[0] > sm]
+def supported(policy: Policy, arch: Arch) -> Policy:
+    """The policy without the hints that `arch` lacks. Raises if it lacks the order."""
+    lacking = [name for name, value in _settings(policy) if not arch.has(_entry(name, value)[0])]
     if set(lacking) & set(_ORDERING):
-        first = max(_entry(name, value)[0] for name, value in _settings(ordering_of(policy)))
-        raise MemaccessError(f"{ordering_of(policy)} needs sm_{first}, and the target is sm_{sm}.")
+        first = max(_entry(name, value)[0].first for name, value in _settings(ordering_of(policy)))
+        raise MemaccessError(f"{ordering_of(policy)} needs sm_{first}, and the target is {arch.name}.")
     return replace(policy, **dict.fromkeys(lacking))
 
 

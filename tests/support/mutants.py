@@ -7,9 +7,9 @@ from tvm import ir, tirx
 
 import tvm_memaccess as ma
 from tvm_memaccess import driver
+from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.nodes import STORAGE_SYNC, name_of
-from tvm_memaccess.options import cuda_target
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 

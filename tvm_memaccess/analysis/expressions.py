@@ -16,6 +16,7 @@ from ..arch import WARP_SIZE
 from ..ir import foreign_calls, ops
 from ..ir.foreign_calls import Effect
 from ..ir.nodes import ACCESS_PTR, name_of
+from ..ir.ops.definition import Touch
 from ..policy import decode
 from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
 from .terms import Symbol, Term, apply, conjuncts, negate, term
@@ -261,30 +262,12 @@ class Expressions:
             return self._marked(call)
         if name == "tirx.cuda.mov_sreg" and args[1].value == "laneid":
             return apply("mod", self.launch.thread, Term(WARP_SIZE))
-        if name in (ops.PIN, ops.PREFETCH, ops.DISCARD):
-            at = self.pointer(args[0])
-            if name == ops.DISCARD:
-                self.access(Kind.WRITE, at, 128, address=args[0])
-            return Term()
         if name == ops.ASYNC_COPY:
             with self.assuming(self.value(args[1])):
                 return self.value(args[0])
-        if name == ops.LOAD_MATRICES:
-            self.value(args[0])
-            self.step.accesses[-1] = replace(self.step.accesses[-1], marked=True, collective=True)
+        if (op := ops.definition_of(call)) and op.touches:
+            self._touch(args, op.touches(ops.operands_of(call.op.name, args)))
             return self._private(dtype)
-        if name == ops.BULK_COPY:
-            for kind, pointer, size in (
-                (Kind.READ, args[1], int(args[2])),
-                (Kind.WRITE, args[0], int(args[2])),
-            ):
-                self.access(kind, self.pointer(pointer), size)
-            return Term()
-        if name == ops.MBARRIER:  # It counts as written where it is made and unmade, and is used atomically.
-            self.access(
-                Kind.WRITE if args[1].value in ("init", "inval") else Kind.READ, self.pointer(args[0]), 8
-            )
-            return Term()
         if name == "tirx.tvm_thread_invariant":
             self.value(args[0])
             return unknown("invariant", dtype, True, set(counters(self.step.loops)))
@@ -295,6 +278,19 @@ class Expressions:
             return function_of(dtype, list(values.values()))
         self._apply_effect(call, effect, pointers, values)
         return self._private(dtype)
+
+    def _touch(self, args: list[Any], touches: list[Touch]) -> None:
+        """Records the accesses that one of our own operations declares, and those in its other operands."""
+        for arg in (arg for arg in args if not any(arg.same_as(touch.at) for touch in touches)):
+            self.pointer(arg) if _is_pointer(arg) else self.value(arg)
+        for kind, at, size, collective in touches:
+            if isinstance(at, ir.TensorLoad):
+                self.value(at)
+                self.step.accesses[-1] = replace(self.step.accesses[-1], marked=True, collective=collective)
+                continue
+            self.access(Kind(kind), pointer := self.pointer(at), size, address=at, collective=collective)
+            if not (pointer.storage.shared or pointer.storage.is_global):
+                self._lose_track(pointer.storage)
 
     def _apply_effect(
         self, call: ir.Call, effect: Effect, pointers: dict[int, Pointer], values: dict[int, Term]

@@ -12,8 +12,8 @@ from rich.console import Console
 import tvm_memaccess as ma
 
 from .. import driver, toolchain
+from ..arch import cuda_target
 from ..demo.run import run_demo
-from ..options import cuda_target
 from ..report.source import diff_of, kernels_in, lines_of
 from ..runtime import gpu
 from . import doctor as health

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from .. import driver, toolchain
+from ..arch import Feature, arch_of, cuda_target
 from ..demo.kernels import warp_exchange
 from ..errors import MemaccessError
-from ..options import cuda_target, default_device, sm_of
 from ..runtime import gpu
 
 Finding = tuple[str, str, str]  # "ok", "note" or "problem"; the subject; the words
@@ -60,7 +60,7 @@ def _compiler(arch: str) -> Iterator[Finding]:
 
 def _card(arch: str) -> Iterator[Finding]:
     cupy = gpu.require_cupy("doctor")
-    found, sm = cupy.cuda.Device().attributes, sm_of(cuda_target(arch))
+    found, known = cupy.cuda.Device().attributes, arch_of(cuda_target(arch))
     yield "ok", "GPU", f"{gpu.device_name()}, {arch}, with CuPy {cupy.__version__}"
     if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < toolchain.nvrtc_version()[0]:
         yield (
@@ -68,9 +68,9 @@ def _card(arch: str) -> Iterator[Finding]:
             "driver",
             f"it is for CUDA {version}, and cannot load what this NVRTC makes. Update it",
         )
-    if sm < 80:
+    if not known.has(Feature.CP_ASYNC):
         yield "note", "GPU", "before sm_80 there is no cp.async and no L2 policy, so those fall back"
-    assumed = default_device(sm)
+    assumed = known.device
     sms, l2, shared = (
         found[k] for k in ("MultiProcessorCount", "L2CacheSize", "MaxSharedMemoryPerMultiprocessor")
     )

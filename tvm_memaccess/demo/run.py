@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 
 from .. import driver, toolchain
-from ..options import cuda_target
+from ..arch import cuda_target
 from ..report.explain import explain
 from ..report.source import diff_of, kernels_in, lines_of
 from ..runtime import gpu

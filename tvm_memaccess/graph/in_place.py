@@ -64,7 +64,7 @@ def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pa
     copy = s_tir.renew_defs(unfused)
     same = dict(zip(_defined_by(copy), _defined_by(unfused), strict=True))
     one, other = substitute(copy.body.block, same), fused.body.block
-    tests = (ops.call(ops.SAME_ARRAY, *map(_start, pair), dtype="bool") for pair in pairs)
+    tests = (ops.call(ops.SAME_ARRAY, *map(_start, pair)) for pair in pairs)
     branch = tirx.IfThenElse(tirx.any(*tests), one.body, other.body)
     return with_statements(fused, [branch], [*one.alloc_buffers, *other.alloc_buffers])
 

@@ -12,11 +12,12 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..analysis.estimates.reuse import size_of
+from ..arch import arch_of, as_target
 from ..errors import MemaccessError
 from ..ir.build import with_block_body
 from ..ir.nodes import calls_in, name_of, nodes_in
 from ..ir.requests import HintRequest, annotation_for
-from ..options import Options, as_module, as_target, default_device, options_of, sm_of
+from ..options import Options, as_module, options_of
 from ..policy import KEEP, Policy
 from ..records import with_root
 from .automatic import fused, is_relax, prim_funcs, protected
@@ -61,7 +62,7 @@ def keep_in_l2(
     if budget is not None and (type(budget) is not int or budget < 0):
         raise MemaccessError(f"keep_in_l2: budget must be a number of bytes, and is {budget!r}.")
     parts = dict(weights) if isinstance(weights, Mapping) else dict.fromkeys(weights)
-    mod = fused(mod, target) if is_relax(mod) and sm_of(target) else mod
+    mod = fused(mod, target) if is_relax(mod) and arch_of(target).is_cuda else mod
     found, kept = {}, 0.0
     for name, part in parts.items():
         for key, weight in _find(mod, name).items():
@@ -73,7 +74,7 @@ def keep_in_l2(
         raise MemaccessError(
             f"keep_in_l2: the parts given take {kept:.0f} bytes, and the budget is {budget}. Keep less."
         )
-    device = options_of(tirx.PrimFunc([], tirx.Evaluate(0)), mod).device or default_device(sm_of(target))
+    device = arch_of(target, options_of(tirx.PrimFunc([], tirx.Evaluate(0)), mod).device).device
     left = (_BUDGET * device.l2_bytes if budget is None else budget) - kept
     _share_out([weight for weight in found.values() if weight.policy is None], max(left, 0))
     return _hinted(mod, found)

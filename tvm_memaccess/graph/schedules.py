@@ -13,6 +13,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
+from ..arch import arch_of
 from ..decisions import Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
 from ..ir.nodes import has_kernels
@@ -20,7 +21,6 @@ from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain, with_statements
 from ..kernels.reading import names_a_block
-from ..options import limits_of
 from ..passes.codegen.launches import CannotLaunch
 from ..passes.lowering import BY_A_RULE, SCHEDULE
 from .dlight_checks import by_dlight
@@ -125,7 +125,7 @@ class Scheduler:
 
     def _plain(self, func: tirx.PrimFunc) -> Written:
         note = "plain each loop nest is a kernel, with a thread for each independent iteration"
-        return plain(func, limits_of(self.target).threads), [note]
+        return plain(func, arch_of(self.target).threads), [note]
 
     def _nest_by_nest(self, func: tirx.PrimFunc) -> Written:
         """Each nest is scheduled as a function whose parameters include the intermediate buffers."""

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..arch import WARP_SIZE
+from .nodes import STORAGE_SYNC
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -111,3 +112,7 @@ def unrolled(var: ir.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
 
 def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:
     return stmt if condition is True else tirx.IfThenElse(condition, stmt, None)
+
+
+def sync_block() -> tirx.Stmt:
+    return tirx.Evaluate(ir.Call(STORAGE_SYNC, [ir.StringImm("shared")], ret_ty="int32"))

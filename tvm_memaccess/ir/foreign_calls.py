@@ -1,4 +1,4 @@
-"""What each kind of call may do to memory."""
+"""What a call of TVM's or of an outside function may do to memory, judged by its name."""
 
 from __future__ import annotations
 
@@ -43,7 +43,6 @@ _BY_NAME = (
         Effect.REGISTERS,
         r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
         r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep))"
-        r"|tirx\.memaccess\.(landed|commit|wait|sync_warp|shuffle|reduce|whole_warp|multiply|proxy_fence)"
         r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
     ),
 )
@@ -78,6 +77,8 @@ def waits_for_a_grid(call: ir.Call) -> bool:
 
 def effect_of(call: ir.Call) -> Effect:
     name, label = name_of(call), label_of(call)
+    if op := ops.definition_of(call):  # The analysis reads its `touches` instead, if it has any.
+        return Effect.UNKNOWN if op.touches else Effect.SYNCHRONISES
     if name == "tirx.cuda.func_call" and _SYNCHRONISES.search(call.args[-1].value):
         return Effect.SYNCHRONISES
     return _effect(name, label)

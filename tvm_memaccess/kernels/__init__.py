@@ -14,10 +14,10 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
+from ..arch import arch_of
 from ..decisions import Refusal
 from ..ir.build import sequence
 from ..ir.nodes import STORAGE_SYNC, name_of
-from ..options import sm_of
 from .accumulators import with_wide_sums, without_unit_reductions
 from .computation import Computation
 from .elementwise import elementwise
@@ -38,7 +38,7 @@ class Rule(dlight.base.ScheduleRule):
         return f"<tvm_memaccess rule {self.write.__name__}>"
 
     def apply(self, func: Any, target: Any, tunable: bool) -> s_tir.Schedule | None:
-        if not isinstance(func, tirx.PrimFunc) or not sm_of(target):
+        if not isinstance(func, tirx.PrimFunc) or not arch_of(target).is_cuda:
             return None
         try:
             return s_tir.Schedule(self.rewritten(with_wide_sums(without_unit_reductions(func)), target))

@@ -10,12 +10,11 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
+from ..arch import MAX_ACCESS_BYTES, Arch
 from ..choices import Choice
 from ..decisions import Refusal
 from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
-from ..ir.ptx import MAX_ACCESS_BYTES
-from ..options import Device, Limits
 
 Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without those of extent 1
 
@@ -45,10 +44,8 @@ class Computation:
     stages: list[Stage]
     views: dict[ir.Var, ir.Var]
     index: str
-    sm: int
-    device: Device
+    arch: Arch
     choice: Choice
-    limits: Limits
     may_alias: bool
 
     def widest(self, buffer: ir.Var) -> int:

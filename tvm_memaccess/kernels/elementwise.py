@@ -41,7 +41,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
         raise unsuited("it reads across rows")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
     lanes, length = _lanes(computation, streams, total), constant(axes[last])
-    threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.limits.threads)
+    threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
     block, thread, fast = ir.Var("block", index), ir.Var("thread", index), Patch()
     chunk = fast.name("chunk", block * threads + thread)
 
@@ -104,6 +104,6 @@ def _lanes(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> i
         max(map(computation.widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams)
     )
     size = None if computation.choice.width else constant(total)
-    while lanes > 1 and size and size < lanes * _THREADS * computation.device.sm_count // 2:
+    while lanes > 1 and size and size < lanes * _THREADS * computation.arch.device.sm_count // 2:
         lanes //= 2
     return int(lanes)

@@ -9,13 +9,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..arch import is_emulated
+from ..arch import arch_of
 from ..choices import choice_of
 from ..ir.build import substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
-from ..options import default_device, limits_of, options_of, sm_of
+from ..options import options_of
 from .computation import Axes, Computation, Stage, equal, unsuited
 from .flattening import flattened, index_type
 
@@ -28,26 +28,18 @@ _IDENTITIES = {tirx.Add: 0, tirx.Mul: 1, tirx.Max: None, tirx.Min: None}  # None
 def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
     if names_a_block(func):
         raise unsuited("a request names one of its blocks")
-    stages, sm = read_stages(func), sm_of(target)
+    stages, arch = read_stages(func), arch_of(target, options_of(func, tvm.IRModule()).device)
     params = [param for param in func.params if tirx.is_buffer_var(param)]
     buffers = [*params, *func.body.block.alloc_buffers]
     for buffer in buffers:
         plain = not buffer.strides and constant(buffer.elem_offset) == 0 and buffer.scope() == "global"
-        if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or is_emulated(buffer.dtype, sm):
+        if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or arch.emulates(buffer.dtype):
             raise unsuited(f"{buffer.name} is no compact array of numbers")
     if any(stage.reduced and not stage.combine for stage in stages):
         raise unsuited("a reduction is no sum, product, maximum or minimum")
     stages = inlined(stages, _MAX_LOADS)
-    index, device = index_type(buffers, stages), options_of(func, tvm.IRModule()).device
-    return Computation(
-        *flattened(stages, params, index),
-        index,
-        sm,
-        device or default_device(sm),
-        choice_of(func),
-        limits_of(target),
-        may_alias=not func.attrs.get(NOALIAS),
-    )
+    index, may_alias = index_type(buffers, stages), not func.attrs.get(NOALIAS)
+    return Computation(*flattened(stages, params, index), index, arch, choice_of(func), may_alias)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:

@@ -12,8 +12,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir import ops
-from ..ir.build import launch, new_buffer, sequence, when
+from ..ir.build import launch, new_buffer, sequence, sync_block, when
 from ..ir.nodes import constant
 from .computation import Axes, Computation, Stage, advances, size_of, unravel, unsuited
 from .elementwise import aligned_outputs
@@ -42,7 +41,7 @@ def transpose(computation: Computation) -> tirx.Stmt:
     load, read = crossing[0]
     lanes = min(computation.widest(load.source), computation.widest(stages[0].target.source), _MAX_LANES)
     lengths = [constant(axes[var]) for var in (read, written)]
-    each_sm = (constant(size_of(axes, computation.index)) or 1 << 40) // computation.device.sm_count
+    each_sm = (constant(size_of(axes, computation.index)) or 1 << 40) // computation.arch.device.sm_count
     whole = lanes > 1 and all(length and length % lanes == 0 and length >= 4 * lanes for length in lengths)
     if whole and each_sm >= (_SIDE * lanes) ** 2:
         return _in_registers(stages, computation.index, read, written, lanes)
@@ -130,4 +129,4 @@ def _through_shared(
     work = [(s.target, tvm_ffi.structural_mutate(s.value, (ir.TensorLoad, staged))) for s in stages]
     stores = [when(a, when(b, Patch().assign(work, [point]))) for point, (a, b) in points(read, written)]
     grid = {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, _THREADS)}
-    return launch(grid, sequence([*patch.stmts, *fills, ops.sync_block(), *stores]))
+    return launch(grid, sequence([*patch.stmts, *fills, sync_block(), *stores]))

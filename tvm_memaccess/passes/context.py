@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import tvm
 
 from ..analysis.kernel import Kernel
 from ..analysis.reader import read_kernels
+from ..arch import Arch, arch_of
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
 from ..ir.requests import PipelineRequest
-from ..options import (
-    STATIC_SHARED_BYTES,
-    Device,
-    Options,
-    default_device,
-    limits_of,
-    shared_bytes_per_block,
-    sm_of,
-)
+from ..options import Options
 
 
 @dataclass
@@ -72,25 +66,9 @@ class Context:
     def keeps_stock_barriers(self) -> bool:
         return bool(self.stock_barriers) or not self.options.barriers
 
-    @property
-    def sm(self) -> int:
-        return sm_of(self.target)
-
-    @property
-    def device(self) -> Device:
-        return self.options.device or default_device(self.sm)
-
-    @property
-    def shared_limit(self) -> int:
-        """Bytes of shared memory that a block may use without opting in to more."""
-        return limits_of(self.target).shared_bytes
-
-    @property
-    def opt_in_limit(self) -> int:
-        """The same with opting in. A target that allows less than the usual 48 KB is taken at its word."""
-        if self.shared_limit < STATIC_SHARED_BYTES:
-            return self.shared_limit
-        return max(shared_bytes_per_block(self.sm, self.device), STATIC_SHARED_BYTES)
+    @cached_property
+    def arch(self) -> Arch:
+        return arch_of(self.target, self.options.device)
 
     def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))

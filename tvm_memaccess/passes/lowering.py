@@ -76,7 +76,7 @@ class _Run:
                 context.is_by_a_rule |= code == BY_A_RULE
             if context.choice != Choice():
                 context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
-            if not context.sm or name in abandoned:
+            if not context.arch.is_cuda or name in abandoned:
                 cause = _failure(abandoned[name]) if name in abandoned else "its target is not CUDA"
                 context.stock_barriers, context.untouched = Refusal("stock", cause), True
             self.contexts[name] = context

@@ -18,7 +18,7 @@ from .cache.coherence import coherence
 from .cache.hints import choose_hints
 from .cache.unswitching import unswitch
 from .codegen.emit import emit
-from .codegen.fallbacks import portability
+from .codegen.fallbacks import apply_fallbacks
 from .codegen.instructions import choose_instructions
 from .codegen.launches import fit_launches, require_kernels
 from .codegen.mathematics import accurate_functions, widen_arithmetic
@@ -73,7 +73,7 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         pin_sizes,
         s.CompactBufferAllocation(),
         unpin_sizes,
-        portability,
+        apply_fallbacks,
         s.LowerAutoCopy(),
         s.UnifyThreadBinding(),
         s.LowerMatchBuffer(),

@@ -8,6 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..arch import Feature
 from ..errors import MemaccessError
 from ..ir import ops
 from ..ir.build import loop_like, with_block_body
@@ -22,7 +23,7 @@ from ..ir.requests import (
     WarpStageRequest,
     requests_in,
 )
-from ..policy import FIRST_ASYNC_COPY, FIRST_BULK_COPY, Direction
+from ..policy import Direction
 from .codegen.fallbacks import fall_back
 from .context import Context
 
@@ -36,7 +37,7 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after reductions are lowered, whose pattern matching a marker would break."""
     notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
     staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
-    if not context.sm:
+    if not context.arch.is_cuda:
         for request in (*staged, *forwarded):
             fall_back(
                 context, f"staging of {request.buffer}", f"only CUDA has it, not {context.target.kind.name}"
@@ -65,11 +66,11 @@ def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
     if SAMPLED_STAGES in notes:
         request = replace(request, stages=max(int(notes.pop(SAMPLED_STAGES)), 2))
     loop = loop_like(loop, annotations=notes)
-    if context.sm < FIRST_ASYNC_COPY and not (context.sm and request.via == "registers"):
+    if not context.arch.has(Feature.CP_ASYNC) and not (context.arch.is_cuda and request.via == "registers"):
         if request.origin == "user":
             fall_back(context, subject, "the target has no cp.async, so it stays synchronous")
         return loop
-    if request.via == "bulk" and context.sm < FIRST_BULK_COPY:
+    if request.via == "bulk" and not context.arch.has(Feature.BULK_COPY):
         fall_back(context, subject, "bulk copies need sm_90, so it uses cp.async")
         request = replace(request, via=None)
     return tirx.AttrStmt(loop.loop_var.name, PIPELINE, ir.StringImm(request.encode()), loop)

@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from .. import driver, toolchain
+from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
-from ..options import Options, sm_of
+from ..options import Options
 from ..passes.cache.aliasing import drop_restrict
 from ..passes.context import Context
 from ..passes.lowering import lower
@@ -66,7 +67,7 @@ class Report:
         return hash((self.functions, self.decisions))
 
     def _keep(self, name: str, func: Any, context: Context) -> None:
-        if context.sm and "tirx.kernel_launch_params" in func.attrs:
+        if context.arch.is_cuda and "tirx.kernel_launch_params" in func.attrs:
             self._kernels[name] = func, context
 
     @cached_property
@@ -76,7 +77,7 @@ class Report:
     @cached_property
     def _stock_cuda(self) -> str | None:
         try:
-            return driver.cuda_source(self._stock()) if sm_of(self._target) else ""
+            return driver.cuda_source(self._stock()) if arch_of(self._target).is_cuda else ""
         except (RuntimeError, MemaccessError, ValueError):
             return None
 
@@ -99,7 +100,7 @@ class Report:
     def kernels(self) -> tuple[KernelFacts, ...]:
         """Each one's accesses, bank conflicts and resources, with the fields of the JSON."""
         listing, kernels = self._assembled.listing, sorted(self._kernels.items())
-        return tuple(facts_of(c.name, name, func, c.device, listing) for name, (func, c) in kernels)
+        return tuple(facts_of(c.name, name, func, c.arch.device, listing) for name, (func, c) in kernels)
 
     @cached_property
     def evidence(self) -> tuple[Evidence, ...]:

@@ -14,15 +14,20 @@ from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
 from ..analysis.estimates.reuse import uses_of_each_byte
 from ..analysis.kernel import Access, Kernel, Kind, base_alignment
 from ..analysis.reader import read_kernels
-from ..arch import WARP_SIZE
+from ..arch import (
+    BLOCKS_PER_SM,
+    MAX_ACCESS_BYTES,
+    REGISTER_BYTES_PER_SM,
+    RESERVED_SHARED_BYTES,
+    WARP_SIZE,
+    Device,
+)
 from ..decisions import Refusal
 from ..ir import ops
 from ..ir.nodes import calls_in, name_of, nodes_in
-from ..ir.ptx import MAX_ACCESS_BYTES
-from ..options import Device
 from ..policy import Policy, decode
 
-_REGISTERS_PER_SM, _REGISTER_STEP, _BLOCKS_PER_SM, _RESERVED_BYTES = 1 << 16, 8, 32, 1 << 10
+_REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
 
 
 @dataclass(frozen=True)
@@ -145,7 +150,7 @@ def _resources(
     section = re.search(rf"^\.nv\.shared\.{re.escape(name)}:(.*?)^//-", listing or "", re.S | re.M)
     shared = sum(map(int, re.findall(r"\.zero\s+(\d+)", section[1]))) if section else 0
     if "reservedSmem" in (listing or ""):  # From sm_90 on, the section includes what the system takes.
-        shared = max(shared - _RESERVED_BYTES, 0)
+        shared = max(shared - RESERVED_SHARED_BYTES, 0)
     local = attribute("EIATTR_FRAME_SIZE") or 0
     if kernel is None:
         return Resources(registers, local, shared, None, None, None)
@@ -153,9 +158,11 @@ def _resources(
     threads = -(-kernel.launch.size // WARP_SIZE) * WARP_SIZE
     limits = {
         "threads": device.threads_per_sm // threads,
-        "the number of blocks": _BLOCKS_PER_SM,
-        "registers": _REGISTERS_PER_SM // (threads * -(-registers // _REGISTER_STEP) * _REGISTER_STEP),
-        "shared memory": device.shared_bytes_per_sm // (shared + _RESERVED_BYTES),
+        "the number of blocks": BLOCKS_PER_SM,
+        "registers": REGISTER_BYTES_PER_SM
+        // 4
+        // (threads * -(-registers // _REGISTER_STEP) * _REGISTER_STEP),
+        "shared memory": device.shared_bytes_per_sm // (shared + RESERVED_SHARED_BYTES),
     }
     cause = min(limits, key=limits.__getitem__)
     return Resources(

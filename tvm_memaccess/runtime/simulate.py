@@ -11,11 +11,12 @@ import tvm
 from tvm import ir, tirx
 
 from .. import driver
+from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.nodes import name_of, nodes_in
-from ..options import Options, as_module, sm_of
+from ..ir.nodes import nodes_in
+from ..options import Options, as_module
 from ..passes.codegen.fallbacks import without_hints
 from ..passes.codegen.instructions import choose_instructions
 from ..passes.lowering import PIPELINE, lower
@@ -54,7 +55,7 @@ def simulate(
         are NumPy arrays.
     """
     target = driver.as_target(target)
-    if not sm_of(target):
+    if not arch_of(target).is_cuda:
         raise MemaccessError(f"ma.simulate runs CUDA kernels, and the target is {target.kind.name}.")
 
     def finish(lowered: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
@@ -85,8 +86,7 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
             for call in nodes_in([func.body for func in plain.values()], ir.Call):
-                name = name_of(call) or ""
-                if name.startswith("tirx.memaccess.") and name not in (ops.LOAD_MATRICES, ops.MULTIPLY):
+                if (op := ops.definition_of(call)) and not op.in_stock_tvm:
                     raise MemaccessError(
                         "Stock TVM cannot lower our orders or warp intrinsics. Drop stock=True."
                     )

@@ -9,9 +9,10 @@ from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent
 
+from ..arch import ASYNC_BYTES
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.ptx import ASYNC_BYTES
+from ..ir.ops.definition import expression
 from ..policy import SCOPES, Policy, Use, for_copy, require_legal
 
 _WIDTHS = (1, 2, 4, 8, 16)
@@ -51,21 +52,16 @@ def _widened(element: ir.TensorLoad, width: Any, allowed: tuple[int, ...] = _WID
 
 
 def _condition(when: Any, buffer: ir.Var) -> ir.Expr:
-    condition = tirx.const(when, "bool") if isinstance(when, bool) else as_expr(when)
+    condition = expression(when)
     if not ir.is_prim_expr(condition) or condition.ty.dtype != "bool":
         raise MemaccessError(f"The `when` of an access to {buffer.name} must be a condition, such as i < n.")
     return condition
 
 
-def as_expr(value: Any) -> Any:
-    """A script gives comparisons with == as objects that are yet to become expressions."""
-    return value.asobject() if hasattr(value, "asobject") else value
-
-
 def _like(value: Any, element: ir.TensorLoad, verb: str) -> ir.Expr:
     """`value` in the element's type. A scalar is repeated in each lane."""
     dtype = element.ty.dtype
-    value = tirx.const(value, dtype.with_lanes(1)) if isinstance(value, int | float) else as_expr(value)
+    value = tirx.const(value, dtype.with_lanes(1)) if isinstance(value, int | float) else expression(value)
     if getattr(getattr(value, "ty", None), "dtype", None) not in (dtype, dtype.with_lanes(1)):
         given = value.ty.dtype if ir.is_prim_expr(value) else type(value).__name__
         raise MemaccessError(
@@ -156,7 +152,7 @@ def copy_async(
     if zero_fill and when is None:
         raise MemaccessError(f"{start}: zero_fill is for where `when` fails. Give `when` too.")
     in_bounds = _condition(when if zero_fill else True, source.source)
-    stmt = tirx.BufferStore(to.source, ops.async_copy(source, in_bounds, policy, exact=True), to.indices)
+    stmt = tirx.BufferStore(to.source, ops.call(ops.ASYNC_COPY, source, in_bounds, policy, True), to.indices)
     return _only(None if zero_fill else when, source.source, stmt)
 
 

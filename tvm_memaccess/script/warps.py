@@ -10,14 +10,16 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.backend.cuda import op as cuda
 
+from ..arch import MAX_ACCESS_BYTES
 from ..errors import MemaccessError
-from ..ir import ops, ptx
-from .accesses import as_expr
+from ..ir import ops
+from ..ir.ops.definition import expression
+from ..ir.ops.warps import BITWISE, COMBINERS
 
 
 def _mask(mask: Any, call: str) -> ir.Expr:
     if mask is None:
-        return ops.call(ops.WHOLE_WARP, dtype="uint32")
+        return ops.call(ops.WHOLE_WARP)
     if type(mask) is int and 0 < mask < 1 << 32:
         return tirx.const(mask, "uint32")
     if not (ir.is_prim_expr(mask) and mask.ty.dtype in ("int32", "uint32")):
@@ -30,12 +32,8 @@ def _mask(mask: Any, call: str) -> ir.Expr:
 def _operand(value: Any, width: Any, call: str) -> ir.Expr:
     if type(width) is not int or width not in (1, 2, 4, 8, 16, 32):
         raise MemaccessError(f"ma.{call}: width counts lanes, and must be 1, 2, 4, 8, 16 or 32, not {width}.")
-    value = tirx.const(value) if isinstance(value, int | float) else as_expr(value)
-    if (
-        not ir.is_prim_expr(value)
-        or value.ty.dtype.bits < 8
-        or value.ty.dtype.itemsize > ptx.MAX_ACCESS_BYTES
-    ):
+    value = expression(value)
+    if not ir.is_prim_expr(value) or value.ty.dtype.bits < 8 or value.ty.dtype.itemsize > MAX_ACCESS_BYTES:
         raise MemaccessError(f"ma.{call} takes a number or a vector of 1 to 16 bytes, and got {value}.")
     return value
 
@@ -79,7 +77,7 @@ def shuffle(
     ):
         raise MemaccessError(f"ma.shuffle: {mode} must be an integer, and is {operand}.")
     value = _operand(value, width, "shuffle")
-    return ops.call(ops.SHUFFLE, _mask(mask, "shuffle"), value, operand, width, mode, dtype=value.ty)
+    return ops.call(ops.SHUFFLE, _mask(mask, "shuffle"), value, operand, width, mode)
 
 
 def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: Any = None) -> Any:
@@ -89,7 +87,7 @@ def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: An
     """
     value = _operand(value, width, "warp_reduce")
     dtype = value.ty.dtype
-    known = [*ptx.COMBINERS, *(ptx.BITWISE if dtype.startswith(("int", "uint")) else ())]
+    known = [*COMBINERS, *(BITWISE if dtype.startswith(("int", "uint")) else ())]
     if dtype.lanes > 1 or dtype.startswith(("float8", "bool")):
         raise MemaccessError(
             f"ma.warp_reduce has no arithmetic for {dtype}. Reduce a scalar of a wider type."
@@ -98,4 +96,4 @@ def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: An
         raise MemaccessError(
             f"ma.warp_reduce: for {dtype}, operation must be one of {known}, not {operation!r}."
         )
-    return ops.call(ops.REDUCE, _mask(mask, "warp_reduce"), value, width, operation, dtype=dtype)
+    return ops.call(ops.REDUCE, _mask(mask, "warp_reduce"), value, width, operation)

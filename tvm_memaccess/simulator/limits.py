@@ -6,9 +6,9 @@ import math
 
 from tvm import tirx
 
+from ..arch import STATIC_SHARED_BYTES, arch_of
 from ..errors import MemaccessError
 from ..ir.nodes import nodes_in
-from ..options import STATIC_SHARED_BYTES, most_shared_bytes, sm_of
 from .threads import Dim3
 
 _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -21,7 +21,7 @@ def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3
     static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)
     # TVM opts in to more only if the dynamic part alone needs it.
     opts_in = dynamic >= STATIC_SHARED_BYTES
-    most = most_shared_bytes(sm_of(kernel.attrs["target"])) if opts_in else STATIC_SHARED_BYTES
+    most = arch_of(kernel.attrs["target"]).most_shared if opts_in else STATIC_SHARED_BYTES
     if not all(0 < n <= end for n, end in zip((*grid, *shape), (*_GRID, *_BLOCK), strict=True)):
         cause = f"a grid is at most {_GRID}, and a block at most {_BLOCK}. Move an axis to x"
     elif math.prod(shape) > _THREADS:

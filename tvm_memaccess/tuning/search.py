@@ -20,10 +20,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from tvm import tirx
 
+from ..arch import arch_of, as_target
 from ..choices import STOCK, Choice
 from ..errors import MemaccessError
 from ..graph.automatic import fused, is_relax, prim_funcs
-from ..options import Options, as_module, as_target, options_of, sm_of
+from ..options import Options, as_module, options_of
 from ..records import FAILED, Record, Writer, best_of, records_for
 from ..runtime import gpu
 from ..runtime.arrays import to_array
@@ -93,7 +94,7 @@ def tune(
         raise MemaccessError(
             "tune: a Relax module's kernels run on random data. Pass sizes, and no arguments."
         )
-    if rpc is None and sm_of(target):
+    if rpc is None and arch_of(target).is_cuda:
         gpu.require_cupy("ma.tune without rpc")
     functions = {var.name_hint: f for var, f in prim_funcs(fused(mod, target) if is_relax(mod) else mod)}
     if not functions:

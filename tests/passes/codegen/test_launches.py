@@ -8,7 +8,7 @@ import tvm_memaccess as ma
 from tests.support.compiled import TARGET, codes, kernel, parse
 from tests.support.tensors import assert_gives, function, graph, normal, over, tensor
 from tvm_memaccess import driver
-from tvm_memaccess.options import cuda_target
+from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 
-from ...arch import WARP_SIZE
-from ...options import Device
+from ...arch import BLOCKS_PER_SM, REGISTER_BYTES_PER_SM, WARP_SIZE, Device
 from ..kernel import Kernel, Launch
 
-_BLOCKS_PER_SM = 32
-_REGISTER_BYTES, _SPARE_BYTES = 256 << 10, 96  # of an SM, and for a thread's addresses and counters
+_SPARE_BYTES = 96  # of registers, for a thread's addresses and counters
 
 
 def blocks_per_sm(launch: Launch, device: Device) -> int:
     """As far as the grid and the number of threads go."""
-    by_grid = math.ceil(launch.blocks / device.sm_count) if launch.blocks else _BLOCKS_PER_SM
-    return max(1, min(by_grid, device.threads_per_sm // launch.size, _BLOCKS_PER_SM))
+    by_grid = math.ceil(launch.blocks / device.sm_count) if launch.blocks else BLOCKS_PER_SM
+    return max(1, min(by_grid, device.threads_per_sm // launch.size, BLOCKS_PER_SM))
 
 
 def blocks_by_registers(kernel: Kernel) -> int:
@@ -23,4 +21,4 @@ def blocks_by_registers(kernel: Kernel) -> int:
     held = sum(
         n // sharers[kind] for s, n in kernel.sizes.items() if (kind := s.scope.split(".")[0]) in sharers
     )
-    return _REGISTER_BYTES // (kernel.launch.size * (held + _SPARE_BYTES))
+    return REGISTER_BYTES_PER_SM // (kernel.launch.size * (held + _SPARE_BYTES))

@@ -12,8 +12,8 @@ from typing import Any
 
 from tvm import tirx
 
+from ...arch import Device
 from ...ir.nodes import is_launch
-from ...options import Device
 from ..kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
 from ..terms import Symbol, Term, substitute, term
 from .banks_and_sectors import ASSUMED_SIZE, SECTOR_BYTES, active_share, coalescing, is_scattered

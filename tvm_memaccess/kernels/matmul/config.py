@@ -93,7 +93,7 @@ def choose_tiles(computation: Computation, product: Product) -> list[tuple[Any, 
 def _best(
     computation: Computation, product: Product, rows: int, batch: int, columns: int, depth: int
 ) -> Tile:
-    choice, sms = computation.choice, computation.device.sm_count
+    choice, sms = computation.choice, computation.arch.device.sm_count
     size = product.left.value.ty.dtype.itemsize
     tiles = _TENSOR_CORE_TILES if product.on_tensor_cores else _SCALAR_TILES
 
@@ -119,7 +119,9 @@ def _best(
         arithmetic = each * tile.rows * tile.columns * steps / (tile.rate * busy)
         read = batch * (rows + columns) * depth * size
         memory = (
-            read / (_READ_RATE * min(blocks, sms)) / (2 if read < computation.device.l2_bytes * 0.75 else 1)
+            read
+            / (_READ_RATE * min(blocks, sms))
+            / (2 if read < computation.arch.device.l2_bytes * 0.75 else 1)
         )
         partials = batch * rows * columns * tile.parts * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4

@@ -12,11 +12,20 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir import ops
-from ...ir.build import launch, loop_like, new_buffer, sequence, serial, substitute, unrolled, when
+from ...arch import Feature
+from ...ir.build import (
+    launch,
+    loop_like,
+    new_buffer,
+    sequence,
+    serial,
+    substitute,
+    sync_block,
+    unrolled,
+    when,
+)
 from ...ir.nodes import constant, loads_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ...policy import FIRST_ASYNC_COPY
 from ..computation import Computation, Stage, equal, size_of, unravel, unsuited
 from ..elementwise import aligned_outputs, elementwise
 from ..tile.mma import Engine, Scalars, TensorCores
@@ -31,7 +40,7 @@ _GROUP = 8  # rows of tiles that run together, so that they share the other oper
 
 def matmul(computation: Computation) -> tirx.Stmt:
     reductions = [stage for stage in computation.stages if stage.combine]
-    if len(reductions) != 1 or computation.sm < FIRST_ASYNC_COPY:
+    if len(reductions) != 1 or not computation.arch.has(Feature.CP_ASYNC):
         raise unsuited("it has not exactly one reduction, or the target has no cp.async")
     (stage,), total = reductions, ir.Var("total", "float32")
     product = read_product(computation, stage)
@@ -104,7 +113,7 @@ def _kernel(product: Product, tile: Tile, outputs: list[Stage], total: ir.Var, p
         staged(product, s, (batch, top, start, ragged), (thread, tile.threads))
         for s, top in zip(engine.sides, corner, strict=True)
     ]
-    step = [ops.sync_block(), *copies, ops.sync_block(), *engine.multiply()]
+    step = [sync_block(), *copies, sync_block(), *engine.multiply()]
     request = PipelineRequest(tile.stages, origin="rule").encode()
     body = [
         *patch.stmts,

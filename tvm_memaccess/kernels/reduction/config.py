@@ -11,9 +11,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir.nodes import constant, loads_in, nodes_in
-from ...ir.ptx import MAX_ACCESS_BYTES
 from ..computation import Computation, Stage, advances, may_be_at_most, size_of, unsuited
 
 _THREADS = 256
@@ -93,9 +92,9 @@ class _Sizes:
         self.computation, self.first = computation, first
         self.is_reused = sum(bool(stage.reduced) for stage in stages) > 1
         self.result_bytes = sum(stage.value.ty.dtype.itemsize for stage in stages if stage.combine)
-        self.most_threads = _power_of_two(computation.limits.threads + 1) // 2
+        self.most_threads = _power_of_two(computation.arch.threads + 1) // 2
         self.block = min(_THREADS, self.most_threads)
-        self.sm_count = computation.device.sm_count
+        self.sm_count = computation.arch.device.sm_count
         self.length, self.count = (size_of(axes, computation.index) for axes in (first.reduced, first.axes))
         self.innermost = constant(list(first.reduced.values())[-1])
         if self.innermost is None and len(first.reduced) > 1:
@@ -159,7 +158,7 @@ class _Sizes:
             lanes *= 2
         members = min(max(self.block // lanes, least), _power_of_two(groups), self.most_threads)
         lanes = min(self._threads(lanes), self.most_threads // members)
-        room = self.computation.limits.shared_bytes // (members * across * self.result_bytes)
+        room = self.computation.arch.static_shared // (members * across * self.result_bytes)
         while lanes > 1 and lanes + 1 > room:  # Each lane's results, and their totals, are in shared memory.
             lanes //= 2
         each = -(-chunks // lanes)

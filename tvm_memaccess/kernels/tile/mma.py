@@ -112,7 +112,7 @@ class TensorCores(Engine):
             row = self.corner[number] + i * 16 + halves[number] + self.lane % 8 * int(not transposed)
             depth = step * 16 + halves[1 - number] + self.lane % 8 * int(transposed)
             line = tirx.BufferLoad(side.tile, [run_of(side.at(row, depth), 8)])
-            value = ops.load_matrices(line, transposed)
+            value = ops.call(ops.LOAD_MATRICES, line, transposed)
             stmts.append(
                 unrolled(i, count, tirx.BufferStore(held, value, [run_of((step % 2 * count + i) * 8, 8)]))
             )
@@ -126,7 +126,7 @@ class TensorCores(Engine):
             tirx.BufferLoad(self.held[1], [run_of((half * columns + j) * 4, 4)]),
             tirx.BufferLoad(self.totals, [at]),
         )
-        update = tirx.BufferStore(self.totals, ops.multiply(*operands), [at])
+        update = tirx.BufferStore(self.totals, ops.call(ops.MULTIPLY, *operands), [at])
         return unrolled(i, rows, unrolled(j, columns, update))
 
     def result(self, row: ir.Expr, group: ir.Expr, element: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:

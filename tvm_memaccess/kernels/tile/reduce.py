@@ -5,8 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import ir, tirx
 
-from ...ir import ops
-from ...ir.build import new_buffer, sequence, serial, when
+from ...ir.build import new_buffer, sequence, serial, sync_block, when
 from ...ir.foreign_calls import ALLREDUCE
 from ..computation import Stage
 from ..reduction.config import Layout
@@ -17,8 +16,8 @@ def with_shuffles(batch: list[Stage], own: list[ir.Var], totals: list[ir.Var], l
     left, right = ([ir.Var(name, stage.value.ty) for stage in batch] for name in "ab")
     results = [stage.combine(a, b) for stage, a, b in zip(batch, left, right, strict=True)]
     combiner = tvm.te.CommReducer(left, right, results, [stage.start for stage in batch])
-    args = *(buffer[0] for buffer in own), True, *(total[0] for total in totals), lane
-    call = ops.call(ALLREDUCE, tirx.const(len(batch), "uint32"), *args, dtype="void")
+    args = *(buffer[0] for buffer in own), tirx.const(True), *(total[0] for total in totals), lane
+    call = ir.Call(ALLREDUCE, [tirx.const(len(batch), "uint32"), *args], ret_ty="void")
     return tirx.AttrStmt(combiner, "reduce_scope", tirx.const(0), tirx.Evaluate(call))
 
 
@@ -45,4 +44,4 @@ def through_shared(
             ]
             summed.append(when(start + threads <= rows or row < rows, sequence(steps)))
         fetched += [tirx.BufferStore(total, result[row], [v]) for v, row in places]
-    return [*spread, ops.sync_block(), *summed, ops.sync_block(), *fetched]
+    return [*spread, sync_block(), *summed, sync_block(), *fetched]

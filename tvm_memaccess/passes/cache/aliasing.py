@@ -13,7 +13,7 @@ from ..context import Context
 def find_shared_storage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Each view of a buffer becomes a parameter of its own, as does each tenant of a reused workspace."""
     try:
-        for kernel in context.kernels(func) if context.sm and context.noalias else ():
+        for kernel in context.kernels(func) if context.arch.is_cuda and context.noalias else ():
             accesses = [a for a in kernel.accesses if a.storage.is_global and a.node is not None]
             written = {access.storage: access.buffer for access in accesses if access.writes}
             if any(not a.buffer.same_as(written.get(a.storage, a.buffer)) for a in accesses):
@@ -29,7 +29,11 @@ def find_shared_storage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def drop_restrict(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """SplitHostDevice marks every kernel as free of aliases, whatever its function said."""
-    if not context.sm or not kernel.attrs.get(NOALIAS) or "tirx.kernel_launch_params" not in kernel.attrs:
+    if (
+        not context.arch.is_cuda
+        or not kernel.attrs.get(NOALIAS)
+        or "tirx.kernel_launch_params" not in kernel.attrs
+    ):
         return kernel
     if context.views_overlap:
         code, cause = "may-alias", "a kernel writes memory that it reaches through two buffers"

@@ -21,7 +21,7 @@ def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not scopes:
         return func
     context.concurrent = {buffer.name: scope for buffer, scope in scopes.items()}
-    if not context.sm:
+    if not context.arch.is_cuda:
         raise MemaccessError(
             f"concurrent on {next(iter(context.concurrent))}: only CUDA has coherent loads, and coherence "
             f"never falls back. Drop the declaration for a {context.target.kind.name} target."

@@ -22,7 +22,7 @@ _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no differenc
 def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.stock_barriers or not context.options.hints or context.choice.streams == "plain":
         return func
-    device = context.device
+    device = context.arch.device
     for kernel in context.kernels(func):
         sizes = [size_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
         has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
@@ -45,20 +45,26 @@ def _spoken_for(kernel: Kernel) -> set[Storage | None]:
 
 def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
     """For loads and for stores."""
-    reuse, taken, l2 = find_reuse(kernel, context.device), _spoken_for(kernel), context.device.l2_bytes
+    reuse, taken, l2 = (
+        find_reuse(kernel, context.arch.device),
+        _spoken_for(kernel),
+        context.arch.device.l2_bytes,
+    )
     names, policies = {access.storage: access.name for access in kernel.accesses}, {}
     victims = [f"{names[s]} ({size >> 10} KB) out of L2" for s, size in reuse.evicted.items()]
     victims += [f"{names[s]} ({size >> 10} KB) out of L1" for s, size in reuse.crowded.items()]
     code, cause = "protects-reuse", f"it would push {' and '.join(victims)}"
     if context.choice.streams:
         code, cause = "tuned", "that measured fastest"
-    load, store = (supported(p, context.sm) for p in STREAM_POLICIES[context.choice.streams or "evict_first"])
+    load, store = (
+        supported(p, context.arch) for p in STREAM_POLICIES[context.choice.streams or "evict_first"]
+    )
     for storage in reuse.streams if victims or context.choice.streams else ():
         if storage not in taken:
             policies[storage] = load, store
             context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
     for storage, size in reuse.hot.items():
-        if context.sm == _BYPASS_PAYS_ON and l2 // 2 < size <= l2 and storage not in taken:
+        if context.arch.sm == _BYPASS_PAYS_ON and l2 // 2 < size <= l2 and storage not in taken:
             policies[storage] = L2_ONLY, Policy()
             context.did("hint", names[storage], "bypasses-l1", "it is hot, and takes over half of L2")
     return policies
@@ -82,7 +88,7 @@ def _marked(body: tirx.Stmt, kernel: Kernel, policies: dict[Storage, tuple[Polic
         if name_of(call) == ops.ASYNC_COPY and isinstance(source := call.args[0], ir.TensorLoad):
             policy = for_copy(policy_of(source.source, 0))
             possible = policy != Policy() and takes(policy, "copy") and not policy.cache
-            return ops.async_copy(source, call.args[1], policy) if possible else call
+            return ops.call(ops.ASYNC_COPY, source, call.args[1], policy, False) if possible else call
         return call if name_of(call) in (ops.ASYNC_COPY, "tirx.address_of") else mutator.default_mutate(call)
 
     callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]

@@ -7,20 +7,20 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import is_emulated
+from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import lane_of, sequence, zero
-from ...ir.nodes import name_of
-from ...policy import FIRST_ASYNC_COPY, FIRST_DISCARD, Policy, decode, supported
+from ...ir.nodes import loads_in, name_of
+from ...policy import Policy, decode, supported
 from ..context import Context
 
 _FENCE = "tirx.ptx.fence"
-_ONLY_CUDA = (_FENCE, ops.SHUFFLE, ops.REDUCE, ops.SYNC_WARP, "tirx.cuda.warp_sync", "tirx.cuda.mov_sreg")
+_ONLY_CUDA = (_FENCE, "tirx.cuda.warp_sync", "tirx.cuda.mov_sreg")
 
 
-def portability(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+def apply_fallbacks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     port = _Port(context)
     return func.with_body(
         tvm_ffi.structural_map(func.body, [(ir.Call, port.call), (tirx.BufferStore, port.store)])
@@ -29,18 +29,17 @@ def portability(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 class _Port:
     def __init__(self, context: Context) -> None:
-        self.context, self.sm = context, context.sm
-        self.target = f"sm_{self.sm}" if self.sm else f"a {context.target.kind.name} target"
+        self.context, self.arch = context, context.arch
 
     def _lacks(self, subject: str, what: object) -> None:
-        fall_back(self.context, subject, f"{self.target} has no {what}")
+        fall_back(self.context, subject, f"{self.arch.name} has no {what}")
 
     def store(self, store: tirx.BufferStore) -> tirx.Stmt:
         marker, name = store.value, name_of(store.value)
         if name == ops.STORE:
             return tirx.BufferStore(store.buffer, self._access(marker, "store", store.buffer), store.indices)
-        emulated = is_emulated(marker.ty.dtype, self.sm)
-        if name != ops.ASYNC_COPY or (self.sm >= FIRST_ASYNC_COPY and not emulated):
+        emulated = self.arch.emulates(marker.ty.dtype)
+        if name != ops.ASYNC_COPY or (self.arch.has(Feature.CP_ASYNC) and not emulated):
             return store
         source, in_bounds = marker.args[:2]
         self._lacks(
@@ -60,29 +59,31 @@ class _Port:
         word = name.rpartition(".")[2]
         if name == ops.LOAD and isinstance(call.args[0], ir.TensorLoad):
             return self._access(call, "load", call.args[0].source)
-        if name in (ops.COMMIT, ops.WAIT) and self.sm < FIRST_ASYNC_COPY:
+        if (op := ops.definition_of(call)) and op.needs and not self.arch.has(op.needs):
+            if not op.fallback:
+                raise _no_fallback(word, self.arch.name)
+            if op.fallback == "hint":
+                buffers = (f" of {load.source.name}" for load in loads_in(call.args[:1])[-1:])
+                self._lacks(word + "".join(buffers), "such instruction")
             return tirx.const(0)
-        if (name == ops.DISCARD and self.sm < FIRST_DISCARD) or (name == ops.PREFETCH and not self.sm):
-            self._lacks(f"{word} of {call.args[0].args[0].source.name}", "such instruction")
-            return tirx.const(0)
-        if name in _ONLY_CUDA and not self.sm:
-            raise _no_fallback(word, self.target)
+        if name in _ONLY_CUDA and not self.arch.is_cuda:
+            raise _no_fallback(word, self.arch.name)
         if name == _FENCE:
-            supported(Policy(order="relaxed", scope=str(call.args[1].value)), self.sm)
+            supported(Policy(order="relaxed", scope=str(call.args[1].value)), self.arch)
         return call
 
     def _access(self, marker: ir.Call, use: str, buffer: ir.Var) -> ir.Expr:
         policy, dtype = decode(marker.args[1].value), marker.ty.dtype
         widened = dtype.lanes > 1 or (buffer.scope() != "global" and len(marker.args) > 2)
-        if is_emulated(dtype, self.sm) and widened:
+        if self.arch.emulates(dtype) and widened:
             raise MemaccessError(
                 f"Cannot move {dtype.itemsize} bytes of {buffer.name} in one instruction: TVM widens "
-                f"{buffer.dtype} on {self.target}. Declare the buffer as uint{dtype.bits} instead."
+                f"{buffer.dtype} on {self.arch.name}. Declare the buffer as uint{dtype.bits} instead."
             )
-        if self.sm:
+        if self.arch.is_cuda:
             return marker
         if policy.order:
-            raise _no_fallback(f"order={policy.order!r}", self.target)
+            raise _no_fallback(f"order={policy.order!r}", self.arch.name)
         if policy != Policy():
             self._lacks(f"{use} of {buffer.name}", policy)
         return marker.args[0]
@@ -112,7 +113,7 @@ def without_hints(func: tirx.PrimFunc) -> tirx.PrimFunc:
         name = name_of(call)
         if name in (ops.LOAD, ops.STORE) and not decode(call.args[1].value).order:
             return call.args[0]
-        if name in (ops.COMMIT, ops.WAIT, ops.PREFETCH, ops.DISCARD):
+        if (op := ops.definition_of(call)) and op.fallback:
             return tirx.const(0)
         return synchronous(call) if name == ops.ASYNC_COPY else call
 

@@ -11,12 +11,15 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Kernel
+from ...arch import MAX_ACCESS_BYTES
 from ...decisions import Refusal
 from ...errors import MemaccessError
-from ...ir import ops, ptx
+from ...ir import ops
 from ...ir.build import lane_of, new_buffer, sequence
 from ...ir.foreign_calls import waits_for_a_grid
 from ...ir.nodes import calls_in, name_of, nodes_in
+from ...ir.ops.accesses import instruction, prefetch_instruction
+from ...ir.ops.copies import copy_instruction
 from ...policy import Policy, Use, decode, made_safe, ordering_of, require_legal, supported
 from ..context import Context
 from .fallbacks import fall_back, unmarked
@@ -81,9 +84,7 @@ class _Chooser:
                 policy = self._policy(call.args[1], buffer, "prefetch")
                 if not self.context.options.hints:
                     return tirx.const(0)
-                self.context.did(
-                    "hint", f"prefetch of {buffer.name}", "hinted", ptx.prefetch_instruction(policy)
-                )
+                self.context.did("hint", f"prefetch of {buffer.name}", "hinted", prefetch_instruction(policy))
                 return ops.call(ops.PREFETCH, self.lower(call.args[0]), policy)
             case ops.DISCARD:
                 return self._discard(call)
@@ -102,11 +103,11 @@ class _Chooser:
             context.declined("hint", subject, Refusal("switched-off", "Options(hints=False)"))
             policy = ordering_of(policy)
         try:
-            known = supported(policy, context.sm)
+            known = supported(policy, context.arch)
         except MemaccessError as error:
             raise MemaccessError(f"Cannot order the {subject}: {error} An order never falls back.") from None
         if known != policy:
-            fall_back(context, subject, f"sm_{context.sm} has only {known} of {policy}")
+            fall_back(context, subject, f"{context.arch.name} has only {known} of {policy}")
         return known
 
     def _alignment(self, node: Any, buffer: ir.Var, size: int) -> int:
@@ -129,9 +130,7 @@ class _Chooser:
         if node.indices[0].ty.dtype.lanes == 1:
             aligned = max(aligned, element.itemsize & -element.itemsize)
         piece = (
-            math.gcd(max(aligned, element.bits // 8), dtype.itemsize, ptx.MAX_ACCESS_BYTES)
-            if aligned
-            else None
+            math.gcd(max(aligned, element.bits // 8), dtype.itemsize, MAX_ACCESS_BYTES) if aligned else None
         )
         if exact and piece != dtype.itemsize:
             raise MemaccessError(
@@ -194,7 +193,7 @@ class _Chooser:
         policy, piece = self._with_nc(policy, load), self._piece(load, buffer, dtype, exact)
         movable = policy.nc is True and not any(access.pattern.guards for access in self.accesses[load])
         size = piece or buffer.dtype.itemsize
-        self._record("load", buffer, ptx.instruction("ld", policy, size, _space(buffer)), policy)
+        self._record("load", buffer, instruction("ld", policy, size, _space(buffer)), policy)
         how = policy, size, movable, *_span(policy, buffer)
         if piece:
             value = ops.call(ops.LD, _address(buffer, index), *how, dtype=dtype)
@@ -218,7 +217,7 @@ class _Chooser:
             return tirx.BufferStore(buffer, value, [index])
         piece = self._piece(store, buffer, dtype, exact)
         size = piece or buffer.dtype.itemsize
-        self._record("store", buffer, ptx.instruction("st", policy, size, _space(buffer)), policy)
+        self._record("store", buffer, instruction("st", policy, size, _space(buffer)), policy)
         how = policy, size, *_span(policy, buffer)
         if piece:
             return ops.statement(ops.ST, _address(buffer, index), value, *how)
@@ -243,7 +242,7 @@ class _Chooser:
             self._record(
                 "copy",
                 load.source,
-                f"{ptx.copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes",
+                f"{copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes",
                 policy,
             )
         to, source = (_address(buffer, lane_of(self.lower(node.indices[0]), 0)) for node, buffer in ends)
@@ -271,9 +270,9 @@ class _Chooser:
         self._record("discard", buffer, "discard.global.L2")
         return ops.call(ops.DISCARD, self.lower(call.args[0]))
 
-    def _record(self, use: str, buffer: ir.Var, instruction: str, policy: Policy | None = None) -> None:
+    def _record(self, use: str, buffer: ir.Var, words: str, policy: Policy | None = None) -> None:
         if policy and policy.l2:  # The priority is in an operand.
             part = " for bytes {} to {}".format(*policy.span) if policy.span else ""
             part += f" for {policy.fraction:.0%}" if policy.fraction else ""
-            instruction += f" with {policy.l2}{part}" + (f", else {policy.rest}" if policy.rest else "")
-        self.context.did("hint", f"{use} of {buffer.name}", "hinted", instruction)
+            words += f" with {policy.l2}{part}" + (f", else {policy.rest}" if policy.rest else "")
+        self.context.did("hint", f"{use} of {buffer.name}", "hinted", words)

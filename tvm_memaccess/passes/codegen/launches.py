@@ -9,14 +9,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...arch import MAX_GRID, STATIC_SHARED_BYTES
 from ...errors import MemaccessError
 from ...ir.build import sequence, substitute
 from ...ir.nodes import is_launch, nodes_in, stores_on_host
-from ...options import STATIC_SHARED_BYTES, limits_of
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
 
-_GRID = {"blockIdx.x": (1 << 31) - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 _MAX_DEPTH = 64  # of a block, along z
 _LOCAL_ELEMENTS = 1 << 14  # CUDA sets a thread's local memory aside for every thread that the GPU can hold.
 _MOST_ELEMENTS = (1 << 39) - 1  # in one array: more bytes than any GPU has
@@ -39,9 +38,9 @@ def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
 
 def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM would compile such a store to host code, which then crashes on the GPU's memory."""
-    if context.sm:
+    if context.arch.is_cuda:
         require_no_tirx_scopes(context.name, func)
-    if context.sm and context.target.host is not None and "global_symbol" in func.attrs:
+    if context.arch.is_cuda and context.target.host is not None and "global_symbol" in func.attrs:
         for buffer in set(func.params).intersection(stores_on_host(func.body)):
             raise MemaccessError(
                 f"{context.name} stores to {buffer.name} outside any kernel. Bind the loops around it "
@@ -54,7 +53,7 @@ def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
         return _fitted(stmt, func, context) if is_launch(stmt) else mutator.default_mutate(stmt)
 
-    if not context.sm:
+    if not context.arch.is_cuda:
         return func
     return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
 
@@ -63,7 +62,7 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
     """TVM launches one block for a grid of none, so an empty one is skipped on the host."""
     bindings = [stmt for stmt in nodes_in(launch, tirx.AttrStmt) if is_launch(stmt)]
     extents = {str(stmt.node.thread_tag): _written_out(stmt.value, launch) for stmt in bindings}
-    grid, stmt = {tag: extents[tag] for tag in _GRID if tag in extents}, launch
+    grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
     if context.is_automatic:
         _require_room(launch, extents, context)
         if long := {
@@ -96,14 +95,16 @@ def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
         ranges.update(var, tvm.sym.ConstIntBound(0, size))
     each = int(extent.b) if isinstance(extent, tirx.FloorDiv) and isinstance(extent.b, tirx.IntImm) else 1
     by_type = (1 << extent.ty.dtype.bits - 1) - 1
-    return bool(min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type) <= _GRID[tag])
+    return bool(
+        min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type) <= MAX_GRID[tag]
+    )
 
 
 def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Context) -> None:
     block = [extents.get(f"threadIdx.{axis}", tirx.const(1)) for axis in "xyz"]
     if not all(isinstance(n, tirx.IntImm) for n in block):
         raise CannotLaunch("its blocks have a symbolic number of threads")
-    threads, most = math.prod(map(int, block)), limits_of(context.target).threads
+    threads, most = math.prod(map(int, block)), context.arch.threads
     if threads > most or int(block[2]) > _MAX_DEPTH:
         raise CannotLaunch(f"its blocks have {threads} threads, and the target allows {most}")
     for buffer in (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer)):
@@ -113,10 +114,10 @@ def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Conte
             raise CannotLaunch(f"each thread would hold all of {buffer.name}")
     opts_in = allocated_bytes(launch, "shared.dyn") >= STATIC_SHARED_BYTES  # TVM does not look at the rest.
     for size, limit in (
-        (allocated_bytes(launch, "shared"), context.shared_limit),
+        (allocated_bytes(launch, "shared"), context.arch.static_shared),
         (
             allocated_bytes(launch, "shared", "shared.dyn"),
-            context.opt_in_limit if opts_in else context.shared_limit,
+            context.arch.opt_in_shared if opts_in else context.arch.static_shared,
         ),
     ):
         if size > limit:
@@ -131,14 +132,14 @@ def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
         if not is_launch(stmt) or (tag := str(stmt.node.thread_tag)) not in starts:
             return stmt
         var, first = stmt.node.var, starts[tag]
-        extent = tirx.min(grid[tag] - first, tirx.const(_GRID[tag], first.ty.dtype))
+        extent = tirx.min(grid[tag] - first, tirx.const(MAX_GRID[tag], first.ty.dtype))
         whole = ir.Var(f"block_{tag[-1]}", var.ty)
         body = [tirx.Bind(whole, var + first.astype(var.ty.dtype)), substitute(stmt.body, {var: whole})]
         return tirx.AttrStmt(stmt.node, stmt.attr_key, extent, sequence(body))
 
     stmt = tvm_ffi.structural_map(launch, (tirx.AttrStmt, sliced))
     for tag, first in starts.items():
-        turn, count = ir.Var("turn", first.ty), (grid[tag] - 1) // _GRID[tag] + 1
-        body = sequence([tirx.Bind(first, turn * _GRID[tag]), stmt])
+        turn, count = ir.Var("turn", first.ty), (grid[tag] - 1) // MAX_GRID[tag] + 1
+        body = sequence([tirx.Bind(first, turn * MAX_GRID[tag]), stmt])
         stmt = tirx.For(turn, tirx.const(0, turn.ty.dtype), count, tirx.ForKind.SERIAL, body)
     return stmt

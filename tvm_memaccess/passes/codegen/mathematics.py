@@ -15,7 +15,6 @@ from ...ir import functions
 from ...ir.build import sequence, substitute
 from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
 from ..context import Context
-from .emit import helper_call
 
 _WIDE = "float32"
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max)
@@ -32,7 +31,11 @@ _POWERS = {2.0: "square", 3.0: "cube"}
 
 def _is_kernel(func: tirx.PrimFunc, context: Context) -> bool:
     """Or a function that kernels call."""
-    return bool(context.sm) and func.attrs["target"].kind.name == "cuda" and func.attrs["target"].host is None
+    return (
+        context.arch.is_cuda
+        and func.attrs["target"].kind.name == "cuda"
+        and func.attrs["target"].host is None
+    )
 
 
 def _function_of(node: Any) -> str:
@@ -158,7 +161,7 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
             is_right = isinstance(first, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div) or _is_moderate(first)
             return node if is_right else _helper(name, *node.args)
         if name in ("sin", "cos"):
-            return _helper(name, helper_call(functions.angles(), node.args[0], dtype=node.ty.dtype))
+            return _helper(name, functions.angles()(node.args[0], dtype=node.ty.dtype))
         is_replaced = name in ("tan", "tanh", "log", "log2", "log10", "pow", "fmod")
         return _helper(name, *node.args) if is_replaced else node
 
@@ -168,7 +171,7 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
 
 def _helper(name: str, *args: ir.Expr) -> ir.Expr:
     dtype = args[0].ty.dtype
-    return helper_call(functions.function(name, dtype.lanes), *args, dtype=dtype)
+    return functions.function(name, dtype.lanes)(*args, dtype=dtype)
 
 
 def _scalar(expr: ir.Expr, values: dict[ir.Var, ir.Expr]) -> ir.Expr:

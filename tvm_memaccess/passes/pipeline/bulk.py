@@ -42,7 +42,7 @@ class BulkPipeline(Pipeline):
 
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
-        number, barrier = k - self.loop.min, ops.barrier("block", "fixed")
+        number, barrier = k - self.loop.min, ops.statement(ops.BARRIER, "block", "fixed")
         body = [
             barrier,
             self._in_one_thread(

@@ -123,7 +123,8 @@ class Fetcher:
         if phase is Phase.LAND:
             dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.lanes)
             stmt = sequence(
-                tirx.BufferStore(buffer, ops.landed(dtype), [to]) for to in _runs(copy.index, copy, piece)
+                tirx.BufferStore(buffer, ops.call(ops.LANDED, dtype=dtype), [to])
+                for to in _runs(copy.index, copy, piece)
             )
         else:
             stmt = _started(copy, piece, copy.value)
@@ -195,7 +196,10 @@ def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = 
         (load, policy), test = found, tirx.const(True) if wanted is None else wanted
         sources = (tirx.BufferLoad(load.source, [at]) for at in _runs(load.indices[0], copy, piece))
         pairs = zip(targets, sources, strict=True)
-        stmt = sequence(tirx.BufferStore(buffer, ops.async_copy(x, test, policy), [to]) for to, x in pairs)
+        stmt = sequence(
+            tirx.BufferStore(buffer, ops.call(ops.ASYNC_COPY, x, test, policy, False), [to])
+            for to, x in pairs
+        )
         if piece.checked:
             aligned = (lane_of(load.indices[0], 0) % piece.lanes).equal(0)
             return tirx.IfThenElse(aligned, stmt, tirx.BufferStore(buffer, value, [copy.index]))

@@ -26,7 +26,7 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Node
 from ...ir import ops
-from ...ir.build import loop_like, sequence, shifted, substitute
+from ...ir.build import loop_like, sequence, shifted, substitute, sync_block
 from ...ir.nodes import ACCESS_PTR, name_of
 from ..rewrite import rebuild
 from .copies import Fetcher, Phase
@@ -76,7 +76,11 @@ class Pipeline:
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
         in_flight = any(copy.piece for copy in self.plan.every_copy)
-        commit, wait = ([ops.commit()], [ops.wait(self.stages - 2)]) if in_flight else ([], [])
+        commit, wait = (
+            ([ops.statement(ops.COMMIT)], [ops.statement(ops.WAIT, self.stages - 2)])
+            if in_flight
+            else ([], [])
+        )
         work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
         leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
         deep = self.fetcher.depth > 1
@@ -84,7 +88,7 @@ class Pipeline:
             *([] if deep else self._turn(k, exists=True)),
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
-            ops.barrier("block", "fixed" if self.plan.writes_back else "pipeline"),
+            ops.statement(ops.BARRIER, "block", "fixed" if self.plan.writes_back else "pipeline"),
             *work[:leading],
             *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
@@ -102,7 +106,7 @@ class Pipeline:
                 notes["pragma_unroll"] = tirx.const(depth)
         return [
             *map(tirx.AllocBuffer, self.fetcher.registers.values()),
-            *[ops.sync_block()] * self.plan.fenced,
+            *[sync_block()] * self.plan.fenced,
             self.repeated(first, self.stages - 1, prologue),
             *queued,
             loop_like(compute, body=sequence(body), annotations=notes),

@@ -9,13 +9,12 @@ from tvm import tirx
 
 from ...analysis.estimates.occupancy import blocks_per_sm
 from ...analysis.kernel import Kernel, Loop, Storage
-from ...arch import is_emulated
+from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import flattened
 from ...ir.nodes import nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ...policy import FIRST_ASYNC_COPY, FIRST_BULK_COPY
 from ..context import Context
 from ..rewrite import replace_kernel
 from .bulk import BulkPipeline
@@ -129,12 +128,12 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
         obstacle := next((c.obstacle for c in plan.every_copy if c.obstacle), None)
     ):
         raise obstacle
-    if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.device) == 1:
+    if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.arch.device) == 1:
         raise Refusal("unprofitable", "with one block on an SM, cp.async measures no faster")
     preferred = context.choice.stages if context.choice.stages != 1 else None
     wanted = (request.stages or 0) if asked else None
     stages = choose_stages(
-        kernel, plan, context.device, context.opt_in_limit, wanted, preferred or request.stages
+        kernel, plan, context.arch.device, context.arch.opt_in_shared, wanted, preferred or request.stages
     )
     rows = _bulk_rows(kernel, plan, request.via, context)
     result = (
@@ -152,16 +151,16 @@ def _require_available(context: Context, tiles: list[Storage], request: Pipeline
         raise Refusal("switched-off", "Options(pipelines=False)")
     if request.origin != "user" and context.choice.stages == 1:
         raise Refusal("tuned", "it measured faster without")
-    if context.sm < FIRST_ASYNC_COPY and request.via != "registers":
-        raise Refusal("architecture", f"cp.async needs sm_80, and the target is sm_{context.sm}")
+    if not context.arch.has(Feature.CP_ASYNC) and request.via != "registers":
+        raise Refusal("architecture", f"cp.async needs sm_80, and the target is {context.arch.name}")
     for tile in tiles:
-        if tile.root is not None and is_emulated(tile.root.dtype, context.sm):
+        if tile.root is not None and context.arch.emulates(tile.root.dtype):
             raise Refusal("architecture", f"on this target, TVM widens {tile.name} as it is copied")
 
 
 def _bulk_rows(kernel: Kernel, plan: StagingPlan, via: str | None, context: Context) -> list[Rows]:
     """Empty unless they were asked for, or tuning found them faster."""
-    if (via or context.choice.via) != "bulk" or context.sm < FIRST_BULK_COPY:
+    if (via or context.choice.via) != "bulk" or not context.arch.has(Feature.BULK_COPY):
         return []
     try:
         return bulk_rows(kernel, plan)

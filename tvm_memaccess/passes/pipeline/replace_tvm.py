@@ -12,11 +12,11 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from ...arch import Feature
 from ...decisions import Refusal
 from ...ir.build import loop_like, with_block_body
 from ...ir.nodes import nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ...policy import FIRST_ASYNC_COPY
 from ..context import Context
 
 _STAGE, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
@@ -64,6 +64,6 @@ def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             loop, annotations=notes, body=tvm_ffi.structural_map(loop.body, (s_tir.SBlock, on_block))
         )
 
-    if context.untouched or context.sm < FIRST_ASYNC_COPY:
+    if context.untouched or not context.arch.has(Feature.CP_ASYNC):
         return func
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, on_loop)))

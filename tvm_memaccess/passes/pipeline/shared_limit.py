@@ -43,7 +43,7 @@ def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM's runtime then raises the kernel's limit."""
 
     def change(launch: tirx.Stmt) -> tirx.Stmt:
-        if _shared_bytes(launch) <= context.shared_limit:
+        if _shared_bytes(launch) <= context.arch.static_shared:
             return launch
         buffers = (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer, tirx.DeclBuffer))
         dynamic = {
@@ -62,7 +62,7 @@ def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
 
     def verify(launch: tirx.Stmt) -> tirx.Stmt:
-        if calls_in(launch, ops.BARRIER) and _shared_bytes(launch) > context.opt_in_limit:
+        if calls_in(launch, ops.BARRIER) and _shared_bytes(launch) > context.arch.opt_in_shared:
             raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
         return launch
 

@@ -6,10 +6,10 @@ import math
 
 from ...analysis.estimates.occupancy import blocks_by_registers, blocks_per_sm
 from ...analysis.kernel import Kernel, Storage, accesses_in
+from ...arch import RESERVED_SHARED_BYTES, Device
 from ...decisions import Refusal
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import calls_in
-from ...options import Device
 from .loop_plan import StagingPlan
 from .route_plan import held_bytes
 
@@ -17,7 +17,6 @@ _MIN_TRIPS = 4
 _MAX_STAGES = 16
 _BYTES_IN_FLIGHT = 64 << 10  # for each SM, to hide the latency of DRAM
 _LIGHT_READS, _QUEUE_BYTES = 32, 64
-_RESERVED_PER_BLOCK = 1 << 10
 
 
 def choose_stages(
@@ -47,7 +46,7 @@ def choose_stages(
     afterwards = sum(size for storage, size in others.items() if _follows(kernel, storage, plan))
 
     def resident(stages: int) -> int:
-        size = other - afterwards + max(stages * stage, afterwards) + _RESERVED_PER_BLOCK
+        size = other - afterwards + max(stages * stage, afterwards) + RESERVED_SHARED_BYTES
         most = min(blocks_per_sm(kernel.launch, device), blocks_by_registers(kernel))
         return max(1, min(device.shared_bytes_per_sm // size, most))
 

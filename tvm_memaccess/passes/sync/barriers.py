@@ -30,7 +30,7 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
     if not context.keeps_stock_barriers:
         return _labelled(func, "user")
-    if not context.sm:
+    if not context.arch.is_cuda:
         return _with_stock_barriers(func)
 
     def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
@@ -71,7 +71,7 @@ def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:
     def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
         if name_of(stmt.value) != STORAGE_SYNC:
             return stmt
-        return ops.barrier("warp" if stmt.value.args[0].value == "warp" else "block", origin)
+        return ops.statement(ops.BARRIER, "warp" if stmt.value.args[0].value == "warp" else "block", origin)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, mark)))
 
@@ -101,7 +101,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                     "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
                 )
                 context.warn("barrier", hazard.first.name, why)
-        plan = plan_barriers(kernel, context.keeps_stock_barriers, context.device)
+        plan = plan_barriers(kernel, context.keeps_stock_barriers, context.arch.device)
         _record(context, kernel, plan)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
@@ -114,7 +114,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def _warn_of_missing(func: tirx.PrimFunc, context: Context, advice: str) -> None:
     for kernel in context.kernels(func):
         hazards = [
-            *plan_barriers(kernel, True, context.device).added.values(),
+            *plan_barriers(kernel, True, context.arch.device).added.values(),
             *hazards_within_steps(kernel).values(),
         ]
         for hazard in hazards[:1]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...analysis.hazards import ExchangeSearch, GlobalSearch, Hazard, Search, conflicts
 from ...analysis.kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters
 from ...analysis.travel import Timing, Travel
-from ...options import Device
+from ...arch import Device
 from .named_barriers_plan import Teams, plan_teams
 
 _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make warp barriers needless.

@@ -18,7 +18,7 @@ from ...analysis.terms import Term, apply
 from ...analysis.values import to_expr
 from ...arch import WARP_SIZE
 from ...ir import ops
-from ...ir.build import new_buffer, sequence, zero
+from ...ir.build import new_buffer, sequence, sync_block, zero
 from ..rewrite import Edit, rebuild, warp_mask, with_bodies
 from .named_barriers_plan import Teams
 
@@ -70,7 +70,7 @@ class BarrierWriter:
 
     def _barrier(self, scope: Scope, teams: Teams | None, active: ir.Expr | None) -> tirx.Stmt:
         if not teams:
-            return ops.sync_block() if scope == Scope.BLOCK else ops.sync_warp(self.mask)
+            return sync_block() if scope == Scope.BLOCK else ops.statement(ops.SYNC_WARP, self.mask)
         *others, last = teams.sets
         number, count = self.numbers.index(last) + 1, len(last) * WARP_SIZE
         for team in reversed(others):
@@ -80,7 +80,7 @@ class BarrierWriter:
         wait, waiting = ops.statement(ops.SYNC_NAMED, number, count), last.union(*others)
         if len(waiting) * WARP_SIZE == self.size or (waiting == teams.present and active is None):
             return wait
-        return tirx.IfThenElse(self._among(waiting), wait, ops.sync_warp(self.mask))
+        return tirx.IfThenElse(self._among(waiting), wait, ops.statement(ops.SYNC_WARP, self.mask))
 
     def _among(self, warps: frozenset[int]) -> ir.Expr:
         return (tirx.const(sum(1 << warp for warp in warps), "uint32") >> self.warp & 1) != 0

@@ -24,7 +24,9 @@ def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     for kernel in context.kernels(func):
         found = reductions_in(kernel)
-        spare = context.shared_limit - sum(size for storage, size in kernel.sizes.items() if storage.shared)
+        spare = context.arch.static_shared - sum(
+            size for storage, size in kernel.sizes.items() if storage.shared
+        )
         try:  # All or none, since TVM's own lowering moves the buffers that they may have in common.
             plans = [plan_reduction(kernel, reduction, spare // len(found)) for reduction in found]
         except Refusal as refusal:

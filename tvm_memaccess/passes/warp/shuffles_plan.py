@@ -19,10 +19,9 @@ from ...analysis.space import Points, Space
 from ...analysis.terms import Symbol, Term, apply, substitute, term
 from ...analysis.travel import Timing, Travel
 from ...analysis.values import is_expressible
-from ...arch import WARP_SIZE
+from ...arch import REGISTER_BYTES_PER_SM, WARP_SIZE
 from ...decisions import Refusal
 
-_REGISTER_FILE_BYTES = 256 << 10
 _MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.
 _MAX_SHUFFLES_PER_ELEMENT = 4
@@ -76,12 +75,12 @@ def is_shuffled(dtype: Any) -> bool:
 
 def register_budget(kernel: Kernel) -> int:
     """Bytes a thread that may replace shared memory: at most half of what a block can have."""
-    return min(_MAX_REGISTER_BYTES, _REGISTER_FILE_BYTES // kernel.launch.size // 2)
+    return min(_MAX_REGISTER_BYTES, REGISTER_BYTES_PER_SM // kernel.launch.size // 2)
 
 
 def register_limit(kernel: Kernel) -> int:
     """Bytes that a thread has at all."""
-    return min(255 * 4, _REGISTER_FILE_BYTES // kernel.launch.size)
+    return min(255 * 4, REGISTER_BYTES_PER_SM // kernel.launch.size)
 
 
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:

@@ -16,12 +16,11 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ...arch import MOST_SHARED_BYTES_PER_SM
 from ...ir import ops
 from ...ir.build import flattened, sequence, with_block_body
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ..context import Context
-
-_LARGEST_SHARED = 228 << 10
 
 
 def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
@@ -63,7 +62,7 @@ def _addressed(body: tirx.Stmt) -> set[ir.Var]:
     stores = nodes_in(body, tirx.BufferStore)
     buffers |= {store.buffer for store in stores if name_of(store.value) in (ops.STORE, ops.ASYNC_COPY)}
     static = (b for b in buffers if b.scope() != "global" and all(type(n) is tirx.IntImm for n in b.shape))
-    return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= _LARGEST_SHARED}
+    return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= MOST_SHARED_BYTES_PER_SM}
 
 
 def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -78,10 +77,10 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         if stmt.buffer not in buffers:
             return stmt
         context.hidden[stmt.buffer] = stmt
-        return ops.pin(stmt.buffer)
+        return ops.statement(ops.PIN, stmt.buffer.data)
 
     def in_block(block: s_tir.SBlock) -> s_tir.SBlock:
-        pins = [ops.pin(buffer) for buffer in block.alloc_buffers if buffer in buffers]
+        pins = [ops.statement(ops.PIN, buffer.data) for buffer in block.alloc_buffers if buffer in buffers]
         return with_block_body(block, sequence([*pins, block.body])) if pins else block
 
     return func.with_body(

@@ -30,7 +30,7 @@ def _reserved(kernel: Kernel) -> list[tirx.Stmt]:
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is kernel.body:
-            pins = (ops.pin(step.stmt.buffer) for step in steps)
+            pins = (ops.statement(ops.PIN, step.stmt.buffer.data) for step in steps)
             return [with_bodies(kernel.body, [*(step.stmt for step in inner), stmt.body, *pins])]
         return [] if node in inner else [stmt]
 

@@ -11,7 +11,6 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import is_emulated
 from ...ir import ops
 from ...ir.build import flattened, new_buffer, sequence, substitute
 from ...ir.nodes import calls_in, name_of, nodes_in
@@ -22,7 +21,7 @@ _FORMATS = {"float8_e4m3fn": (3, 7, 0x43E00000), "float8_e5m2": (2, 15, 0x476000
 
 
 def convert_fp8(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not is_emulated("float8", context.sm):
+    if not context.arch.emulates("float8"):
         return func
     if not any(tirx.is_buffer_var(var) and var.dtype in _FORMATS for var in nodes_in(func.body, ir.Var)):
         return func

@@ -14,7 +14,7 @@ _FOREIGN = re.compile(r"[^A-Za-z0-9_.]|^(?=\d)")  # TVM itself replaces a dot.
 
 
 def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.sm or "tirx.kernel_launch_params" not in kernel.attrs:
+    if not context.arch.is_cuda or "tirx.kernel_launch_params" not in kernel.attrs:
         return kernel
     variables = {*kernel.params, *nodes_in(kernel.body, ir.Var)}
     renamed = {

@@ -16,7 +16,11 @@ _REDUCED = 2  # TVM's code for a block's reduction axis
 
 
 def guard_write_backs(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, _guarded))) if context.sm else func
+    return (
+        func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, _guarded)))
+        if context.arch.is_cuda
+        else func
+    )
 
 
 def _guarded(stmts: tirx.SeqStmt) -> tirx.Stmt:

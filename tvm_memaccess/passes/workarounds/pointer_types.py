@@ -34,7 +34,7 @@ def retype_pointers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         own = views.get(stmt.buffer, {}).values()
         return sequence([stmt, *(tirx.DeclBuffer(view, data=stmt.buffer.data) for view in own)])
 
-    body = tvm_ffi.structural_map(func.body, (ir.Call, retype)) if context.sm else None
+    body = tvm_ffi.structural_map(func.body, (ir.Call, retype)) if context.arch.is_cuda else None
     if not views:
         return func
     callbacks = [((tirx.AllocBuffer, tirx.DeclBuffer), declare), (tirx.SeqStmt, flattened)]

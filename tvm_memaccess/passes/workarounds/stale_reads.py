@@ -14,12 +14,12 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir import ptx
 from ...ir.nodes import NOALIAS, calls_in, name_of, nodes_in
-from ..codegen.emit import helper_call
+from ...ir.ptx import helper
 from ..context import Context
 
 _HELPER = "tirx.cuda.func_call"
+_IDENTITY = helper("fresh", [], "template <class V>\nV {}(V value, int)", ["return value;"])
 
 
 def _is_vector(expr: Any) -> bool:
@@ -43,14 +43,14 @@ def _changing(kernel: tirx.PrimFunc) -> set[ir.Var]:
 
 
 def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.sm or "tirx.kernel_launch_params" not in kernel.attrs:
+    if not context.arch.is_cuda or "tirx.kernel_launch_params" not in kernel.attrs:
         return kernel
     changing, numbers = _changing(kernel), itertools.count()
 
     def fresh(read: ir.Expr) -> ir.Expr:
         if changing.isdisjoint(load.source for load in nodes_in(read, ir.TensorLoad)):
             return read
-        return helper_call(ptx.fresh(), read, tirx.const(next(numbers)), dtype=read.ty.dtype)
+        return _IDENTITY(read, tirx.const(next(numbers)), dtype=read.ty.dtype)
 
     def named(operand: ir.Expr) -> ir.Expr:
         """A vector that TVM computes lane by lane gets a new name anyway."""

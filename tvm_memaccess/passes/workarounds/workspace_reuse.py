@@ -21,7 +21,7 @@ from ..context import Context
 def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     buffers = (stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer))
     roots = {buffer: buffer for buffer in buffers if buffer.scope() == "global"}
-    for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.sm else ():
+    for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.arch.is_cuda else ():
         for viewed in roots.keys() & nodes_in(view.data, ir.Var):
             roots[view.buffer] = roots[viewed]
     views = {view: root for view, root in roots.items() if not view.same_as(root)}
@@ -31,11 +31,15 @@ def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.Pri
             return mutator.default_mutate(stmt)
         own = {allocation.buffer for allocation in nodes_in(stmt, tirx.AllocBuffer)}
         viewed = dict.fromkeys(views[var] for var in nodes_in(stmt, ir.Var) if var in views)
-        return sequence([stmt, *(ops.pin(root) for root in viewed if root not in own)])
+        return sequence([stmt, *(ops.statement(ops.PIN, root.data) for root in viewed if root not in own)])
 
     def declare(stmt: tirx.DeclBuffer, _: Any) -> tirx.Stmt:
         """TVM would drop a workspace that nothing accesses, and keep its view."""
-        return sequence([stmt, ops.pin(views[stmt.buffer])]) if stmt.buffer in views else stmt
+        return (
+            sequence([stmt, ops.statement(ops.PIN, views[stmt.buffer].data)])
+            if stmt.buffer in views
+            else stmt
+        )
 
     callbacks = [(tirx.AttrStmt, visit), (tirx.DeclBuffer, declare)]
     return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks)) if views else func

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from ...ir.nodes import STORAGE_SYNC
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Party, Site, fault, unsupported
@@ -82,7 +81,7 @@ def sync_lanes(threads: Threads, mask: Value, site: Site) -> None:
         order.sync_lanes(threads.actor[groups == group].tolist())
 
 
-@operation(ops.SYNC_WARP, "tirx.cuda.warp_sync", "__syncwarp")
+@operation("tirx.memaccess.sync_warp", "tirx.cuda.warp_sync", "__syncwarp")
 def _warp_barrier(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     given, site = [compiler.value(arg) for arg in arguments(call)], compiler.site
@@ -134,7 +133,7 @@ def arrive_at(threads: Threads, number: Value, count: Value | None, waits: bool,
             barrier.passed, barrier.arrived, barrier.sleepers = barrier.arrived, [], {}
 
 
-@operation(ops.SYNC_NAMED, "tirx.cuda.warpgroup_sync")
+@operation("tirx.memaccess.sync_named", "tirx.cuda.warpgroup_sync")
 def _named_barrier(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     (number, *count), site = map(compiler.value, call.args), compiler.site

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from .. import access
 from ..compiler import Code, Compiler, Gate, operation
 from ..faults import Site, fault
@@ -72,7 +71,7 @@ def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site, space:
             raise _refuse("race", threads, at, site, what, _FENCE)
 
 
-@operation(ops.PROXY_FENCE)
+@operation("tirx.memaccess.proxy_fence")
 def _fence(compiler: Compiler, call: ir.Call) -> Code:
     def run(threads: Threads) -> None:
         times = dict.fromkeys(threads.actor.tolist(), threads.launch.order.tick())
@@ -82,7 +81,7 @@ def _fence(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation(ops.BULK_COPY)
+@operation("tirx.memaccess.bulk_copy")
 def _copy(compiler: Compiler, call: ir.Call) -> Code:
     to, source, counter = (compiler.pointer(call.args[i], writes=i != 1) for i in (0, 1, 3))
     size, site, mode = int(call.args[2]), compiler.site, access.Mode(_ALIGNMENT)
@@ -114,7 +113,7 @@ def _copy(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation(ops.MBARRIER)
+@operation("tirx.memaccess.mbarrier")
 def _mbarrier(compiler: Compiler, call: ir.Call) -> Code:
     pointer, step, operand = (
         compiler.pointer(call.args[0], True),

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from .. import access
 from ..compiler import Code, Compiler, operation
 from ..faults import Site, fault
@@ -119,7 +118,7 @@ def _copy(compiler: Compiler, to: Code, source: Code, size: ir.Expr, condition: 
     return run
 
 
-@operation(ops.CP_ASYNC)
+@operation("tirx.memaccess.cp_async")
 def _ours(compiler: Compiler, call: ir.Call) -> Code:
     to, source, size, condition, *_ = call.args
     ends = compiler.pointer(to, writes=True), compiler.pointer(source, writes=False)
@@ -136,11 +135,11 @@ def _stock(compiler: Compiler, call: ir.Call) -> Code:
     return _copy(compiler, to, source, args[4], args[5] if len(args) > 5 else args[4], args[2])
 
 
-@operation(ops.COMMIT)
+@operation("tirx.memaccess.commit")
 def _commit(compiler: Compiler, call: ir.Call) -> Code:
     return commit_copies
 
 
-@operation(ops.WAIT)
+@operation("tirx.memaccess.wait")
 def _wait(compiler: Compiler, call: ir.Call) -> Code:
     return wait_code(int(call.args[0]))

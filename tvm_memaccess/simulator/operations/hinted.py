@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from ...policy import decode
 from .. import access
 from ..access import Mode
@@ -26,7 +25,7 @@ def _mode(text: Any, piece: Any) -> Mode:
     return Mode(int(piece), reach, policy.order == "acquire", policy.order == "release", bool(policy.nc))
 
 
-@operation(ops.LD)
+@operation("tirx.memaccess.ld")
 def _load(compiler: Compiler, call: ir.Call) -> Code:
     address, policy, piece, *_ = call.args
     at, site = compiler.pointer(address, writes=False), compiler.site_of_load(address)
@@ -34,7 +33,7 @@ def _load(compiler: Compiler, call: ir.Call) -> Code:
     return lambda threads: access.load(threads, at(threads), dtype, site, mode, lanes)
 
 
-@operation(ops.ST)
+@operation("tirx.memaccess.st")
 def _store(compiler: Compiler, call: ir.Call) -> Code:
     address, stored, policy, piece, *_ = call.args
     at, value, site = compiler.pointer(address, writes=True), compiler.value(stored), compiler.site
@@ -49,12 +48,12 @@ def _load_through_nc(compiler: Compiler, call: ir.Call) -> Code:
     return lambda threads: access.load(threads, at(threads), dtype, site, Mode(cached=True))
 
 
-@operation(ops.PREFETCH)
+@operation("tirx.memaccess.prefetch")
 def _prefetch(compiler: Compiler, call: ir.Call) -> Code:
     return compiler.pointer(call.args[0], writes=False)  # It never faults, but its index may.
 
 
-@operation(ops.DISCARD, "tirx.ptx.discard")
+@operation("tirx.memaccess.discard", "tirx.ptx.discard")
 def _discard(compiler: Compiler, call: ir.Call) -> Code:
     pointer, site = compiler.pointer(call.args[0], writes=True), compiler.site
 

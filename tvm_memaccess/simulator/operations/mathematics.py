@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from ..compiler import Code, Compiler, arguments, either, label_of, operation
 from ..threads import Threads
 from ..values import Value, cast, is_float, numpy_type, side_by_side
@@ -105,7 +104,7 @@ def _if_then_else(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation("tirx.vectorlow", "tirx.vectorhigh", "tirx.vectorcombine", ops.PACK)
+@operation("tirx.vectorlow", "tirx.vectorhigh", "tirx.vectorcombine", "tirx.memaccess.pack")
 def _lanes(compiler: Compiler, call: ir.Call) -> Code:
     parts, lanes = [compiler.value(arg) for arg in call.args], call.ty.dtype.lanes
     wanted = slice(-lanes, None) if label_of(call) == "tirx.vectorhigh" else slice(lanes)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from tvm import ir
 
-from ...ir import ops
 from .. import access
 from ..compiler import Code, Compiler, Gate, operation
 from ..threads import Threads
@@ -21,7 +20,7 @@ def _arranged(value: Value, shape: tuple[int, ...], order: tuple[int, ...], *res
     return value.map(lambda data: data.reshape(-1, *shape).transpose(axes).reshape(-1, *result))
 
 
-@operation(ops.LOAD_MATRICES)
+@operation("tirx.memaccess.load_matrices")
 def _load(compiler: Compiler, call: ir.Call) -> Code:
     """Eight lanes name the rows of each of four 8x8 matrices. A lane gets two elements of each."""
     compiler.needs(Gate.WARP)
@@ -41,7 +40,7 @@ def _load(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation(ops.MULTIPLY)
+@operation("tirx.memaccess.multiply")
 def _multiply(compiler: Compiler, call: ir.Call) -> Code:
     """A lane's number is 4 times its row (for B, its column) plus its pair along the other axis."""
     compiler.needs(Gate.WARP)

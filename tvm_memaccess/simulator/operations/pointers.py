@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from ...ir.nodes import ACCESS_PTR
 from ..compiler import Code, Compiler, address_of, operation
 from ..faults import unsupported
@@ -61,7 +60,7 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
     return lambda threads: address_of(threads, pointer(threads), dtype)
 
 
-@operation(ops.SAME_ARRAY)
+@operation("tirx.memaccess.same_array")
 def _same_array(compiler: Compiler, call: ir.Call) -> Code:
     first, second = map(compiler.value, call.args)
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir import ops
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
 from ..faults import Site, fault
 from ..threads import Threads
@@ -73,13 +72,13 @@ def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
     return np.where(source >= first if mode == "_up" else source < first + width, source, lane)
 
 
-@operation(*_SHUFFLES, ops.SHUFFLE)
+@operation(*_SHUFFLES, "tirx.memaccess.shuffle")
 def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     args, site = arguments(call), compiler.site
     mode = (
         f"_{args.pop().value}".replace("_lane", "")
-        if label_of(call) == ops.SHUFFLE
+        if label_of(call) == "tirx.memaccess.shuffle"
         else _SHUFFLES[label_of(call)]
     )
     mask, value, operand, *rest = map(compiler.value, args)
@@ -135,10 +134,10 @@ def _vote(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation("tirx.cuda.warp_reduce", ops.REDUCE)
+@operation("tirx.cuda.warp_reduce", "tirx.memaccess.reduce")
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    if skips_absent_lanes := label_of(call) == ops.REDUCE:
+    if skips_absent_lanes := label_of(call) == "tirx.memaccess.reduce":
         mask, operand, width, name = (
             *map(compiler.value, call.args[:2]),
             int(call.args[2]),

@@ -1,0 +1,10 @@
+"""Our IR operations, one module for each family. Each is defined once, by an `OpDef`."""
+
+# ruff: noqa: F401
+from .accesses import DISCARD, LD, PACK, PREFETCH, ST
+from .barriers import MBARRIER, PROXY_FENCE, SYNC_NAMED, SYNC_WARP
+from .copies import BULK_COPY, COMMIT, CP_ASYNC, WAIT
+from .definition import TABLE, call, definition_of, emitted, operands_of, statement
+from .markers import ASYNC_COPY, BARRIER, CONCURRENT, LANDED, LOAD, PIN, SAME_ARRAY, STAGED, STORE, hinted
+from .matrices import LOAD_MATRICES, MULTIPLY
+from .warps import REDUCE, SHUFFLE, WHOLE_WARP

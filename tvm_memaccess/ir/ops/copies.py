@@ -1,0 +1,87 @@
+"""Asynchronous copies from global to shared memory: cp.async and its groups, and bulk copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...arch import Feature
+from ...policy import Policy
+from ..nodes import constant
+from ..ptx import SHARED, Helper, bare, dotted, helper
+from .accesses import L2Operand, l2_qualifiers
+from .definition import (
+    Operands,
+    Touch,
+    cache_policy,
+    count,
+    define,
+    expression,
+    nothing,
+)
+
+
+def copy_instruction(policy: Policy, size: int) -> str:
+    """Only 16-byte copies can bypass L1."""
+    return dotted(
+        "cp.async", policy.cache or ("cg" if size == 16 else "ca"), "shared.global", l2_qualifiers(policy)
+    )
+
+
+def cp_async(policy: Policy, size: int, zero_fill: bool) -> Helper:
+    spelled, l2 = copy_instruction(policy, size), L2Operand(policy)
+    flag, operands, inputs = "", f"[%0], [%1], {size}", '"r"(address), "l"(from)'
+    if zero_fill:
+        flag, operands = ", bool in_bounds", f"{operands}, %2"
+        inputs += f', "r"(in_bounds ? {size} : 0)'
+    lines = ["unsigned address = __cvta_generic_to_shared((const void*)to);", *l2.lines]
+    if policy.l2:
+        # ptxas 13.0 gives a hinted copy a wrong descriptor if this address has a uniform-register part.
+        lines.append('asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(address));')
+    lines.append(
+        f'asm volatile("{spelled} {operands}{l2.operand(2 + zero_fill)};" :: {inputs}{l2.input} : "memory");'
+    )
+    variant = [str(size), l2.variant, "or zeros" if zero_fill else ""]
+    return helper(
+        spelled, variant, f"void {{}}(volatile void* to, const void* from{flag}{l2.parameters})", lines
+    )
+
+
+def _cp_async(o: Operands) -> ir.Expr:
+    test = [] if constant(o.in_bounds) else [o.in_bounds]
+    return cp_async(o.policy, o.size, bool(test))(o.to, o.source, *test, *o.rest)
+
+
+def _bulk_copy(o: Operands) -> ir.Expr:
+    spelled = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+    spelled, l2 = dotted(spelled, o.policy.l2 and "L2::cache_hint"), L2Operand(o.policy)
+    inputs = f'{SHARED.format("to")}, "l"(from), "r"(bytes), {SHARED.format("mbarrier")}{l2.input}'
+    line = f'asm volatile("{spelled} [%0], [%1], %2, [%3]{l2.operand(4)};" :: {inputs} : "memory");'
+    signature = "void {}(volatile void* to, const void* from, int bytes, volatile void* mbarrier)"
+    function = helper("cp.async.bulk", [l2.variant], signature, [*l2.lines, line])
+    return function(o.to, o.source, tirx.const(o.size), o.mbarrier)
+
+
+_ENDS = {"to": expression, "source": expression, "size": count}
+_GROUPS: Any = {"touches": nothing, "needs": Feature.CP_ASYNC, "fallback": "drop", "in_scripts": True}
+CP_ASYNC = define(
+    "cp_async",
+    operands=_ENDS | {"in_bounds": expression, "policy": cache_policy},
+    is_variadic=True,
+    touches=None,
+    ptx=_cp_async,
+    sass={"cp.async": r"LDGSTS\S*"},
+)
+COMMIT = define("commit", **_GROUPS, operands={}, ptx=lambda _: bare("cp.async.commit_group"))
+WAIT = define(
+    "wait", **_GROUPS, operands={"pending": count}, ptx=lambda o: bare(f"cp.async.wait_group {o.pending}")
+)
+BULK_COPY = define(
+    "bulk_copy",
+    operands=_ENDS | {"mbarrier": expression, "policy": cache_policy},
+    touches=lambda o: [Touch("read", o.source, o.size), Touch("write", o.to, o.size)],
+    ptx=_bulk_copy,
+    sass={"cp.async.bulk": r"UBLKCP\S*"},
+    needs=Feature.BULK_COPY,
+)

@@ -1,0 +1,69 @@
+"""Operations that only carry information between passes. None of them reaches the CUDA.
+
+A hinted access or an asynchronous copy stays an ordinary load or store with a marker around its value, so
+that TVM's passes keep seeing, vectorising and moving it. `codegen/instructions` later replaces the marker.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...policy import SCOPES, Policy
+from .definition import (
+    cache_policy,
+    call,
+    define,
+    expression,
+    flag,
+    needs_our_pipeline,
+    nothing,
+    one_of,
+)
+
+
+def _plain_if_a_hint(marker: ir.Call) -> ir.Expr:
+    return needs_our_pipeline(marker) if cache_policy(marker.args[1]).order else marker.args[0]
+
+
+_MARKER: Any = {"touches": nothing, "result": lambda o: o.value.ty, "is_marker": True}
+# A third operand says that the access must be exactly one instruction.
+_HINT: Any = _MARKER | {"operands": {"value": expression, "policy": cache_policy}, "is_variadic": True}
+LOAD = define("loaded", **_HINT, in_scripts=True, on_host=_plain_if_a_hint)
+STORE = define("stored", **_HINT, in_scripts=True, on_host=_plain_if_a_hint)  # It is the value of a store.
+STAGED = define("staged", **_MARKER, operands={"value": expression})  # a load that ma.warp_stage names
+# The value of a store to shared memory. Unless `in_bounds` holds, it reads nothing and writes zeros.
+ASYNC_COPY = define(
+    "async_copy",
+    operands={"source": expression, "in_bounds": expression, "policy": cache_policy, "exact": flag},
+    touches=nothing,
+    result=lambda o: o.source.ty,
+    in_scripts=True,
+)
+# The value of a store that stands for a pipeline's copy arriving at its wait, until barriers are placed.
+LANDED = define("landed", operands={}, touches=nothing)
+# A barrier that may yet be narrowed or removed. `analysis.kernel.Barrier` explains the origins.
+BARRIER = define(
+    "barrier",
+    operands={"scope": one_of("warp", "block"), "origin": one_of("user", "pipeline", "tvm", "fixed")},
+    touches=None,
+)
+CONCURRENT = define(
+    "concurrent", operands={"pointer": expression, "scope": one_of(*SCOPES)}, touches=None, in_scripts=True
+)
+# Mentions a buffer, which keeps TVM from shrinking it or reusing its bytes.
+PIN = define("pin", operands={"pointer": expression}, touches=nothing)
+# Compares two addresses on the host. It is lowered late, since TVM's passes for bfloat16 and fp8 fail on a
+# pointer that is read as a number.
+SAME_ARRAY = define(
+    "same_array",
+    operands={"first": expression, "second": expression},
+    touches=nothing,
+    result=lambda _: "bool",
+    on_host=lambda node: tirx.EQ(*(tirx.reinterpret("uint64", arg) for arg in node.args)),
+)
+
+
+def hinted(op: str, value: ir.Expr, hint: Policy, exact: bool = False) -> ir.Call:
+    return call(op, value, hint, *[True] * exact)

@@ -1,0 +1,60 @@
+"""The tensor-core instructions for 16-bit matrices. `kernels/tile/mma` has their layouts."""
+
+from __future__ import annotations
+
+from tvm import ir, tirx
+
+from ...arch import Feature
+from ..build import lane_of
+from ..ptx import SHARED, dotted, helper
+from .definition import (
+    Operands,
+    Touch,
+    define,
+    expression,
+    flag,
+    nothing,
+)
+
+
+def _ldmatrix(o: Operands) -> ir.Expr:
+    spelled = dotted("ldmatrix.sync.aligned.m8n8.x4", o.transposed and "trans", "shared.b16")
+    outputs, row = ", ".join(f'"=r"(r.{x})' for x in "xyzw"), SHARED.format("row")
+    line = f'asm volatile("{spelled} {{%0, %1, %2, %3}}, [%4];" : {outputs} : {row} : "memory");'
+    function = helper(spelled, [], "uint4 {}(const volatile void* row)", ["uint4 r;", line, "return r;"])
+    return function(tirx.address_of(o.row.source[lane_of(o.row.indices[0], 0)]), dtype=o.dtype)
+
+
+def _mma(o: Operands) -> ir.Expr:
+    kind = "bf16" if o.a.ty.dtype.startswith("bfloat16") else "f16"
+    spelled = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
+    outputs, inputs = ", ".join(f'"+f"(c.{x})' for x in "xyzw"), ", ".join(f'"r"(r[{i}])' for i in range(6))
+    lines = ["unsigned r[6];", "memcpy(r, &a, 16);", "memcpy(r + 4, &b, 8);"]
+    lines += [f'asm volatile("{spelled} {operands};" : {outputs} : {inputs});', "return c;"]
+    function = helper(spelled, [], "template <class A, class B>\nfloat4 {}(A a, B b, float4 c)", lines)
+    return function(o.a, o.b, o.c, dtype=o.dtype)
+
+
+# ldmatrix.x4. Each lane's `row` is a load of the 8 elements in shared memory whose address it supplies.
+LOAD_MATRICES = define(
+    "load_matrices",
+    operands={"row": expression, "transposed": flag},
+    touches=lambda o: [Touch("read", o.row, collective=True)],
+    result=lambda o: o.row.ty,
+    ptx=_ldmatrix,
+    needs=Feature.LDMATRIX,
+    in_scripts=True,
+    in_stock_tvm=True,
+)
+# mma.m16n8k16. A lane has 8 elements of `a`, 4 of `b`, and 4 float32 of `c`.
+MULTIPLY = define(
+    "multiply",
+    operands={"a": expression, "b": expression, "c": expression},
+    touches=nothing,
+    result=lambda _: "float32x4",
+    ptx=_mma,
+    needs=Feature.MMA,
+    in_scripts=True,
+    in_stock_tvm=True,
+)
