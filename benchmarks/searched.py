@@ -6,8 +6,8 @@ import statistics
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_memaccess._environment import name_frozen_modules
 from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.graph.automatic import name_frozen_modules
 
 from .measure import built, table, target, timed
 

@@ -20,7 +20,7 @@ import tvm
 
 from tvm_memaccess import driver, toolchain
 from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.passes.lowering import BY_A_RULE, SCHEDULE
+from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare
 from tvm_memaccess.runtime.simulate import watching

@@ -1,8 +1,10 @@
-"""What must happen before TVM is imported: a version check, and loading CUDA's libraries."""
+"""Our changes to the whole process. Importing it, before TVM, checks versions and loads CUDA's libraries."""
 
 import contextlib
 import ctypes
+import inspect
 import os
+import shlex
 import sys
 from importlib import import_module, metadata, util
 from pathlib import Path
@@ -54,6 +56,23 @@ def load_cuda(name: str) -> None:
         return
     with contextlib.suppress(ImportError, RuntimeError):  # It also knows conda's folders and CUDA_HOME.
         import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
+
+
+def use_headers_in(root: Path) -> None:
+    """Makes TVM's NVRTC calls find CUDA's headers in a folder of pip's, through two environment variables."""
+    extra = f"{shlex.quote(f'-I{root}/include/cccl')} {os.environ.get('TVM_CUDA_NVRTC_EXTRA_OPTS', '')}"
+    os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=extra)
+
+
+def name_frozen_modules() -> None:
+    """Spare dlight minutes when it first imports its tensor-core intrinsics.
+
+    The script parser calls inspect.stack() for each of them, and for every frame of the import system
+    `inspect` searches all loaded modules in vain, of which CuPy and torch bring thousands.
+    """
+    cache = getattr(inspect, "modulesbyfile", {})
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        cache.setdefault(f"<frozen {name}>", name)
 
 
 check_versions()

@@ -34,3 +34,8 @@ class Refusal(Exception):
         super().__init__(message)
         self.code = code
         self.message = message
+
+
+# The attribute of a function that `ma.compile` scheduled. Each line is a reason code and words.
+SCHEDULE = "memaccess.schedule"
+BY_A_RULE = "scheduled"  # Such a function has no barriers until the passes place them.

@@ -13,13 +13,14 @@ from tvm.target import Target
 
 from . import toolchain
 from .arch import arch_of, as_target
+from .decisions import SCHEDULE
 from .errors import MemaccessError, MemaccessWarning
 from .graph import automatic
 from .graph.automatic import is_relax, prim_funcs
 from .graph.schedules import Unassembled
 from .options import Options, as_module
 from .passes.codegen.fallbacks import without_hints
-from .passes.lowering import PIPELINE, SCHEDULE, lower
+from .passes.lowering import PIPELINE, lower
 
 Built = TypeVar("Built")
 
@@ -65,7 +66,7 @@ def build(
         alone = tvm.IRModule({"main": func.with_attr("global_symbol", "main")}, attrs=mod.attrs)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MemaccessWarning)
-            cuda = cuda_of_lowered(lower(bound(alone, target))[0])
+            cuda = cuda_of_lowered(lower(bound(alone, target)).mod)
         if assembles:
             _require_assembled(cuda, arch)
 

@@ -1,8 +1,6 @@
 """From CUDA source to PTX and SASS, with a CUDA toolkit or with pip's packages alone."""
 
 import functools
-import os
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -10,7 +8,7 @@ from pathlib import Path
 
 from tvm.support import nvcc
 
-from ._environment import pip_cuda
+from ._environment import pip_cuda, use_headers_in
 from .errors import MemaccessError
 
 
@@ -29,11 +27,8 @@ def _tvm_finds_headers() -> bool:
 def find_headers() -> None:
     """Point TVM at pip's CUDA headers, but only where it would otherwise fail for lack of any."""
     root = pip_cuda()
-    if root and (cccl := root / "include" / "cccl").exists() and not _tvm_finds_headers():
-        extra = os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")
-        os.environ.update(
-            CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=f"{shlex.quote(f'-I{cccl}')} {extra}"
-        )
+    if root and (root / "include" / "cccl").exists() and not _tvm_finds_headers():
+        use_headers_in(root)
 
 
 def _nvrtc(cuda: str, arch: str, form: str) -> bytes:

@@ -19,7 +19,7 @@ from tvm_memaccess.options import as_module
 from tvm_memaccess.passes.codegen.fallbacks import unmarked, without_hints
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.lowering import lower
-from tvm_memaccess.passes.warp.forward_copies import round_trips
+from tvm_memaccess.passes.warp.forward_copies import forward_copies
 from tvm_memaccess.passes.warp.masks import exact_masks
 from tvm_memaccess.passes.warp.warp_buffers import share_warp_buffers
 from tvm_memaccess.runtime.program import entry_name
@@ -83,9 +83,9 @@ def copies(args):
 
 def source_of(mod):
     """The module as written, in a form that the simulator runs: flattened, but not optimised."""
-    flat = lower(driver.tir_of(mod, TARGET, ma.Options(shuffles=False)), last=round_trips)[0]
+    flat = lower(driver.tir_of(mod, TARGET, ma.Options(shuffles=False)), last=forward_copies).mod
     for name, func in flat.functions_items():
-        context = Context("main", TARGET, ma.Options(), False, [])
+        context = Context("main", TARGET, ma.Options())
         func = without_hints(exact_masks(share_warp_buffers(func, context), context))
         # A kernel may have only one dynamic allocation.
         dynamic = [a.buffer for a in nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.nodes import STORAGE_SYNC, calls_in, is_launch, name_of, nodes_in
+from ..ir.nodes import NOALIAS, STORAGE_SYNC, calls_in, is_launch, name_of, nodes_in
 from .expressions import Expressions, Facts, Pointer
 from .kernel import (
     Barrier,
@@ -42,48 +42,33 @@ _BY_HAND = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromke
 )
 
 
-def read_kernels(func: tirx.PrimFunc, earlier: Iterable[Kernel] = ()) -> list[Kernel]:
-    """Every kernel that the function launches. Raises Refusal if one has no fixed block of threads.
+def read_kernel(func: tirx.PrimFunc, launch: tirx.AttrStmt, earlier: Kernel | None = None) -> Kernel:
+    """Raises Refusal if the launch has no fixed block of threads.
 
-    Those of an `earlier` reading are kept if neither they nor their surroundings have changed.
+    An `earlier` reading of the same launch is returned if the declarations around it have not changed.
     """
-    host: list[tirx.Stmt] = []
-    launches: list[tirx.AttrStmt] = []
+    host, noalias = list[tirx.Stmt](), bool(func.attrs.get(NOALIAS))
 
     def visit(stmt: tirx.Stmt) -> tvm_ffi.WalkResult:
-        if is_launch(stmt):
-            launches.append(stmt)
-            return tvm_ffi.WalkResult.SKIP
         if not isinstance(stmt, tirx.AttrStmt) and not _computed_on_host(stmt):
             host.append(stmt)
-        return tvm_ffi.WalkResult.ADVANCE
+        return tvm_ffi.WalkResult.SKIP if is_launch(stmt) else tvm_ffi.WalkResult.ADVANCE
 
     tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.DeclBuffer, tirx.Bind), visit), order="pre")
-    noalias = bool(func.attrs.get("tirx.noalias"))
-    kept = {
-        k.root.stmt: k
-        for k in earlier
-        if k.noalias == noalias
-        and len(k.host) == len(host)
-        and all(map(tvm_ffi.Object.same_as, k.host, host))
-    }
-    return [kept.get(launch) or _read(launch, host, noalias) for launch in launches]
+    if earlier and (earlier.noalias, earlier.host) == (noalias, host):
+        return earlier
+    facts = Facts()
+    while True:  # Read optimistically, and again for as long as later statements disprove an assumption.
+        reader = Reader(facts, launch)
+        kernel = reader.kernel(launch, host, noalias)
+        if not (reader.trusted.varying & facts.varying or reader.trusted.escaped & facts.escaped):
+            return kernel
 
 
 def _computed_on_host(stmt: tirx.Stmt) -> bool:
     """Whether it binds a number that takes a load or a call to find. The kernel just receives that."""
     is_number = isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)
     return is_number and bool(nodes_in(stmt.value, ir.TensorLoad, ir.Call))
-
-
-def _read(launch: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
-    """Read optimistically, and again for as long as later statements disprove what earlier ones assumed."""
-    facts = Facts()
-    while True:
-        reader = Reader(facts, launch)
-        kernel = reader.kernel(launch, host, noalias)
-        if not (reader.trusted.varying & facts.varying or reader.trusted.escaped & facts.escaped):
-            return kernel
 
 
 def _bindings(stmt: tirx.Stmt) -> Iterator[tirx.AttrStmt]:

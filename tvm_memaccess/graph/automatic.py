@@ -9,11 +9,12 @@ from tvm import ir, relax, s_tir, tirx
 from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
+from .._environment import name_frozen_modules
 from ..ir.nodes import has_kernels, nodes_in, stores_on_host
 from ..options import options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
-from .dlight_checks import dlight_rules, is_reshape, name_frozen_modules
+from .dlight_checks import dlight_rules, is_reshape
 from .schedules import Scheduler, Trial
 from .workspaces import with_workspaces_in_relax
 

@@ -7,7 +7,6 @@ without asking which thread reads them, and they drop some guards at ragged edge
 from __future__ import annotations
 
 import contextlib
-import inspect
 from typing import Any
 
 import tvm
@@ -103,14 +102,3 @@ def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
     with target, contextlib.suppress(RuntimeError):
         func = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": func}))["main"]
     return bool(tvm.relax.analysis.has_reshape_pattern(func))
-
-
-def name_frozen_modules() -> None:
-    """Spare dlight minutes when it first imports its tensor-core intrinsics.
-
-    The script parser calls inspect.stack() for each of them, and for every frame of the import system
-    `inspect` searches all loaded modules in vain, of which CuPy and torch bring thousands.
-    """
-    cache = getattr(inspect, "modulesbyfile", {})
-    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
-        cache.setdefault(f"<frozen {name}>", name)

@@ -11,11 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
-from ..analysis.estimates.reuse import size_of
 from ..arch import arch_of, as_target
 from ..errors import MemaccessError
 from ..ir.build import with_block_body
-from ..ir.nodes import calls_in, name_of, nodes_in
+from ..ir.nodes import bytes_of, calls_in, name_of, nodes_in
 from ..ir.requests import HintRequest, annotation_for
 from ..options import Options, as_module, options_of
 from ..policy import KEEP, Policy
@@ -142,7 +141,7 @@ def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
             known += [param.name] * bool(readers)
             if readers and name in (param.name, f"{var.name_hint}.{param.name}"):
                 callee, i = readers[0]
-                found[var, param] = _Weight(param.name, size_of(mod[callee].params[i]), readers)
+                found[var, param] = _Weight(param.name, bytes_of(mod[callee].params[i]), readers)
     if not found:
         raise MemaccessError(
             f"keep_in_l2: no kernel reads a parameter named {name!r}. They read {sorted(set(known))}."

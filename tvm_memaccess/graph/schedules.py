@@ -14,7 +14,7 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from ..arch import arch_of
-from ..decisions import Refusal
+from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
 from ..ir.nodes import has_kernels
 from ..kernels import rules, without_barriers
@@ -22,7 +22,6 @@ from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain, with_statements
 from ..kernels.reading import names_a_block
 from ..passes.codegen.launches import CannotLaunch
-from ..passes.lowering import BY_A_RULE, SCHEDULE
 from .dlight_checks import by_dlight
 from .in_place import pairs_at_risk, unless_in_place
 

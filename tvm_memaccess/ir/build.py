@@ -116,3 +116,16 @@ def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:
 
 def sync_block() -> tirx.Stmt:
     return tirx.Evaluate(ir.Call(STORAGE_SYNC, [ir.StringImm("shared")], ret_ty="int32"))
+
+
+def with_body(attribute: tirx.AttrStmt, body: tirx.Stmt) -> tirx.AttrStmt:
+    return tirx.AttrStmt(attribute.node, attribute.attr_key, attribute.value, body)
+
+
+def without_attributes(stmt: tirx.Stmt, key: str) -> tirx.Stmt:
+    unwrap = (tirx.AttrStmt, lambda inner: inner.body if inner.attr_key == key else inner)
+    return tvm_ffi.structural_map(stmt, [unwrap, (tirx.SeqStmt, flattened)])
+
+
+def buffer_like(old: ir.Var, shape: Any, scope: str) -> ir.Var:
+    return tirx.decl_buffer(shape, old.ty.dtype, old.name, scope=scope, data_alignment=old.data_alignment)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tvm_ffi
@@ -63,3 +64,31 @@ def stores_on_host(stmt: tirx.Stmt) -> list[ir.Var]:
 
     tvm_ffi.structural_walk(stmt, ((tirx.For, tirx.AttrStmt, tirx.BufferStore), visit), order="pre")
     return found
+
+
+def is_kernel(func: tirx.PrimFunc) -> bool:
+    """Whether SplitHostDevice made it from a launch."""
+    return "tirx.kernel_launch_params" in func.attrs
+
+
+def launches_in(stmt: tirx.Stmt) -> list[tirx.AttrStmt]:
+    """Each kernel's outermost thread binding, once loops bound to threads have been lowered."""
+    found = []
+
+    def visit(inner: tirx.AttrStmt) -> tvm_ffi.WalkResult:
+        found.extend([inner] * is_launch(inner))
+        return tvm_ffi.WalkResult.SKIP if is_launch(inner) else tvm_ffi.WalkResult.ADVANCE
+
+    tvm_ffi.structural_walk(stmt, (tirx.AttrStmt, visit), order="pre")
+    return found
+
+
+def allocated_in(stmt: tirx.Stmt) -> list[ir.Var]:
+    return [allocation.buffer for allocation in nodes_in(stmt, tirx.AllocBuffer)]
+
+
+def bytes_of(buffer: Any) -> float:
+    """Infinite unless it is a buffer of constant shape."""
+    if not tirx.is_buffer_var(buffer) or not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
+        return math.inf
+    return int(math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize)

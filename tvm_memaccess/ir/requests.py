@@ -82,14 +82,17 @@ class PipelineRequest:
     Attributes:
         origin: "user" must be honoured. "rule" is a preference. "tvm" replaces TVM's own pipeline through
             registers, and "tvm-async" its asynchronous one.
+        number: For those two, which of the function's loops it is. It is never in a user's schedule.
     """
 
     stages: int | None = None
     via: str | None = None
     origin: str = "user"
+    number: int | None = None
 
     def encode(self) -> str:
-        return json.dumps({"version": _FORMAT, **vars(self)})
+        fields = {name: value for name, value in vars(self).items() if (name, value) != ("number", None)}
+        return json.dumps({"version": _FORMAT, **fields})
 
     @staticmethod
     def decode(text: str) -> PipelineRequest:

@@ -1,77 +1,126 @@
-"""What a pass knows about the function that it is rewriting, and where it records its decisions."""
+"""What a pass knows about the function that it rewrites, and where it records its decisions."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm
+from tvm import tirx
 
 from ..analysis.kernel import Kernel
-from ..analysis.reader import read_kernels
+from ..analysis.reader import read_kernel
 from ..arch import Arch, arch_of
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
-from ..ir.requests import PipelineRequest
+from ..ir.nodes import launches_in, nodes_in
 from ..options import Options
 
+T = TypeVar("T")
 
-@dataclass
+# An attribute inside a kernel's launch, whose node is a reason code and whose value is the reason in words.
+# It is in the IR, and not in the context, because TVM's passes copy and delete kernels.
+OBSTACLE = "memaccess.obstacle"
+# With these obstacles, an added barrier could deadlock the kernel or be missed by some threads.
+NO_NEW_BARRIERS = ("hand-synchronised", "unmodelled", "early-exit", "stock")
+
+
+class Freedom(IntEnum):
+    """What the automatic passes may do to a kernel."""
+
+    NONE = 0
+    ADD_BARRIERS = 1  # It keeps stock TVM's barriers, buffers and loops.
+    ALL = 2
+
+
+class Mode(Enum):
+    """How a function is lowered again, after lowering it in full has failed."""
+
+    KEEP_TVM_PIPELINE = auto()  # for one loop that we took over from TVM and could not pipeline
+    NO_PIPELINES = auto()
+    STOCK = auto()  # with none of the automatic passes
+
+
+class Retry(Exception):
+    """Raised by a pass to have its function lowered again from the start. Earlier modes stay in force."""
+
+    def __init__(self, mode: Mode, why: Refusal, loop: int | None = None) -> None:
+        self.mode, self.why, self.loop = mode, why, loop
+
+
+@dataclass(frozen=True)
 class Context:
     """
     Attributes:
-        is_automatic: `ma.compile` chose the schedule, and so must see that every kernel can launch.
-        is_by_a_rule: Some kernel is a rule's, and has no barriers until the passes place them.
-        stock_barriers: Why the function keeps the barriers that stock TVM gives it, if it does.
-        untouched: No barrier may be added either.
-        pipeline_requests: By the loop's variable, with its name in the source.
-        keeps_tvm_pipelines: Why our pipelines could not replace those that TVM makes through registers.
-        views_overlap: `noalias` was turned off, since some kernel's parameters overlap.
-        forwarded: Names of the shared buffers that `ma.forward` was asked to remove.
-        concurrent: The scope of each buffer, by name, that is written while the kernels run.
-        meant_for_registers: Buffers that the source put in warp scope.
-        hidden: Allocations that are out of the function while TVM compacts buffers.
+        schedule: If `ma.compile` scheduled the function, the reason codes of its choice.
+        retries: Why this is not the first attempt.
+        decisions: Those of the whole module.
+        expected: For a decision, how the PTX that it should leave starts. The report looks for that.
     """
 
     name: str
     target: tvm.target.Target
     options: Options
-    noalias: bool
-    decisions: list[Decision]
     choice: Choice = field(default_factory=Choice)
-    is_automatic: bool = False
-    is_by_a_rule: bool = False
-    stock_barriers: Refusal | None = None
-    untouched: bool = False
-    is_pipelined: bool = False
-    pipeline_requests: dict[Any, tuple[str, PipelineRequest]] = field(default_factory=dict)
-    keeps_tvm_pipelines: Refusal | None = None
-    views_overlap: bool = False
-    forwarded: set[str] = field(default_factory=set)
-    concurrent: dict[str, str] = field(default_factory=dict)
-    meant_for_registers: set[tvm.ir.Var] = field(default_factory=set)
-    hidden: dict[tvm.ir.Var, tvm.tirx.AllocBuffer] = field(default_factory=dict)
-    _read: tuple[tvm.tirx.PrimFunc, list[Kernel]] | None = field(default=None, init=False, repr=False)
+    schedule: frozenset[str] = frozenset()
+    retries: tuple[Retry, ...] = ()
+    decisions: list[Decision] = field(default_factory=list)
+    expected: dict[Decision, str] = field(default_factory=dict)
+    _values: dict[type, Any] = field(default_factory=dict, init=False)
+    _kernels: dict[tirx.AttrStmt, Kernel] = field(default_factory=dict, init=False)
 
-    def kernels(self, func: tvm.tirx.PrimFunc) -> list[Kernel]:
-        """The function's kernels, read again only if a pass has changed it."""
-        if self._read is None or not self._read[0].same_as(func):
-            self._read = func, read_kernels(func, self._read[1] if self._read else ())
-        return self._read[1]
+    def put(self, value: object) -> None:
+        """Hands a value to later passes. Its type is declared by the one pass that makes it."""
+        self._values[type(value)] = value
 
-    @property
-    def keeps_stock_barriers(self) -> bool:
-        return bool(self.stock_barriers) or not self.options.barriers
+    def get(self, kind: type[T]) -> T:
+        return self._values[kind]
 
     @cached_property
     def arch(self) -> Arch:
         return arch_of(self.target, self.options.device)
 
-    def did(self, lever: Lever, subject: str, code: str, message: str) -> None:
+    def retried(self, mode: Mode, loop: int | None = None) -> Refusal | None:
+        """Why the function is being lowered in that mode, if it is."""
+        return next((retry.why for retry in self.retries if (retry.mode, retry.loop) == (mode, loop)), None)
+
+    @property
+    def untouched(self) -> bool:
+        return bool(self.retried(Mode.STOCK))
+
+    def obstacle(self, launch: tirx.AttrStmt) -> Refusal | None:
+        """What keeps the passes from this kernel. It is known once `check_eligibility` has run."""
+        marks = (stmt for stmt in nodes_in(launch, tirx.AttrStmt) if stmt.attr_key == OBSTACLE)
+        return self.retried(Mode.STOCK) or next((Refusal(str(m.node), m.value.value) for m in marks), None)
+
+    def freedom(self, launch: tirx.AttrStmt) -> Freedom:
+        if not (why := self.obstacle(launch)):
+            return Freedom.ALL
+        return Freedom.NONE if why.code in NO_NEW_BARRIERS else Freedom.ADD_BARRIERS
+
+    def read(self, func: tirx.PrimFunc, launch: tirx.AttrStmt) -> Kernel:
+        """The kernel's tree, which is built again only if a pass has changed the kernel."""
+        self._kernels[launch] = read_kernel(func, launch, self._kernels.get(launch))
+        return self._kernels[launch]
+
+    def kernels(self, func: tirx.PrimFunc, least: Freedom = Freedom.ALL) -> list[Kernel]:
+        """Those with at least that freedom. With `Freedom.NONE`, all those that can be read."""
+        launches, found = launches_in(func.body), []
+        for stale in self._kernels.keys() - set(launches):
+            del self._kernels[stale]
+        for launch in (launch for launch in launches if self.freedom(launch) >= least):
+            with contextlib.suppress(*[Refusal] * (least == Freedom.NONE)):
+                found.append(self.read(func, launch))
+        return found
+
+    def did(self, lever: Lever, subject: str, code: str, message: str, expect: str | None = None) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))
+        self.expected.update({self.decisions[-1]: expect} if expect else {})
 
     def declined(self, lever: Lever, subject: str, why: Refusal) -> None:
         self.decisions.append(Decision(self.name, lever, subject, False, why.code, why.message))

@@ -1,47 +1,51 @@
-"""Decides whether a function is understood well enough for its barriers to be placed from scratch."""
+"""Marks each kernel that the analysis cannot see through. The passes go on with the other kernels."""
 
 from __future__ import annotations
 
-from tvm import tirx
+from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..decisions import BY_A_RULE, Refusal
+from ..ir.build import with_body, without_attributes
 from ..ir.foreign_calls import ALLREDUCE
-from ..ir.nodes import calls_in
-from .context import Context
+from ..ir.nodes import calls_in, launches_in
+from .context import NO_NEW_BARRIERS, OBSTACLE, Context
+from .rewrite import map_launches
 from .sync.barriers_plan import unordered_global_exchange
 
-# An added barrier could deadlock these, or be missed by some threads.
-_LEAVE_ALONE = ("hand-synchronised", "unmodelled", "early-exit")
-_BUDGET = 50_000
+_BUDGET = 50_000  # shared buffers times accesses, since the rewrite of each buffer reads the kernel again
 
 
-def triage(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.untouched:
-        return func
+def check_eligibility(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    launches = launches_in(func.body)
+
+    def mark(launch: tirx.AttrStmt) -> tirx.Stmt:
+        if not (why := _obstacle_in(func, launch, context)):
+            return launch
+        if why.code in NO_NEW_BARRIERS and BY_A_RULE in context.schedule:
+            raise why
+        subject = f"kernel {launches.index(launch) + 1} of {len(launches)}" if launches[1:] else "kernel"
+        words = f"keeps stock TVM's barriers, buffers and loops: {why.message}"
+        context.declined("compile", subject, Refusal(why.code, words))
+        return with_body(launch, tirx.AttrStmt(why.code, OBSTACLE, ir.StringImm(why.message), launch.body))
+
+    return func if context.untouched else map_launches(func, mark)
+
+
+def drop_obstacles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    return map_launches(func, lambda k: without_attributes(k, OBSTACLE) if context.obstacle(k) else k)
+
+
+def _obstacle_in(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> Refusal | None:
     try:
-        for kernel in context.kernels(func):
-            for code, cause in sorted(kernel.obstacles.items(), key=lambda item: item[0] not in _LEAVE_ALONE):
-                if code in _LEAVE_ALONE:
-                    raise Refusal(code, cause)
-                context.stock_barriers = Refusal(code, cause)
-            buffers = sum(storage.shared for storage in kernel.allocations)
-            if buffers * len(kernel.accesses) > _BUDGET:  # Each buffer's rewrite reads the kernel again.
-                cause = f"its shared buffers times its accesses exceed the budget of {_BUDGET}"
-                context.stock_barriers = Refusal("budget", cause)
-            has_barriers = any(a.storage.shared for a in kernel.accesses) or calls_in(
-                kernel.root.stmt, ALLREDUCE
-            )
-            if has_barriers and (hazard := unordered_global_exchange(kernel)):
-                cause = f'{hazard}, with no T.tvm_storage_sync("shared") to order it'
-                context.stock_barriers = Refusal("global-exchange", cause)
+        kernel = context.read(func, launch)
     except Refusal as refusal:
-        if context.is_by_a_rule:
-            raise
-        context.stock_barriers, context.untouched = refusal, True
-    if why := context.stock_barriers:
-        context.declined(
-            "compile",
-            "kernel",
-            Refusal(why.code, f"keeps stock TVM's barriers, buffers and loops: {why.message}"),
-        )
-    return func
+        return refusal
+    found = [Refusal(code, cause) for code, cause in kernel.obstacles.items()]
+    for why in (why for why in found if why.code in NO_NEW_BARRIERS):
+        return why
+    has_barriers = any(a.storage.shared for a in kernel.accesses) or calls_in(launch, ALLREDUCE)
+    if has_barriers and (hazard := unordered_global_exchange(kernel)):
+        return Refusal("global-exchange", f'{hazard}, with no T.tvm_storage_sync("shared") to order it')
+    if sum(storage.shared for storage in kernel.allocations) * len(kernel.accesses) > _BUDGET:
+        return Refusal("budget", f"its shared buffers times its accesses exceed the budget of {_BUDGET}")
+    return found[-1] if found else None

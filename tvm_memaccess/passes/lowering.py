@@ -1,117 +1,133 @@
-"""Runs the stages over a module, and registers them as `tir_pipeline="memaccess"`."""
+"""Runs the passes of `order.py` over a module, and registers them as `tir_pipeline="memaccess"`."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import ir, tirx
+from tvm.ir.transform import Pass
 
 from .. import toolchain
+from ..arch import arch_of
 from ..choices import Choice, choice_of
-from ..decisions import Decision, Refusal
+from ..decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
-from ..ir.nodes import NOALIAS, calls_in
+from ..ir.nodes import calls_in
 from ..options import options_of
 from ..records import tuned
 from .codegen.launches import CannotLaunch
-from .context import Context
-from .order import Rewrite, stages
-from .pipeline.replace_tvm import Retreat
+from .context import Context, Mode, Retry
+from .order import Rewrite, steps
 
 PIPELINE = "memaccess"
-# The attribute of a function that `ma.compile` scheduled: lines of a reason code and words, for the report.
-SCHEDULE = "memaccess.schedule"
-BY_A_RULE = "scheduled"
-_APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")
+_APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")  # the codes of schedules that were used
+_ENTRY = "tirx.is_entry_func"
 
-Watch = tuple[Rewrite, Callable[[str, tirx.PrimFunc, Context], None]]  # sees each function after that stage
+Watch = tuple[Rewrite, Callable[[str, tirx.PrimFunc, Context], None]]  # sees each function after that pass
 
 
-def lower(
-    mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = None
-) -> tuple[tvm.IRModule, list[Decision]]:
-    """Lower a module whose functions have targets, up to and including the stage `last` if one is given.
+class Lowered(NamedTuple):
+    mod: tvm.IRModule
+    decisions: list[Decision]
+    expected: dict[Decision, str]
 
-    If lowering fails, the function at fault (or, if that is unknown, every function) is lowered once more
-    with none of the automatic passes. An error that remains is one that stock TVM has too. A rule's kernel
-    counts on those passes for its barriers, so its failure is raised, and the caller tries another schedule.
+
+def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = None) -> Lowered:
+    """Lowers a module whose functions have targets, up to and including the pass `last` if one is given.
+
+    If a pass crashes, the function at fault (or, if that is unknown, every function) is lowered once more
+    in `Mode.STOCK`. An error that remains is one that stock TVM has too. A rule's kernel counts on our
+    passes for its barriers, so its failure is raised, and the caller tries another schedule.
     """
-    abandoned: dict[str, Exception] = {}
-    retreats: dict[str, Refusal] = {}
+    crashes: dict[str, Retry] = {}
     while True:
-        run = _Run(mod, abandoned, watch)
-        for name, why in retreats.items():
-            run.contexts[name].keeps_tvm_pipelines = why
+        run = _Run(mod, crashes, watch)
         try:
-            return run.lower(mod, last), run.decisions
+            return Lowered(run.lower(last), run.decisions, run.expected)
         except (MemaccessError, MemaccessWarning, CannotLaunch):
             raise
-        except Retreat as retreat:
-            retreats[str(run.current)] = retreat
         except Exception as error:
             suspects = [run.current] if run.current else list(run.contexts)
-            suspects = [name for name in suspects if not run.contexts[name].is_by_a_rule]
-            if abandoned.keys() >= set(suspects):
+            suspects = [name for name in suspects if BY_A_RULE not in run.contexts[name].schedule]
+            if crashes.keys() >= set(suspects):
                 raise
-            abandoned = dict.fromkeys(suspects, error) | abandoned
+            words = f"tvm-memaccess failed, so it is lowered as stock TVM does ({describe(error)})"
+            crashes = dict.fromkeys(suspects, Retry(Mode.STOCK, Refusal("stock", words))) | crashes
 
 
 class _Run:
-    def __init__(self, mod: tvm.IRModule, abandoned: dict[str, Exception], watch: Watch | None) -> None:
-        self.abandoned, self.watch = abandoned, watch
+    def __init__(self, mod: tvm.IRModule, crashes: dict[str, Retry], watch: Watch | None) -> None:
+        self.source, self.crashes, self.watch = mod, crashes, watch
+        self.steps = steps(tvm.transform.PassContext.current().config)
         self.decisions: list[Decision] = []
+        self.expected: dict[Decision, str] = {}
         self.contexts: dict[str, Context] = {}
         self.current: str | None = None
-        for name, func in _prim_funcs(mod):
-            target = func.attrs.get("target") or tvm.target.Target("llvm")
-            func = tuned(func, target, options_of(func, mod).records, may_schedule=False)
-            noalias = bool(func.attrs.get(NOALIAS))
-            context = Context(name, target, options_of(func, mod), noalias, self.decisions, choice_of(func))
-            context.is_automatic = SCHEDULE in func.attrs
-            for code, _, words in (n.partition(" ") for n in str(func.attrs.get(SCHEDULE, "")).splitlines()):
-                self.decisions.append(Decision(name, "schedule", "kernel", code in _APPLIED, code, words))
-                context.is_by_a_rule |= code == BY_A_RULE
-            if context.choice != Choice():
-                context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
-            if not context.arch.is_cuda or name in abandoned:
-                cause = _failure(abandoned[name]) if name in abandoned else "its target is not CUDA"
-                context.stock_barriers, context.untouched = Refusal("stock", cause), True
-            self.contexts[name] = context
+        for name, _ in _prim_funcs(mod):
+            self._begin(name, (crashes[name],) if name in crashes else ())
 
-    def lower(self, mod: tvm.IRModule, last: Rewrite | None) -> tvm.IRModule:
-        order = stages(tvm.transform.PassContext.current().config)
-        order = order[: next((i + 1 for i, stage in enumerate(order) if stage is last), None)]
-        for stock, run in itertools.groupby(order, lambda stage: isinstance(stage, ir.transform.Pass)):
-            if stock:
-                mod = ir.transform.Sequential(list(run))(mod)
-            else:
-                for rewrite in run:
-                    mod = self._apply(rewrite, mod)
+    def _begin(self, name: str, retries: tuple[Retry, ...]) -> None:
+        """Gives the function a fresh context, and forgets what an earlier attempt decided for it."""
+        func = self.source[name]
+        target = func.attrs.get("target") or tvm.target.Target("llvm")
+        func = tuned(func, target, options_of(func, self.source).records, may_schedule=False)
+        if not arch_of(target).is_cuda:
+            retries = (Retry(Mode.STOCK, Refusal("stock", "its target is not CUDA")),)
+        notes = [line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines()]
+        self.decisions[:] = (decision for decision in self.decisions if decision.function != name)
+        self.decisions += (
+            Decision(name, "schedule", "kernel", c in _APPLIED, c, words) for c, _, words in notes
+        )
+        settings = options_of(func, self.source), choice_of(func), frozenset(code for code, _, _ in notes)
+        self.contexts[name] = context = Context(
+            name, target, *settings, retries, self.decisions, self.expected
+        )
+        if context.choice != Choice():
+            context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
+
+    def lower(self, last: Rewrite | None) -> tvm.IRModule:
+        mod = self._through(self.source, next((i + 1 for i, s in enumerate(self.steps) if s is last), None))
         if last is None and any(decision.applied for decision in self.decisions):
-            # TVM finishes device code after the pipeline returns. Try that while we can still retreat.
+            # TVM finishes device code after the pipeline returns. Try that while we can still retry.
             on_device = tirx.transform.Filter(lambda func: "gpu" in func.attrs["target"].keys)
             tirx.get_tir_pipeline("s_tir")[2]()(on_device(mod))
-        for name, error in self.abandoned.items():
-            self.contexts[name].warn("compile", "kernel", Refusal("internal-error", _failure(error)))
+        for name, crash in self.crashes.items():
+            self.contexts[name].warn("compile", "kernel", Refusal("internal-error", crash.why.message))
         return mod
 
-    def _apply(self, rewrite: Rewrite, mod: tvm.IRModule) -> tvm.IRModule:
-        """The rewrite runs outside the pass that instruments see, which would disguise its exceptions."""
+    def _through(self, mod: tvm.IRModule, end: int | None) -> tvm.IRModule:
+        for is_stock, run in itertools.groupby(enumerate(self.steps[:end]), lambda s: isinstance(s[1], Pass)):
+            if is_stock:
+                mod = ir.transform.Sequential([step for _, step in run])(mod)
+            for position, _ in () if is_stock else run:
+                mod = self._apply(position, mod)
+        return mod
+
+    def _apply(self, position: int, mod: tvm.IRModule) -> tvm.IRModule:
+        """Our pass runs outside the one that instruments see, which would disguise its exceptions."""
         self._adopt_kernels(mod)
-        result = mod.clone()
-        for name, func in _prim_funcs(mod):
-            if context := self.contexts.get(name):
-                self.current = context.name
-                result[mod.get_global_var(name)] = func = rewrite(func, context)
-                if self.watch and self.watch[0] is rewrite:
-                    self.watch[1](name, func, context)
-        self.current = None
-        return tvm.transform.module_pass(
-            lambda *_: result, opt_level=0, name=f"{PIPELINE}.{rewrite.__name__}"
-        )(mod)
+        rewrite, result, outer = self.steps[position], mod.clone(), self.current
+        for name, func in (pair for pair in _prim_funcs(mod) if pair[0] in self.contexts):
+            self.current = self.contexts[name].name
+            try:
+                func = rewrite(func, self.contexts[name])
+            except Retry as retry:
+                func = self._again(name, func, retry, position)
+            result[mod.get_global_var(name)] = func
+            if self.watch and self.watch[0] is rewrite:
+                self.watch[1](name, func, self.contexts[name])
+        self.current, label = outer, f"{PIPELINE}.{rewrite.__name__}"
+        return tvm.transform.module_pass(lambda *_: result, opt_level=0, name=label)(mod)
+
+    def _again(self, name: str, failed: tirx.PrimFunc, retry: Retry, position: int) -> tirx.PrimFunc:
+        """Lowers one function from its source until it has caught up with the others."""
+        self._begin(name, (*self.contexts[name].retries, retry))
+        alone = tvm.IRModule({self.source.get_global_var(name): self.source[name]}, attrs=self.source.attrs)
+        func = self._through(alone, position + 1)[name]
+        return func if _ENTRY in failed.attrs else func.without_attr(_ENTRY)  # TVM marks a lone function.
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
         """A kernel that was split off shares the context of the function that launches it."""
@@ -122,10 +138,6 @@ class _Run:
                 self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
 
 
-def _failure(error: Exception) -> str:
-    return f"tvm-memaccess failed, so it is lowered as stock TVM does ({describe(error)})"
-
-
 def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
     return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
 
@@ -133,7 +145,7 @@ def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
 def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:
     toolchain.find_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
     _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
-    return lambda mod: lower(mod)[0], finish_host, finish_device
+    return lambda mod: lower(mod).mod, finish_host, finish_device
 
 
 tirx.register_tir_pipeline(PIPELINE, _factory)

@@ -13,7 +13,7 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
-from .cache.aliasing import drop_restrict, find_shared_storage
+from .cache.aliasing import drop_restrict, find_aliasing
 from .cache.coherence import coherence
 from .cache.hints import choose_hints
 from .cache.unswitching import unswitch
@@ -23,21 +23,21 @@ from .codegen.instructions import choose_instructions
 from .codegen.launches import fit_launches, require_kernels
 from .codegen.mathematics import accurate_functions, widen_arithmetic
 from .context import Context
-from .eligibility import triage
+from .eligibility import check_eligibility, drop_obstacles
 from .pipeline.pipelines import collect_requests, pipelines
 from .pipeline.replace_tvm import take_over
 from .pipeline.shared_limit import opt_in, verify_room
 from .requests import attach_requests
 from .sync.barriers import mark_barriers, place_barriers
 from .warp.broadcasts import broadcasts
-from .warp.forward_copies import round_trips
+from .warp.forward_copies import forward_copies
 from .warp.masks import exact_masks
 from .warp.reductions import reductions
 from .warp.shuffles import shuffles
 from .warp.warp_buffers import share_warp_buffers
 from .warp.warp_stage import warp_stages
 from .workarounds.compaction import pin_sizes, unpin_sizes
-from .workarounds.early_reuse import reserve_copy_targets
+from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.identifiers import identifiers
 from .workarounds.lost_predicates import guard_write_backs
@@ -49,7 +49,7 @@ from .workarounds.zero_products import hide_zero_factors
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 
 
-def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
+def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
     """`config` is that of the current PassContext."""
     s, t = s_tir.transform, tirx.transform
 
@@ -92,8 +92,8 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.InjectDoubleBuffer(),
         # Here vectors are formed, loops are not yet unrolled, and no buffers share storage.
         collect_requests,
-        round_trips,
-        triage,
+        forward_copies,
+        check_eligibility,
         share_warp_buffers,
         exact_masks,
         warp_stages,
@@ -131,12 +131,13 @@ def stages(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
         opt_in,
         s.MergeSharedMemoryAllocations(),
-        unpin_sizes,
+        release_copy_targets,
         verify_room,
-        find_shared_storage,
+        find_aliasing,
         choose_hints,
         place_barriers,
         unswitch,
+        drop_obstacles,
         fit_launches,
         t.SplitHostDevice(),
         drop_restrict,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm_ffi
@@ -33,6 +33,14 @@ _DERIVED = ("", "_init", "_update", "_in_thread", "_in_thread_init", "_cross_thr
 Marking = HintRequest | WarpStageRequest
 
 
+@dataclass(frozen=True)
+class BufferRequests:
+    """By name: the scope that `ma.concurrent` gave each buffer, and those that `ma.forward` is to remove."""
+
+    concurrent: dict[str, str]
+    forwarded: set[str]
+
+
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after reductions are lowered, whose pattern matching a marker would break."""
     notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
@@ -43,8 +51,8 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 context, f"staging of {request.buffer}", f"only CUDA has it, not {context.target.kind.name}"
             )
         staged, forwarded = [], []
-    context.concurrent = {r.buffer: r.scope for r in requests_in(notes, ConcurrentRequest)}
-    context.forwarded = {request.buffer for request in forwarded}
+    scopes = {request.buffer: request.scope for request in requests_in(notes, ConcurrentRequest)}
+    context.put(BufferRequests(scopes, {request.buffer for request in forwarded}))
     if requests := [*requests_in(notes, HintRequest), *staged]:
         marker = _Marker(requests)  # type: ignore[arg-type]
         func = func.with_body(marker.mark(func.body, ()))

@@ -11,8 +11,9 @@ from tvm import ir, tirx
 from ..analysis.kernel import Branch, Group, Kernel, Launch, Loop, Node, Step
 from ..analysis.values import to_expr
 from ..arch import WARP_SIZE
-from ..ir.build import loop_like, sequence
-from ..ir.nodes import is_launch
+from ..ir import ops
+from ..ir.build import flattened, loop_like, sequence, with_body
+from ..ir.nodes import calls_in, is_launch, launches_in, name_of, nodes_in
 
 Edit = Callable[[Node, tirx.Stmt], list[tirx.Stmt]]
 
@@ -25,7 +26,7 @@ def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | No
         return tirx.While(stmt.condition, sequence(body))
     if isinstance(node, Loop):
         return loop_like(stmt, body=sequence(body))
-    return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence(body))
+    return with_body(stmt, sequence(body))
 
 
 def rebuild(nodes: Iterable[Node], edit: Edit) -> list[tirx.Stmt]:
@@ -41,16 +42,36 @@ def rebuild(nodes: Iterable[Node], edit: Edit) -> list[tirx.Stmt]:
 
 
 def prepend(group: tirx.AttrStmt, stmts: list[tirx.Stmt]) -> tirx.Stmt:
-    return tirx.AttrStmt(group.node, group.attr_key, group.value, sequence([*stmts, group.body]))
+    return with_body(group, sequence([*stmts, group.body]))
+
+
+def map_launches(func: tirx.PrimFunc, change: Callable[[tirx.AttrStmt], tirx.Stmt]) -> tirx.PrimFunc:
+    """Replaces each kernel. `change` runs outside TVM's C++, so its exceptions keep their types."""
+    changed = {launch: change(launch) for launch in launches_in(func.body)}
+
+    def swap(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        return changed[stmt] if is_launch(stmt) else mutator.default_mutate(stmt)
+
+    if all(new.same_as(old) for old, new in changed.items()):
+        return func
+    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, swap)))
 
 
 def replace_kernel(func: tirx.PrimFunc, kernel: Kernel, stmts: list[tirx.Stmt]) -> tirx.PrimFunc:
-    def swap(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
-        if stmt.same_as(kernel.root.stmt):
-            return sequence(stmts)
-        return stmt if is_launch(stmt) else mutator.default_mutate(stmt)
+    return map_launches(func, lambda launch: sequence(stmts) if launch.same_as(kernel.root.stmt) else launch)
 
-    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, swap)))
+
+def replace_pins(func: tirx.PrimFunc, change: Callable[[ir.Var], list[tirx.Stmt]]) -> tirx.PrimFunc:
+    """Each `ops.PIN` becomes what `change` gives for its buffer."""
+
+    def swap(stmt: tirx.Evaluate) -> tirx.Stmt:
+        return sequence(change(nodes_in(stmt, ir.Var)[-1])) if name_of(stmt.value) == ops.PIN else stmt
+
+    if not calls_in(func.body, ops.PIN):
+        return func
+    return func.with_body(
+        tvm_ffi.structural_map(func.body, [(tirx.Evaluate, swap), (tirx.SeqStmt, flattened)])
+    )
 
 
 def warp_mask(launch: Launch) -> ir.Expr:

@@ -12,6 +12,7 @@ from .. import driver, toolchain
 from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
+from ..ir.nodes import is_kernel
 from ..options import Options
 from ..passes.cache.aliasing import drop_restrict
 from ..passes.context import Context
@@ -48,7 +49,9 @@ class Report:
 
         def finish(scheduled: Any) -> list[Decision]:
             self._functions, self._kernels = driver.bound(scheduled, target), {}
-            self._lowered, decisions = lower(self._functions, watch=(drop_restrict, self._keep))
+            self._lowered, decisions, self._expected = lower(
+                self._functions, watch=(drop_restrict, self._keep)
+            )
             vars(self).pop("_cuda", None)
             return decisions
 
@@ -67,7 +70,7 @@ class Report:
         return hash((self.functions, self.decisions))
 
     def _keep(self, name: str, func: Any, context: Context) -> None:
-        if context.arch.is_cuda and "tirx.kernel_launch_params" in func.attrs:
+        if context.arch.is_cuda and is_kernel(func):
             self._kernels[name] = func, context
 
     @cached_property
@@ -106,7 +109,8 @@ class Report:
     def evidence(self) -> tuple[Evidence, ...]:
         """For each hint, pipeline and shuffle, whether the PTX and the SASS have it."""
         found, owners = self._assembled, {name: context.name for name, (_, context) in self._kernels.items()}
-        return evidence_for(self.decisions, owners, found.ptx, found.listing) if found.listing else ()
+        expected = ((d, self._expected[d]) for d in self.decisions if d in self._expected)
+        return evidence_for(expected, owners, found.ptx, found.listing) if found.listing else ()
 
     @cached_property
     def barriers(self) -> dict[str, dict[str, Any]]:
@@ -142,32 +146,23 @@ class Report:
 
     def to_html(self, benchmark: Benchmark | None = None) -> str:
         """One self-contained page. With what `ma.benchmark` returned, it has a bandwidth plot too."""
-        return page.page(self, benchmark)
+        return page.page(self._contents, benchmark, self.diff)
 
     def _repr_html_(self) -> str:
-        return str(page.fragment(self, None))
+        return str(page.fragment(self._contents, None, self.diff))
 
     def __str__(self) -> str:
-        lines = []
-        for function in self.functions:
-            rows = text.decision_rows(d for d in self.decisions if d.function == function)
-            lines += [
-                f"{function}:",
-                *(f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in rows),
-            ]
-            lines += ["  nothing to do"] * (not rows)
-            lines += [f"  {words}"] if (words := text.barrier_words(self.barriers[function])) else []
-            for kernel in (kernel for kernel in self.kernels if kernel.function == function):
-                lines += [
-                    f"  {kernel.name}: {text.launch_words(kernel)}",
-                    *text.aligned(text.access_rows(kernel), 4),
-                ]
-            lines += [
-                f"  {'=' if e.confirmed else '!'} {text.evidence_words(e)}"
-                for e in self.evidence
-                if e.function == function
-            ]
-        return "\n".join(lines + ([self.problem] if self.problem else []))
+        return text.in_plain_text(self._contents)
+
+    @property
+    def _contents(self) -> text.Contents:
+        def section(name: str) -> text.Section:
+            parts: Any = self.decisions, self.kernels, self.evidence
+            decisions, kernels, evidence = ([x for x in part if x.function == name] for part in parts)
+            barriers = text.barrier_words(self.barriers[name])
+            return text.Section(name, text.decision_rows(decisions), barriers, kernels, evidence)
+
+        return text.Contents(self.architecture, list(map(section, self.functions)), self.problem)
 
 
 def explain(mod: Any, target: Any, *, options: Options | None = None) -> Report:

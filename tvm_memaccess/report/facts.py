@@ -13,7 +13,7 @@ from tvm import ir, tirx
 from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
 from ..analysis.estimates.reuse import uses_of_each_byte
 from ..analysis.kernel import Access, Kernel, Kind, base_alignment
-from ..analysis.reader import read_kernels
+from ..analysis.reader import read_kernel
 from ..arch import (
     BLOCKS_PER_SM,
     MAX_ACCESS_BYTES,
@@ -24,7 +24,7 @@ from ..arch import (
 )
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.nodes import calls_in, name_of, nodes_in
+from ..ir.nodes import calls_in, launches_in, name_of, nodes_in
 from ..policy import Policy, decode
 
 _REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
@@ -88,7 +88,7 @@ def facts_of(
 ) -> KernelFacts:
     """`listing` is the disassembler's, with all sections."""
     try:
-        (kernel,) = read_kernels(func)
+        (kernel,) = (read_kernel(func, launch) for launch in launches_in(func.body))
     except (Refusal, ValueError):
         return KernelFacts(function, name, None, None, (), (), _resources(name, func, None, device, listing))
     marks, uses, launch = _marks(func), uses_of_each_byte(kernel, device), kernel.launch

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from ..runtime.benchmark import Benchmark
 from . import text
-
-if TYPE_CHECKING:
-    from .explain import Report
 
 _STYLE = """
 .memaccess { font: 15px/1.45 system-ui, sans-serif; color: #1c2024; background: #fff; max-width: 72em;
@@ -33,6 +30,8 @@ _STYLE = """
 """
 _MAX_DIFF_LINES = 2000
 
+Diff = Callable[[str], list[str]]  # from a function's name
+
 
 class _Markup(str):
     """Text that is HTML already."""
@@ -46,12 +45,10 @@ def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
     return _Markup(f"<{name}{pairs}>{inner}</{name}>")
 
 
-def _table(header: str, rows: Iterable[list[str]]) -> _Markup | None:
-    def line(row: list[str]) -> _Markup:
-        is_poor = any(words in row[-1] for words in ("-way bank", "of its sectors"))
-        return _tag("tr", *(_tag("td", cell) for cell in row), class_="warning" * is_poor)
-
-    lines, heads = list(map(line, rows)), _tag("tr", *(_tag("th", cell) for cell in header.split(",")))
+def _table(header: str, rows: Iterable[tuple[list[str], bool]]) -> _Markup | None:
+    """Each row comes with whether it is a warning."""
+    lines = [_tag("tr", *(_tag("td", cell) for cell in row), class_="warning" * warns) for row, warns in rows]
+    heads = _tag("tr", *(_tag("th", cell) for cell in header.split(",")))
     return _tag("div", _tag("table", heads, *lines), class_="scroll") if lines else None
 
 
@@ -91,35 +88,30 @@ def _diff(lines: list[str]) -> _Markup:
     )
 
 
-def _function(report: Report, name: str) -> _Markup:
-    decisions = text.decision_rows(d for d in report.decisions if d.function == name)
-    parts = [
-        _table(",lever,subject,what and why,code", decisions),
-        _tag("p", text.barrier_words(report.barriers[name])),
-    ]
-    for kernel in (kernel for kernel in report.kernels if kernel.function == name):
+def _function(section: text.Section, diff: Diff) -> _Markup:
+    decisions = _table(",lever,subject,what and why,code", ((row, False) for row in section.decisions))
+    parts = [decisions, _tag("p", section.barriers)]
+    for kernel in section.kernels:
         accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))
         parts += [_tag("h3", kernel.name), _tag("p", text.launch_words(kernel)), accesses]
-    found = [e for e in report.evidence if e.function == name]
-    items = (_tag("li", text.evidence_words(e), class_="warning" * (not e.confirmed)) for e in found)
-    parts += [_tag("h3", "In the generated code"), _tag("ul", *items)] if found else []
-    return _tag("section", _tag("h2", name), *parts, _diff(report.diff(name)))
+    items = [
+        _tag("li", text.evidence_words(e), class_="warning" * (not e.confirmed)) for e in section.evidence
+    ]
+    parts += [_tag("h3", "In the generated code"), _tag("ul", *items)] if items else []
+    return _tag("section", _tag("h2", section.function), *parts, _diff(diff(section.function)))
 
 
-def fragment(report: Report, benchmark: Benchmark | None) -> _Markup:
+def fragment(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> _Markup:
     head = _tag("h1", f"tvm-memaccess for {report.architecture}"), _tag("p", report.problem, class_="warning")
-    body = (_function(report, name) for name in report.functions)
-    return _tag(
-        "div",
-        _tag("style", _Markup(_STYLE)),
-        *head,
-        benchmark and _plot(benchmark),
-        *body,
-        class_="memaccess",
-    )
+    body = benchmark and _plot(benchmark), *(_function(section, diff) for section in report.sections)
+    return _tag("div", _tag("style", _Markup(_STYLE)), *head, *body, class_="memaccess")
 
 
-def page(report: Report, benchmark: Benchmark | None) -> str:
+def page(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> str:
     meta = _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = _tag("head", meta, _tag("title", f"tvm-memaccess: {', '.join(report.functions[:3])}"))
-    return "<!doctype html>\n" + _tag("html", head, _tag("body", fragment(report, benchmark)), lang="en")
+    head = _tag(
+        "head", meta, _tag("title", f"tvm-memaccess: {', '.join(s.function for s in report.sections[:3])}")
+    )
+    return "<!doctype html>\n" + _tag(
+        "html", head, _tag("body", fragment(report, benchmark, diff)), lang="en"
+    )

@@ -4,11 +4,39 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..decisions import Decision
 from .evidence import Evidence
 from .facts import GlobalAccess, KernelFacts, SharedAccess
+
+
+class Section(NamedTuple):
+    function: str
+    decisions: list[list[str]]
+    barriers: str | None
+    kernels: list[KernelFacts]
+    evidence: list[Evidence]
+
+
+class Contents(NamedTuple):
+    architecture: str
+    sections: list[Section]
+    problem: str | None
+
+
+def in_plain_text(contents: Contents) -> str:
+    lines = []
+    for function, decisions, barriers, kernels, evidence in contents.sections:
+        rows = [f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in decisions]
+        lines += [f"{function}:", *(rows or ["  nothing to do"]), *[f"  {barriers}"] * bool(barriers)]
+        for kernel in kernels:
+            lines += [
+                f"  {kernel.name}: {launch_words(kernel)}",
+                *aligned([r for r, _ in access_rows(kernel)], 4),
+            ]
+        lines += [f"  {'=' if found.confirmed else '!'} {evidence_words(found)}" for found in evidence]
+    return "\n".join(lines + ([contents.problem] if contents.problem else []))
 
 
 def _times(count: int) -> str:
@@ -47,7 +75,9 @@ def launch_words(kernel: KernelFacts) -> str:
     return "; ".join(parts)
 
 
-def access_rows(kernel: KernelFacts) -> list[list[str]]:
+def access_rows(kernel: KernelFacts) -> list[tuple[list[str], bool]]:
+    """The cells for each access, and whether it wastes sectors or has bank conflicts."""
+
     def row(space: str, access: GlobalAccess | SharedAccess, notes: list[Any]) -> list[str]:
         words = ", ".join(filter(None, notes)) + _times(access.count)
         return [space, access.kind, access.buffer, f"{access.width} B", words]
@@ -55,20 +85,15 @@ def access_rows(kernel: KernelFacts) -> list[list[str]]:
     rows = []
     for access in kernel.global_accesses:
         share, uses = access.coalescing, access.uses or 0
-        sectors = (
-            "looked up"
-            if share is None
-            else "coalesced"
-            if share > 0.8
-            else f"uses {share:.0%} of its sectors"
-        )
+        is_poor = share is not None and share <= 0.8
+        sectors = f"uses {share:.0%} of its sectors" if is_poor else "coalesced" if share else "looked up"
         reuse = f"each byte used about {uses:.0f} times" if uses >= 1.5 else "used once" * bool(uses)
-        rows.append(row("global", access, [sectors, reuse, access.policy]))
+        rows.append((row("global", access, [sectors, reuse, access.policy]), is_poor))
     for near in kernel.shared_accesses:
-        words = {None: "looked up", 1: "no bank conflict"}.get(
-            near.ways, f"{near.ways}-way bank conflict: pad or swizzle"
+        words = {None: "looked up", 1: "no bank conflict"}.get(near.ways)
+        rows.append(
+            (row("shared", near, [words or f"{near.ways}-way bank conflict: pad or swizzle"]), not words)
         )
-        rows.append(row("shared", near, [words]))
     return rows
 
 

@@ -15,7 +15,7 @@ from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.nodes import nodes_in
+from ..ir.nodes import is_kernel, nodes_in
 from ..options import Options, as_module
 from ..passes.codegen.fallbacks import without_hints
 from ..passes.codegen.instructions import choose_instructions
@@ -92,7 +92,7 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
                     )
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
-            mod, decisions = lower(functions, last=choose_instructions)
+            mod, decisions, _ = lower(functions, last=choose_instructions)
     return form(mod), decisions
 
 
@@ -113,12 +113,12 @@ def watching() -> Iterator[Callable[..., tvm.IRModule]]:
 
     def form(mod: tvm.IRModule | None = None) -> tvm.IRModule:
         finish = [
-            tirx.transform.Filter(_is_kernel),
+            tirx.transform.Filter(is_kernel),
             tirx.transform.LowerWarpMemory(),
             tirx.transform.StmtSimplify(),
         ]
         kernels = tvm.transform.Sequential(finish)(seen[_LAST] if mod is None else mod)
-        hosts = {name: func for name, func in seen[_PACKING].functions_items() if not _is_kernel(func)}
+        hosts = {name: func for name, func in seen[_PACKING].functions_items() if not is_kernel(func)}
         return tvm.IRModule({**dict(kernels.functions_items()), **hosts})
 
     outer = tvm.transform.PassContext.current()
@@ -126,7 +126,3 @@ def watching() -> Iterator[Callable[..., tvm.IRModule]]:
         outer.opt_level, outer.required_pass, outer.disabled_pass, [Keep()], dict(outer.config)
     ):
         yield form
-
-
-def _is_kernel(func: tirx.PrimFunc) -> bool:
-    return "tirx.kernel_launch_params" in func.attrs

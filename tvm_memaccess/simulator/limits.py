@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ..arch import STATIC_SHARED_BYTES, arch_of
 from ..errors import MemaccessError
-from ..ir.nodes import nodes_in
+from ..ir.nodes import allocated_in
 from .threads import Dim3
 
 _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -16,7 +16,7 @@ _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
 
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
     """`dynamic` is the bytes of shared memory that the launch asks for."""
-    buffers = (stmt.buffer for stmt in nodes_in(kernel.body, tirx.AllocBuffer))
+    buffers = allocated_in(kernel.body)
     fixed = (b for b in buffers if b.scope() == "shared" and all(type(n) is tirx.IntImm for n in b.shape))
     static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)
     # TVM opts in to more only if the dynamic part alone needs it.

@@ -50,7 +50,7 @@ class Candidates:
         return self._distinct(sums[1:])
 
     def _lowered(self, mod: tvm.IRModule) -> tvm.IRModule:
-        return lower(driver.bound(mod, self.target))[0]
+        return lower(driver.bound(mod, self.target)).mod
 
     def _distinct(self, choices: Iterable[Choice]) -> list[Choice]:
         """Without those that lower to code which an earlier one has."""

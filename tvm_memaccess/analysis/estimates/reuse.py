@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 
 from ...arch import Device
-from ...ir.nodes import is_launch
+from ...ir.nodes import bytes_of, is_launch
 from ..kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
 from ..terms import Symbol, Term, substitute, term
 from .banks_and_sectors import ASSUMED_SIZE, SECTOR_BYTES, active_share, coalescing, is_scattered
@@ -42,12 +41,6 @@ class Reuse:
 def usable_l2(device: Device) -> int:
     """Data that every SM reads has half of it, since A100 and later keep a copy in each of two partitions."""
     return device.l2_bytes // 2
-
-
-def size_of(buffer: Any) -> float:
-    if not tirx.is_buffer_var(buffer) or not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
-        return math.inf
-    return int(math.prod(int(n) for n in buffer.shape) * buffer.dtype.itemsize)
 
 
 def find_reuse(kernel: Kernel, device: Device) -> Reuse:
@@ -125,7 +118,7 @@ class _Model:
     def touched(self, storage: Storage, share: float, blocks: int | None = None) -> float:
         """Distinct bytes."""
         total, lo, hi = 0.0, math.inf, -math.inf
-        size = max(math.inf if a.node is None else size_of(a.buffer) for a in self.accesses[storage])
+        size = max(math.inf if a.node is None else bytes_of(a.buffer) for a in self.accesses[storage])
         for pattern, access in {
             (a.pattern.address, a.pattern.width): a for a in self.accesses[storage]
         }.items():

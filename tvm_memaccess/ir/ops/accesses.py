@@ -10,16 +10,7 @@ from tvm import ir
 from ...arch import Feature
 from ...policy import Policy
 from ..ptx import Helper, dotted, helper, vector
-from .definition import (
-    Operands,
-    Touch,
-    cache_policy,
-    count,
-    define,
-    expression,
-    flag,
-    nothing,
-)
+from .definition import Operands, Touch, cache_policy, count, define, expression, flag, nothing
 
 # bytes -> (PTX type, C type of one register, its asm constraint, registers)
 _SHAPES = {

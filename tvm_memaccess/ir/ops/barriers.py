@@ -6,15 +6,7 @@ from tvm import ir, tirx
 
 from ...arch import Feature
 from ..ptx import SHARED, bare, helper
-from .definition import (
-    Operands,
-    Touch,
-    define,
-    expression,
-    flag,
-    nothing,
-    one_of,
-)
+from .definition import Operands, Touch, define, expression, flag, nothing, one_of
 
 _MBARRIER_STEPS = {
     "init": "mbarrier.init.shared::cta.b64 [%0], 1;",

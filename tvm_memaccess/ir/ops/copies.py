@@ -11,15 +11,7 @@ from ...policy import Policy
 from ..nodes import constant
 from ..ptx import SHARED, Helper, bare, dotted, helper
 from .accesses import L2Operand, l2_qualifiers
-from .definition import (
-    Operands,
-    Touch,
-    cache_policy,
-    count,
-    define,
-    expression,
-    nothing,
-)
+from .definition import Operands, Touch, cache_policy, count, define, expression, nothing
 
 
 def copy_instruction(policy: Policy, size: int) -> str:

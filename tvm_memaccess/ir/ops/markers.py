@@ -11,16 +11,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...policy import SCOPES, Policy
-from .definition import (
-    cache_policy,
-    call,
-    define,
-    expression,
-    flag,
-    needs_our_pipeline,
-    nothing,
-    one_of,
-)
+from .definition import cache_policy, call, define, expression, flag, needs_our_pipeline, nothing, one_of
 
 
 def _plain_if_a_hint(marker: ir.Call) -> ir.Expr:

@@ -7,14 +7,7 @@ from tvm import ir, tirx
 from ...arch import Feature
 from ..build import lane_of
 from ..ptx import SHARED, dotted, helper
-from .definition import (
-    Operands,
-    Touch,
-    define,
-    expression,
-    flag,
-    nothing,
-)
+from .definition import Operands, Touch, define, expression, flag, nothing
 
 
 def _ldmatrix(o: Operands) -> ir.Expr:

@@ -8,13 +8,7 @@ from tvm import ir, tirx
 
 from ...arch import WARP_SIZE, Feature
 from ..ptx import Helper, helper
-from .definition import (
-    Operands,
-    define,
-    expression,
-    nothing,
-    one_of,
-)
+from .definition import Operands, define, expression, nothing, one_of
 
 
 def _shuffle(mode: str) -> Helper:

@@ -13,17 +13,22 @@ from ...ir import ops
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ...policy import SCOPES, Policy, decode, made_safe
 from ..context import Context
+from ..requests import BufferRequests
+
+
+class Concurrent(set[str]):
+    """The names of the buffers, and of their views, that others may write while a kernel runs."""
 
 
 def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs while every access still names its buffer or a view of it."""
-    scopes = _declared(func, context)
+    scopes = _declared(func, context.get(BufferRequests).concurrent)
+    context.put(Concurrent(buffer.name for buffer in scopes))
     if not scopes:
         return func
-    context.concurrent = {buffer.name: scope for buffer, scope in scopes.items()}
     if not context.arch.is_cuda:
         raise MemaccessError(
-            f"concurrent on {next(iter(context.concurrent))}: only CUDA has coherent loads, and coherence "
+            f"concurrent on {next(iter(scopes)).name}: only CUDA has coherent loads, and coherence "
             f"never falls back. Drop the declaration for a {context.target.kind.name} target."
         )
 
@@ -58,13 +63,13 @@ _NEVER_COHERENT = {ops.ASYNC_COPY: "cp.async", ops.STAGED: "warp_stage's copy in
 _ON_A_LOAD = (*_NEVER_COHERENT, ops.LOAD, "tirx.address_of")
 
 
-def _declared(func: tirx.PrimFunc, context: Context) -> dict[ir.Var, str]:
+def _declared(func: tirx.PrimFunc, asked: dict[str, str]) -> dict[ir.Var, str]:
     """The scope of each declared buffer, and of every other view of the same memory."""
     calls = calls_in(func.body, ops.CONCURRENT)
-    if not calls and not context.concurrent:
+    if not calls and not asked:
         return {}
-    named = [(v, context.concurrent[v.name]) for v in _buffers_in(func.body) if v.name in context.concurrent]
-    for name in sorted(context.concurrent.keys() - {buffer.name for buffer, _ in named}):
+    named = [(v, asked[v.name]) for v in _buffers_in(func.body) if v.name in asked]
+    for name in sorted(asked.keys() - {buffer.name for buffer, _ in named}):
         raise MemaccessError(f"concurrent on {name}: the function no longer has a buffer of that name.")
     named += [(_buffers_in(call)[0], str(call.args[1].value)) for call in calls]
     scopes = dict(sorted(named, key=lambda pair: SCOPES.index(pair[1])))

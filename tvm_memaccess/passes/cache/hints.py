@@ -7,11 +7,11 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...analysis.estimates.reuse import find_reuse, size_of, usable_l2
+from ...analysis.estimates.reuse import find_reuse, usable_l2
 from ...analysis.kernel import Kernel, Storage
 from ...choices import STREAM_POLICIES
 from ...ir import ops
-from ...ir.nodes import calls_in, name_of, nodes_in
+from ...ir.nodes import bytes_of, calls_in, name_of, nodes_in
 from ...policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ..context import Context
 from ..rewrite import replace_kernel
@@ -20,11 +20,11 @@ _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no differenc
 
 
 def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.stock_barriers or not context.options.hints or context.choice.streams == "plain":
+    if not context.options.hints or context.choice.streams == "plain":
         return func
     device = context.arch.device
     for kernel in context.kernels(func):
-        sizes = [size_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
+        sizes = [bytes_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
         has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
         may_pay = context.choice.streams or (has_table and sum(sizes) > usable_l2(device))
         if may_pay and (policies := _policies(kernel, context)):

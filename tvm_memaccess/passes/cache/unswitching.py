@@ -15,6 +15,8 @@ from tvm import ir, tirx
 from ...ir.build import loop_like
 from ...ir.nodes import nodes_in
 from ..context import Context
+from ..rewrite import map_launches
+from .aliasing import Aliasing
 
 
 def _is_invariant(exprs: Any, loop: tirx.For) -> bool:
@@ -38,6 +40,10 @@ def _unswitched(loop: tirx.For) -> tirx.Stmt:
 
 def unswitch(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs once barriers are placed, so a loop that needs one beside its test stays as it is."""
-    if context.noalias or context.keeps_stock_barriers:
-        return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _unswitched)))
+
+    def change(launch: tirx.AttrStmt) -> tirx.Stmt:
+        return launch if context.obstacle(launch) else tvm_ffi.structural_map(launch, (tirx.For, _unswitched))
+
+    return (
+        func if context.get(Aliasing).noalias or not context.options.barriers else map_launches(func, change)
+    )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,9 @@ from ...ir.nodes import calls_in, name_of, nodes_in
 from ...ir.ops.accesses import instruction, prefetch_instruction
 from ...ir.ops.copies import copy_instruction
 from ...policy import Policy, Use, decode, made_safe, ordering_of, require_legal, supported
-from ..context import Context
+from ..cache.aliasing import Aliasing
+from ..cache.coherence import Concurrent
+from ..context import Context, Freedom
 from .fallbacks import fall_back, unmarked
 
 _MARKERS = (ops.LOAD, ops.STORE, ops.ASYNC_COPY, ops.PREFETCH, ops.DISCARD)
@@ -62,11 +64,12 @@ class _Chooser:
         self.follows_a_grid = any(map(waits_for_a_grid, nodes_in(func.body, ir.Call)))
         markers = calls_in(func.body, *_MARKERS)
         is_proved = all(name_of(call) == ops.ASYNC_COPY and not call.args[3] for call in markers)
-        with contextlib.suppress(Refusal):  # Then nothing is taken to be aligned or read-only.
-            for self.kernel in () if is_proved else context.kernels(func):
-                for access in self.kernel.accesses:
-                    node = access.address if access.node is None else access.node
-                    self.accesses.setdefault(node, []).append(access)
+        # If the kernel cannot be read, nothing in it is taken to be aligned or read-only.
+        for self.kernel in () if is_proved else context.kernels(func, Freedom.NONE):
+            for access in self.kernel.accesses:
+                self.accesses.setdefault(access.address if access.node is None else access.node, []).append(
+                    access
+                )
 
     def lower(self, node: Any) -> Any:
         return tvm_ffi.structural_mutate(node, [(tirx.BufferStore, self._store), (ir.Call, self._operation)])
@@ -84,7 +87,7 @@ class _Chooser:
                 policy = self._policy(call.args[1], buffer, "prefetch")
                 if not self.context.options.hints:
                     return tirx.const(0)
-                self.context.did("hint", f"prefetch of {buffer.name}", "hinted", prefetch_instruction(policy))
+                self._record("prefetch", buffer, prefetch_instruction(policy))
                 return ops.call(ops.PREFETCH, self.lower(call.args[0]), policy)
             case ops.DISCARD:
                 return self._discard(call)
@@ -145,13 +148,13 @@ class _Chooser:
         kernel, name = self.kernel, load.source.name
         if kernel is None or load not in self.accesses:
             return "the kernel could not be analysed"
-        if name in self.context.concurrent:
+        if name in self.context.get(Concurrent):
             return f"{name} is declared as written concurrently"
         if self.follows_a_grid:
             return "the kernel waits for the previous grid, which may write until then"
-        if self.context.views_overlap:
+        if self.context.get(Aliasing).views_overlap:
             return "a kernel of the function writes memory that it reaches through two buffers"
-        if not self.context.noalias:
+        if not self.context.get(Aliasing).noalias:
             return f"another argument may overlap {name}, since the function lacks tirx.noalias"
         storage = self.accesses[load][0].storage
         for write in (
@@ -275,4 +278,6 @@ class _Chooser:
             part = " for bytes {} to {}".format(*policy.span) if policy.span else ""
             part += f" for {policy.fraction:.0%}" if policy.fraction else ""
             words += f" with {policy.l2}{part}" + (f", else {policy.rest}" if policy.rest else "")
-        self.context.did("hint", f"{use} of {buffer.name}", "hinted", words)
+        self.context.did(
+            "hint", f"{use} of {buffer.name}", "hinted", words, expect=re.split("[ ,]", words)[0]
+        )

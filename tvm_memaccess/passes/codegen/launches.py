@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -12,9 +11,10 @@ from tvm import ir, tirx
 from ...arch import MAX_GRID, STATIC_SHARED_BYTES
 from ...errors import MemaccessError
 from ...ir.build import sequence, substitute
-from ...ir.nodes import is_launch, nodes_in, stores_on_host
+from ...ir.nodes import allocated_in, is_launch, nodes_in, stores_on_host
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
+from ..rewrite import map_launches
 
 _MAX_DEPTH = 64  # of a block, along z
 _LOCAL_ELEMENTS = 1 << 14  # CUDA sets a thread's local memory aside for every thread that the GPU can hold.
@@ -50,12 +50,7 @@ def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
-        return _fitted(stmt, func, context) if is_launch(stmt) else mutator.default_mutate(stmt)
-
-    if not context.arch.is_cuda:
-        return func
-    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
+    return map_launches(func, lambda launch: _fitted(launch, func, context)) if context.arch.is_cuda else func
 
 
 def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tirx.Stmt:
@@ -63,7 +58,7 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
     bindings = [stmt for stmt in nodes_in(launch, tirx.AttrStmt) if is_launch(stmt)]
     extents = {str(stmt.node.thread_tag): _written_out(stmt.value, launch) for stmt in bindings}
     grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
-    if context.is_automatic:
+    if context.schedule:
         _require_room(launch, extents, context)
         if long := {
             tag: n for tag, n in grid.items() if not _is_short(_written_out(n, func.body), tag, func)
@@ -107,7 +102,7 @@ def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Conte
     threads, most = math.prod(map(int, block)), context.arch.threads
     if threads > most or int(block[2]) > _MAX_DEPTH:
         raise CannotLaunch(f"its blocks have {threads} threads, and the target allows {most}")
-    for buffer in (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer)):
+    for buffer in allocated_in(launch):
         if not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
             raise CannotLaunch(f"it keeps {buffer.name}, whose size is symbolic, on the chip")
         if not buffer.scope().startswith("shared") and math.prod(map(int, buffer.shape)) > _LOCAL_ELEMENTS:

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import functions
-from ...ir.build import sequence, substitute
+from ...ir.build import sequence, substitute, with_body
 from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
 from ..context import Context
 
@@ -120,7 +120,7 @@ def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
             return mutator.default_mutate(stmt)
         body = tvm_ffi.structural_mutate(stmt.body, ((tirx.For, tirx.While), in_loop))
         binds = (tirx.Bind(var, _helper("reciprocal", divisor)) for divisor, var in hoisted)
-        return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, sequence([*binds, body]))
+        return with_body(stmt, sequence([*binds, body]))
 
     return tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, at_start))
 

@@ -26,7 +26,7 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Node
 from ...ir import ops
-from ...ir.build import loop_like, sequence, shifted, substitute, sync_block
+from ...ir.build import buffer_like, loop_like, sequence, shifted, substitute, sync_block
 from ...ir.nodes import ACCESS_PTR, name_of
 from ..rewrite import rebuild
 from .copies import Fetcher, Phase
@@ -55,9 +55,7 @@ class Pipeline:
         for old, storage in self.kernel.storages.items():
             if storage in self.tiles:
                 size = self.stages * self.tiles[storage].size // old.dtype.itemsize
-                grown[old] = tirx.decl_buffer(
-                    (size,), old.ty.dtype, old.name, scope=old.scope(), data_alignment=old.data_alignment
-                )
+                grown[old] = buffer_like(old, (size,), old.scope())
         return substitute(sequence(rebuild([self.kernel.root], self._edit)), grown)
 
     def _edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:

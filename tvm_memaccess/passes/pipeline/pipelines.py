@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 
 from ...analysis.estimates.occupancy import blocks_per_sm
 from ...analysis.kernel import Kernel, Loop, Storage
 from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
-from ...ir.build import flattened
-from ...ir.nodes import nodes_in
+from ...ir.build import without_attributes
+from ...ir.nodes import launches_in, nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ..context import Context
+from ..context import Context, Mode, Retry
 from ..rewrite import replace_kernel
 from .bulk import BulkPipeline
 from .fuse_loops import around, fused
 from .loop_plan import StagingPlan, plan_staging, staged_loops
 from .multistage import Pipeline
-from .replace_tvm import Retreat
 from .route_plan import Rows, bulk_rows, routed
 from .stages_plan import choose_depth, choose_stages
 
@@ -37,23 +35,28 @@ _FIXES = {  # for the obstacles whose words do not give one
 _FUSED_UP_TO = 32  # iterations of the inner loop, beyond which draining costs little
 
 
+class PipelineRequests(dict[Any, tuple[str, PipelineRequest]]):
+    """By the loop's variable: the loop's name in the source, and what was asked for it."""
+
+
 def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """From here on loops keep their variables, so the attributes around them can go."""
-    wrappers = [stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE]
-    for stmt in wrappers:
-        request = str(stmt.node), PipelineRequest.decode(stmt.value.value)
-        context.pipeline_requests[getattr(stmt.body, "loop_var", stmt)] = request
-    unwrap = (tirx.AttrStmt, lambda stmt: stmt.body if stmt.attr_key == PIPELINE else stmt)
-    return (
-        func.with_body(tvm_ffi.structural_map(func.body, [unwrap, (tirx.SeqStmt, flattened)]))
-        if wrappers
-        else func
-    )
+    """From here on loops keep their variables, so the attributes that carried the requests can go."""
+    context.put(requests := PipelineRequests())
+    for stmt in (stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE):
+        requests[getattr(stmt.body, "loop_var", stmt)] = (
+            str(stmt.node),
+            PipelineRequest.decode(stmt.value.value),
+        )
+    return func.with_body(without_attributes(func.body, PIPELINE)) if requests else func
+
+
+class Pipelined(NamedTuple):
+    any_loop: bool
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    unmet = context.pipeline_requests
-    for number, kernel in enumerate(() if context.stock_barriers else context.kernels(func)):
+    unmet, source = context.get(PipelineRequests), func
+    for number, kernel in enumerate(context.kernels(func)):
         tried: set[Any] = set()
         while todo := [loop for loop in staged_loops(kernel) if _identity(loop) not in tried]:
             loop = min(todo, key=lambda loop: not any(_identity(n) in unmet for n in _nest_of(loop)))
@@ -63,11 +66,11 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 break
             kernel = context.kernels(func)[number]
     cause = "it is not a loop that fills shared tiles from global memory and then reads them. "
-    why = context.stock_barriers or Refusal(
-        "not-staging", f"{cause}Stage them with cache_read and compute_at"
-    )
-    for name, request in unmet.values():
-        _give_up(name, request, why)
+    why = Refusal("not-staging", f"{cause}Stage them with cache_read and compute_at")
+    for var, (name, request) in unmet.items():
+        around = (launch for launch in launches_in(func.body) if var in set(nodes_in(launch, ir.Var)))
+        _give_up(name, request, next(filter(None, map(context.obstacle, around)), why))
+    context.put(Pipelined(not func.same_as(source)))
     return func
 
 
@@ -84,15 +87,15 @@ def _nest_of(loop: Loop) -> list[Loop]:
 def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
     if request.origin == "user":
         raise MemaccessError(f"pipeline({name}, stages={request.stages}): {why.message}.") from None
-    if request.origin in ("tvm", "tvm-async"):
-        raise Retreat(why.code, why.message)
+    if request.number is not None:
+        raise Retry(Mode.KEEP_TVM_PIPELINE, why, request.number)
 
 
 def _attempt(
     func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[Any], context: Context
 ) -> tirx.PrimFunc:
     """A request fixes how much of the nest is one pipeline. Without one, all of it is tried first."""
-    nest, unmet = _nest_of(loop), context.pipeline_requests
+    nest, unmet = _nest_of(loop), context.get(PipelineRequests)
     depths = [depth for depth, each in enumerate(nest) if _identity(each) in unmet][:1]
     name, request = unmet.pop(_identity(nest[depths[0]])) if depths else (loop.counter.name, _UNASKED)
     if not depths:
@@ -141,12 +144,14 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
         if rows
         else Pipeline(kernel, plan, stages, choose_depth(plan))
     ).result()
-    context.is_pipelined = True
-    context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows))
+    expect = "cp.async.bulk" if rows else "cp.async" * any(copy.piece for copy in plan.every_copy)
+    context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows), expect)
     return result
 
 
 def _require_available(context: Context, tiles: list[Storage], request: PipelineRequest) -> None:
+    if why := context.retried(Mode.NO_PIPELINES):
+        raise why
     if request.origin != "user" and not context.options.pipelines:
         raise Refusal("switched-off", "Options(pipelines=False)")
     if request.origin != "user" and context.choice.stages == 1:

@@ -7,6 +7,8 @@ Those of inner loops stay, and still overlap loads from shared memory with arith
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import tvm_ffi
@@ -17,15 +19,11 @@ from ...decisions import Refusal
 from ...ir.build import loop_like, with_block_body
 from ...ir.nodes import nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ..context import Context
+from ..context import Context, Mode
 
 _STAGE, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
 _OF_LOOPS = (_STAGE, _ASYNC, "software_pipeline_order")
 _OF_BLOCKS = ("tirx.manifest_shared_memory_local_stage", "double_buffer_scope")
-
-
-class Retreat(Refusal):
-    """A loop that was taken over cannot have a pipeline of ours, so the function must be lowered again."""
 
 
 def _without(notes: Any, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -44,7 +42,7 @@ def _request_for(loop: tirx.For) -> PipelineRequest | None:
 
 
 def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    wanted = context.options.pipelines and context.choice.stages != 1 and not context.keeps_tvm_pipelines
+    wanted, numbers = context.options.pipelines and context.choice.stages != 1, itertools.count()
 
     def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
         return with_block_body(block, block.body, _without(block.annotations, _OF_BLOCKS))
@@ -53,8 +51,10 @@ def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         notes = loop.annotations
         if _STAGE not in notes or not (request := _request_for(loop)):
             return loop
-        if not wanted and PIPELINE not in notes:
-            if why := context.keeps_tvm_pipelines:
+        request = replace(request, number=next(numbers))
+        why = context.retried(Mode.KEEP_TVM_PIPELINE, request.number) or context.retried(Mode.NO_PIPELINES)
+        if (why or not wanted) and PIPELINE not in notes:
+            if why:
                 kind = "asynchronous pipeline" if _ASYNC in notes else "pipeline through registers"
                 words = f"keeps TVM's {kind}: {why.message}"
                 context.declined("pipeline", f"loop {loop.loop_var.name}", Refusal(why.code, words))

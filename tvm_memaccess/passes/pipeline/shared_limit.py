@@ -1,69 +1,46 @@
-"""Finds a pipeline's stages room. A block gets over 48 KB of shared memory only if all of it is dynamic."""
+"""Makes a pipelined kernel's shared buffers dynamic when they exceed 48 KB, CUDA's limit for static ones."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 
+from ...decisions import Refusal
 from ...ir import ops
-from ...ir.build import substitute
-from ...ir.nodes import calls_in, is_launch, nodes_in
-from ..context import Context
+from ...ir.build import buffer_like, substitute
+from ...ir.nodes import allocated_in, bytes_of, calls_in, launches_in, nodes_in
+from ..context import Context, Mode, Retry
+from ..rewrite import map_launches
+from .pipelines import Pipelined
 
 
 def allocated_bytes(launch: tirx.Stmt, *scopes: str) -> int:
-    """Of the buffers in those scopes whose sizes are constant, each padded as if all were aligned to 128."""
-    buffers = (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer))
-    own = (b for b in buffers if b.scope() in scopes and all(type(n) is tirx.IntImm for n in b.shape))
-    return sum(-(-math.prod(map(int, b.shape)) * b.dtype.itemsize // 128) * 128 for b in own)
-
-
-def _shared_bytes(launch: tirx.Stmt) -> int:
-    return allocated_bytes(launch, "shared", "shared.dyn")
-
-
-def _each_launch(
-    func: tirx.PrimFunc, context: Context, change: Callable[[tirx.Stmt], tirx.Stmt]
-) -> tirx.PrimFunc:
-    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
-        return change(stmt) if is_launch(stmt) else mutator.default_mutate(stmt)
-
-    return (
-        func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
-        if context.is_pipelined
-        else func
-    )
+    """The bytes of the constant-size buffers in those scopes, each rounded up to a multiple of 128."""
+    sizes = (bytes_of(buffer) for buffer in allocated_in(launch) if buffer.scope() in scopes)
+    return sum(-(-int(size) // 128) * 128 for size in sizes if size < math.inf)
 
 
 def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """TVM's runtime then raises the kernel's limit."""
+    """TVM's runtime raises a kernel's limit when its dynamic shared memory needs that."""
 
     def change(launch: tirx.Stmt) -> tirx.Stmt:
-        if _shared_bytes(launch) <= context.arch.static_shared:
+        if allocated_bytes(launch, "shared", "shared.dyn") <= context.arch.static_shared:
             return launch
         buffers = (stmt.buffer for stmt in nodes_in(launch, tirx.AllocBuffer, tirx.DeclBuffer))
-        dynamic = {
-            old: tirx.decl_buffer(
-                old.shape, old.ty.dtype, old.name, scope="shared.dyn", data_alignment=old.data_alignment
-            )
-            for old in buffers
-            if old.scope() == "shared"
-        }
-        return substitute(launch, dynamic)
+        static = (old for old in buffers if old.scope() == "shared")
+        return substitute(launch, {old: buffer_like(old, old.shape, "shared.dyn") for old in static})
 
-    return _each_launch(func, context, change)
+    return map_launches(func, change) if context.get(Pipelined).any_loop else func
 
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """TVM adds shared memory of its own after stages are chosen. Find out now if that is too much."""
-
-    def verify(launch: tirx.Stmt) -> tirx.Stmt:
-        if calls_in(launch, ops.BARRIER) and _shared_bytes(launch) > context.arch.opt_in_shared:
-            raise RuntimeError("the pipeline's stages leave no room for TVM's own shared memory")
-        return launch
-
-    return _each_launch(func, context, verify)
+    """TVM adds shared memory of its own after stages are chosen. If that is too much, the pipelines go."""
+    most = context.arch.opt_in_shared
+    for launch in launches_in(func.body) if context.get(Pipelined).any_loop else ():
+        if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:
+            words = f"with its stages and TVM's own buffers, a block needs {size} bytes of shared memory"
+            raise Retry(
+                Mode.NO_PIPELINES, Refusal("no-room", f"{words} and may use {most}. Use fewer stages")
+            )
+    return func

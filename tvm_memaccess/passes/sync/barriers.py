@@ -16,9 +16,9 @@ from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import new_buffer
 from ...ir.foreign_calls import ACTIVE_MASK
-from ...ir.nodes import STORAGE_SYNC, calls_in, is_launch, name_of, nodes_in
-from ..context import Context
-from ..rewrite import Edit, rebuild, replace_kernel, warp_mask
+from ...ir.nodes import STORAGE_SYNC, calls_in, launches_in, name_of, nodes_in
+from ..context import NO_NEW_BARRIERS, Context, Freedom
+from ..rewrite import Edit, map_launches, rebuild, replace_kernel, warp_mask
 from .barriers_plan import BarrierPlan, hazards_within_steps, plan_barriers
 from .divergent_barriers import BarrierWriter
 from .named_barriers_plan import Teams
@@ -26,25 +26,24 @@ from .named_barriers_plan import Teams
 _NAMES = {Scope.BLOCK: "__syncthreads", Scope.WARP: "__syncwarp"}
 
 
+def _keeps_stock_barriers(launch: tirx.AttrStmt, context: Context) -> bool:
+    return not context.options.barriers or bool(context.obstacle(launch))
+
+
 def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Stands where stock TVM places its barriers, before reductions bring in more of their own."""
-    if not context.keeps_stock_barriers:
-        return _labelled(func, "user")
-    if not context.arch.is_cuda:
-        return _with_stock_barriers(func)
+    """Runs where stock TVM places its barriers, before reductions bring in more of their own."""
 
-    def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
-        """One kernel at a time, since TVM would count a branch on the host as a condition."""
-        if not is_launch(stmt):
-            return mutator.default_mutate(stmt)
-        try:
-            return _with_stock_barriers(func.with_body(stmt)).body
+    def mark(launch: tirx.AttrStmt) -> tirx.Stmt:
+        if not _keeps_stock_barriers(launch, context):
+            return _labelled(launch, "user")
+        try:  # One kernel at a time, since TVM would count a branch on the host as a condition.
+            return _with_stock_barriers(func.with_body(launch)).body
         except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
-            if context.untouched:
-                _without_any_added(context)
-            return stmt
+            if (why := context.obstacle(launch)) and why.code in NO_NEW_BARRIERS:
+                _without_any_added(context, why)
+            return launch
 
-    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, visit)))
+    return map_launches(func, mark) if context.arch.is_cuda else _with_stock_barriers(func)
 
 
 def _with_stock_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -52,10 +51,8 @@ def _with_stock_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return s_tir.transform.ThreadSync("shared.dyn")(s_tir.transform.ThreadSync("shared")(mod))["main"]
 
 
-def _without_any_added(context: Context) -> None:
+def _without_any_added(context: Context, why: Refusal) -> None:
     """Neither TVM nor we can add a barrier. Only a kernel that synchronises by hand may go on."""
-    why = context.stock_barriers
-    assert why is not None
     if why.code != "hand-synchronised":
         raise MemaccessError(
             f"Cannot order the shared memory of {context.name}: {why.message}, and stock TVM places no "
@@ -65,7 +62,7 @@ def _without_any_added(context: Context) -> None:
     context.warn("barrier", "kernel", Refusal("unordered", advice))
 
 
-def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:
+def _labelled(launch: tirx.Stmt, origin: str) -> tirx.Stmt:
     """Record where the barriers that have no label yet came from."""
 
     def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
@@ -73,36 +70,29 @@ def _labelled(func: tirx.PrimFunc, origin: str) -> tirx.PrimFunc:
             return stmt
         return ops.statement(ops.BARRIER, "warp" if stmt.value.args[0].value == "warp" else "block", origin)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, mark)))
+    return tvm_ffi.structural_map(launch, (tirx.Evaluate, mark))
 
 
 def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs once shared buffers are merged, so that it sees the bytes that they have in common."""
     if context.untouched:
-        code = context.stock_barriers and context.stock_barriers.code
-        if code == "early-exit":
-            _warn_of_missing(
-                func, context, "threads that leave early could miss a barrier. Use a condition instead"
-            )
-        elif code == "hand-synchronised" and calls_in(func.body, ops.ASYNC_COPY):
-            _warn_of_missing(
-                func, context, "none is added to a kernel that synchronises by hand. Write the barrier"
-            )
         return func
+    for launch in launches_in(func.body):
+        _warn_of_missing(func, launch, context)
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
-    func = _labelled(func, "tvm")
-    for number, kernel in enumerate(context.kernels(func)):
+    func = map_launches(func, lambda launch: _labelled(launch, "tvm") if context.freedom(launch) else launch)
+    for number, kernel in enumerate(context.kernels(func, Freedom.ADD_BARRIERS)):
         if overlapping := hazards_within_steps(kernel):
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
-            kernel = context.kernels(func)[number]
+            kernel = context.kernels(func, Freedom.ADD_BARRIERS)[number]
             for hazard in hazards_within_steps(kernel).values():
                 why = Refusal(
                     "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
                 )
                 context.warn("barrier", hazard.first.name, why)
-        plan = plan_barriers(kernel, context.keeps_stock_barriers, context.arch.device)
-        _record(context, kernel, plan)
+        keeps = _keeps_stock_barriers(kernel.root.stmt, context)
+        _record(context, kernel, plan := plan_barriers(kernel, keeps, context.arch.device), keeps)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
         func = replace_kernel(
@@ -111,14 +101,19 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
-def _warn_of_missing(func: tirx.PrimFunc, context: Context, advice: str) -> None:
-    for kernel in context.kernels(func):
-        hazards = [
-            *plan_barriers(kernel, True, context.arch.device).added.values(),
-            *hazards_within_steps(kernel).values(),
-        ]
-        for hazard in hazards[:1]:
-            context.warn("barrier", hazard.first.name, Refusal("unordered", f"{hazard}, and {advice}"))
+def _warn_of_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
+    """For a kernel to which no barrier may be added, and which seems to need one."""
+    code = getattr(context.obstacle(launch), "code", None)
+    if code == "early-exit":
+        advice = "threads that leave early could miss a barrier. Use a condition instead"
+    elif code == "hand-synchronised" and calls_in(launch, ops.ASYNC_COPY):
+        advice = "none is added to a kernel that synchronises by hand. Write the barrier"
+    else:
+        return
+    kernel = context.read(func, launch)
+    added = plan_barriers(kernel, True, context.arch.device).added
+    for hazard in [*added.values(), *hazards_within_steps(kernel).values()][:1]:
+        context.warn("barrier", hazard.first.name, Refusal("unordered", f"{hazard}, and {advice}"))
 
 
 def _splitter(steps: Container[Node]) -> Edit:
@@ -170,7 +165,7 @@ def _only_marks(node: Node) -> bool:
     return bool(work) and all(calls_in(n.stmt, ops.LANDED) for n in work)
 
 
-def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
+def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bool) -> None:
     if plan.over_budget:
         words = (
             f"after {BUDGET} comparisons, all other hazards count as crossing warps, and its barriers stay"
@@ -183,10 +178,11 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
         subject = f"the {barrier.origin}'s barrier"
         if barrier.origin == "fixed":
             context.declined("barrier", "a fixed barrier", Refusal("kept", "it is kept as written"))
-        elif barrier.origin == "tvm" or context.keeps_stock_barriers:
+        elif barrier.origin == "tvm" or keeps_stock:
             continue
         elif barrier in plan.teams:
-            context.did("barrier", subject, "narrowed", f"becomes {_named(plan.teams[barrier])}: {hazard}")
+            words = f"becomes {_named(plan.teams[barrier])}: {hazard}"
+            context.did("barrier", subject, "narrowed", words, expect="barrier.sync")
         elif scope == barrier.scope:
             context.declined(
                 "barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard or 'not analysed'}")
@@ -197,7 +193,13 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan) -> None:
             context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
     for node, hazard in plan.added.items():
         name = _named(plan.teams[node]) if node in plan.teams else _NAMES[hazard.scope]
-        context.did("barrier", hazard.second.name, hazard.code, f"{name}: {hazard}")
+        context.did(
+            "barrier",
+            hazard.second.name,
+            hazard.code,
+            f"{name}: {hazard}",
+            "barrier.sync" * (node in plan.teams),
+        )
 
 
 def _named(teams: Teams) -> str:

@@ -17,7 +17,7 @@ from .reductions_plan import reductions_in
 
 
 def broadcasts(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.keeps_stock_barriers:
+    if not context.options.barriers:
         return func
     for number, kernel in enumerate(context.kernels(func)):
         for root in [storage.root for storage in kernel.allocations if storage.shared]:

@@ -20,8 +20,11 @@ from ...ir.tvm_ptx import PREFIX, Instruction
 from ...policy import Policy, decode
 from ..codegen.fallbacks import synchronous
 from ..context import Context
-from ..eligibility import triage
+from ..eligibility import check_eligibility
+from ..requests import BufferRequests
+from ..rewrite import map_launches
 from .shuffles import shuffles
+from .warp_buffers import WarpBuffers
 
 _COPIES = tuple(
     f"{PREFIX}cp_async_{c}{form}" for c in ("ca", "cg") for form in ("", "_src_size", "_ignore_src")
@@ -32,27 +35,33 @@ _COMMIT, _WAIT, _WAIT_ALL = (
 _SCOPES = ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope", "async_wait_inflight_count")
 
 
-def round_trips(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    annotated = any(attribute.attr_key == "async_scope" for attribute in nodes_in(func.body, tirx.AttrStmt))
-    if context.untouched or not (annotated or calls_in(func.body, ops.ASYNC_COPY, *_COPIES)):
-        return func
-    lifter = _Lifter()
-    lifted = func.with_body(lifter.lift(func.body))
+def forward_copies(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    return func if context.untouched else map_launches(func, lambda launch: _forwarded(func, launch, context))
+
+
+def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
+    annotated = any(stmt.attr_key == "async_scope" for stmt in nodes_in(launch, tirx.AttrStmt))
+    if not (annotated or calls_in(launch, ops.ASYNC_COPY, *_COPIES)):
+        return launch
+    lifted = (lifter := _Lifter()).lift(launch)
     if lifter.refusal:
         context.declined("shuffle", "the asynchronous copies", lifter.refusal)
-        return func
-    trial = replace(context, decisions=[])
-    shuffles(triage(lifted, trial), trial)
+        return launch
+    trial = replace(context, decisions=[], expected={})
+    trial.put(BufferRequests({}, context.get(BufferRequests).forwarded & lifter.filled))
+    trial.put(WarpBuffers())
+    alone = map_launches(func, lambda other: lifted if other.same_as(launch) else tirx.Evaluate(0))
+    shuffles(alone := check_eligibility(alone, trial), trial)
     verdicts = {d.subject: d for d in trial.decisions if d.lever == "shuffle"}
     for name in sorted(lifter.filled):
         verdict = verdicts.get(name)
         if verdict and verdict.code == "forwarded":
             continue
-        why = trial.stock_barriers or Refusal("not-private", "threads read what others copied")
+        why = trial.obstacle(alone.body) or Refusal("not-private", "threads read what others copied")
         if verdict and not verdict.applied:
             why = Refusal(verdict.code, verdict.message)
         context.declined("shuffle", name, Refusal(why.code, f"its copies stay asynchronous: {why.message}"))
-        return func
+        return launch
     return lifted
 
 

@@ -13,22 +13,25 @@ from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.nodes import calls_in, name_of
 from ..context import Context
-from ..rewrite import replace_kernel, warp_mask
+from ..rewrite import map_launches, warp_mask
 
 
 def exact_masks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not calls_in(func.body, ops.WHOLE_WARP):
-        return func
-    try:
-        kernels = context.kernels(func)
-    except Refusal as refusal:
-        raise MemaccessError(f"Cannot tell which lanes a warp has: {refusal.message}. Pass mask=.") from None
-    for kernel in kernels:
+    def change(launch: tirx.AttrStmt) -> tirx.Stmt:
+        if not calls_in(launch, ops.WHOLE_WARP):
+            return launch
+        try:
+            kernel = context.read(func, launch)
+        except Refusal as refusal:
+            raise MemaccessError(
+                f"Cannot tell which lanes a warp has: {refusal.message}. Pass mask=."
+            ) from None
         for node in walk([kernel.root]):
             _require_whole_warps(kernel, node)
-        exact = (ir.Call, lambda c, k=kernel: warp_mask(k.launch) if name_of(c) == ops.WHOLE_WARP else c)
-        func = replace_kernel(func, kernel, [tvm_ffi.structural_map(kernel.root.stmt, exact)])
-    return func
+        exact = (ir.Call, lambda call: warp_mask(kernel.launch) if name_of(call) == ops.WHOLE_WARP else call)
+        return tvm_ffi.structural_map(launch, exact)
+
+    return map_launches(func, change)
 
 
 def _require_whole_warps(kernel: Kernel, node: Node) -> None:

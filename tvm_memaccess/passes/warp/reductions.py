@@ -20,7 +20,7 @@ from .reductions_plan import ReductionPlan, plan_reduction, reductions_in
 
 
 def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.keeps_stock_barriers or not calls_in(func.body, ALLREDUCE):
+    if not context.options.barriers or not calls_in(func.body, ALLREDUCE):
         return func
     for kernel in context.kernels(func):
         found = reductions_in(kernel)

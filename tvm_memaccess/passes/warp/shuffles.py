@@ -14,24 +14,29 @@ from ...analysis.values import to_expr
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import loop_like, new_buffer, shuffle
-from ...ir.nodes import nodes_in
+from ...ir.nodes import allocated_in, launches_in, nodes_in
 from ..context import Context
+from ..requests import BufferRequests
 from ..rewrite import prepend, rebuild, replace_kernel, warp_mask
 from .shuffles_plan import ExchangePlan, Fetch, plan_exchange, register_budget, register_limit, require_profit
+from .warp_buffers import WarpBuffers
 
 
 def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    unmet = dict.fromkeys(context.forwarded, "no kernel has a shared buffer of that name any more")
-    if why := context.stock_barriers:
-        unmet = dict.fromkeys(unmet, why.message)
-    for number, kernel in enumerate(() if why else context.kernels(func)):
+    forwarded = context.get(BufferRequests).forwarded
+    unmet = dict.fromkeys(forwarded, "no kernel has a shared buffer of that name any more")
+    for launch in launches_in(func.body):
+        if why := context.obstacle(launch):
+            for name in forwarded.intersection(buffer.name for buffer in allocated_in(launch)):
+                raise _not_forwarded(name, why.message)
+    for number, kernel in enumerate(context.kernels(func)):
         used = 0
         for root in [storage.root for storage in kernel.allocations if storage.shared]:
             storage = kernel.storages[root]
             try:
                 plan = _plan(kernel, storage, used, context)
             except Refusal as refusal:
-                if storage.name in context.forwarded:
+                if storage.name in forwarded:
                     raise _not_forwarded(storage.name, refusal.message) from None
                 context.declined("shuffle", storage.name, refusal)
                 continue
@@ -46,7 +51,7 @@ def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _plan(kernel: Kernel, storage: Storage, used: int, context: Context) -> ExchangePlan:
-    if storage.name in context.forwarded or storage.root in context.meant_for_registers:
+    if storage.name in context.get(BufferRequests).forwarded or storage.root in context.get(WarpBuffers):
         return plan_exchange(kernel, storage, register_limit(kernel) - used)
     if not context.options.shuffles:
         raise Refusal("switched-off", "Options(shuffles=False)")
@@ -65,7 +70,11 @@ def _record(context: Context, plan: ExchangePlan) -> None:
     held = f"{plan.register_bytes} bytes of registers a thread replace it"
     if any(fetch.lane is not None for fetch in plan.fetches):
         context.did(
-            "shuffle", plan.storage.name, "shuffled", f"its values stay in a warp: shuffles and {held}"
+            "shuffle",
+            plan.storage.name,
+            "shuffled",
+            f"its values stay in a warp: shuffles and {held}",
+            "shfl.sync",
         )
     else:
         context.did(

@@ -19,8 +19,12 @@ from ...analysis.values import to_expr
 from ...arch import WARP_SIZE
 from ...decisions import Refusal
 from ...ir.build import new_buffer, shifted, substitute
-from ..context import Context
+from ..context import Context, Freedom
 from ..rewrite import replace_kernel
+
+
+class WarpBuffers(set[ir.Var]):
+    """The shared buffers that the source put in warp scope, and so meant for registers."""
 
 
 def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -28,7 +32,8 @@ def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
     If they are several warps that write the same elements, each warp has its own.
     """
-    for number, kernel in enumerate(() if context.untouched else context.kernels(func)):
+    context.put(made := WarpBuffers())
+    for number, kernel in enumerate(context.kernels(func, Freedom.ADD_BARRIERS)):
         for root in [storage.root for storage in kernel.allocations if storage.scope == "warp"]:
             storage, row = kernel.storages[root], int(kernel.launch.threads[0].hi) + 1
             plain = all(
@@ -41,12 +46,12 @@ def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 continue
             shared, body = _with_copies(kernel, storage, row)
             if row > WARP_SIZE:
-                trial = context.kernels(replace_kernel(func, kernel, [body]))[number]
+                trial = context.read(func, body)
                 if _warps_collide(trial, trial.storages[shared]):
                     shared, body = _with_copies(kernel, storage, WARP_SIZE)
-            context.meant_for_registers.add(shared)
+            made.add(shared)
             func = replace_kernel(func, kernel, [body])
-            kernel = context.kernels(func)[number]
+            kernel = context.kernels(func, Freedom.ADD_BARRIERS)[number]
     return func
 
 

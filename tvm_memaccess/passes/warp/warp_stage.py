@@ -16,8 +16,8 @@ from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import lane_of, loop_like, new_buffer, shuffle, zero
-from ...ir.nodes import calls_in, name_of
-from ..context import Context
+from ...ir.nodes import calls_in, launches_in, name_of
+from ..context import NO_NEW_BARRIERS, Context, Freedom
 from ..rewrite import rebuild, replace_kernel, warp_mask
 from .warp_stage_plan import Read, SharingPlan, index_of, plan_sharing
 
@@ -26,15 +26,18 @@ def warp_stages(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     while markers := calls_in(func.body, ops.STAGED):
         name = _load_in(markers[0]).source.name
         try:
-            if context.untouched and (why := context.stock_barriers) and why.code != "hand-synchronised":
-                raise why
-            kernel, loads = _marked_loads(context.kernels(func), markers)
+            for why in (context.obstacle(k) for k in launches_in(func.body) if calls_in(k, ops.STAGED)):
+                if why and why.code in NO_NEW_BARRIERS and why.code != "hand-synchronised":
+                    raise why
+            kernel, loads = _marked_loads(context.kernels(func, Freedom.NONE), markers)
             name, plans = loads[0].name, plan_sharing(kernel, loads)
         except Refusal as refusal:
             raise MemaccessError(f"warp_stage on {name}: {refusal.message}.") from None
         for plan in plans:
             held = f"{plan.size * loads[0].elements.width} bytes each"
-            context.did("shuffle", name, "warp-staged", f"groups of {plan.lanes} lanes load it, {held}")
+            context.did(
+                "shuffle", name, "warp-staged", f"groups of {plan.lanes} lanes load it, {held}", "shfl.sync"
+            )
         func = replace_kernel(func, kernel, rebuild([kernel.root], _Rewrite(kernel, plans, markers).edit))
     return func
 

@@ -10,7 +10,6 @@ not see accesses through a view.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import tvm_ffi
@@ -18,9 +17,10 @@ from tvm import ir, s_tir, tirx
 
 from ...arch import MOST_SHARED_BYTES_PER_SM
 from ...ir import ops
-from ...ir.build import flattened, sequence, with_block_body
-from ...ir.nodes import calls_in, name_of, nodes_in
+from ...ir.build import sequence, with_block_body
+from ...ir.nodes import allocated_in, bytes_of, calls_in, name_of, nodes_in
 from ..context import Context
+from ..rewrite import replace_pins
 
 
 def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
@@ -61,14 +61,18 @@ def _addressed(body: tirx.Stmt) -> set[ir.Var]:
     buffers = {element.source for element in elements if isinstance(element, ir.TensorLoad)}
     stores = nodes_in(body, tirx.BufferStore)
     buffers |= {store.buffer for store in stores if name_of(store.value) in (ops.STORE, ops.ASYNC_COPY)}
-    static = (b for b in buffers if b.scope() != "global" and all(type(n) is tirx.IntImm for n in b.shape))
-    return {b for b in static if math.prod(map(int, b.shape)) * b.dtype.itemsize <= MOST_SHARED_BYTES_PER_SM}
+    return {b for b in buffers if b.scope() != "global" and bytes_of(b) <= MOST_SHARED_BYTES_PER_SM}
+
+
+class Hidden(dict[ir.Var, tirx.AllocBuffer]):
+    """The allocations that are out of the function while TVM compacts buffers."""
 
 
 def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    context.put(hidden := Hidden())
     buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
-    if context.is_automatic:
-        allocated = (stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer))
+    if context.schedule:
+        allocated = allocated_in(func.body)
         buffers |= {buffer for buffer in allocated if buffer.scope() == "global"}
     if not buffers:
         return func
@@ -76,7 +80,7 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def hide(stmt: tirx.AllocBuffer) -> tirx.Stmt:
         if stmt.buffer not in buffers:
             return stmt
-        context.hidden[stmt.buffer] = stmt
+        hidden[stmt.buffer] = stmt
         return ops.statement(ops.PIN, stmt.buffer.data)
 
     def in_block(block: s_tir.SBlock) -> s_tir.SBlock:
@@ -89,11 +93,5 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    def restore(stmt: tirx.Evaluate) -> tirx.Stmt:
-        if name_of(stmt.value) != ops.PIN:
-            return stmt
-        return sequence(context.hidden.pop(v) for v in nodes_in(stmt, ir.Var) if v in context.hidden)
-
-    callbacks = [(tirx.Evaluate, restore), (tirx.SeqStmt, flattened)]
-    pinned = calls_in(func.body, ops.PIN)
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks)) if pinned else func
+    hidden = Hidden(context.get(Hidden))
+    return replace_pins(func, lambda buffer: [hidden.pop(buffer)] if buffer in hidden else [])

@@ -11,16 +11,18 @@ from tvm import tirx
 from ...analysis.kernel import Kernel, Node
 from ...ir import ops
 from ...ir.nodes import calls_in
-from ..context import Context
-from ..rewrite import rebuild, replace_kernel, with_bodies
+from ..context import Context, Freedom
+from ..rewrite import rebuild, replace_kernel, replace_pins, with_bodies
 
 
 def reserve_copy_targets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if context.untouched or not calls_in(func.body, ops.ASYNC_COPY):
-        return func
-    for kernel in context.kernels(func):
+    for kernel in context.kernels(func, Freedom.ADD_BARRIERS) if calls_in(func.body, ops.ASYNC_COPY) else ():
         func = replace_kernel(func, kernel, _reserved(kernel))
     return func
+
+
+def release_copy_targets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    return replace_pins(func, lambda _: [])
 
 
 def _reserved(kernel: Kernel) -> list[tirx.Stmt]:

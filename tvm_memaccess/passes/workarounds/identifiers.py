@@ -7,14 +7,14 @@ import re
 from tvm import ir, tirx
 
 from ...ir.build import substitute
-from ...ir.nodes import nodes_in
+from ...ir.nodes import is_kernel, nodes_in
 from ..context import Context
 
 _FOREIGN = re.compile(r"[^A-Za-z0-9_.]|^(?=\d)")  # TVM itself replaces a dot.
 
 
 def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda or "tirx.kernel_launch_params" not in kernel.attrs:
+    if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
     variables = {*kernel.params, *nodes_in(kernel.body, ir.Var)}
     renamed = {

@@ -14,7 +14,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.nodes import NOALIAS, calls_in, name_of, nodes_in
+from ...ir.nodes import NOALIAS, calls_in, is_kernel, name_of, nodes_in
 from ...ir.ptx import helper
 from ..context import Context
 
@@ -43,7 +43,7 @@ def _changing(kernel: tirx.PrimFunc) -> set[ir.Var]:
 
 
 def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda or "tirx.kernel_launch_params" not in kernel.attrs:
+    if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
     changing, numbers = _changing(kernel), itertools.count()
 

@@ -14,12 +14,13 @@ from tvm import ir, tirx
 
 from ...ir import ops
 from ...ir.build import sequence
-from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
+from ...ir.nodes import allocated_in, is_launch, nodes_in
 from ..context import Context
+from ..rewrite import replace_pins
 
 
 def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    buffers = (stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer))
+    buffers = allocated_in(func.body)
     roots = {buffer: buffer for buffer in buffers if buffer.scope() == "global"}
     for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.arch.is_cuda else ():
         for viewed in roots.keys() & nodes_in(view.data, ir.Var):
@@ -46,12 +47,4 @@ def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.Pri
 
 
 def release_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    def is_mention(stmt: tirx.Stmt) -> bool:
-        is_pin = isinstance(stmt, tirx.Evaluate) and name_of(stmt.value) == ops.PIN
-        return is_pin and nodes_in(stmt, ir.Var)[-1].scope() == "global"
-
-    def without(stmts: tirx.SeqStmt) -> tirx.Stmt:
-        return sequence(stmt for stmt in stmts.seq if not is_mention(stmt))
-
-    pinned = calls_in(func.body, ops.PIN)
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, without))) if pinned else func
+    return replace_pins(func, lambda b: [] if b.scope() == "global" else [ops.statement(ops.PIN, b.data)])

@@ -19,7 +19,7 @@ def hide_zero_factors(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def product(node: tirx.Mul | tirx.Div, _: Any) -> ir.Expr:
         return tvm_ffi.structural_map(node, ((tirx.Select, ir.Call), _with_hidden_zeros))
 
-    if not context.is_automatic:
+    if not context.schedule:
         return func
     return func.with_body(tvm_ffi.structural_mutate(func.body, ((tirx.Mul, tirx.Div), product)))
 
