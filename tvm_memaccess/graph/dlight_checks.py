@@ -14,10 +14,10 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
 from ..ir.nodes import nodes_in, stores_on_host
-from ..kernels.computation import Stage, unsuited
+from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
-from ..kernels.reading import inlined, read_stages
-from ..kernels.reduction.kernel import aligned_rows
+from ..kernels.reading import inlined, read_formulas
+from ..kernels.reduction.match import aligned_rows
 from ..kernels.tile.vector_code import certain_loads
 
 _MAX_LOADS = 1 << 12  # in one inlined expression
@@ -32,7 +32,7 @@ def dlight_rules(in_relax: bool) -> list[Any]:
 
 def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
     """Raises Refusal if it has no schedule, or one that may be wrong."""
-    stages = read_stages(func)
+    formulas = read_formulas(func)
     for rule in dlight_rules(in_relax):
         try:
             with target:
@@ -41,7 +41,7 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
             raise unsuited(f"its {type(rule).__name__} rule raises {type(error).__name__}") from error
         if sch is not None:
             if not isinstance(rule, dlight.gpu.Fallback):
-                _require_usual_form(func, stages)
+                _require_usual_form(func, formulas)
             if stores_on_host((scheduled := sch.mod["main"]).body):
                 raise unsuited("it leaves a loop without threads")
             _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
@@ -49,16 +49,16 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
     raise unsuited("none of its rules takes it")
 
 
-def flat_stages(func: tirx.PrimFunc) -> list[Stage]:
-    return flattened(inlined(read_stages(func), _MAX_LOADS), [], "int64")[0]
+def flat_formulas(func: tirx.PrimFunc) -> list[Formula]:
+    return flattened(inlined(read_formulas(func), _MAX_LOADS), [], "int64")[0]
 
 
-def _require_usual_form(func: tirx.PrimFunc, stages: list[Stage]) -> None:
+def _require_usual_form(func: tirx.PrimFunc, formulas: list[Formula]) -> None:
     """Reductions over the same rows, and one last output in which each row uses only its own results."""
-    if any(stage.is_output for stage in stages[:-1]):
+    if any(formula.is_output for formula in formulas[:-1]):
         raise unsuited("it has several outputs")
-    if any(stage.reduced for stage in stages):
-        aligned_rows(flat_stages(func))
+    if any(formula.reduced for formula in formulas):
+        aligned_rows(flat_formulas(func))
 
 
 def _require_in_bounds(node: Any, ranges: Any) -> None:

@@ -14,11 +14,11 @@ from ..decisions import Refusal
 from ..ir import ops
 from ..ir.build import substitute
 from ..ir.nodes import NOALIAS, loads_in, nodes_in
-from ..kernels.computation import Stage, equal, may_be_one_array
+from ..kernels.computation import Formula, equal, may_be_one_array
 from ..kernels.elementwise import aligned_outputs
 from ..kernels.plain import with_statements
-from ..kernels.reduction.kernel import aligned_rows
-from .dlight_checks import flat_stages
+from ..kernels.reduction.match import aligned_rows
+from .dlight_checks import flat_formulas
 
 Pair = tuple[ir.Var, ir.Var]
 
@@ -30,29 +30,35 @@ def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
         return []
     reads = [{load.source for load in loads_in(nest)} for nest in nests]
     writes = [{store.buffer for store in nodes_in(nest, tirx.BufferStore)} for nest in nests]
-    stages, pairs = _over_the_same_axes(func), []
+    formulas, pairs = _over_the_same_axes(func), []
     for output in (param for param in func.params if any(param in each for each in writes)):
         first = next(i for i, each in enumerate(writes) if output in each)
         for source in (param for param in func.params if any(param in each for each in reads)):
             if source.same_as(output) or not may_be_one_array(source, output):
                 continue
             is_read_later = any(source in each for each in reads[first + 1 :])
-            if is_read_later or not _is_read_where_written(stages, source, output):
+            if is_read_later or not _is_read_where_written(formulas, source, output):
                 pairs.append((source, output))
     return pairs
 
 
-def _over_the_same_axes(func: tirx.PrimFunc) -> list[Stage]:
+def _over_the_same_axes(func: tirx.PrimFunc) -> list[Formula]:
     with contextlib.suppress(Refusal):
-        stages = flat_stages(func)
-        return aligned_rows(stages) if any(stage.reduced for stage in stages) else aligned_outputs(stages)
+        formulas = flat_formulas(func)
+        return (
+            aligned_rows(formulas)
+            if any(formula.reduced for formula in formulas)
+            else aligned_outputs(formulas)
+        )
     return []
 
 
-def _is_read_where_written(stages: list[Stage], source: ir.Var, output: ir.Var) -> bool:
+def _is_read_where_written(formulas: list[Formula], source: ir.Var, output: ir.Var) -> bool:
     """Then the thread that overwrites an element is the only one to read it. A view has its buffer's name."""
-    writers = [stage for stage in stages if stage.target.source.name == output.name]
-    loads = [load for load in loads_in([stage.value for stage in stages]) if load.source.name == source.name]
+    writers = [formula for formula in formulas if formula.target.source.name == output.name]
+    loads = [
+        load for load in loads_in([formula.value for formula in formulas]) if load.source.name == source.name
+    ]
     return len(writers) == 1 and all(
         equal(load.indices[0], writers[0].target.indices[0], writers[0].axes | writers[0].reduced)
         for load in loads

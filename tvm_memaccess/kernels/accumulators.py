@@ -11,7 +11,7 @@ from tvm import ir, s_tir, tirx
 from ..decisions import Refusal
 from ..ir.build import loop_like, sequence, serial, substitute
 from ..ir.nodes import constant, loads_in
-from .computation import Stage
+from .computation import Formula
 from .reading import REDUCED, SPATIAL, is_whole, names_a_block, read_nest
 
 _WIDE = "float32"
@@ -73,17 +73,17 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     nests, buffers = [], list[ir.Var]()
     for nest in tirx.stmt_list(root.body):
-        stages = []
+        formulas = []
         with contextlib.suppress(Refusal):
-            stages = read_nest(nest, set())
-        if not any(map(_is_narrow, stages)) or not all(s.combine and is_whole(s) for s in stages):
+            formulas = read_nest(nest, set())
+        if not any(map(_is_narrow, formulas)) or not all(s.combine and is_whole(s) for s in formulas):
             nests.append(nest)
             continue
-        narrow = [stage.target.source for stage in stages if _is_narrow(stage)]
+        narrow = [formula.target.source for formula in formulas if _is_narrow(formula)]
         wide = {
             old: tirx.decl_buffer(old.shape, _WIDE, f"{old.name}_wide", layout=old.layout) for old in narrow
         }
-        nests += [_widened(nest, stages, wide), *(_rounding(new, old) for old, new in wide.items())]
+        nests += [_widened(nest, formulas, wide), *(_rounding(new, old) for old, new in wide.items())]
         buffers += wide.values()
     if not buffers:
         return func
@@ -92,26 +92,26 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(s_tir.SBlockRealize([], True, block))
 
 
-def _is_narrow(stage: Stage) -> bool:
+def _is_narrow(formula: Formula) -> bool:
     """fp8 has no arithmetic of its own, so even its maximum is."""
-    dtype = stage.target.ty.dtype
-    rounds = stage.combine in (tirx.Add, tirx.Mul) and dtype in ("float16", "bfloat16")
+    dtype = formula.target.ty.dtype
+    rounds = formula.combine in (tirx.Add, tirx.Mul) and dtype in ("float16", "bfloat16")
     return rounds or (dtype.startswith("float8") and dtype.lanes == 1)
 
 
-def _widened(nest: Any, stages: list[Stage], wide: dict[ir.Var, ir.Var]) -> tirx.Stmt:
+def _widened(nest: Any, formulas: list[Formula], wide: dict[ir.Var, ir.Var]) -> tirx.Stmt:
     if isinstance(nest, tirx.For):
-        return loop_like(nest, body=_widened(nest.body, stages, wide))
+        return loop_like(nest, body=_widened(nest.body, formulas, wide))
     block, starts, updates = nest.block, [], []
-    for stage, store in zip(stages, tirx.stmt_list(block.init), strict=True):
-        buffer, term, start = wide.get(store.buffer, store.buffer), stage.value, stage.start
+    for formula, store in zip(formulas, tirx.stmt_list(block.init), strict=True):
+        buffer, term, start = wide.get(store.buffer, store.buffer), formula.value, formula.start
         if store.buffer in wide:
             start = tirx.FloatImm(_WIDE, start.value)  # type: ignore[union-attr]
             is_product = isinstance(term, tirx.Mul)
             term = tirx.Mul(term.a.astype(_WIDE), term.b.astype(_WIDE)) if is_product else term.astype(_WIDE)
         starts.append(tirx.BufferStore(buffer, start, store.indices))
         updates.append(
-            tirx.BufferStore(buffer, stage.combine(buffer[tuple(store.indices)], term), store.indices)
+            tirx.BufferStore(buffer, formula.combine(buffer[tuple(store.indices)], term), store.indices)
         )
     writes = [tirx.BufferRegion(wide.get(w.source, w.source), w.region) for w in block.writes]
     reads = [region for region in block.reads if region.source not in wide]

@@ -20,7 +20,7 @@ Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without thos
 
 
 @dataclass(frozen=True)
-class Stage:
+class Formula:
     """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`."""
 
     target: ir.TensorLoad
@@ -36,12 +36,12 @@ class Stage:
 class Computation:
     """
     Attributes:
-        views: The flat view of each parameter that the stages access.
+        views: The flat view of each parameter that the formulas access.
         index: The type that every index fits in.
         may_alias: An output may be passed the same array as an input.
     """
 
-    stages: list[Stage]
+    formulas: list[Formula]
     views: dict[ir.Var, ir.Var]
     index: str
     arch: Arch
@@ -79,6 +79,11 @@ def _least(size: ir.Expr) -> int:
         return _least(size.a) * _least(size.b)
     ones = {var: tirx.const(1, var.ty.dtype) for var in nodes_in(size, ir.Var)}
     return max(constant(tvm.sym.Analyzer().simplify(substitute(size, ones))) or 1, 1)
+
+
+def ravel(axes: Axes, index: str) -> ir.Expr:
+    """The row-major position of the point that the axes' variables name."""
+    return functools.reduce(lambda flat, var: flat * axes[var] + var, axes, tirx.const(0, index))
 
 
 def unravel(flat: ir.Expr, axes: Axes) -> dict[ir.Var, ir.Expr]:

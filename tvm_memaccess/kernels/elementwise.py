@@ -9,86 +9,90 @@ from tvm import ir, tirx
 
 from ..ir.build import launch, sequence, serial, substitute, when
 from ..ir.nodes import constant, loads_in
-from .computation import Computation, Stage, advances, equal, same_extents, size_of, unravel, unsuited
-from .tile.vector_code import Patch, Point, as_multiple_or_not, below
+from .computation import Computation, Formula, advances, equal, same_extents, size_of, unravel, unsuited
+from .tile.vector_code import Point, VectorCode, as_multiple_or_not, below
 
 _THREADS = 256
 _MAX_BYTES = 32  # of one buffer, for each thread
 
 
-def aligned_outputs(stages: list[Stage]) -> list[Stage]:
-    """The stages, if they are outputs of one shape, written over the first one's axes."""
-    first, result = stages[0], []
-    for stage in stages:
-        if stage.combine or not stage.axes or not same_extents(stage.axes.values(), first.axes.values()):
+def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
+    """The formulas, if they are outputs of one shape, written over the first one's axes."""
+    first, result = formulas[0], []
+    for formula in formulas:
+        if (
+            formula.combine
+            or not formula.axes
+            or not same_extents(formula.axes.values(), first.axes.values())
+        ):
             raise unsuited("it reduces, or its outputs differ in shape")
         target, value = substitute(
-            [stage.target, stage.value], dict(zip(stage.axes, first.axes, strict=True))
+            [formula.target, formula.value], dict(zip(formula.axes, first.axes, strict=True))
         )
-        result.append(Stage(target, value, first.axes, {}, True))
+        result.append(Formula(target, value, first.axes, {}, True))
     return result
 
 
 def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
-    stages, index = aligned_outputs(computation.stages), computation.index
-    axes, place, flat = stages[0].axes, stages[0].target.indices[0], ir.Var("flat", index)
+    formulas, index = aligned_outputs(computation.formulas), computation.index
+    axes, place, flat = formulas[0].axes, formulas[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
-    work = [tvm_ffi.structural_map([stage.target, stage.value], in_step) for stage in stages]
+    work = [tvm_ffi.structural_map([formula.target, formula.value], in_step) for formula in formulas]
     (*outer, last), total = axes, size_of(axes, index)
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
-    lanes, length = _lanes(computation, streams, total), constant(axes[last])
+    width, length = _width(computation, streams, total), constant(axes[last])
     threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
-    block, thread, fast = ir.Var("block", index), ir.Var("thread", index), Patch()
+    block, thread, fast = ir.Var("block", index), ir.Var("thread", index), VectorCode()
     chunk = fast.name("chunk", block * threads + thread)
 
     def at(position: ir.Expr) -> Point:
         return unravel(position, axes) | {flat: position}
 
     def within_a_row(chunks: Any, sizes: Point) -> tirx.Stmt:
-        patch = Patch()
-        start = {v: patch.name(v.name, i) for v, i in unravel(chunk, axes | {last: chunks}).items()}
-        each = ({last: start[last] * lanes + v, flat: chunk * lanes + v} for v in range(lanes))
-        return patch.assign(work, [{**sizes, **start, **point} for point in each])
+        code = VectorCode()
+        start = {v: code.name(v.name, i) for v, i in unravel(chunk, axes | {last: chunks}).items()}
+        each = ({last: start[last] * width + v, flat: chunk * width + v} for v in range(width))
+        return code.assign(work, [{**sizes, **start, **point} for point in each])
 
     def singly(count: int) -> tirx.Stmt:
         v = ir.Var("v", index)
         return serial(
-            v, count, when(chunk * lanes + v < total, Patch().assign(work, [at(chunk * lanes + v)]))
+            v, count, when(chunk * width + v < total, VectorCode().assign(work, [at(chunk * width + v)]))
         )
 
     def over_two_rows() -> tirx.Stmt:
         """One symbolic division serves the whole chunk."""
-        patch, rows, points = Patch(), {var: axes[var] for var in outer}, []
+        code, rows, points = VectorCode(), {var: axes[var] for var in outer}, []
         row, column = (
-            patch.name("row", chunk * lanes // axes[last]),
-            patch.name("column", chunk * lanes % axes[last]),
+            code.name("row", chunk * width // axes[last]),
+            code.name("column", chunk * width % axes[last]),
         )
-        this, next_ = ({v: patch.name(v.name, i) for v, i in unravel(row + n, rows).items()} for n in (0, 1))
-        for v in range(lanes):
+        this, next_ = ({v: code.name(v.name, i) for v, i in unravel(row + n, rows).items()} for n in (0, 1))
+        for v in range(width):
             here, there = this | {last: column + v}, next_ | {last: column + v - axes[last]}
             point = {var: tirx.Select(column + v < axes[last], here[var], there[var]) for var in axes}
             points.append(
-                {var: patch.name(var.name, i) for var, i in point.items()} | {flat: chunk * lanes + v}
+                {var: code.name(var.name, i) for var, i in point.items()} | {flat: chunk * width + v}
             )
-        return patch.assign(work, points)
+        return code.assign(work, points)
 
-    is_whole, rest = chunk < total // lanes, lanes - 1
-    if outer and length and length % lanes == 0:
-        body = within_a_row(length // lanes, {})
-    elif outer and others and length is None and lanes > 1:
-        body = as_multiple_or_not(axes[last], lanes, within_a_row, over_two_rows())
-        is_whole, rest = tirx.And(is_whole, axes[last] >= lanes), lanes
+    is_whole, rest = chunk < total // width, width - 1
+    if outer and length and length % width == 0:
+        body = within_a_row(length // width, {})
+    elif outer and others and length is None and width > 1:
+        body = as_multiple_or_not(axes[last], width, within_a_row, over_two_rows())
+        is_whole, rest = tirx.And(is_whole, axes[last] >= width), width
     else:
-        body = Patch().assign(work, [at(chunk * lanes + v) for v in range(lanes)])
-    if lanes == 1 or below(chunk, total, lanes) is True or (length and length % lanes == 0):
-        body = when(below(chunk, total // lanes, threads), body)
+        body = VectorCode().assign(work, [at(chunk * width + v) for v in range(width)])
+    if width == 1 or below(chunk, total, width) is True or (length and length % width == 0):
+        body = when(below(chunk, total // width, threads), body)
     else:
         body = tirx.IfThenElse(is_whole, body, singly(rest))
-    grid = {"blockIdx.x": (block, tirx.ceildiv(total, threads * lanes)), "threadIdx.x": (thread, threads)}
+    grid = {"blockIdx.x": (block, tirx.ceildiv(total, threads * width)), "threadIdx.x": (thread, threads)}
     return launch(grid, sequence([*fast.stmts, body]))
 
 
@@ -98,12 +102,12 @@ def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> 
     return not follows_output and any(advances(load, var, 1) for var in outer)
 
 
-def _lanes(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> int:
+def _width(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> int:
     """16 bytes of the narrowest type, unless that would leave most SMs without a block."""
-    lanes = min(
+    width = min(
         max(map(computation.widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams)
     )
     size = None if computation.choice.width else constant(total)
-    while lanes > 1 and size and size < lanes * _THREADS * computation.arch.device.sm_count // 2:
-        lanes //= 2
-    return int(lanes)
+    while width > 1 and size and size < width * _THREADS * computation.arch.device.sm_count // 2:
+        width //= 2
+    return int(width)

@@ -12,15 +12,15 @@ from tvm import ir, tirx
 
 from ..ir.build import substitute
 from ..ir.nodes import constant, loads_in
-from .computation import Stage, unsuited
+from .computation import Formula, unsuited
 
 _NARROW = 1 << 30  # Half of int32's range, which leaves room for the threads past an array's end.
 _SIGNED = ("int32", "int64")
 
 
-def index_type(buffers: list[ir.Var], stages: list[Stage]) -> str:
+def index_type(buffers: list[ir.Var], formulas: list[Formula]) -> str:
     """int32 if it can count the elements of every buffer and the terms of every reduction."""
-    shapes = [*(buffer.shape for buffer in buffers), *(stage.reduced.values() for stage in stages)]
+    shapes = [*(buffer.shape for buffer in buffers), *(formula.reduced.values() for formula in formulas)]
     sizes: Any = ([constant(n) for n in shape] for shape in shapes)
     return (
         "int32" if all(None not in shape and 0 < math.prod(shape) < _NARROW for shape in sizes) else "int64"
@@ -28,9 +28,9 @@ def index_type(buffers: list[ir.Var], stages: list[Stage]) -> str:
 
 
 def flattened(
-    stages: list[Stage], params: list[ir.Var], index: str
-) -> tuple[list[Stage], dict[ir.Var, ir.Var]]:
-    """The stages over flat views, and the view of each parameter that they access."""
+    formulas: list[Formula], params: list[ir.Var], index: str
+) -> tuple[list[Formula], dict[ir.Var, ir.Var]]:
+    """The formulas over flat views, and the view of each parameter that they access."""
     views: dict[ir.Var, ir.Var] = {}
     ranges = tvm.sym.Analyzer()
 
@@ -47,20 +47,20 @@ def flattened(
         return views[buffer][offset]
 
     result = []
-    for stage in stages:
-        fresh = {var: ir.Var(var.name, index) for var in (*stage.axes, *stage.reduced)}
+    for formula in formulas:
+        fresh = {var: ir.Var(var.name, index) for var in (*formula.axes, *formula.reduced)}
         axes, reduced = (
-            {fresh[v]: n.astype(index) for v, n in group.items()} for group in (stage.axes, stage.reduced)
+            {fresh[v]: n.astype(index) for v, n in group.items()} for group in (formula.axes, formula.reduced)
         )
         for var, extent in (axes | reduced).items():
             ranges.bind(var, ir.Range(extent))
         casts = {var: new.astype(var.ty.dtype) for var, new in fresh.items()}
         target, value = (
             tvm_ffi.structural_map(substitute(e, casts), (ir.TensorLoad, flat))
-            for e in (stage.target, stage.value)
+            for e in (formula.target, formula.value)
         )
-        result.append(replace(stage, target=target, value=value, axes=axes, reduced=reduced))
-    if not any(stage.is_output for stage in result):
+        result.append(replace(formula, target=target, value=value, axes=axes, reduced=reduced))
+    if not any(formula.is_output for formula in result):
         raise unsuited("it has no output")
     return result, {buffer: views[buffer] for buffer in params if buffer in views}
 

@@ -20,7 +20,7 @@ from ..ir.nodes import calls_in, constant, has_kernels, loads_in, name_of, nodes
 from ..records import with_root
 from .computation import Axes, size_of, unravel
 from .reading import REDUCED, SPATIAL
-from .tile.vector_code import Patch, below
+from .tile.vector_code import VectorCode, below
 
 Declared = dict[ir.Var, set[ir.Var]]  # for a buffer, the loops that its blocks declare to be spatial
 
@@ -118,16 +118,16 @@ def _kernel(nest: tirx.Stmt, threads: int, scatters: Declared) -> tirx.Stmt:
     count = size_of(axes, "int64")
     index = "int32" if (constant(count) or math.inf) < 1 << 30 else "int64"
     axes, threads = {var: n.astype(index) for var, n in axes.items()}, threads if free else 1
-    block, thread, patch, count = (
+    block, thread, code, count = (
         ir.Var("block", index),
         ir.Var("thread", index),
-        Patch(),
+        VectorCode(),
         size_of(axes, index),
     )
     flat = block * threads + thread
     if constant(count) != 0:
-        at = {var: patch.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
-        body = when(below(flat, count, threads), sequence([*patch.stmts, substitute(body, at)]))
+        at = {var: code.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
+        body = when(below(flat, count, threads), sequence([*code.stmts, substitute(body, at)]))
         grid = {"blockIdx.x": (block, tirx.ceildiv(count, threads)), "threadIdx.x": (thread, threads)}
         workspaces.append(launch(grid, body))
     return sequence(workspaces)

@@ -1,4 +1,4 @@
-"""Reads an unscheduled function into stages, and refuses one whose loops or blocks are anything more."""
+"""Reads an unscheduled function into formulas, and refuses one whose loops or blocks are anything more."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
 from ..options import options_of
-from .computation import Axes, Computation, Stage, equal, unsuited
+from .computation import Axes, Computation, Formula, equal, unsuited
 from .flattening import flattened, index_type
 
 SPATIAL, REDUCED = 0, 2  # TVM's codes for the axes of a block
@@ -28,18 +28,18 @@ _IDENTITIES = {tirx.Add: 0, tirx.Mul: 1, tirx.Max: None, tirx.Min: None}  # None
 def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
     if names_a_block(func):
         raise unsuited("a request names one of its blocks")
-    stages, arch = read_stages(func), arch_of(target, options_of(func, tvm.IRModule()).device)
+    formulas, arch = read_formulas(func), arch_of(target, options_of(func, tvm.IRModule()).device)
     params = [param for param in func.params if tirx.is_buffer_var(param)]
     buffers = [*params, *func.body.block.alloc_buffers]
     for buffer in buffers:
         plain = not buffer.strides and constant(buffer.elem_offset) == 0 and buffer.scope() == "global"
         if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or arch.emulates(buffer.dtype):
             raise unsuited(f"{buffer.name} is no compact array of numbers")
-    if any(stage.reduced and not stage.combine for stage in stages):
+    if any(formula.reduced and not formula.combine for formula in formulas):
         raise unsuited("a reduction is no sum, product, maximum or minimum")
-    stages = inlined(stages, _MAX_LOADS)
-    index, may_alias = index_type(buffers, stages), not func.attrs.get(NOALIAS)
-    return Computation(*flattened(stages, params, index), index, arch, choice_of(func), may_alias)
+    formulas = inlined(formulas, _MAX_LOADS)
+    index, may_alias = index_type(buffers, formulas), not func.attrs.get(NOALIAS)
+    return Computation(*flattened(formulas, params, index), index, arch, choice_of(func), may_alias)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
@@ -48,34 +48,34 @@ def names_a_block(func: tirx.PrimFunc) -> bool:
     return bool(requests_in(notes, WarpStageRequest)) or any(h.block for h in requests_in(notes, HintRequest))
 
 
-def read_stages(func: tirx.PrimFunc) -> list[Stage]:
+def read_formulas(func: tirx.PrimFunc) -> list[Formula]:
     """One for each store, in order. Each writes a buffer whole, at its axes, before any other reads it."""
     root = getattr(func.body, "block", None)
     if root is None or root.match_buffers:
         raise unsuited("it has no root block")
     nests = [read_nest(nest, set(func.params)) for nest in tirx.stmt_list(root.body)]
-    pending = [stage.target.source for nest in nests for stage in nest]
+    pending = [formula.target.source for nest in nests for formula in nest]
     for nest in nests:
-        own = [stage.target for stage in nest if stage.reduced]
-        for stage in nest:
-            buffer = stage.target.source
+        own = [formula.target for formula in nest if formula.reduced]
+        for formula in nest:
+            buffer = formula.target.source
             pending = pending[1:]
-            loads = (x for x in loads_in(stage.value) if not any(_same(x, total) for total in own))
+            loads = (x for x in loads_in(formula.value) if not any(_same(x, total) for total in own))
             if (
-                not is_whole(stage)
+                not is_whole(formula)
                 or buffer in set(pending)
                 or {buffer, *pending} & {x.source for x in loads}
             ):
                 raise unsuited(f"{buffer.name} is not simply computed")
-    return [stage for nest in nests for stage in nest]
+    return [formula for nest in nests for formula in nest]
 
 
-def is_whole(stage: Stage) -> bool:
-    indices, shape = stage.target.indices, stage.target.source.shape
+def is_whole(formula: Formula) -> bool:
+    indices, shape = formula.target.indices, formula.target.source.shape
     pairs = [(i, n) for i, n in zip(indices, shape, strict=True) if constant(n) != 1]
-    return len(pairs) == len(stage.axes) and all(
+    return len(pairs) == len(formula.axes) and all(
         index.same_as(var) and equal(n, extent)
-        for (index, n), (var, extent) in zip(pairs, stage.axes.items(), strict=True)
+        for (index, n), (var, extent) in zip(pairs, formula.axes.items(), strict=True)
     )
 
 
@@ -83,7 +83,7 @@ def _same(a: Any, b: Any) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
 
 
-def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Stage]:
+def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
     """A reduction that is no sum, product, maximum or minimum keeps its whole update as its value."""
     loops = {}
     while isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL and constant(stmt.min) == 0:
@@ -108,16 +108,16 @@ def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Stage]:
     if irregular or block.alloc_buffers or any(constant(extent) != 1 for extent in loops.values()):
         raise unsuited("a block's axes are not its loops")
     stores, starts = (_stores(body, units) for body in (block.body, block.init))
-    stages = [
-        Stage(s.buffer[tuple(s.indices)], s.value, axes[SPATIAL], axes[REDUCED], s.buffer in outputs)
+    formulas = [
+        Formula(s.buffer[tuple(s.indices)], s.value, axes[SPATIAL], axes[REDUCED], s.buffer in outputs)
         for s in stores
     ]
     if not axes[REDUCED] and not starts:
-        return stages
+        return formulas
     if not axes[REDUCED] or [s.buffer.name for s in starts] != [s.buffer.name for s in stores]:
         raise unsuited("a reduction has no start, or nothing to reduce")
     own = {store.buffer for store in stores}
-    return [_as_reduction(stage, start.value, own) for stage, start in zip(stages, starts, strict=True)]
+    return [_as_reduction(formula, start.value, own) for formula, start in zip(formulas, starts, strict=True)]
 
 
 def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
@@ -136,22 +136,22 @@ def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
     return stores
 
 
-def _as_reduction(stage: Stage, start: ir.Expr, own: set[ir.Var]) -> Stage:
-    kind, update = type(stage.value), stage.value
+def _as_reduction(formula: Formula, start: ir.Expr, own: set[ir.Var]) -> Formula:
+    kind, update = type(formula.value), formula.value
     if (
         kind in _IDENTITIES
         and isinstance(start, tirx.IntImm | tirx.FloatImm)
         and _IDENTITIES[kind] in (None, start.value)
     ):
         for total, value in ((update.a, update.b), (update.b, update.a)):
-            if _same(total, stage.target) and own.isdisjoint(x.source for x in loads_in(value)):
-                return replace(stage, value=value, combine=kind, start=start)
-    return stage
+            if _same(total, formula.target) and own.isdisjoint(x.source for x in loads_in(value)):
+                return replace(formula, value=value, combine=kind, start=start)
+    return formula
 
 
-def inlined(stages: list[Stage], most_loads: int) -> list[Stage]:
-    """The reductions and the outputs, with every other stage computed where it is used."""
-    producers: dict[ir.Var, Stage] = {}
+def inlined(formulas: list[Formula], most_loads: int) -> list[Formula]:
+    """The reductions and the outputs, with every other formula computed where it is used."""
+    producers: dict[ir.Var, Formula] = {}
 
     def expand(load: ir.TensorLoad) -> ir.Expr:
         producer = producers.get(load.source)
@@ -162,9 +162,9 @@ def inlined(stages: list[Stage], most_loads: int) -> list[Stage]:
             producer.value, {v: i.astype(v.ty.dtype) for v, i in pairs if isinstance(v, ir.Var)}
         )
 
-    for stage in stages:
-        value = tvm_ffi.structural_map(stage.value, (ir.TensorLoad, expand))
+    for formula in formulas:
+        value = tvm_ffi.structural_map(formula.value, (ir.TensorLoad, expand))
         if len(loads_in(value)) > most_loads:
-            raise unsuited(f"each element of {stage.target.source.name} takes over {most_loads} loads")
-        producers[stage.target.source] = replace(stage, value=value)
-    return [stage for stage in producers.values() if stage.is_output or stage.reduced]
+            raise unsuited(f"each element of {formula.target.source.name} takes over {most_loads} loads")
+        producers[formula.target.source] = replace(formula, value=value)
+    return [formula for formula in producers.values() if formula.is_output or formula.reduced]

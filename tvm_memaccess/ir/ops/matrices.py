@@ -1,4 +1,4 @@
-"""The tensor-core instructions for 16-bit matrices. `kernels/tile/mma` has their layouts."""
+"""The tensor-core instructions for 16-bit matrices. `ir/layout.py` has their layouts."""
 
 from __future__ import annotations
 

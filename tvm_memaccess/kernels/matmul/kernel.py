@@ -1,12 +1,11 @@
 """Matmuls, and what can be written as one, with the element-wise work that follows them.
 
-The loop over the depth is written as a plain staged one, and left for the passes to pipeline.
+The K loop is written as a plain staged loop with block barriers. The passes turn it into a pipeline.
 """
-
-from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import tvm_ffi
@@ -26,132 +25,129 @@ from ...ir.build import (
 )
 from ...ir.nodes import constant, loads_in
 from ...ir.requests import PIPELINE, PipelineRequest
-from ..computation import Computation, Stage, equal, size_of, unravel, unsuited
+from ..computation import Computation, Formula, equal, size_of, unravel, unsuited
 from ..elementwise import aligned_outputs, elementwise
-from ..tile.mma import Engine, Scalars, TensorCores
-from ..tile.vector_code import Patch, Point, below
-from .config import Tile, choose_tiles
-from .match import Product, read_product, staged
+from ..tile.copy import Source, copy
+from ..tile.map import map_
+from ..tile.mma import mma
+from ..tile.tiles import Threads, Window, fragment
+from ..tile.vector_code import VectorCode
+from .config import TileConfig, choose_tiles
+from .layouts import copy_layout, fragment_layouts, operand_tile
+from .match import Matmul, Operand, read_matmul
 from .packing import packed
 
-_LEAST_RESULTS, _LEAST_DEPTH = 256, 16
-_GROUP = 8  # rows of tiles that run together, so that they share the other operand in L2
+_LEAST_RESULTS, _LEAST_K = 256, 16
+_BAND = 8  # Tiles that are neighbours along M run together, so that they share B in L2.
+_TOTAL = ir.Var("total", "float32")  # stands for an element of the accumulator
 
 
 def matmul(computation: Computation) -> tirx.Stmt:
-    reductions = [stage for stage in computation.stages if stage.combine]
+    reductions = [formula for formula in computation.formulas if formula.combine]
     if len(reductions) != 1 or not computation.arch.has(Feature.CP_ASYNC):
         raise unsuited("it has not exactly one reduction, or the target has no cp.async")
-    (stage,), total = reductions, ir.Var("total", "float32")
-    product = read_product(computation, stage)
-    _, rows, columns, depth = (constant(size) or math.inf for size in product.sizes)
-    if rows * columns < _LEAST_RESULTS or depth < _LEAST_DEPTH:
+    product = read_matmul(computation, reductions[0])
+    _, m, n, k = (constant(size) or math.inf for size in product.sizes)
+    if m * n < _LEAST_RESULTS or k < _LEAST_K:
         raise unsuited("its matrices are tiny")
-    outputs, code = _outputs(computation, stage, total), None
+    outputs, code = _outputs(computation, reductions[0]), None
     for condition, tile in reversed(choose_tiles(computation, product)):
-        left, right = (
-            packed(computation, product, side, pays)
-            for side, pays in zip((product.left, product.right), tile.packs, strict=True)
-        )
-        arm = _kernels(computation, replace(product, left=left[0], right=right[0]), tile, outputs, total)
-        arm = sequence([*left[1], *right[1], arm])
+        arm = _kernels(computation, product, tile, outputs)
         code = arm if code is None else tirx.IfThenElse(condition, arm, code)
     return code
 
 
-def _outputs(computation: Computation, reduction: Stage, total: ir.Var) -> list[Stage]:
-    """Over the reduction's axes, with `total` for its result. That is summed in float32 whatever its type."""
+def _outputs(computation: Computation, reduction: Formula) -> list[Formula]:
+    """The outputs over the reduction's axes, with the float32 variable `_TOTAL` in place of its result."""
     own = replace(reduction, value=reduction.target, combine=None)
-    stages = [own, *(stage for stage in computation.stages if not stage.combine)]
-    stages = aligned_outputs(stages)[0 if reduction.is_output else 1 :]
+    formulas = [own, *(formula for formula in computation.formulas if not formula.combine)]
+    formulas = aligned_outputs(formulas)[0 if reduction.is_output else 1 :]
     source, place = reduction.target.source, reduction.target.indices[0]
-    for load in loads_in([stage.value for stage in stages]):
+    for load in loads_in([formula.value for formula in formulas]):
         if load.source.same_as(source) and not equal(load.indices[0], place, reduction.axes):
             raise unsuited("an output uses another element's result")
-    swap = (ir.TensorLoad, lambda load: total.astype(source.dtype) if load.source.same_as(source) else load)
-    return [replace(stage, value=tvm_ffi.structural_map(stage.value, swap)) for stage in stages]
+    swap = (ir.TensorLoad, lambda load: _TOTAL.astype(source.dtype) if load.source.same_as(source) else load)
+    return [replace(formula, value=tvm_ffi.structural_map(formula.value, swap)) for formula in formulas]
 
 
 def _kernels(
-    computation: Computation, product: Product, tile: Tile, outputs: list[Stage], total: ir.Var
+    computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula]
 ) -> tirx.Stmt:
-    """If blocks share the depth, each leaves its sums in a workspace, and a second kernel adds those."""
-    part, axes = ir.Var("part", product.index), outputs[0].axes
-    if tile.parts == 1:
-        return _kernel(product, tile, outputs, total, tirx.const(0, product.index))
-    size, place = size_of(axes, product.index), outputs[0].target.indices[0]
-    workspace = new_buffer("parts", size * tile.parts, "float32", "global")
-    first = _kernel(
-        product, tile, [Stage(workspace[part * size + place], total, axes, {}, True)], total, part
-    )
-    whole = functools.reduce(tirx.Add, (workspace[size * n + place] for n in range(tile.parts)))
-    finished = [replace(stage, value=substitute(stage.value, {total: whole})) for stage in outputs]
+    """The matmul's kernel, after any that pack an operand, and before the one that ends a split-K."""
+    operands, packing = [product.left, product.right], []
+    for side in (side for side in (0, 1) if tile.packs[side]):
+        operands[side], stmts = packed(computation, product, operands[side])
+        packing += stmts
+    if tile.splits == 1:
+        return sequence([*packing, _kernel(product, operands, tile, outputs, tirx.const(0, product.index))])
+    split, axes, place = ir.Var("split", product.index), outputs[0].axes, outputs[0].target.indices[0]
+    size = size_of(axes, product.index)
+    partials = new_buffer("parts", size * tile.splits, "float32", "global")
+    leave = Formula(partials[split * size + place], _TOTAL, axes, {}, True)
+    total = functools.reduce(tirx.Add, (partials[size * n + place] for n in range(tile.splits)))
+    finished = [replace(formula, value=substitute(formula.value, {_TOTAL: total})) for formula in outputs]
+    last = elementwise(replace(computation, formulas=finished), any_reads=True)
     return sequence(
-        [
-            tirx.AllocBuffer(workspace),
-            first,
-            elementwise(replace(computation, stages=finished), any_reads=True),
-        ]
+        [*packing, tirx.AllocBuffer(partials), _kernel(product, operands, tile, [leave], split), last]
     )
 
 
-def _kernel(product: Product, tile: Tile, outputs: list[Stage], total: ir.Var, part: ir.Expr) -> tirx.Stmt:
-    block, thread, k = (ir.Var(name, product.index) for name in ("block", "thread", "k"))
-    engine = (TensorCores if product.on_tensor_cores else Scalars)(product, tile, thread)
-    patch, (_, rows, columns, depth) = Patch(), product.sizes
-    down, across = tirx.ceildiv(rows, tile.rows), tirx.ceildiv(columns, tile.columns)
-    group = math.gcd(constant(down) or 1, _GROUP)
-    band, left, within = (ir.Var(name, product.index) for name in ("band", "column_tile", "row_tile"))
-    grid = product.batch | {band: down // group, left: across, within: tirx.const(group, product.index)}
-    at = {var: patch.held(var.name, i) for var, i in unravel(block, grid).items()}
-    batch = {var: at[var] for var in product.batch}
-    corner = (at[band] * group + at[within]) * tile.rows, at[left] * tile.columns
-
-    trips = tirx.ceildiv(depth, tile.depth * tile.parts)
-    start, ragged = (part * trips + k) * tile.depth, below(k, depth, tile.depth * tile.parts) is not True
-    copies = [
-        staged(product, s, (batch, top, start, ragged), (thread, tile.threads))
-        for s, top in zip(engine.sides, corner, strict=True)
-    ]
-    step = [sync_block(), *copies, sync_block(), *engine.multiply()]
-    request = PipelineRequest(tile.stages, origin="rule").encode()
-    body = [
-        *patch.stmts,
-        *engine.start(),
-        loop_like(serial(k, trips, sequence(step)), annotations={PIPELINE: request}),
-        engine.finish(),
-        _epilogue(product, tile, engine, outputs, total, batch, corner),
-    ]
-    # CUDA unrolls the loops, so that the code stays short for the passes and for its readers.
-    rolled = tirx.AttrStmt(thread, "pragma_unroll_explicit", tirx.const(0), sequence(body))
-    axes = {"blockIdx.y": (part, tile.parts)} if tile.parts > 1 else {}
-    return launch(
-        axes | {"blockIdx.x": (block, size_of(grid, product.index)), "threadIdx.x": (thread, tile.threads)},
-        rolled,
-    )
-
-
-def _epilogue(
-    product: Product,
-    tile: Tile,
-    engine: Engine,
-    outputs: list[Stage],
-    total: ir.Var,
-    batch: Point,
-    corner: tuple[ir.Expr, ir.Expr],
+def _kernel(
+    product: Matmul, operands: Sequence[Operand], tile: TileConfig, outputs: list[Formula], split: ir.Expr
 ) -> tirx.Stmt:
-    axes, last = product.right.axes, list(product.right.axes)[-1]
-    (_, rows, columns, _), vector = product.sizes, math.gcd(engine.run, constant(axes[last]) or 1)
-    (i, j, piece), patch = engine.variables("i j piece"), Patch()
-    results = [engine.result(i, j, piece * vector + v) for v in range(vector)]
-    row = patch.name("row", corner[0] + results[0][0])
-    chunk = patch.name("chunk", (corner[1] + results[0][1]) // vector + piece)
-    at = {**unravel(row, product.left.axes), **unravel(chunk, axes | {last: axes[last] // vector})}
-    at = {var: patch.name(var.name, value) for var, value in at.items()}
-    points = [
-        {**batch, **at, last: at[last] * vector + v, total: result[2]} for v, result in enumerate(results)
-    ]
-    body = Patch().assign([(stage.target, stage.value) for stage in outputs], points)
-    body = when(below(row, rows, tile.rows), when(below(chunk * vector, columns, tile.columns), body))
-    inner = unrolled(piece, engine.run // vector, sequence([*patch.stmts, body]))
-    return unrolled(i, engine.rows, unrolled(j, engine.groups, inner))
+    block, thread, k, step = (ir.Var(name, product.index) for name in ("block", "thread", "k", "step"))
+    code, threads = VectorCode(), Threads(thread, tile.threads)
+    result, blocks = _window_of(block, product, tile, code)
+    *layouts, accumulator = fragment_layouts(product, tile)
+    trips, k_step = tirx.ceildiv(product.sizes[3], tile.k * tile.splits), layouts[0].shape[1]
+
+    allocate, fetch, fragments, tiles = [], [], [], []
+    for side, (name, operand, layout) in enumerate(zip(("left", "right"), operands, layouts, strict=True)):
+        tiles.append(shared := operand_tile(f"{name}_tile", operand, tile.k, layout))
+        fragments.append(held := fragment(name, shared.buffer.dtype, layout, stages=2))
+        allocate += [tirx.AllocBuffer(shared.buffer), held.allocate()]
+        corner, steps = (
+            (result.corner[side], (split * trips + k) * tile.k),
+            (shared.shape[0], tile.k * tile.splits),
+        )
+        window = Window((operand.axes, operand.k_axes), corner, steps, result.fixed)
+        source = Source(
+            operand.value, window, copy_layout(shared, operand.vector, tile.threads), operand.is_load
+        )
+        fetch.append(copy(shared, source, threads))
+    (a, b), c = fragments, fragment("totals", "float32", accumulator)
+
+    def load(step: ir.Expr) -> tirx.Stmt:
+        pairs = zip(fragments, tiles, strict=True)
+        return sequence(copy(held[step % 2], at.starting_at(0, step * k_step), threads) for held, at in pairs)
+
+    # Fragments are double-buffered: step s is loaded while step s - 1 is multiplied, even across the
+    # barrier between two tiles. So the first multiply sees zeros, and the last one follows the K loop.
+    count, previous = tile.k // k_step, (step + 1) % 2
+    overlapped = sequence([mma(c, a[previous], b[previous]), when(step + 1 < count, load(step + 1))])
+    body = [sync_block(), *fetch, sync_block(), load(step * 0), unrolled(step, count, overlapped)]
+    request = PipelineRequest(tile.stages, origin="rule").encode()
+    k_loop = loop_like(serial(k, trips, sequence(body)), annotations={PIPELINE: request})
+    vector = math.gcd(accumulator.adjacent(1), constant(list(product.right.axes.values())[-1]) or 1)
+    epilogue = map_(outputs, result, accumulator, threads, (1, vector), {_TOTAL: c})
+    whole = sequence([*code.stmts, *allocate, c.allocate(), k_loop, mma(c, a[1], b[1]), epilogue])
+
+    # CUDA unrolls the loops, so that the code stays short for the passes and for its readers.
+    rolled = tirx.AttrStmt(thread, "pragma_unroll_explicit", tirx.const(0), whole)
+    grid = {"blockIdx.y": (split, tile.splits)} if tile.splits > 1 else {}
+    return launch(grid | {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, tile.threads)}, rolled)
+
+
+def _window_of(block: ir.Var, product: Matmul, tile: TileConfig, code: VectorCode) -> tuple[Window, ir.Expr]:
+    """The part of the result that a block computes, and the number of blocks."""
+    along_m, along_n = map(tirx.ceildiv, product.sizes[1:3], (tile.m, tile.n))
+    height = tirx.const(math.gcd(constant(along_m) or 1, _BAND), product.index)
+    band, column, row = (ir.Var(name, product.index) for name in ("band", "column_tile", "row_tile"))
+    grid = product.batch | {band: along_m // height, column: along_n, row: height}
+    at = {var: code.held(var.name, i) for var, i in unravel(block, grid).items()}
+    corner, batch = (
+        ((at[band] * height + at[row]) * tile.m, at[column] * tile.n),
+        {v: at[v] for v in product.batch},
+    )
+    window = Window((product.left.axes, product.right.axes), corner, (tile.m, tile.n), batch)
+    return window, size_of(grid, product.index)

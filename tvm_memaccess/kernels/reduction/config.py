@@ -12,8 +12,9 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...ir.layout import Layout, register
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..computation import Computation, Stage, advances, may_be_at_most, size_of, unsuited
+from ..computation import Computation, Formula, advances, may_be_at_most, size_of, unsuited
 
 _THREADS = 256
 _HELD_BYTES = 128  # of a row, in each thread
@@ -29,30 +30,40 @@ _UNKNOWN = 1 << 20  # stands for a symbolic size
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`lanes` threads share a row, in chunks of `vector` columns.
+class RowConfig:
+    """How a block divides a reduction. A group of `threads_per_row` threads reduces `rows_per_thread` rows.
 
     Attributes:
-        members: How many such groups a block has.
-        chunks: How many each thread holds. If None, it walks the row in a loop, `unrolled` at a time.
-        peeled: Rows do not start at a multiple of `vector`.
-        interleaved: Rows lie side by side, so neighbouring threads take neighbouring rows, `across` each.
-        parts: The blocks that share a row. If there are several, each reduction ends a kernel.
+        vector: The adjacent columns that a thread handles together, which are called a chunk.
+        chunks: How many a thread holds in registers. If None, it loops along the row, `unrolled` at a time.
+        peeled: Rows do not start at a multiple of `vector`, so their ends are handled by single elements.
+        interleaved: Rows lie side by side in memory, so neighbouring threads take neighbouring rows.
+        parts: How many blocks share a row. If there are several, each reduction ends a kernel.
     """
 
     vector: int
-    lanes: int
-    members: int
+    threads_per_row: int
+    groups_per_block: int
     chunks: int | None = None
     unrolled: int = 4
     peeled: bool = False
     interleaved: bool = False
-    across: int = 1
+    rows_per_thread: int = 1
     parts: int = 1
 
+    @property
+    def partials(self) -> Layout:
+        """The layout of the partial results: the block's rows, by the threads that share one."""
+        own = Layout(((register(self.rows_per_thread),), ()), 1)
+        if self.interleaved:
+            return own.over_threads(0, self.groups_per_block).over_threads(1, self.threads_per_row)
+        return own.over_threads(1, self.threads_per_row).over_threads(0, self.groups_per_block)
 
-def choose_layouts(computation: Computation, stages: list[Stage], first: Stage) -> list[tuple[Any, Layout]]:
-    """Each layout with the condition on the sizes under which it runs. The last one's is True."""
+
+def choose_configs(
+    computation: Computation, formulas: list[Formula], first: Formula
+) -> list[tuple[Any, RowConfig]]:
+    """Each config with the condition on the sizes under which it runs. The last one's is True."""
     loads = [
         load
         for load in loads_in(first.value)
@@ -62,7 +73,7 @@ def choose_layouts(computation: Computation, stages: list[Stage], first: Stage) 
     column = list(first.reduced)[-1]
     along = [(load.source, n) for load in loads if (n := _packing(load, column))]
     beside = [load for load in loads if first.axes and advances(load, list(first.axes)[-1], 1)]
-    sizes = _Sizes(computation, stages, first)
+    sizes = _Sizes(computation, formulas, first)
     if along:
         buffer, packed = max(along, key=lambda stream: stream[0].dtype.itemsize / stream[1])
         return sizes.split_or_not(sizes.along(buffer, packed), buffer.dtype.itemsize / packed)
@@ -88,10 +99,10 @@ def _power_of_two(least: int) -> int:
 
 
 class _Sizes:
-    def __init__(self, computation: Computation, stages: list[Stage], first: Stage) -> None:
+    def __init__(self, computation: Computation, formulas: list[Formula], first: Formula) -> None:
         self.computation, self.first = computation, first
-        self.is_reused = sum(bool(stage.reduced) for stage in stages) > 1
-        self.result_bytes = sum(stage.value.ty.dtype.itemsize for stage in stages if stage.combine)
+        self.is_reused = sum(bool(formula.reduced) for formula in formulas) > 1
+        self.result_bytes = sum(formula.value.ty.dtype.itemsize for formula in formulas if formula.combine)
         self.most_threads = _power_of_two(computation.arch.threads + 1) // 2
         self.block = min(_THREADS, self.most_threads)
         self.sm_count = computation.arch.device.sm_count
@@ -102,72 +113,77 @@ class _Sizes:
         if len(first.reduced) > 1 and (self.innermost or 0) < 8 and (constant(self.length) or _UNKNOWN) <= 64:
             raise unsuited("it reduces a small window, for which a thread of its own is best")
 
-    def _threads(self, lanes: int) -> int:
-        return min(max(int(lanes * (self.computation.choice.threads or 1)), 1), self.most_threads)
+    def _threads(self, threads: int) -> int:
+        return min(max(int(threads * (self.computation.choice.threads or 1)), 1), self.most_threads)
 
-    def _groups_of(self, lanes: int, vector: int, **more: Any) -> Layout:
-        return Layout(vector, lanes, self.block // lanes if lanes <= WARP_SIZE else 1, **more)
+    def _groups_of(self, threads: int, vector: int, **more: Any) -> RowConfig:
+        return RowConfig(vector, threads, self.block // threads if threads <= WARP_SIZE else 1, **more)
 
-    def along(self, buffer: ir.Var, packed: int) -> Layout:
+    def along(self, buffer: ir.Var, packed: int) -> RowConfig:
         """For rows that are contiguous."""
         length, count = constant(self.length), constant(self.count) or _UNKNOWN
         vector = self.computation.widest(buffer) if packed == 1 else _PACKED_VECTOR
         has_few_rows = count <= _BLOCKS_PER_SM * self.sm_count
         if length is None:
-            lanes = max(self._threads(2 * _THREADS if has_few_rows else _THREADS // 2), WARP_SIZE)
-            return self._groups_of(lanes, math.gcd(vector, self.innermost or 0))
+            threads = max(self._threads(2 * _THREADS if has_few_rows else _THREADS // 2), WARP_SIZE)
+            return self._groups_of(threads, math.gcd(vector, self.innermost or 0))
         peeled = bool(length % vector) and length > _LONG_ROW and len(self.first.reduced) == packed == 1
         vector = vector if peeled else math.gcd(vector, self.innermost or 0)
         size, chunks = max(vector * buffer.dtype.itemsize // packed, 1), length // vector
         most = min(_HELD_BYTES // size, _HELD_CHUNKS)
         wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
-        lanes = _power_of_two(-(-chunks // wanted))
-        if lanes > 1 and chunks <= lanes // 2 * (wanted + wanted // 2):  # Then fewer lanes have less to skip.
-            lanes //= 2
-        if lanes > _THREADS:
-            lanes = max(_THREADS, _power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
-        while lanes < chunks and lanes * count < self.sm_count * 512:  # Few rows get more threads.
-            lanes *= 2
+        threads = _power_of_two(-(-chunks // wanted))
+        if threads > 1 and chunks <= threads // 2 * (
+            wanted + wanted // 2
+        ):  # Then fewer threads have less to skip.
+            threads //= 2
+        if threads > _THREADS:
+            threads = max(_THREADS, _power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
+        while threads < chunks and threads * count < self.sm_count * 512:  # Few rows get more threads.
+            threads *= 2
         fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
-        if (
-            lanes > self.most_threads > 2 * _THREADS and self.is_reused and fits_an_sm
-        ):  # Fewer threads have less overhead.
-            lanes, most = self.most_threads // 2, -(-chunks // (self.most_threads // 2))
-        lanes = self._threads(min(lanes, self.most_threads))
-        each = -(-chunks // lanes)
-        return self._groups_of(lanes, vector, chunks=each if each <= most else None, peeled=peeled)
+        if threads > self.most_threads > 2 * _THREADS and self.is_reused and fits_an_sm:
+            # Fewer threads leave more of the SM's registers for the row.
+            threads, most = self.most_threads // 2, -(-chunks // (self.most_threads // 2))
+        threads = self._threads(min(threads, self.most_threads))
+        each = -(-chunks // threads)
+        return self._groups_of(threads, vector, chunks=each if each <= most else None, peeled=peeled)
 
-    def beside(self, buffer: ir.Var, packed: int) -> Layout:
+    def beside(self, buffer: ir.Var, packed: int) -> RowConfig:
         """For rows that lie side by side, as the columns of a matrix do."""
         length, count = (constant(size) or _UNKNOWN for size in (self.length, self.count))
         width, size = constant(list(self.first.axes.values())[-1]), buffer.dtype.itemsize
-        across = math.gcd(self.computation.widest(buffer), width or 1, 8)
+        rows = math.gcd(self.computation.widest(buffer), width or 1, 8)
         vector = packed if self.innermost and self.innermost % packed == 0 else 1
-        chunks, groups, unrolled = (
-            length // vector,
-            count // across,
-            2 if vector > 1 else 4 if across > 1 else 8,
-        )
-        least = min(_LINE_BYTES // (across * size), WARP_SIZE, _power_of_two(groups))  # members
-        lanes = 1
+        chunks, all_groups = length // vector, count // rows
+        unrolled = 2 if vector > 1 else 4 if rows > 1 else 8
+        least = min(_LINE_BYTES // (rows * size), WARP_SIZE, _power_of_two(all_groups))  # groups in a block
+        threads = 1
         while (
-            lanes * unrolled < chunks
-            and lanes * least < 2 * _THREADS
-            and (groups * lanes < self.sm_count * 2048 or (self.is_reused and chunks > lanes * unrolled))
+            threads * unrolled < chunks
+            and threads * least < 2 * _THREADS
+            and (
+                all_groups * threads < self.sm_count * 2048
+                or (self.is_reused and chunks > threads * unrolled)
+            )
         ):
-            lanes *= 2
-        members = min(max(self.block // lanes, least), _power_of_two(groups), self.most_threads)
-        lanes = min(self._threads(lanes), self.most_threads // members)
-        room = self.computation.arch.static_shared // (members * across * self.result_bytes)
-        while lanes > 1 and lanes + 1 > room:  # Each lane's results, and their totals, are in shared memory.
-            lanes //= 2
-        each = -(-chunks // lanes)
+            threads *= 2
+        groups = min(max(self.block // threads, least), _power_of_two(all_groups), self.most_threads)
+        threads = min(self._threads(threads), self.most_threads // groups)
+        room = self.computation.arch.static_shared // (groups * rows * self.result_bytes)
+        while threads > 1 and threads + 1 > room:  # Shared memory holds the partial results and the totals.
+            threads //= 2
+        each = -(-chunks // threads)
         held = each if each <= 2 * unrolled and constant(self.length) else None
-        return Layout(vector, lanes, members, held, unrolled, interleaved=True, across=across)
+        return RowConfig(vector, threads, groups, held, unrolled, interleaved=True, rows_per_thread=rows)
 
-    def split_or_not(self, whole: Layout, element_bytes: float) -> list[tuple[Any, Layout]]:
+    def split_or_not(self, whole: RowConfig, element_bytes: float) -> list[tuple[Any, RowConfig]]:
         """Long rows are split among blocks if there are too few to fill the GPU."""
-        length, count, rows = constant(self.length), constant(self.count), whole.members * whole.across
+        length, count, rows = (
+            constant(self.length),
+            constant(self.count),
+            whole.groups_per_block * whole.rows_per_thread,
+        )
         column_bytes = element_bytes * min(rows, count or rows)  # of one block
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
         blocks = -(-count // rows) if count else max(self.sm_count // 16, 1)
@@ -178,10 +194,11 @@ class _Sizes:
         if blocks > self.sm_count or (length or from_length) < from_length:
             parts = 1
         parts = self.computation.choice.parts or parts
-        if parts == 1 or (whole.chunks and whole.chunks * whole.lanes < parts * WARP_SIZE):
+        if parts == 1 or (whole.chunks and whole.chunks * whole.threads_per_row < parts * WARP_SIZE):
             return [(True, whole)]
-        lanes = whole.lanes if whole.interleaved else self.block
-        split = replace(whole, chunks=None, lanes=lanes, members=whole.members if whole.interleaved else 1)
+        split = replace(whole, chunks=None)
+        if not whole.interleaved:
+            split = replace(split, threads_per_row=self.block, groups_per_block=1)
         if length is None and not whole.interleaved:  # One arm for every length keeps the code short.
             split = replace(split, peeled=split.vector > 1 and self.innermost is None)
         condition: Any = True

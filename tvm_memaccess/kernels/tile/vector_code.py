@@ -25,7 +25,7 @@ class _Run:
     elements: dict[int, Any] = field(default_factory=dict)
 
 
-class Patch:
+class VectorCode:
     """Statements in the making. An element is loaded once, however often it is asked for."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class Patch:
         ]
 
     def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
-        """The patch, followed by `target = value` at each point for each pair in `work`."""
+        """The code, followed by `target = value` at each point for each pair in `work`."""
         points = list(map(self._point, points))
         values = [self.values(value, points) for _, value in work]
         stores = (self.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
@@ -101,14 +101,14 @@ class Patch:
             run, offset = self._place(runs, substitute(target.indices[0], point))
             run.elements[offset] = value
         for run in runs:
-            for start, lanes in self._pieces(buffer, run.base, sorted(run.elements)):
+            for start, width in self._pieces(buffer, run.base, sorted(run.elements)):
                 value = run.elements[start]
-                if lanes > 1:
-                    held = new_buffer(f"{buffer.name}_out", lanes, buffer.dtype)
-                    fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(lanes))
+                if width > 1:
+                    held = new_buffer(f"{buffer.name}_out", width, buffer.dtype)
+                    fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(width))
                     stmts += [tirx.AllocBuffer(held), *fills]
-                    value = tirx.BufferLoad(held, [run_of(tirx.const(0), lanes)])
-                stmts.append(tirx.BufferStore(buffer, value, [run_of(run.base + start, lanes)]))
+                    value = tirx.BufferLoad(held, [run_of(tirx.const(0), width)])
+                stmts.append(tirx.BufferStore(buffer, value, [run_of(run.base + start, width)]))
         return sequence(stmts)
 
     def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:
@@ -127,32 +127,32 @@ class Patch:
         places = [self._place(runs, index) for index in indices]
         for run in runs:
             missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
-            for start, lanes in self._pieces(buffer, run.base, missing):
-                held = new_buffer(f"{buffer.name}_in", lanes, buffer.dtype)
-                value = tirx.BufferLoad(buffer, [run_of(run.base + start, lanes)])
+            for start, width in self._pieces(buffer, run.base, missing):
+                held = new_buffer(f"{buffer.name}_in", width, buffer.dtype)
+                value = tirx.BufferLoad(buffer, [run_of(run.base + start, width)])
                 if guard is not None:
                     value = tirx.if_then_else(guard, value, zero(value.ty.dtype))
                 self.stmts += [
                     tirx.AllocBuffer(held),
-                    tirx.BufferStore(held, value, [run_of(tirx.const(0), lanes)]),
+                    tirx.BufferStore(held, value, [run_of(tirx.const(0), width)]),
                 ]
-                run.elements |= {start + lane: held[lane] for lane in range(lanes)}
+                run.elements |= {start + i: held[i] for i in range(width)}
         return [run.elements[offset] for run, offset in places]
 
     def _pieces(self, buffer: ir.Var, base: ir.Expr, offsets: list[int]) -> list[tuple[int, int]]:
-        """(offset, lanes) of the widest aligned accesses that touch these elements and no others."""
+        """(offset, width) of the widest aligned accesses that touch these elements and no others."""
         known, left, pieces = self._analyzer.modular_set(base), set(offsets), []
         for start in offsets:
-            lanes = 1 if buffer.dtype == "bool" else widest(buffer)
-            while lanes > 1 and (
-                known.coeff % lanes
-                or (known.base + start) % lanes
-                or not left.issuperset(range(start, start + lanes))
+            width = 1 if buffer.dtype == "bool" else widest(buffer)
+            while width > 1 and (
+                known.coeff % width
+                or (known.base + start) % width
+                or not left.issuperset(range(start, start + width))
             ):
-                lanes //= 2
+                width //= 2
             if start in left:
-                pieces.append((start, lanes))
-                left -= set(range(start, start + lanes))
+                pieces.append((start, width))
+                left -= set(range(start, start + width))
         return pieces
 
 

@@ -1,0 +1,143 @@
+"""Layouts: which thread, and which of its registers, holds each element of a tile.
+
+An index along an axis is written as digits, most significant first. Each digit is taken from the thread's
+number or from the register's. TVM's `TileLayout` has the same form, but only maps elements to threads,
+and a kernel needs the inverse. The methods take Python integers as well as TensorIR expressions.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..arch import WARP_SIZE
+
+
+class Digit(NamedTuple):
+    """`number // stride % extent`, where the number is the thread's or the register's."""
+
+    of_thread: bool
+    extent: int
+    stride: int
+
+
+def thread(extent: int, stride: int = 1) -> Digit:
+    return Digit(True, extent, stride)
+
+
+def register(extent: int, stride: int = 1) -> Digit:
+    return Digit(False, extent, stride)
+
+
+def _split(number: Any, digits: Sequence[Digit]) -> list[Any]:
+    """The value of each digit in `number`."""
+    values = []
+    for digit in reversed(digits[1:]):
+        values.append(number % digit.extent)
+        number //= digit.extent
+    return [number, *reversed(values)][: len(digits)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The digits of each axis, and the number of threads. Threads that no digit tells apart hold copies.
+
+    A thread's elements form a small tile of their own, of shape `own_shape`. An "own" index is one into that.
+    """
+
+    axes: tuple[tuple[Digit, ...], ...]
+    threads: int = WARP_SIZE
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.extent for digit in axis) for axis in self.axes)
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.extent for digit in digits) for digits in self._register_digits)
+
+    @property
+    def registers(self) -> int:
+        return math.prod(self.own_shape)
+
+    @property
+    def _register_digits(self) -> list[list[Digit]]:
+        return [[digit for digit in axis if not digit.of_thread] for axis in self.axes]
+
+    def adjacent(self, axis: int) -> int:
+        """How many consecutive elements along the axis a thread holds."""
+        count = 1
+        for digit in reversed(self.axes[axis]):
+            if digit.of_thread and digit.extent > 1:
+                break
+            count *= digit.extent
+        return count
+
+    def element(self, thread: Any, register: Any) -> list[Any]:
+        """The index in the tile of what a thread holds in a register."""
+        return self._index(thread, lambda digit: register // digit.stride % digit.extent)
+
+    def own_element(self, thread: Any, own: Sequence[Any]) -> list[Any]:
+        """The index in the tile of a thread's element at an own index."""
+        return self._index(thread, self._own_digits(own).__getitem__)
+
+    def own_register(self, own: Sequence[Any]) -> Any:
+        """The register that holds the element at an own index."""
+        return sum(value * digit.stride for digit, value in self._own_digits(own).items())
+
+    def lane_holding(self, axis: int, index: Any) -> Any:
+        """The first lane of a warp that holds an element with this index along the axis."""
+        pairs = zip(self.axes[axis], _split(index, self.axes[axis]), strict=True)
+        return sum(value % d.extent * d.stride for d, value in pairs if d.of_thread and d.stride < WARP_SIZE)
+
+    def _own_digits(self, own: Sequence[Any]) -> dict[Digit, Any]:
+        axes = zip(self._register_digits, own, strict=True)
+        return {d: value for digits, i in axes for d, value in zip(digits, _split(i, digits), strict=True)}
+
+    def _index(self, thread: Any, of_register: Callable[[Digit], Any]) -> list[Any]:
+        indices = [thread * 0] * len(self.axes)
+        for axis, digits in enumerate(self.axes):
+            for d in (digit for digit in digits if digit.extent > 1):
+                value = thread // d.stride % d.extent if d.of_thread else of_register(d)
+                indices[axis] = indices[axis] * d.extent + value
+        return indices
+
+    def over_threads(self, axis: int | None, count: int) -> "Layout":
+        """This layout `count` times along an axis, in further threads. With no axis, those hold copies."""
+        return Layout(self._with(axis, thread(count, self.threads)), self.threads * count)
+
+    def over_registers(self, axis: int, count: int) -> "Layout":
+        """This layout `count` times along an axis, in further registers."""
+        return Layout(self._with(axis, register(count, self.registers)), self.threads)
+
+    def _with(self, axis: int | None, outer: Digit) -> tuple[tuple[Digit, ...], ...]:
+        grows = axis if outer.extent > 1 else None
+        return tuple((outer, *digits) if i == grows else digits for i, digits in enumerate(self.axes))
+
+    def covering(self, shape: Sequence[int], threads: int = WARP_SIZE, first: int = 1) -> "Layout":
+        """This 2-D layout repeated to fill `shape`, along axis `first` and then along the other.
+
+        It spreads over at most `threads` threads, and then over registers. Sizes are powers of two.
+        """
+        layout = self
+        for axis in (first, 1 - first):
+            layout = layout.over_threads(
+                axis, min(shape[axis] // layout.shape[axis], threads // layout.threads)
+            )
+        for axis in (first, 1 - first):
+            layout = layout.over_registers(axis, shape[axis] // layout.shape[axis])
+        return layout
+
+
+def coalesced(shape: Sequence[int], threads: int, contiguous: int, vector: int = 1) -> Layout:
+    """Neighbouring threads hold neighbouring vectors along the axis that is contiguous in memory."""
+    return Layout(((), ()), 1).over_registers(contiguous, vector).covering(shape, threads, contiguous)
+
+
+# The operands of mma.m16n8k16, from the PTX manual. A is M by K, B is N by K, and C is M by N.
+MMA_A = Layout(((register(2, 2), thread(8, 4)), (register(2, 4), thread(4), register(2))))
+MMA_B = Layout(((thread(8, 4),), (register(2, 2), thread(4), register(2))))
+MMA_C = Layout(((register(2, 2), thread(8, 4)), (thread(4), register(2))))
+# Four of those instructions, with their columns interleaved so that a lane gets 8 adjacent results.
+MMA_B_X4 = Layout(((thread(4, 8), register(4, 4), thread(2, 4)), MMA_B.axes[1]))
+MMA_C_X4 = Layout((MMA_C.axes[0], (thread(4), register(4, 4), register(2))))

@@ -1,0 +1,43 @@
+"""The layouts of a matmul's tiles: in the copy from global memory, in shared memory and in registers."""
+
+from dataclasses import replace
+
+from ...ir.layout import MMA_A, MMA_B, MMA_B_X4, MMA_C, MMA_C_X4, Layout, coalesced, register, thread
+from ..tile.tiles import SharedTile, shared_tile
+from .config import TileConfig
+from .match import Matmul, Operand
+
+# Copies 8 lines of 16 floats. With 4 floats of padding, lines 4 apart are in different banks.
+_PADDED_LINES = Layout(((thread(2, 4), thread(4, 8)), (thread(4), register(4))))
+
+
+def fragment_layouts(product: Matmul, tile: TileConfig) -> tuple[Layout, Layout, Layout]:
+    """The layouts of A and B for one step along K, and of the accumulator. Each warp has one rectangle."""
+    left, right = product.left.k_major, product.right.k_major
+    if product.on_tensor_cores:
+        k, (a, b, c) = 16, (MMA_A, MMA_B_X4, MMA_C_X4) if right else (MMA_A, MMA_B, MMA_C)
+    else:  # A warp's lanes are 4 along M by 8 along N. Each reads 4 floats that are adjacent in the tile.
+        k, rows, columns = 4, 1 if left else 4, 1 if right else 4
+        a = Layout(((thread(4, 8), register(rows)), ()))
+        b = Layout(((thread(8), register(columns)), ()))
+        c = Layout(((thread(4, 8), register(rows, columns)), b.axes[0]))
+    (along_m, along_n), m, n = tile.warps, tile.m // tile.warps[0], tile.n // tile.warps[1]
+    return (
+        a.covering((m, k), first=int(left)).over_threads(None, along_n).over_threads(0, along_m),
+        b.covering((n, k), first=int(right)).over_threads(0, along_n).over_threads(None, along_m),
+        c.covering((m, n)).over_threads(1, along_n).over_threads(0, along_m),
+    )
+
+
+def operand_tile(name: str, operand: Operand, k: int, read_as: Layout) -> SharedTile:
+    """A tile with the operand's own contiguous axis. It is swizzled or padded against bank conflicts."""
+    dtype, shape, contiguous = operand.value.ty.dtype, (read_as.shape[0], k), int(operand.k_major)
+    if dtype == "float32":
+        return shared_tile(name, dtype, shape, contiguous, 4 * contiguous, "shared.dyn")
+    return replace(shared_tile(name, dtype, shape, contiguous, 0, "shared.dyn"), swizzled_for=read_as)
+
+
+def copy_layout(tile: SharedTile, vector: int, threads: int) -> Layout:
+    if (tile.shape[tile.contiguous], tile.stride, vector) == (16, 20, 4):
+        return _PADDED_LINES.covering(tile.shape, threads)
+    return coalesced(tile.shape, threads, tile.contiguous, vector)

@@ -1,0 +1,78 @@
+"""`copy`: moves a tile from global memory to shared memory, or from there to registers."""
+
+from typing import NamedTuple
+
+from tvm import ir, tirx
+
+from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...ir import ops
+from ...ir.build import run_of, sequence, serial, substitute, unrolled, when, zero
+from ...ir.layout import Layout
+from .tiles import Fragment, SharedTile, Threads, Window
+from .vector_code import VectorCode
+
+
+class Source(NamedTuple):
+    """An expression over a window, and the layout in which the threads evaluate it.
+
+    Attributes:
+        is_load: The expression is a load, perhaps under conditions, so cp.async can fetch its vectors.
+        zero_fill: Elements past the edge become zeros. Otherwise they repeat the edge, which needs no branch.
+    """
+
+    value: ir.Expr
+    window: Window
+    layout: Layout
+    is_load: bool = True
+    zero_fill: bool = True
+
+
+def copy(target: SharedTile | Fragment, source: Source | SharedTile, threads: Threads) -> tirx.Stmt:
+    """The statement with which a block copies a tile. The caller adds the barriers."""
+    if isinstance(target, Fragment) and isinstance(source, SharedTile):
+        return _to_registers(target, source, threads.number)
+    assert isinstance(target, SharedTile) and isinstance(source, Source), "no such copy"
+    return (_zero_filled if source.zero_fill else _clamped)(target, source, threads)
+
+
+def _zero_filled(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
+    """One loop of guarded vectors, in the form that the pipeline pass turns into cp.async."""
+    layout, vector = source.layout, source.layout.adjacent(tile.contiguous)
+    turn, i = (ir.Var(name, threads.x.ty) for name in ("turn", "i"))
+    index = layout.element(threads.number, turn * vector)
+    shape, offset = ((1, vector), (0, i)) if tile.contiguous else ((vector, 1), (i, 0))
+    value = substitute(source.value, source.window.box(index, shape)(offset))
+    if inside := source.window.inside(index):
+        value = tirx.if_then_else(tirx.all(*inside), value, zero(value.ty.dtype))
+    kind = tirx.ForKind.VECTORIZED if source.is_load else tirx.ForKind.UNROLLED
+    store = serial(i, vector, tirx.BufferStore(tile.buffer, value, [tile.address(index) + i]), kind)
+    has_work = layout.threads == threads.extent or threads.number < layout.threads
+    return unrolled(turn, layout.registers // vector, when(has_work, store))
+
+
+def _clamped(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
+    """Straight-line code that issues all of a thread's loads before its first store."""
+    code, layout = VectorCode(), source.layout
+    indices = [layout.element(threads.number, register) for register in range(layout.registers)]
+    points = [{v: code.name(v.name, i) for v, i in source.window.clamped(at).items()} for at in indices]
+    values = zip(code.values(source.value, points), indices, strict=True)
+    return sequence([code.body, *(tirx.BufferStore(tile.buffer, x, [tile.address(at)]) for x, at in values)])
+
+
+def _to_registers(fragment: Fragment, tile: SharedTile, thread: ir.Expr) -> tirx.Stmt:
+    """16 bytes at a time, with ldmatrix if the tile is swizzled for it."""
+    i, width = ir.Var("i", thread.ty), MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize
+    holder, register, transposed = thread, i * width, not tile.contiguous
+    if tile.swizzled_for:
+        # Lane 8m + r gives the address of row r of matrix m, whose elements go to registers 2m and 2m + 1.
+        # Row r starts in lane 4r, or, if it is transposed, in element r % 2 of lane r // 2.
+        matrix, row = thread % WARP_SIZE // 8, thread % 8
+        holder = thread // WARP_SIZE * WARP_SIZE + (row // 2 if transposed else row * 4)
+        register += matrix * 2 + row % 2 * int(transposed)
+    value = tirx.BufferLoad(
+        tile.buffer, [run_of(tile.address(fragment.layout.element(holder, register)), width)]
+    )
+    if tile.swizzled_for:
+        value = ops.call(ops.LOAD_MATRICES, value, transposed)
+    store = tirx.BufferStore(fragment.buffer, value, [fragment.registers(i * width, width)])
+    return unrolled(i, fragment.layout.registers // width, store)

@@ -1,0 +1,44 @@
+"""`map_`: evaluates formulas at each element of a tile, and stores the results."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from tvm import ir, tirx
+
+from ...ir.build import sequence, unrolled, when
+from ...ir.layout import Layout
+from ..computation import Formula
+from .tiles import Fragment, SharedTile, Threads, Window
+from .vector_code import VectorCode
+
+
+def map_(
+    formulas: Sequence[Formula],
+    window: Window,
+    layout: Layout,
+    threads: Threads,
+    box: Sequence[int] = (1, 1),
+    inputs: Mapping[ir.Var, SharedTile | Fragment] = {},
+) -> tirx.Stmt:
+    """Each thread evaluates the formulas at the elements that `layout` gives it and that exist.
+
+    Args:
+        box: How many adjacent elements along each axis are handled together, so that accesses are vectors.
+        inputs: Variables in the formulas that stand for an element of another tile. A fragment has `layout`.
+    """
+    code, loops = VectorCode(), [ir.Var(name, threads.x.ty) for name in "ij"]
+    first = [i * size for i, size in zip(loops, box, strict=True)]
+    start = layout.own_element(threads.number, first)
+    point_at, points = window.box(start, box, code.name), []
+    for i, j in itertools.product(*map(range, box)):
+        own, index = (first[0] + i, first[1] + j), (start[0] + i, start[1] + j)
+        elements = {
+            var: tile.load(own) if isinstance(tile, Fragment) else tile.buffer[tile.address(index)]
+            for var, tile in inputs.items()
+        }
+        points.append({**point_at((i, j)), **elements})
+    body = VectorCode().assign([(formula.target, formula.value) for formula in formulas], points)
+    for condition in reversed(window.inside(start)):
+        body = when(condition, body)
+    counts = [count // size for count, size in zip(layout.own_shape, box, strict=True)]
+    return unrolled(loops[0], counts[0], unrolled(loops[1], counts[1], sequence([*code.stmts, body])))
