@@ -1,4 +1,4 @@
-"""Our changes to the whole process. Importing it, before TVM, checks versions and loads CUDA's libraries."""
+"""Everything that we change for the whole process. Importing this checks versions and loads CUDA."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ REQUIRED = {"apache-tvm-ffi": ">=0.1.14.post0,<0.1.15", "apache-tvm": "==0.27.*"
 
 
 def _installed(name: str) -> str | None:
-    """Prefer metadata to an import, since a mismatched pair can crash while it loads."""
+    """A package's version. It is read from metadata if possible, since a wrong one can crash on import."""
     module = name.removeprefix("apache-").replace("-", "_")
     if module not in sys.modules:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -43,7 +43,7 @@ def pip_cuda() -> Path | None:
 
 
 def load_cuda(name: str) -> None:
-    """Load that library of CUDA 13. cuda.pathfinder would settle for an older one that torch has loaded."""
+    """Loads a CUDA 13 library. cuda.pathfinder alone would accept an older one that torch has loaded."""
     with contextlib.suppress(OSError):
         ctypes.CDLL(f"lib{name}.so.13", os.RTLD_NOLOAD)
         return
@@ -65,7 +65,7 @@ def use_headers_in(root: Path) -> None:
 
 
 def name_frozen_modules() -> None:
-    """Spare dlight minutes when it first imports its tensor-core intrinsics.
+    """Fills a cache of `inspect`, without which importing dlight's tensor intrinsics takes minutes.
 
     The script parser calls inspect.stack() for each of them, and for every frame of the import system
     `inspect` searches all loaded modules in vain, of which CuPy and torch bring thousands.

@@ -20,7 +20,7 @@ REGISTER_BYTES_PER_SM, BLOCKS_PER_SM, MOST_SHARED_BYTES_PER_SM = 256 * _KIB, 32,
 
 
 class Feature(Enum):
-    """Each has its name in messages, and the first architecture that has it."""
+    """A hardware feature: its name in messages, and the first architecture that has it."""
 
     CUDA = "CUDA", 1
     ORDERS = "ordered accesses", 70
@@ -89,7 +89,7 @@ class Arch:
 
     @property
     def opt_in_shared(self) -> int:
-        """What our kernels may opt in to. A target that lowers `static_shared` gets no more than that."""
+        """The shared memory that our kernels may use. A target that lowers `static_shared` caps this too."""
         if self.static_shared < STATIC_SHARED_BYTES:
             return self.static_shared
         on_device = self.device.shared_bytes_per_sm - RESERVED_SHARED_BYTES
@@ -118,7 +118,7 @@ _ARCHITECTURES = (
 
 
 def arch_of(target: tvm.target.Target, device: Device | None = None) -> Arch:
-    """The closest row that is not newer, with the target's own limits. `name` keeps the a of sm_90a."""
+    """The newest known architecture that is not newer than the target, with the target's own limits."""
     attrs, is_cuda = target.attrs, target.kind.name == "cuda"
     name = str(attrs.get("arch", "sm_50")) if is_cuda else f"a {target.kind.name} target"
     sm = int(re.sub(r"\D", "", name) or 50) if is_cuda else 0

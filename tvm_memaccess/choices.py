@@ -1,4 +1,4 @@
-"""What `ma.tune` may vary in one function. Every choice gives right results; None leaves it to the model."""
+"""What `ma.tune` may vary in one function. Every choice gives right results."""
 
 from __future__ import annotations
 
@@ -37,12 +37,13 @@ VALUES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """
+    """One candidate of `ma.tune`. A field that is None is left to the heuristics.
+
     Attributes:
         rules, barriers, shuffles: False turns that switch of `ma.Options` off.
-        stages: Of each automatic pipeline; 1 means none.
-        via: Their route.
-        tile: Which of the matmul rule's tiles.
+        stages: The stages of each automatic pipeline. 1 means no pipeline.
+        via: The route of those pipelines' copies.
+        tile: The position of a tile in the matmul rule's list.
         streams: A key of `STREAM_POLICIES`.
         width: The most bytes in one access of a rule's kernel.
         threads: A factor on the threads that a rule gives a row or a block.

@@ -1,4 +1,4 @@
-"""`ma.compile`, and the steps that lead up to the lowering."""
+"""`ma.compile`: fuses Relax's operators, schedules each function, and hands the module to the lowering."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def build(
     finish: Callable[[tvm.IRModule], Built],
     source: Callable[[Built], str] | None = None,
 ) -> Built:
-    """Schedule `mod`, and give it to `finish`. If that fails, try each schedule by itself, and start again.
+    """Schedules `mod` and returns `finish` of it. On failure, schedules again, testing each schedule alone.
 
     Args:
         source: Gives the CUDA of what `finish` returns, if that is to be assembled too.
@@ -83,7 +83,7 @@ def build(
 
 
 def _require_assembled(cuda: str, arch: str) -> None:
-    """With a GPU, TVM has called NVRTC as it generated the CUDA."""
+    """Raises if NVRTC rejects the CUDA. With a GPU, TVM has called NVRTC already."""
     try:
         if cuda and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
             toolchain.to_cubin(cuda, arch)
@@ -126,7 +126,7 @@ def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
 
 
 def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """The module's PrimFuncs, with their targets."""
+    """The module's PrimFuncs, each with its target as an attribute."""
     host = target.host or (target if target.kind.name == "llvm" else Target("llvm"))
     return tirx.transform.BindTarget(target.with_host(host))(
         tvm.IRModule(dict(prim_funcs(mod)), attrs=mod.attrs)

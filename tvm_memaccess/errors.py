@@ -7,7 +7,7 @@ tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
 
 def describe(error: BaseException | None) -> str:
-    """On one line of bounded length."""
+    """The error's type and message, on one line of bounded length."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 

@@ -20,7 +20,7 @@ _SAFE = "TVM_MEMACCESS_SAFE"
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Which levers to use.
+    """Switches for the optimisations.
 
     Attributes:
         rules: Try `ma.rules()` before dlight's on functions that have no schedule.

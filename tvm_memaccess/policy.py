@@ -166,17 +166,17 @@ def takes(policy: Policy, use: Use) -> bool:
 
 
 def ordering_of(policy: Policy) -> Policy:
-    """The part that is no hint."""
+    """The policy's order and scope, without its speed hints."""
     return Policy(order=policy.order, scope=policy.scope)
 
 
 def for_copy(policy: Policy) -> Policy:
-    """cp.async has no .cs, so a stream is the first to be evicted from L2 instead."""
+    """The policy for a cp.async. That has no .cs, so a stream gets the L2 priority evict_first instead."""
     return replace(policy, cache=None, l2=policy.l2 or "evict_first") if policy.cache == "cs" else policy
 
 
 def made_safe(policy: Policy, scope: str = "sys") -> Policy:
-    """With nothing that could return or leave stale data. Unproved .nc becomes coherent within `scope`."""
+    """The policy without what could read or leave stale data. Unproved .nc becomes a relaxed load."""
     if policy.nc == "unsafe":
         return Policy(order="relaxed", scope=scope)
     l1, cache = (None if value in ("no_allocate", "lu") else value for value in (policy.l1, policy.cache))

@@ -35,19 +35,19 @@ class Record:
 
 
 def with_root(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A script without blocks has no root block to annotate."""
+    """The function with a root block, which a script without blocks lacks and an annotation needs."""
     if isinstance(func.body, s_tir.SBlockRealize):
         return func
     return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body)))
 
 
 def _key(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Neither its name nor its options decide which records are a function's."""
+    """The function as records identify it: without its name and its options."""
     return tirx.PrimFunc(func.params, with_root(func).body, func.ret_type)
 
 
 def _kind_of(target: Any) -> tuple[str, str]:
-    """sm_90a is sm_90 with more instructions, so the two share their records."""
+    """The target as records identify it. sm_90a only adds instructions to sm_90, so they share records."""
     return target.kind.name, re.sub(r"^(sm_\d+)[af]$", r"\1", str(target.attrs.get("arch", "")))
 
 
@@ -69,7 +69,7 @@ def best_of(records: list[Record]) -> Record | None:
 
 
 def tuned(func: tirx.PrimFunc, target: Any, folder: Any, may_schedule: bool) -> tirx.PrimFunc:
-    """The function as its best record has it."""
+    """The function with its best record applied: a choice attached, or a schedule replayed."""
     if folder is None or KEY in func.attrs:
         return func
     best = best_of([r for r in records_for(folder, func, target) if r.choice or may_schedule])
@@ -88,7 +88,7 @@ def _paths(folder: str | Path) -> list[Path]:
 
 
 def _whole_lines(path: Path) -> bytes:
-    """A writer that was killed may have left half a line."""
+    """The file's bytes, without the half line that a killed writer may have left."""
     head, newline, last = path.read_bytes().rpartition(b"\n")
     try:
         json.loads(last)
@@ -99,7 +99,7 @@ def _whole_lines(path: Path) -> bytes:
 
 @functools.lru_cache(8)
 def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Record]]]:
-    """Opening a JSONDatabase would replay every trace, and fail on half a line."""
+    """The folder's records, by function and target. TVM's JSONDatabase would replay every trace."""
     from tvm.s_tir.meta_schedule.database import Workload
 
     found: dict[Any, list[tuple[tirx.PrimFunc, Record]]] = {}

@@ -61,7 +61,7 @@ def require_known(arch: str) -> None:
 
 
 def knows(arch: str) -> bool:
-    """Whether NVRTC loads, and compiles for it."""
+    """Whether NVRTC loads and can compile for the architecture."""
     try:
         require_known(arch)
     except MemaccessError:
@@ -79,7 +79,7 @@ def to_cubin(cuda: str, arch: str) -> bytes:
 
 
 def to_sass(cuda: str, arch: str, whole: bool = False) -> str:
-    """`whole` adds the sections that are no code, which give registers and memory."""
+    """The disassembly. `whole` adds the data sections, which give register counts and memory sizes."""
     root = pip_cuda()
     program = (root and shutil.which("nvdisasm", path=root / "bin")) or shutil.which("nvdisasm")
     if not program:

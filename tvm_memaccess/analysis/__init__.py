@@ -1,1 +1,1 @@
-"""What a kernel accesses and how far each value travels. It returns plans and changes nothing."""
+"""Finds what a kernel accesses, and between which threads each value passes. It changes nothing."""

@@ -12,7 +12,7 @@ from .kernel import Kernel, Loop, Step
 
 
 def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
-    """`expr` with the variables and scalars that are defined in `loop` (None: anywhere) written out."""
+    """`expr` with each variable or scalar that `loop` defines (None: the kernel) replaced by its value."""
 
     def expand(node: Any, before: float) -> Any:
         def use(found: Any) -> Any:

@@ -35,7 +35,7 @@ class Pointer:
 
 @dataclass
 class Facts:
-    """What one reading of a kernel learns that its earlier statements needed to know."""
+    """What a later statement can reveal about a buffer. The kernel is read again if that changes anything."""
 
     varying: set[ir.Var | None] = field(default_factory=set)  # may hold different values in each thread
     escaped: set[ir.Var | None] = field(default_factory=set)  # calls have a pointer to it
@@ -51,7 +51,7 @@ def _anywhere() -> Term:
 
 
 class Expressions:
-    """The state that expressions are read in. `reader.Reader` moves it from statement to statement."""
+    """Reads expressions, tracking variables, registers and guards. `reader.Reader` adds statements."""
 
     step: Step
     launch: Launch
@@ -77,7 +77,7 @@ class Expressions:
         self.guards = outer
 
     def value(self, expr: Any) -> Term:
-        """Unrolling repeats index arithmetic over and over, so that is read only once."""
+        """The expression as a term. Index arithmetic is cached, since unrolled code repeats it."""
         kind = type(expr)
         if kind not in RULES:
             return self._value(expr, kind)
@@ -180,7 +180,7 @@ class Expressions:
         return Pointer(ANY_GLOBAL, _anywhere())
 
     def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int, int]:
-        """Where it is, its bytes, and the lanes of its index."""
+        """The element's address, its size in bytes, and the length of its index vector."""
         base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
         indices = indices[:]  # A list is quicker to go through than TVM's array.
         values, lanes = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
@@ -199,7 +199,7 @@ class Expressions:
             self.facts.varying.add(at.storage.root)
 
     def _ordered(self, marker: ir.Call, access: Access) -> None:
-        """An access with an order may pass data between threads, as an atomic may."""
+        """Records that an ordered access may pass data between threads, as an atomic may."""
         policy = decode(marker.args[1].value)
         if policy.order or policy.nc == "unsafe":
             self.facts.varying.add(access.storage.root)
@@ -360,7 +360,7 @@ class Expressions:
         self.facts.varying.update([] if storage.shared else [storage.root])
 
     def _escape(self, expr: Any) -> Term:
-        """A pointer used as a value."""
+        """Reads a pointer that is used as a number, after which its buffer's accesses are unknown."""
         storage = self.pointer(expr).storage
         self._lose_track(storage)
         if storage.shared:
@@ -377,5 +377,5 @@ def _bits(dtype: tvm.DataType) -> int:
 
 
 def _bytes(index: Term, bits: int) -> Term:
-    """Elements of less than a byte are updated a 32-bit word at a time."""
+    """The byte offset of an index. Elements of less than a byte are updated a 32-bit word at a time."""
     return apply("div", index * bits, Term(32)) * 4 if bits % 8 else index * (bits // 8)

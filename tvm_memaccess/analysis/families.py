@@ -1,4 +1,4 @@
-"""Gathers the accesses that unrolling made of one, so that a single question can clear them all."""
+"""Groups accesses whose addresses differ by constants, as unrolled ones do, to test them all at once."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Family(NamedTuple):
 
 
 def _family(patterns: list[Pattern]) -> Family:
-    """Their addresses differ by constants."""
+    """One pattern that covers patterns whose addresses differ by constants."""
     lowest = min(patterns, key=lambda pattern: pattern.address.const)
     offsets = {pattern.address.const - lowest.address.const for pattern in patterns}
     step = math.gcd(*offsets) or 1
@@ -45,5 +45,5 @@ class Families:
         return found
 
     def of(self, access: Access) -> Family:
-        """An access that is not the kernel's own, such as one iteration of it, stands alone."""
+        """The access's family. A derived access, such as one iteration of a loop, is a family of one."""
         return self._by_access.get(access) or Family(access.pattern, 1)

@@ -60,7 +60,7 @@ class Exposed(NamedTuple):
 
 @dataclass
 class Summary:
-    """A statement from outside: the accesses with no barrier between them and its start, or its end."""
+    """A statement's accesses that no barrier separates from its start (`head`) or its end (`tail`)."""
 
     head: list[Exposed] = field(default_factory=list)
     tail: list[Exposed] = field(default_factory=list)
@@ -91,7 +91,7 @@ class _Waiting:
         return _Waiting(self.travel, _marked(self.entries.values()))
 
     def rivals(self, later: Access) -> Iterable[Exposed]:
-        """Those that it may conflict with. This keeps an unrolled fill of a tile from taking square time."""
+        """The entries that may conflict with `later`. A byte mask keeps unrolled code from quadratic time."""
         rivals, used = (self.entries, self._touched) if later.writes else (self._writes, self._written)
         if len(rivals) <= _FEW or not later.storage.shared:
             return rivals.values()
@@ -209,7 +209,7 @@ class Search:
         timing: Timing | None,
         entering: bool = False,
     ) -> Summary:
-        """Follow `pending` through the parts, together with the parts' own accesses unless `entering`."""
+        """Finds hazards between `pending` and the parts, and unless `entering` among the parts too."""
         whole = Summary()
         waiting = _Waiting(self.travel, pending)
         for node, part in parts:
@@ -256,7 +256,7 @@ def _marked(entries: Iterable[Exposed]) -> list[Exposed]:
 
 
 class GlobalSearch(Search):
-    """For hazards in global memory that a barrier of the user's may be there to order."""
+    """Finds hazards in global memory, which a user's barrier may be there to order."""
 
     def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
         # An atomic can publish to other blocks what came before it, or acquire for what comes after.
@@ -266,7 +266,7 @@ class GlobalSearch(Search):
 
 
 class ExchangeSearch(Search):
-    """For values that are certain to pass from one thread to another through one global buffer."""
+    """Finds values that are certain to pass between two threads through one global buffer."""
 
     def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
         if first.storage is not second.storage or {first.kind, second.kind} != {Kind.READ, Kind.WRITE}:

@@ -89,9 +89,10 @@ class Pattern:
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """
+    """One read, write or atomic update of memory.
+
     Attributes:
-        pattern: What it touches.
+        pattern: The bytes that it touches.
         elements: The same, one element at a time; `lane` counts the elements of a vector.
         node: The load or store, or None if a call makes the access through a pointer.
         collective: The warp makes it together, so any lane may touch any lane's bytes.
@@ -170,7 +171,8 @@ class Step(Node):
 
 @dataclass(eq=False)
 class Barrier(Node):
-    """`origin` is "user" or "pipeline" if it may be narrowed, "tvm" if TVM made it, else "fixed"."""
+    """A barrier. The `origin` "user" or "pipeline" may be narrowed, "tvm" is placed anew, and "fixed" stays.
+    """
 
     scope: Scope
     origin: str
@@ -178,7 +180,7 @@ class Barrier(Node):
 
 @dataclass(eq=False)
 class Group(Node):
-    """An AttrStmt."""
+    """A statement with a body. One that is no branch or loop is an AttrStmt."""
 
     body: list[Node] = field(default_factory=list)
 
@@ -189,7 +191,7 @@ class Group(Node):
 
 @dataclass(eq=False)
 class Control(Group):
-    """`agreement` is the largest group of threads that is sure to go the same way here."""
+    """A branch or a loop. `agreement` is the largest group of threads sure to go the same way."""
 
     header: Step = field(init=False)
     agreement: Scope = Scope.BLOCK
@@ -211,7 +213,8 @@ class Branch(Control):
 
 @dataclass(eq=False)
 class Loop(Control):
-    """`counter` runs from 0. The body ends with a step that stands for testing the condition again."""
+    """A loop whose `counter` starts at 0. The last step of its body stands for testing the condition again.
+    """
 
     counter: Symbol = field(init=False)
     trips: Term = field(init=False)
@@ -229,7 +232,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def ungrouped(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes that run one after another, seen through attributes."""
+    """The nodes that run one after another, with each AttrStmt replaced by its body."""
     return [n for node in nodes for n in (ungrouped(node.body) if type(node) is Group else [node])]
 
 
@@ -244,15 +247,16 @@ def counters(loops: Iterable[Loop]) -> frozenset[Symbol]:
 
 @dataclass(eq=False)
 class Kernel:
-    """
+    """One kernel launch, as a tree.
+
     Attributes:
         root: The outermost thread binding.
         body: The innermost one, in which every thread index is in scope.
         noalias: Different arguments are different memory.
         storages: The storage behind each buffer.
         definitions: The step that gives each variable, and each scalar assigned only once, its value.
-        obstacles: Reason code -> words, for whatever the analysis cannot see through.
-        host: The declarations outside it that it was read with.
+        obstacles: A reason code and a message for each thing that the analysis cannot model.
+        host: The host's declarations that it may use.
     """
 
     root: Group
@@ -300,7 +304,7 @@ class Kernel:
         )
 
     def is_about(self, stmt: tirx.Stmt, storage: Storage) -> bool:
-        """Whether the statement allocates, declares or stores to it."""
+        """Whether the statement allocates, declares or stores to the storage."""
         return hasattr(stmt, "buffer") and self.storages.get(stmt.buffer) is storage
 
     def may_alias(self, a: Storage, b: Storage) -> bool:

@@ -66,7 +66,7 @@ def read_kernel(func: tirx.PrimFunc, launch: tirx.AttrStmt, earlier: Kernel | No
 
 
 def _computed_on_host(stmt: tirx.Stmt) -> bool:
-    """Whether it binds a number that takes a load or a call to find. The kernel just receives that."""
+    """Whether the statement binds a number by a load or a call. To the kernel, that is a parameter."""
     is_number = isinstance(stmt, tirx.Bind) and ir.is_prim_expr(stmt.var)
     return is_number and bool(nodes_in(stmt.value, ir.TensorLoad, ir.Call))
 
@@ -306,7 +306,7 @@ def _may_spin(loop: Loop, facts: Facts) -> bool:
 
 
 def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:
-    """`x = ...` in a script allocates a scalar and stores to it. If that is its only store, it defines it."""
+    """The step that defines each variable, and each scalar register that has only one store."""
     steps = [node for node in nodes if isinstance(node, Step)]
     writes: dict[Any, int] = {}
     for access in (a for step in steps for a in step.accesses if a.writes):

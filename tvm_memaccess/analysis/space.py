@@ -23,7 +23,8 @@ _ENDLESS = range(1 << 62)
 
 
 class Space:
-    """
+    """The threads, iterations and addresses of some patterns, cut down until they can be enumerated.
+
     Symbols for which `fixed` holds have one value in all the patterns; the others vary freely in each.
 
     Attributes:
@@ -132,7 +133,7 @@ class Space:
         return narrowed
 
     def signature(self, i: int) -> tuple[Any, ...]:
-        """Equal signatures mean equal points."""
+        """A hashable value that is equal for two patterns only if their points are."""
         axes = tuple((s, self.domains[s]) for s in self._axes[i])
         return self.patterns[i], axes, self.joint, self.modulus, self.granule
 
@@ -140,7 +141,7 @@ class Space:
         return Points({s: self.domains[s] for s in self._axes[i]})
 
     def keys(self, i: int, points: Points) -> Any:
-        """A number for the first granule at each point; equal numbers are one granule in one situation."""
+        """A key for each point's first granule. Keys are equal for the same granule and joint symbols."""
         origin = self.patterns[0].address.const % self.granule
         address = points.values(self.patterns[i].address - origin) // self.granule
         if self.modulus:
@@ -164,7 +165,7 @@ class Space:
 
 
 class Points:
-    """Every combination of some symbols' values, an array axis for each symbol that has several."""
+    """Every combination of some symbols' values, as NumPy arrays with one axis for each symbol."""
 
     def __init__(self, domains: dict[Symbol, range]) -> None:
         self.domains = domains

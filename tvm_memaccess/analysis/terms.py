@@ -70,7 +70,7 @@ Atom = Symbol | Apply
 
 
 class Term:
-    """`parts` is taken over. Most terms are short-lived, so the hash and the symbols are found on demand."""
+    """A constant plus multiples of atoms. It keeps `parts` without copying, and hashes itself on demand."""
 
     __slots__ = ("_hash", "_symbols", "const", "hi", "lo", "parts", "size")
 
@@ -120,7 +120,7 @@ class Term:
         return Term(self.const + other.const, parts)
 
     def _shifted(self, number: int) -> Term:
-        """Unrolled code makes many of these, so what is known of the parts carries over."""
+        """The term plus a constant. It skips `__init__`, since unrolled code makes many of these."""
         moved = Term.__new__(Term)
         moved.const, moved.lo, moved.hi = self.const + number, self.lo + number, self.hi + number
         moved.parts, moved.size, moved._symbols, moved._hash = self.parts, self.size, self._symbols, None

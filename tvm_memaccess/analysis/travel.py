@@ -1,4 +1,4 @@
-"""How far a value travels between two accesses: not at all, in a thread, in a warp or in a block."""
+"""Finds which threads can touch the same byte through two accesses: none, one, a warp's or a block's."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Timing:
 
 
 class Travel:
-    """Answers for one kernel. An answer may be wider than the truth, never narrower.
+    """Compares the accesses of one kernel. An answer may be wider than the truth, but never narrower.
 
     Once its budget is spent, any two accesses to one storage count as crossing warps.
     """
@@ -80,7 +80,7 @@ class Travel:
         return self._narrowest(first.pattern, second.pattern, timing, enough, least)
 
     def _narrowest(self, a: Pattern, b: Pattern, timing: Timing, enough: Scope, least: Scope) -> Scope:
-        """`least` is the answer, at the least, if they meet at all."""
+        """The narrowest answer to any of the questions, but at least `least` if the patterns overlap."""
         self.budget -= _COST_OF_A_LOOK
         best = self.kernel.launch.widest
         for question in self._questions(a, b, timing):
@@ -138,7 +138,7 @@ class Travel:
         return self._reaches[pattern]
 
     def _questions(self, a: Pattern, b: Pattern, timing: Timing) -> Iterator[Any]:
-        """Supersets of the real situation, cheapest first. The narrowest answer holds."""
+        """Simplified forms of the two patterns, cheapest first. Each is safe, so the best answer holds."""
         pairs: list[tuple[Pattern, Pattern, Symbol | None]] = [(a, b, None)]
         if loop := timing.carried:
             later = term(loop.counter) + 1
@@ -196,7 +196,7 @@ class Travel:
 
 
 def _moved_on(a: Pattern, b: Pattern, fixed: Callable[[Symbol], bool]) -> bool:
-    """Whether their ranges are apart once the part that they have in common is left out."""
+    """Whether the two address ranges are disjoint once the part that they share is subtracted."""
     common = a.address.where(
         lambda atom: all(map(fixed, atom.symbols)) and b.address.parts.get(atom) == a.address.parts[atom]
     )

@@ -1,4 +1,4 @@
-"""Between TensorIR's integer expressions and terms."""
+"""Converts TensorIR's integer expressions to terms, and back."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ RULES: dict[type, Callable[..., Term | None]] = {
 
 
 def checked(value: Term | None, dtype: tvm.DataType, args: list[Term]) -> Term:
-    """`value` if the type holds it, else an unknown. Signed sizes are taken not to overflow."""
+    """`value` if it cannot overflow the type, else an unknown. Signed sizes are assumed not to overflow."""
     if value is not None and value.size <= _MAX_SIZE:
         lo, hi = _range_of(dtype)
         if lo <= value.lo and value.hi <= hi:

@@ -23,7 +23,7 @@ def _version(package: str) -> str:
 
 
 def findings() -> Iterator[Finding]:
-    """A TVM that is known not to work has already stopped the import, with the versions to install."""
+    """The checks' results. A wrong TVM version is not among them, since it stops the import."""
     yield "ok", "Python", platform.python_version()
     for package in ("tvm-memaccess", "apache-tvm", "apache-tvm-ffi"):
         yield "ok", package, _version(package)

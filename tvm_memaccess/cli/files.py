@@ -75,12 +75,12 @@ def load(file: Path, function: str | None = None) -> Loaded:
 
 
 def _indented(text: str) -> str:
-    """With spaces for the tabs that begin a line, which an editor may have put in only some of them."""
+    """The text with leading tabs as spaces, since an editor may have used tabs on only some lines."""
     return re.sub(r"^[ \t]+", lambda indent: indent[0].expandtabs(4), text, flags=re.M)
 
 
 def _run(file: Path, text: str) -> dict[str, Any]:
-    """What it prints goes to stderr, so that the command's own output can be piped."""
+    """Runs the file and returns its globals. Its output goes to stderr, so that ours can be piped."""
     sys.path.insert(0, str(file.resolve().parent))
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
@@ -101,7 +101,8 @@ def _is_printed(text: str) -> bool:
 
 
 def _printed(text: str) -> dict[str, Any]:
-    """Its imports are comments, and it may use a size before defining it, as only TVM's parser allows."""
+    """Parses a printed script. Python cannot run it: it has no imports, and may use a size before defining
+    it."""
     parsed = tvm.script.from_source(_indented(text))
     return {
         str(parsed.attrs.get("global_symbol", "main"))

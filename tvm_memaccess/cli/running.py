@@ -41,7 +41,7 @@ def arguments_of(loaded: Loaded, sizes: dict[str, Any]) -> list[Any]:
 
 
 def run_check(loaded: Loaded, target: Any, sizes: dict[str, Any], options: Options | None) -> str:
-    """What was checked. A wrong result or a fault raises."""
+    """Checks the file's kernel, and returns a sentence that says how. A wrong result or a fault raises."""
     mod, args, absent = loaded.mod, arguments_of(loaded, sizes), gpu.why_no_gpu()
     place = "in the simulator, with no race" if absent else f"on the {gpu.device_name()}"
     try:

@@ -33,7 +33,7 @@ def prim_funcs(mod: tvm.IRModule) -> list[tuple[Any, tirx.PrimFunc]]:
 
 
 def _is_open(func: tirx.PrimFunc) -> bool:
-    """Whether it is for the GPU, and not marked as scheduled."""
+    """Whether the function is for the GPU, and not marked as scheduled."""
     on_host = "gpu" not in func.attrs["target"].keys if "target" in func.attrs else False
     return not (on_host or func.attrs.get(_SCHEDULED) or func.attrs.get("tirx.is_host_func"))
 
@@ -43,7 +43,7 @@ def needs_schedule(func: tirx.PrimFunc) -> bool:
 
 
 def protected(mod: tvm.IRModule) -> tvm.IRModule:
-    """Keeps Relax from fusing away a function's requests."""
+    """The module with Relax's fusion turned off for functions that carry requests, which it would lose."""
     name_frozen_modules()
     mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
@@ -54,7 +54,7 @@ def protected(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm.IRModule:
-    """Every loop that would store on the host gets a kernel. Relax's operators must be fused already."""
+    """The module with a kernel for every loop that stores on the host. Relax's operators must be fused."""
     mod, in_relax = mod.clone(), is_relax(mod)
     called = set(nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar))
     for name, func in prim_funcs(mod):
@@ -71,7 +71,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
 
 
 def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
-    """By dlight, right or wrong, which is kept from the user's schedules."""
+    """The module as dlight schedules it, unchecked. Functions that have a schedule keep it."""
     mod = mod.clone()
     for name, func in prim_funcs(mod):
         mod[name] = func if needs_schedule(func) else func.with_attr(_SCHEDULED, True)
@@ -80,7 +80,7 @@ def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 
 def _relax_passes(target: Any) -> tuple[list[Any], list[Any]]:
-    """TVM's own, before and after it applies dlight."""
+    """The passes of Relax's CUDA pipeline that come before dlight, and those that come after."""
     passes = [
         *parts.library_dispatch_passes(target),
         *parts.legalize_passes(target),

@@ -1,4 +1,4 @@
-"""dlight's schedules, and the tests that keep it from the functions which it gets wrong.
+"""Applies dlight's schedules, and refuses them for the functions that it gets wrong.
 
 Its rules take more than they can schedule. They put a reduction's results in registers or shared memory
 without asking which thread reads them, and they drop some guards at ragged edges.
@@ -24,14 +24,14 @@ _MAX_LOADS = 1 << 12  # in one inlined expression
 
 
 def dlight_rules(in_relax: bool) -> list[Any]:
-    """Relax's own list lacks the rule for transposes."""
+    """dlight's rules, in the order in which TVM tries them. Relax leaves out the one for transposes."""
     gpu = dlight.gpu
     kinds = gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.Transpose, gpu.GeneralReduction, gpu.Fallback
     return [kind() for kind in kinds if not (in_relax and kind is gpu.Transpose)]
 
 
 def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
-    """Raises Refusal if it has no schedule, or one that may be wrong."""
+    """The function as dlight schedules it. Raises Refusal if there is no schedule, or it may be wrong."""
     formulas = read_formulas(func)
     for rule in dlight_rules(in_relax):
         try:
@@ -54,7 +54,7 @@ def flat_formulas(func: tirx.PrimFunc) -> list[Formula]:
 
 
 def _require_usual_form(func: tirx.PrimFunc, formulas: list[Formula]) -> None:
-    """Reductions over the same rows, and one last output in which each row uses only its own results."""
+    """Refuses all but reductions over the same rows, with one output that uses its own row's."""
     if any(formula.is_output for formula in formulas[:-1]):
         raise unsuited("it has several outputs")
     if any(formula.reduced for formula in formulas):
@@ -62,7 +62,7 @@ def _require_usual_form(func: tirx.PrimFunc, formulas: list[Formula]) -> None:
 
 
 def _require_in_bounds(node: Any, ranges: Any) -> None:
-    """Each access to global memory at a block's axis must be proved to stay inside its buffer."""
+    """Refuses a schedule unless each global access at a block's axis is proved to be in bounds."""
     match node:
         case tirx.For():
             ranges.bind(node.loop_var, ir.Range.from_min_extent(node.min, node.extent), True)
@@ -95,7 +95,7 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
 
 
 def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
-    """Several that are fused look like one only after dlight has inlined them."""
+    """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
     stores = nodes_in(func.body, tirx.BufferStore)
     if not all(isinstance(store.value, ir.TensorLoad) for store in stores):
         return False

@@ -1,4 +1,4 @@
-"""Keeps a fused schedule from calls in place that only the unfused function gets right.
+"""Falls back to unfused kernels when a call passes one array as both an input and an output.
 
 Without `tirx.noalias`, one array may be both an input and an output. The source may have finished reading
 it, into an intermediate buffer, before it writes. A fused kernel does both at once.
@@ -54,7 +54,7 @@ def _over_the_same_axes(func: tirx.PrimFunc) -> list[Formula]:
 
 
 def _is_read_where_written(formulas: list[Formula], source: ir.Var, output: ir.Var) -> bool:
-    """Then the thread that overwrites an element is the only one to read it. A view has its buffer's name."""
+    """Whether each element of `source` is read only by the thread that writes it in `output`."""
     writers = [formula for formula in formulas if formula.target.source.name == output.name]
     loads = [
         load for load in loads_in([formula.value for formula in formulas]) if load.source.name == source.name

@@ -1,4 +1,4 @@
-"""`ma.keep_in_l2`."""
+"""`ma.keep_in_l2`: gives the loads of weights L2 priorities that keep them cached between launches."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _CALLS = ("relax.call_tir", "relax.call_tir_inplace")
 
 @dataclass
 class _Weight:
-    """`readers` has a (function, parameter's position) for each time that it is read."""
+    """A parameter to keep. `readers` has the function and the argument's position for each read of it."""
 
     name: str
     size: float
@@ -104,7 +104,7 @@ def _fraction(share: Any) -> Policy:
 
 
 def _share_out(weights: list[_Weight], budget: float) -> None:
-    """Among equals each keeps a part, so that every kernel draws on L2 and DRAM at once."""
+    """Spends the budget on the most read weights. Ties share it, so each kernel uses both L2 and DRAM."""
     for weight in weights:
         if math.isinf(weight.size):
             raise MemaccessError(
@@ -126,7 +126,7 @@ def _calls(func: Any) -> list[ir.Call]:
 
 
 def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
-    """By function and parameter. In a Relax module, only the Relax functions' count."""
+    """The weights of that name, by function and parameter. In a Relax module, only Relax functions count."""
     found, known = {}, []
     for var, func in mod.functions_items():
         for position, param in enumerate(
@@ -167,7 +167,7 @@ def _with_hints(func: tirx.PrimFunc, policies: Mapping[int, Any]) -> tirx.PrimFu
 
 
 def _hinted(mod: tvm.IRModule, weights: dict[tuple[Any, ir.Var], _Weight]) -> tvm.IRModule:
-    """Relax shares a kernel among calls of one shape, so those whose policies differ get copies of it."""
+    """The module with the hints. Calls that share a kernel but need different policies get copies of it."""
     if not is_relax(mod):
         for var, func in prim_funcs(mod):
             policies = {w.readers[0][1]: w.policy for (owner, _), w in weights.items() if owner.same_as(var)}

@@ -37,7 +37,8 @@ class Unassembled(RuntimeError):
 
 @dataclass(frozen=True)
 class Scheduler:
-    """
+    """Schedules one function.
+
     Attributes:
         name: The function's, for messages.
         trial: If given, a schedule is used only if it passes this.
@@ -117,7 +118,7 @@ class Scheduler:
         ) from cause
 
     def _warn(self, failures: list[str]) -> None:
-        """Only a fault in our own rules is a surprise."""
+        """Warns if one of our own schedules crashed. A crash in dlight is only reported."""
         for code, _, words in (failure.partition(" ") for failure in failures):
             if code == _FAILED and not words.startswith("dlight"):
                 warnings.warn(f"{self.name}: {words}", MemaccessWarning, stacklevel=2)

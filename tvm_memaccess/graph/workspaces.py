@@ -19,7 +19,7 @@ _UNBOUNDED = 1 << 40
 
 
 def _workspaces(stmt: Any, analyzer: Any) -> dict[ir.Var, ir.Expr]:
-    """The elements in each: at most that many, if the conditions around it give a bound."""
+    """The size of each workspace: a constant bound if the enclosing conditions give one."""
     match stmt:
         case s_tir.SBlockRealize():
             return _workspaces(stmt.block.body, analyzer)
@@ -47,7 +47,7 @@ def _with_parameters(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> tirx.
 
 
 def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> list[ir.Expr] | None:
-    """In the caller's variables, or None if they cannot be written so."""
+    """The workspaces' sizes in the caller's variables, or None if they cannot be written in those."""
     values: dict[ir.Var, ir.Expr] = {}
     for param, arg in zip(func.params, call.args, strict=True):
         given = getattr(getattr(arg.ty, "shape", None), "values", None)
@@ -62,7 +62,7 @@ def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) 
 
 @tvm.transform.module_pass(opt_level=0, name="memaccess.workspaces")
 def with_workspaces_in_relax(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-    """Runs once calls pass their outputs. A function is changed only if all its uses are such calls."""
+    """Makes workspaces parameters, of each function that only Relax calls, and directly."""
     graphs = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
     bodies = [func.body for func in graphs.values()]
     sizes = {

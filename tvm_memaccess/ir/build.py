@@ -73,7 +73,7 @@ def shifted(index: ir.Expr, offset: ir.Expr) -> ir.Expr:
 
 
 def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
-    """`lane` counts from the start of each group of `width` lanes; in the mode "down", from the caller."""
+    """A warp shuffle. `lane` counts from the start of a group of `width`, or for "down" from the caller."""
     dtype, make = value.ty.dtype, tirx.op.tvm_warp_shuffle_down if mode else tirx.op.tvm_warp_shuffle
     if not dtype.startswith("float8"):
         return make(mask, value, lane, width, WARP_SIZE)

@@ -1,4 +1,4 @@
-"""What a call of TVM's or of an outside function may do to memory, judged by its name."""
+"""What a call that is not ours may do to memory, judged by its name."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
 
 
 def function(name: str, lanes: int = 1) -> Helper:
-    """TVM writes helpers in any order, so each brings those that it calls, behind include guards."""
+    """The CUDA helper for a function. TVM emits helpers in any order, so each includes its callees."""
     parameters, callees, lines = _FUNCTIONS[name]
     own, guard = _defined(f"float ma_{name}({parameters})", lines), f"MA_{name.upper()}"
     if name == "far_angle":  # It is long and rarely runs.
@@ -111,7 +111,7 @@ def function(name: str, lanes: int = 1) -> Helper:
 
 
 def angles() -> Helper:
-    """Reduces a float, or each lane of a vector, to about [-pi, pi]. All lanes share one branch."""
+    """A helper that reduces a float, or a vector, to about [-pi, pi]. A vector takes only one branch."""
     own = _defined("V ma_angles(V x)", _ANGLES)
     return Helper("ma_angles", f"{function('far_angle').source}\ntemplate <class V>\n{own}")
 

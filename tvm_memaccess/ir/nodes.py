@@ -53,7 +53,7 @@ def has_kernels(stmt: tirx.Stmt) -> bool:
 
 
 def stores_on_host(stmt: tirx.Stmt) -> list[ir.Var]:
-    """The global buffers that it stores to outside any kernel."""
+    """The global buffers that the statement stores to outside any kernel."""
     found = []
 
     def visit(inner: tirx.Stmt) -> tvm_ffi.WalkResult:
@@ -67,7 +67,7 @@ def stores_on_host(stmt: tirx.Stmt) -> list[ir.Var]:
 
 
 def is_kernel(func: tirx.PrimFunc) -> bool:
-    """Whether SplitHostDevice made it from a launch."""
+    """Whether the function is a kernel that SplitHostDevice has split from its host function."""
     return "tirx.kernel_launch_params" in func.attrs
 
 
@@ -88,7 +88,7 @@ def allocated_in(stmt: tirx.Stmt) -> list[ir.Var]:
 
 
 def bytes_of(buffer: Any) -> float:
-    """Infinite unless it is a buffer of constant shape."""
+    """The size of a buffer of constant shape, and infinity for anything else."""
     if not tirx.is_buffer_var(buffer) or not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
         return math.inf
     return int(math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize)

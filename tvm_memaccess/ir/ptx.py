@@ -24,7 +24,7 @@ class Helper:
 
 
 def helper(instruction: str, variant: list[str], signature: str, lines: list[str]) -> Helper:
-    """`signature` has {} for the name. Helpers that differ must differ in `instruction` or `variant`."""
+    """A helper whose name, which replaces {} in `signature`, is made from `instruction` and `variant`."""
     name = re.sub(r"\W+", "_", " ".join(["ma", instruction, *filter(None, variant)]))
     template, _, declaration = signature.format(name).rpartition("\n")
     body = "".join(f"  {line}\n" for line in lines)
@@ -56,6 +56,6 @@ def vector(name: str, lane: str, count: int, parameters: str, lanes: list[str]) 
 
 
 def repeat(count: int, integer_bits: int | None) -> Helper:
-    """C widens the result of arithmetic on a small integer, so its type cannot be deduced."""
+    """A helper that fills a vector with one value. It names small integer types, which C would widen."""
     lane = {8: "char", 16: "short", None: "T"}[integer_bits]
     return vector(f"repeat_{lane}_{count}", lane, count, "T x", [f"({lane})x"] * count)

@@ -1,4 +1,4 @@
-"""What the primitives ask for, as a schedule stores it: a versioned string on the root block for each."""
+"""The requests that schedule primitives record, as versioned JSON in a block's or a loop's annotations."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ def _read(kind: type[R], key: str, text: str) -> R:
 
 @dataclass(frozen=True)
 class PipelineRequest:
-    """
+    """Asks for a loop to be pipelined.
+
     Attributes:
         origin: "user" must be honoured. "rule" is a preference. "tvm" replaces TVM's own pipeline through
             registers, and "tvm-async" its asynchronous one.

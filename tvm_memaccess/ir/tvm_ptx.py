@@ -11,7 +11,8 @@ PREFIX = "tirx.ptx."
 
 
 class Instruction:
-    """
+    """A call of `T.ptx`, taken apart.
+
     Attributes:
         name: The table's entry, such as "cp_async_cg".
         modifiers: Each of the entry's slots, with "" where it is left out.

@@ -46,7 +46,7 @@ class Rule(dlight.base.ScheduleRule):
             return None
 
     def rewritten(self, func: tirx.PrimFunc, target: Any) -> tirx.PrimFunc:
-        """Raises Refusal if the rule does not suit it."""
+        """The function with the rule's kernels as its body. Raises Refusal if the rule does not apply."""
         computation = self.read(func, target)
         kernel = self.write(computation)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
@@ -58,7 +58,7 @@ class Rule(dlight.base.ScheduleRule):
 
 
 def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A rule writes block barriers so that any pipeline can lower it. Ours finds fewer from scratch."""
+    """Drops the barriers that a rule writes for other pipelines. Our passes place fewer."""
 
     def kept(stmts: tirx.SeqStmt) -> tirx.Stmt:
         return sequence(s for s in stmts.seq if name_of(getattr(s, "value", None)) != STORAGE_SYNC)

@@ -18,7 +18,7 @@ _WIDE = "float32"
 
 
 def without_unit_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A reduction of one term becomes a plain store. dlight would drop its start, or its epilogue."""
+    """Turns a reduction of one term into a plain store. dlight would drop its start or epilogue."""
 
     def simplified(realize: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
         block = realize.block
@@ -40,7 +40,7 @@ def without_unit_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
-    """The updates, reading each start in place of its total. None unless that leaves the same results."""
+    """The updates with each accumulator replaced by its start value. None if that changes a result."""
     if not all(isinstance(start, tirx.BufferStore) and not loads_in(start) for start in starts):
         return None
     waiting, result = list(starts), []
@@ -67,7 +67,7 @@ def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
 
 
 def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Sums and products of 8-bit and 16-bit floats are kept in float32, and rounded once by a new block."""
+    """Accumulates sums and products of 8-bit and 16-bit floats in float32, and rounds them once."""
     root = getattr(func.body, "block", None)
     if root is None or names_a_block(func):
         return func
@@ -93,7 +93,7 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _is_narrow(formula: Formula) -> bool:
-    """fp8 has no arithmetic of its own, so even its maximum is."""
+    """Whether the reduction needs a float32 accumulator. fp8 has no arithmetic, so it always does."""
     dtype = formula.target.ty.dtype
     rounds = formula.combine in (tirx.Add, tirx.Mul) and dtype in ("float16", "bfloat16")
     return rounds or (dtype.startswith("float8") and dtype.lanes == 1)

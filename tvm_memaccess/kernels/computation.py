@@ -34,7 +34,8 @@ class Formula:
 
 @dataclass(frozen=True)
 class Computation:
-    """
+    """A function's formulas, and what a rule needs to know to write kernels for them.
+
     Attributes:
         views: The flat view of each parameter that the formulas access.
         index: The type that every index fits in.
@@ -49,7 +50,7 @@ class Computation:
     may_alias: bool
 
     def widest(self, buffer: ir.Var) -> int:
-        """Elements that a thread is to move at a time."""
+        """How many elements of the buffer a thread should move in one access."""
         return min(widest(buffer), max((self.choice.width or MAX_ACCESS_BYTES) // buffer.dtype.itemsize, 1))
 
 
@@ -67,12 +68,12 @@ def size_of(axes: Axes, index: str) -> ir.Expr:
 
 
 def may_be_at_most(size: ir.Expr, most: int) -> bool:
-    """False if it takes an empty axis. TVM raises for code that divides by a size which it knows to be 0."""
+    """Whether the size can be that small with no empty axis. TVM raises if it proves a divisor is 0."""
     return _least(size) <= most
 
 
 def _least(size: ir.Expr) -> int:
-    """If it is above 0, as each symbolic size in it is."""
+    """The size when each symbolic size in it is 1."""
     if isinstance(size, tirx.Cast):
         return _least(size.value)
     if isinstance(size, tirx.Mul):

@@ -65,7 +65,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
         )
 
     def over_two_rows() -> tirx.Stmt:
-        """One symbolic division serves the whole chunk."""
+        """A chunk that may cross the end of a row. One symbolic division serves all of it."""
         code, rows, points = VectorCode(), {var: axes[var] for var in outer}, []
         row, column = (
             code.name("row", chunk * width // axes[last]),
@@ -97,13 +97,13 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
 
 
 def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> bool:
-    """Whether it is contiguous along another axis than the output, and not the same along that one."""
+    """Whether the load is strided along the output's last axis, and contiguous along another."""
     follows_output = advances(load, last, 0) or advances(load, last, 1)
     return not follows_output and any(advances(load, var, 1) for var in outer)
 
 
 def _width(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> int:
-    """16 bytes of the narrowest type, unless that would leave most SMs without a block."""
+    """Elements for each thread: 16 bytes of the narrowest type, or fewer if SMs would be left idle."""
     width = min(
         max(map(computation.widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams)
     )

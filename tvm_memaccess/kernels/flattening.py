@@ -95,7 +95,7 @@ def _fits(expr: ir.Expr, ranges: Any, scale: int) -> bool:
 
 
 def _retyped(expr: ir.Expr, dtype: str) -> ir.Expr:
-    """An index computed in `dtype` throughout, since TVM's analyzer does not see through casts."""
+    """The index computed in `dtype` throughout, since TVM's analyzer cannot simplify across casts."""
     if _is_arithmetic(expr):
         return type(expr)(_retyped(expr.a, dtype), _retyped(expr.b, dtype))
     is_axis = isinstance(expr, tirx.Cast) and isinstance(expr.value, ir.Var) and expr.value.ty.dtype == dtype

@@ -29,7 +29,7 @@ _LOCAL_BYTES = 4 << 10  # A larger buffer that a nest allocates for itself moves
 
 
 def plain(func: tirx.PrimFunc, most_threads: int) -> tirx.PrimFunc:
-    """Nests that already launch kernels, or that store nothing, stay as they are."""
+    """Gives each loop nest a kernel. Nests that already launch one, or store nothing, stay as they are."""
     lowering = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
     func = with_root(func)
     func = with_statements(
@@ -47,7 +47,7 @@ def plain(func: tirx.PrimFunc, most_threads: int) -> tirx.PrimFunc:
 
 
 def _declared_scatters(body: tirx.Stmt) -> Declared:
-    """A block's spatial axes promise that its iterations store to different elements, as no proof could."""
+    """For each scatter, its spatial loops: the block promises that they store to different elements."""
     stores, found = nodes_in(body, tirx.BufferStore), Declared()
     for realize in nodes_in(body, s_tir.SBlockRealize):
         axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
@@ -68,7 +68,7 @@ def with_statements(func: tirx.PrimFunc, stmts: list[tirx.Stmt], buffers: Any = 
 
 
 def _started_first(nest: tirx.Stmt) -> tirx.Stmt:
-    """A reduction's start moves ahead of its loops, so that one of no terms has a result too."""
+    """Moves a reduction's initial store ahead of its loops, so that an empty reduction has a result."""
     loops, realize = _outer_loops(nest)
     if not isinstance(realize, s_tir.SBlockRealize) or realize.block.init is None or has_kernels(nest):
         return nest
@@ -102,7 +102,7 @@ def _outer_loops(nest: tirx.Stmt) -> tuple[list[tirx.For], tirx.Stmt]:
 
 
 def _is_private(stmt: tirx.Stmt) -> bool:
-    """Whether it makes a value that only one thread would have, so that the rest must run in that thread."""
+    """Whether the statement makes a value that only one thread has, so the rest must run in that thread."""
     if isinstance(stmt, tirx.AllocBuffer):
         return bool(stmt.buffer.scope() != "global")
     return isinstance(stmt, tirx.Bind) and bool(loads_in(stmt.value))
@@ -134,7 +134,7 @@ def _kernel(nest: tirx.Stmt, threads: int, scatters: Declared) -> tirx.Stmt:
 
 
 def _without_large_buffers(nest: tirx.Stmt) -> tuple[tirx.Stmt, list[tirx.Stmt]]:
-    """The nest, and the allocations that it no longer has."""
+    """The nest without its large allocations, and those allocations."""
     inner = {loop.loop_var for loop in nodes_in(nest, tirx.For)}
     inner |= {bind.var for bind in nodes_in(nest, tirx.Bind)}
     moved: list[tirx.Stmt] = []
@@ -195,7 +195,7 @@ def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> 
 
 
 def _are_apart(accesses: list[Any]) -> bool:
-    """Whether every two have different constants along some axis."""
+    """Whether every two accesses have different constant indices along some axis."""
     pairs = (
         zip(map(constant, a), map(constant, b), strict=True) for a, b in itertools.combinations(accesses, 2)
     )
@@ -208,7 +208,7 @@ def _is_arithmetic(call: ir.Call) -> bool:
 
 
 def _told_apart(accesses: list[Any], free: Axes, inner: set[ir.Var]) -> set[ir.Var]:
-    """The loops whose values follow from the index along an axis that all the accesses share."""
+    """The loops whose values can be recovered from an index that all the accesses share."""
     found: set[ir.Var] = set()
     for index, *others in zip(*accesses, strict=True):
         used = inner.intersection(nodes_in(index, ir.Var))

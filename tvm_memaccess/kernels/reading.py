@@ -49,7 +49,7 @@ def names_a_block(func: tirx.PrimFunc) -> bool:
 
 
 def read_formulas(func: tirx.PrimFunc) -> list[Formula]:
-    """One for each store, in order. Each writes a buffer whole, at its axes, before any other reads it."""
+    """A formula for each store, in order. Each must write its whole buffer before another reads it."""
     root = getattr(func.body, "block", None)
     if root is None or root.match_buffers:
         raise unsuited("it has no root block")
@@ -84,7 +84,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
-    """A reduction that is no sum, product, maximum or minimum keeps its whole update as its value."""
+    """The formulas of one loop nest. An unknown kind of reduction keeps its whole update as its value."""
     loops = {}
     while isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL and constant(stmt.min) == 0:
         if stmt.annotations or stmt.step is not None:

@@ -1,1 +1,1 @@
-"""One rewrite a module. `order` puts them among TVM's own."""
+"""Our lowering passes. `order` puts them among TVM's own. An `x_plan` module decides, and `x` rewrites."""

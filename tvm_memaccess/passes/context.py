@@ -55,11 +55,12 @@ class Retry(Exception):
 
 @dataclass(frozen=True)
 class Context:
-    """
+    """One function's target and options, the values that passes hand on, and their decisions.
+
     Attributes:
         schedule: If `ma.compile` scheduled the function, the reason codes of its choice.
         retries: Why this is not the first attempt.
-        decisions: Those of the whole module.
+        decisions: The decisions for the whole module so far.
         expected: For a decision, how the PTX that it should leave starts. The report looks for that.
     """
 
@@ -94,7 +95,7 @@ class Context:
         return bool(self.retried(Mode.STOCK))
 
     def obstacle(self, launch: tirx.AttrStmt) -> Refusal | None:
-        """What keeps the passes from this kernel. It is known once `check_eligibility` has run."""
+        """Why the passes must leave this kernel alone, if they must. `check_eligibility` finds that."""
         marks = (stmt for stmt in nodes_in(launch, tirx.AttrStmt) if stmt.attr_key == OBSTACLE)
         return self.retried(Mode.STOCK) or next((Refusal(str(m.node), m.value.value) for m in marks), None)
 
@@ -109,7 +110,7 @@ class Context:
         return self._kernels[launch]
 
     def kernels(self, func: tirx.PrimFunc, least: Freedom = Freedom.ALL) -> list[Kernel]:
-        """Those with at least that freedom. With `Freedom.NONE`, all those that can be read."""
+        """The kernels that allow at least that freedom. With `Freedom.NONE`, all that can be read."""
         launches, found = launches_in(func.body), []
         for stale in self._kernels.keys() - set(launches):
             del self._kernels[stale]

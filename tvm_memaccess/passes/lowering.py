@@ -107,7 +107,7 @@ class _Run:
         return mod
 
     def _apply(self, position: int, mod: tvm.IRModule) -> tvm.IRModule:
-        """Our pass runs outside the one that instruments see, which would disguise its exceptions."""
+        """Runs one of our passes. TVM would change its exceptions, so instruments see only the result."""
         self._adopt_kernels(mod)
         rewrite, result, outer = self.steps[position], mod.clone(), self.current
         for name, func in (pair for pair in _prim_funcs(mod) if pair[0] in self.contexts):
@@ -130,7 +130,7 @@ class _Run:
         return func if _ENTRY in failed.attrs else func.without_attr(_ENTRY)  # TVM marks a lone function.
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
-        """A kernel that was split off shares the context of the function that launches it."""
+        """Gives each kernel that was split off the context of the function that launches it."""
         if all(name in self.contexts for name, _ in _prim_funcs(mod)):
             return
         for name, func in _prim_funcs(mod):

@@ -50,7 +50,7 @@ Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 
 
 def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
-    """`config` is that of the current PassContext."""
+    """The passes in order, for the `config` of the current PassContext."""
     s, t = s_tir.transform, tirx.transform
 
     def when(key: str, make: Callable[[], Pass], setting: bool = True) -> list[Pass]:

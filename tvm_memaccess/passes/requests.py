@@ -35,14 +35,14 @@ Marking = HintRequest | WarpStageRequest
 
 @dataclass(frozen=True)
 class BufferRequests:
-    """By name: the scope that `ma.concurrent` gave each buffer, and those that `ma.forward` is to remove."""
+    """The scope that `ma.concurrent` gave each buffer, and the buffers of `ma.forward`, by name."""
 
     concurrent: dict[str, str]
     forwarded: set[str]
 
 
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs after reductions are lowered, whose pattern matching a marker would break."""
+    """Runs after TVM has lowered reductions, since a marker would break its pattern matching."""
     notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
     staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
     if not context.arch.is_cuda:
@@ -66,7 +66,7 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
-    """A loop's annotations are lost in lowering, and an attribute around it is not."""
+    """Moves a pipeline request from the loop's annotations, which TVM drops, to an attribute around it."""
     if PIPELINE not in loop.annotations:
         return loop
     notes = dict(loop.annotations)
@@ -116,7 +116,7 @@ class _Marker:
             return with_block_body(block, self.mark(block.body, inner))
 
         def marked(load: ir.TensorLoad, value: ir.Expr) -> ir.Expr:
-            """The script's own hint, if `value` has one, is the narrower request."""
+            """`value` with the markers that are requested for its load. A script's own hint wins."""
             found = self._on(load.source, "load", blocks)
             hints = [request.policy for request in found if isinstance(request, HintRequest)]
             if hints and isinstance(value, ir.TensorLoad):

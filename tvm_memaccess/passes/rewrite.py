@@ -30,7 +30,7 @@ def with_bodies(node: Group, body: list[tirx.Stmt], orelse: list[tirx.Stmt] | No
 
 
 def rebuild(nodes: Iterable[Node], edit: Edit) -> list[tirx.Stmt]:
-    """The nodes' statements, inner ones first, each replaced by what `edit` makes of it."""
+    """The nodes' statements, each replaced by what `edit` returns for it. Inner ones are edited first."""
     result = []
     for node in nodes:
         if isinstance(node, Group):
@@ -75,7 +75,7 @@ def replace_pins(func: tirx.PrimFunc, change: Callable[[ir.Var], list[tirx.Stmt]
 
 
 def warp_mask(launch: Launch) -> ir.Expr:
-    """The lanes that exist in the calling thread's warp."""
+    """The mask of the lanes that exist in the calling thread's warp."""
     whole, rest = divmod(launch.size, WARP_SIZE)
     full, partial = (tirx.const((1 << lanes) - 1, "uint32") for lanes in (WARP_SIZE, rest))
     if whole and rest:

@@ -12,7 +12,7 @@ from ..ir import ops
 
 @dataclass(frozen=True)
 class Evidence:
-    """`in_sass` is an instruction that stands for `ptx` there, or None if there is none."""
+    """Whether the instruction `ptx` was found. `in_sass` is its SASS instruction, or None if missing."""
 
     function: str
     subject: str
@@ -34,7 +34,7 @@ def sections(text: str, opening: str) -> dict[str, str]:
 def evidence_for(
     expected: Iterable[tuple[Decision, str]], kernels: dict[str, str], ptx: str, sass: str
 ) -> tuple[Evidence, ...]:
-    """`expected` gives how each decision's PTX starts, and `kernels` gives each kernel's function."""
+    """Searches the code for each decision. `kernels` maps each kernel to the function that launches it."""
     forms = sections(ptx, r"\.entry (\w+)\("), sections(sass, r"^\.text\.(\w+):")
     patterns, found = {start: sass for op in ops.TABLE.values() for start, sass in op.sass.items()}, []
     for decision, wanted in expected:

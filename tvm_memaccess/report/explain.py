@@ -96,12 +96,12 @@ class Report:
 
     @property
     def problem(self) -> str | None:
-        """Why the assembler could not be asked, if it could not."""
+        """Why the assembler's figures are missing, if they are."""
         return self._assembled.problem
 
     @cached_property
     def kernels(self) -> tuple[KernelFacts, ...]:
-        """Each one's accesses, bank conflicts and resources, with the fields of the JSON."""
+        """Each kernel's accesses, bank conflicts and resources, with the same fields as in the JSON."""
         listing, kernels = self._assembled.listing, sorted(self._kernels.items())
         return tuple(facts_of(c.name, name, func, c.arch.device, listing) for name, (func, c) in kernels)
 

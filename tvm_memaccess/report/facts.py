@@ -32,7 +32,7 @@ _REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
 
 @dataclass(frozen=True)
 class GlobalAccess:
-    """Alike accesses to a global buffer. None means that it depends on data.
+    """A group of alike accesses to a global buffer. A figure is None if it depends on data.
 
     Attributes:
         width: Bytes in one instruction, for each thread.
@@ -51,7 +51,7 @@ class GlobalAccess:
 
 @dataclass(frozen=True)
 class SharedAccess:
-    """`ways` is how many words the busiest bank serves in turn, so 1 is free of conflicts."""
+    """A group of alike accesses to a shared buffer. `ways` is the degree of its bank conflict, from 1."""
 
     buffer: str
     kind: str
@@ -62,7 +62,7 @@ class SharedAccess:
 
 @dataclass(frozen=True)
 class Resources:
-    """`local_bytes` are those of spilled registers and of arrays that could not be registers."""
+    """What a kernel uses. `local_bytes` counts spills, and arrays that could not be kept in registers."""
 
     registers: int
     local_bytes: int
@@ -86,7 +86,7 @@ class KernelFacts:
 def facts_of(
     function: str, name: str, func: tirx.PrimFunc, device: Device, listing: str | None
 ) -> KernelFacts:
-    """`listing` is the disassembler's, with all sections."""
+    """The facts for one kernel. `listing` is the whole output of nvdisasm."""
     try:
         (kernel,) = (read_kernel(func, launch) for launch in launches_in(func.body))
     except (Refusal, ValueError):

@@ -46,7 +46,7 @@ def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
 
 
 def _table(header: str, rows: Iterable[tuple[list[str], bool]]) -> _Markup | None:
-    """Each row comes with whether it is a warning."""
+    """A table, or None if it has no rows. Each row comes with whether to mark it as a warning."""
     lines = [_tag("tr", *(_tag("td", cell) for cell in row), class_="warning" * warns) for row, warns in rows]
     heads = _tag("tr", *(_tag("th", cell) for cell in header.split(",")))
     return _tag("div", _tag("table", heads, *lines), class_="scroll") if lines else None

@@ -1,4 +1,4 @@
-"""Generated CUDA, as people read it."""
+"""Extracts each kernel from generated CUDA, for diffs and barrier counts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def kernels_in(source: str) -> dict[str, list[str]]:
 
 
 def lines_of(kernels: dict[str, list[str]], function: str | None = None) -> list[str]:
-    """Those of one function's kernels, or of all."""
+    """The lines of one function's kernels, or of all kernels."""
     pattern = r".*" if function is None else rf"{re.escape(function)}_kernel(_\d+)?"
     return [line for name, lines in kernels.items() if re.fullmatch(pattern, name) for line in lines]
 

@@ -1,4 +1,4 @@
-"""The report's words, which the terminal and the page share."""
+"""The report's wording, which the text form and the HTML page share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Brings the arrays of any library to `xp`, which is CuPy or NumPy, wherever they are in the arguments."""
+"""Converts arguments from CuPy, NumPy, torch or TVM to `xp`, which is CuPy or NumPy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DLPACK_CPU = 1
 
 
 def map_arrays(change: Callable[[Any], Any], args: Sequence[Any]) -> list[Any]:
-    """Also inside lists and tuples, such as packed weights. An array that is passed twice stays one."""
+    """Applies `change` to each array, also inside lists and tuples. One that is passed twice stays one."""
     changed: dict[int, tuple[Any, Any]] = {}
 
     def visit(arg: Any) -> Any:
@@ -41,7 +41,7 @@ def arrays_in(args: Sequence[Any]) -> list[Any]:
 
 
 def to_array(xp: Any, array: Any) -> Any:
-    """A view if it is already on that side, and else a copy."""
+    """The array in `xp`: a view if it is on the right device, and else a copy."""
     if isinstance(array, xp.ndarray | np.ndarray | np.generic | Number):
         return xp.asarray(array)
     if not hasattr(array, "__dlpack__"):

@@ -1,4 +1,4 @@
-"""`ma.benchmark`."""
+"""`ma.benchmark`: times a module beside stock TVM's build of it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from .program import Program, with_entry
 
 @dataclass(frozen=True)
 class Measurement:
-    """
+    """The timing of one build.
+
     Attributes:
         micros: The median time of one call, in microseconds.
         spread: The slowest round less the fastest, as a fraction of the median.
@@ -35,7 +36,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`stock` is None if stock TVM cannot compile the module."""
+    """What `ma.benchmark` returns. `stock` is None if stock TVM cannot compile the module."""
 
     device: str
     l2: str

@@ -1,4 +1,4 @@
-"""`ma.check`."""
+"""`ma.check`: compares a module's results with a reference, on a GPU or in the simulator."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from .arrays import map_arrays
 
 
 def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Sequence[Any]) -> Any:
-    """`lowered` has been through Relax's pipeline, so that it calls PrimFuncs with tensors it allocates."""
+    """Calls `entry`. `lowered` must have been through Relax's pipeline, which allocates its tensors."""
     prefix, errors = f"memaccess.simulate.{uuid.uuid4().hex}.", []
     kernels = {
         name: prefix + name.name_hint
@@ -52,7 +52,7 @@ def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Seq
 
 
 def _view(tensor: tvm_ffi.Tensor) -> Any:
-    """Through its address, since DLPack cannot give NumPy a bfloat16 or a writable array."""
+    """A NumPy view by address, since DLPack cannot give NumPy a bfloat16 or a writable array."""
     dtype, shape = numpy_type(tensor.dtype), tuple(tensor.shape)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)

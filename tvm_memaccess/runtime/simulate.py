@@ -1,4 +1,4 @@
-"""`ma.simulate`."""
+"""`ma.simulate`: lowers a module, and runs it in the simulator."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
 
 @contextlib.contextmanager
 def watching() -> Iterator[Callable[..., tvm.IRModule]]:
-    """Gives a function for the final form of what is lowered inside: a module, or else the last build."""
+    """Records the lowering inside it. It yields a function that returns the IR for the simulator."""
     seen: dict[str, tvm.IRModule] = {}
 
     @tvm.instrument.pass_instrument

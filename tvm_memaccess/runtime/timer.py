@@ -48,7 +48,7 @@ def sample(
 
 
 def _micros(work: Launch, stream: Any, before: Launch) -> float:
-    """`before` keeps the GPU busy while the host queues the work."""
+    """The device time of `work`. `before` keeps the GPU busy while the host queues it."""
     import cupy
 
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
@@ -87,7 +87,7 @@ def _warm(launch: Launch, stream: Any, graph: bool) -> Callable[[], float]:
 
 
 def _cold(launch: Launch, stream: Any) -> Callable[[], float]:
-    """Reading other data empties L2 of the kernel's, and leaves no dirty lines to be written back."""
+    """Times a launch after reading other data, which empties L2 and leaves no dirty lines to write back."""
     import cupy
 
     other = cupy.ones(cupy.cuda.Device().attributes["L2CacheSize"], "float32")

@@ -1,4 +1,4 @@
-"""`ma.l2_window`."""
+"""`ma.l2_window`: keeps an array in L2 through a stream's access-policy window."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _ok(result: tuple[Any, ...], doing: str) -> Any:
 
 
 def _extent_of(array: Any) -> tuple[int, int, int]:
-    """Its device, address and bytes."""
+    """The array's device, address and size in bytes."""
     if not hasattr(array, "__dlpack__") or array.__dlpack_device__()[0] != tvm.cuda().dlpack_device_type():
         raise MemaccessError(
             f"l2_window: this {type(array).__name__} is no CuPy, torch or TVM array on a GPU."

@@ -40,7 +40,7 @@ class Subject:
         return list(dict.fromkeys(b for block in self._within for b in _buffers(block, direction)))
 
     def find(self, name: str, direction: str) -> tuple[ir.Var, str | None] | None:
-        """The buffer of that name, and the block's own name unless no other block accesses it that way."""
+        """The buffer of that name, with this block's name if other blocks access it that way too."""
         users = [(leaf, b) for leaf in self._leaves for b in _buffers(leaf, direction) if b.name == name]
         inside = [any(leaf.same_as(own) for own in self._within) for leaf, _ in users]
         if not any(inside):
@@ -54,7 +54,7 @@ class Subject:
         return self.error(f"block {self.name} has no {what}. It loads {loads} and stores {stores}.")
 
     def record(self, *requests: Request) -> None:
-        """On the root block, whose annotations outlive other primitives."""
+        """Stores the requests on the root block, whose annotations survive other primitives."""
         handle = self.sch.get_sblock(self.root.name_hint)
         for request in requests:
             self.sch.annotate(handle, *annotation_for(request, self.sch.get(handle).annotations))

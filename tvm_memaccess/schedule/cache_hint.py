@@ -1,4 +1,4 @@
-"""`ma.cache_hint`."""
+"""`ma.cache_hint`: gives a block's accesses to a buffer a cache policy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`ma.concurrent`."""
+"""`ma.concurrent`: declares that others may write a buffer while a kernel reads it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`ma.pipeline`."""
+"""`ma.pipeline`: asks for a loop to fetch its shared tiles ahead of time."""
 
 from __future__ import annotations
 

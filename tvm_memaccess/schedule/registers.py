@@ -1,4 +1,4 @@
-"""`ma.warp_stage` and `ma.forward`."""
+"""`ma.warp_stage` and `ma.forward`: ask for data to be kept in a warp's registers."""
 
 from __future__ import annotations
 

@@ -59,7 +59,7 @@ def _condition(when: Any, buffer: ir.Var) -> ir.Expr:
 
 
 def _like(value: Any, element: ir.TensorLoad, verb: str) -> ir.Expr:
-    """`value` in the element's type. A scalar is repeated in each lane."""
+    """`value` in the element's type. A scalar is repeated to fill a vector."""
     dtype = element.ty.dtype
     value = tirx.const(value, dtype.with_lanes(1)) if isinstance(value, int | float) else expression(value)
     if getattr(getattr(value, "ty", None), "dtype", None) not in (dtype, dtype.with_lanes(1)):

@@ -1,1 +1,1 @@
-"""The independent judge: runs lowered TensorIR on the CPU, and says if another order could change it."""
+"""Runs lowered TensorIR on the CPU, and reports a race wherever another order could change a result."""

@@ -1,4 +1,4 @@
-"""Loads, stores and atomic updates through pointers, with every check that they are due."""
+"""Loads, stores and atomic updates through pointers, with checks of bounds, alignment and races."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from .values import Value
 
 
 class Mode(NamedTuple):
-    """
+    """How an instruction accesses memory.
+
     Attributes:
         alignment: Bytes that the first address must be a multiple of, beyond the size of an element.
         cached: A .nc load.
@@ -73,7 +74,7 @@ def watch(threads: Threads, at: Pointer, keys: Any, site: Site, mode: Mode, new:
 
 
 def fetch(threads: Threads, at: Pointer, keys: Any, site: Site) -> Value:
-    """The cells, with no check."""
+    """Reads the cells, with no check."""
     memory, taint = at.memory, None
     if memory.taint is not None and (found := memory.taint.take(keys)).any():
         taint = np.where(found == NEVER_WRITTEN, threads.taint(site, memory.byte_of(keys) - at.start), found)
@@ -99,7 +100,7 @@ def load(threads: Threads, at: Pointer, dtype: Any, site: Site, mode: Mode = PLA
 
 
 def store(threads: Threads, at: Pointer, value: Value, site: Site, mode: Mode = PLAIN) -> None:
-    """The value's lanes are shared out among the pointer's offsets."""
+    """Stores a value. If the pointer has several offsets for each thread, they share out its elements."""
     memory = at.memory
     width = value.data.itemsize * value.data.shape[1] // at.offset.data.shape[1]
     keys = locate(threads, at, width, site, max(mode.alignment, value.data.itemsize))
@@ -138,7 +139,7 @@ def update(
 
 
 def _turns(keys: Any) -> list[Any]:
-    """Batches of positions, none of which holds a key twice."""
+    """Splits the positions into batches in which no key occurs twice."""
     by_key = np.argsort(keys, kind="stable")
     rank = np.arange(len(keys)) - np.searchsorted(keys[by_key], keys[by_key])
     return np.split(by_key[np.argsort(rank, kind="stable")], np.cumsum(np.bincount(rank))[:-1])

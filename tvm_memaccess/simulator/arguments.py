@@ -20,7 +20,7 @@ from .values import constant, numpy_type
 
 
 class Arguments:
-    """Kernels work on copies, so that a fault leaves the arrays as they were.
+    """Copies of the caller's arrays, so that a fault leaves the originals as they were.
 
     Arrays that overlap share one memory. Like a CUDA allocation, a memory starts well aligned.
     """

@@ -1,4 +1,4 @@
-"""What a thread knows of others' progress, where barriers of whole warps cannot express it.
+"""Vector clocks, for the orders between threads that barriers of whole warps cannot express.
 
 An *actor* is `warp * 64 + lane`, with warps numbered through the launch. Lane 32 stands for "some lane",
 in an access that a warp makes together, and lane 63 for "every lane".
@@ -12,7 +12,7 @@ SOME_LANE, EVERY_LANE = 32, 63
 
 
 class Clock:
-    """For each actor, a time before which all that it did is known. Joins are put off until it is asked."""
+    """A vector clock: for each actor, a time before which its accesses are ordered. Joins are lazy."""
 
     __slots__ = ("_parents", "_times")
 
@@ -58,6 +58,6 @@ class Ledger:
             lanes[actor & 63] = joined([lanes.get(actor & 63), *clocks]) or Clock({})
 
     def pool(self, warps: list[int], extra: Clock | None = None) -> None:
-        """Every lane of these warps comes to hold what any of them holds, and `extra`."""
+        """Gives every lane of these warps the join of all their clocks and `extra`."""
         if clock := joined([self.of_warps(warps), extra]):
             self.warps.update({warp: {EVERY_LANE: clock} for warp in warps})

@@ -27,7 +27,7 @@ _EXTERNAL = ("tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call")
 
 
 class Gate(IntEnum):
-    """The threads that a statement needs together."""
+    """The threads that must reach a statement together."""
 
     NONE = 0
     WARP = 1
@@ -63,7 +63,8 @@ def either(threads: Threads, condition: Any, then: Code, orelse: Code) -> Any:
 
 
 class Compiler:
-    """
+    """Compiles the expressions of one function.
+
     Attributes:
         site: The statement that is being compiled.
         gate: What its operations need.
@@ -89,7 +90,7 @@ class Compiler:
         self.sites.append(self.site)
 
     def site_of_load(self, address: Any) -> Site:
-        """The current statement, as the origin of what it may find undefined at a buffer or pointer."""
+        """A new site for a load in the current statement, to blame if it reads undefined bytes."""
         buffers = [var for var in nodes_in(address, ir.Var) if not ir.is_prim_expr(var)]
         name = buffers[0].name if buffers else "memory"
         self.sites.append(replace(self.site, number=len(self.sites), buffer=name))
@@ -118,7 +119,7 @@ class Compiler:
         return (lambda threads: pointer_at(threads, code(threads))) if ir.is_prim_expr(expr) else code
 
     def element(self, buffer: ir.Var, indices: Any) -> Code:
-        """A pointer with an offset for each lane of the index."""
+        """Code that gives a pointer to the element, with one offset for each element of a vector index."""
         if len(indices) != 1 or buffer.scope().startswith("wmma"):
             raise unsupported(f"this access to the elements of {buffer.name}: {self.site}")
         base, index, name = self.value(buffer), self.value(indices[0]), buffer.name
@@ -147,7 +148,7 @@ class Compiler:
         return lambda threads, value: access.store(threads, at(threads), value, site, mode)
 
     def apply(self, function: Callable[..., Any], *exprs: Any) -> Code:
-        """A function of arrays, element by element."""
+        """Code that applies a NumPy function to the expressions' values."""
         args = [self.value(expr) for expr in exprs]
         if len(args) != 2:
             return lambda threads: computed(function, *[arg(threads) for arg in args])
@@ -208,7 +209,7 @@ class Compiler:
         return lambda threads: threads.set(slot, value(threads))
 
     def _select(self, condition: ir.Expr, *arms: ir.Expr, decided: bool = False) -> Code:
-        """As in C, a scalar condition keeps the other arm from loading. If `decided`, it is that arm too."""
+        """As in C, only the chosen arm loads. With `decided`, the condition is also one of the arms."""
         test = self.value(condition)
         codes = [None if decided and arm.same_as(condition) else self.value(arm) for arm in arms]
         others = [arm for arm, code in zip(arms, codes, strict=True) if code]

@@ -1,4 +1,4 @@
-"""Places in a kernel, and the errors that name them."""
+"""The simulator's errors, and the statements and threads that they name."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Job:
 
 @contextlib.contextmanager
 def _deep_recursion() -> Iterator[None]:
-    """Each level of an expression takes a few Python frames, both to compile and to run."""
+    """Raises Python's recursion limit, since each level of an expression takes a few frames."""
     before = sys.getrecursionlimit()
     sys.setrecursionlimit(max(before, 100_000))
     try:
@@ -52,7 +52,8 @@ def _deep_recursion() -> Iterator[None]:
 
 
 class Simulator:
-    """
+    """Runs the functions of one lowered module.
+
     Args:
         mod: Host functions as they are before MakePackedAPI, and the kernels that they launch.
         blocks: Those to run, as `ma.simulate` takes them.
@@ -72,7 +73,7 @@ class Simulator:
         return arguments.write_back()
 
     def jobs(self, name: str, arguments: Arguments) -> list[Job]:
-        """The host never sees what a kernel computes, so every launch is known before any runs."""
+        """Runs the host function, and returns its launches. It never reads what a kernel computes."""
         host = self._launch(Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))
         return [self._job(*call) for call in host.spawned]
 
@@ -118,7 +119,7 @@ class Simulator:
 
 
 def _start(launch: Launch, job: Job) -> list[Scheduler]:
-    """Run one wave after another. Returns those that are held up."""
+    """Runs one wave after another, and returns those that are blocked."""
     step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), job.program.variables(job.given)
     resident = []
     for first in range(0, len(job.blocks), step):
@@ -129,7 +130,7 @@ def _start(launch: Launch, job: Job) -> list[Scheduler]:
 
 
 def _finish(launch: Launch, resident: list[Scheduler]) -> None:
-    """Let the waves that are held up take turns, for as long as that changes anything."""
+    """Lets the blocked waves take turns until they finish. Raises a deadlock if nothing changes."""
     idle = 0
     while resident:
         before = launch.changes, len(resident)

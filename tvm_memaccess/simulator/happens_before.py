@@ -28,7 +28,7 @@ _REACHES = (Reach.BLOCK, Reach.DEVICE)
 
 
 class Arrival(NamedTuple):
-    """What a warp brings to a barrier."""
+    """What a warp knows when it arrives at a barrier."""
 
     warp: int
     time: int
@@ -37,7 +37,8 @@ class Arrival(NamedTuple):
 
 
 class Order:
-    """
+    """The happens-before relation of one launch.
+
     Attributes:
         sites: The statement of each event. An event's number is its time, and 0 is "never".
         known: For each warp and each warp of its block, a time before which all that the second did
@@ -81,7 +82,7 @@ class Order:
                 ledger.pool(list(range(block * self.warps, (block + 1) * self.warps)))
 
     def sync_warps(self, warps: Any) -> None:
-        """Each of the warps, by itself."""
+        """Orders the lanes within each of the warps."""
         self.known[warps, warps % self.warps] = self.tick()
         for ledger in self._ledgers:
             for warp in ledger.warps.keys() & warps if ledger.warps else ():
@@ -101,7 +102,7 @@ class Order:
         return Arrival(warp, time, known, [ledger.of_warps([warp]) for ledger in self._ledgers])
 
     def depart(self, warps: list[int], arrivals: list[Arrival]) -> None:
-        """The warps have waited for all the arrivals."""
+        """Orders the warps after all the arrivals that they waited for."""
         self.known[warps] = np.max([arrival.known for arrival in arrivals], 0)
         for i, ledger in enumerate(self._ledgers):
             ledger.pool(warps, joined(arrival.clocks[i] for arrival in arrivals))
@@ -124,18 +125,18 @@ class Order:
 
     @property
     def has_releases(self) -> bool:
-        """If not, and nothing is being released, `observe` and `publish` have nothing to do."""
+        """Whether any release has happened. Until then, `observe` and `publish` can be skipped."""
         return bool(self._released or self._fenced[Reach.BLOCK].warps)
 
     def observe(self, actor: int, place: Hashable, reach: Reach, acquire: bool) -> None:
-        """A coherent load."""
+        """Records a coherent load, which picks up what was released through the place."""
         if released := self._released.get(place):
             for r, audience in ((Reach.BLOCK, self.block_of(actor)), (Reach.DEVICE, None)):
                 if r <= reach:
                     (self._learned if acquire else self._observed[r]).add(actor, released.get(audience))
 
     def publish(self, actor: int, place: Hashable, reach: Reach, release: bool, replace: bool) -> None:
-        """A coherent store. Unlike an atomic update, it `replace`s what was released through the place."""
+        """Records a coherent store. Unlike an atomic update, it `replace`s what was released there."""
         released = {} if replace else self._released.get(place, {})
         own = self.snapshots([actor]) if release else []
         for r, audience in ((Reach.BLOCK, self.block_of(actor)), (Reach.DEVICE, None)):

@@ -15,7 +15,7 @@ _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
 
 
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
-    """`dynamic` is the bytes of shared memory that the launch asks for."""
+    """Raises if CUDA would refuse the launch. `dynamic` is its dynamic shared memory, in bytes."""
     buffers = allocated_in(kernel.body)
     fixed = (b for b in buffers if b.scope() == "shared" and all(type(n) is tirx.IntImm for n in b.shape))
     static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)

@@ -1,4 +1,4 @@
-"""A function as a flat list of instructions, so that each thread can stand at a place of its own."""
+"""Compiles a function to a flat list of instructions, so that each thread can have its own position."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Instruction:
 
 
 class Program:
-    """
+    """One function's instructions.
+
     Attributes:
         written: Positions of the parameters through which it may store.
     """

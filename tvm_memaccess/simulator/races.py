@@ -80,7 +80,8 @@ class _Log:
 
 
 class Watcher:
-    """
+    """Checks the accesses to one memory for races.
+
     Args:
         party: Describes an actor, given what it does and when.
         ordering: If off, only different values stored by one statement are a race.
@@ -111,7 +112,7 @@ class Watcher:
             self._log(kind).add(Touches(finer, *(np.repeat(column, factor) for column in rest)))
 
     def settle(self) -> None:
-        """A barrier has ordered all that came before it."""
+        """Forgets all earlier accesses, which a block barrier has ordered."""
         self._settled = self.order.tick()
         for log in self._logs.values():
             log.replace(None)
@@ -142,7 +143,7 @@ class Watcher:
             self._log(kind).add(now)
 
     def last_stores(self, keys: Any) -> tuple[list[int], list[int]]:
-        """Who made each cell's, and when."""
+        """The actor and the time of each cell's last store."""
         return self._writers[keys].ravel().tolist(), self._times[keys].ravel().tolist()
 
     def last_loads(self, keys: Any) -> Any:
@@ -157,7 +158,7 @@ class Watcher:
         self._store(now, None, None)
 
     def require_unchanged(self, read: Touches, at: Any) -> None:
-        """No store has come since an asynchronous copy began to read."""
+        """Raises if the source of an asynchronous copy was stored to since the copy began."""
         for i in np.flatnonzero(self._times[read.keys] > read.times)[:1]:
             key = read.keys[i]
             parties = [
@@ -193,7 +194,7 @@ class Watcher:
         self._writers[now.keys], self._times[now.keys] = now.actors, now.times
 
     def _compare(self, old: Touches, was: Kind, now: Touches, kind: Kind, at: Any, harmless: Any) -> None:
-        """`old` and `now` touch the same cells, position by position."""
+        """Raises for the first unordered pair. `old` and `now` touch the same cells, position by position."""
         if kind.cached or was.cached:
             found = np.flatnonzero(old.times > 0)
         else:

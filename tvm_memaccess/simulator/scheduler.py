@@ -115,7 +115,7 @@ class Scheduler:
         return threads.where(complete)
 
     def _release(self) -> bool:
-        """Let through the earliest threads that wait for others in vain; their statement will judge them."""
+        """Runs the earliest threads that wait for others who cannot come, so the statement reports it."""
         for pc in sorted(self._gathering, key=lambda pc: (self.instructions[pc].gate, pc)):
             group = "block" if self.instructions[pc].gate == Gate.BLOCK else "warp"
             threads = self._gathering.pop(pc)

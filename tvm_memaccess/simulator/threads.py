@@ -21,7 +21,8 @@ _BYTE_BITS, _THREAD_BITS = 34, 10
 
 
 class Launch:
-    """
+    """The state of one kernel launch.
+
     Args:
         blocks: The flat indices of the blocks to run.
         lockstep: Take each statement to end before the next begins, so that only global memory can race.
@@ -83,7 +84,7 @@ class Threads:
 
     @cached_property
     def block(self) -> Any:
-        """Counted from the wave's first."""
+        """Each thread's block, counted from the first of the wave."""
         return self.ids // self.launch.size
 
     @cached_property
@@ -93,7 +94,7 @@ class Threads:
 
     @cached_property
     def warp(self) -> Any:
-        """Counted from the wave's first."""
+        """Each thread's warp, counted from the first of the wave."""
         return self.block * self.launch.order.warps + self.index // 32
 
     @cached_property
@@ -144,7 +145,7 @@ class Threads:
         return ((site.number + 1 << _BYTE_BITS) + byte << _THREAD_BITS) + self.index[:, None]
 
     def require_defined(self, value: Value, use: str, site: Site) -> None:
-        """The fault is put off, since the store that is missing may yet come, and then it is a race."""
+        """Notes a use of an undefined value. It is raised at the end, unless it proves to be a race."""
         if value.taint is None or self.launch.undefined or not value.taint.any():
             return
         row, lane = np.argwhere(value.taint)[0]

@@ -23,7 +23,7 @@ _TYPES = {
 
 
 def numpy_type(dtype: Any) -> np.dtype[Any]:
-    """The type of one lane."""
+    """The NumPy type of one element."""
     name = str(dtype.with_lanes(1))
     if name not in _TYPES:
         raise unsupported(f"the type {name}")
@@ -35,7 +35,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 class Value:
-    """
+    """The value of an expression in some threads.
+
     Attributes:
         data: Of shape (threads, lanes). An axis of length 1 is the same all along.
         taint: None if it is all defined. Else, where it is not 0, a code for the undefined value behind it.
@@ -85,7 +86,7 @@ def constant(number: Any, dtype: Any) -> Value:
 
 
 def computed(function: Callable[..., Any], *args: Value) -> Value:
-    """An element of the result is undefined if that of any argument is."""
+    """Applies a NumPy function. An element of the result is undefined if that of any argument is."""
     taints = [arg.taint for arg in args if arg.taint is not None]
     return Value(
         function(*(arg.data for arg in args)), functools.reduce(np.maximum, taints) if taints else None
@@ -103,7 +104,7 @@ def side_by_side(parts: list[Value]) -> Value:
 
 
 def selected(condition: Value, then: Value, orelse: Value) -> Value:
-    """The value that is not chosen may be undefined."""
+    """Chooses between two values. The one that is not chosen may be undefined."""
     data = np.where(condition.data, then.data, orelse.data)
     if condition.taint is None and then.taint is None and orelse.taint is None:
         return Value(data)

@@ -37,7 +37,7 @@ class Candidates:
         return self._distinct([STOCK, Choice(), *singles])
 
     def combined(self, seconds: Mapping[Choice, float]) -> list[Choice]:
-        """The changes that paid, added up from the best one on."""
+        """Combinations of the single changes that were faster, added one by one from the best."""
         base = seconds.get(Choice(), seconds.get(STOCK, 0))
         wins = [
             c
@@ -53,7 +53,7 @@ class Candidates:
         return lower(driver.bound(mod, self.target)).mod
 
     def _distinct(self, choices: Iterable[Choice]) -> list[Choice]:
-        """Without those that lower to code which an earlier one has."""
+        """The choices whose code differs from that of every choice tried so far."""
         found = []
         for choice in choices:
             with warnings.catch_warnings():
@@ -72,7 +72,7 @@ class Candidates:
 
 
 def random_arguments(name: str, func: tirx.PrimFunc, sizes: Mapping[str, Any]) -> Callable[[], list[Any]]:
-    """What draws them. Signed integers are 0 or 1, since they may be indices. Outputs start random too."""
+    """A function that draws random arguments. Signed integers are 0 or 1, since they may be indices."""
     shapes = [list(param.shape) if tirx.is_buffer_var(param) else [param] for param in func.params]
     symbols = dict.fromkeys(nodes_in(shapes, ir.Var))
     if missing := sorted({var.name for var in symbols} - sizes.keys()):

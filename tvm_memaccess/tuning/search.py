@@ -1,4 +1,4 @@
-"""`ma.tune` and `ma.builder`."""
+"""`ma.tune`, which times candidates and records them, and `ma.builder`, for MetaSchedule's searches."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ def tune(
 
 
 def _arguments(name: str, func: tirx.PrimFunc, args: Sequence[Any], sizes: dict[str, Any]) -> Any:
-    """Checks them now, and makes them when called."""
+    """Checks the given arguments, and returns a function that adds random ones for the rest."""
     given: list[Any] = [arg if isinstance(arg, int | float) else _on_host(arg) for arg in args]
     Signature(func).missing(given)
     for param, arg in zip(func.params, given, strict=False):
@@ -193,7 +193,7 @@ class _Search:
     def _measured(
         self, name: str, func: tirx.PrimFunc, bench: workers.Bench, todo: list[Choice]
     ) -> Iterator[tuple[Choice, list[float], str]]:
-        """Stock runs first and alone, since its results are the reference."""
+        """Builds and times the choices. Stock runs first and alone, since it gives the reference."""
         from tvm.s_tir import meta_schedule as ms
 
         todo = list(dict.fromkeys([STOCK] * (not bench.results.exists()) + todo))

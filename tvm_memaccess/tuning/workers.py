@@ -1,4 +1,4 @@
-"""What MetaSchedule's builder and runners do for us, in their own processes."""
+"""The functions that MetaSchedule's builder and runners call in their worker processes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def build(options: Options | None, mod: tvm.IRModule, target: Any, params: Any =
 
 @dataclass(frozen=True)
 class Bench:
-    """Runs candidates on the arguments in `folder`. Without results there, the first to run leaves its own.
+    """Runs candidates on the arguments in `folder`. The first one's results become the reference.
 
     A local runner calls the methods without a session, and an RPC runner with one in front.
     """

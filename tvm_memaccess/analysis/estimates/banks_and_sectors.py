@@ -1,4 +1,4 @@
-"""How well the first warp's access suits the memory: its global sectors, and its shared banks."""
+"""Estimates coalescing and bank conflicts, from the addresses of a block's first warp."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BANKS, _BANK_BYTES = 32, 4
 
 
 def is_scattered(access: Access) -> bool:
-    """Whether each thread looks its address up."""
+    """Whether each thread's address depends on data that it loaded."""
     return any(not s.uniform and not s.exhaustive for s in access.pattern.address.symbols)
 
 
@@ -27,7 +27,7 @@ def _of_threads(launch: Launch, access: Access) -> list[Term]:
 
 
 def active_share(launch: Launch, access: Access) -> float:
-    """Of the block's threads, as far as their indices alone decide."""
+    """The fraction of the block's threads that make the access, counting only conditions on threadIdx."""
     guards = _of_threads(launch, access)
     return (
         float(Points({x: range(int(x.hi) + 1) for x in launch.threads}).active(guards).mean())
@@ -52,7 +52,7 @@ def _starts(launch: Launch, access: Access) -> Any:
 
 
 def coalescing(launch: Launch, access: Access) -> float | None:
-    """The sectors that the warp's bytes would fill, over those it touches; None if data decides."""
+    """The fewest sectors that could hold a warp's bytes, over those that it touches. None for a gather."""
     if is_scattered(access):
         return None
     used = np.unique(_starts(launch, access)[:, None] + np.arange(access.pattern.width))
@@ -60,7 +60,7 @@ def coalescing(launch: Launch, access: Access) -> float | None:
 
 
 def bank_conflicts(launch: Launch, access: Access) -> int | None:
-    """The most words that one bank must serve in turn. A wide access goes in groups of lanes."""
+    """The most words that one bank serves in turn. The hardware splits a wide access by lanes."""
     if is_scattered(access):
         return None
     starts, width = _starts(launch, access), min(access.pattern.width, 16)

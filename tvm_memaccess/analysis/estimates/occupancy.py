@@ -1,4 +1,4 @@
-"""How many stages a pipeline is worth. These are heuristics: they never decide whether code is right."""
+"""Estimates how many blocks of a kernel run on an SM at once."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ _SPARE_BYTES = 96  # of registers, for a thread's addresses and counters
 
 
 def blocks_per_sm(launch: Launch, device: Device) -> int:
-    """As far as the grid and the number of threads go."""
+    """The blocks on an SM at once, as limited by the grid and the number of threads."""
     by_grid = math.ceil(launch.blocks / device.sm_count) if launch.blocks else BLOCKS_PER_SM
     return max(1, min(by_grid, device.threads_per_sm // launch.size, BLOCKS_PER_SM))
 
 
 def blocks_by_registers(kernel: Kernel) -> int:
+    """The blocks on an SM at once, as limited by the kernel's arrays in registers."""
     sharers = {"local": 1, "wmma": WARP_SIZE}
     held = sum(
         n // sharers[kind] for s, n in kernel.sizes.items() if (kind := s.scope.split(".")[0]) in sharers

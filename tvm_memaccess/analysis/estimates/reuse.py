@@ -1,7 +1,7 @@
-"""Which buffers a kernel streams, and which it would have to fetch again because of them.
+"""Estimates which buffers a kernel streams, and which reused buffers those streams evict from a cache.
 
-These are estimates, from the ranges of addresses: they never decide whether code is right. The model is
-a cache that drops what was used longest ago, and blocks that start in the order of their indices.
+It works from the ranges of addresses, and assumes an LRU cache and blocks that start in the order of
+their indices.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ _WORTHWHILE = 0.03  # of the kernel's traffic
 
 @dataclass(frozen=True)
 class Reuse:
-    """
+    """How a kernel's global buffers use the caches.
+
     Attributes:
-        streams: What is touched once, in whole sectors.
+        streams: The buffers whose bytes are touched once, in whole sectors.
         evicted: The bytes of each buffer that fits in L2, but is pushed out before it is used again.
         crowded: The same for L1, where only tables that are read at random were seen to gain.
         hot: The bytes of each buffer that is only read, by block after block and once by each.
@@ -39,7 +40,7 @@ class Reuse:
 
 
 def usable_l2(device: Device) -> int:
-    """Data that every SM reads has half of it, since A100 and later keep a copy in each of two partitions."""
+    """The L2 for data that every SM reads. From A100 on that is half, as both partitions keep a copy."""
     return device.l2_bytes // 2
 
 
@@ -70,7 +71,7 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
 
 
 def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
-    """By loads, or by stores if those are more."""
+    """How often each byte of each buffer is loaded, or stored if that is more often."""
     model = _Model(kernel, device)
     return {
         storage: max(sum(model.traffic(a) for a in accesses if a.writes == way) for way in (False, True))
@@ -80,7 +81,7 @@ def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
 
 
 class _Model:
-    """A `share` is the first part of the run: of its blocks or, if all run at once, of its outer loops."""
+    """Counts bytes over a `share` of the run: its first blocks or, if all run at once, first iterations."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:
         self.launch = kernel.launch
@@ -101,7 +102,7 @@ class _Model:
         self.in_waves = self.blocks > device.sm_count * max(device.threads_per_sm // self.launch.size, 1)
 
     def _counts(self, access: Access, share: float, blocks: int | None = None) -> dict[Symbol | str, int]:
-        """How many values each of its loops' counters, and each axis of the grid, takes."""
+        """How many values each thread index, block index and loop counter of the access takes."""
         counts: dict[Symbol | str, int] = {axis: int(axis.hi) + 1 for axis in self.launch.threads}
         left = blocks or math.ceil(self.blocks * (share if self.in_waves else 1))
         for tag, extent in self.grid.items():
@@ -116,7 +117,7 @@ class _Model:
         return int(math.prod(counts.values()) * access.pattern.width * active_share(self.launch, access))
 
     def touched(self, storage: Storage, share: float, blocks: int | None = None) -> float:
-        """Distinct bytes."""
+        """The number of distinct bytes that the share of the run touches."""
         total, lo, hi = 0.0, math.inf, -math.inf
         size = max(math.inf if a.node is None else bytes_of(a.buffer) for a in self.accesses[storage])
         for pattern, access in {
@@ -156,7 +157,7 @@ class _Model:
         )
 
     def _fills_sectors(self, access: Access) -> bool:
-        """A warp that does not counts on the cache for the rest."""
+        """Whether a warp uses whole sectors. If not, it relies on the cache to keep the rest."""
         whole = (
             active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
             >= SECTOR_BYTES

@@ -90,7 +90,7 @@ class _Access:
 
 
 def load(policy: Policy, size: int, piece: int, movable: bool, space: str = "global") -> Helper:
-    """Only a `movable` load, of read-only data that every thread reaches, may be hoisted."""
+    """The helper for a load. NVRTC may hoist a `movable` one: read-only data that every thread loads."""
     spelled, text = instruction("ld", policy, piece, space), _Access(policy, size, piece, space)
     start = f'asm{"" if movable else " volatile"}("{spelled} {text.registers}, {text.address}{text.hint};"'
     clobber = "" if policy.nc is True else ' : "memory"'

@@ -15,7 +15,7 @@ from .definition import Operands, Touch, cache_policy, count, define, expression
 
 
 def copy_instruction(policy: Policy, size: int) -> str:
-    """Only 16-byte copies can bypass L1."""
+    """The cp.async instruction for a policy. Only 16-byte copies can bypass L1."""
     return dotted(
         "cp.async", policy.cache or ("cg" if size == 16 else "ca"), "shared.global", l2_qualifiers(policy)
     )

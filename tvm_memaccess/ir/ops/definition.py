@@ -36,7 +36,8 @@ class Touch(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class OpDef:
-    """
+    """Describes one IR operation for the parser, the analysis, the code generator and the report.
+
     Attributes:
         operands: The name and the reader of each. More expressions may follow if it `is_variadic`.
         touches: The memory that a call accesses, from which barriers are placed. None means that this
@@ -89,7 +90,7 @@ def definition_of(node: Any) -> OpDef | None:
 
 
 def operands_of(name: str, args: Sequence[Any]) -> Operands:
-    """Checks each one, since a saved module may have been edited and its words end up in CUDA."""
+    """A call's operands by name. Each is checked, since a saved module may have been edited."""
     readers, args = TABLE[name].operands, list(args)
     rest = args[len(readers) :] if TABLE[name].is_variadic else []
     try:
@@ -101,7 +102,7 @@ def operands_of(name: str, args: Sequence[Any]) -> Operands:
 
 
 def call(name: str, *args: Any, dtype: Any = None) -> ir.Call:
-    """Arguments may be expressions, policies and Python values."""
+    """A call of one of our operations. Arguments may be expressions, policies or Python values."""
     *named, rest = vars(operands := operands_of(name, args)).values()
     return ir.Call(name, [*map(_in_ir, named), *rest], ret_ty=dtype or TABLE[name].result(operands))
 
@@ -132,7 +133,7 @@ def nothing(_: Operands) -> list[Touch]:
 
 
 def expression(arg: Any) -> Any:
-    """The script parser gives `a == b` as an object that is no expression yet, and a vector as a region."""
+    """Reads any expression. The script parser passes `a == b` as a wrapper, and a vector as a region."""
     if isinstance(arg, int | float):
         return tirx.const(arg)
     if not hasattr(arg, "region"):

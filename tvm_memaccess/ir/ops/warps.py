@@ -12,7 +12,7 @@ from .definition import Operands, define, expression, nothing, one_of
 
 
 def _shuffle(mode: str) -> Helper:
-    """Moves a value of any type, a word at a time. `mode` is "lane", "up", "down" or "xor"."""
+    """A helper that shuffles a value of any type, 32 bits at a time."""
     name = "__shfl_sync" if mode == "lane" else f"__shfl_{mode}_sync"
     lines = [
         "unsigned words[(sizeof(V) + 3) / 4] = {};",

@@ -44,7 +44,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Matmul:
-    """`right` has the result's last axis, unless that is one of the batch."""
+    """A batch of matrix products. `right` has the result's last axis, unless that is a batch axis."""
 
     left: Operand
     right: Operand
@@ -57,7 +57,7 @@ class Matmul:
 
     @property
     def sizes(self) -> tuple[ir.Expr, ...]:
-        """Of the batch, and M, N and K."""
+        """The batch size, M, N and K."""
         groups = self.batch, self.left.axes, self.right.axes, self.left.k_axes
         return tuple(size_of(axes, self.index) for axes in groups)
 

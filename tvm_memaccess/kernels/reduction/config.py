@@ -1,4 +1,4 @@
-"""How threads share out a reduction. These are heuristics: they never decide whether code is right.
+"""How threads divide a reduction. These are heuristics: they never decide whether code is right.
 
 A row is all that one result combines, and its columns are the reduced axes, however they lie in memory.
 """
@@ -85,12 +85,12 @@ def choose_configs(
 
 
 def _packing(load: ir.TensorLoad, column: ir.Var) -> int | None:
-    """Columns for each element, if the load walks along the row."""
+    """How many columns one element of the load serves, if the load is contiguous along the row."""
     return next((n for n in (1, 2, 4, 8) if advances(load, column, 1, every=n)), None)
 
 
 def _repeats(load: ir.TensorLoad, column: ir.Var) -> int:
-    """Adjacent columns that share an element."""
+    """How many adjacent columns load the same element."""
     return next((n for n in (8, 4, 2) if advances(load, column, 0, every=n - 1, start=n)), 1)
 
 
@@ -120,7 +120,7 @@ class _Sizes:
         return RowConfig(vector, threads, self.block // threads if threads <= WARP_SIZE else 1, **more)
 
     def along(self, buffer: ir.Var, packed: int) -> RowConfig:
-        """For rows that are contiguous."""
+        """The config for rows that are contiguous in memory."""
         length, count = constant(self.length), constant(self.count) or _UNKNOWN
         vector = self.computation.widest(buffer) if packed == 1 else _PACKED_VECTOR
         has_few_rows = count <= _BLOCKS_PER_SM * self.sm_count
@@ -150,7 +150,7 @@ class _Sizes:
         return self._groups_of(threads, vector, chunks=each if each <= most else None, peeled=peeled)
 
     def beside(self, buffer: ir.Var, packed: int) -> RowConfig:
-        """For rows that lie side by side, as the columns of a matrix do."""
+        """The config for rows that are interleaved in memory, as the columns of a matrix are."""
         length, count = (constant(size) or _UNKNOWN for size in (self.length, self.count))
         width, size = constant(list(self.first.axes.values())[-1]), buffer.dtype.itemsize
         rows = math.gcd(self.computation.widest(buffer), width or 1, 8)

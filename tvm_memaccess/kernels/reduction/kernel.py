@@ -121,7 +121,7 @@ class _Kernel:
             self._store_once(slot, formula.target, self.position.equal(0))
 
     def gather(self, batch: list[Formula], workspaces: dict[ir.Var, ir.Var]) -> None:
-        """Combine what the blocks of an earlier kernel left."""
+        """Combines the partial results that the blocks of an earlier kernel stored."""
         part, parts, threads = ir.Var("part", self.index), self.config.parts, self.config.threads_per_row
 
         def over_parts(use: Use) -> None:
@@ -160,7 +160,7 @@ class _Kernel:
         return workspace[row * self.config.parts + part]
 
     def _values(self, code: VectorCode, value: ir.Expr, points: list[Point], counts: Any) -> list[ir.Expr]:
-        """With the rows' results taken from registers. They are used only where `counts` holds."""
+        """`value` at each point, with totals read from registers. It is used only where `counts` holds."""
         swap = (
             ir.TensorLoad,
             lambda x: self.totals[x.source].buffer[_OWN_ROW] if x.source in self.totals else x,
@@ -209,7 +209,7 @@ class _Kernel:
             self.code.stmts.append(as_multiple_or_not(length, config.vector, wide, narrow.body))
 
     def _peeled(self, code: VectorCode, use: Use, length: ir.Expr) -> None:
-        """Rows that start anywhere: vectors from the first aligned element on, and the two ends singly."""
+        """Walks unaligned rows: in vectors from the first aligned element, and the two ends singly."""
         (column,), vector, held = self.columns, self.config.vector, self.config.chunks
         start, thread = self.group * length, self.part * self.config.threads_per_row + self.position
         first = code.name("first_chunk", tirx.ceildiv(start, vector))
@@ -228,7 +228,7 @@ class _Kernel:
             code.stmts += [self._loop(shifted, chunks), when(edge < length, ends.body)]
 
     def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
-        """Every other walk goes backwards, so that it starts with what the caches hold most freshly."""
+        """Walks the row in a loop. Every second walk goes backwards, to start with data that is cached."""
         step, code, stride = (
             ir.Var("step", self.index),
             VectorCode(),
@@ -251,7 +251,7 @@ class _Kernel:
         sizes: Point | None = None,
         least: int = 0,
     ) -> None:
-        """Chunks past the end load the last one again, so that no load waits behind a branch."""
+        """Handles `count` chunks. One past the end reloads the last, so that no load is behind a branch."""
         threads, vector, known = self.config.threads_per_row, self.config.vector, constant(end)
         *_, last = self.columns
         axes = self.columns | {last: self.columns[last] // vector}

@@ -19,7 +19,7 @@ def aligned_rows(formulas: list[Formula]) -> list[Formula]:
 
 
 def _over(formula: Formula, first: Formula, results: set[ir.Var]) -> Formula:
-    """The formula over the first one's axes. `reduced` has its columns, wherever an output has them."""
+    """The formula over the first one's axes. For an output too, `reduced` then holds the row's columns."""
     own, row = {**formula.axes, **formula.reduced}, first.axes
     columns = first.reduced if len(own) > len(row) else {}
     positions = range(len(row), -1 if columns and not formula.reduced else len(row) - 1, -1)
@@ -35,7 +35,7 @@ def _over(formula: Formula, first: Formula, results: set[ir.Var]) -> Formula:
 
 
 def in_batches(formulas: list[Formula]) -> list[list[Formula]]:
-    """Reductions that one walk along the row can serve, and each output by itself."""
+    """Groups the reductions that one walk along the row can compute. Each output is its own batch."""
     batches: list[list[Formula]] = []
     for formula in formulas:
         needs = {load.source for load in loads_in(formula.value)}

@@ -1,4 +1,4 @@
-"""Straight-line code for a thread's few points, in which neighbouring accesses become vectors."""
+"""Builds straight-line code for a few elements of one thread, and joins adjacent accesses into vectors."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ Point = Mapping[ir.Var, ir.Expr]
 
 @dataclass
 class _Run:
-    """Elements of a buffer at constant distances from `base`, and where each is held."""
+    """Elements of a buffer at constant offsets from `base`, each with the register that holds it."""
 
     base: ir.Expr
     elements: dict[int, Any] = field(default_factory=dict)
 
 
 class VectorCode:
-    """Statements in the making. An element is loaded once, however often it is asked for."""
+    """A growing list of statements. An element is loaded once, however often it is used."""
 
     def __init__(self) -> None:
         self.stmts: list[tirx.Stmt] = []
@@ -39,7 +39,7 @@ class VectorCode:
         return sequence(self.stmts)
 
     def name(self, name: str, value: ir.Expr) -> ir.Expr:
-        """A variable for the value, which the search for neighbours then takes whole."""
+        """Binds the value to a variable, so that indices that use it differ by plain constants."""
         if isinstance(value, ir.Var | tirx.IntImm):
             return value
         for known, var in self._names:
@@ -50,13 +50,13 @@ class VectorCode:
         return var
 
     def held(self, name: str, value: ir.Expr) -> ir.Expr:
-        """The same, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
+        """Like `name`, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
         if all(constant(node.b) for node in nodes_in(value, tirx.FloorDiv, tirx.FloorMod)):
             return self.name(name, value)
         return self._in_a_register(name, value)
 
     def _point(self, point: Point) -> Point:
-        """With a name for each coordinate that TVM's simplifier must not see."""
+        """The point with a variable for each coordinate on which TVM's simplifier could raise."""
         return {var: self.name(var.name, i) if _is_awkward(i) else i for var, i in point.items()}
 
     def _in_a_register(self, name: str, value: ir.Expr) -> ir.Expr:
@@ -157,7 +157,7 @@ class VectorCode:
 
 
 def _is_awkward(index: ir.Expr) -> bool:
-    """Whether it divides by a size that is computed, such as `n // 2 + 4`. TVM's simplifier may raise."""
+    """Whether the index divides by a computed size, such as `n // 2 + 4`. TVM's simplifier may raise."""
     divisors = [node.b for node in nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
     return bool(nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
 

@@ -14,14 +14,14 @@ from .coherence import Concurrent
 
 @dataclass(frozen=True)
 class Aliasing:
-    """`noalias` is the function's tirx.noalias, unless some kernel's own parameters may overlap."""
+    """Whether kernels may assume that their parameters do not overlap, and if not, whether views are why."""
 
     noalias: bool
     views_overlap: bool = False
 
 
 def find_aliasing(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Each view of a buffer becomes a kernel parameter, as does each buffer in a reused workspace."""
+    """Finds a kernel that writes memory through one view and uses it through another."""
     context.put(Aliasing(noalias := bool(func.attrs.get(NOALIAS))))
     try:
         for kernel in context.kernels(func, Freedom.NONE) if context.arch.is_cuda and noalias else ():
@@ -37,7 +37,7 @@ def find_aliasing(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def drop_restrict(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """SplitHostDevice marks every kernel as free of aliases, whatever its function said."""
+    """Removes the tirx.noalias that SplitHostDevice puts on every kernel, where it is not true."""
     if not context.arch.is_cuda or not kernel.attrs.get(NOALIAS) or not is_kernel(kernel):
         return kernel
     if context.get(Aliasing).views_overlap:

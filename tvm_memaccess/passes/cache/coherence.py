@@ -21,7 +21,7 @@ class Concurrent(set[str]):
 
 
 def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs while every access still names its buffer or a view of it."""
+    """Runs early, while every access still names its buffer or a view of it."""
     scopes = _declared(func, context.get(BufferRequests).concurrent)
     context.put(Concurrent(buffer.name for buffer in scopes))
     if not scopes:

@@ -1,4 +1,4 @@
-"""Chooses cache hints. A stream is marked only if that protects something reused, since it can also lose."""
+"""Chooses cache hints. A stream gets one only to protect reused data, since a hint can also be slower."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _spoken_for(kernel: Kernel) -> set[Storage | None]:
-    """What has a policy of the user's, or can have none."""
+    """The buffers that have a policy from the user, or that cannot take one."""
     plain = (a for a in kernel.accesses if a.node is not None)
     found: set[Storage | None] = {a.storage for a in plain if a.marked or a.buffer.dtype.bits < 8}
     for copy in calls_in(kernel.root.stmt, ops.ASYNC_COPY):
@@ -44,7 +44,7 @@ def _spoken_for(kernel: Kernel) -> set[Storage | None]:
 
 
 def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
-    """For loads and for stores."""
+    """The policy for each buffer's loads, and that for its stores."""
     reuse, taken, l2 = (
         find_reuse(kernel, context.arch.device),
         _spoken_for(kernel),

@@ -1,4 +1,4 @@
-"""Makes up for a lost `__restrict__`, in loops that read one global address over and over.
+"""Moves an invariant test out of a loop that rereads a global address, in kernels without `__restrict__`.
 
 NVRTC then moves such a load out of a loop only if every iteration makes it, and does not itself move a test
 of threadIdx out of the way. So `for i: if test: body` becomes `if test: for i: body`. Each thread runs the
@@ -20,7 +20,7 @@ from .aliasing import Aliasing
 
 
 def _is_invariant(exprs: Any, loop: tirx.For) -> bool:
-    """`exprs` use no memory, and not the loop's variable."""
+    """Whether `exprs` use no memory, no call and not the loop's variable."""
     uses = nodes_in(exprs, ir.Var, ir.TensorLoad, ir.Call)
     return all(isinstance(use, ir.Var) and not use.same_as(loop.loop_var) for use in uses)
 
@@ -39,7 +39,7 @@ def _unswitched(loop: tirx.For) -> tirx.Stmt:
 
 
 def unswitch(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs once barriers are placed, so a loop that needs one beside its test stays as it is."""
+    """Runs after barriers are placed, so a loop with a barrier beside its test stays as it is."""
 
     def change(launch: tirx.AttrStmt) -> tirx.Stmt:
         return launch if context.obstacle(launch) else tvm_ffi.structural_map(launch, (tirx.For, _unswitched))

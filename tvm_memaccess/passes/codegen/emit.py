@@ -19,7 +19,7 @@ def emit(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _repeated(vector: tirx.Broadcast) -> ir.Expr:
-    """TVM's CUDA for most broadcasts of 8-bit and 16-bit numbers does not compile."""
+    """Replaces a broadcast of 8-bit or 16-bit numbers, for most of which TVM's CUDA does not compile."""
     dtype = vector.ty.dtype
     small = dtype.startswith(("int8", "uint8", "int16", "uint16", "float8")) and dtype.itemsize <= 16
     fine = dtype.lanes == 4 and (dtype.bits == 16 or isinstance(vector.value, tirx.IntImm | tirx.FloatImm))

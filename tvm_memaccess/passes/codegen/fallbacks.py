@@ -1,4 +1,4 @@
-"""Takes out what the target lacks. A speed hint falls back and is reported; an order never does."""
+"""Removes what the target lacks. A speed hint falls back and is reported. A missing order is an error."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def synchronous(copy: ir.Call) -> ir.Expr:
 
 
 def fall_back(context: Context, subject: str, message: str) -> None:
-    """A speed hint that the target lacks is reported, or in strict mode refused."""
+    """Reports a speed hint that the target lacks, or raises in strict mode."""
     if context.options.strict:
         raise MemaccessError(
             f"Cannot hint the {subject}: {message}. Drop the hint, or pass Options(strict=False)."
@@ -107,7 +107,7 @@ def fall_back(context: Context, subject: str, message: str) -> None:
 
 
 def without_hints(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """For stock TVM. An ordered access stays, so that its pipeline rejects the function."""
+    """The function without speed hints, for stock TVM. Ordered accesses stay, so that TVM rejects them."""
 
     def plain(call: ir.Call) -> ir.Expr:
         name = name_of(call)

@@ -45,7 +45,7 @@ def _space(buffer: ir.Var) -> str:
 
 
 def _span(policy: Policy, buffer: ir.Var) -> list[ir.Expr]:
-    """What an L2 priority for a part of the buffer needs to know of it."""
+    """The buffer's address and size, which `createpolicy.range` needs for a policy with a span."""
     size = buffer.shape[0].astype("int64") * buffer.dtype.itemsize
     return [_address(buffer, tirx.const(0)), size] if policy.span else []
 
@@ -94,7 +94,7 @@ class _Chooser:
         return mutator.default_mutate(call)
 
     def _policy(self, text: Any, buffer: ir.Var, use: Use) -> Policy:
-        """What is left of a marker's policy on this target, under these options."""
+        """The marker's policy, without what this target lacks or these options turn off."""
         asked, subject, context = decode(text.value), f"{use} of {buffer.name}", self.context
         require_legal(asked, use, buffer.name, buffer.scope())
         policy = (
@@ -114,7 +114,7 @@ class _Chooser:
         return known
 
     def _alignment(self, node: Any, buffer: ir.Var, size: int) -> int:
-        """What the address is sure to be a multiple of, or 0 if its `size` bytes may not be adjacent."""
+        """The proved alignment of the address, or 0 if its `size` bytes may not be adjacent."""
         found = self.accesses.get(node, [])
         if not found or any(access.pattern.width != size for access in found):
             return 0
@@ -123,7 +123,7 @@ class _Chooser:
         return math.gcd(*bases, *(a.pattern.address.divisor for a in found))
 
     def _piece(self, node: Any, buffer: ir.Var, dtype: Any, exact: bool) -> int | None:
-        """Bytes in the widest aligned instruction for the access, or None if its lanes are not adjacent."""
+        """The bytes in the widest aligned instruction for the access. None if its elements are apart."""
         element = buffer.dtype
         if element.bits < 8:
             raise MemaccessError(

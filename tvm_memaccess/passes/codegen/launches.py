@@ -37,7 +37,7 @@ def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
 
 
 def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """TVM would compile such a store to host code, which then crashes on the GPU's memory."""
+    """Raises for a store outside any kernel. TVM would run it on the host, which would crash."""
     if context.arch.is_cuda:
         require_no_tirx_scopes(context.name, func)
     if context.arch.is_cuda and context.target.host is not None and "global_symbol" in func.attrs:
@@ -54,7 +54,7 @@ def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tirx.Stmt:
-    """TVM launches one block for a grid of none, so an empty one is skipped on the host."""
+    """The launch, sliced if its grid may be too long, and skipped if empty: TVM would launch one block."""
     bindings = [stmt for stmt in nodes_in(launch, tirx.AttrStmt) if is_launch(stmt)]
     extents = {str(stmt.node.thread_tag): _written_out(stmt.value, launch) for stmt in bindings}
     grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
@@ -120,7 +120,7 @@ def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Conte
 
 
 def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
-    """A loop on the host for each of these axes of the grid. Each turn launches what fits."""
+    """The launch inside a host loop for each of these axes, so that each launch's grid is within limits."""
     starts = {tag: ir.Var(f"first_block_{tag[-1]}", n.ty) for tag, n in grid.items()}
 
     def sliced(stmt: tirx.AttrStmt) -> tirx.Stmt:

@@ -30,7 +30,7 @@ _POWERS = {2.0: "square", 3.0: "cube"}
 
 
 def _is_kernel(func: tirx.PrimFunc, context: Context) -> bool:
-    """Or a function that kernels call."""
+    """Whether the function runs on the GPU: a kernel, or a function that kernels call."""
     return (
         context.arch.is_cuda
         and func.attrs["target"].kind.name == "cuda"
@@ -63,7 +63,7 @@ def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return _as(type(node)(_as(node.a, _WIDE), _as(node.b, _WIDE)), _element(node))
 
     def cast(node: tirx.Cast) -> ir.Expr:
-        """CUDA's narrow floats convert to float32 without ambiguity, but not all to each other."""
+        """Converts fp8 by way of float32, since CUDA lacks some direct conversions."""
         ends = _element(node), _element(node.value)
         is_odd = any(end.startswith("float8") for end in ends) and not {_WIDE, "float16"}.intersection(ends)
         return _as(_as(node.value, _WIDE), ends[0]) if is_odd else node
@@ -130,7 +130,7 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
     values = {bind.var: bind.value for bind in nodes_in(stmt, tirx.Bind)}
 
     def rounding(node: Any) -> ir.Expr:
-        """A quotient or a root that is off in its last bit may round to another whole number."""
+        """Computes exactly a quotient or root that is rounded to an integer, where one bit matters."""
         to_integer = isinstance(node, tirx.Cast) and "int" in _element(node) and _element(node.value) == _WIDE
         is_rounding = to_integer or _function_of(node) in _ROUNDINGS
         return tvm_ffi.structural_map(node, ((tirx.Div, ir.Call), exactly)) if is_rounding else node
@@ -145,7 +145,7 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
         )
 
     def quotient(node: tirx.Div) -> ir.Expr:
-        """div.approx gives 0 for a divisor above 2**126."""
+        """Replaces div.approx, which gives 0 for a divisor above 2**126."""
         is_right = _element(node) != _WIDE or _is_moderate(_scalar(node.b, values))
         return node if is_right else _helper("divide", node.a, node.b)
 
@@ -175,14 +175,14 @@ def _helper(name: str, *args: ir.Expr) -> ir.Expr:
 
 
 def _scalar(expr: ir.Expr, values: dict[ir.Var, ir.Expr]) -> ir.Expr:
-    """What a variable stands for, or a vector repeats."""
+    """The value behind a variable or a broadcast."""
     while isinstance(expr, tirx.Broadcast) or (isinstance(expr, ir.Var) and expr in values):
         expr = expr.value if isinstance(expr, tirx.Broadcast) else values[expr]
     return expr
 
 
 def _is_moderate(expr: ir.Expr) -> bool:
-    """Whether it and its reciprocal are sure not to be subnormal."""
+    """Whether the value and its reciprocal are both sure not to be subnormal."""
     if isinstance(expr, tirx.FloatImm):
         return bool(1e-37 < abs(expr.value) < 1e37)
     if isinstance(expr, tirx.Cast):

@@ -29,7 +29,7 @@ from .route_plan import Rows, inner_loops
 
 
 def _pointer(buffer: ir.Var, index: ir.Expr, extent: int) -> ir.Expr:
-    """TVM sees this use of a shared buffer, as it does not see `address_of`."""
+    """A pointer as `access_ptr`, since TVM overlooks a shared buffer's use in `address_of`."""
     return buffer.access_ptr("rw", offset=index, extent=extent)
 
 

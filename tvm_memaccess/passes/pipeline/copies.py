@@ -1,4 +1,4 @@
-"""Writes a pipeline's copies afresh for one iteration, in each of the phases that they go through."""
+"""Generates a pipeline's copies for a given iteration: as cp.async, or as loads to registers and stores."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ Guarded = tuple[tuple[ir.Expr, ...], tirx.Stmt]  # a statement under conditions,
 
 class Phase(Enum):
     FETCH = auto()  # starts each cp.async
-    LOAD = auto()  # loads into registers what has none
-    SPILL = auto()  # stores from those registers
+    LOAD = auto()  # loads into registers what cp.async cannot copy
+    STORE = auto()  # stores from those registers to shared memory
     LAND = auto()  # marks, for the placing of barriers, the wait at which each cp.async arrives
 
 
 def _is_zero(fill: ir.Expr) -> bool:
-    """Whether it is a constant whose bits all are, which those of -0.0 are not."""
+    """Whether the value is a constant with all bits zero, unlike -0.0."""
     if isinstance(fill, tirx.Broadcast | tirx.Cast):
         return _is_zero(fill.value)
     return is_constant(fill) and bool(fill.value == 0 and math.copysign(1, fill.value) > 0)
@@ -45,10 +45,11 @@ def _with_own_lets(stmt: tirx.Stmt) -> tirx.Stmt:
 
 
 class Fetcher:
-    """
+    """Generates the copies of one staged loop.
+
     Attributes:
         registers: A queue of `depth` tiles for each load of a copy, by its position and the load's number.
-            A tile is loaded at the back, and spilled from the front.
+            A tile is loaded at the back, and stored from the front.
     """
 
     def __init__(self, kernel: Kernel, plan: StagingPlan, depth: int) -> None:
@@ -66,7 +67,8 @@ class Fetcher:
         return self._clone(self.plan.nests, {self.plan.loop.stmt.loop_var: k}, tirx.const(0), phase)
 
     def advance(self) -> list[tirx.Stmt]:
-        """Moves the queues on. Unrolling the loop `depth` times leaves nothing of these moves."""
+        """Shifts each register queue by one tile. The moves vanish once the loop is unrolled `depth` times.
+        """
         stmts = []
         for buffer in self.registers.values() if self.depth > 1 else ():
             size, i = int(buffer.shape[0]) // self.depth, ir.Var("i", "int32")
@@ -80,7 +82,7 @@ class Fetcher:
         return substitute(inline(self.kernel, self.plan.loop, expr), values)
 
     def _clone(self, nodes: Iterable[Node], values: Values, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
-        """The copies among `nodes`, with variables of their own and definitions written out."""
+        """The copies among `nodes`, with fresh loop variables and with definitions inlined."""
         result = []
         for node in nodes:
             if node in self.plan.copies:
@@ -113,12 +115,12 @@ class Fetcher:
         buffer, piece = copy.store.buffer, copy.piece
         if copy.obstacle:
             loads, value = self._through_registers(copy, slot)
-            return {Phase.LOAD: loads, Phase.SPILL: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
+            return {Phase.LOAD: loads, Phase.STORE: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
                 phase, []
             )
         if piece is None:
             return [tirx.BufferStore(buffer, copy.value, [copy.index])] if phase is Phase.FETCH else []
-        if phase in (Phase.LOAD, Phase.SPILL):
+        if phase in (Phase.LOAD, Phase.STORE):
             return []
         if phase is Phase.LAND:
             dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.lanes)
@@ -133,7 +135,7 @@ class Fetcher:
         return [stmt]
 
     def _through_registers(self, copy: Copy, slot: ir.Expr) -> tuple[list[tirx.Stmt], ir.Expr]:
-        """Statements that make the copy's loads, each under its own conditions, and its value from theirs."""
+        """The statements that load the copy's inputs into registers, and its value from those."""
         loads: list[Guarded] = []
         slots = math.prod(loop.constant_trips or 1 for loop in inner_loops(self.plan, copy))
         bound = {let.var for let in nodes_in(copy.value, tirx.Let)}
@@ -171,7 +173,7 @@ class Fetcher:
 
 
 def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
-    """Neighbours share the tests that they have in common."""
+    """The statements under their conditions. Neighbours with the same condition share one branch."""
     result = []
     for _, run in itertools.groupby(stmts, lambda guarded: [id(test) for test in guarded[0][:1]]):
         group = list(run)
@@ -184,13 +186,13 @@ def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
 
 
 def _runs(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:
-    """The index of each of the copy's pieces, at the end that starts at `index`."""
+    """The vector index of each cp.async of the copy, in the source or target that starts at `index`."""
     offsets = range(0, max(copy.index.ty.dtype.lanes, piece.lanes), piece.lanes)
     return [run_of(lane_of(index, 0) + offset, piece.lanes) for offset in offsets]
 
 
 def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = None) -> tirx.Stmt:
-    """Copies `value`, or zeros unless `wanted`. The stage is free, so a store does what cp.async cannot."""
+    """Starts a copy of `value`, or of zeros unless `wanted`. A plain store does what cp.async cannot."""
     buffer, targets = copy.store.buffer, _runs(copy.index, copy, piece)
     if found := source_of(value):
         (load, policy), test = found, tirx.const(True) if wanted is None else wanted
@@ -216,7 +218,7 @@ def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = 
 
 
 def _fills_with_zeros(value: ir.Expr) -> bool:
-    """Whether it is a load or else zeros, and its address and conditions may be computed regardless."""
+    """Whether cp.async's zero fill can give the value: a load or else zeros, with a safe address."""
     _, x, y = choice_in(value) or (None, None, None)
     if x is None or not _is_zero(y):
         return False

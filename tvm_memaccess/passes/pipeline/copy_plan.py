@@ -1,4 +1,4 @@
-"""Recognises the statements that fill shared memory from global memory, and how each can be made early."""
+"""Finds the statements that fill shared memory from global memory, and whether cp.async can do each."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .width_plan import Piece, widest_piece
 
 @dataclass(frozen=True)
 class Copy:
-    """`store = value`, with the loop's own variables written out.
+    """One store to a shared tile, with the variables that the loop defines inlined.
 
     Attributes:
         inputs: Every read that the copy makes, those in its indices and guards included.
@@ -57,7 +57,7 @@ def is_staging_store(kernel: Kernel, access: Access) -> bool:
 def read_copies(
     kernel: Kernel, loop: Loop, nests: tuple[Node, ...], tiles: list[Storage]
 ) -> dict[Node, list[Copy]]:
-    """The copy that each store in `nests` makes, or those of a branch whose arms store to the same places."""
+    """The copies of each store in `nests`. A branch whose arms store to the same places counts as one."""
     copies: dict[Node, list[Copy]] = {}
 
     def visit(node: Node, inputs: list[Access]) -> None:
@@ -90,7 +90,7 @@ def _bounds_of(loop: Control) -> list[ir.Expr]:
 
 
 def _require_pure(expr: Any) -> None:
-    """A copy is computed early, and its indices twice."""
+    """Refuses calls with effects, since a pipeline computes a copy early and its indices twice."""
     for call in nodes_in(expr, ir.Call):
         name = name_of(call)
         if name not in ("prim.if_then_else", "prim.likely", ops.LOAD) and effect_of(call) is not Effect.PURE:
@@ -117,7 +117,7 @@ def _store_of(node: Node, tiles: list[Storage]) -> Access | None:
 def _matching_stores(
     kernel: Kernel, loop: Loop, branch: Branch, tiles: list[Storage]
 ) -> list[tuple[Access, ...]]:
-    """For `if c: S[i] = x else: S[i] = y`, which is the one store `S[i] = x if c else y`."""
+    """The pairs of stores in `if c: S[i] = x else: S[i] = y`, which is `S[i] = x if c else y`."""
     then, orelse = (
         [_store_of(node, tiles) for node in arm if not _only_defines(kernel, node)]
         for arm in (branch.body, branch.orelse)
@@ -155,7 +155,7 @@ def arms_of(value: ir.Expr) -> list[ir.Expr]:
 
 
 def source_of(arm: ir.Expr) -> tuple[ir.TensorLoad, Policy] | None:
-    """The global load that the arm is, if it is no more, and its policy as a copy's."""
+    """The global load and its policy for cp.async, if the arm is nothing but such a load."""
     policy = Policy()
     if name_of(arm) == ops.LOAD:
         policy, arm = for_copy(decode(arm.args[1].value)), arm.args[0]

@@ -11,7 +11,7 @@ from ..rewrite import rebuild
 
 
 def around(loop: Loop) -> Loop | None:
-    """The loop that holds nothing else, but for declarations and values that follow from its variable."""
+    """The enclosing loop, if it holds only this loop, declarations and values of its own variable."""
     outer = loop.parent
     if not isinstance(outer, Loop) or not all(isinstance(node.stmt, tirx.For) for node in (loop, outer)):
         return None
@@ -29,7 +29,7 @@ def _may_be_repeated(node: Node) -> bool:
 
 
 def fused(kernel: Kernel, loop: Loop, outer: Loop) -> tuple[list[tirx.Stmt], ir.Var]:
-    """The kernel, and the variable of the new loop. Buffers go before it, since they outlive an iteration."""
+    """The kernel with the two loops fused, and the new loop's variable. Allocations move before the loop."""
     first, second = outer.stmt, loop.stmt
     dtype = first.loop_var.ty.dtype
     var, trips = ir.Var(f"{first.loop_var.name}_{second.loop_var.name}", dtype), second.extent.astype(dtype)

@@ -42,7 +42,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class StagingPlan:
-    """
+    """A staged loop that is proved safe to pipeline.
+
     Attributes:
         nests: The statements of the loop's body that do nothing but make the copies.
         fenced: The loop has a barrier, which may be what orders an earlier store before the first copies.
@@ -102,7 +103,7 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
 
 
 def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: list[Copy]) -> None:
-    """The trip count may not change, nor what a copy reads between the loop's start and that copy."""
+    """Refuses a loop that may change its trip count, or what a later iteration's copy reads."""
     writes, outer = [access for access in accesses_in([loop]) if access.writes], counters(loop.loops)
     if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
         raise Refusal(
@@ -132,7 +133,7 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: l
 
 
 def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:
-    """Copies in flight land in any order, so no two may write one byte."""
+    """Refuses two copies that may write the same byte, since they would land in any order."""
 
     def overlaps() -> Iterator[tuple[Access, Access, Timing]]:
         for a, b in itertools.combinations(copies, 2):
@@ -196,7 +197,7 @@ def _extra_guards(store: Access, loop: Loop) -> list[Term]:
 
 
 def _covers(kernel: Kernel, stores: list[Pattern], read: Pattern, timing: Timing) -> bool:
-    """Whether every byte that is read was stored. Each symbol of a store must be sure to take its values."""
+    """Whether the stores are proved to write every byte that `read` touches."""
     certain = (s for p in stores for t in (p.address, *p.guards) for s in t.symbols)
     if not all(timing.fixes(s) or s.exhaustive for s in certain):
         return False

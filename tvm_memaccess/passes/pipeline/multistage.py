@@ -3,7 +3,7 @@
     for k in range(stages - 1):
         fetch(k); commit()
     for k in range(n):
-        spill(k)                # what goes through registers,
+        store(k)                # for copies that go through registers,
         load(k + depth)         # which have a prologue of their own
         wait(stages - 2)        # this thread's part of tile k has landed
         barrier()               # so has everyone's, and everyone is done with tile k - 1
@@ -14,7 +14,7 @@ Copies past the end are skipped but still committed, so the count in the wait ho
 iteration, and nothing is in flight after it.
 
 Where the registers hold several tiles, the first two steps end the iteration before instead. That runs in the
-same order and writes the spill out twice, but the assembler then starts the loads earlier.
+same order and repeats the code of the stores, but the assembler then starts the loads earlier.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from .loop_plan import StagingPlan
 
 
 def _only_fills_registers(stmt: tirx.Stmt) -> bool:
-    """Such loads go before the fetch, which then runs while they are under way."""
+    """Whether the statement only loads shared memory into registers. Those go before the fetch."""
     if isinstance(stmt, tirx.For):
         return _only_fills_registers(stmt.body)
     if not isinstance(stmt, tirx.BufferStore) or stmt.buffer.scope() != "local":
@@ -111,9 +111,9 @@ class Pipeline:
         ]
 
     def _turn(self, k: ir.Expr, exists: bool = False) -> list[tirx.Stmt]:
-        """Tile `k` leaves the registers, and a later one takes its place."""
-        spill, load = self._phase(k, Phase.SPILL, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
-        return [*spill, *self.fetcher.advance(), *load]
+        """Stores tile `k` from registers to shared memory, and loads a later tile into the registers."""
+        store, load = self._phase(k, Phase.STORE, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
+        return [*store, *self.fetcher.advance(), *load]
 
     def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
         start = tirx.const(0, var.ty.dtype)

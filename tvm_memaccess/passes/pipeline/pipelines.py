@@ -1,4 +1,4 @@
-"""Decides which staged loops become pipelines, how deep and by which route, and has them rewritten."""
+"""Decides which staged loops become pipelines, with how many stages and by which route."""
 
 from __future__ import annotations
 
@@ -36,11 +36,11 @@ _FUSED_UP_TO = 32  # iterations of the inner loop, beyond which draining costs l
 
 
 class PipelineRequests(dict[Any, tuple[str, PipelineRequest]]):
-    """By the loop's variable: the loop's name in the source, and what was asked for it."""
+    """Each requested loop's name in the source and its request, by the loop's variable."""
 
 
 def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """From here on loops keep their variables, so the attributes that carried the requests can go."""
+    """Moves the requests from the IR to the context. From here on, loops keep their variables."""
     context.put(requests := PipelineRequests())
     for stmt in (stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE):
         requests[getattr(stmt.body, "loop_var", stmt)] = (
@@ -75,7 +75,7 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _identity(loop: Loop) -> Any:
-    """What still names the loop after another part of the kernel is rewritten."""
+    """A key for the loop that survives a rewrite of another part of the kernel."""
     return loop.stmt.loop_var if isinstance(loop.stmt, tirx.For) else loop.stmt.condition
 
 
@@ -94,7 +94,7 @@ def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
 def _attempt(
     func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[Any], context: Context
 ) -> tirx.PrimFunc:
-    """A request fixes how much of the nest is one pipeline. Without one, all of it is tried first."""
+    """Pipelines one loop nest. A request says how many loops to fuse; otherwise the most are tried first."""
     nest, unmet = _nest_of(loop), context.get(PipelineRequests)
     depths = [depth for depth, each in enumerate(nest) if _identity(each) in unmet][:1]
     name, request = unmet.pop(_identity(nest[depths[0]])) if depths else (loop.counter.name, _UNASKED)
@@ -164,7 +164,7 @@ def _require_available(context: Context, tiles: list[Storage], request: Pipeline
 
 
 def _bulk_rows(kernel: Kernel, plan: StagingPlan, via: str | None, context: Context) -> list[Rows]:
-    """Empty unless they were asked for, or tuning found them faster."""
+    """The rows of each bulk copy. Empty unless bulk copies were requested, or tuning found them faster."""
     if (via or context.choice.via) != "bulk" or not context.arch.has(Feature.BULK_COPY):
         return []
     try:

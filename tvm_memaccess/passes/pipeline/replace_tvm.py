@@ -1,5 +1,4 @@
-"""Takes over the loops that TVM would pipeline: through registers, as it does dlight's tensor-core matmul, or
-with copies that it calls asynchronous, as it does many of MetaSchedule's schedules.
+"""Takes over the loops that TVM would pipeline, as in dlight's matmul and many MetaSchedule schedules.
 
 Their annotations go before TVM acts on them, so that the loop reaches `pipelines` as a plain staged one.
 Those of inner loops stay, and still overlap loads from shared memory with arithmetic.
@@ -31,7 +30,7 @@ def _without(notes: Any, keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _request_for(loop: tirx.For) -> PipelineRequest | None:
-    """What would stand in for TVM's pipeline, if that fills shared tiles."""
+    """The request that replaces TVM's pipeline, or None if that does not fill shared tiles."""
     notes = loop.annotations
     if _ASYNC in notes:
         return PipelineRequest(max(1, *map(int, notes[_STAGE])) + 1, origin="tvm-async")

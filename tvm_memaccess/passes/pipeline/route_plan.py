@@ -1,4 +1,4 @@
-"""Chooses how a pipeline's copies travel: by cp.async, through registers, or as bulk copies."""
+"""Chooses the route of a pipeline's copies: cp.async, registers, or bulk copies."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ _MAX_BULK_BYTES = (1 << 20) - 1  # that an mbarrier can count
 
 @dataclass(frozen=True)
 class Rows:
-    """What the whole block copies through one store: `count` rows of `length` elements.
+    """One copy of the whole block, as `count` rows of `length` elements.
 
-    They start where the first thread's first element lies, and are that many elements apart at each end.
+    They start where the first thread's first element lies, and the strides count elements.
     """
 
     count: int
@@ -55,7 +55,7 @@ def routed(plan: StagingPlan, via: str | None) -> StagingPlan:
 
 
 def held_bytes(plan: StagingPlan) -> float:
-    """What each thread carries through registers for one iteration."""
+    """The bytes that each thread carries through registers in one iteration."""
     return sum(
         math.prod(loop.constant_trips or math.inf for loop in inner_loops(plan, copy))
         * load.ty.dtype.itemsize
@@ -71,7 +71,7 @@ def inner_loops(plan: StagingPlan, copy: Copy) -> tuple[Loop, ...]:
 
 
 def bulk_rows(kernel: Kernel, plan: StagingPlan) -> list[Rows]:
-    """For each copy. Raises Refusal unless one thread can make them all as bulk copies."""
+    """The rows of each copy. Raises Refusal unless one thread can issue them all as bulk copies."""
     if any(isinstance(node, Branch) for node in walk(plan.nests)):
         raise _not_bulk("a copy stands under a condition")
     sources = [access for copy in plan.every_copy for access in copy.inputs if access.storage.is_global]
@@ -106,7 +106,7 @@ def _rows(kernel: Kernel, plan: StagingPlan, copy: Copy) -> Rows:
     points, width = Points(domains), copy.store.pattern.width
 
     def offsets(access: Access) -> np.ndarray:
-        """From the first thread's first byte, which must be aligned."""
+        """Each point's address, less that of the first thread's first byte, which must be aligned."""
         address = access.pattern.address
         own = address.where(lambda atom: any(symbol in domains for symbol in atom.symbols))
         fixed = (s.uniform and not s.loops & domains.keys() for s in (address - own).symbols)

@@ -22,7 +22,7 @@ def allocated_bytes(launch: tirx.Stmt, *scopes: str) -> int:
 
 
 def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """TVM's runtime raises a kernel's limit when its dynamic shared memory needs that."""
+    """Runs before shared buffers are merged. TVM's runtime opts in to more only for dynamic ones."""
 
     def change(launch: tirx.Stmt) -> tirx.Stmt:
         if allocated_bytes(launch, "shared", "shared.dyn") <= context.arch.static_shared:
@@ -35,7 +35,7 @@ def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """TVM adds shared memory of its own after stages are chosen. If that is too much, the pipelines go."""
+    """Retries without pipelines if the buffers that TVM added later exceed the shared memory limit."""
     most = context.arch.opt_in_shared
     for launch in launches_in(func.body) if context.get(Pipelined).any_loop else ():
         if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:

@@ -77,7 +77,7 @@ def choose_stages(
 
 
 def _reads_of_tiles(plan: StagingPlan) -> float:
-    """By each thread in one iteration, as a measure of its work."""
+    """How many loads from the tiles each thread makes in one iteration, as a measure of its work."""
     tiles, outer = {tile.storage for tile in plan.tiles}, len(plan.loop.loops) + 1
     reads = (a for a in accesses_in([plan.loop]) if a.storage in tiles and not a.writes)
     return sum(
@@ -86,13 +86,13 @@ def _reads_of_tiles(plan: StagingPlan) -> float:
 
 
 def choose_depth(plan: StagingPlan) -> int:
-    """Tiles in a thread's registers. One iteration of little work is too short to hide a load."""
+    """How many tiles a thread holds in registers. Short iterations need several to hide a load."""
     most = 1 if _reads_of_tiles(plan) > _LIGHT_READS else _QUEUE_BYTES // max(held_bytes(plan), 1)
     return next((depth for depth in (8, 4, 2) if depth <= most), 1)
 
 
 def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:
-    """Whether it is dynamic and first used after the loop, so that TVM can give it the tiles' bytes."""
+    """Whether the buffer is dynamic and first used after the loop, so that it can reuse the tiles' bytes."""
     uses = [access.step for access in kernel.accesses if access.storage is storage]
     later = all(plan.loop not in step.loops and step.position > plan.loop.header.position for step in uses)
     return later and storage.scope == "shared.dyn" and not plan.loop.loops

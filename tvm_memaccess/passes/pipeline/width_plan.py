@@ -13,7 +13,8 @@ from ...decisions import Refusal
 
 @dataclass(frozen=True)
 class Piece:
-    """
+    """What one cp.async copies.
+
     Attributes:
         lanes: Elements in one cp.async.
         merged: The innermost loop, if each cp.async stands for several of its iterations.
@@ -63,7 +64,7 @@ def widest_piece(
 
 
 def _may_be_aligned(address: Term, piece: int) -> bool:
-    """Whether it is aligned but for values that are known only at run time, and likely to be round."""
+    """Whether the address is aligned if the run-time sizes and offsets in it are."""
 
     def is_given(symbol: Symbol) -> bool:
         return symbol.uniform and not symbol.exhaustive and not symbol.name.startswith("blockIdx")
@@ -112,6 +113,6 @@ def _adjacent(symbol: Symbol, count: int, nodes: list[Node], ends: list[Access])
 
 
 def _in_steps_of(step: int, guard: Term) -> Term:
-    """x >= 0 just when x // step >= 0, and the division drops a last digit that cannot carry."""
+    """Rewrites `x >= 0` as `x // step >= 0`, which drops terms too small to change the result."""
     margin = slack(guard)
     return guard if margin is None else apply("div", margin, Term(step))

@@ -31,7 +31,7 @@ def _keeps_stock_barriers(launch: tirx.AttrStmt, context: Context) -> bool:
 
 
 def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs where stock TVM places its barriers, before reductions bring in more of their own."""
+    """Labels the user's barriers, before reductions add more. An ineligible kernel gets stock TVM's."""
 
     def mark(launch: tirx.AttrStmt) -> tirx.Stmt:
         if not _keeps_stock_barriers(launch, context):
@@ -52,7 +52,7 @@ def _with_stock_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _without_any_added(context: Context, why: Refusal) -> None:
-    """Neither TVM nor we can add a barrier. Only a kernel that synchronises by hand may go on."""
+    """Handles a kernel to which no barrier can be added: warns if it has its own, else raises."""
     if why.code != "hand-synchronised":
         raise MemaccessError(
             f"Cannot order the shared memory of {context.name}: {why.message}, and stock TVM places no "
@@ -63,7 +63,7 @@ def _without_any_added(context: Context, why: Refusal) -> None:
 
 
 def _labelled(launch: tirx.Stmt, origin: str) -> tirx.Stmt:
-    """Record where the barriers that have no label yet came from."""
+    """Replaces each plain barrier with a marker that records its origin."""
 
     def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
         if name_of(stmt.value) != STORAGE_SYNC:
@@ -74,7 +74,7 @@ def _labelled(launch: tirx.Stmt, origin: str) -> tirx.Stmt:
 
 
 def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs once shared buffers are merged, so that it sees the bytes that they have in common."""
+    """Runs after shared buffers are merged, so that it sees which of them use the same bytes."""
     if context.untouched:
         return func
     for launch in launches_in(func.body):
@@ -102,7 +102,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _warn_of_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
-    """For a kernel to which no barrier may be added, and which seems to need one."""
+    """Warns if a kernel to which no barrier may be added seems to need one."""
     code = getattr(context.obstacle(launch), "code", None)
     if code == "early-exit":
         advice = "threads that leave early could miss a barrier. Use a condition instead"
@@ -117,7 +117,7 @@ def _warn_of_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Contex
 
 
 def _splitter(steps: Container[Node]) -> Edit:
-    """An edit that makes each of the steps finish its loads in statements of their own."""
+    """An edit that moves the steps' shared loads into earlier statements, so a barrier fits between."""
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node not in steps:
@@ -142,7 +142,7 @@ def _splitter(steps: Container[Node]) -> Edit:
 
 
 def _finisher(kernel: Kernel) -> Edit:
-    """An edit that drops what served only the analysis, and makes masks exact where whole warps run."""
+    """An edit that drops the analysis's markers, and replaces `__activemask()` where whole warps run."""
     mask = warp_mask(kernel.launch)
     exact = (ir.Call, lambda call: mask if name_of(call) == ACTIVE_MASK else call)
 
@@ -159,7 +159,7 @@ def _finisher(kernel: Kernel) -> Edit:
 
 
 def _only_marks(node: Node) -> bool:
-    """Whether it is a loop or a branch around nothing but the marks of where copies land."""
+    """Whether the node is a loop or a branch that holds nothing but `ops.LANDED` markers."""
     leaves = [n for n in walk(node.children) if not isinstance(n, Group) and not getattr(n, "owner", None)]
     work = [n for n in leaves if not isinstance(n.stmt, tirx.Bind)]
     return bool(work) and all(calls_in(n.stmt, ops.LANDED) for n in work)

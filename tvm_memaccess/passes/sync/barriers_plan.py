@@ -1,4 +1,4 @@
-"""Plans a kernel's barriers: which to add, and how wide those that it has must stay."""
+"""Plans a kernel's barriers: where to add one, and which existing ones can be narrowed or removed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make war
 
 @dataclass(frozen=True)
 class BarrierPlan:
-    """
+    """The barriers that a kernel is to have.
+
     Attributes:
         existing: Each barrier's scope from now on (NONE to drop it), and the hazard that it is kept for.
         added: For each statement that needs a barrier before it, the hazard, whose scope is the barrier's.
@@ -38,7 +39,7 @@ def _is_global(access: Access) -> bool:
 
 
 def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> BarrierPlan:
-    """With `keep_existing`, barriers are only added."""
+    """Plans the barriers. With `keep_existing`, none is narrowed or removed."""
     travel = Travel(kernel)
     barriers = kernel.barriers
     scopes = {barrier: _initial_scope(barrier, keep_existing) for barrier in barriers}
@@ -80,7 +81,7 @@ def _initial_scope(barrier: Barrier, keep_existing: bool) -> Scope:
 
 
 def _need(travel: Travel, barrier: Barrier, scopes: dict[Barrier, Scope]) -> Hazard | None:
-    """The widest hazard that passes through the barrier and through no other that is sure to order it."""
+    """The widest hazard that only this barrier orders, or None if it can be removed."""
     for level in _LEVELS:
         if level > barrier.scope:
             continue

@@ -1,4 +1,4 @@
-"""Puts barriers into a kernel, taking apart any branch or loop in which only some threads would meet one.
+"""Inserts barriers, and splits any branch or loop in which only some threads would reach one.
 
 if c:                       p = c
     S[t] = x                if p: S[t] = x
@@ -24,7 +24,8 @@ from .named_barriers_plan import Teams
 
 
 class BarrierWriter:
-    """
+    """Rebuilds a kernel with its planned barriers.
+
     Args:
         scopes: The barrier to put before each node; for a Barrier node, the one to put in its place.
         teams: For a block barrier that is to be a named one, the sets of warps that wait together.
@@ -56,7 +57,7 @@ class BarrierWriter:
         return result
 
     def _parts(self, node: Node, active: ir.Expr | None) -> list[tuple[bool, tirx.Stmt]]:
-        """(whether it still needs the guard, statement)"""
+        """The node's statements, each with whether it still needs the guard `active`."""
         parts = []
         if scope := self.scopes.get(node):
             parts.append((False, self._barrier(scope, self.teams.get(node), active)))
@@ -101,7 +102,7 @@ class BarrierWriter:
         return stmts + self.write(branch.body, taken) + self.write(branch.orelse, skipped)
 
     def _loop(self, loop: Loop, active: ir.Expr | None) -> list[tirx.Stmt]:
-        """All threads go round for as long as any of them has work left."""
+        """Rewrites a divergent loop so that all threads iterate until none has work left."""
         stmt, running = loop.stmt, ir.Var("running", "bool")
         alive = new_buffer("alive", 1, "int32")
         setup, enter, advance = [tirx.AllocBuffer(alive)], [tirx.Bind(running, alive[0] != 0)], []

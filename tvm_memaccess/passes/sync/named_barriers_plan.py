@@ -1,4 +1,4 @@
-"""Finds the block barriers that only some warps need among themselves, so that a named barrier will do."""
+"""Finds the block barriers that only some warps need, which can become named barriers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _BARRIERS_PER_SM = 64
 
 @dataclass(frozen=True)
 class Teams:
-    """
+    """The teams of warps that wait together at one barrier.
+
     Attributes:
         sets: Each has two or more warps. A warp in none waits only for its own lanes.
         present: The warps that reach the barrier. If that is not all, they need not leave their branch.
@@ -34,7 +35,7 @@ class Teams:
 
 
 def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Node, Teams]:
-    """`barriers` are all the block barriers: Barrier nodes, and statements that are to get one before them.
+    """Splits block barriers into named ones. `barriers` has existing ones and nodes that get a new one.
 
     A barrier that is split no longer counts for those that are tried after it, so every hazard is ordered
     by a whole barrier, or by the last one on its path to be split.
@@ -89,15 +90,15 @@ def _present(launch: Launch, node: Node) -> frozenset[int] | None:
 
 
 def _pays(teams: Teams, numbers: int, launch: Launch, device: Device) -> bool:
-    """Each team's barrier costs an SM about as much as a whole block's, and a computed number reserves all
-    16. So it pays only to let other warps pass by, or where an SM has no other block to run meanwhile."""
+    """Whether named barriers are faster. Each costs as much as a block barrier, and a computed number
+    reserves all 16. So they pay only if other warps can run on, or if the SM has no other block to run."""
     blocks = blocks_per_sm(launch, device)
     passed_by = len(teams.sets) == 1 and len(teams.present) * WARP_SIZE < launch.size
     return blocks == 1 or (passed_by and (numbers + 2) * blocks <= _BARRIERS_PER_SM)
 
 
 class _Linker(Search):
-    """Joins, in `links`, the warps that meet through the probe. It finds a hazard once all are joined."""
+    """Records in `links` which warps have a hazard across the probe. It stops once all are linked."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Keeps a reduction's result in every thread's registers, where one thread would store it for all to read."""
+"""Keeps a reduction's result in every thread's registers, instead of passing it through shared memory."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _MAX_SLOTS = 8
 
 @dataclass(frozen=True)
 class BroadcastPlan:
-    """Each thread does, to a copy of its own, what the first of its team did to the buffer.
+    """Gives each thread a copy of the buffer in registers, and has it repeat its team's stores.
 
     Attributes:
         slots: For each load and store, the element of that copy.
@@ -59,7 +59,7 @@ def plan_broadcast(kernel: Kernel, storage: Storage, reductions: list[Reduction]
 def _repeated(
     kernel: Kernel, store: Access, axes: tuple[Symbol, ...], results: set[ir.Var], writers: set[Step]
 ) -> tuple[Node, ir.Expr | None, ir.Expr] | None:
-    """How every thread of a team can make the store, if they would all store the same."""
+    """Where, under what condition and with what value every thread of a team can repeat the store."""
     step, branch = store.step, store.step.parent
     value = inline(kernel, None, store.node.value)
     loads = nodes_in(value, ir.TensorLoad)
@@ -94,7 +94,7 @@ def _is_pure(expr: ir.Expr) -> bool:
 
 
 def _slots(kernel: Kernel, accesses: list[Access], axes: tuple[Symbol, ...]) -> dict[Any, Term] | None:
-    """None unless each team keeps to a few elements of its own, chosen by loops that can be unrolled."""
+    """The register for each access. None unless each team uses a few elements that no other team does."""
     threads = set(kernel.launch.threads)
     team = accesses[0].elements.address.where(lambda atom: threads.issuperset(atom.symbols))
     offsets: dict[Any, Term] = {}

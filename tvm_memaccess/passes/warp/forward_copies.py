@@ -1,4 +1,4 @@
-"""Lets data that a thread copies by cp.async, awaits at once and alone reads go straight to registers.
+"""Turns a cp.async into a load to registers, if its thread waits for it at once and is the only reader.
 
 The copies are made synchronous on trial, which a program free of races cannot tell. That is kept only if
 `shuffles` then removes every buffer that they fill.

@@ -1,4 +1,4 @@
-"""Gives the warp intrinsics that have no mask the exact one."""
+"""Gives each warp intrinsic that has no mask the mask of the lanes that exist."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def exact_masks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _require_whole_warps(kernel: Kernel, node: Node) -> None:
-    """Conditions on data are the user's to vouch for, and the simulator's to check."""
+    """Raises if threadIdx keeps some lanes from the intrinsic. The simulator checks other conditions."""
     step = node.header if isinstance(node, Branch) else node
     if not isinstance(step, Step):
         return

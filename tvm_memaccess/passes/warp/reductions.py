@@ -48,7 +48,7 @@ def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 class _Writer:
-    """Each list of buffers or expressions has one for each of the values that are reduced together."""
+    """Writes one reduction. Each list has an entry for each of the values that are reduced together."""
 
     def __init__(self, kernel: Kernel, plan: ReductionPlan) -> None:
         self.launch, self.plan, self.reduction = kernel.launch, plan, plan.reduction
@@ -99,7 +99,7 @@ class _Writer:
         )
 
     def _across_lanes(self, lanes: int) -> None:
-        """The result is in the first of the lanes."""
+        """Combines the values of `lanes` lanes by shuffles. The first lane gets the result."""
         stride, mask = self.plan.stride, self._mask(lanes)
         for bit in reversed(range(lanes.bit_length() - 1)):
             received = [shuffle(mask, x, stride << bit, lanes * stride, "down") for x in _loads(self.own, 0)]

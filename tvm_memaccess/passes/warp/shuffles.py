@@ -137,7 +137,7 @@ class _Rewrite:
         return [*self.before[node], stmt]
 
     def _store(self, step: Step, stmt: tirx.BufferStore) -> list[tirx.Stmt]:
-        """Store to every home that mirrors this store, computing the value once."""
+        """Stores to each register array that mirrors this store, computing the value once."""
         lanes, stores = stmt.value.ty.dtype.lanes, []
         for home, buffer in self.registers.items():
             for store, slot in zip(home.stores, home.slots, strict=True):

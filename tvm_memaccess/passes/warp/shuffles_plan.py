@@ -37,7 +37,8 @@ class Home:
 
 @dataclass(frozen=True)
 class Fetch:
-    """
+    """Where one load finds its value: in a slot of a home, in this lane or another.
+
     Attributes:
         lane: The lane that holds the value, or None if the thread holds it itself.
         indirect: If not None, the load's index depends on data, and the lane is
@@ -74,12 +75,12 @@ def is_shuffled(dtype: Any) -> bool:
 
 
 def register_budget(kernel: Kernel) -> int:
-    """Bytes a thread that may replace shared memory: at most half of what a block can have."""
+    """The bytes of each thread's registers that may replace shared memory: at most half of them."""
     return min(_MAX_REGISTER_BYTES, REGISTER_BYTES_PER_SM // kernel.launch.size // 2)
 
 
 def register_limit(kernel: Kernel) -> int:
-    """Bytes that a thread has at all."""
+    """The bytes of registers that each thread can have."""
     return min(255 * 4, REGISTER_BYTES_PER_SM // kernel.launch.size)
 
 
@@ -147,7 +148,7 @@ class _Planner:
                 raise (second if refusal.code == "no-single-source" else refusal) from None
 
     def _from_latest_store(self, load: Access) -> Fetch:
-        """The load sees only what one store wrote earlier in the same iteration of their common loops."""
+        """Plans a load that sees only what one earlier store wrote, in the same iteration."""
         for store in reversed(self.stores):
             common = [loop for loop in store.step.loops if loop in load.step.loops]
             timing = Timing(counters(common))
@@ -167,7 +168,7 @@ class _Planner:
         return self._locate(load, home, own, store.elements.guards, timing)
 
     def _from_fixed_owner(self, load: Access) -> Fetch:
-        """Each byte that the load sees always belongs to one slot of one thread, whichever store wrote it."""
+        """Plans a load of bytes that each belong to one slot of one thread, for every store."""
         stores = [store for store in self.stores if self._overlap(store, load, Timing())]
         if not stores:
             raise _no_single_source()

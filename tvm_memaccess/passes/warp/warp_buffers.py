@@ -24,11 +24,11 @@ from ..rewrite import replace_kernel
 
 
 class WarpBuffers(set[ir.Var]):
-    """The shared buffers that the source put in warp scope, and so meant for registers."""
+    """The shared buffers that were in warp scope in the source, and so are meant for registers."""
 
 
 def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """As in TVM, the threads along threadIdx.x have one copy between them.
+    """Gives the threads along threadIdx.x one copy of the buffer between them, as TVM does.
 
     If they are several warps that write the same elements, each warp has its own.
     """

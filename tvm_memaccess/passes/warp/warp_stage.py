@@ -1,4 +1,4 @@
-"""Applies `ma.warp_stage`."""
+"""Applies `ma.warp_stage`: a warp loads a range of a buffer into registers, and reads it by shuffles."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _load_in(marker: ir.Call) -> ir.TensorLoad:
 
 
 def _marked_loads(kernels: list[Kernel], markers: list[ir.Call]) -> tuple[Kernel, list[Access]]:
-    """Those of one buffer in one kernel, innermost first."""
+    """The marked loads of the first buffer that has any, innermost first, and their kernel."""
     nodes = set(map(_load_in, markers))
     for kernel in kernels:
         marked, loads = [access for access in kernel.accesses if access.node in nodes], {}

@@ -23,7 +23,8 @@ from .shuffles_plan import is_shuffled, register_budget, whole_warp_anchor
 
 @dataclass(frozen=True)
 class Read:
-    """
+    """How one load gets its element from the group's registers.
+
     Attributes:
         anchor: The statement before which the whole warp shuffles.
         slots: The registers that may hold the element; each is a constant once loops are unrolled.
@@ -55,7 +56,7 @@ class SharingPlan:
 
 
 def plan_sharing(kernel: Kernel, loads: list[Access]) -> list[SharingPlan]:
-    """One run for all the loads of a buffer if that fits, and else one for each."""
+    """One plan for all the loads of a buffer if that fits and loads no more, else one for each."""
     storage, dtype = loads[0].storage, loads[0].buffer.dtype
     if not storage.is_global or not is_shuffled(dtype):
         raise Refusal("not-plain", "it takes a global buffer of 8- to 64-bit numbers")

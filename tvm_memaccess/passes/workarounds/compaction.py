@@ -56,7 +56,8 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
 
 
 def _addressed(body: tirx.Stmt) -> set[ir.Var]:
-    """Those whose addresses a script counts on. A schedule's, as large as what they cache, must shrink."""
+    """The buffers whose addresses a script uses. Those too large for an SM are a schedule's, and must shrink.
+    """
     elements = (call.args[0] for call in calls_in(body, "tirx.address_of", ops.LOAD))
     buffers = {element.source for element in elements if isinstance(element, ir.TensorLoad)}
     stores = nodes_in(body, tirx.BufferStore)

@@ -38,7 +38,7 @@ def convert_fp8(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return _decoded(node) if is_stored(node.source) else node
 
     def call(node: ir.Call, mutator: Any) -> ir.Expr:
-        """A hint's marker must stay around the bare load."""
+        """Converts outside a hint's marker, which must stay directly around its load."""
         if name_of(node) == ops.LOAD and isinstance(node.args[0], ir.TensorLoad):
             return _decoded(node) if is_stored(node.args[0].source) else node
         is_bare = name_of(node) in ("tirx.address_of", "tirx.reinterpret")

@@ -1,4 +1,4 @@
-"""Mends the pointers that StorageRewrite leaves when it lets buffers of different types share storage.
+"""Repairs the pointers that StorageRewrite leaves when buffers of different types share storage.
 
 It points the `tvm_access_ptr` of one buffer at the other, and TVM later rejects the mismatch. Growing a
 tile into stages changes which buffers it pairs, so this could break a kernel that stock TVM compiles.

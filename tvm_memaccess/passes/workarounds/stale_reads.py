@@ -53,7 +53,7 @@ def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return _IDENTITY(read, tirx.const(next(numbers)), dtype=read.ty.dtype)
 
     def named(operand: ir.Expr) -> ir.Expr:
-        """A vector that TVM computes lane by lane gets a new name anyway."""
+        """The operand with each read made unique. A vector operation inside it has been handled already."""
 
         def within(node: Any, mutator: Any) -> Any:
             if isinstance(node, ir.TensorLoad) or (isinstance(node, ir.Call) and ir.is_prim_expr(node)):

@@ -35,7 +35,7 @@ def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.Pri
         return sequence([stmt, *(ops.statement(ops.PIN, root.data) for root in viewed if root not in own)])
 
     def declare(stmt: tirx.DeclBuffer, _: Any) -> tirx.Stmt:
-        """TVM would drop a workspace that nothing accesses, and keep its view."""
+        """Pins the workspace, which TVM would drop if only its view is accessed."""
         return (
             sequence([stmt, ops.statement(ops.PIN, views[stmt.buffer].data)])
             if stmt.buffer in views

@@ -23,7 +23,7 @@ _FENCE = "Put a proxy fence and a barrier between the two."
 
 @dataclass
 class _Mbarrier:
-    """A phase ends when its one arrival and all its bytes have come. They land at the first wait."""
+    """An mbarrier. A phase ends after its one arrival and all its bytes. Copies land at the first wait."""
 
     maker: int
     made: int
@@ -59,7 +59,7 @@ def _state(threads: Threads, key: Any, at: Pointer, site: Site) -> _Mbarrier:
 
 
 def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site, space: str) -> None:
-    """Bulk copies go through another proxy than ordinary stores, and only a fence orders the two."""
+    """Reports a race unless a proxy fence follows the last ordinary store to these bytes."""
     if at.memory.watcher:
         actors, times = at.memory.watcher.last_stores(keys)
         if any(

@@ -1,4 +1,4 @@
-"""Asynchronous copies. One is in flight, and its bytes are out of bounds to all, until its own wait."""
+"""Models cp.async. From its start until its thread waits for it, any access to its target is a race."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint32)
 
 @dataclass(frozen=True)
 class _Flight:
-    """One end of the copies that some threads began at `time`. `groups` is what each had committed."""
+    """The source or target of copies that began at `time`. `groups` is each thread's commit count then."""
 
     threads: Threads
     groups: Any

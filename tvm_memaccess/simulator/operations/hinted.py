@@ -1,4 +1,4 @@
-"""Loads and stores whose instruction is chosen, and control of L2."""
+"""Our loads and stores with a cache policy, and prefetches and discards of L2 lines."""
 
 from __future__ import annotations
 

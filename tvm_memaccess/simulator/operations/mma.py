@@ -15,7 +15,7 @@ from .wmma import multiply_add
 
 
 def _arranged(value: Value, shape: tuple[int, ...], order: tuple[int, ...], *result: int) -> Value:
-    """Each warp's elements, seen in `shape`, with those axes in another order."""
+    """Reshapes each warp's elements to `shape`, permutes those axes, and reshapes to `result`."""
     axes = (0, *(axis + 1 for axis in order))
     return value.map(lambda data: data.reshape(-1, *shape).transpose(axes).reshape(-1, *result))
 

@@ -66,7 +66,7 @@ def _mode(instruction: Instruction, lanes: int = 1, default: str = "weak") -> Mo
 
 
 def _converted(value: Value, dtype: Any) -> Value:
-    """A register may be wider than the instruction's type, or of another kind."""
+    """The value in another type, since a register may be wider than the instruction's type."""
     if value.data.itemsize == dtype.itemsize:
         return value.reinterpreted(dtype)
     return computed(lambda data: cast(data, dtype), value)

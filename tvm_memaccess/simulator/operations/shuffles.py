@@ -25,7 +25,7 @@ _SHUFFLES = {
 
 
 def members(threads: Threads, mask: Value, site: Site) -> Any:
-    """Each thread's mask, once it is seen to name that thread, and others only if they run with it."""
+    """Each thread's mask. Raises unless it names exactly the lanes that run the statement with that mask."""
     threads.require_defined(mask, "a mask", site)
     masks = mask.spread(threads.count).data[:, 0].astype(np.int64) & 0xFFFFFFFF
     if np.array_equal(masks, threads.lanes_present):

@@ -1,4 +1,4 @@
-"""Tensor-core fragments. Each is held as a whole matrix for each warp, since its layout is CUDA's secret."""
+"""Models WMMA. CUDA does not define a fragment's layout, so each warp holds it as a whole matrix."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _leaders(threads: Threads, site: Site) -> Threads:
 
 
 def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) -> Code:
-    """Gives the first lane of each warp, and a pointer to every element of its matrix."""
+    """Code that gives each warp's first lane, and a pointer to every element of the warp's matrix."""
     pointer, stride = compiler.pointer(call.args[5], writes), compiler.value(call.args[6])
     site, size = compiler.site, fragment.dtype.itemsize
     outer, inner = (
