@@ -143,9 +143,5 @@ def cuda_target(arch: str) -> tvm.target.Target:
     """A target for `arch` with the limits that every CUDA device meets."""
     if not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
         raise MemaccessError(f"Unknown architecture {arch!r}: write it as sm_80, sm_90 and so on.")
-    limits = {
-        "max_threads_per_block": 1024,
-        "max_shared_memory_per_block": STATIC_SHARED_BYTES,
-        "thread_warp_size": 32,
-    }
-    return tvm.target.Target({"kind": "cuda", "arch": arch, **limits})
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": STATIC_SHARED_BYTES}
+    return tvm.target.Target({"kind": "cuda", "arch": arch, "thread_warp_size": WARP_SIZE, **limits})

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .errors import MemaccessError
 from .policy import L2_ONLY, STREAM, Policy
+from .stored import from_json, to_json
 
 KEY = "memaccess.choice"  # of a function's attribute, and of the annotation in a tuning record's trace
-_FORMAT = 1
 
 # What the loads and the stores of data that is used once get.
 STREAM_POLICIES = {
@@ -70,7 +68,7 @@ class Choice:
         return "stock" if self == STOCK else words or "default"
 
     def encode(self) -> str:
-        return json.dumps({"version": _FORMAT, **self.settings})
+        return to_json(self.settings)
 
 
 # What stock TVM builds, but with any barrier that it lacks.
@@ -78,16 +76,10 @@ STOCK = Choice(rules=False, barriers=False, shuffles=False, stages=1, streams="p
 
 
 def decode(text: str) -> Choice:
-    try:
-        stored = json.loads(text)
-        if stored.pop("version") != _FORMAT or any(v not in VALUES[name] for name, v in stored.items()):
-            raise ValueError("unknown version or value")
+    with from_json(text, "tuned choice ", "Tune again into an empty folder.") as stored:
+        if any(value not in VALUES[name] for name, value in stored.items()):
+            raise ValueError("unknown value")
         return Choice(**stored)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise MemaccessError(
-            f"Cannot read the tuned choice {text!r}: it is damaged, or a newer tvm-memaccess wrote it. "
-            "Tune again into an empty folder."
-        ) from error
 
 
 def choice_of(func: Any) -> Choice:

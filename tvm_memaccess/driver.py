@@ -16,8 +16,9 @@ from .arch import arch_of, as_target
 from .decisions import SCHEDULE
 from .errors import MemaccessError, MemaccessWarning
 from .graph import automatic
-from .graph.automatic import is_relax, prim_funcs
+from .graph.automatic import is_relax
 from .graph.schedules import Unassembled
+from .ir.nodes import prim_funcs
 from .options import Options, as_module
 from .passes.codegen.fallbacks import without_hints
 from .passes.lowering import PIPELINE, lower
@@ -128,9 +129,8 @@ def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:
 def bound(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The module's PrimFuncs, each with its target as an attribute."""
     host = target.host or (target if target.kind.name == "llvm" else Target("llvm"))
-    return tirx.transform.BindTarget(target.with_host(host))(
-        tvm.IRModule(dict(prim_funcs(mod)), attrs=mod.attrs)
-    )
+    functions = {mod.get_global_var(name): func for name, func in prim_funcs(mod)}
+    return tirx.transform.BindTarget(target.with_host(host))(tvm.IRModule(functions, attrs=mod.attrs))
 
 
 def cuda_of_lowered(mod: tvm.IRModule) -> str:

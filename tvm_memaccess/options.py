@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -12,9 +11,9 @@ import tvm
 from .arch import Device
 from .choices import choice_of
 from .errors import MemaccessError
+from .stored import from_json, to_json
 
 _ATTRIBUTE = "memaccess.options"
-_FORMAT = 1
 _SAFE = "TVM_MEMACCESS_SAFE"
 
 
@@ -58,7 +57,7 @@ class Options:
 
     def attach(self, mod: Any) -> Any:
         """A copy of a PrimFunc or IRModule that carries these options into `tir_pipeline="memaccess"`."""
-        text = json.dumps({"version": _FORMAT, **asdict(self)}, default=os.fspath)
+        text = to_json(asdict(self), default=os.fspath)
         if not isinstance(mod, tvm.IRModule):
             return mod.with_attr(_ATTRIBUTE, text)
         # The module's own attribute reaches the functions that Relax has yet to generate.
@@ -91,14 +90,6 @@ def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
 def _stored(text: Any) -> Options:
     if text is None:
         return Options()
-    try:
-        stored = json.loads(str(text))
-        if stored.pop("version") != _FORMAT:
-            raise ValueError("unknown version")
-        device = stored.pop("device", None)
-        return Options(**stored, device=device and Device(**device))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise MemaccessError(
-            f"Cannot read the attribute {_ATTRIBUTE}={text!r}: it is damaged, or a newer tvm-memaccess "
-            "wrote it. Set it with ma.Options(...).attach(mod)."
-        ) from error
+    with from_json(str(text), f"attribute {_ATTRIBUTE}=", "Set it with ma.Options(...).attach(mod).") as kept:
+        device = kept.pop("device", None)
+        return Options(**kept, device=device and Device(**device))

@@ -102,11 +102,8 @@ def _settings(policy: Policy) -> list[tuple[str, Any]]:
 def _broken_rule(p: Policy) -> str | None:
     partial = (p.fraction is not None) + (p.span is not None)
     fraction = type(p.fraction) in (int, float) and 0 < (p.fraction or 0) <= 1
-    span = (
-        type(p.span) is tuple
-        and list(map(type, p.span)) == [int, int]
-        and 0 <= p.span[0] < p.span[1] < 1 << 32
-    )
+    is_pair = type(p.span) is tuple and list(map(type, p.span)) == [int, int]
+    span = is_pair and p.span and 0 <= p.span[0] < p.span[1] < 1 << 32
     rules = {
         "PTX takes a cache operator or an L1 priority, not both. Drop one of them": p.cache and p.l1,
         "fraction must be above 0 and at most 1": p.fraction is not None and not fraction,

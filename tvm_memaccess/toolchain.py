@@ -18,9 +18,7 @@ def _tvm_finds_headers() -> bool:
     except RuntimeError:
         return False
     folders = [root / "include", *root.glob("targets/*/include"), *root.glob("targets/*/include/cccl")]
-    return all(
-        any((f / header).exists() for f in folders) for header in ("cuda_runtime.h", "cuda/std/cstdint")
-    )
+    return all(any((f / name).exists() for f in folders) for name in ("cuda_runtime.h", "cuda/std/cstdint"))
 
 
 @functools.cache
@@ -87,6 +85,5 @@ def to_sass(cuda: str, arch: str, whole: bool = False) -> str:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(to_cubin(cuda, arch))
-        return subprocess.run(
-            [program, *["-c"] * (not whole), cubin], capture_output=True, text=True, check=True
-        ).stdout
+        command = [program, *["-c"] * (not whole), str(cubin)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -10,8 +10,8 @@ from benchmarks.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET
 from tvm_memaccess import driver
 from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
-from tvm_memaccess.graph.automatic import fused, prim_funcs, scheduled
-from tvm_memaccess.ir.nodes import nodes_in
+from tvm_memaccess.graph.automatic import fused, scheduled
+from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
 from tvm_memaccess.runtime.check import compare
 
 SMALL = Shape(layers=1, hidden=256, inner=512, heads=4, kv_heads=2, vocabulary=1000)

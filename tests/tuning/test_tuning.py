@@ -17,7 +17,8 @@ from tests.support.compiled import TARGET, codes, cuda, parse, stock_cuda
 from tvm_memaccess import driver, records
 from tvm_memaccess.choices import STOCK, Choice
 from tvm_memaccess.demo.kernels import staged_loop
-from tvm_memaccess.graph.automatic import fused, prim_funcs
+from tvm_memaccess.graph.automatic import fused
+from tvm_memaccess.ir.nodes import prim_funcs
 from tvm_memaccess.tuning import candidates, search, workers
 
 ADD, CPU = Entry("add", 512, 4096, "float16"), tvm.target.Target("llvm")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir.build import mapped
 from .kernel import Kernel, Loop, Step
 
 
@@ -22,7 +22,7 @@ def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
                 return found
             return expand(step.stmt.value, step.position)
 
-        return tvm_ffi.structural_map(node, ((ir.Var, ir.TensorLoad), use))
+        return mapped(node, ((ir.Var, ir.TensorLoad), use))
 
     return expand(expr, math.inf)
 

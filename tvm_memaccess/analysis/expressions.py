@@ -42,8 +42,8 @@ class Facts:
 
 
 @functools.cache
-def lane_of(lanes: int) -> Symbol:
-    return Symbol("lane", 0, lanes - 1, exhaustive=True)
+def _position_in(length: int) -> Symbol:
+    return Symbol("element", 0, length - 1, exhaustive=True)
 
 
 def _anywhere() -> Term:
@@ -128,8 +128,8 @@ class Expressions:
             case tirx.Broadcast():
                 return self.value(expr.value)
             case tirx.Ramp():
-                lane = term(lane_of(dtype.lanes))
-                return self.value(expr.base) + apply("mul", lane, self.value(expr.stride))
+                position = term(_position_in(dtype.lanes))
+                return self.value(expr.base) + apply("mul", position, self.value(expr.stride))
             case tirx.Cast():
                 inner = self.value(expr.value)
                 exact = is_integer(dtype) and is_integer(expr.value.ty.dtype)
@@ -183,18 +183,17 @@ class Expressions:
         """The element's address, its size in bytes, and the length of its index vector."""
         base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
         indices = indices[:]  # A list is quicker to go through than TVM's array.
-        values, lanes = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
+        values, length = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
         offset = _bytes(values[0], bits) if len(values) == 1 else _anywhere()
-        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, lanes
+        return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, length
 
-    def access(self, kind: Kind, at: Pointer, width: int, lanes: int = 1, **details: Any) -> None:
+    def access(self, kind: Kind, at: Pointer, width: int, length: int = 1, **details: Any) -> None:
         elements = pattern = Pattern(at.offset, width, self.guards)
-        lane = lane_of(lanes) if lanes > 1 else None
-        if lane and lane not in (first := at.offset - term(lane) * width).symbols:
-            pattern = Pattern(first, width * lanes, self.guards)
-        self.step.accesses.append(
-            Access(at.storage, kind, pattern, elements, self.step, lane=lane, **details)
-        )
+        i = _position_in(length) if length > 1 else None
+        if i and i not in (first := at.offset - term(i) * width).symbols:
+            pattern = Pattern(first, width * length, self.guards)
+        access = Access(at.storage, kind, pattern, elements, self.step, element=i, **details)
+        self.step.accesses.append(access)
         if kind is not Kind.READ and at.storage.is_global and at.storage is not FENCE:
             self.facts.varying.add(at.storage.root)
 
@@ -217,8 +216,8 @@ class Expressions:
         return value
 
     def _load(self, load: ir.TensorLoad, dtype: tvm.DataType) -> Term:
-        at, width, lanes = self._element(load.source, load.indices)
-        self.access(Kind.READ, at, width, lanes, node=load)
+        at, width, length = self._element(load.source, load.indices)
+        self.access(Kind.READ, at, width, length, node=load)
         root = at.storage.root
         known = self.scalars.get(at.storage, {}).get((at.offset.const, dtype))
         if known is not None and not at.offset.parts and root not in self.facts.escaped:
@@ -232,9 +231,9 @@ class Expressions:
     def store(self, store: tirx.BufferStore) -> None:
         stored = store.value
         value, dtype, name = self.value(stored), stored.ty.dtype, name_of(stored)
-        at, width, lanes = self._element(store.buffer, store.indices)
+        at, width, length = self._element(store.buffer, store.indices)
         marked, issued = name in (ops.STORE, ops.ASYNC_COPY), self.copies_by_hand and name == ops.ASYNC_COPY
-        self.access(Kind.WRITE, at, width, lanes, node=store, marked=marked, phase="issue" * issued)
+        self.access(Kind.WRITE, at, width, length, node=store, marked=marked, phase="issue" * issued)
         if name == ops.STORE:
             self._ordered(stored, self.step.accesses[-1])
         if at.storage.shared or at.storage.is_global:
@@ -302,9 +301,7 @@ class Expressions:
             results = (arg.value if isinstance(arg, tirx.Cast) else arg for arg in call.args[2 + count :])
             pointers = {i: self.pointer(r.source) for i, r in enumerate(results) if type(r) is ir.TensorLoad}
         elif effect in (Effect.UNKNOWN, Effect.SYNCHRONISES):  # C++ may take an element by reference.
-            for load in (
-                arg for arg in call.args if type(arg) is ir.TensorLoad and arg.source.scope() == "local"
-            ):
+            for load in (a for a in call.args if type(a) is ir.TensorLoad and a.source.scope() == "local"):
                 self._lose_track(self.pointer(load.source).storage)
         for pointer in pointers.values():
             if pointer not in memory:
@@ -352,7 +349,7 @@ class Expressions:
         if bits < 8:
             self.access(kind, Pointer(at.storage, _anywhere()), 1, collective=True)
         else:
-            row = apply("mul", term(lane_of(rows)), stride * (bits // 8))
+            row = apply("mul", term(_position_in(rows)), stride * (bits // 8))
             self.access(kind, Pointer(at.storage, at.offset + row), columns * bits // 8, collective=True)
 
     def _lose_track(self, storage: Storage) -> None:

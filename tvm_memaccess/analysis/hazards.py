@@ -55,7 +55,7 @@ def conflicts(a: Access, b: Access) -> bool:
 
 class Exposed(NamedTuple):
     access: Access
-    marked: bool = False  # It is exposed through the barrier under test.
+    probed: bool = False  # It is exposed through the barrier under test.
 
 
 @dataclass
@@ -65,7 +65,10 @@ class Summary:
     head: list[Exposed] = field(default_factory=list)
     tail: list[Exposed] = field(default_factory=list)
     open: bool = True  # Some path runs through it and meets no barrier.
-    marks: bool = False  # It holds the barrier under test.
+    has_probe: bool = False  # It holds the barrier under test.
+
+
+Parts = list[tuple[Node, Summary]]
 
 
 class _Waiting:
@@ -87,8 +90,8 @@ class _Waiting:
             if entry.access.writes:
                 self._writes[key] = entry
 
-    def marked(self) -> _Waiting:
-        return _Waiting(self.travel, _marked(self.entries.values()))
+    def probed(self) -> _Waiting:
+        return _Waiting(self.travel, _probed(self.entries.values()))
 
     def rivals(self, later: Access) -> Iterable[Exposed]:
         """The entries that may conflict with `later`. A byte mask keeps unrolled code from quadratic time."""
@@ -142,7 +145,7 @@ class Search:
         scope = self.travel.scope(first, second, timing, enough=Scope(self.level - 1))
         return Hazard(first, second, scope, timing.carried) if scope >= self.level else None
 
-    def _summaries(self, nodes: list[Node]) -> list[tuple[Node, Summary]]:
+    def _summaries(self, nodes: list[Node]) -> Parts:
         return [(node, self._summary(node)) for node in ungrouped(nodes)]
 
     def _exposed(self, step: Step) -> list[Exposed]:
@@ -177,7 +180,7 @@ class Search:
             _distinct(header + [entry for arm in found for entry in arm.head]),
             _distinct(entry for arm in found for entry in arm.tail),
             any(arm.open for arm in found),
-            any(arm.marks for arm in found),
+            any(arm.has_probe for arm in found),
         )
 
     def _loop(self, loop: Loop) -> Summary:
@@ -186,7 +189,7 @@ class Search:
         body = self._sequence(parts, [], within)
         if loop.trips.hi > 1:
             # If every iteration meets a barrier, only the very next one is within reach.
-            tail = _marked(body.tail) if body.marks and body.open else body.tail
+            tail = _probed(body.tail) if body.has_probe and body.open else body.tail
             self._sequence(parts, tail, Timing(outer, loop, adjacent=not body.open), entering=True)
         self._sequence(parts, header, Timing(outer), entering=True)
         body = self._sequence(parts, [], None)
@@ -194,38 +197,33 @@ class Search:
             body.head = self._at(body.head, loop, Term())
             if isinstance(loop.stmt, tirx.For) and loop.trips.uniform:
                 body.tail = self._at(body.tail, loop, loop.trips - 1)
-        elif body.marks:
-            body.head, body.tail = _marked(body.head), _marked(body.tail)
+        elif body.has_probe:
+            body.head, body.tail = _probed(body.head), _probed(body.tail)
         skipped = loop.trips.lo < 1
-        return Summary(header + body.head, body.tail + header * skipped, body.open or skipped, body.marks)
+        return Summary(header + body.head, body.tail + header * skipped, body.open or skipped, body.has_probe)
 
     def _at(self, entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
-        return [Exposed(self.travel.at(e.access, loop, iteration), e.marked) for e in entries]
+        return [Exposed(self.travel.at(e.access, loop, iteration), e.probed) for e in entries]
 
     def _sequence(
-        self,
-        parts: list[tuple[Node, Summary]],
-        pending: list[Exposed],
-        timing: Timing | None,
-        entering: bool = False,
+        self, parts: Parts, pending: list[Exposed], timing: Timing | None, entering: bool = False
     ) -> Summary:
         """Finds hazards between `pending` and the parts, and unless `entering` among the parts too."""
-        whole = Summary()
-        waiting = _Waiting(self.travel, pending)
+        whole, waiting = Summary(), _Waiting(self.travel, pending)
         for node, part in parts:
             if node is self.probe:
-                waiting, whole.marks = waiting.marked(), True
+                waiting, whole.has_probe = waiting.probed(), True
             if timing and node not in self.placed and (hazard := self._first(waiting, part.head, timing)):
                 self.found[node] = hazard
                 self.placed.add(node)
             if node in self.placed:
                 waiting, whole.open = _Waiting(self.travel), False
             if whole.open:
-                whole.head += _marked(part.head) if whole.marks else part.head
+                whole.head += _probed(part.head) if whole.has_probe else part.head
             if not part.open:
                 waiting, whole.open = _Waiting(self.travel), False
-            if part.marks:
-                waiting, whole.marks = waiting.marked(), True
+            if part.has_probe:
+                waiting, whole.has_probe = waiting.probed(), True
             if not entering:
                 waiting.add(part.tail)
         whole.head, whole.tail = _distinct(whole.head), list(waiting.entries.values())
@@ -236,7 +234,7 @@ class Search:
             return None
         for later in head:
             for earlier in waiting.rivals(later.access):
-                relevant = self.probe is None or earlier.marked or later.marked
+                relevant = self.probe is None or earlier.probed or later.probed
                 if relevant and (hazard := self.hazard(earlier.access, later.access, timing)):
                     return hazard
         return None
@@ -244,14 +242,14 @@ class Search:
 
 def _identity(entry: Exposed) -> Any:
     access = entry.access
-    return access.storage, access.kind, access.pattern, access.collective, access.commutes, entry.marked
+    return access.storage, access.kind, access.pattern, access.collective, access.commutes, entry.probed
 
 
 def _distinct(entries: Iterable[Exposed]) -> list[Exposed]:
     return list({_identity(entry): entry for entry in entries}.values())
 
 
-def _marked(entries: Iterable[Exposed]) -> list[Exposed]:
+def _probed(entries: Iterable[Exposed]) -> list[Exposed]:
     return [Exposed(entry.access, True) for entry in entries]
 
 

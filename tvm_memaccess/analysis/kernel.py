@@ -12,8 +12,8 @@ from typing import Any
 from tvm import ir, tirx
 
 from ..arch import WARP_SIZE
-from ..ir.nodes import ACCESS_PTR, calls_in, name_of
-from .terms import Symbol, Term, substitute, term
+from ..ir.nodes import ACCESS_PTR, buffer_of, bytes_of, calls_in, name_of
+from .terms import Symbol, Term, flat_index, substitute
 
 
 class Scope(IntEnum):
@@ -43,10 +43,11 @@ class Launch:
     @cached_property
     def thread(self) -> Term:
         """The flat index, of which a warp is 32 consecutive values."""
-        flat = Term()
-        for axis in reversed(self.threads):
-            flat = flat * (int(axis.hi) + 1) + term(axis)
-        return flat
+        return flat_index(reversed(self.threads))
+
+    @property
+    def domains(self) -> dict[Symbol, range]:
+        return {axis: range(axis.count) for axis in self.threads}
 
     @property
     def widest(self) -> Scope:
@@ -93,7 +94,7 @@ class Access:
 
     Attributes:
         pattern: The bytes that it touches.
-        elements: The same, one element at a time; `lane` counts the elements of a vector.
+        elements: The same for one element of a vector, whose position in it is the symbol `element`.
         node: The load or store, or None if a call makes the access through a pointer.
         collective: The warp makes it together, so any lane may touch any lane's bytes.
         commutes: Atomics with the same non-empty label need no order among themselves.
@@ -109,7 +110,7 @@ class Access:
     elements: Pattern
     step: Step
     node: Any = None
-    lane: Symbol | None = None
+    element: Symbol | None = None
     collective: bool = False
     commutes: str = ""
     marked: bool = False
@@ -121,8 +122,8 @@ class Access:
         return self.kind is not Kind.READ
 
     @property
-    def lanes(self) -> int:
-        return int(self.lane.hi) + 1 if self.lane else 1
+    def length(self) -> int:
+        return self.element.count if self.element else 1
 
     @property
     def name(self) -> str:
@@ -131,7 +132,7 @@ class Access:
     @property
     def buffer(self) -> ir.Var:
         """The view that a load or store goes through."""
-        return self.node.buffer if self.writes else self.node.source
+        return buffer_of(self.node)
 
 
 @dataclass(eq=False)
@@ -171,8 +172,7 @@ class Step(Node):
 
 @dataclass(eq=False)
 class Barrier(Node):
-    """A barrier. The `origin` "user" or "pipeline" may be narrowed, "tvm" is placed anew, and "fixed" stays.
-    """
+    """A barrier. An `origin` of "user" or "pipeline" may be narrowed, "tvm" is placed anew, "fixed" stays."""
 
     scope: Scope
     origin: str
@@ -213,8 +213,7 @@ class Branch(Control):
 
 @dataclass(eq=False)
 class Loop(Control):
-    """A loop whose `counter` starts at 0. The last step of its body stands for testing the condition again.
-    """
+    """A loop whose `counter` starts at 0. Its body ends with a step that stands for the next test."""
 
     counter: Symbol = field(init=False)
     trips: Term = field(init=False)
@@ -239,6 +238,10 @@ def ungrouped(nodes: Iterable[Node]) -> list[Node]:
 def accesses_in(nodes: Iterable[Node]) -> list[Access]:
     steps = (node.header if isinstance(node, Control) else node for node in walk(nodes))
     return list(dict.fromkeys(a for step in steps if isinstance(step, Step) for a in step.accesses))
+
+
+def most_trips(loops: Iterable[Loop]) -> float:
+    return math.prod(loop.trips.hi for loop in loops)
 
 
 def counters(loops: Iterable[Loop]) -> frozenset[Symbol]:
@@ -284,22 +287,19 @@ class Kernel:
     @cached_property
     def sizes(self) -> dict[Storage, int]:
         """Bytes in each allocation of constant size."""
-        buffers = {storage: step.stmt.buffer for storage, step in self.allocations.items()}
-        return {
-            storage: math.prod(map(int, buffer.shape)) * buffer.ty.dtype.dtype.itemsize
-            for storage, buffer in buffers.items()
-            if all(isinstance(extent, tirx.IntImm) for extent in buffer.shape)
-        }
+        sizes = {storage: bytes_of(step.stmt.buffer) for storage, step in self.allocations.items()}
+        return {storage: int(size) for storage, size in sizes.items() if size < math.inf}
+
+    def accesses_to(self, storage: Storage) -> list[Access]:
+        return [access for access in self.accesses if access.storage is storage]
 
     def is_viewed_plainly(self, storage: Storage) -> bool:
         """Whether each use names a buffer that starts where the storage does, so a pass can redirect it."""
         views = [n.stmt for n in walk([self.root]) if isinstance(n.stmt, tirx.DeclBuffer)]
-        calls = [a.step.stmt for a in self.accesses if a.storage is storage and a.node is None]
+        calls = [access.step.stmt for access in self.accesses_to(storage) if access.node is None]
         return (
             all(tirx.is_buffer_var(var) for var, its in self.storages.items() if its is storage)
-            and all(
-                name_of(v.data) == "tirx.buffer_data" for v in views if self.storages[v.buffer] is storage
-            )
+            and all(name_of(v.data) == "tirx.buffer_data" for v in views if self.is_about(v, storage))
             and all(calls_in(call, ACCESS_PTR, "tirx.address_of") for call in calls)
         )
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.nodes import NOALIAS, STORAGE_SYNC, calls_in, is_launch, name_of, nodes_in
+from ..ir.nodes import NOALIAS, STORAGE_SYNC, calls_in, constant, is_launch, name_of, nodes_in
 from .expressions import Expressions, Facts, Pointer
 from .kernel import (
     Barrier,
@@ -131,10 +131,8 @@ class Reader(Expressions):
                 self.obstacles.setdefault("hand-synchronised", "a while loop may wait for another thread")
         bindings = [node for node in nodes if isinstance(node, Group) and is_launch(node.stmt)]
         storages = {var: pointer.storage for var, pointer in self.pointers.items()}
-        definitions = _definitions(nodes)
-        return Kernel(
-            bindings[0], bindings[-1], self.launch, noalias, storages, definitions, self.obstacles, host
-        )
+        found = storages, _definitions(nodes), self.obstacles
+        return Kernel(bindings[0], bindings[-1], self.launch, noalias, *found, host)
 
     def _begin(self, stmt: tirx.Stmt, parent: Node | None, owner: Control | None = None) -> Step:
         self.step = Step(stmt, parent, next(self._positions), self.guards, owner)
@@ -252,9 +250,8 @@ class Reader(Expressions):
         self.scalars = dict(kept)
 
         # The condition is read anew in every iteration, so what it loads changes with the counter.
-        loop.counter = counter = Symbol(
-            stmt.loop_var.name if isinstance(stmt, tirx.For) else "while", 0, INF, True
-        )
+        name = stmt.loop_var.name if isinstance(stmt, tirx.For) else "while"
+        loop.counter = counter = Symbol(name, 0, INF, True)
         counter.loops.add(counter)
         loop.header = self._begin(stmt, loop, loop)
         if isinstance(stmt, tirx.While):
@@ -262,7 +259,7 @@ class Reader(Expressions):
             loop.trips = term(Symbol("trips", 0, INF))
             loop.agreement = agreement(self.launch, running)
         else:
-            if stmt.step is not None and not (isinstance(stmt.step, tirx.IntImm) and int(stmt.step) == 1):
+            if stmt.step is not None and constant(stmt.step) != 1:
                 raise Refusal("unmodelled", f"loop {counter.name} has a step")
             start, loop.trips = self.value(stmt.min), self.value(stmt.extent)
             counter.hi, counter.expr = max(loop.trips.hi - 1, 0), stmt.loop_var - stmt.min
@@ -286,12 +283,9 @@ def _add_landings(steps: list[Step]) -> None:
         symbols = symbols_of([issue.pattern.address, *issue.pattern.guards])
         earlier = {s: term(Symbol(s.name, s.lo, s.hi)) for s in symbols if s.loops}
         pattern = issue.pattern.substitute(earlier)
+        landing = replace(issue, pattern=pattern, elements=pattern, node=None, element=None, phase="landing")
         for wait in waits:
-            wait.accesses.append(
-                replace(
-                    issue, pattern=pattern, elements=pattern, step=wait, node=None, lane=None, phase="landing"
-                )
-            )
+            wait.accesses.append(replace(landing, step=wait))
 
 
 def _may_spin(loop: Loop, facts: Facts) -> bool:
@@ -300,24 +294,19 @@ def _may_spin(loop: Loop, facts: Facts) -> bool:
         return False
     polled = (a.storage for a in loop.header.accesses)
     through_pointers = (a.storage for a in accesses_in([loop]) if a.node is None and not a.collective)
-    return any(s.shared or (s.is_global and s.root in facts.varying) for s in polled) or any(
-        s.shared or s.is_global for s in through_pointers
-    )
+    polls = any(s.shared or (s.is_global and s.root in facts.varying) for s in polled)
+    return polls or any(s.shared or s.is_global for s in through_pointers)
 
 
 def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:
     """The step that defines each variable, and each scalar register that has only one store."""
     steps = [node for node in nodes if isinstance(node, Step)]
-    writes: dict[Any, int] = {}
-    for access in (a for step in steps for a in step.accesses if a.writes):
-        writes[access.storage.root] = writes.get(access.storage.root, 0) + 1
+    writes = Counter(access.storage.root for step in steps for access in step.accesses if access.writes)
     found = {s.stmt.var: s for s in steps if isinstance(s.stmt, tirx.Bind) and ir.is_prim_expr(s.stmt.var)}
     for allocation, store in itertools.pairwise(steps):
         if isinstance(allocation.stmt, tirx.AllocBuffer) and isinstance(store.stmt, tirx.BufferStore):
             buffer = allocation.stmt.buffer
-            scalar = buffer.scope() == "local" and all(
-                isinstance(n, tirx.IntImm) and n.value == 1 for n in buffer.shape
-            )
+            scalar = buffer.scope() == "local" and all(constant(n) == 1 for n in buffer.shape)
             if scalar and store.stmt.buffer.same_as(buffer) and store.parent is allocation.parent:
                 found |= {buffer: store} if writes[buffer] == 1 else {}
     return found

@@ -46,12 +46,7 @@ class Space:
         self._sharers = 1 if all_joint else 2
         everything = symbols_of(t for p in patterns for t in (p.address, *p.guards))
         self._fixed = {symbol for symbol in everything if fixed(symbol)}
-        first = patterns[0].address
-        common = first.where(
-            lambda atom: (
-                self._is_fixed(atom) and all(p.address.parts.get(atom) == first.parts[atom] for p in patterns)
-            )
-        )
+        common = common_part([pattern.address for pattern in patterns], self._fixed.__contains__)
         self.patterns = [Pattern(p.address - common, p.width, ()) for p in patterns]
         self.modulus = 0
         self.exact = [True] * len(patterns)
@@ -66,7 +61,7 @@ class Space:
         """Choose each symbol's domain, and count the points of the largest pattern."""
         terms = [(p.address, *p.guards) for p in self.patterns]
         used = [symbols_of(group) for group in terms]
-        self.domains = {axis: range(int(axis.hi) + 1) for axis in self.launch.threads}
+        self.domains = self.launch.domains
         for symbol in symbols_of(s for group in used for s in group):
             if symbol not in self.domains:
                 self.domains[symbol] = domain_of(symbol, [t for group in terms for t in group])
@@ -74,9 +69,8 @@ class Space:
         self.joint = tuple(symbol for symbol in shared if symbol in self._fixed)
         self._axes = [tuple(dict.fromkeys((*self.joint, *self.launch.threads, *own))) for own in used]
         origin = self.patterns[0].address.const
-        self.granule = math.gcd(
-            self.modulus, *(math.gcd(p.width, (p.address - origin).divisor) for p in self.patterns)
-        )
+        steps = (math.gcd(p.width, (p.address - origin).divisor) for p in self.patterns)
+        self.granule = math.gcd(self.modulus, *steps)
         sizes = (math.prod(len(self.domains[s]) for s in axes) for axes in self._axes)
         return max(size * p.width // self.granule for size, p in zip(sizes, self.patterns, strict=True))
 
@@ -184,6 +178,13 @@ class Points:
         return active
 
 
+def common_part(addresses: Sequence[Term], fixed: Callable[[Symbol], bool]) -> Term:
+    """The parts that all the addresses share, and that depend only on fixed symbols."""
+    first, *others = addresses
+    shared = first.where(lambda atom: all(other.parts.get(atom) == first.parts[atom] for other in others))
+    return shared.where(lambda atom: all(map(fixed, atom.symbols)))
+
+
 def domain_of(symbol: Symbol, terms: list[Term]) -> range:
     """All the symbol's values, or one period of them if every term repeats."""
     size, period = symbol.hi - symbol.lo + 1, 1
@@ -214,13 +215,10 @@ def _varies(atom: Atom) -> bool:
 def _same_in_warp(launch: Launch, value: Term) -> bool:
     if any(not s.uniform and s not in launch.threads for s in value.symbols):
         return False
-    domains = {s: domain_of(s, [value]) for s in value.symbols}
-    domains |= {axis: range(int(axis.hi) + 1) for axis in launch.threads}
+    domains = {s: domain_of(s, [value]) for s in value.symbols} | launch.domains
     if math.prod(map(len, domains.values())) > MAX_POINTS:
-        inner = (a.args if isinstance(a, Apply) else (term(a),) for a in value.parts)
-        return all(
-            arg != value and _same_in_warp(launch, arg.where(_varies)) for args in inner for arg in args
-        )
+        inner = (arg for a in value.parts for arg in (a.args if isinstance(a, Apply) else (term(a),)))
+        return all(arg != value and _same_in_warp(launch, arg.where(_varies)) for arg in inner)
     points = Points(domains)
     leader = axes_of(launch, apply("div", launch.thread, Term(WARP_SIZE)) * WARP_SIZE)
     return bool((points.values(value) == points.values(substitute(value, leader))).all())
@@ -230,6 +228,6 @@ def axes_of(launch: Launch, thread: Term) -> dict[Symbol, Term]:
     """threadIdx.x, y and z of the thread with a flat index."""
     axes = {}
     for axis in launch.threads:
-        extent = Term(int(axis.hi) + 1)
+        extent = Term(axis.count)
         axes[axis], thread = apply("mod", thread, extent), apply("div", thread, extent)
     return axes

@@ -43,6 +43,11 @@ class Symbol:
     def symbols(self) -> tuple[Symbol, ...]:
         return (self,)
 
+    @property
+    def count(self) -> int:
+        """How many values a bounded symbol that starts at 0 has."""
+        return int(self.hi) + 1
+
 
 class Apply:
     """A non-linear operation, named in `OPERATIONS`."""
@@ -159,6 +164,11 @@ class Term:
 
 def term(atom: Atom) -> Term:
     return Term(int(atom.lo)) if atom.lo == atom.hi else Term(0, {atom: 1})
+
+
+def flat_index(digits: Iterable[Symbol]) -> Term:
+    """The number that has these digits, the most significant first."""
+    return functools.reduce(lambda number, digit: number * digit.count + term(digit), digits, Term())
 
 
 def symbols_of(items: Iterable[Atom | Term]) -> tuple[Symbol, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from ..arch import WARP_SIZE
 from .families import Families
 from .kernel import ANY_GLOBAL, Access, Kernel, Loop, Pattern, Scope
-from .space import Space
+from .space import Space, common_part
 from .terms import Apply, Symbol, Term, apply, slack, term
 
 _MAX_SHARED_BYTES = 1 << 20
@@ -197,9 +197,7 @@ class Travel:
 
 def _moved_on(a: Pattern, b: Pattern, fixed: Callable[[Symbol], bool]) -> bool:
     """Whether the two address ranges are disjoint once the part that they share is subtracted."""
-    common = a.address.where(
-        lambda atom: all(map(fixed, atom.symbols)) and b.address.parts.get(atom) == a.address.parts[atom]
-    )
+    common = common_part([a.address, b.address], fixed)
     x, y = a.address - common, b.address - common
     return x.hi + a.width <= y.lo or y.hi + b.width <= x.lo
 
@@ -228,13 +226,9 @@ def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Patt
 def _transposed(a: tuple[Pattern, Pattern], b: tuple[Pattern, Pattern]) -> list[tuple[Pattern, Pattern]]:
     rows = max(a[0].address.hi, b[0].address.hi) - min(a[0].address.lo, b[0].address.lo) + 1
     width = a[1].width
-    if math.isinf(rows) or any(
-        column.width != width or column.address.divisor % width for _, column in (a, b)
-    ):
+    if math.isinf(rows) or any(col.width != width or col.address.divisor % width for _, col in (a, b)):
         return []
-    x, y = (
-        replace(column, address=column.address * int(rows) + row.address * width) for row, column in (a, b)
-    )
+    x, y = (replace(col, address=col.address * int(rows) + row.address * width) for row, col in (a, b))
     return [(x, y)]
 
 
@@ -256,10 +250,5 @@ def _by_row(pattern: Pattern, length: Term, scale: int) -> tuple[Pattern, Patter
 
 def _nonnegative(value: Term, guards: tuple[Term, ...]) -> bool:
     margins = [margin for guard in guards if (margin := slack(guard))]
-    multiples = (
-        margin * (value.parts[atom] // c)
-        for margin in margins
-        for atom, c in margin.parts.items()
-        if value.parts.get(atom, 0) // c > 0
-    )
-    return value.lo >= 0 or any((value - multiple).lo >= 0 for multiple in multiples)
+    factors = ((m, value.parts.get(atom, 0) // c) for m in margins for atom, c in m.parts.items())
+    return value.lo >= 0 or any(n > 0 and (value - margin * n).lo >= 0 for margin, n in factors)

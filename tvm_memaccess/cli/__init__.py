@@ -40,6 +40,7 @@ Sizes = Annotated[
     list[str] | None, typer.Option("--size", help="NAME=VALUE for a symbolic size or a scalar.")
 ]
 Function = Annotated[str | None, typer.Option(help="The function to run. By default main, or the only one.")]
+WorkDir = Annotated[Path, typer.Option(help="The folder for the records. Running again resumes.")]
 Page = Annotated[Path | None, typer.Option(help="Also write the report to this file, as one page.")]
 
 
@@ -118,13 +119,9 @@ def show(
 
     def text(executable: Any) -> str:
         source = driver.cuda_source(executable)
-        return (
-            translate(source, arch)
-            if translate
-            else "\n".join(lines_of(kernels_in(source)))
-            if diff
-            else source
-        )
+        if translate:
+            return translate(source, arch)
+        return "\n".join(lines_of(kernels_in(source))) if diff else source
 
     with _working("Compiling"):
         output = text(ma.compile(mod, target, options=_options(records)))
@@ -175,13 +172,7 @@ def bench(
 
 
 @app.command()
-def tune(
-    file: File,
-    work_dir: Annotated[Path, typer.Option(help="The folder for the records. Running again resumes.")] = Path(
-        "tuning"
-    ),
-    size: Sizes = None,
-) -> None:
+def tune(file: File, work_dir: WorkDir = Path("tuning"), size: Sizes = None) -> None:
     """Measure variants of each kernel, and record the best for --records."""
     loaded = load(file)
     gpu.require_cupy("tune")

@@ -47,11 +47,8 @@ def _compiler(arch: str) -> Iterator[Finding]:
         return
     yield "ok", "NVRTC", "{}.{}".format(*version) + f" compiles for {arch}"
     if version < (13, 4):
-        yield (
-            "note",
-            "ptxas",
-            "it can miscompile cp.async with an L2 hint. Ours avoid that; a T.ptx copy does not",
-        )
+        words = "it can miscompile cp.async with an L2 hint. Ours avoid that; a T.ptx copy does not"
+        yield "note", "ptxas", words
     try:
         toolchain.to_sass(source, arch)
     except MemaccessError as error:
@@ -63,17 +60,11 @@ def _card(arch: str) -> Iterator[Finding]:
     found, known = cupy.cuda.Device().attributes, arch_of(cuda_target(arch))
     yield "ok", "GPU", f"{gpu.device_name()}, {arch}, with CuPy {cupy.__version__}"
     if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < toolchain.nvrtc_version()[0]:
-        yield (
-            "problem",
-            "driver",
-            f"it is for CUDA {version}, and cannot load what this NVRTC makes. Update it",
-        )
+        yield "problem", "driver", f"it is for CUDA {version}, too old for this NVRTC. Update it"
     if not known.has(Feature.CP_ASYNC):
         yield "note", "GPU", "before sm_80 there is no cp.async and no L2 policy, so those fall back"
-    assumed = known.device
-    sms, l2, shared = (
-        found[k] for k in ("MultiProcessorCount", "L2CacheSize", "MaxSharedMemoryPerMultiprocessor")
-    )
-    if (sms, l2) != (assumed.sm_count, assumed.l2_bytes):
+    sms, l2 = found["MultiProcessorCount"], found["L2CacheSize"]
+    if (sms, l2) != (known.device.sm_count, known.device.l2_bytes):
+        shared = found["MaxSharedMemoryPerMultiprocessor"]
         device = f"ma.Device(sm_count={sms}, l2_bytes={l2}, shared_bytes_per_sm={shared})"
         yield "note", "device", f"it differs from {arch}'s default. Pass ma.Options(device={device})"

@@ -62,9 +62,7 @@ def load(file: Path, function: str | None = None) -> Loaded:
         place = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
         cause = f"{type(error).__name__}: {error.msg}" if isinstance(error, SyntaxError) else last_line(error)
         raise MemaccessError(f"Running {file}{place} failed: {cause}") from error
-    functions = {
-        n: f.with_attr("global_symbol", n) for n, f in names.items() if isinstance(f, tvm.tirx.PrimFunc)
-    }
+    functions = {n: f.with_attr("global_symbol", n) for n, f in names.items() if type(f) is tvm.tirx.PrimFunc}
     found = [value.mod for value in names.values() if isinstance(value, tvm.s_tir.Schedule)]
     modules = [value for value in names.values() if isinstance(value, tvm.IRModule) and value.functions]
     if not (found := modules or found or ([tvm.IRModule(functions)] if functions else [])):
@@ -95,17 +93,12 @@ def _is_printed(text: str) -> bool:
     """Whether it holds only what `script()` prints: constants and sizes, then one module or function."""
     *sizes, last = ast.parse(_indented(text)).body or [ast.Pass()]
     is_definition = isinstance(last, ast.ClassDef | ast.FunctionDef) and bool(last.decorator_list)
-    return is_definition and all(
-        isinstance(node, ast.Assign) and _HEADER.match(ast.unparse(node.value)) for node in sizes
-    )
+    return is_definition and all(type(n) is ast.Assign and _HEADER.match(ast.unparse(n.value)) for n in sizes)
 
 
 def _printed(text: str) -> dict[str, Any]:
     """Parses a printed script. Python cannot run it: it has no imports, and may use a size before defining
     it."""
     parsed = tvm.script.from_source(_indented(text))
-    return {
-        str(parsed.attrs.get("global_symbol", "main"))
-        if isinstance(parsed, tvm.tirx.PrimFunc)
-        else "": parsed
-    }
+    is_function = isinstance(parsed, tvm.tirx.PrimFunc)
+    return {str(parsed.attrs.get("global_symbol", "main")) if is_function else "": parsed}

@@ -11,7 +11,7 @@ from tvm import tirx
 from .. import driver
 from ..errors import MemaccessError
 from ..graph import automatic
-from ..ir.nodes import NOALIAS, has_kernels
+from ..ir.nodes import NOALIAS, has_kernels, prim_funcs
 from ..kernels.accumulators import with_wide_sums
 from ..options import Options
 from ..passes.codegen.mathematics import without_fast_maths
@@ -71,11 +71,11 @@ def _trustworthy(mod: tvm.IRModule, target: Any, on_gpu: bool) -> tvm.IRModule:
     That is a sum in 16 bits, a wrong schedule of dlight's, and fast maths.
     """
     mod = Options(rules=False).attach(automatic.fused(mod, target) if driver.is_relax(mod) else mod)
-    for name, func in automatic.prim_funcs(mod):
+    for name, func in prim_funcs(mod):
         if automatic.needs_schedule(func):  # Its arguments are private copies.
             mod[name] = with_wide_sums(func).with_attr(NOALIAS, True)
     mod = automatic.scheduled(mod, target)
-    for name, func in automatic.prim_funcs(mod):
+    for name, func in prim_funcs(mod):
         body = without_fast_maths(func.body) if on_gpu and has_kernels(func.body) else func.body
         mod[name] = func.with_body(body).with_attr("op_pattern", automatic.OPAQUE)
     return mod

@@ -10,7 +10,7 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from .._environment import name_frozen_modules
-from ..ir.nodes import has_kernels, nodes_in, stores_on_host
+from ..ir.nodes import has_kernels, nodes_in, prim_funcs, root_annotations, stores_on_host
 from ..options import options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
@@ -23,13 +23,8 @@ OPAQUE = 8  # Relax's code for an operator that it must not fuse
 
 
 def is_relax(mod: Any) -> bool:
-    return isinstance(mod, tvm.IRModule) and any(
-        isinstance(f, relax.Function) for f in mod.functions.values()
-    )
-
-
-def prim_funcs(mod: tvm.IRModule) -> list[tuple[Any, tirx.PrimFunc]]:
-    return [(name, func) for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
+    functions = mod.functions.values() if isinstance(mod, tvm.IRModule) else ()
+    return any(isinstance(func, relax.Function) for func in functions)
 
 
 def _is_open(func: tirx.PrimFunc) -> bool:
@@ -47,8 +42,7 @@ def protected(mod: tvm.IRModule) -> tvm.IRModule:
     name_frozen_modules()
     mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
-        notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
-        if in_relax and any(key.startswith("memaccess.") for key in notes):
+        if in_relax and any(key.startswith("memaccess.") for key in root_annotations(func)):
             mod[name] = func.with_attr("op_pattern", OPAQUE)
     return mod
 
@@ -56,16 +50,16 @@ def protected(mod: tvm.IRModule) -> tvm.IRModule:
 def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm.IRModule:
     """The module with a kernel for every loop that stores on the host. Relax's operators must be fused."""
     mod, in_relax = mod.clone(), is_relax(mod)
-    called = set(nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar))
+    called = {var.name_hint for var in nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar)}
     for name, func in prim_funcs(mod):
-        require_no_tirx_scopes(name.name_hint, func)
+        require_no_tirx_scopes(name, func)
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
         options, own = options_of(func, mod), func.attrs.get("target") or target
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
             # Relax will turn a reshape into a view, if it still recognises it.
             use_rules = options.rules and not (in_relax and is_reshape(func, own))
-            func = Scheduler(name.name_hint, own, in_relax, use_rules, trial).scheduled(options.attach(func))
+            func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))
         mod[name] = func.with_attr(_SCHEDULED, True)
     return mod
 
@@ -81,12 +75,8 @@ def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 def _relax_passes(target: Any) -> tuple[list[Any], list[Any]]:
     """The passes of Relax's CUDA pipeline that come before dlight, and those that come after."""
-    passes = [
-        *parts.library_dispatch_passes(target),
-        *parts.legalize_passes(target),
-        *parts.dataflow_lower_passes(target),
-        *parts.finalize_passes(target),
-    ]
+    passes = [*parts.library_dispatch_passes(target), *parts.legalize_passes(target)]
+    passes += [*parts.dataflow_lower_passes(target), *parts.finalize_passes(target)]
     names = [step.info.name for step in passes]
     passes.insert(names.index("CallTIRRewrite") + 1, with_workspaces_in_relax)
     cut = names.index("ApplyDefaultSchedule")

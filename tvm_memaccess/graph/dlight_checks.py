@@ -13,7 +13,7 @@ import tvm
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
-from ..ir.nodes import nodes_in, stores_on_host
+from ..ir.nodes import buffer_of, nodes_in, stores_on_host
 from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
 from ..kernels.reading import inlined, read_formulas
@@ -84,14 +84,9 @@ def _require_in_bounds(node: Any, ranges: Any) -> None:
 def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr]]:
     """The global buffers that the block is sure to index by this axis, with their extents there."""
     stores = [stmt for stmt in tirx.stmt_list(block.body) if isinstance(stmt, tirx.BufferStore)]
-    loads = certain_loads([store.value for store in stores])
-    accesses = [*((s.buffer, s.indices) for s in stores), *((x.source, x.indices) for x in loads)]
-    return [
-        (buffer, end)
-        for buffer, indices in accesses
-        for index, end in zip(indices, buffer.shape, strict=True)
-        if buffer.scope() == "global" and index.same_as(axis)
-    ]
+    accesses = [(buffer_of(a), a.indices) for a in (*stores, *certain_loads([s.value for s in stores]))]
+    ends = ((buffer, i, end) for buffer, at in accesses for i, end in zip(at, buffer.shape, strict=True))
+    return [(buffer, end) for buffer, i, end in ends if buffer.scope() == "global" and i.same_as(axis)]
 
 
 def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:

@@ -12,11 +12,10 @@ from tvm import ir, s_tir, tirx
 
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.build import substitute
+from ..ir.build import substitute, with_statements
 from ..ir.nodes import NOALIAS, loads_in, nodes_in
 from ..kernels.computation import Formula, equal, may_be_one_array
 from ..kernels.elementwise import aligned_outputs
-from ..kernels.plain import with_statements
 from ..kernels.reduction.match import aligned_rows
 from .dlight_checks import flat_formulas
 
@@ -45,20 +44,14 @@ def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
 def _over_the_same_axes(func: tirx.PrimFunc) -> list[Formula]:
     with contextlib.suppress(Refusal):
         formulas = flat_formulas(func)
-        return (
-            aligned_rows(formulas)
-            if any(formula.reduced for formula in formulas)
-            else aligned_outputs(formulas)
-        )
+        return (aligned_rows if any(formula.reduced for formula in formulas) else aligned_outputs)(formulas)
     return []
 
 
 def _is_read_where_written(formulas: list[Formula], source: ir.Var, output: ir.Var) -> bool:
     """Whether each element of `source` is read only by the thread that writes it in `output`."""
     writers = [formula for formula in formulas if formula.target.source.name == output.name]
-    loads = [
-        load for load in loads_in([formula.value for formula in formulas]) if load.source.name == source.name
-    ]
+    loads = [x for x in loads_in([formula.value for formula in formulas]) if x.source.name == source.name]
     return len(writers) == 1 and all(
         equal(load.indices[0], writers[0].target.indices[0], writers[0].axes | writers[0].reduced)
         for load in loads

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..arch import arch_of, as_target
 from ..errors import MemaccessError
-from ..ir.build import with_block_body
-from ..ir.nodes import bytes_of, calls_in, name_of, nodes_in
+from ..ir.build import mapped, with_root_block
+from ..ir.nodes import bytes_of, calls_in, loads_in, name_of, prim_funcs, root_annotations
 from ..ir.requests import HintRequest, annotation_for
 from ..options import Options, as_module, options_of
 from ..policy import KEEP, Policy
 from ..records import with_root
-from .automatic import fused, is_relax, prim_funcs, protected
+from .automatic import fused, is_relax, protected
 
 _BUDGET = 0.45  # of L2
 _PASS_BY = Policy(l2="evict_first")
@@ -94,13 +93,9 @@ def _asked(weight: _Weight, part: Any) -> tuple[Policy, float]:
 
 
 def _fraction(share: Any) -> Policy:
-    return (
-        KEEP
-        if share == 1
-        else _PASS_BY
-        if share == 0
-        else Policy(l2="evict_last", fraction=share, rest="evict_first")
-    )
+    if share in (0, 1):
+        return KEEP if share else _PASS_BY
+    return Policy(l2="evict_last", fraction=share, rest="evict_first")
 
 
 def _share_out(weights: list[_Weight], budget: float) -> None:
@@ -121,23 +116,21 @@ def _share_out(weights: list[_Weight], budget: float) -> None:
 
 
 def _calls(func: Any) -> list[ir.Call]:
-    calls = calls_in(func.body, *_CALLS)
-    return [call for call in calls if isinstance(call.args[1], relax.Tuple)]
+    return [call for call in calls_in(func.body, *_CALLS) if isinstance(call.args[1], relax.Tuple)]
 
 
 def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
     """The weights of that name, by function and parameter. In a Relax module, only Relax functions count."""
     found, known = {}, []
     for var, func in mod.functions_items():
-        for position, param in enumerate(
-            func.params if isinstance(func, relax.Function) == is_relax(mod) else ()
-        ):
+        params = func.params if isinstance(func, relax.Function) == is_relax(mod) else ()
+        for position, param in enumerate(params):
             if is_relax(mod):
                 calls = ((call.args[0], call.args[1].fields) for call in _calls(func))
                 readers = [(f, i) for f, args in calls for i, arg in enumerate(args) if arg.same_as(param)]
             else:
                 readers = [(var, position)]
-            readers = [(f, i) for f, i in readers if _reads(mod[f], mod[f].params[i])]
+            readers = [(f, i) for f, i in readers if _reads(mod[f], i)]
             known += [param.name] * bool(readers)
             if readers and name in (param.name, f"{var.name_hint}.{param.name}"):
                 callee, i = readers[0]
@@ -149,51 +142,43 @@ def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
     return found
 
 
-def _reads(func: Any, param: ir.Var) -> bool:
-    loads = nodes_in(func.body, ir.TensorLoad) if isinstance(func, tirx.PrimFunc) else ()
-    return any(load.source.same_as(param) for load in loads)
+def _reads(func: Any, position: int) -> bool:
+    loads = loads_in(func.body) if isinstance(func, tirx.PrimFunc) else ()
+    return any(load.source.same_as(func.params[position]) for load in loads)
 
 
 def _with_hints(func: tirx.PrimFunc, policies: Mapping[int, Any]) -> tirx.PrimFunc:
-    root = with_root(func).body.block
-    notes = dict(root.annotations)
+    notes = dict(root_annotations(func))
     for position, policy in policies.items():
         name = func.params[position].name
         if [param.name for param in func.params].count(name) > 1:
             raise MemaccessError(f"keep_in_l2: a kernel has several buffers named {name}. Rename one.")
         notes.update([annotation_for(HintRequest(name, "load", None, policy), notes)])
-    block = with_block_body(root, root.body, notes)
-    return func.with_body(s_tir.SBlockRealize([], True, block))
+    return with_root_block(with_root(func), annotations=notes)
 
 
 def _hinted(mod: tvm.IRModule, weights: dict[tuple[Any, ir.Var], _Weight]) -> tvm.IRModule:
     """The module with the hints. Calls that share a kernel but need different policies get copies of it."""
     if not is_relax(mod):
-        for var, func in prim_funcs(mod):
-            policies = {w.readers[0][1]: w.policy for (owner, _), w in weights.items() if owner.same_as(var)}
-            mod[var] = _with_hints(func, policies) if policies else func
+        for name, func in prim_funcs(mod):
+            policies = {w.readers[0][1]: w.policy for (f, _), w in weights.items() if f.name_hint == name}
+            mod[name] = _with_hints(func, policies) if policies else func
         return mod
-    by_param, builder = (
-        {param: weight.policy for (_, param), weight in weights.items()},
-        relax.BlockBuilder(mod),
-    )
+    by_param, builder = {param: w.policy for (_, param), w in weights.items()}, relax.BlockBuilder(mod)
 
     def redirect(call: ir.Call) -> ir.Expr:
         if name_of(call) not in _CALLS:
             return call
         callee, args = mod[call.args[0]], getattr(call.args[1], "fields", ())
-        policies = {
-            i: by_param[a] for i, a in enumerate(args) if a in by_param and _reads(callee, callee.params[i])
-        }
+        read = ((i, arg) for i, arg in enumerate(args) if arg in by_param and _reads(callee, i))
+        policies = {i: by_param[arg] for i, arg in read}
         if not policies:
             return call
-        copy = builder.add_func(
-            s_tir.renew_defs(_with_hints(callee, policies)).without_attr("global_symbol"),
-            call.args[0].name_hint,
-        )
+        hinted = s_tir.renew_defs(_with_hints(callee, policies)).without_attr("global_symbol")
+        copy = builder.add_func(hinted, call.args[0].name_hint)
         return ir.Call(call.op, [copy, *call.args[1:]], call.attrs, call.ty_args, ret_ty=call.ty)
 
     for var, func in mod.functions_items():
         if isinstance(func, relax.Function):
-            builder.update_func(var, tvm_ffi.structural_map(func, (ir.Call, redirect)))
+            builder.update_func(var, mapped(func, (ir.Call, redirect)))
     return protected(relax.transform.DeadCodeElimination()(builder.get()))

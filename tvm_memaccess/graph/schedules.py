@@ -5,10 +5,10 @@ They are our rules, then dlight's, then each loop nest by itself, and last the p
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -16,10 +16,11 @@ from tvm import s_tir, tirx
 from ..arch import arch_of
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
+from ..ir.build import with_statements
 from ..ir.nodes import has_kernels
 from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
-from ..kernels.plain import plain, with_statements
+from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
 from ..passes.codegen.launches import CannotLaunch
 from .dlight_checks import by_dlight
@@ -75,14 +76,11 @@ class Scheduler:
             return by_dlight(wide if self.use_rules else func, self.target, self.in_relax), []
 
         for rule in rules() if self.use_rules else ():
-            yield (
-                f"the {rule.write.__name__} rule",
-                functools.partial(fused, functools.partial(by_rule, rule)),
-            )
-        yield "dlight", functools.partial(fused, by_stock)
+            yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
+        yield "dlight", partial(fused, by_stock)
         if len(tirx.stmt_list(func.body.block.body)) > 1 and not names_a_block(func):
-            yield "scheduling each nest by itself", functools.partial(self._nest_by_nest, wide)
-        yield "the plain schedule", functools.partial(self._plain, wide)
+            yield "scheduling each nest by itself", partial(self._nest_by_nest, wide)
+        yield "the plain schedule", partial(self._plain, wide)
 
     def _first_that_works(self, func: tirx.PrimFunc) -> Written:
         failures: list[str] = []

@@ -9,11 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
-from ..ir.build import substitute
-from ..ir.nodes import nodes_in
+from ..ir.build import mapped, substitute
+from ..ir.nodes import nodes_in, prim_funcs
 
 _UNBOUNDED = 1 << 40
 
@@ -42,7 +41,7 @@ def _with_parameters(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> tirx.
     def view(stmt: tirx.AllocBuffer) -> tirx.Stmt:
         return tirx.DeclBuffer(stmt.buffer, data=params[stmt.buffer].data) if stmt.buffer in params else stmt
 
-    body = tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, view))
+    body = mapped(func.body, (tirx.AllocBuffer, view))
     return tirx.PrimFunc([*func.params, *params.values()], body, func.ret_type, func.attrs)
 
 
@@ -52,9 +51,8 @@ def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) 
     for param, arg in zip(func.params, call.args, strict=True):
         given = getattr(getattr(arg.ty, "shape", None), "values", None)
         if tirx.is_buffer_var(param) and given is not None:
-            values |= {
-                n: m.astype(n.ty.dtype) for n, m in zip(param.shape, given, strict=True) if type(n) is ir.Var
-            }
+            pairs = zip(param.shape, given, strict=True)
+            values |= {n: m.astype(n.ty.dtype) for n, m in pairs if type(n) is ir.Var}
     if not values.keys() >= set(nodes_in(list(sizes.values()), ir.Var)):
         return None
     return [substitute(size, values) for size in sizes.values()]
@@ -65,11 +63,8 @@ def with_workspaces_in_relax(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
     """Makes workspaces parameters, of each function that only Relax calls, and directly."""
     graphs = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
     bodies = [func.body for func in graphs.values()]
-    sizes = {
-        name: found
-        for name, func in mod.functions_items()
-        if isinstance(func, tirx.PrimFunc) and (found := _workspaces(func.body, tvm.sym.Analyzer()))
-    }
+    found = ((name, _workspaces(func.body, tvm.sym.Analyzer())) for name, func in prim_funcs(mod))
+    sizes = {mod.get_global_var(name): each for name, each in found if each}
     if not sizes:
         return mod
     calls, uses = nodes_in(bodies, ir.Call), nodes_in(bodies, ir.GlobalVar)

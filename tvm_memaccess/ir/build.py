@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..arch import WARP_SIZE
-from .nodes import STORAGE_SYNC
+from .nodes import STORAGE_SYNC, nodes_in
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -17,18 +17,35 @@ def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
     return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
 
 
-def flattened(stmts: tirx.SeqStmt) -> tirx.Stmt:
-    return sequence(stmts.seq)
+FLATTEN = (tirx.SeqStmt, lambda stmts: sequence(stmts.seq))  # for callbacks that put a sequence in a sequence
 
 
-def with_block_body(block: s_tir.SBlock, body: tirx.Stmt, notes: Any = None) -> s_tir.SBlock:
-    rest = (
-        block.init,
-        block.alloc_buffers,
-        block.match_buffers,
-        block.annotations if notes is None else notes,
-    )
-    return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body, *rest)
+def mapped(node: Any, callbacks: Any) -> Any:
+    """The node, or a PrimFunc's body, with each (types, callback) applied. Inner nodes come first."""
+    if isinstance(node, tirx.PrimFunc):
+        return node.with_body(mapped(node.body, callbacks))
+    return tvm_ffi.structural_map(node, callbacks)
+
+
+def mutated(node: Any, callbacks: Any) -> Any:
+    """Like `mapped`, but outer nodes come first, and a callback goes on by `mutator.default_mutate`."""
+    if isinstance(node, tirx.PrimFunc):
+        return node.with_body(mutated(node.body, callbacks))
+    return tvm_ffi.structural_mutate(node, callbacks)
+
+
+def block_like(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:
+    fields = ("iter_vars", "reads", "writes", "name_hint", "body", "init", "alloc_buffers", "match_buffers")
+    return s_tir.SBlock(**{name: getattr(block, name) for name in (*fields, "annotations")} | changes)
+
+
+def with_root_block(func: tirx.PrimFunc, **changes: Any) -> tirx.PrimFunc:
+    return func.with_body(s_tir.SBlockRealize([], True, block_like(func.body.block, **changes)))
+
+
+def with_statements(func: tirx.PrimFunc, stmts: list[tirx.Stmt], buffers: Any = ()) -> tirx.PrimFunc:
+    """The function with a new body for its root block, which allocates only `buffers`."""
+    return with_root_block(func, reads=[], writes=[], body=sequence(stmts), alloc_buffers=list(buffers))
 
 
 def loop_like(loop: tirx.For, **changes: Any) -> tirx.For:
@@ -37,39 +54,51 @@ def loop_like(loop: tirx.For, **changes: Any) -> tirx.For:
 
 
 def substitute(node: Any, mapping: Mapping[ir.Var, ir.Expr]) -> Any:
-    return tvm_ffi.structural_map(node, (ir.Var, lambda var: mapping.get(var, var)))
+    return mapped(node, (ir.Var, lambda var: mapping.get(var, var)))
 
 
-def lane_of(vector: ir.Expr, lane: int) -> ir.Expr:
-    """One lane of a vector expression, as a scalar one."""
+def without_variables(expr: ir.Expr, scope: tirx.Stmt) -> ir.Expr:
+    """The expression with each variable that `scope` binds replaced by its value."""
+    values = {} if isinstance(expr, tirx.IntImm) else {b.var: b.value for b in nodes_in(scope, tirx.Bind)}
+    while not values.keys().isdisjoint(nodes_in(expr, ir.Var)):
+        expr = substitute(expr, values)
+    return expr
+
+
+def element_of(vector: ir.Expr, i: int) -> ir.Expr:
+    """One element of a vector expression, as a scalar expression."""
     dtype = vector.ty.dtype
     if dtype.lanes == 1:
         return vector
     if isinstance(vector, tirx.Ramp):
-        return vector.base + vector.stride * lane
+        return vector.base + vector.stride * i
     if isinstance(vector, tirx.Broadcast):
         return vector.value
     if isinstance(vector, tirx.Cast):
-        return lane_of(vector.value, lane).astype(dtype.with_lanes(1))
+        return element_of(vector.value, i).astype(dtype.with_lanes(1))
     if isinstance(vector, ir.TensorLoad) and vector.indices[0].ty.dtype.lanes == dtype.lanes:
-        return tirx.BufferLoad(vector.source, [lane_of(vector.indices[0], lane)])
+        return tirx.BufferLoad(vector.source, [element_of(vector.indices[0], i)])
     if hasattr(vector, "a") and hasattr(vector, "b"):
-        return type(vector)(lane_of(vector.a, lane), lane_of(vector.b, lane))
-    return tirx.Shuffle([vector], [lane])
+        return type(vector)(element_of(vector.a, i), element_of(vector.b, i))
+    return tirx.Shuffle([vector], [i])
 
 
-def run_of(first: ir.Expr, lanes: int) -> ir.Expr:
-    """The index of that many adjacent elements."""
-    return tirx.Ramp(first, tirx.const(1, first.ty.dtype), lanes) if lanes > 1 else first
+def ramp(first: Any, length: int) -> ir.Expr:
+    """The index of `length` adjacent elements."""
+    first = tirx.const(first) if isinstance(first, int) else first
+    return tirx.Ramp(first, tirx.const(1, first.ty.dtype), length) if length > 1 else first
 
 
 def shifted(index: ir.Expr, offset: ir.Expr) -> ir.Expr:
-    offset = offset.astype(index.ty.dtype.with_lanes(1))
-    return (
-        tirx.Ramp(index.base + offset, index.stride, index.lanes)
-        if type(index) is tirx.Ramp
-        else index + offset
-    )
+    offset, is_ramp = offset.astype(index.ty.dtype.with_lanes(1)), type(index) is tirx.Ramp
+    return tirx.Ramp(index.base + offset, index.stride, index.lanes) if is_ramp else index + offset
+
+
+def at_index(access: ir.TensorLoad | tirx.BufferStore, index: ir.Expr) -> Any:
+    """The same load or store at another index."""
+    if isinstance(access, ir.TensorLoad):
+        return tirx.BufferLoad(access.source, [index])
+    return tirx.BufferStore(access.buffer, access.value, [index])
 
 
 def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
@@ -89,13 +118,18 @@ def new_buffer(name: str, size: Any, dtype: Any, scope: str = "local") -> ir.Var
     return tirx.decl_buffer((size,), dtype, name, scope=scope)
 
 
+def in_register(name: str, value: ir.Expr, stmts: list[tirx.Stmt]) -> ir.TensorLoad:
+    """Appends to `stmts` a new register that holds the value, and returns a load of it."""
+    register = new_buffer(name, 1, value.ty.dtype)
+    stmts += [tirx.AllocBuffer(register), tirx.BufferStore(register, value, [0])]
+    return register[0]
+
+
 def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt:
     """`body` inside a loop bound to each of the thread axes, which come outermost first."""
     for tag, (var, extent) in reversed(list(axes.items())):
-        extent, first = (
-            tirx.const(extent, var.ty.dtype) if isinstance(extent, int) else extent,
-            tirx.const(0, var.ty.dtype),
-        )
+        first = tirx.const(0, var.ty.dtype)
+        extent = tirx.const(extent, var.ty.dtype) if isinstance(extent, int) else extent
         binding = tirx.IterVar(None, ir.Var(tag, var.ty), tirx.IterVar.ThreadIndex, tag)
         body = tirx.For(var, first, extent, tirx.ForKind.THREAD_BINDING, body, binding)
     return body
@@ -114,6 +148,12 @@ def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:
     return stmt if condition is True else tirx.IfThenElse(condition, stmt, None)
 
 
+def first_of(arms: Sequence[tuple[Any, tirx.Stmt]]) -> tirx.Stmt:
+    """Runs the first statement whose condition holds, or else the last."""
+    (condition, stmt), *rest = arms
+    return tirx.IfThenElse(condition, stmt, first_of(rest)) if rest else stmt
+
+
 def sync_block() -> tirx.Stmt:
     return tirx.Evaluate(ir.Call(STORAGE_SYNC, [ir.StringImm("shared")], ret_ty="int32"))
 
@@ -124,7 +164,7 @@ def with_body(attribute: tirx.AttrStmt, body: tirx.Stmt) -> tirx.AttrStmt:
 
 def without_attributes(stmt: tirx.Stmt, key: str) -> tirx.Stmt:
     unwrap = (tirx.AttrStmt, lambda inner: inner.body if inner.attr_key == key else inner)
-    return tvm_ffi.structural_map(stmt, [unwrap, (tirx.SeqStmt, flattened)])
+    return mapped(stmt, [unwrap, FLATTEN])
 
 
 def buffer_like(old: ir.Var, shape: Any, scope: str) -> ir.Var:

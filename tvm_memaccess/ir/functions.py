@@ -89,7 +89,7 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
 }
 
 
-def function(name: str, lanes: int = 1) -> Helper:
+def function(name: str, length: int = 1) -> Helper:
     """The CUDA helper for a function. TVM emits helpers in any order, so each includes its callees."""
     parameters, callees, lines = _FUNCTIONS[name]
     own, guard = _defined(f"float ma_{name}({parameters})", lines), f"MA_{name.upper()}"
@@ -97,12 +97,12 @@ def function(name: str, lanes: int = 1) -> Helper:
         own = own.replace("__forceinline__", "__noinline__ __attribute__((const))")
     source = "".join(function(callee).source for callee in callees)
     source += f"\n#ifndef {guard}\n#define {guard}\n{own}#endif\n"
-    if lanes == 1:
+    if length == 1:
         return Helper(f"ma_{name}", source)
-    names, vector = [parameter.split()[1] for parameter in parameters.split(", ")], f"ma_{name}_x{lanes}"
+    names, vector = [parameter.split()[1] for parameter in parameters.split(", ")], f"ma_{name}_x{length}"
     lines = [
-        *(f"float {n}s[{lanes}]; memcpy({n}s, &{n}, sizeof(V));" for n in names),
-        f"for (int i = 0; i < {lanes}; ++i) xs[i] = ma_{name}({', '.join(f'{n}s[i]' for n in names)});",
+        *(f"float {n}s[{length}]; memcpy({n}s, &{n}, sizeof(V));" for n in names),
+        f"for (int i = 0; i < {length}; ++i) xs[i] = ma_{name}({', '.join(f'{n}s[i]' for n in names)});",
         "memcpy(&x, xs, sizeof(V));",
         "return x;",
     ]

@@ -5,6 +5,8 @@ number or from the register's. TVM's `TileLayout` has the same form, but only ma
 and a kernel needs the inverse. The methods take Python integers as well as TensorIR expressions.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -102,11 +104,11 @@ class Layout:
                 indices[axis] = indices[axis] * d.extent + value
         return indices
 
-    def over_threads(self, axis: int | None, count: int) -> "Layout":
+    def over_threads(self, axis: int | None, count: int) -> Layout:
         """This layout `count` times along an axis, in further threads. With no axis, those hold copies."""
         return Layout(self._with(axis, thread(count, self.threads)), self.threads * count)
 
-    def over_registers(self, axis: int, count: int) -> "Layout":
+    def over_registers(self, axis: int, count: int) -> Layout:
         """This layout `count` times along an axis, in further registers."""
         return Layout(self._with(axis, register(count, self.registers)), self.threads)
 
@@ -114,16 +116,15 @@ class Layout:
         grows = axis if outer.extent > 1 else None
         return tuple((outer, *digits) if i == grows else digits for i, digits in enumerate(self.axes))
 
-    def covering(self, shape: Sequence[int], threads: int = WARP_SIZE, first: int = 1) -> "Layout":
+    def covering(self, shape: Sequence[int], threads: int = WARP_SIZE, first: int = 1) -> Layout:
         """This 2-D layout repeated to fill `shape`, along axis `first` and then along the other.
 
         It spreads over at most `threads` threads, and then over registers. Sizes are powers of two.
         """
         layout = self
         for axis in (first, 1 - first):
-            layout = layout.over_threads(
-                axis, min(shape[axis] // layout.shape[axis], threads // layout.threads)
-            )
+            count = min(shape[axis] // layout.shape[axis], threads // layout.threads)
+            layout = layout.over_threads(axis, count)
         for axis in (first, 1 - first):
             layout = layout.over_registers(axis, shape[axis] // layout.shape[axis])
         return layout

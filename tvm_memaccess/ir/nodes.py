@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 STORAGE_SYNC = "tirx.tvm_storage_sync"
 ACCESS_PTR = "tirx.tvm_access_ptr"
+NOALIAS = "tirx.noalias"
 
 
 def name_of(node: Any) -> str | None:
@@ -29,15 +30,32 @@ def calls_in(node: Any, *names: str) -> list[ir.Call]:
     return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
 
 
-NOALIAS = "tirx.noalias"
-
-
 def constant(expr: Any) -> int | None:
     return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
 
 
 def loads_in(expr: Any) -> list[ir.TensorLoad]:
     return nodes_in(expr, ir.TensorLoad)
+
+
+def global_loads_in(expr: Any) -> list[ir.TensorLoad]:
+    return [load for load in loads_in(expr) if load.source.scope() == "global"]
+
+
+def buffer_of(access: ir.TensorLoad | tirx.BufferStore) -> ir.Var:
+    return access.source if isinstance(access, ir.TensorLoad) else access.buffer
+
+
+def attributes_in(node: Any, key: str) -> list[tirx.AttrStmt]:
+    return [stmt for stmt in nodes_in(node, tirx.AttrStmt) if stmt.attr_key == key]
+
+
+def root_annotations(func: tirx.PrimFunc) -> Any:
+    return func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+
+
+def prim_funcs(mod: ir.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
+    return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
 
 
 def is_launch(stmt: Any) -> bool:

@@ -40,22 +40,16 @@ def dotted(*parts: object) -> str:
     return ".".join(str(part) for part in parts if part)
 
 
-def vector(name: str, lane: str, count: int, parameters: str, lanes: list[str]) -> Helper:
+def vector(name: str, element: str, count: int, parameters: str, values: list[str]) -> Helper:
     """A helper that builds a vector. Its result converts to whichever C type TVM uses for that vector."""
-    maker = helper(
-        name,
-        [],
-        f"template <class T>\nma_{name}_t<{lane}> {{}}({parameters})",
-        [f"return {{{{{', '.join(lanes)}}}}};"],
-    )
-    conversion = (
-        "template <class V> __device__ operator V() const { V v; memcpy(&v, this, sizeof v); return v; }"
-    )
-    struct = f"\ntemplate <class T> struct ma_{name}_t {{\n  T lanes[{count}];\n  {conversion}\n}};"
+    signature = f"template <class T>\nma_{name}_t<{element}> {{}}({parameters})"
+    maker = helper(name, [], signature, [f"return {{{{{', '.join(values)}}}}};"])
+    cast = "template <class V> __device__ operator V() const { V v; memcpy(&v, this, sizeof v); return v; }"
+    struct = f"\ntemplate <class T> struct ma_{name}_t {{\n  T lanes[{count}];\n  {cast}\n}};"
     return Helper(maker.name, struct + maker.source)
 
 
 def repeat(count: int, integer_bits: int | None) -> Helper:
     """A helper that fills a vector with one value. It names small integer types, which C would widen."""
-    lane = {8: "char", 16: "short", None: "T"}[integer_bits]
-    return vector(f"repeat_{lane}_{count}", lane, count, "T x", [f"({lane})x"] * count)
+    element = {8: "char", 16: "short", None: "T"}[integer_bits]
+    return vector(f"repeat_{element}_{count}", element, count, "T x", [f"({element})x"] * count)

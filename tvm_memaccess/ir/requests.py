@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from ..errors import MemaccessError
 from ..policy import Direction, Policy, decode, encode
+from ..stored import from_json, to_json
 
-_FORMAT = 1
 PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
 SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.
 ROUTES = ("cp.async", "bulk", "registers")
@@ -53,27 +51,22 @@ R = TypeVar("R", bound=Request)
 
 def annotation_for(request: Request, annotations: Mapping[str, Any]) -> tuple[str, str]:
     """A key that `annotations` lacks, and the value to store under it."""
-    stored = json.dumps({"version": _FORMAT, **vars(request)}, default=encode)
+    stored = to_json(vars(request), default=encode)
     return f"{request.prefix}{len(requests_in(annotations, type(request)))}", stored
 
 
 def requests_in(annotations: Mapping[str, Any], kind: type[R]) -> list[R]:
     """The requests in the order in which they were made."""
-    keys = sorted(
-        (key for key in annotations if key.startswith(kind.prefix)), key=lambda key: (len(key), key)
-    )
+    keys = sorted((key for key in annotations if key.startswith(kind.prefix)), key=lambda k: (len(k), k))
     return [_read(kind, key, str(annotations[key])) for key in keys]
 
 
 def _read(kind: type[R], key: str, text: str) -> R:
-    try:
-        stored = json.loads(text)
-        if stored.pop("version") != _FORMAT or stored.get("direction", "load") not in ("load", "store"):
-            raise ValueError("unknown version")
+    with from_json(text, f"annotation {key}=") as stored:
+        if stored.get("direction", "load") not in ("load", "store"):
+            raise ValueError("unknown direction")
         Policy(order="relaxed", scope=stored.get("scope"))
         return kind(**{name: decode(value) if name == "policy" else value for name, value in stored.items()})  # type: ignore[arg-type]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _unreadable(key, text) from error
 
 
 @dataclass(frozen=True)
@@ -92,22 +85,13 @@ class PipelineRequest:
     number: int | None = None
 
     def encode(self) -> str:
-        fields = {name: value for name, value in vars(self).items() if (name, value) != ("number", None)}
-        return json.dumps({"version": _FORMAT, **fields})
+        return to_json({name: v for name, v in vars(self).items() if (name, v) != ("number", None)})
 
     @staticmethod
     def decode(text: str) -> PipelineRequest:
-        try:
-            stored = json.loads(text)
-            version, request = stored.pop("version"), PipelineRequest(**stored)
-            if version != _FORMAT or request.via not in (None, *ROUTES) or int(request.stages or 2) < 2:
-                raise ValueError("unknown version")
+        with from_json(text, f"annotation {PIPELINE}=") as stored:
+            if (request := PipelineRequest(**stored)).via not in (None, *ROUTES) or int(
+                request.stages or 2
+            ) < 2:
+                raise ValueError("unknown route or too few stages")
             return request
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise _unreadable(PIPELINE, text) from error
-
-
-def _unreadable(key: str, text: str) -> MemaccessError:
-    return MemaccessError(
-        f"Cannot read the annotation {key}={text!r}: it is damaged, or a newer tvm-memaccess wrote it."
-    )

@@ -8,6 +8,7 @@ from tvm import ir
 from tvm.backend.cuda.ptx import table
 
 PREFIX = "tirx.ptx."
+CP_ASYNC_FORMS = [f"cp_async_{c}{form}" for c in ("ca", "cg") for form in ("", "_src_size", "_ignore_src")]
 
 
 class Instruction:

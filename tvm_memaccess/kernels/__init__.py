@@ -10,13 +10,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from ..arch import arch_of
 from ..decisions import Refusal
-from ..ir.build import sequence
+from ..ir.build import mapped, sequence, with_statements
 from ..ir.nodes import STORAGE_SYNC, name_of
 from .accumulators import with_wide_sums, without_unit_reductions
 from .computation import Computation
@@ -50,11 +49,7 @@ class Rule(dlight.base.ScheduleRule):
         computation = self.read(func, target)
         kernel = self.write(computation)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
-        root = func.body.block
-        block = s_tir.SBlock(
-            [], [], [], root.name_hint, sequence([*views, kernel]), annotations=root.annotations
-        )
-        return func.with_body(s_tir.SBlockRealize([], True, block))
+        return with_statements(func, [*views, kernel])
 
 
 def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -63,7 +58,7 @@ def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def kept(stmts: tirx.SeqStmt) -> tirx.Stmt:
         return sequence(s for s in stmts.seq if name_of(getattr(s, "value", None)) != STORAGE_SYNC)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.SeqStmt, kept)))
+    return mapped(func, (tirx.SeqStmt, kept))
 
 
 def rules() -> list[Any]:

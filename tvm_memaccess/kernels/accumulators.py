@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..decisions import Refusal
-from ..ir.build import loop_like, sequence, serial, substitute
+from ..ir.build import block_like, loop_like, mapped, sequence, serial, substitute, with_root_block
 from ..ir.nodes import constant, loads_in
 from .computation import Formula
 from .reading import REDUCED, SPATIAL, is_whole, names_a_block, read_nest
@@ -36,7 +36,7 @@ def without_unit_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
         block = s_tir.SBlock(axes, reads, writes, block.name_hint, body, annotations=block.annotations)
         return s_tir.SBlockRealize(values, realize.predicate, block)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlockRealize, simplified)))
+    return mapped(func, (s_tir.SBlockRealize, simplified))
 
 
 def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
@@ -46,10 +46,8 @@ def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
     waiting, result = list(starts), []
 
     def start_of(buffer: ir.Var, indices: Any) -> Any:
-        same = (
-            s for s in waiting if s.buffer.same_as(buffer) and tvm_ffi.structural_equal(s.indices, indices)
-        )
-        return next(same, None)
+        same = (start for start in waiting if start.buffer.same_as(buffer))
+        return next((start for start in same if tvm_ffi.structural_equal(start.indices, indices)), None)
 
     def read(load: ir.TensorLoad) -> ir.Expr:
         return load if (start := start_of(load.source, load.indices)) is None else start.value
@@ -57,7 +55,7 @@ def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
     for stmt in updates:
         if not isinstance(stmt, tirx.Bind | tirx.BufferStore):
             return None
-        result.append(stmt := tvm_ffi.structural_map(stmt, (ir.TensorLoad, read)))
+        result.append(stmt := mapped(stmt, (ir.TensorLoad, read)))
         if {start.buffer for start in waiting} & {load.source for load in loads_in(stmt)}:
             return None
         if isinstance(stmt, tirx.BufferStore):
@@ -80,16 +78,12 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
             nests.append(nest)
             continue
         narrow = [formula.target.source for formula in formulas if _is_narrow(formula)]
-        wide = {
-            old: tirx.decl_buffer(old.shape, _WIDE, f"{old.name}_wide", layout=old.layout) for old in narrow
-        }
+        wide = {b: tirx.decl_buffer(b.shape, _WIDE, f"{b.name}_wide", layout=b.layout) for b in narrow}
         nests += [_widened(nest, formulas, wide), *(_rounding(new, old) for old, new in wide.items())]
         buffers += wide.values()
     if not buffers:
         return func
-    rest = None, [*root.alloc_buffers, *buffers], root.match_buffers, root.annotations
-    block = s_tir.SBlock([], root.reads, root.writes, root.name_hint, sequence(nests), *rest)
-    return func.with_body(s_tir.SBlockRealize([], True, block))
+    return with_root_block(func, body=sequence(nests), alloc_buffers=[*root.alloc_buffers, *buffers])
 
 
 def _is_narrow(formula: Formula) -> bool:
@@ -110,20 +104,11 @@ def _widened(nest: Any, formulas: list[Formula], wide: dict[ir.Var, ir.Var]) -> 
             is_product = isinstance(term, tirx.Mul)
             term = tirx.Mul(term.a.astype(_WIDE), term.b.astype(_WIDE)) if is_product else term.astype(_WIDE)
         starts.append(tirx.BufferStore(buffer, start, store.indices))
-        updates.append(
-            tirx.BufferStore(buffer, formula.combine(buffer[tuple(store.indices)], term), store.indices)
-        )
+        total = formula.combine(buffer[tuple(store.indices)], term)
+        updates.append(tirx.BufferStore(buffer, total, store.indices))
     writes = [tirx.BufferRegion(wide.get(w.source, w.source), w.region) for w in block.writes]
     reads = [region for region in block.reads if region.source not in wide]
-    block = s_tir.SBlock(
-        block.iter_vars,
-        reads,
-        writes,
-        block.name_hint,
-        sequence(updates),
-        sequence(starts),
-        annotations=block.annotations,
-    )
+    block = block_like(block, reads=reads, writes=writes, body=sequence(updates), init=sequence(starts))
     return s_tir.SBlockRealize(nest.iter_values, True, block)
 
 
@@ -133,9 +118,8 @@ def _rounding(wide: ir.Var, narrow: ir.Var) -> tirx.Stmt:
     point = [ir.Range.from_min_extent(var, tirx.const(1, var.ty.dtype)) for var in at]
     read, write = (tirx.BufferRegion(buffer, point) for buffer in (wide, narrow))
     store = tirx.BufferStore(narrow, wide[tuple(at)].astype(narrow.dtype), at)
-    stmt = s_tir.SBlockRealize(
-        loops, True, s_tir.SBlock(axes, [read], [write], f"{narrow.name}_rounded", store)
-    )
+    block = s_tir.SBlock(axes, [read], [write], f"{narrow.name}_rounded", store)
+    stmt = s_tir.SBlockRealize(loops, True, block)
     for var, extent in reversed(list(zip(loops, narrow.shape, strict=True))):
         stmt = serial(var, extent, stmt)
     return stmt

@@ -107,8 +107,8 @@ def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1, st
     return equal(after, before + elements)
 
 
-def same_extents(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(map(equal, a, b))
+def same_extents(a: Axes, b: Axes) -> bool:
+    return len(a) == len(b) and all(map(equal, a.values(), b.values()))
 
 
 def may_be_one_array(a: ir.Var, b: ir.Var) -> bool:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.build import launch, sequence, serial, substitute, when
+from ..ir.build import launch, mapped, sequence, serial, substitute, when
 from ..ir.nodes import constant, loads_in
 from .computation import Computation, Formula, advances, equal, same_extents, size_of, unravel, unsuited
 from .tile.vector_code import Point, VectorCode, as_multiple_or_not, below
@@ -20,16 +19,10 @@ def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
     """The formulas, if they are outputs of one shape, written over the first one's axes."""
     first, result = formulas[0], []
     for formula in formulas:
-        if (
-            formula.combine
-            or not formula.axes
-            or not same_extents(formula.axes.values(), first.axes.values())
-        ):
+        if formula.combine or not formula.axes or not same_extents(formula.axes, first.axes):
             raise unsuited("it reduces, or its outputs differ in shape")
-        target, value = substitute(
-            [formula.target, formula.value], dict(zip(formula.axes, first.axes, strict=True))
-        )
-        result.append(Formula(target, value, first.axes, {}, True))
+        work = substitute([formula.target, formula.value], dict(zip(formula.axes, first.axes, strict=True)))
+        result.append(Formula(work[0], work[1], first.axes, {}, True))
     return result
 
 
@@ -38,7 +31,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
     axes, place, flat = formulas[0].axes, formulas[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
-    work = [tvm_ffi.structural_map([formula.target, formula.value], in_step) for formula in formulas]
+    work = [mapped([formula.target, formula.value], in_step) for formula in formulas]
     (*outer, last), total = axes, size_of(axes, index)
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
@@ -54,30 +47,24 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
 
     def within_a_row(chunks: Any, sizes: Point) -> tirx.Stmt:
         code = VectorCode()
-        start = {v: code.name(v.name, i) for v, i in unravel(chunk, axes | {last: chunks}).items()}
+        start = code.named(unravel(chunk, axes | {last: chunks}))
         each = ({last: start[last] * width + v, flat: chunk * width + v} for v in range(width))
         return code.assign(work, [{**sizes, **start, **point} for point in each])
 
     def singly(count: int) -> tirx.Stmt:
-        v = ir.Var("v", index)
-        return serial(
-            v, count, when(chunk * width + v < total, VectorCode().assign(work, [at(chunk * width + v)]))
-        )
+        position = chunk * width + (v := ir.Var("v", index))
+        return serial(v, count, when(position < total, VectorCode().assign(work, [at(position)])))
 
     def over_two_rows() -> tirx.Stmt:
         """A chunk that may cross the end of a row. One symbolic division serves all of it."""
         code, rows, points = VectorCode(), {var: axes[var] for var in outer}, []
-        row, column = (
-            code.name("row", chunk * width // axes[last]),
-            code.name("column", chunk * width % axes[last]),
-        )
-        this, next_ = ({v: code.name(v.name, i) for v, i in unravel(row + n, rows).items()} for n in (0, 1))
+        row = code.name("row", chunk * width // axes[last])
+        column = code.name("column", chunk * width % axes[last])
+        this, next_ = (code.named(unravel(row + n, rows)) for n in (0, 1))
         for v in range(width):
             here, there = this | {last: column + v}, next_ | {last: column + v - axes[last]}
             point = {var: tirx.Select(column + v < axes[last], here[var], there[var]) for var in axes}
-            points.append(
-                {var: code.name(var.name, i) for var, i in point.items()} | {flat: chunk * width + v}
-            )
+            points.append(code.named(point) | {flat: chunk * width + v})
         return code.assign(work, points)
 
     is_whole, rest = chunk < total // width, width - 1
@@ -104,9 +91,8 @@ def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> 
 
 def _width(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> int:
     """Elements for each thread: 16 bytes of the narrowest type, or fewer if SMs would be left idle."""
-    width = min(
-        max(map(computation.widest, streams)), _MAX_BYTES // max(stream.dtype.itemsize for stream in streams)
-    )
+    width = max(map(computation.widest, streams))
+    width = min(width, _MAX_BYTES // max(stream.dtype.itemsize for stream in streams))
     size = None if computation.choice.width else constant(total)
     while width > 1 and size and size < width * _THREADS * computation.arch.device.sm_count // 2:
         width //= 2

@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.build import substitute
+from ..ir.build import buffer_like, mapped, substitute
 from ..ir.nodes import constant, loads_in
 from .computation import Formula, unsuited
 
@@ -21,10 +20,8 @@ _SIGNED = ("int32", "int64")
 def index_type(buffers: list[ir.Var], formulas: list[Formula]) -> str:
     """int32 if it can count the elements of every buffer and the terms of every reduction."""
     shapes = [*(buffer.shape for buffer in buffers), *(formula.reduced.values() for formula in formulas)]
-    sizes: Any = ([constant(n) for n in shape] for shape in shapes)
-    return (
-        "int32" if all(None not in shape and 0 < math.prod(shape) < _NARROW for shape in sizes) else "int64"
-    )
+    sizes = (math.prod(constant(n) or 0 for n in shape) for shape in shapes)  # 0 if symbolic
+    return "int32" if all(0 < size < _NARROW for size in sizes) else "int64"
 
 
 def flattened(
@@ -41,24 +38,18 @@ def flattened(
             i = _retyped(i, index) if _means_the_same(i, index, ranges, stride) else i.astype(index)
             offset, size = offset * extent.astype(index) + i, size * extent.astype(index)
         if buffer not in views:
-            views[buffer] = tirx.decl_buffer(
-                (size,), buffer.dtype, buffer.name, data_alignment=buffer.data_alignment
-            )
+            views[buffer] = buffer_like(buffer, (size,), "global")
         return views[buffer][offset]
 
     result = []
     for formula in formulas:
         fresh = {var: ir.Var(var.name, index) for var in (*formula.axes, *formula.reduced)}
-        axes, reduced = (
-            {fresh[v]: n.astype(index) for v, n in group.items()} for group in (formula.axes, formula.reduced)
-        )
+        groups = formula.axes, formula.reduced
+        axes, reduced = ({fresh[v]: group[v].astype(index) for v in group} for group in groups)
         for var, extent in (axes | reduced).items():
             ranges.bind(var, ir.Range(extent))
         casts = {var: new.astype(var.ty.dtype) for var, new in fresh.items()}
-        target, value = (
-            tvm_ffi.structural_map(substitute(e, casts), (ir.TensorLoad, flat))
-            for e in (formula.target, formula.value)
-        )
+        target, value = mapped(substitute([formula.target, formula.value], casts), (ir.TensorLoad, flat))
         result.append(replace(formula, target=target, value=value, axes=axes, reduced=reduced))
     if not any(formula.is_output for formula in result):
         raise unsuited("it has no output")
@@ -66,10 +57,8 @@ def flattened(
 
 
 def _is_arithmetic(expr: ir.Expr) -> bool:
-    return (
-        type(expr) in (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)
-        and expr.ty.dtype in _SIGNED
-    )
+    kinds = tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod
+    return type(expr) in kinds and expr.ty.dtype in _SIGNED
 
 
 def _means_the_same(expr: ir.Expr, dtype: str, ranges: Any, scale: int) -> bool:

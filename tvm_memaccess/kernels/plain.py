@@ -14,9 +14,19 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..ir import ops
-from ..ir.build import launch, loop_like, sequence, substitute, when
+from ..ir.build import block_like, launch, loop_like, mapped, sequence, substitute, when, with_statements
 from ..ir.foreign_calls import Effect, effect_of
-from ..ir.nodes import calls_in, constant, has_kernels, loads_in, name_of, nodes_in, stores_on_host
+from ..ir.nodes import (
+    allocated_in,
+    buffer_of,
+    calls_in,
+    constant,
+    has_kernels,
+    loads_in,
+    name_of,
+    nodes_in,
+    stores_on_host,
+)
 from ..records import with_root
 from .computation import Axes, size_of, unravel
 from .reading import REDUCED, SPATIAL
@@ -31,10 +41,8 @@ _LOCAL_BYTES = 4 << 10  # A larger buffer that a nest allocates for itself moves
 def plain(func: tirx.PrimFunc, most_threads: int) -> tirx.PrimFunc:
     """Gives each loop nest a kernel. Nests that already launch one, or store nothing, stay as they are."""
     lowering = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
-    func = with_root(func)
-    func = with_statements(
-        func, list(map(_started_first, tirx.stmt_list(func.body.block.body))), func.body.block.alloc_buffers
-    )
+    root = (func := with_root(func)).body.block
+    func = with_statements(func, list(map(_started_first, tirx.stmt_list(root.body))), root.alloc_buffers)
     opaque = tvm.transform.Sequential(lowering)(tvm.IRModule({"main": func}))["main"]
     root = opaque.body.block
     stmts = [*map(tirx.AllocBuffer, root.alloc_buffers), *tirx.stmt_list(root.body)]
@@ -57,14 +65,6 @@ def _declared_scatters(body: tirx.Stmt) -> Declared:
                 found[store.buffer] = found.get(store.buffer, spatial) & spatial
                 stores = [other for other in stores if not other.same_as(store)]
     return {buffer: loops for buffer, loops in found.items() if buffer not in {s.buffer for s in stores}}
-
-
-def with_statements(func: tirx.PrimFunc, stmts: list[tirx.Stmt], buffers: Any = ()) -> tirx.PrimFunc:
-    """The function with a new body for its root block, which allocates only `buffers`."""
-    root = func.body.block
-    rest = None, list(buffers), root.match_buffers, root.annotations
-    block = s_tir.SBlock([], [], [], root.name_hint, sequence(stmts), *rest)
-    return func.with_body(s_tir.SBlockRealize([], True, block))
 
 
 def _started_first(nest: tirx.Stmt) -> tirx.Stmt:
@@ -118,13 +118,8 @@ def _kernel(nest: tirx.Stmt, threads: int, scatters: Declared) -> tirx.Stmt:
     count = size_of(axes, "int64")
     index = "int32" if (constant(count) or math.inf) < 1 << 30 else "int64"
     axes, threads = {var: n.astype(index) for var, n in axes.items()}, threads if free else 1
-    block, thread, code, count = (
-        ir.Var("block", index),
-        ir.Var("thread", index),
-        VectorCode(),
-        size_of(axes, index),
-    )
-    flat = block * threads + thread
+    block, thread, code = ir.Var("block", index), ir.Var("thread", index), VectorCode()
+    flat, count = block * threads + thread, size_of(axes, index)
     if constant(count) != 0:
         at = {var: code.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
         body = when(below(flat, count, threads), sequence([*code.stmts, substitute(body, at)]))
@@ -133,11 +128,13 @@ def _kernel(nest: tirx.Stmt, threads: int, scatters: Declared) -> tirx.Stmt:
     return sequence(workspaces)
 
 
+def _defined_in(nest: tirx.Stmt) -> set[ir.Var]:
+    return {s.var if isinstance(s, tirx.Bind) else s.loop_var for s in nodes_in(nest, tirx.For, tirx.Bind)}
+
+
 def _without_large_buffers(nest: tirx.Stmt) -> tuple[tirx.Stmt, list[tirx.Stmt]]:
     """The nest without its large allocations, and those allocations."""
-    inner = {loop.loop_var for loop in nodes_in(nest, tirx.For)}
-    inner |= {bind.var for bind in nodes_in(nest, tirx.Bind)}
-    moved: list[tirx.Stmt] = []
+    inner, moved = _defined_in(nest), list[tirx.Stmt]()
 
     def moves(buffer: ir.Var) -> bool:
         size = math.prod(constant(n) or math.inf for n in buffer.shape) * buffer.dtype.itemsize
@@ -147,45 +144,33 @@ def _without_large_buffers(nest: tirx.Stmt) -> tuple[tirx.Stmt, list[tirx.Stmt]]
         return is_moved
 
     def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
-        rest = None, [b for b in block.alloc_buffers if not moves(b)], block.match_buffers, block.annotations
-        return s_tir.SBlock([], block.reads, block.writes, block.name_hint, block.body, *rest)
+        return block_like(block, alloc_buffers=[b for b in block.alloc_buffers if not moves(b)])
 
     def on_allocation(stmt: tirx.AllocBuffer) -> tirx.Stmt:
         return tirx.Evaluate(0) if moves(stmt.buffer) else stmt
 
-    return tvm_ffi.structural_map(nest, [(s_tir.SBlock, on_block), (tirx.AllocBuffer, on_allocation)]), moved
+    return mapped(nest, [(s_tir.SBlock, on_block), (tirx.AllocBuffer, on_allocation)]), moved
 
 
 def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> Axes:
     """The outer loops of which no two iterations touch one element of a buffer that the nest writes."""
-    blocks, stores = nodes_in(nest, s_tir.SBlock), nodes_in(nest, tirx.BufferStore)
-    opaque = (
-        nodes_in(nest, tirx.DeclBuffer, tirx.Break, tirx.Continue, tirx.Return)
-        or any(block.match_buffers for block in blocks)
-        or not all(map(_is_arithmetic, nodes_in(nest, ir.Call)))
-    )
-    if opaque:
+    blocks, stores, calls = (nodes_in(nest, kind) for kind in (s_tir.SBlock, tirx.BufferStore, ir.Call))
+    opaque = nodes_in(nest, tirx.DeclBuffer, tirx.Break, tirx.Continue, tirx.Return)
+    if opaque or any(b.match_buffers for b in blocks) or not all(map(_is_arithmetic, calls)):
         return {}
-    inner = {loop.loop_var for loop in nodes_in(nest, tirx.For)}
-    inner |= {bind.var for bind in nodes_in(nest, tirx.Bind)}
+    inner = _defined_in(nest)
     free: Axes = {
         loop.loop_var: loop.extent
         for loop in loops
         if constant(loop.min) == 0 and not loads_in(loop.extent)
         if inner.isdisjoint(nodes_in(loop.extent, ir.Var))
     }
-    private = {buffer for block in blocks for buffer in block.alloc_buffers}
-    private |= {stmt.buffer for stmt in nodes_in(nest, tirx.AllocBuffer)}
+    private = {*allocated_in(nest), *(buffer for block in blocks for buffer in block.alloc_buffers)}
     accesses: dict[ir.Var, list[Any]] = {store.buffer: [] for store in stores if store.buffer not in private}
-    for buffer, indices in (
-        *((s.buffer, s.indices) for s in stores),
-        *((x.source, x.indices) for x in loads_in(nest)),
-    ):
-        accesses.get(buffer, []).append(indices)
+    for access in (*stores, *loads_in(nest)):
+        accesses.get(buffer_of(access), []).append(access.indices)
     loaded = {load.source for load in loads_in(nest)}
-    promised = {
-        b: scatters.get(b, set()) for b, each in accesses.items() if b not in loaded and _are_apart(each)
-    }
+    promised = {b: scatters[b] for b in accesses.keys() - loaded if b in scatters and _are_apart(accesses[b])}
     while True:  # Taking a loop away can leave an index that no longer tells the others apart.
         told = [_told_apart(each, free, inner) | promised.get(b, set()) for b, each in accesses.items()]
         kept = {var: n for var, n in free.items() if all(var in found for found in told)}
@@ -196,10 +181,8 @@ def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> 
 
 def _are_apart(accesses: list[Any]) -> bool:
     """Whether every two accesses have different constant indices along some axis."""
-    pairs = (
-        zip(map(constant, a), map(constant, b), strict=True) for a, b in itertools.combinations(accesses, 2)
-    )
-    return all(any(None not in (i, j) and i != j for i, j in pair) for pair in pairs)
+    pairs = itertools.combinations((list(map(constant, indices)) for indices in accesses), 2)
+    return all(any(None not in (i, j) and i != j for i, j in zip(a, b, strict=True)) for a, b in pairs)
 
 
 def _is_arithmetic(call: ir.Call) -> bool:

@@ -11,9 +11,9 @@ from tvm import ir, s_tir, tirx
 
 from ..arch import arch_of
 from ..choices import choice_of
-from ..ir.build import substitute
+from ..ir.build import mapped, substitute
 from ..ir.foreign_calls import Effect, effect_of
-from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
+from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
 from ..options import options_of
 from .computation import Axes, Computation, Formula, equal, unsuited
@@ -44,7 +44,7 @@ def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
     """Whether a request would be lost if the function's blocks were replaced."""
-    notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+    notes = root_annotations(func)
     return bool(requests_in(notes, WarpStageRequest)) or any(h.block for h in requests_in(notes, HintRequest))
 
 
@@ -60,12 +60,8 @@ def read_formulas(func: tirx.PrimFunc) -> list[Formula]:
         for formula in nest:
             buffer = formula.target.source
             pending = pending[1:]
-            loads = (x for x in loads_in(formula.value) if not any(_same(x, total) for total in own))
-            if (
-                not is_whole(formula)
-                or buffer in set(pending)
-                or {buffer, *pending} & {x.source for x in loads}
-            ):
+            read = {x.source for x in loads_in(formula.value) if not any(_same(x, total) for total in own)}
+            if not is_whole(formula) or buffer in set(pending) or {buffer, *pending} & read:
                 raise unsuited(f"{buffer.name} is not simply computed")
     return [formula for nest in nests for formula in nest]
 
@@ -138,11 +134,8 @@ def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
 
 def _as_reduction(formula: Formula, start: ir.Expr, own: set[ir.Var]) -> Formula:
     kind, update = type(formula.value), formula.value
-    if (
-        kind in _IDENTITIES
-        and isinstance(start, tirx.IntImm | tirx.FloatImm)
-        and _IDENTITIES[kind] in (None, start.value)
-    ):
+    is_number = isinstance(start, tirx.IntImm | tirx.FloatImm)
+    if kind in _IDENTITIES and is_number and _IDENTITIES[kind] in (None, start.value):
         for total, value in ((update.a, update.b), (update.b, update.a)):
             if _same(total, formula.target) and own.isdisjoint(x.source for x in loads_in(value)):
                 return replace(formula, value=value, combine=kind, start=start)
@@ -158,12 +151,10 @@ def inlined(formulas: list[Formula], most_loads: int) -> list[Formula]:
         if producer is None or producer.reduced:
             return load
         pairs = zip(producer.target.indices, load.indices, strict=True)
-        return substitute(
-            producer.value, {v: i.astype(v.ty.dtype) for v, i in pairs if isinstance(v, ir.Var)}
-        )
+        return substitute(producer.value, {v: i.astype(v.ty.dtype) for v, i in pairs if type(v) is ir.Var})
 
     for formula in formulas:
-        value = tvm_ffi.structural_map(formula.value, (ir.TensorLoad, expand))
+        value = mapped(formula.value, (ir.TensorLoad, expand))
         if len(loads_in(value)) > most_loads:
             raise unsuited(f"each element of {formula.target.source.name} takes over {most_loads} loads")
         producers[formula.target.source] = replace(formula, value=value)

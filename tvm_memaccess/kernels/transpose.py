@@ -10,7 +10,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.build import launch, sequence, sync_block
+from ..ir.build import launch, mutated, sequence, sync_block
 from ..ir.layout import Layout, coalesced, register, thread
 from ..ir.nodes import constant
 from .computation import Axes, Computation, Formula, advances, size_of, unravel, unsuited
@@ -82,9 +82,7 @@ def _through_shared(
     def from_tile(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
         return mutator.default_mutate(load) if (i := _position(load, loads)) is None else list(tiles)[i]
 
-    work = [
-        replace(f, value=tvm_ffi.structural_mutate(f.value, (ir.TensorLoad, from_tile))) for f in formulas
-    ]
+    work = [replace(f, value=mutated(f.value, (ir.TensorLoad, from_tile))) for f in formulas]
     stores = map_(work, window, coalesced(shape, _THREADS, _WRITTEN), threads, inputs=tiles)
     return sequence([*stmts, sync_block(), stores])
 
@@ -111,6 +109,6 @@ def _window_of(
     """A block's tile, and the number of blocks. Neighbouring blocks store side by side, which is faster."""
     tiles = {var: tirx.ceildiv(axes[var], size) for var, size in zip(sides, shape, strict=True)}
     grid = {var: extent for var, extent in axes.items() if var not in tiles} | tiles
-    at = {var: code.name(var.name, i) for var, i in unravel(block, grid).items()}
+    at = code.named(unravel(block, grid))
     corner = [at.pop(var) * size for var, size in zip(sides, shape, strict=True)]
     return Window([{var: axes[var]} for var in sides], corner, shape, at), size_of(grid, block.ty.dtype)

@@ -18,7 +18,7 @@ from ..arch import Arch, arch_of
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import MemaccessWarning
-from ..ir.nodes import launches_in, nodes_in
+from ..ir.nodes import attributes_in, launches_in
 from ..options import Options
 
 T = TypeVar("T")
@@ -96,8 +96,8 @@ class Context:
 
     def obstacle(self, launch: tirx.AttrStmt) -> Refusal | None:
         """Why the passes must leave this kernel alone, if they must. `check_eligibility` finds that."""
-        marks = (stmt for stmt in nodes_in(launch, tirx.AttrStmt) if stmt.attr_key == OBSTACLE)
-        return self.retried(Mode.STOCK) or next((Refusal(str(m.node), m.value.value) for m in marks), None)
+        found = (Refusal(str(mark.node), mark.value.value) for mark in attributes_in(launch, OBSTACLE))
+        return self.retried(Mode.STOCK) or next(found, None)
 
     def freedom(self, launch: tirx.AttrStmt) -> Freedom:
         if not (why := self.obstacle(launch)):

@@ -15,7 +15,7 @@ from ..arch import arch_of
 from ..choices import Choice, choice_of
 from ..decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
-from ..ir.nodes import calls_in
+from ..ir.nodes import calls_in, prim_funcs
 from ..options import options_of
 from ..records import tuned
 from .codegen.launches import CannotLaunch
@@ -66,7 +66,7 @@ class _Run:
         self.expected: dict[Decision, str] = {}
         self.contexts: dict[str, Context] = {}
         self.current: str | None = None
-        for name, _ in _prim_funcs(mod):
+        for name, _ in prim_funcs(mod):
             self._begin(name, (crashes[name],) if name in crashes else ())
 
     def _begin(self, name: str, retries: tuple[Retry, ...]) -> None:
@@ -78,13 +78,10 @@ class _Run:
             retries = (Retry(Mode.STOCK, Refusal("stock", "its target is not CUDA")),)
         notes = [line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines()]
         self.decisions[:] = (decision for decision in self.decisions if decision.function != name)
-        self.decisions += (
-            Decision(name, "schedule", "kernel", c in _APPLIED, c, words) for c, _, words in notes
-        )
+        self.decisions += (Decision(name, "schedule", "kernel", c in _APPLIED, c, why) for c, _, why in notes)
         settings = options_of(func, self.source), choice_of(func), frozenset(code for code, _, _ in notes)
-        self.contexts[name] = context = Context(
-            name, target, *settings, retries, self.decisions, self.expected
-        )
+        context = Context(name, target, *settings, retries, self.decisions, self.expected)
+        self.contexts[name] = context
         if context.choice != Choice():
             context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
 
@@ -110,7 +107,7 @@ class _Run:
         """Runs one of our passes. TVM would change its exceptions, so instruments see only the result."""
         self._adopt_kernels(mod)
         rewrite, result, outer = self.steps[position], mod.clone(), self.current
-        for name, func in (pair for pair in _prim_funcs(mod) if pair[0] in self.contexts):
+        for name, func in (pair for pair in prim_funcs(mod) if pair[0] in self.contexts):
             self.current = self.contexts[name].name
             try:
                 func = rewrite(func, self.contexts[name])
@@ -131,15 +128,11 @@ class _Run:
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
         """Gives each kernel that was split off the context of the function that launches it."""
-        if all(name in self.contexts for name, _ in _prim_funcs(mod)):
+        if all(name in self.contexts for name, _ in prim_funcs(mod)):
             return
-        for name, func in _prim_funcs(mod):
+        for name, func in prim_funcs(mod):
             for call in calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
                 self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
-
-
-def _prim_funcs(mod: tvm.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
-    return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
 
 
 def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..arch import Feature
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.build import loop_like, with_block_body
-from ..ir.nodes import name_of
+from ..ir.build import block_like, loop_like, mapped, mutated
+from ..ir.nodes import name_of, root_annotations
 from ..ir.requests import (
     PIPELINE,
     SAMPLED_STAGES,
@@ -43,13 +42,12 @@ class BufferRequests:
 
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after TVM has lowered reductions, since a marker would break its pattern matching."""
-    notes = func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+    notes = root_annotations(func)
     staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
     if not context.arch.is_cuda:
         for request in (*staged, *forwarded):
-            fall_back(
-                context, f"staging of {request.buffer}", f"only CUDA has it, not {context.target.kind.name}"
-            )
+            cause = f"only CUDA has it, not {context.target.kind.name}"
+            fall_back(context, f"staging of {request.buffer}", cause)
         staged, forwarded = [], []
     scopes = {request.buffer: request.scope for request in requests_in(notes, ConcurrentRequest)}
     context.put(BufferRequests(scopes, {request.buffer for request in forwarded}))
@@ -62,7 +60,7 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
                 "Name the block that now accesses it, after the primitive that moved the access."
             )
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, lambda loop: _wrapped(loop, context))))
+    return mapped(func, (tirx.For, lambda loop: _wrapped(loop, context)))
 
 
 def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
@@ -113,7 +111,7 @@ class _Marker:
                         f"{_call_of(request)}: block {block.name_hint} accesses it through a matched buffer, "
                         "which takes no hint. Stage it with cache_read or cache_write first."
                     )
-            return with_block_body(block, self.mark(block.body, inner))
+            return block_like(block, body=self.mark(block.body, inner))
 
         def marked(load: ir.TensorLoad, value: ir.Expr) -> ir.Expr:
             """`value` with the markers that are requested for its load. A script's own hint wins."""
@@ -142,4 +140,4 @@ class _Marker:
             return tirx.BufferStore(store.buffer, value, store.indices)
 
         callbacks = [(s_tir.SBlock, on_block), (ir.Call, on_call), (ir.TensorLoad, on_load)]
-        return tvm_ffi.structural_mutate(node, [*callbacks, (tirx.BufferStore, on_store)])
+        return mutated(node, [*callbacks, (tirx.BufferStore, on_store)])

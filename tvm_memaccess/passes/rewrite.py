@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ..analysis.kernel import Branch, Group, Kernel, Launch, Loop, Node, Step
 from ..analysis.values import to_expr
 from ..arch import WARP_SIZE
 from ..ir import ops
-from ..ir.build import flattened, loop_like, sequence, with_body
+from ..ir.build import FLATTEN, loop_like, mapped, mutated, sequence, with_body
 from ..ir.nodes import calls_in, is_launch, launches_in, name_of, nodes_in
 
 Edit = Callable[[Node, tirx.Stmt], list[tirx.Stmt]]
@@ -54,7 +53,7 @@ def map_launches(func: tirx.PrimFunc, change: Callable[[tirx.AttrStmt], tirx.Stm
 
     if all(new.same_as(old) for old, new in changed.items()):
         return func
-    return func.with_body(tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, swap)))
+    return mutated(func, (tirx.AttrStmt, swap))
 
 
 def replace_kernel(func: tirx.PrimFunc, kernel: Kernel, stmts: list[tirx.Stmt]) -> tirx.PrimFunc:
@@ -67,11 +66,7 @@ def replace_pins(func: tirx.PrimFunc, change: Callable[[ir.Var], list[tirx.Stmt]
     def swap(stmt: tirx.Evaluate) -> tirx.Stmt:
         return sequence(change(nodes_in(stmt, ir.Var)[-1])) if name_of(stmt.value) == ops.PIN else stmt
 
-    if not calls_in(func.body, ops.PIN):
-        return func
-    return func.with_body(
-        tvm_ffi.structural_map(func.body, [(tirx.Evaluate, swap), (tirx.SeqStmt, flattened)])
-    )
+    return mapped(func, [(tirx.Evaluate, swap), FLATTEN]) if calls_in(func.body, ops.PIN) else func
 
 
 def warp_mask(launch: Launch) -> ir.Expr:

@@ -41,7 +41,6 @@ def evidence_for(
         own = [name for name, function in kernels.items() if function == decision.function]
         its_ptx, its_sass = ("".join(form.get(name, "") for name in own) for form in forms)
         match = re.search(patterns[max(filter(wanted.startswith, patterns), key=len)], its_sass)
-        found.append(
-            Evidence(decision.function, decision.subject, wanted, wanted in its_ptx, match and match[0])
-        )
+        in_ptx, in_sass = wanted in its_ptx, match and match[0]
+        found.append(Evidence(decision.function, decision.subject, wanted, in_ptx, in_sass))
     return tuple(dict.fromkeys(found))

@@ -12,7 +12,7 @@ from .. import driver, toolchain
 from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
-from ..ir.nodes import is_kernel
+from ..ir.nodes import is_kernel, prim_funcs
 from ..options import Options
 from ..passes.cache.aliasing import drop_restrict
 from ..passes.context import Context
@@ -49,9 +49,8 @@ class Report:
 
         def finish(scheduled: Any) -> list[Decision]:
             self._functions, self._kernels = driver.bound(scheduled, target), {}
-            self._lowered, decisions, self._expected = lower(
-                self._functions, watch=(drop_restrict, self._keep)
-            )
+            watch = drop_restrict, self._keep
+            self._lowered, decisions, self._expected = lower(self._functions, watch=watch)
             vars(self).pop("_cuda", None)
             return decisions
 
@@ -61,10 +60,8 @@ class Report:
         self.architecture = str(target.attrs.get("arch", target.kind.name))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Report) and (self.functions, self.decisions) == (
-            other.functions,
-            other.decisions,
-        )
+        own = self.functions, self.decisions
+        return isinstance(other, Report) and own == (other.functions, other.decisions)
 
     def __hash__(self) -> int:
         return hash((self.functions, self.decisions))
@@ -115,32 +112,22 @@ class Report:
     @cached_property
     def barriers(self) -> dict[str, dict[str, Any]]:
         """For each function, how many of each kind stock TVM's CUDA has "before" and ours "after"."""
-        return {
-            name: {
-                "before": None if self._stock_cuda is None else source.barriers_in(before),
-                "after": source.barriers_in(after),
-            }
-            for name, (before, after) in self._lines.items()
-        }
+        counts = ((name, map(source.barriers_in, builds)) for name, builds in self._lines.items())
+        has_stock = self._stock_cuda is not None
+        return {name: {"before": old if has_stock else None, "after": new} for name, (old, new) in counts}
 
     @cached_property
     def _lines(self) -> dict[str, list[list[str]]]:
         builds = [source.kernels_in(cuda) for cuda in (self._stock_cuda or "", self._cuda)]
-        symbols = {
-            name: str(self._functions[name].attrs.get("global_symbol", name)) for name in self.functions
-        }
-        return {
-            name: [source.lines_of(kernels, symbol) for kernels in builds] for name, symbol in symbols.items()
-        }
+        symbols = {name: str(f.attrs.get("global_symbol", name)) for name, f in prim_funcs(self._functions)}
+        return {name: [source.lines_of(build, symbols[name]) for build in builds] for name in self.functions}
 
     def diff(self, function: str) -> list[str]:
         """The lines of a unified diff from stock TVM's CUDA to ours."""
         return source.diff_of(*self._lines[function])
 
     def to_json(self) -> str:
-        lists = {
-            name: list(map(asdict, getattr(self, name))) for name in ("decisions", "kernels", "evidence")
-        }
+        lists = {key: list(map(asdict, getattr(self, key))) for key in ("decisions", "kernels", "evidence")}
         head = {"version": _FORMAT, "architecture": self.architecture, "functions": self.functions}
         return json.dumps({**head, **lists, "barriers": self.barriers, "problem": self.problem}, indent=2)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
 from ..analysis.estimates.reuse import uses_of_each_byte
@@ -24,7 +24,7 @@ from ..arch import (
 )
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.nodes import calls_in, launches_in, name_of, nodes_in
+from ..ir.nodes import calls_in, launches_in, loads_in, name_of, nodes_in
 from ..policy import Policy, decode
 
 _REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
@@ -90,35 +90,28 @@ def facts_of(
     try:
         (kernel,) = (read_kernel(func, launch) for launch in launches_in(func.body))
     except (Refusal, ValueError):
-        return KernelFacts(function, name, None, None, (), (), _resources(name, func, None, device, listing))
+        return KernelFacts(function, name, None, None, (), (), _resources(name, None, device, listing))
     marks, uses, launch = _marks(func), uses_of_each_byte(kernel, device), kernel.launch
-    distant: Counter[Any] = Counter()
-    near: Counter[Any] = Counter()
+    in_global, in_shared = Counter[Any](), Counter[Any]()
     for access in (access for access in kernel.accesses if access.node is not None):
         kind, policy = marks.get(access.node, ("load" if access.kind is Kind.READ else "store", None))
         if access.storage.is_global:
             share, times = coalescing(launch, access), uses.get(access.storage)
             figures = share and round(share, 2), times and float(f"{times:.2g}")
-            distant[access.name, kind, _width(access), *figures, policy] += 1
+            in_global[access.name, kind, _width(access), *figures, policy] += 1
         elif access.storage.shared:
-            near[access.name, kind, _width(access), bank_conflicts(launch, access)] += 1
-    return KernelFacts(
-        function,
-        name,
-        launch.blocks,
-        launch.size,
-        tuple(GlobalAccess(*row, count) for row, count in distant.items()),  # type: ignore[call-arg]
-        tuple(SharedAccess(*row, count) for row, count in near.items()),  # type: ignore[call-arg]
-        _resources(name, func, kernel, device, listing),
-    )
+            in_shared[access.name, kind, _width(access), bank_conflicts(launch, access)] += 1
+    far = tuple(GlobalAccess(*row, count) for row, count in in_global.items())  # type: ignore[call-arg]
+    near = tuple(SharedAccess(*row, count) for row, count in in_shared.items())  # type: ignore[call-arg]
+    resources = _resources(name, kernel, device, listing)
+    return KernelFacts(function, name, launch.blocks, launch.size, far, near, resources)
 
 
 def _width(access: Access) -> int:
-    aligned = math.gcd(
-        access.pattern.width, access.pattern.address.divisor, base_alignment([access]), MAX_ACCESS_BYTES
-    )
+    pattern = access.pattern
+    aligned = math.gcd(pattern.width, pattern.address.divisor, base_alignment([access]), MAX_ACCESS_BYTES)
     is_copy = calls_in(access.step.stmt, ops.ASYNC_COPY)  # It may have tested its alignment.
-    return min(access.pattern.width, MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
+    return min(pattern.width, MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
 
 
 def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
@@ -130,7 +123,7 @@ def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
     found: dict[Any, tuple[str, str | None]] = {}
     for call in calls_in(func.body, ops.LOAD, ops.ASYNC_COPY):
         mark = ("load", words(call.args[1])) if name_of(call) == ops.LOAD else ("copy", words(call.args[2]))
-        found |= dict.fromkeys(nodes_in(call.args[0], ir.TensorLoad)[-1:], mark)
+        found |= dict.fromkeys(loads_in(call.args[0])[-1:], mark)
     for store in nodes_in(func.body, tirx.BufferStore):
         if name_of(store.value) in (ops.STORE, ops.ASYNC_COPY):
             is_copy = name_of(store.value) == ops.ASYNC_COPY
@@ -138,9 +131,7 @@ def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
     return found
 
 
-def _resources(
-    name: str, func: tirx.PrimFunc, kernel: Kernel | None, device: Device, listing: str | None
-) -> Resources | None:
+def _resources(name: str, kernel: Kernel | None, device: Device, listing: str | None) -> Resources | None:
     def attribute(code: str) -> int | None:
         pattern = rf"{code}\s(?:(?!nvinfo).)*?index@\({re.escape(name)}\)\s+/\*\w+\*/\s+\.word\s+0x(\w+)"
         return int(found[1], 16) if (found := re.search(pattern, listing or "", re.S)) else None
@@ -159,12 +150,9 @@ def _resources(
     limits = {
         "threads": device.threads_per_sm // threads,
         "the number of blocks": BLOCKS_PER_SM,
-        "registers": REGISTER_BYTES_PER_SM
-        // 4
-        // (threads * -(-registers // _REGISTER_STEP) * _REGISTER_STEP),
+        "registers": REGISTER_BYTES_PER_SM // (4 * threads * (registers + -registers % _REGISTER_STEP)),
         "shared memory": device.shared_bytes_per_sm // (shared + RESERVED_SHARED_BYTES),
     }
     cause = min(limits, key=limits.__getitem__)
-    return Resources(
-        registers, local, shared, limits[cause], limits[cause] * threads / device.threads_per_sm, cause
-    )
+    occupancy = limits[cause] * threads / device.threads_per_sm
+    return Resources(registers, local, shared, limits[cause], occupancy, cause)

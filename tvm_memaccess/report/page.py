@@ -38,9 +38,7 @@ class _Markup(str):
 
 
 def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
-    pairs = "".join(
-        f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items() if value
-    )
+    pairs = "".join(f' {key.rstrip("_")}="{html.escape(str(v))}"' for key, v in attributes.items() if v)
     inner = "".join(c if isinstance(c, _Markup) else html.escape(str(c)) for c in children if c is not None)
     return _Markup(f"<{name}{pairs}>{inner}</{name}>")
 
@@ -65,11 +63,8 @@ def _plot(benchmark: Benchmark) -> _Markup:
             _tag("text", f"{speed:.0f} GB/s{note}", x=108 + width, y=top + 16),
         ]
     title = f"Bandwidth on an {benchmark.device}, with a {benchmark.l2} L2"
-    return _tag(
-        "section",
-        _tag("h2", title),
-        _tag("svg", _tag("title", title), *shapes, viewBox=f"0 0 700 {len(bars) * 30 + 4}", role="img"),
-    )
+    plot = _tag("svg", _tag("title", title), *shapes, viewBox=f"0 0 700 {len(bars) * 30 + 4}", role="img")
+    return _tag("section", _tag("h2", title), plot)
 
 
 def _diff(lines: list[str]) -> _Markup:
@@ -77,28 +72,22 @@ def _diff(lines: list[str]) -> _Markup:
         return _tag("p", "The CUDA is the same as stock TVM's.")
     kinds, rest = {"+": "added", "-": "removed"}, len(lines) - _MAX_DIFF_LINES
     spans = [_tag("span", line, class_=kinds.get(line[0])) for line in lines[:_MAX_DIFF_LINES]]
-    spans += [_tag("span", f"... and {rest} more lines, which `tvm-memaccess show --diff` prints")] * (
-        rest > 0
-    )
-    return _tag(
-        "details",
-        _tag("summary", "The CUDA, before and after"),
-        _tag("pre", *spans),
-        open="open" * (len(lines) < 150),
-    )
+    if rest > 0:
+        spans.append(_tag("span", f"... and {rest} more lines, which `tvm-memaccess show --diff` prints"))
+    summary = _tag("summary", "The CUDA, before and after")
+    return _tag("details", summary, _tag("pre", *spans), open="open" * (len(lines) < 150))
 
 
 def _function(section: text.Section, diff: Diff) -> _Markup:
-    decisions = _table(",lever,subject,what and why,code", ((row, False) for row in section.decisions))
-    parts = [decisions, _tag("p", section.barriers)]
-    for kernel in section.kernels:
+    function, decisions, barriers, kernels, evidence = section
+    parts = [_table(",lever,subject,what and why,code", ((row, False) for row in decisions))]
+    parts.append(_tag("p", barriers))
+    for kernel in kernels:
         accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))
         parts += [_tag("h3", kernel.name), _tag("p", text.launch_words(kernel)), accesses]
-    items = [
-        _tag("li", text.evidence_words(e), class_="warning" * (not e.confirmed)) for e in section.evidence
-    ]
+    items = [_tag("li", text.evidence_words(e), class_=None if e.confirmed else "warning") for e in evidence]
     parts += [_tag("h3", "In the generated code"), _tag("ul", *items)] if items else []
-    return _tag("section", _tag("h2", section.function), *parts, _diff(diff(section.function)))
+    return _tag("section", _tag("h2", function), *parts, _diff(diff(function)))
 
 
 def fragment(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> _Markup:
@@ -109,9 +98,6 @@ def fragment(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> 
 
 def page(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> str:
     meta = _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = _tag(
-        "head", meta, _tag("title", f"tvm-memaccess: {', '.join(s.function for s in report.sections[:3])}")
-    )
-    return "<!doctype html>\n" + _tag(
-        "html", head, _tag("body", fragment(report, benchmark, diff)), lang="en"
-    )
+    title = _tag("title", f"tvm-memaccess: {', '.join(s.function for s in report.sections[:3])}")
+    body = _tag("body", fragment(report, benchmark, diff))
+    return "<!doctype html>\n" + _tag("html", _tag("head", meta, title), body, lang="en")

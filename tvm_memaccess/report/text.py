@@ -31,10 +31,8 @@ def in_plain_text(contents: Contents) -> str:
         rows = [f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in decisions]
         lines += [f"{function}:", *(rows or ["  nothing to do"]), *[f"  {barriers}"] * bool(barriers)]
         for kernel in kernels:
-            lines += [
-                f"  {kernel.name}: {launch_words(kernel)}",
-                *aligned([r for r, _ in access_rows(kernel)], 4),
-            ]
+            lines.append(f"  {kernel.name}: {launch_words(kernel)}")
+            lines += aligned([row for row, _ in access_rows(kernel)], 4)
         lines += [f"  {'=' if found.confirmed else '!'} {evidence_words(found)}" for found in evidence]
     return "\n".join(lines + ([contents.problem] if contents.problem else []))
 
@@ -45,9 +43,7 @@ def _times(count: int) -> str:
 
 def decision_rows(decisions: Iterable[Decision]) -> list[list[str]]:
     counted = Counter(decisions).items()
-    return [
-        ["+" if d.applied else "-", d.lever, d.subject, d.message + _times(n), d.code] for d, n in counted
-    ]
+    return [["-+"[d.applied], d.lever, d.subject, d.message + _times(n), d.code] for d, n in counted]
 
 
 def barrier_words(counts: dict[str, Any]) -> str | None:
@@ -69,9 +65,8 @@ def launch_words(kernel: KernelFacts) -> str:
         spills = f"{used.local_bytes} bytes spilled or in local memory" if used.local_bytes else "no spills"
         parts.append(f"{used.registers} registers, {spills}, {used.shared_bytes} bytes of shared memory")
         if used.occupancy is not None:
-            parts.append(
-                f"occupancy {used.occupancy:.0%} ({used.blocks_per_sm} an SM, limited by {used.limited_by})"
-            )
+            blocks = f"{used.blocks_per_sm} an SM, limited by {used.limited_by}"
+            parts.append(f"occupancy {used.occupancy:.0%} ({blocks})")
     return "; ".join(parts)
 
 
@@ -90,10 +85,9 @@ def access_rows(kernel: KernelFacts) -> list[tuple[list[str], bool]]:
         reuse = f"each byte used about {uses:.0f} times" if uses >= 1.5 else "used once" * bool(uses)
         rows.append((row("global", access, [sectors, reuse, access.policy]), is_poor))
     for near in kernel.shared_accesses:
-        words = {None: "looked up", 1: "no bank conflict"}.get(near.ways)
-        rows.append(
-            (row("shared", near, [words or f"{near.ways}-way bank conflict: pad or swizzle"]), not words)
-        )
+        fine = {None: "looked up", 1: "no bank conflict"}
+        conflict = f"{near.ways}-way bank conflict: pad or swizzle"
+        rows.append((row("shared", near, [fine.get(near.ways, conflict)]), near.ways not in fine))
     return rows
 
 

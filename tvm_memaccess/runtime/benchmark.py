@@ -91,9 +91,7 @@ def benchmark(
         given = programs[0].completed(xp, private_copies(xp, args))
         launches = [program.bind(given) for program in programs]
         size = sum(array.nbytes for array in arrays_in(given)) + _bytes_in(launches[0]())
-        ours, *stock = (
-            _measured(samples, size) for samples in timer.sample(launches, rounds, l2 == "cold", pause)
-        )
+        ours, *stock = (_measured(each, size) for each in timer.sample(launches, rounds, l2 == "cold", pause))
         return Benchmark(gpu.device_name(), l2, ours, stock[0] if stock else None, timer.copy_speed())
 
 

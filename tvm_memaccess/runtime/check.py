@@ -86,15 +86,11 @@ def _judge(
             _require_shape(param.name, shape or value.shape, value)
             given.append(_poison(xp, value.astype(str(param.dtype))))
         run(*given)
-        outputs = list(zip(program.params[-len(wanted) :], given[-len(wanted) :], wanted, strict=True))
-        inputs = [
-            (param, now, to_array(xp, before))
-            for param, now, before in zip(program.params, given, args, strict=False)
-            if isinstance(now, xp.ndarray) and not any(now is output for _, output, _ in outputs)
-        ]
-        expected = [(param.name, now, value) for param, now, value in outputs]
-        for param, now, before in inputs:
-            compare(xp, f"{param.name}, which the reference leaves unchanged", now, before, 0)
+        names, outputs = [param.name for param in program.params], given[-len(wanted) :]
+        expected = list(zip(names[-len(wanted) :], outputs, wanted, strict=True))
+        for name, now, before in zip(names, given, args, strict=False):
+            if isinstance(now, xp.ndarray) and not any(now is output for output in outputs):
+                compare(xp, f"{name}, which the reference leaves unchanged", now, to_array(xp, before), 0)
     for name, got, value in expected:
         _require_shape(name, got.shape, value)
         compare(xp, name, got, value, tolerance)

@@ -12,7 +12,7 @@ from tvm import ir, relax, tirx
 
 from ..errors import MemaccessError
 from ..ir.build import substitute
-from ..ir.nodes import nodes_in
+from ..ir.nodes import constant, nodes_in
 from ..options import as_module
 from . import gpu
 from .arrays import arrays_in, map_arrays
@@ -30,9 +30,7 @@ def with_entry(mod: Any, function: str | None) -> Any:
         raise MemaccessError(f"The module has no function {function!r}. It has {names}.")
     if "global_symbol" not in mod[function].attrs:
         mod[function] = mod[function].with_attr("global_symbol", function)
-    if isinstance(
-        mod[function], tirx.PrimFunc
-    ):  # Then Relax has no part in it, nor does what it never calls.
+    if isinstance(mod[function], tirx.PrimFunc):  # Keep only it and what it calls.
         used = [mod.get_global_var(function)]
         for name in used:
             used += set(nodes_in(mod[name].body, ir.GlobalVar)).difference(used)
@@ -90,9 +88,7 @@ class Signature:
         for param, arg in zip(self.params, args, strict=False):
             if tirx.is_buffer_var(param):
                 _require_match(param, arg)
-                pairs = [
-                    (n, size) for n, size in zip(param.shape, arg.shape, strict=True) if type(n) is ir.Var
-                ]
+                pairs = [(n, m) for n, m in zip(param.shape, arg.shape, strict=True) if type(n) is ir.Var]
             else:
                 pairs = [(param, arg)] if isinstance(arg, int) else []
             sizes |= {var: tirx.const(size, var.ty.dtype) for var, size in pairs}
@@ -142,9 +138,7 @@ def _shape_of(buffer: ir.Var, sizes: dict[ir.Var, ir.Expr]) -> tuple[int, ...] |
 def _require_match(buffer: ir.Var, array: Any) -> None:
     shape = getattr(array, "shape", None)
     fits = shape is not None and len(shape) == len(buffer.shape) and str(array.dtype) == buffer.dtype
-    if not fits or any(
-        type(n) is tirx.IntImm and int(n) != m for n, m in zip(buffer.shape, array.shape, strict=True)
-    ):
+    if not fits or any(constant(n) not in (None, m) for n, m in zip(buffer.shape, array.shape, strict=True)):
         given = f"got a {type(array).__name__}" if shape is None else f"is {array.dtype} of shape {shape}"
         wanted = ", ".join(str(extent) for extent in buffer.shape)
         raise MemaccessError(f"{buffer.name} must be {buffer.dtype} of shape ({wanted}), and {given}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,9 +67,8 @@ def simulate(
     given = map_arrays(lambda array: array if isinstance(array, np.ndarray) else to_array(np, array), args)
     if len(given) != len(signature.params):
         given = signature.completed(np, given)
-    lowered, final = (
-        finish(driver.as_stock(mod, target)) if stock else driver.build(mod, target, options, finish)
-    )
+    build = functools.partial(driver.build, mod, target, options, finish)
+    lowered, final = finish(driver.as_stock(mod, target)) if stock else build()
     if signature.returns:
         return run_relax(lowered, entry, Simulator(final, blocks), given)
     written = Simulator(final, blocks).run(entry, given)
@@ -87,9 +87,7 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
             for call in nodes_in([func.body for func in plain.values()], ir.Call):
                 if (op := ops.definition_of(call)) and not op.in_stock_tvm:
-                    raise MemaccessError(
-                        "Stock TVM cannot lower our orders or warp intrinsics. Drop stock=True."
-                    )
+                    raise MemaccessError("Stock TVM lacks our orders and warp intrinsics. Drop stock=True.")
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
             mod, decisions, _ = lower(functions, last=choose_instructions)
@@ -112,17 +110,13 @@ def watching() -> Iterator[Callable[..., tvm.IRModule]]:
                 seen[info.name] = mod.clone()
 
     def form(mod: tvm.IRModule | None = None) -> tvm.IRModule:
-        finish = [
-            tirx.transform.Filter(is_kernel),
-            tirx.transform.LowerWarpMemory(),
-            tirx.transform.StmtSimplify(),
-        ]
+        passes = tirx.transform
+        finish = [passes.Filter(is_kernel), passes.LowerWarpMemory(), passes.StmtSimplify()]
         kernels = tvm.transform.Sequential(finish)(seen[_LAST] if mod is None else mod)
         hosts = {name: func for name, func in seen[_PACKING].functions_items() if not is_kernel(func)}
         return tvm.IRModule({**dict(kernels.functions_items()), **hosts})
 
     outer = tvm.transform.PassContext.current()
-    with tvm.transform.PassContext(
-        outer.opt_level, outer.required_pass, outer.disabled_pass, [Keep()], dict(outer.config)
-    ):
+    settings = outer.opt_level, outer.required_pass, outer.disabled_pass
+    with tvm.transform.PassContext(*settings, [Keep()], dict(outer.config)):
         yield form

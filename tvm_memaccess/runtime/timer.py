@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,9 +94,7 @@ def _cold(launch: Launch, stream: Any) -> Callable[[], float]:
     other = cupy.ones(cupy.cuda.Device().attributes["L2CacheSize"], "float32")
     if _estimate(launch, stream) < _GRAPH_BELOW_MICROS:
         launch = _captured(launch, stream)
-    return lambda: sorted(_micros(launch, stream, other.sum) for _ in range(_COLD_LAUNCHES))[
-        _COLD_LAUNCHES // 2
-    ]
+    return lambda: statistics.median(_micros(launch, stream, other.sum) for _ in range(_COLD_LAUNCHES))
 
 
 def copy_speed() -> float:
@@ -110,4 +109,4 @@ def _copy_speed(_: int) -> float:
     size = min(_COPY_BYTES, cupy.cuda.Device().mem_info[0] // 4) // 4
     source, to = cupy.random.random(size, "float32"), cupy.empty(size, "float32")
     (samples,) = sample([lambda: to.data.copy_from_device_async(source.data, source.nbytes)], rounds=5)
-    return float(2 * source.nbytes / sorted(samples)[2] / 1e3)
+    return float(2 * source.nbytes / statistics.median(samples) / 1e3)

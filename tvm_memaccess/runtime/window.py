@@ -58,9 +58,7 @@ def l2_window(
         set_aside: Bytes of L2 for persisting data. By default it stays. Above a third of L2 it warns.
         stream: A CuPy or torch stream, or its handle. By default, CUDA's default stream, which TVM uses.
     """
-    handle = next(
-        (getattr(stream, name) for name in ("ptr", "cuda_stream") if hasattr(stream, name)), stream or 0
-    )
+    handle = getattr(stream, "ptr", getattr(stream, "cuda_stream", stream or 0))
     if type(fraction) not in (int, float) or not 0 < fraction <= 1:
         raise MemaccessError(f"l2_window: fraction must be above 0 and at most 1, and is {fraction!r}.")
     if type(handle) is not int:
@@ -71,13 +69,9 @@ def l2_window(
     device, address, size = _extent_of(array)
     if device != (current := _ok(cuda.cudaGetDevice(), "find the device")):
         raise MemaccessError(f"l2_window: the array is on GPU {device}, and the current one is {current}.")
-    l2, most, widest = (
-        _ok(
-            cuda.cudaDeviceGetAttribute(getattr(cuda.cudaDeviceAttr, f"cudaDevAttr{name}"), device),
-            "read limits",
-        )
-        for name in ("L2CacheSize", "MaxPersistingL2CacheSize", "MaxAccessPolicyWindowSize")
-    )
+    names = "L2CacheSize", "MaxPersistingL2CacheSize", "MaxAccessPolicyWindowSize"
+    keys = (getattr(cuda.cudaDeviceAttr, f"cudaDevAttr{name}") for name in names)
+    l2, most, widest = (_ok(cuda.cudaDeviceGetAttribute(key, device), "read limits") for key in keys)
     if not most:
         raise MemaccessError("l2_window: this GPU keeps nothing in L2. That needs sm_80, and no MIG.")
     if size > widest:
@@ -93,10 +87,8 @@ def l2_window(
             MemaccessWarning,
             stacklevel=3,
         )
-    limit, key = (
-        cuda.cudaLimit.cudaLimitPersistingL2CacheSize,
-        cuda.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow,
-    )
+    limit = cuda.cudaLimit.cudaLimitPersistingL2CacheSize
+    key = cuda.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow
     value, kinds = cuda.cudaStreamAttrValue(), cuda.cudaAccessProperty
     window = value.accessPolicyWindow
     window.base_ptr, window.num_bytes, window.hitRatio = address, size, fraction

@@ -12,6 +12,7 @@ from tvm.tirx.script.builder.ir import add_to_parent
 from ..arch import ASYNC_BYTES
 from ..errors import MemaccessError
 from ..ir import ops
+from ..ir.build import ramp
 from ..ir.ops.definition import expression
 from ..policy import SCOPES, Policy, Use, for_copy, require_legal
 
@@ -48,7 +49,7 @@ def _widened(element: ir.TensorLoad, width: Any, allowed: tuple[int, ...] = _WID
         return element
     if element.ty.dtype.lanes > 1:
         raise MemaccessError(f"The element of {buffer.name} is a vector already, so width must be {size}.")
-    return tirx.BufferLoad(buffer, [*outer, tirx.Ramp(last, tirx.const(1, last.ty.dtype), width // size)])
+    return tirx.BufferLoad(buffer, [*outer, ramp(last, width // size)])
 
 
 def _condition(when: Any, buffer: ir.Var) -> ir.Expr:

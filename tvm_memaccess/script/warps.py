@@ -66,15 +66,12 @@ def shuffle(
         down: How far above, likewise.
         xor: The bits in which its place differs from the caller's.
     """
-    given = {
-        mode: n for mode, n in {"lane": lane, "up": up, "down": down, "xor": xor}.items() if n is not None
-    }
+    given = {mode: n for mode, n in dict(lane=lane, up=up, down=down, xor=xor).items() if n is not None}
     if len(given) != 1:
         raise MemaccessError("ma.shuffle takes exactly one of lane, up, down and xor.")
     ((mode, operand),) = given.items()
-    if not (
-        type(operand) is int or (ir.is_prim_expr(operand) and operand.ty.dtype.startswith(("int", "uint")))
-    ):
+    is_integer = ir.is_prim_expr(operand) and operand.ty.dtype.startswith(("int", "uint"))
+    if type(operand) is not int and not is_integer:
         raise MemaccessError(f"ma.shuffle: {mode} must be an integer, and is {operand}.")
     value = _operand(value, width, "shuffle")
     return ops.call(ops.SHUFFLE, _mask(mask, "shuffle"), value, operand, width, mode)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -62,10 +63,8 @@ class Arguments:
         if not fits or array.ndim < rank or array.shape[rank:] != lanes:
             raise self._mismatch(buffer, array)
         strides = [int(np.prod(array.shape[i + 1 : rank])) for i in range(len(buffer.strides))]
-        pairs = zip(
-            [buffer.elem_offset, *buffer.strides, *buffer.shape], [0, *strides, *array.shape], strict=False
-        )
-        for var, size in pairs:
+        sizes = [buffer.elem_offset, *buffer.strides, *buffer.shape]
+        for var, size in zip(sizes, [0, *strides, *array.shape], strict=False):
             if isinstance(var, ir.Var):
                 self.values.setdefault(var, _number(var, size))
         if [self._evaluate(stride) for stride in buffer.strides] != strides:
@@ -90,17 +89,12 @@ class Arguments:
         groups: list[list[ir.Var]] = []
         for buffer, array in self._arrays.items():
             met = [g for g in groups if any(np.shares_memory(array, self._arrays[other]) for other in g)]
-            groups = [
-                *(g for g in groups if not any(g is m for m in met)),
-                [*(b for g in met for b in g), buffer],
-            ]
+            groups = [g for g in groups if not any(g is m for m in met)] + [[*itertools.chain(*met), buffer]]
         return groups
 
     def _share(self, group: list[ir.Var]) -> None:
         arrays = [self._arrays[buffer] for buffer in group]
-        if not all(array.flags.c_contiguous or array is arrays[0] for array in arrays) or (
-            not arrays[0].flags.c_contiguous and any(array is not arrays[0] for array in arrays)
-        ):
+        if len(set(map(id, arrays))) > 1 and not all(array.flags.c_contiguous for array in arrays):
             raise MemaccessError(f"{group[0].name} overlaps {group[1].name}, so both must be contiguous.")
         origin = min(byte_bounds(array)[0] for array in arrays)
         spans = [(start := byte_bounds(array)[0] - origin, start + array.nbytes) for array in arrays]

@@ -35,7 +35,7 @@ class Gate(IntEnum):
 
 
 def operation(*names: str) -> Callable[[Any], Any]:
-    """Register a function that compiles the calls of these operations, or of these outside functions."""
+    """Registers the model of these operations or external functions, which compiles a call to `Code`."""
 
     def register(function: Any) -> Any:
         OPERATIONS.update(dict.fromkeys(names, function))
@@ -67,7 +67,7 @@ class Compiler:
 
     Attributes:
         site: The statement that is being compiled.
-        gate: What its operations need.
+        gate: The threads that the statement needs together.
         written: The parameters and allocations that the function has any way to change.
         read_only: The parameters whose plain loads CUDA may make through .nc.
         polled: The volatile allocations whose accesses are coherent.

@@ -89,9 +89,7 @@ class Simulator:
             raise MemaccessError(f"TVM allocates {at.name} on the host, and {name} cannot reach it there.")
         tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
         extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
-        x, y, z, *block = (
-            extents.get(f"{kind}Idx.{axis}") or 1 for kind in ("block", "thread") for axis in "xyz"
-        )
+        x, y, z, *block = (extents.get(f"{of}Idx.{a}") or 1 for of in ("block", "thread") for a in "xyz")
         grid, shape = (x, y, z), (block[0], block[1], block[2])  # TVM launches 1 for an extent of 0.
         if not self.lockstep:  # The source's shared buffers are yet to be shrunk and merged.
             require_launchable(name, kernel, grid, shape, extents.get("tirx.use_dyn_shared_memory", 0))
@@ -148,11 +146,8 @@ def _finish(launch: Launch, resident: list[Scheduler]) -> None:
 def _require_small(
     name: str, kernel: tirx.PrimFunc, given: dict[ir.Var, Any], grid: Dim3, shape: Dim3
 ) -> None:
-    numbers = {
-        var: int(value.data[0, 0])
-        for var, value in given.items()
-        if not isinstance(value, Pointer) and value.data.dtype.kind == "i"
-    }
+    scalars = {var: value.data[0, 0] for var, value in given.items() if not isinstance(value, Pointer)}
+    numbers = {var: int(value) for var, value in scalars.items() if value.dtype.kind == "i"}
     threads = math.prod(grid) * math.prod(shape)
     statements = threads * statements_a_thread(kernel, numbers)
     if threads > MAX_THREADS or statements > MAX_STATEMENTS:

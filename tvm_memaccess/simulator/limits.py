@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ..arch import STATIC_SHARED_BYTES, arch_of
 from ..errors import MemaccessError
-from ..ir.nodes import allocated_in
+from ..ir.nodes import allocated_in, bytes_of
 from .threads import Dim3
 
 _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
@@ -16,9 +16,8 @@ _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
 
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
     """Raises if CUDA would refuse the launch. `dynamic` is its dynamic shared memory, in bytes."""
-    buffers = allocated_in(kernel.body)
-    fixed = (b for b in buffers if b.scope() == "shared" and all(type(n) is tirx.IntImm for n in b.shape))
-    static = sum(math.prod(map(int, b.shape)) * b.dtype.itemsize for b in fixed)
+    sizes = (bytes_of(buffer) for buffer in allocated_in(kernel.body) if buffer.scope() == "shared")
+    static = sum(size for size in sizes if size < math.inf)
     # TVM opts in to more only if the dynamic part alone needs it.
     opts_in = dynamic >= STATIC_SHARED_BYTES
     most = arch_of(kernel.attrs["target"]).most_shared if opts_in else STATIC_SHARED_BYTES

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
-from ..ir.nodes import name_of, nodes_in
+from ..ir.nodes import loads_in, name_of, nodes_in
 from . import operations
 from .compiler import Code, Compiler, Gate
 from .faults import Site, fault, unsupported
@@ -47,8 +47,7 @@ class Program:
         self.compiler = compiler = Compiler(name)
         self.instructions: list[Instruction] = []
         self._exits: list[list[tuple[Any, Instruction]]] = [[]]  # for the function, and each open loop
-        self._polled = {load.source for w in nodes_in(func.body, tirx.While)
-                        for load in nodes_in(w, ir.TensorLoad)}  # fmt: skip
+        self._polled = {load.source for load in loads_in(nodes_in(func.body, tirx.While))}
         self._statement(func.body)
         for _, jump in self._exits.pop():
             jump.target = len(self.instructions)
@@ -127,9 +126,8 @@ class Program:
         end = len(self.instructions)
         compiler.site, compiler.gate = site, Gate.NONE
         if isinstance(stmt, tirx.For):
-            self._add(
-                compiler.binding(stmt.loop_var, stmt.loop_var + (1 if stmt.step is None else stmt.step))
-            )
+            step = 1 if stmt.step is None else stmt.step
+            self._add(compiler.binding(stmt.loop_var, stmt.loop_var + step))
         self._add(None, start).counted = isinstance(stmt, tirx.For) and len(self._exits[-1]) == 1
         for kind, jump in self._exits.pop():
             jump.target = end if kind is tirx.Continue else len(self.instructions)

@@ -93,9 +93,7 @@ class Watcher:
         self.memory, self.order, self.party, self.ordering = memory, order, party, ordering
         self._logs: dict[Kind, _Log] = {}
         self._writers, self._times, self._slots = (np.zeros(memory.cells, np.int32) for _ in range(3))
-        self._reads = np.zeros(
-            memory.cells if memory.scope == "shared" else 0, np.int32
-        )  # the last time of each
+        self._reads = np.zeros(memory.cells * (memory.scope == "shared"), np.int32)  # each cell's last load
         self._flying = np.zeros(memory.cells, bool)
         self._settled, self._copying = 0, False
 
@@ -104,9 +102,8 @@ class Watcher:
         self._logs = {}
         for name in ("_writers", "_times", "_slots", "_reads", "_flying"):
             old = getattr(self, name)
-            setattr(
-                self, name, np.repeat(old, factor) if old.any() else np.zeros(old.size * factor, old.dtype)
-            )
+            finer = np.repeat(old, factor) if old.any() else np.zeros(old.size * factor, old.dtype)
+            setattr(self, name, finer)
         for kind, (keys, *rest) in logs.items():
             finer = (keys[:, None] * factor + np.arange(factor)).ravel()
             self._log(kind).add(Touches(finer, *(np.repeat(column, factor) for column in rest)))
@@ -200,9 +197,7 @@ class Watcher:
         else:
             found = self.order.unordered(old.actors, old.times, now.actors)
             if kind.reach and was.reach:
-                found = found[
-                    self.order.block_of(old.actors[found]) != self.order.block_of(now.actors[found])
-                ]
+                found = found[(self.order.block_of(old.actors) != self.order.block_of(now.actors))[found]]
         for i in (found if harmless is None else found[~harmless[found]])[:1]:
             self._race(old.at(i), was, now.at(i), kind, at)
 
@@ -248,6 +243,5 @@ class Watcher:
             advice = "Load them without .nc. If two arguments overlap, drop tirx.noalias."
             raise fault("stale-read", what, parties, advice, *self._place(now.keys, at))
         advice = _NO_ORDER if old.times == now.times else _ADVICE[self.memory.scope]
-        raise fault(
-            "race", f"a race on {self.memory.scope} memory", parties, advice, *self._place(now.keys, at)
-        )
+        what = f"a race on {self.memory.scope} memory"
+        raise fault("race", what, parties, advice, *self._place(now.keys, at))

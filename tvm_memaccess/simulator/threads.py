@@ -154,12 +154,8 @@ class Threads:
         user, origin = self.party(row, f"uses it in {use}", site), self.launch.sites[number - 1]
         source = user._replace(thread=thread, verb="reads it", site=origin)
         if origin.buffer is None:
-            what, advice = (
-                f"a value from outside a shuffle's mask reaches {use}",
-                "Read a lane that takes part.",
-            )
+            what, advice = "a value from outside a shuffle's mask", "Read a lane that takes part."
         else:
-            what, advice = f"an uninitialised value reaches {use}", "Store to it first, or guard its use."
-        self.launch.undefined = fault(
-            "uninitialised", what, [source, user], advice, origin.buffer, origin.buffer and byte
-        )
+            what, advice = "an uninitialised value", "Store to it first, or guard its use."
+        parties, place = [source, user], (origin.buffer, origin.buffer and byte)
+        self.launch.undefined = fault("uninitialised", f"{what} reaches {use}", parties, advice, *place)

@@ -38,8 +38,8 @@ class Value:
     """The value of an expression in some threads.
 
     Attributes:
-        data: Of shape (threads, lanes). An axis of length 1 is the same all along.
-        taint: None if it is all defined. Else, where it is not 0, a code for the undefined value behind it.
+        data: An array of shape (threads, vector elements). An axis of length 1 is broadcast.
+        taint: None if all is defined. Otherwise a nonzero entry says where an undefined element came from.
     """
 
     __slots__ = ("data", "taint")
@@ -88,9 +88,8 @@ def constant(number: Any, dtype: Any) -> Value:
 def computed(function: Callable[..., Any], *args: Value) -> Value:
     """Applies a NumPy function. An element of the result is undefined if that of any argument is."""
     taints = [arg.taint for arg in args if arg.taint is not None]
-    return Value(
-        function(*(arg.data for arg in args)), functools.reduce(np.maximum, taints) if taints else None
-    )
+    taint = functools.reduce(np.maximum, taints) if taints else None
+    return Value(function(*(arg.data for arg in args)), taint)
 
 
 def side_by_side(parts: list[Value]) -> Value:

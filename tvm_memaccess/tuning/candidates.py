@@ -39,11 +39,8 @@ class Candidates:
     def combined(self, seconds: Mapping[Choice, float]) -> list[Choice]:
         """Combinations of the single changes that were faster, added one by one from the best."""
         base = seconds.get(Choice(), seconds.get(STOCK, 0))
-        wins = [
-            c
-            for c in sorted(seconds, key=seconds.__getitem__)
-            if len(c.settings) == 1 and seconds[c] * MARGIN < base
-        ]
+        singles = (choice for choice in sorted(seconds, key=seconds.__getitem__) if len(choice.settings) == 1)
+        wins = [choice for choice in singles if seconds[choice] * MARGIN < base]
         sums = wins[:1]
         for win in wins[1:]:
             sums.append(replace(win, **sums[-1].settings))
@@ -86,8 +83,7 @@ def random_arguments(name: str, func: tirx.PrimFunc, sizes: Mapping[str, Any]) -
         dtype = np.dtype(numpy_type(buffer.dtype))
         if dtype.kind not in "iub":
             return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
-        return np.asarray(
-            rng.integers(0, np.iinfo(dtype).max if dtype.kind == "u" else 1, shape, dtype, True)
-        )
+        most = np.iinfo(dtype).max if dtype.kind == "u" else 1
+        return np.asarray(rng.integers(0, most, shape, dtype, endpoint=True))
 
     return lambda: [draw(param) if tirx.is_buffer_var(param) else sizes[param.name] for param in func.params]

@@ -23,7 +23,8 @@ from tvm import tirx
 from ..arch import arch_of, as_target
 from ..choices import STOCK, Choice
 from ..errors import MemaccessError
-from ..graph.automatic import fused, is_relax, prim_funcs
+from ..graph.automatic import fused, is_relax
+from ..ir.nodes import prim_funcs
 from ..options import Options, as_module, options_of
 from ..records import FAILED, Record, Writer, best_of, records_for
 from ..runtime import gpu
@@ -60,10 +61,8 @@ def builder(*, options: Options | None = None, **settings: Any) -> Any:
     """
     from tvm.s_tir import meta_schedule as ms
 
-    build = functools.partial(workers.build, options)
-    return ms.builder.LocalBuilder(
-        **{"timeout_sec": _TIMEOUT, "initializer": workers.start, **settings}, f_build=build
-    )
+    settings = {"timeout_sec": _TIMEOUT, "initializer": workers.start, **settings}
+    return ms.builder.LocalBuilder(**settings, f_build=functools.partial(workers.build, options))
 
 
 def tune(
@@ -96,20 +95,14 @@ def tune(
         )
     if rpc is None and arch_of(target).is_cuda:
         gpu.require_cupy("ma.tune without rpc")
-    functions = {var.name_hint: f for var, f in prim_funcs(fused(mod, target) if is_relax(mod) else mod)}
+    functions = dict(prim_funcs(fused(mod, target) if is_relax(mod) else mod))
     if not functions:
         raise MemaccessError("tune: the module has no kernel.")
     given = {entry_name(mod): args} if args else {}
-    makers = {
-        name: _arguments(name, func, given.get(name, ()), dict(sizes or {}))
-        for name, func in functions.items()
-    }
+    makers = {key: _arguments(key, f, given.get(key, ()), dict(sizes or {})) for key, f in functions.items()}
     columns = TextColumn("{task.description}", markup=False), MofNCompleteColumn(), TimeElapsedColumn()
-    trials = []
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Progress(*columns, console=Console(stderr=True)) as progress,
-    ):
+    progress, trials = Progress(*columns, console=Console(stderr=True)), []
+    with tempfile.TemporaryDirectory() as scratch, progress:
         search = _Search(target, Path(work_dir), Path(scratch), rpc, progress)
         for name, func in sorted(functions.items()):
             func = replace(options_of(func, mod), records=None).attach(func)
@@ -141,14 +134,8 @@ def _last_line(message: str) -> str:
 
 class _Search:
     def __init__(self, target: Any, folder: Path, scratch: Path, rpc: Any, progress: Progress) -> None:
-        self.target, self.folder, self.scratch, self.rpc, self.progress = (
-            target,
-            folder,
-            scratch,
-            rpc,
-            progress,
-        )
-        self.servers = 1
+        self.target, self.folder, self.scratch = target, folder, scratch
+        self.rpc, self.progress, self.servers = rpc, progress, 1
         if rpc is not None:
             try:
                 self.servers = rpc.count_num_servers(allow_missing=False)
@@ -206,10 +193,8 @@ class _Search:
                 count = self.servers if bench.results.exists() else 1
                 batch, pending, runner = pending[:count], pending[count:], runner or self._runner(bench)
                 device = "cpu" if "cpu" in self.target.keys else self.target.kind.name
-                inputs = [
-                    ms.runner.RunnerInput(b.artifact_path, device, []) for _, b in batch if b.artifact_path
-                ]
-                futures = iter(runner.run(inputs))
+                paths = (build.artifact_path for _, build in batch if build.artifact_path)
+                futures = iter(runner.run([ms.runner.RunnerInput(path, device, []) for path in paths]))
                 for choice, build in batch:
                     result = next(futures).result() if build.artifact_path else build
                     error = _last_line(result.error_msg) if result.error_msg else ""
@@ -224,11 +209,7 @@ class _Search:
     def _runner(self, bench: workers.Bench) -> Any:
         from tvm.s_tir import meta_schedule as ms
 
-        hooks = {
-            "f_alloc_argument": bench.allocate,
-            "f_run_evaluator": bench.run,
-            "initializer": workers.start,
-        }
+        hooks = dict(f_alloc_argument=bench.allocate, f_run_evaluator=bench.run, initializer=workers.start)
         if self.rpc is None:
             return ms.runner.LocalRunner(_TIMEOUT, **hooks)
         return ms.runner.RPCRunner(self.rpc, max_workers=self.servers, **hooks)

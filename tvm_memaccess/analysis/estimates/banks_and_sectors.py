@@ -29,20 +29,14 @@ def _of_threads(launch: Launch, access: Access) -> list[Term]:
 def active_share(launch: Launch, access: Access) -> float:
     """The fraction of the block's threads that make the access, counting only conditions on threadIdx."""
     guards = _of_threads(launch, access)
-    return (
-        float(Points({x: range(int(x.hi) + 1) for x in launch.threads}).active(guards).mean())
-        if guards
-        else 1
-    )
+    return float(Points(launch.domains).active(guards).mean()) if guards else 1
 
 
 def _starts(launch: Launch, access: Access) -> Any:
     """Each active lane's first byte, in the first block and iteration, and for a vector's first element."""
     lane, count = Symbol("lane", 0, WARP_SIZE), min(launch.size, WARP_SIZE)
     axes: Any = axes_of(launch, term(lane))
-    address, *guards = (
-        substitute(value, axes) for value in (access.pattern.address, *_of_threads(launch, access))
-    )
+    address, *guards = (substitute(t, axes) for t in (access.pattern.address, *_of_threads(launch, access)))
     values = {s: 0 if math.isfinite(s.lo) or s.expr is None else ASSUMED_SIZE for s in address.symbols}
     values[lane] = np.arange(count)  # type: ignore[assignment]
     active = np.ones(count, bool)

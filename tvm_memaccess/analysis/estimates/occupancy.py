@@ -19,7 +19,6 @@ def blocks_per_sm(launch: Launch, device: Device) -> int:
 def blocks_by_registers(kernel: Kernel) -> int:
     """The blocks on an SM at once, as limited by the kernel's arrays in registers."""
     sharers = {"local": 1, "wmma": WARP_SIZE}
-    held = sum(
-        n // sharers[kind] for s, n in kernel.sizes.items() if (kind := s.scope.split(".")[0]) in sharers
-    )
+    sizes = ((storage.scope.split(".")[0], size) for storage, size in kernel.sizes.items())
+    held = sum(size // sharers[kind] for kind, size in sizes if kind in sharers)
     return REGISTER_BYTES_PER_SM // (kernel.launch.size * (held + _SPARE_BYTES))

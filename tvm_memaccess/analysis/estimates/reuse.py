@@ -57,11 +57,8 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
             window, half = model.touched(storage, share), model.touched(storage, share / 2)
             fetched_again = window / share - total[storage]
             fits = sum(evicted.values()) + total[storage] <= capacity
-            if (
-                fits
-                and half < 0.9 * window
-                and fetched_again > max(total[storage], _WORTHWHILE * sum(total.values()))
-            ):
+            matters = fetched_again > max(total[storage], _WORTHWHILE * sum(total.values()))
+            if fits and matters and half < 0.9 * window:
                 evicted[storage] = int(total[storage])
     hot = {s: int(total[s]) for s in total if s not in streams and model.is_hot(s, total[s])}
     tables = {s: int(total[s]) for s in reused if any(map(is_scattered, model.accesses[s]))}
@@ -103,7 +100,7 @@ class _Model:
 
     def _counts(self, access: Access, share: float, blocks: int | None = None) -> dict[Symbol | str, int]:
         """How many values each thread index, block index and loop counter of the access takes."""
-        counts: dict[Symbol | str, int] = {axis: int(axis.hi) + 1 for axis in self.launch.threads}
+        counts: dict[Symbol | str, int] = {axis: axis.count for axis in self.launch.threads}
         left = blocks or math.ceil(self.blocks * (share if self.in_waves else 1))
         for tag, extent in self.grid.items():
             counts[tag], left = min(left, extent), -(-left // extent)
@@ -120,10 +117,9 @@ class _Model:
         """The number of distinct bytes that the share of the run touches."""
         total, lo, hi = 0.0, math.inf, -math.inf
         size = max(math.inf if a.node is None else bytes_of(a.buffer) for a in self.accesses[storage])
-        for pattern, access in {
-            (a.pattern.address, a.pattern.width): a for a in self.accesses[storage]
-        }.items():
-            (address, width), counts = pattern, self._counts(access, share, blocks)
+        distinct = {(a.pattern.address, a.pattern.width): a for a in self.accesses[storage]}
+        for (address, width), access in distinct.items():
+            counts = self._counts(access, share, blocks)
             own = {s: counts.get(s) or counts.get(s.name) for s in address.symbols}
             if any(not count and s.expr is None and not s.exhaustive for s, count in own.items()):
                 # Anywhere at random. A row that a block looks up is the same for all its threads.
@@ -137,7 +133,7 @@ class _Model:
                 if count or not s.exhaustive
             }
             address = substitute(address, ranges)
-            total += math.prod(int(s.hi) + 1 for s in address.symbols) * width
+            total += math.prod(s.count for s in address.symbols) * width
             lo, hi = min(lo, address.lo), max(hi, address.hi + width)
         return min(total, hi - lo, size)
 
@@ -158,17 +154,12 @@ class _Model:
 
     def _fills_sectors(self, access: Access) -> bool:
         """Whether a warp uses whole sectors. If not, it relies on the cache to keep the rest."""
-        whole = (
-            active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
-            >= SECTOR_BYTES
-        )
-        return whole and (coalescing(self.launch, access) or 0) * _SLACK >= 1
+        size = active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
+        return size >= SECTOR_BYTES and (coalescing(self.launch, access) or 0) * _SLACK >= 1
 
     def is_hot(self, storage: Storage, footprint: float) -> bool:
         accesses = self.accesses[storage]
-        return (
-            all(access.kind is Kind.READ and access.node is not None for access in accesses)
-            and sum(map(self.traffic, accesses)) >= 2 * footprint
-            and sum(self.traffic(a, blocks=1) for a in accesses)
-            <= _SLACK * self.touched(storage, 1, blocks=1)
-        )
+        is_read_only = not any(access.writes or access.node is None for access in accesses)
+        if not is_read_only or sum(map(self.traffic, accesses)) < 2 * footprint:
+            return False
+        return sum(self.traffic(a, blocks=1) for a in accesses) <= _SLACK * self.touched(storage, 1, blocks=1)

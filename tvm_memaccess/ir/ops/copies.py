@@ -16,9 +16,8 @@ from .definition import Operands, Touch, cache_policy, count, define, expression
 
 def copy_instruction(policy: Policy, size: int) -> str:
     """The cp.async instruction for a policy. Only 16-byte copies can bypass L1."""
-    return dotted(
-        "cp.async", policy.cache or ("cg" if size == 16 else "ca"), "shared.global", l2_qualifiers(policy)
-    )
+    cache = policy.cache or ("cg" if size == 16 else "ca")
+    return dotted("cp.async", cache, "shared.global", l2_qualifiers(policy))
 
 
 def cp_async(policy: Policy, size: int, zero_fill: bool) -> Helper:
@@ -31,13 +30,10 @@ def cp_async(policy: Policy, size: int, zero_fill: bool) -> Helper:
     if policy.l2:
         # ptxas 13.0 gives a hinted copy a wrong descriptor if this address has a uniform-register part.
         lines.append('asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(address));')
-    lines.append(
-        f'asm volatile("{spelled} {operands}{l2.operand(2 + zero_fill)};" :: {inputs}{l2.input} : "memory");'
-    )
-    variant = [str(size), l2.variant, "or zeros" if zero_fill else ""]
-    return helper(
-        spelled, variant, f"void {{}}(volatile void* to, const void* from{flag}{l2.parameters})", lines
-    )
+    operands += l2.operand(2 + zero_fill)
+    lines.append(f'asm volatile("{spelled} {operands};" :: {inputs}{l2.input} : "memory");')
+    signature = f"void {{}}(volatile void* to, const void* from{flag}{l2.parameters})"
+    return helper(spelled, [str(size), l2.variant, "or zeros" * zero_fill], signature, lines)
 
 
 def _cp_async(o: Operands) -> ir.Expr:

@@ -12,7 +12,7 @@ from tvm import ir, tirx
 from ...arch import Arch, Feature
 from ...errors import MemaccessError
 from ...policy import Policy, decode, encode
-from ..build import run_of
+from ..build import ramp
 from ..nodes import name_of
 
 PREFIX = "tirx.memaccess."
@@ -139,7 +139,7 @@ def expression(arg: Any) -> Any:
     if not hasattr(arg, "region"):
         return arg.asobject() if hasattr(arg, "asobject") else arg
     *outer, last = arg.region
-    return tirx.BufferLoad(arg.source, [*(span.min for span in outer), run_of(last.min, int(last.extent))])
+    return tirx.BufferLoad(arg.source, [*(span.min for span in outer), ramp(last.min, int(last.extent))])
 
 
 def count(arg: Any) -> int:

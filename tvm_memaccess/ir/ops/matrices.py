@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import ir, tirx
 
 from ...arch import Feature
-from ..build import lane_of
+from ..build import element_of
 from ..ptx import SHARED, dotted, helper
 from .definition import Operands, Touch, define, expression, flag, nothing
 
@@ -15,7 +15,7 @@ def _ldmatrix(o: Operands) -> ir.Expr:
     outputs, row = ", ".join(f'"=r"(r.{x})' for x in "xyzw"), SHARED.format("row")
     line = f'asm volatile("{spelled} {{%0, %1, %2, %3}}, [%4];" : {outputs} : {row} : "memory");'
     function = helper(spelled, [], "uint4 {}(const volatile void* row)", ["uint4 r;", line, "return r;"])
-    return function(tirx.address_of(o.row.source[lane_of(o.row.indices[0], 0)]), dtype=o.dtype)
+    return function(tirx.address_of(o.row.source[element_of(o.row.indices[0], 0)]), dtype=o.dtype)
 
 
 def _mma(o: Operands) -> ir.Expr:

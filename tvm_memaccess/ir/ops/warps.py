@@ -7,6 +7,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...arch import WARP_SIZE, Feature
+from ..nodes import constant
 from ..ptx import Helper, helper
 from .definition import Operands, define, expression, nothing, one_of
 
@@ -60,10 +61,8 @@ def _warp_reduce(operation: str, width: int, in_hardware: bool, whole_groups: bo
 def _has_whole_groups(mask: ir.Expr, width: int) -> bool:
     if isinstance(mask, tirx.Select):
         return _has_whole_groups(mask.true_value, width) and _has_whole_groups(mask.false_value, width)
-    group = (1 << width) - 1
-    return isinstance(mask, tirx.IntImm) and all(
-        int(mask) >> i & group in (0, group) for i in range(0, 32, width)
-    )
+    group, bits = (1 << width) - 1, constant(mask)
+    return bits is not None and all(bits >> i & group in (0, group) for i in range(0, 32, width))
 
 
 def _reduce(o: Operands) -> ir.Expr:
@@ -73,6 +72,7 @@ def _reduce(o: Operands) -> ir.Expr:
 
 
 _WIDTH, _MODE = one_of(1, 2, 4, 8, 16, 32), one_of("lane", "up", "down", "xor")
+_OPERATION = one_of(*COMBINERS, *BITWISE)
 _COMMON: Any = {"touches": nothing, "result": lambda o: o.value.ty, "needs": Feature.CUDA, "in_scripts": True}
 SHUFFLE = define(
     "shuffle",
@@ -84,12 +84,7 @@ SHUFFLE = define(
 REDUCE = define(
     "reduce",
     **_COMMON,
-    operands={
-        "mask": expression,
-        "value": expression,
-        "width": _WIDTH,
-        "operation": one_of(*COMBINERS, *BITWISE),
-    },
+    operands={"mask": expression, "value": expression, "width": _WIDTH, "operation": _OPERATION},
     ptx=_reduce,
 )
 

@@ -115,18 +115,13 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
         busy = 1 if each * tile.threads >= 256 else 0.85  # A lone block of four warps cannot hide latencies.
         arithmetic = each * tile.m * tile.n * steps / (tile.rate * busy)
         read = batch * (m + n) * k * size
-        memory = (
-            read
-            / (_READ_RATE * min(blocks, sms))
-            / (2 if read < computation.arch.device.l2_bytes * 0.75 else 1)
-        )
+        fits_l2 = read < computation.arch.device.l2_bytes * 0.75
+        memory = read / (_READ_RATE * min(blocks, sms)) / (2 if fits_l2 else 1)
         partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
         return overlapped + each * _BLOCK_NANOS + partials * (tile.splits > 1)
 
     counts = [choice.parts] if choice.parts else [s for s in _SPLITS if s == 1 or k >= 128 * s]
     candidates = tiles if choice.tile is None else [tiles[choice.tile]]
-    return min(
-        (replace(fitted(tile), splits=s, packs=(left, right)) for tile in candidates for s in counts),
-        key=nanos,
-    )
+    options = (replace(fitted(tile), splits=s, packs=(left, right)) for tile in candidates for s in counts)
+    return min(options, key=nanos)

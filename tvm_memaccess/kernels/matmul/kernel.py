@@ -8,13 +8,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...arch import Feature
 from ...ir.build import (
+    first_of,
     launch,
     loop_like,
+    mapped,
     new_buffer,
     sequence,
     serial,
@@ -50,11 +51,8 @@ def matmul(computation: Computation) -> tirx.Stmt:
     _, m, n, k = (constant(size) or math.inf for size in product.sizes)
     if m * n < _LEAST_RESULTS or k < _LEAST_K:
         raise unsuited("its matrices are tiny")
-    outputs, code = _outputs(computation, reductions[0]), None
-    for condition, tile in reversed(choose_tiles(computation, product)):
-        arm = _kernels(computation, product, tile, outputs)
-        code = arm if code is None else tirx.IfThenElse(condition, arm, code)
-    return code
+    outputs, tiles = _outputs(computation, reductions[0]), choose_tiles(computation, product)
+    return first_of([(test, _kernels(computation, product, tile, outputs)) for test, tile in tiles])
 
 
 def _outputs(computation: Computation, reduction: Formula) -> list[Formula]:
@@ -67,7 +65,7 @@ def _outputs(computation: Computation, reduction: Formula) -> list[Formula]:
         if load.source.same_as(source) and not equal(load.indices[0], place, reduction.axes):
             raise unsuited("an output uses another element's result")
     swap = (ir.TensorLoad, lambda load: _TOTAL.astype(source.dtype) if load.source.same_as(source) else load)
-    return [replace(formula, value=tvm_ffi.structural_map(formula.value, swap)) for formula in formulas]
+    return [replace(formula, value=mapped(formula.value, swap)) for formula in formulas]
 
 
 def _kernels(
@@ -86,10 +84,9 @@ def _kernels(
     leave = Formula(partials[split * size + place], _TOTAL, axes, {}, True)
     total = functools.reduce(tirx.Add, (partials[size * n + place] for n in range(tile.splits)))
     finished = [replace(formula, value=substitute(formula.value, {_TOTAL: total})) for formula in outputs]
+    first = _kernel(product, operands, tile, [leave], split)
     last = elementwise(replace(computation, formulas=finished), any_reads=True)
-    return sequence(
-        [*packing, tirx.AllocBuffer(partials), _kernel(product, operands, tile, [leave], split), last]
-    )
+    return sequence([*packing, tirx.AllocBuffer(partials), first, last])
 
 
 def _kernel(
@@ -106,15 +103,11 @@ def _kernel(
         tiles.append(shared := operand_tile(f"{name}_tile", operand, tile.k, layout))
         fragments.append(held := fragment(name, shared.buffer.dtype, layout, stages=2))
         allocate += [tirx.AllocBuffer(shared.buffer), held.allocate()]
-        corner, steps = (
-            (result.corner[side], (split * trips + k) * tile.k),
-            (shared.shape[0], tile.k * tile.splits),
-        )
+        corner = result.corner[side], (split * trips + k) * tile.k
+        steps = shared.shape[0], tile.k * tile.splits
+        spread = copy_layout(shared, operand.vector, tile.threads)
         window = Window((operand.axes, operand.k_axes), corner, steps, result.fixed)
-        source = Source(
-            operand.value, window, copy_layout(shared, operand.vector, tile.threads), operand.is_load
-        )
-        fetch.append(copy(shared, source, threads))
+        fetch.append(copy(shared, Source(operand.value, window, spread, operand.is_load), threads))
     (a, b), c = fragments, fragment("totals", "float32", accumulator)
 
     def load(step: ir.Expr) -> tirx.Stmt:
@@ -145,9 +138,6 @@ def _window_of(block: ir.Var, product: Matmul, tile: TileConfig, code: VectorCod
     band, column, row = (ir.Var(name, product.index) for name in ("band", "column_tile", "row_tile"))
     grid = product.batch | {band: along_m // height, column: along_n, row: height}
     at = {var: code.held(var.name, i) for var, i in unravel(block, grid).items()}
-    corner, batch = (
-        ((at[band] * height + at[row]) * tile.m, at[column] * tile.n),
-        {v: at[v] for v in product.batch},
-    )
-    window = Window((product.left.axes, product.right.axes), corner, (tile.m, tile.n), batch)
+    corner = (at.pop(band) * height + at.pop(row)) * tile.m, at.pop(column) * tile.n
+    window = Window((product.left.axes, product.right.axes), corner, (tile.m, tile.n), at)
     return window, size_of(grid, product.index)

@@ -1,5 +1,7 @@
 """The layouts of a matmul's tiles: in the copy from global memory, in shared memory and in registers."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from ...ir.layout import MMA_A, MMA_B, MMA_B_X4, MMA_C, MMA_C_X4, Layout, coalesced, register, thread

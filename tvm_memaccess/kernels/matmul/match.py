@@ -76,9 +76,7 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
     if not all(own) or not all(symbols.issuperset(formula.reduced) for symbols in used):
         raise unsuited("its factors are not two matrices")
     batch = {var: n for var, n in formula.axes.items() if var not in own[0] and var not in own[1]}
-    left, right = (
-        _operand(computation, side, axes, formula.reduced) for side, axes in zip(sides, own, strict=True)
-    )
+    left, right = (_operand(computation, sides[i], own[i], formula.reduced) for i in (0, 1))
     if list(formula.axes)[-1] in left.axes:
         left, right = right, left
     return Matmul(left, right, batch, computation.index)

@@ -64,13 +64,9 @@ def choose_configs(
     computation: Computation, formulas: list[Formula], first: Formula
 ) -> list[tuple[Any, RowConfig]]:
     """Each config with the condition on the sizes under which it runs. The last one's is True."""
-    loads = [
-        load
-        for load in loads_in(first.value)
-        if set(nodes_in(load.indices, ir.Var)).issuperset([*first.axes, *first.reduced])
-        and not loads_in(load.indices)
-    ]
-    column = list(first.reduced)[-1]
+    axes, column = {*first.axes, *first.reduced}, list(first.reduced)[-1]
+    direct = (load for load in loads_in(first.value) if not loads_in(load.indices))
+    loads = [load for load in direct if axes.issubset(nodes_in(load.indices, ir.Var))]
     along = [(load.source, n) for load in loads if (n := _packing(load, column))]
     beside = [load for load in loads if first.axes and advances(load, list(first.axes)[-1], 1)]
     sizes = _Sizes(computation, formulas, first)
@@ -133,10 +129,8 @@ class _Sizes:
         most = min(_HELD_BYTES // size, _HELD_CHUNKS)
         wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
         threads = _power_of_two(-(-chunks // wanted))
-        if threads > 1 and chunks <= threads // 2 * (
-            wanted + wanted // 2
-        ):  # Then fewer threads have less to skip.
-            threads //= 2
+        if threads > 1 and chunks <= threads // 2 * (wanted + wanted // 2):
+            threads //= 2  # Fewer threads then have less to skip.
         if threads > _THREADS:
             threads = max(_THREADS, _power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
         while threads < chunks and threads * count < self.sm_count * 512:  # Few rows get more threads.
@@ -159,14 +153,8 @@ class _Sizes:
         unrolled = 2 if vector > 1 else 4 if rows > 1 else 8
         least = min(_LINE_BYTES // (rows * size), WARP_SIZE, _power_of_two(all_groups))  # groups in a block
         threads = 1
-        while (
-            threads * unrolled < chunks
-            and threads * least < 2 * _THREADS
-            and (
-                all_groups * threads < self.sm_count * 2048
-                or (self.is_reused and chunks > threads * unrolled)
-            )
-        ):
+        wanted = math.inf if self.is_reused else self.sm_count * 2048 / all_groups  # to fill the GPU
+        while threads * unrolled < chunks and threads * least < 2 * _THREADS and threads < wanted:
             threads *= 2
         groups = min(max(self.block // threads, least), _power_of_two(all_groups), self.most_threads)
         threads = min(self._threads(threads), self.most_threads // groups)
@@ -179,18 +167,13 @@ class _Sizes:
 
     def split_or_not(self, whole: RowConfig, element_bytes: float) -> list[tuple[Any, RowConfig]]:
         """Long rows are split among blocks if there are too few to fill the GPU."""
-        length, count, rows = (
-            constant(self.length),
-            constant(self.count),
-            whole.groups_per_block * whole.rows_per_thread,
-        )
+        length, count = constant(self.length), constant(self.count)
+        rows = whole.groups_per_block * whole.rows_per_thread
         column_bytes = element_bytes * min(rows, count or rows)  # of one block
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
         blocks = -(-count // rows) if count else max(self.sm_count // 16, 1)
-        parts = min(
-            (_BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM) * self.sm_count // blocks,
-            int((length or from_length * 4) * column_bytes // _PART_BYTES),
-        )
+        parts = (_BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM) * self.sm_count // blocks
+        parts = min(parts, int((length or from_length * 4) * column_bytes // _PART_BYTES))
         if blocks > self.sm_count or (length or from_length) < from_length:
             parts = 1
         parts = self.computation.choice.parts or parts

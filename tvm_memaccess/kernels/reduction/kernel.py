@@ -12,10 +12,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import launch, new_buffer, sequence, serial, when
+from ...ir.build import first_of, launch, mapped, new_buffer, sequence, serial, when
 from ...ir.nodes import constant, loads_in
 from ..computation import Axes, Computation, Formula, may_be_one_array, ravel, size_of, unravel
 from ..tile.reduce import reduce
@@ -31,12 +30,9 @@ _OWN_ROW = ir.Var("own_row", "int32")  # Which of a thread's rows a result belon
 
 
 def rows(computation: Computation) -> tirx.Stmt:
-    formulas, result = aligned_rows(computation.formulas), None
-    first = next(formula for formula in formulas if formula.combine)
-    for condition, config in reversed(choose_configs(computation, formulas, first)):
-        arm = _kernels(in_batches(formulas), computation, config)
-        result = arm if result is None else tirx.IfThenElse(condition, arm, result)
-    return result
+    formulas = aligned_rows(computation.formulas)
+    configs = choose_configs(computation, formulas, next(formula for formula in formulas if formula.combine))
+    return first_of([(test, _kernels(in_batches(formulas), computation, config)) for test, config in configs])
 
 
 def _kernels(batches: list[list[Formula]], computation: Computation, config: RowConfig) -> tirx.Stmt:
@@ -48,11 +44,8 @@ def _kernels(batches: list[list[Formula]], computation: Computation, config: Row
             kernel.output_totals(batch)
         return kernel.launch()
     reductions, size = [b for b in batches if b[0].combine], size_of(formulas[0].axes, index) * config.parts
-    workspaces = {
-        s.target.source: new_buffer(f"{s.target.source.name}_parts", size, s.value.ty.dtype, "global")
-        for batch in reductions
-        for s in batch
-    }
+    dtypes = {formula.target.source: formula.value.ty.dtype for formula in formulas if formula.combine}
+    workspaces = {b: new_buffer(f"{b.name}_parts", size, dtype, "global") for b, dtype in dtypes.items()}
     stmts = [tirx.AllocBuffer(workspace) for workspace in workspaces.values()]
     outputs = [formula for formula in formulas if not formula.combine]
     for number, batch in enumerate([*reductions, outputs]):
@@ -78,11 +71,8 @@ class _Kernel:
     ) -> None:
         index, outputs = computation.index, [formula.target for formula in formulas if formula.is_output]
         # In a call in place, a thread that repeats another's work must not load what that one overwrites.
-        self.overwritten = {
-            load.source
-            for load in (loads_in([formula.value for formula in formulas]) if computation.may_alias else ())
-            if any(may_be_one_array(load.source, output.source) for output in outputs)
-        }
+        loads = loads_in([formula.value for formula in formulas]) if computation.may_alias else ()
+        self.overwritten = {x.source for x in loads for y in outputs if may_be_one_array(x.source, y.source)}
         self.index, self.config, self.parts = index, config, config.parts if is_split else 1
         # `position` is the thread's place among those that share its rows.
         self.block, group, self.position = (ir.Var(name, index) for name in ("block", "group", "position"))
@@ -97,11 +87,9 @@ class _Kernel:
         self.count = size_of(groups, index)
         # Threads past the last row repeat it, so that every thread reaches the reductions.
         row = self.block * config.groups_per_block + group
-        self.is_real = (
-            True if config.groups_per_block == 1 else below(row, self.count, config.groups_per_block)
-        )
+        self.is_real = config.groups_per_block == 1 or below(row, self.count, config.groups_per_block)
         self.group = self.code.name("row", row if self.is_real is True else tirx.min(row, self.count - 1))
-        at = {var: self.code.name(var.name, i) for var, i in unravel(self.group, groups).items()}
+        at = self.code.named(unravel(self.group, groups))
         self.rows: list[Point] = [
             at | {var: at[var] * own_rows + v for var in list(self.axes)[-1:]} | {_OWN_ROW: tirx.const(v)}
             for v in range(own_rows)
@@ -161,13 +149,11 @@ class _Kernel:
 
     def _values(self, code: VectorCode, value: ir.Expr, points: list[Point], counts: Any) -> list[ir.Expr]:
         """`value` at each point, with totals read from registers. It is used only where `counts` holds."""
-        swap = (
-            ir.TensorLoad,
-            lambda x: self.totals[x.source].buffer[_OWN_ROW] if x.source in self.totals else x,
-        )
+        totals = self.totals
+        swap = (ir.TensorLoad, lambda x: totals[x.source].buffer[_OWN_ROW] if x.source in totals else x)
         conditions = [condition for condition in (self.is_real, counts) if condition is not True]
         guards = dict.fromkeys(self.overwritten, tirx.all(*conditions)) if conditions else {}
-        return code.values(tvm_ffi.structural_map(value, swap), points, guards)
+        return code.values(mapped(value, swap), points, guards)
 
     def _points(self, columns: list[Point]) -> list[Point]:
         return [{**row, **column} for column in columns for row in self.rows]
@@ -183,9 +169,7 @@ class _Kernel:
             for formula, partial in partials:
                 values = self._values(code, formula.value, points, counts)
                 pairs = zip((partial.load((p[_OWN_ROW], 0)) for p in points), values, strict=True)
-                updates = (
-                    tirx.BufferStore(own.source, formula.combine(own, x), own.indices) for own, x in pairs
-                )
+                updates = (tirx.BufferStore(a.source, formula.combine(a, x), a.indices) for a, x in pairs)
                 is_real = self.is_real if self.overwritten else True
                 code.stmts.append(when(is_real, when(counts, sequence(updates))))
 
@@ -229,16 +213,10 @@ class _Kernel:
 
     def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
         """Walks the row in a loop. Every second walk goes backwards, to start with data that is cached."""
-        step, code, stride = (
-            ir.Var("step", self.index),
-            VectorCode(),
-            self.config.threads_per_row * self.config.unrolled,
-        )
-        steps = tirx.ceildiv(chunks, stride * self.parts)
-        first = (
-            (step if self.walks % 2 else steps - 1 - step) * self.parts + self.part
-        ) * stride + self.position
-        self._chunks(code, use, first, chunks, self.config.unrolled, sizes)
+        step, stride = ir.Var("step", self.index), self.config.threads_per_row * self.config.unrolled
+        steps, code = tirx.ceildiv(chunks, stride * self.parts), VectorCode()
+        first = ((step if self.walks % 2 else steps - 1 - step) * self.parts + self.part) * stride
+        self._chunks(code, use, first + self.position, chunks, self.config.unrolled, sizes)
         return serial(step, steps, code.body)
 
     def _chunks(
@@ -260,9 +238,6 @@ class _Kernel:
             inside = (known is not None and known % (threads * count * self.parts) == 0) or (
                 first.same_as(self.position) and (number + 1) * threads <= (known or least)
             )
-            at = unravel(code.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes)
-            at = {var: code.name(var.name, i) for var, i in at.items()}
-            columns: list[Point] = [
-                {**(sizes or {}), **at, last: at[last] * vector + v} for v in range(vector)
-            ]
-            use(code, columns, True if inside else chunk < end)
+            at = code.named(unravel(code.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes))
+            columns = ({**(sizes or {}), **at, last: at[last] * vector + v} for v in range(vector))
+            use(code, list(columns), True if inside else chunk < end)

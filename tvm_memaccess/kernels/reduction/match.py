@@ -1,5 +1,7 @@
 """Recognises reductions that share their rows, with the outputs that are computed from them."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from tvm import ir
@@ -26,7 +28,7 @@ def _over(formula: Formula, first: Formula, results: set[ir.Var]) -> Formula:
     for position in positions if not formula.reduced or len(formula.axes) == len(row) else ():
         pairs = list(row.items())
         common = dict([*pairs[:position], *columns.items(), *pairs[position:]])
-        if same_extents(own.values(), common.values()):
+        if same_extents(own, common):
             target, value = substitute([formula.target, formula.value], dict(zip(own, common, strict=True)))
             used = (load for load in loads_in(value) if load.source in results)
             if all(equal(load.indices[0], first.target.indices[0], common) for load in used):
@@ -39,11 +41,8 @@ def in_batches(formulas: list[Formula]) -> list[list[Formula]]:
     batches: list[list[Formula]] = []
     for formula in formulas:
         needs = {load.source for load in loads_in(formula.value)}
-        if (
-            formula.combine
-            and batches
-            and all(s.combine and s.target.source not in needs for s in batches[-1])
-        ):
+        fits = batches and all(other.combine and other.target.source not in needs for other in batches[-1])
+        if formula.combine and fits:
             batches[-1].append(formula)
         else:
             batches.append([formula])

@@ -1,12 +1,14 @@
 """`copy`: moves a tile from global memory to shared memory, or from there to registers."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from tvm import ir, tirx
 
 from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
-from ...ir.build import run_of, sequence, serial, substitute, unrolled, when, zero
+from ...ir.build import ramp, sequence, serial, substitute, unrolled, when, zero
 from ...ir.layout import Layout
 from .tiles import Fragment, SharedTile, Threads, Window
 from .vector_code import VectorCode
@@ -54,7 +56,7 @@ def _clamped(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
     """Straight-line code that issues all of a thread's loads before its first store."""
     code, layout = VectorCode(), source.layout
     indices = [layout.element(threads.number, register) for register in range(layout.registers)]
-    points = [{v: code.name(v.name, i) for v, i in source.window.clamped(at).items()} for at in indices]
+    points = [code.named(source.window.clamped(at)) for at in indices]
     values = zip(code.values(source.value, points), indices, strict=True)
     return sequence([code.body, *(tirx.BufferStore(tile.buffer, x, [tile.address(at)]) for x, at in values)])
 
@@ -69,9 +71,8 @@ def _to_registers(fragment: Fragment, tile: SharedTile, thread: ir.Expr) -> tirx
         matrix, row = thread % WARP_SIZE // 8, thread % 8
         holder = thread // WARP_SIZE * WARP_SIZE + (row // 2 if transposed else row * 4)
         register += matrix * 2 + row % 2 * int(transposed)
-    value = tirx.BufferLoad(
-        tile.buffer, [run_of(tile.address(fragment.layout.element(holder, register)), width)]
-    )
+    address = tile.address(fragment.layout.element(holder, register))
+    value = tirx.BufferLoad(tile.buffer, [ramp(address, width)])
     if tile.swizzled_for:
         value = ops.call(ops.LOAD_MATRICES, value, transposed)
     store = tirx.BufferStore(fragment.buffer, value, [fragment.registers(i * width, width)])

@@ -1,5 +1,7 @@
 """`map_`: evaluates formulas at each element of a tile, and stores the results."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping, Sequence
 

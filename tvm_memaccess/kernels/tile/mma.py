@@ -1,5 +1,7 @@
 """`mma`: multiplies two fragments into an accumulator."""
 
+from __future__ import annotations
+
 from tvm import ir, tirx
 
 from ...ir import ops

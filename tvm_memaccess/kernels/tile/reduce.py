@@ -1,5 +1,7 @@
 """`reduce`: combines the columns of fragments across the threads that hold them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import tvm
@@ -53,14 +55,12 @@ def _through_shared(
     # A thread's adjacent rows are stored apart, so that neighbouring threads use neighbouring banks.
     slots = [first_row // held + i * (rows // held) for i in range(held)]
     stores, combines, loads = [], [], []
-    for (formula, partial), total in zip(reductions, totals, strict=True):
+    for (formula, own), total in zip(reductions, totals, strict=True):
         name = formula.target.source.name
         every = new_buffer(f"{name}_partials", columns * rows, total.dtype, "shared")
         result = new_buffer(f"{name}_rows", rows, total.dtype, "shared")
         stores += [tirx.AllocBuffer(every), tirx.AllocBuffer(result)]
-        stores += [
-            tirx.BufferStore(every, partial.buffer[i], [column * rows + s]) for i, s in enumerate(slots)
-        ]
+        stores += [tirx.BufferStore(every, own.buffer[i], [column * rows + slots[i]]) for i in range(held)]
         for start in range(0, rows, layout.threads):
             slot, other = number + start, ir.Var("other", number.ty)
             update = tirx.BufferStore(total, formula.combine(total[0], every[other * rows + slot]), [0])

@@ -1,12 +1,14 @@
 """The three places of a two-dimensional tile: global memory, shared memory and registers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
-from ...ir.build import new_buffer, run_of, sequence, unrolled, zero
+from ...ir.build import new_buffer, ramp, sequence, unrolled, zero
 from ...ir.layout import Layout
 from ..computation import Axes, size_of, unravel
 from .vector_code import Point, below
@@ -51,9 +53,8 @@ class Window:
         point = dict(self.fixed)
         for axes, first, i, step in zip(self.sides, self.corner, index, self.steps, strict=True):
             size = size_of(axes, first.ty.dtype)
-            point |= unravel(
-                first + i if below(i, size, step) is True else tirx.min(first + i, size - 1), axes
-            )
+            is_inside = below(i, size, step) is True
+            point |= unravel(first + i if is_inside else tirx.min(first + i, size - 1), axes)
         return point
 
     def box(
@@ -98,7 +99,7 @@ class SharedTile:
             offset = (offset // 8 ^ row // (8 // chunks)) * 8 + offset % 8
         return line * self.stride + offset
 
-    def starting_at(self, *corner: Any) -> "SharedTile":
+    def starting_at(self, *corner: Any) -> SharedTile:
         return replace(self, corner=corner)
 
 
@@ -106,9 +107,8 @@ def shared_tile(
     name: str, dtype: Any, shape: Sequence[int], contiguous: int, padding: int = 0, scope: str = "shared"
 ) -> SharedTile:
     stride = shape[contiguous] + padding
-    return SharedTile(
-        new_buffer(name, shape[1 - contiguous] * stride, dtype, scope), shape, contiguous, stride
-    )
+    buffer = new_buffer(name, shape[1 - contiguous] * stride, dtype, scope)
+    return SharedTile(buffer, shape, contiguous, stride)
 
 
 @dataclass(frozen=True)
@@ -119,12 +119,12 @@ class Fragment:
     layout: Layout
     stage: Any = 0
 
-    def __getitem__(self, stage: Any) -> "Fragment":
+    def __getitem__(self, stage: Any) -> Fragment:
         return replace(self, stage=stage)
 
     def registers(self, first: Any, count: int = 1) -> ir.Expr:
         """The index in the buffer of `count` registers."""
-        return run_of(tirx.const(0) + (self.stage * self.layout.registers + first), count)
+        return ramp(tirx.const(0) + (self.stage * self.layout.registers + first), count)
 
     def load(self, own: Sequence[Any], count: int = 1) -> ir.TensorLoad:
         """`count` registers, from the one that holds the thread's element at an own index."""

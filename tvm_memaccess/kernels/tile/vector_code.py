@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import new_buffer, run_of, sequence, substitute, zero
+from ...ir.build import in_register, mutated, new_buffer, ramp, sequence, substitute, zero
 from ...ir.nodes import constant, name_of, nodes_in
 from ..computation import widest
 
@@ -46,23 +47,22 @@ class VectorCode:
             if tvm_ffi.structural_equal(known, value):
                 return var
         self._names.append((value, var := ir.Var(name, value.ty)))
-        self.stmts.append(tirx.Bind(var, self._in_a_register(name, value) if _is_awkward(value) else value))
+        value = in_register(name, value, self.stmts) if _is_awkward(value) else value
+        self.stmts.append(tirx.Bind(var, value))
         return var
+
+    def named(self, point: Point) -> dict[ir.Var, ir.Expr]:
+        return {var: self.name(var.name, value) for var, value in point.items()}
 
     def held(self, name: str, value: ir.Expr) -> ir.Expr:
         """Like `name`, but in a register if it has a symbolic divisor, on which TVM's analyses can fail."""
         if all(constant(node.b) for node in nodes_in(value, tirx.FloorDiv, tirx.FloorMod)):
             return self.name(name, value)
-        return self._in_a_register(name, value)
+        return in_register(name, value, self.stmts)
 
     def _point(self, point: Point) -> Point:
         """The point with a variable for each coordinate on which TVM's simplifier could raise."""
         return {var: self.name(var.name, i) if _is_awkward(i) else i for var, i in point.items()}
-
-    def _in_a_register(self, name: str, value: ir.Expr) -> ir.Expr:
-        register = new_buffer(name, 1, value.ty.dtype)
-        self.stmts += [tirx.AllocBuffer(register), tirx.BufferStore(register, value, [0])]
-        return register[0]
 
     def values(self, expr: ir.Expr, points: Sequence[Point], guards: Point | None = None) -> list[ir.Expr]:
         """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be.
@@ -77,15 +77,12 @@ class VectorCode:
             before, index = len(slots), mutator.default_mutate(load).indices[0]
             inner = list(slots)[before:]
             at = [{**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)]
-            slots[var := ir.Var("loaded", load.ty)] = self._load(
-                load.source, [substitute(index, p) for p in at], (guards or {}).get(load.source)
-            )
+            var, guard = ir.Var("loaded", load.ty), (guards or {}).get(load.source)
+            slots[var] = self._load(load.source, [substitute(index, p) for p in at], guard)
             return var
 
-        expr = tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, hoist), _SKIP_GUARDED])
-        return [
-            substitute(expr, {**p, **{v: each[i] for v, each in slots.items()}}) for i, p in enumerate(points)
-        ]
+        expr = mutated(expr, [(ir.TensorLoad, hoist), _SKIP_GUARDED])
+        return [substitute(expr, {**p, **{v: slots[v][i] for v in slots}}) for i, p in enumerate(points)]
 
     def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
         """The code, followed by `target = value` at each point for each pair in `work`."""
@@ -107,8 +104,8 @@ class VectorCode:
                     held = new_buffer(f"{buffer.name}_out", width, buffer.dtype)
                     fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(width))
                     stmts += [tirx.AllocBuffer(held), *fills]
-                    value = tirx.BufferLoad(held, [run_of(tirx.const(0), width)])
-                stmts.append(tirx.BufferStore(buffer, value, [run_of(run.base + start, width)]))
+                    value = tirx.BufferLoad(held, [ramp(0, width)])
+                stmts.append(tirx.BufferStore(buffer, value, [ramp(run.base + start, width)]))
         return sequence(stmts)
 
     def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:
@@ -129,13 +126,10 @@ class VectorCode:
             missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
             for start, width in self._pieces(buffer, run.base, missing):
                 held = new_buffer(f"{buffer.name}_in", width, buffer.dtype)
-                value = tirx.BufferLoad(buffer, [run_of(run.base + start, width)])
+                value = tirx.BufferLoad(buffer, [ramp(run.base + start, width)])
                 if guard is not None:
                     value = tirx.if_then_else(guard, value, zero(value.ty.dtype))
-                self.stmts += [
-                    tirx.AllocBuffer(held),
-                    tirx.BufferStore(held, value, [run_of(tirx.const(0), width)]),
-                ]
+                self.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, width)])]
                 run.elements |= {start + i: held[i] for i in range(width)}
         return [run.elements[offset] for run, offset in places]
 
@@ -144,11 +138,8 @@ class VectorCode:
         known, left, pieces = self._analyzer.modular_set(base), set(offsets), []
         for start in offsets:
             width = 1 if buffer.dtype == "bool" else widest(buffer)
-            while width > 1 and (
-                known.coeff % width
-                or (known.base + start) % width
-                or not left.issuperset(range(start, start + width))
-            ):
+            alignment = math.gcd(known.coeff, known.base + start)
+            while width > 1 and (alignment % width or not left.issuperset(range(start, start + width))):
                 width //= 2
             if start in left:
                 pieces.append((start, width))
@@ -178,7 +169,7 @@ def certain_loads(expr: Any) -> list[ir.TensorLoad]:
         found.append(load)
         return load
 
-    tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, note), _SKIP_GUARDED])
+    mutated(expr, [(ir.TensorLoad, note), _SKIP_GUARDED])
     return found
 
 
@@ -192,10 +183,10 @@ def as_multiple_or_not(
     variable, index = getattr(length, "value", length), length.ty.dtype
     if not isinstance(variable, ir.Var):
         return narrow
-    chunks, held = ir.Var("chunks", index), new_buffer("chunks", 1, index)
-    arm = substitute(wide(chunks, {variable: (chunks * vector).astype(variable.ty.dtype)}), {chunks: held[0]})
-    arm = sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, length // vector, [0]), arm])
-    return tirx.IfThenElse((length % vector).equal(0), arm, narrow)
+    chunks, stmts = ir.Var("chunks", index), list[tirx.Stmt]()
+    held = in_register("chunks", length // vector, stmts)
+    arm = substitute(wide(chunks, {variable: (chunks * vector).astype(variable.ty.dtype)}), {chunks: held})
+    return tirx.IfThenElse((length % vector).equal(0), sequence([*stmts, arm]), narrow)
 
 
 def below(index: ir.Expr, end: ir.Expr, step: int) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ...errors import MemaccessError
 from ...ir import ops
-from ...ir.nodes import calls_in, name_of, nodes_in
+from ...ir.build import mutated
+from ...ir.nodes import calls_in, loads_in, name_of, nodes_in
 from ...policy import SCOPES, Policy, decode, made_safe
 from ..context import Context
 from ..requests import BufferRequests
@@ -36,7 +36,7 @@ def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         name = name_of(call)
         if name == ops.CONCURRENT:
             return tirx.const(0)
-        loads = nodes_in(call.args[0], ir.TensorLoad) if name in _ON_A_LOAD else []
+        loads = loads_in(call.args[0]) if name in _ON_A_LOAD else []
         if not loads or (buffer := loads[-1].source) not in scopes:
             return mutator.default_mutate(call)
         if name in _NEVER_COHERENT:
@@ -54,9 +54,7 @@ def coherence(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     for block in nodes_in(func.body, s_tir.SBlock):
         for buffer in (match.source.source for match in block.match_buffers if match.source.source in scopes):
             raise _incoherent(buffer, "a load through a matched buffer", "Stage it with cache_read first")
-    return func.with_body(
-        tvm_ffi.structural_mutate(func.body, [(ir.Call, on_call), (ir.TensorLoad, on_load)])
-    )
+    return mutated(func, [(ir.Call, on_call), (ir.TensorLoad, on_load)])
 
 
 _NEVER_COHERENT = {ops.ASYNC_COPY: "cp.async", ops.STAGED: "warp_stage's copy in registers"}
@@ -91,9 +89,7 @@ def _coherent(policy: Policy, buffer: ir.Var, scope: str, context: Context) -> P
         fix = 'Drop nc, or accept that with nc="unsafe"'
         raise _incoherent(buffer, "a .nc load, which may return a stale line from L1 for ever,", fix)
     if policy.cache:
-        raise _incoherent(
-            buffer, f"a load with .{policy.cache}, which the assembler may hoist,", "Drop cache"
-        )
+        raise _incoherent(buffer, f"a load with .{policy.cache}, which ptxas may hoist,", "Drop cache")
     if policy.order == "volatile":
         return policy
     scope = max(scope, policy.scope or ("gpu" if policy.order else scope), key=SCOPES.index)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.estimates.reuse import find_reuse, usable_l2
 from ...analysis.kernel import Kernel, Storage
 from ...choices import STREAM_POLICIES
 from ...ir import ops
-from ...ir.nodes import bytes_of, calls_in, name_of, nodes_in
+from ...ir.build import mutated
+from ...ir.nodes import bytes_of, calls_in, loads_in, name_of
 from ...policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ..context import Context
 from ..rewrite import replace_kernel
@@ -39,27 +39,22 @@ def _spoken_for(kernel: Kernel) -> set[Storage | None]:
     for copy in calls_in(kernel.root.stmt, ops.ASYNC_COPY):
         source, _, policy, by_hand = copy.args
         if by_hand or decode(policy.value) != Policy():
-            found.update(kernel.storages.get(load.source) for load in nodes_in(source, ir.TensorLoad))
+            found.update(kernel.storages.get(load.source) for load in loads_in(source))
     return found
 
 
 def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
     """The policy for each buffer's loads, and that for its stores."""
-    reuse, taken, l2 = (
-        find_reuse(kernel, context.arch.device),
-        _spoken_for(kernel),
-        context.arch.device.l2_bytes,
-    )
+    reuse, taken = find_reuse(kernel, context.arch.device), _spoken_for(kernel)
+    l2, streams = context.arch.device.l2_bytes, context.choice.streams
     names, policies = {access.storage: access.name for access in kernel.accesses}, {}
     victims = [f"{names[s]} ({size >> 10} KB) out of L2" for s, size in reuse.evicted.items()]
     victims += [f"{names[s]} ({size >> 10} KB) out of L1" for s, size in reuse.crowded.items()]
     code, cause = "protects-reuse", f"it would push {' and '.join(victims)}"
-    if context.choice.streams:
+    if streams:
         code, cause = "tuned", "that measured fastest"
-    load, store = (
-        supported(p, context.arch) for p in STREAM_POLICIES[context.choice.streams or "evict_first"]
-    )
-    for storage in reuse.streams if victims or context.choice.streams else ():
+    load, store = (supported(p, context.arch) for p in STREAM_POLICIES[streams or "evict_first"])
+    for storage in reuse.streams if victims or streams else ():
         if storage not in taken:
             policies[storage] = load, store
             context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
@@ -92,4 +87,4 @@ def _marked(body: tirx.Stmt, kernel: Kernel, policies: dict[Storage, tuple[Polic
         return call if name_of(call) in (ops.ASYNC_COPY, "tirx.address_of") else mutator.default_mutate(call)
 
     callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
-    return tvm_ffi.structural_mutate(body, callbacks)
+    return mutated(body, callbacks)

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import loop_like
-from ...ir.nodes import nodes_in
+from ...ir.build import loop_like, mapped
+from ...ir.nodes import global_loads_in, nodes_in
 from ..context import Context
 from ..rewrite import map_launches
 from .aliasing import Aliasing
@@ -32,8 +31,7 @@ def _unswitched(loop: tirx.For) -> tirx.Stmt:
     repeats = isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 1
     if not (repeats and _is_invariant(branch.condition, loop)):
         return loop
-    loads = (load for load in nodes_in(branch, ir.TensorLoad) if load.source.scope() == "global")
-    if not any(_is_invariant(load.indices, loop) for load in loads):
+    if not any(_is_invariant(load.indices, loop) for load in global_loads_in(branch)):
         return loop
     return tirx.IfThenElse(branch.condition, loop_like(loop, body=branch.then_case), None)
 
@@ -42,8 +40,7 @@ def unswitch(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after barriers are placed, so a loop with a barrier beside its test stays as it is."""
 
     def change(launch: tirx.AttrStmt) -> tirx.Stmt:
-        return launch if context.obstacle(launch) else tvm_ffi.structural_map(launch, (tirx.For, _unswitched))
+        return launch if context.obstacle(launch) else mapped(launch, (tirx.For, _unswitched))
 
-    return (
-        func if context.get(Aliasing).noalias or not context.options.barriers else map_launches(func, change)
-    )
+    is_wanted = context.options.barriers and not context.get(Aliasing).noalias
+    return map_launches(func, change) if is_wanted else func

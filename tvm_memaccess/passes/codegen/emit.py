@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...arch import arch_of
 from ...ir import ops
+from ...ir.build import mapped
 from ...ir.ptx import repeat
 from ..context import Context
 
@@ -15,7 +15,7 @@ def emit(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not (arch := arch_of(func.attrs["target"])).is_cuda:
         return func
     callbacks = [(ir.Call, lambda call: ops.emitted(call, arch)), (tirx.Broadcast, _repeated)]
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+    return mapped(func, callbacks)
 
 
 def _repeated(vector: tirx.Broadcast) -> ir.Expr:

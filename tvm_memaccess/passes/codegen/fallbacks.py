@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
-from ...ir.build import lane_of, sequence, zero
+from ...ir.build import element_of, mapped, sequence, zero
 from ...ir.nodes import loads_in, name_of
 from ...policy import Policy, decode, supported
 from ..context import Context
@@ -22,9 +21,7 @@ _ONLY_CUDA = (_FENCE, "tirx.cuda.warp_sync", "tirx.cuda.mov_sreg")
 
 def apply_fallbacks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     port = _Port(context)
-    return func.with_body(
-        tvm_ffi.structural_map(func.body, [(ir.Call, port.call), (tirx.BufferStore, port.store)])
-    )
+    return mapped(func, [(ir.Call, port.call), (tirx.BufferStore, port.store)])
 
 
 class _Port:
@@ -42,14 +39,13 @@ class _Port:
         if name != ops.ASYNC_COPY or (self.arch.has(Feature.CP_ASYNC) and not emulated):
             return store
         source, in_bounds = marker.args[:2]
-        self._lacks(
-            f"copy of {source.source.name}", f"cp.async of {store.buffer.dtype}, so it is synchronous"
-        )
+        subject = f"copy of {source.source.name}"
+        self._lacks(subject, f"cp.async of {store.buffer.dtype}, so it is synchronous")
         if not emulated:
             return tirx.BufferStore(store.buffer, synchronous(marker), store.indices)
         stores = []
-        for lane in range(marker.ty.dtype.lanes):
-            to, at = ([lane_of(index, lane) for index in end.indices] for end in (store, source))
+        for i in range(marker.ty.dtype.lanes):
+            to, at = ([element_of(index, i) for index in end.indices] for end in (store, source))
             value = tirx.if_then_else(in_bounds, tirx.BufferLoad(source.source, at), zero(store.buffer.dtype))
             stores.append(tirx.BufferStore(store.buffer, value, to))
         return tirx.IfThenElse(tirx.const(True), sequence(stores), None)
@@ -117,8 +113,8 @@ def without_hints(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return tirx.const(0)
         return synchronous(call) if name == ops.ASYNC_COPY else call
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, plain)))
+    return mapped(func, (ir.Call, plain))
 
 
 def unmarked(node: Any, *markers: str) -> Any:
-    return tvm_ffi.structural_map(node, (ir.Call, lambda c: c.args[0] if name_of(c) in markers else c))
+    return mapped(node, (ir.Call, lambda c: c.args[0] if name_of(c) in markers else c))

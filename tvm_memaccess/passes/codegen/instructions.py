@@ -15,7 +15,7 @@ from ...arch import MAX_ACCESS_BYTES
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
-from ...ir.build import lane_of, new_buffer, sequence
+from ...ir.build import element_of, mutated, new_buffer, ramp, sequence
 from ...ir.foreign_calls import waits_for_a_grid
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ...ir.ops.accesses import instruction, prefetch_instruction
@@ -28,6 +28,7 @@ from .fallbacks import fall_back, unmarked
 
 _MARKERS = (ops.LOAD, ops.STORE, ops.ASYNC_COPY, ops.PREFETCH, ops.DISCARD)
 _LINE_BYTES = 128
+_HINTS_OFF = Refusal("switched-off", "Options(hints=False)")
 
 
 def choose_instructions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -67,12 +68,11 @@ class _Chooser:
         # If the kernel cannot be read, nothing in it is taken to be aligned or read-only.
         for self.kernel in () if is_proved else context.kernels(func, Freedom.NONE):
             for access in self.kernel.accesses:
-                self.accesses.setdefault(access.address if access.node is None else access.node, []).append(
-                    access
-                )
+                key = access.address if access.node is None else access.node
+                self.accesses.setdefault(key, []).append(access)
 
     def lower(self, node: Any) -> Any:
-        return tvm_ffi.structural_mutate(node, [(tirx.BufferStore, self._store), (ir.Call, self._operation)])
+        return mutated(node, [(tirx.BufferStore, self._store), (ir.Call, self._operation)])
 
     def _operation(self, call: ir.Call, mutator: Any) -> ir.Expr:
         match name_of(call):
@@ -97,13 +97,12 @@ class _Chooser:
         """The marker's policy, without what this target lacks or these options turn off."""
         asked, subject, context = decode(text.value), f"{use} of {buffer.name}", self.context
         require_legal(asked, use, buffer.name, buffer.scope())
-        policy = (
-            made_safe(asked) if context.options.safe or (asked.nc and not context.options.hints) else asked
-        )
+        is_safe = context.options.safe or (asked.nc and not context.options.hints)
+        policy = made_safe(asked) if is_safe else asked
         if policy != asked and context.options.safe:
             context.declined("hint", subject, Refusal("safe-mode", f"{asked} becomes {policy}"))
         if not context.options.hints and (asked != ordering_of(asked) or use == "prefetch"):
-            context.declined("hint", subject, Refusal("switched-off", "Options(hints=False)"))
+            context.declined("hint", subject, _HINTS_OFF)
             policy = ordering_of(policy)
         try:
             known = supported(policy, context.arch)
@@ -122,8 +121,8 @@ class _Chooser:
         bases = (b.data_alignment for b in buffers if tirx.is_buffer_var(b))
         return math.gcd(*bases, *(a.pattern.address.divisor for a in found))
 
-    def _piece(self, node: Any, buffer: ir.Var, dtype: Any, exact: bool) -> int | None:
-        """The bytes in the widest aligned instruction for the access. None if its elements are apart."""
+    def _piece(self, node: Any, buffer: ir.Var, dtype: Any, exact: bool) -> int:
+        """The bytes in the widest aligned instruction for the access. 0 if its elements are apart."""
         element = buffer.dtype
         if element.bits < 8:
             raise MemaccessError(
@@ -132,9 +131,7 @@ class _Chooser:
         aligned = self._alignment(node, buffer, dtype.itemsize)
         if node.indices[0].ty.dtype.lanes == 1:
             aligned = max(aligned, element.itemsize & -element.itemsize)
-        piece = (
-            math.gcd(max(aligned, element.bits // 8), dtype.itemsize, MAX_ACCESS_BYTES) if aligned else None
-        )
+        piece = math.gcd(max(aligned, element.bits // 8), dtype.itemsize, MAX_ACCESS_BYTES) if aligned else 0
         if exact and piece != dtype.itemsize:
             raise MemaccessError(
                 f"Cannot move {dtype.itemsize} bytes of {buffer.name} in one instruction: the address must "
@@ -157,23 +154,18 @@ class _Chooser:
         if not self.context.get(Aliasing).noalias:
             return f"another argument may overlap {name}, since the function lacks tirx.noalias"
         storage = self.accesses[load][0].storage
-        for write in (
-            a
-            for a in kernel.accesses
-            if a.writes and replace(kernel, noalias=True).may_alias(a.storage, storage)
-        ):
-            return (
-                f"the kernel {'writes' if write.storage is storage else 'makes a call that may write'} {name}"
-            )
+        for written in (a.storage for a in kernel.accesses if a.writes):
+            if replace(kernel, noalias=True).may_alias(written, storage):
+                return (
+                    "the kernel "
+                    + ("writes" if written is storage else "makes a call that may write")
+                    + f" {name}"
+                )
         return None
 
     def _with_nc(self, policy: Policy, load: ir.TensorLoad) -> Policy:
-        if (
-            policy.nc == "unsafe"
-            or policy.order
-            or policy.cache in ("lu", "cv")
-            or _space(load.source) != "global"
-        ):
+        is_settled = policy.nc == "unsafe" or policy.order or policy.cache in ("lu", "cv")
+        if is_settled or _space(load.source) != "global":
             return policy
         cause = self._why_not_read_only(load)
         if policy.nc and cause:
@@ -201,11 +193,11 @@ class _Chooser:
         if piece:
             value = ops.call(ops.LD, _address(buffer, index), *how, dtype=dtype)
         else:
-            lanes = (_address(buffer, lane_of(index, lane)) for lane in range(dtype.lanes))
-            parts = (ops.call(ops.LD, address, *how, dtype=dtype.with_lanes(1)) for address in lanes)
+            addresses = (_address(buffer, element_of(index, i)) for i in range(dtype.lanes))
+            parts = (ops.call(ops.LD, address, *how, dtype=dtype.with_lanes(1)) for address in addresses)
             value = ops.call(ops.PACK, *parts, dtype=dtype)
         swap = (ir.TensorLoad, lambda found, _: value if found.same_as(load) else found)
-        return tvm_ffi.structural_mutate(marker.args[0], swap)
+        return mutated(marker.args[0], swap)
 
     def _store(self, store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
         markers = calls_in(store.value, ops.STORE, ops.ASYNC_COPY)
@@ -225,49 +217,36 @@ class _Chooser:
         if piece:
             return ops.statement(ops.ST, _address(buffer, index), value, *how)
         held = new_buffer("held", dtype.lanes, dtype.with_lanes(1))
-        addresses = (_address(buffer, lane_of(index, lane)) for lane in range(dtype.lanes))
-        lanes = (ops.statement(ops.ST, address, held[lane], *how) for lane, address in enumerate(addresses))
-        fill = tirx.BufferStore(held, value, [tirx.Ramp(0, 1, dtype.lanes)])
-        return sequence([tirx.AllocBuffer(held), fill, *lanes])
+        addresses = (_address(buffer, element_of(index, i)) for i in range(dtype.lanes))
+        parts = (ops.statement(ops.ST, address, held[i], *how) for i, address in enumerate(addresses))
+        fill = tirx.BufferStore(held, value, [ramp(0, dtype.lanes)])
+        return sequence([tirx.AllocBuffer(held), fill, *parts])
 
     def _copy(self, store: tirx.BufferStore, marker: ir.Call) -> tirx.Stmt:
-        load, (_, in_bounds, text, exact), dtype = (
-            _first_load(marker.args[0]),
-            marker.args,
-            store.value.ty.dtype,
-        )
+        source, in_bounds, text, exact = marker.args
+        load, dtype = _first_load(source), store.value.ty.dtype
         assert load is not None and load.ty.dtype == dtype, "cp.async cannot convert"
         ends = (store, store.buffer), (load, load.source)
         for node, buffer in ends if exact else ():  # A pipeline has proved its own.
             self._piece(node, buffer, dtype, exact=True)
         policy = self._policy(text, load.source, "copy")
         if exact or policy != Policy():
-            self._record(
-                "copy",
-                load.source,
-                f"{copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes",
-                policy,
-            )
-        to, source = (_address(buffer, lane_of(self.lower(node.indices[0]), 0)) for node, buffer in ends)
+            words = f"{copy_instruction(policy, dtype.itemsize)}, {dtype.itemsize} bytes"
+            self._record("copy", load.source, words, policy)
+        to, source = (_address(buffer, element_of(self.lower(node.indices[0]), 0)) for node, buffer in ends)
         how = dtype.itemsize, self.lower(in_bounds), policy, *_span(policy, load.source)
         return ops.statement(ops.CP_ASYNC, to, source, *how)
 
     def _discard(self, call: ir.Call) -> ir.Expr:
         buffer, options = call.args[0].args[0].source, self.context.options
-        if (
-            self._alignment(call.args[0], buffer, _LINE_BYTES) % _LINE_BYTES
-            or call.args[0] not in self.accesses
-        ):
+        is_known = call.args[0] in self.accesses
+        if not is_known or self._alignment(call.args[0], buffer, _LINE_BYTES) % _LINE_BYTES:
             raise MemaccessError(
                 f"Cannot discard a line of {buffer.name}: its address must be a multiple of {_LINE_BYTES}. "
                 f"Declare the buffer with align={_LINE_BYTES}, and index whole lines."
             )
         if options.safe or not options.hints:
-            why = (
-                Refusal("safe-mode", "it is left out")
-                if options.safe
-                else Refusal("switched-off", "Options(hints=False)")
-            )
+            why = Refusal("safe-mode", "it is left out") if options.safe else _HINTS_OFF
             self.context.declined("hint", f"discard of {buffer.name}", why)
             return tirx.const(0)
         self._record("discard", buffer, "discard.global.L2")
@@ -278,6 +257,4 @@ class _Chooser:
             part = " for bytes {} to {}".format(*policy.span) if policy.span else ""
             part += f" for {policy.fraction:.0%}" if policy.fraction else ""
             words += f" with {policy.l2}{part}" + (f", else {policy.rest}" if policy.rest else "")
-        self.context.did(
-            "hint", f"{use} of {buffer.name}", "hinted", words, expect=re.split("[ ,]", words)[0]
-        )
+        self.context.did("hint", f"{use} of {buffer.name}", "hinted", words, re.split("[ ,]", words)[0])

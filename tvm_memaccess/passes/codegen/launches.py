@@ -10,8 +10,8 @@ from tvm import ir, tirx
 
 from ...arch import MAX_GRID, STATIC_SHARED_BYTES
 from ...errors import MemaccessError
-from ...ir.build import sequence, substitute
-from ...ir.nodes import allocated_in, is_launch, nodes_in, stores_on_host
+from ...ir.build import mapped, sequence, serial, substitute, without_variables
+from ...ir.nodes import allocated_in, attributes_in, is_launch, nodes_in, stores_on_host
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
 from ..rewrite import map_launches
@@ -27,8 +27,8 @@ class CannotLaunch(RuntimeError):
 
 
 def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
-    entries = (stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == "tirx.device_entry")
-    if any(entries) or nodes_in(func.body, tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall):
+    entries = attributes_in(func.body, "tirx.device_entry")
+    if entries or nodes_in(func.body, tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall):
         raise MemaccessError(
             f"{name} is written in the TIRx style, with T.device_entry, T.thread_id or tile primitives, "
             'which only tir_pipeline="tirx" lowers. Compile it with that, or write it as '
@@ -55,32 +55,20 @@ def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tirx.Stmt:
     """The launch, sliced if its grid may be too long, and skipped if empty: TVM would launch one block."""
-    bindings = [stmt for stmt in nodes_in(launch, tirx.AttrStmt) if is_launch(stmt)]
-    extents = {str(stmt.node.thread_tag): _written_out(stmt.value, launch) for stmt in bindings}
+    bindings = attributes_in(launch, "thread_extent")
+    extents = {str(stmt.node.thread_tag): without_variables(stmt.value, launch) for stmt in bindings}
     grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
     if context.schedule:
         _require_room(launch, extents, context)
-        if long := {
-            tag: n for tag, n in grid.items() if not _is_short(_written_out(n, func.body), tag, func)
-        }:
+        if long := {tag: n for tag, n in grid.items() if not _is_short(n, tag, func)}:
             stmt = _in_slices(launch, long)
     doubts = [n > 0 for n in grid.values() if tvm.sym.Analyzer().const_int_bound(n).min_value < 1]
     return tirx.IfThenElse(tirx.all(*doubts), stmt, None) if doubts else stmt
 
 
-def _written_out(extent: ir.Expr, scope: tirx.Stmt) -> ir.Expr:
-    """Without the variables that `scope` defines."""
-    if isinstance(extent, tirx.IntImm):
-        return extent
-    values = {bind.var: bind.value for bind in nodes_in(scope, tirx.Bind)}
-    while not values.keys().isdisjoint(nodes_in(extent, ir.Var)):
-        extent = substitute(extent, values)
-    return extent
-
-
 def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
     """Whether the extent fits that axis of the grid for all arguments that fit in memory."""
-    ranges, most = tvm.sym.Analyzer(), dict[ir.Var, int]()
+    extent, ranges, most = without_variables(extent, func.body), tvm.sym.Analyzer(), dict[ir.Var, int]()
     for buffer in filter(tirx.is_buffer_var, func.params):
         sizes = [n for n in buffer.shape if not isinstance(n, tirx.IntImm)]
         others = math.prod(int(n) for n in buffer.shape if isinstance(n, tirx.IntImm))
@@ -90,9 +78,8 @@ def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
         ranges.update(var, tvm.sym.ConstIntBound(0, size))
     each = int(extent.b) if isinstance(extent, tirx.FloorDiv) and isinstance(extent.b, tirx.IntImm) else 1
     by_type = (1 << extent.ty.dtype.bits - 1) - 1
-    return bool(
-        min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type) <= MAX_GRID[tag]
-    )
+    largest = min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type)
+    return bool(largest <= MAX_GRID[tag])
 
 
 def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Context) -> None:
@@ -108,14 +95,9 @@ def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Conte
         if not buffer.scope().startswith("shared") and math.prod(map(int, buffer.shape)) > _LOCAL_ELEMENTS:
             raise CannotLaunch(f"each thread would hold all of {buffer.name}")
     opts_in = allocated_bytes(launch, "shared.dyn") >= STATIC_SHARED_BYTES  # TVM does not look at the rest.
-    for size, limit in (
-        (allocated_bytes(launch, "shared"), context.arch.static_shared),
-        (
-            allocated_bytes(launch, "shared", "shared.dyn"),
-            context.arch.opt_in_shared if opts_in else context.arch.static_shared,
-        ),
-    ):
-        if size > limit:
+    in_all = context.arch.opt_in_shared if opts_in else context.arch.static_shared
+    for scopes, limit in (["shared"], context.arch.static_shared), (["shared", "shared.dyn"], in_all):
+        if (size := allocated_bytes(launch, *scopes)) > limit:
             raise CannotLaunch(f"its buffers take {size} bytes of shared memory, where {limit} are allowed")
 
 
@@ -132,9 +114,8 @@ def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
         body = [tirx.Bind(whole, var + first.astype(var.ty.dtype)), substitute(stmt.body, {var: whole})]
         return tirx.AttrStmt(stmt.node, stmt.attr_key, extent, sequence(body))
 
-    stmt = tvm_ffi.structural_map(launch, (tirx.AttrStmt, sliced))
+    stmt = mapped(launch, (tirx.AttrStmt, sliced))
     for tag, first in starts.items():
         turn, count = ir.Var("turn", first.ty), (grid[tag] - 1) // MAX_GRID[tag] + 1
-        body = sequence([tirx.Bind(first, turn * MAX_GRID[tag]), stmt])
-        stmt = tirx.For(turn, tirx.const(0, turn.ty.dtype), count, tirx.ForKind.SERIAL, body)
+        stmt = serial(turn, count, sequence([tirx.Bind(first, turn * MAX_GRID[tag]), stmt]))
     return stmt

@@ -12,8 +12,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import functions
-from ...ir.build import sequence, substitute, with_body
-from ...ir.nodes import calls_in, is_launch, name_of, nodes_in
+from ...ir.build import mapped, mutated, sequence, with_body, without_variables
+from ...ir.nodes import attributes_in, calls_in, loads_in, name_of, nodes_in
 from ..context import Context
 
 _WIDE = "float32"
@@ -31,11 +31,8 @@ _POWERS = {2.0: "square", 3.0: "cube"}
 
 def _is_kernel(func: tirx.PrimFunc, context: Context) -> bool:
     """Whether the function runs on the GPU: a kernel, or a function that kernels call."""
-    return (
-        context.arch.is_cuda
-        and func.attrs["target"].kind.name == "cuda"
-        and func.attrs["target"].host is None
-    )
+    target = func.attrs.get("target")
+    return context.arch.is_cuda and target.kind.name == "cuda" and target.host is None
 
 
 def _function_of(node: Any) -> str:
@@ -78,7 +75,7 @@ def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return _as(ir.Call(node.op, args, ret_ty=node.ty if name == "isnan" else args[0].ty), _element(node))
 
     callbacks = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks)) if _is_kernel(func, context) else func
+    return mapped(func, callbacks) if _is_kernel(func, context) else func
 
 
 def accurate_functions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -94,35 +91,32 @@ def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
     """
     if not calls_in(func.body, "tirx.pow", "prim.pow"):
         return func.body
-    launches = [stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if is_launch(stmt)]
+    launches = attributes_in(func.body, "thread_extent")
     fixed = {*func.params, *(launch.node.var for launch in launches)}
-    values = {bind.var: bind.value for bind in nodes_in(func.body, tirx.Bind)}
     hoisted: list[tuple[ir.Expr, ir.Var]] = []
 
     def quotient(node: tirx.Div) -> ir.Expr:
-        divisor = node.b
-        if _element(node) != _WIDE or _function_of(divisor) != "pow":
+        if _element(node) != _WIDE or _function_of(node.b) != "pow":
             return node
-        while not values.keys().isdisjoint(nodes_in(divisor, ir.Var)):
-            divisor = substitute(divisor, values)
+        divisor = without_variables(node.b, func.body)
         is_pure = all(map(_function_of, nodes_in(divisor, ir.Call)))
-        if not is_pure or nodes_in(divisor, ir.TensorLoad) or set(nodes_in(divisor, ir.Var)) - fixed:
+        if not is_pure or loads_in(divisor) or set(nodes_in(divisor, ir.Var)) - fixed:
             return node
         if not (same := [var for known, var in hoisted if tvm_ffi.structural_equal(known, divisor)]):
             hoisted.append((divisor, ir.Var("reciprocal", divisor.ty)))
         return _helper("times", node.a, same[0] if same else hoisted[-1][1])
 
     def in_loop(loop: tirx.Stmt, _: Any) -> tirx.Stmt:
-        return tvm_ffi.structural_map(loop, (tirx.Div, quotient))
+        return mapped(loop, (tirx.Div, quotient))
 
     def at_start(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
         if not launches or not stmt.same_as(launches[0]):  # The innermost comes first.
             return mutator.default_mutate(stmt)
-        body = tvm_ffi.structural_mutate(stmt.body, ((tirx.For, tirx.While), in_loop))
+        body = mutated(stmt.body, ((tirx.For, tirx.While), in_loop))
         binds = (tirx.Bind(var, _helper("reciprocal", divisor)) for divisor, var in hoisted)
         return with_body(stmt, sequence([*binds, body]))
 
-    return tvm_ffi.structural_mutate(func.body, (tirx.AttrStmt, at_start))
+    return mutated(func.body, (tirx.AttrStmt, at_start))
 
 
 def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
@@ -133,16 +127,13 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
         """Computes exactly a quotient or root that is rounded to an integer, where one bit matters."""
         to_integer = isinstance(node, tirx.Cast) and "int" in _element(node) and _element(node.value) == _WIDE
         is_rounding = to_integer or _function_of(node) in _ROUNDINGS
-        return tvm_ffi.structural_map(node, ((tirx.Div, ir.Call), exactly)) if is_rounding else node
+        return mapped(node, ((tirx.Div, ir.Call), exactly)) if is_rounding else node
 
     def exactly(node: Any) -> ir.Expr:
         if isinstance(node, tirx.Div) and _element(node) == _WIDE:
             return _helper("divide_exactly", node.a, node.b)
-        return (
-            _helper("sqrt_exactly", *node.args)
-            if _function_of(node) == "sqrt" and _element(node) == _WIDE
-            else node
-        )
+        is_root = _function_of(node) == "sqrt" and _element(node) == _WIDE
+        return _helper("sqrt_exactly", *node.args) if is_root else node
 
     def quotient(node: tirx.Div) -> ir.Expr:
         """Replaces div.approx, which gives 0 for a divisor above 2**126."""
@@ -165,8 +156,8 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
         is_replaced = name in ("tan", "tanh", "log", "log2", "log10", "pow", "fmod")
         return _helper(name, *node.args) if is_replaced else node
 
-    stmt = tvm_ffi.structural_map(stmt, ((tirx.Cast, ir.Call), rounding))
-    return tvm_ffi.structural_map(stmt, [(tirx.Div, quotient), (ir.Call, call)])
+    stmt = mapped(stmt, ((tirx.Cast, ir.Call), rounding))
+    return mapped(stmt, [(tirx.Div, quotient), (ir.Call, call)])
 
 
 def _helper(name: str, *args: ir.Expr) -> ir.Expr:

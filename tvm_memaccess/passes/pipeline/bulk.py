@@ -21,7 +21,7 @@ from tvm import ir, tirx
 from ...analysis.kernel import Kernel
 from ...analysis.values import to_expr
 from ...ir import ops
-from ...ir.build import lane_of, loop_like, new_buffer, sequence
+from ...ir.build import element_of, loop_like, new_buffer, sequence, serial, when
 from .copy_plan import source_of
 from .loop_plan import StagingPlan
 from .multistage import Pipeline
@@ -43,20 +43,15 @@ class BulkPipeline(Pipeline):
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
         number, barrier = k - self.loop.min, ops.statement(ops.BARRIER, "block", "fixed")
-        body = [
-            barrier,
-            self._in_one_thread(
-                sequence([ops.statement(ops.PROXY_FENCE, True), self._fetch(k + (self.stages - 1))])
-            ),
-            self._mbarrier(number, "wait", (number // self.stages % 2).astype("int32")),
-            self.in_stage(compute.body, k),
-        ]
+        fetch = sequence([ops.statement(ops.PROXY_FENCE, True), self._fetch(k + (self.stages - 1))])
+        wait = self._mbarrier(number, "wait", (number // self.stages % 2).astype("int32"))
+        body = [barrier, self._in_one_thread(fetch), wait, self.in_stage(compute.body, k)]
         return [
             tirx.AllocBuffer(self.mbarriers),
             self._each_mbarrier("init"),
             ops.statement(ops.PROXY_FENCE, False),
             barrier,
-            self._in_one_thread(self.repeated(first, self.stages - 1, [self._fetch(self.loop.min + first)])),
+            self._in_one_thread(serial(first, self.stages - 1, self._fetch(self.loop.min + first))),
             loop_like(compute, body=sequence(body)),
             barrier,
             self._each_mbarrier("inval"),
@@ -70,7 +65,7 @@ class BulkPipeline(Pipeline):
 
     def _each_mbarrier(self, step: str) -> tirx.Stmt:
         stage = ir.Var("stage", "int32")
-        return self._in_one_thread(self.repeated(stage, self.stages, [self._mbarrier(stage, step)]))
+        return self._in_one_thread(serial(stage, self.stages, self._mbarrier(stage, step)))
 
     def _fetch(self, k: ir.Expr) -> tirx.Stmt:
         number, stmts, total = k - self.loop.min, [], 0
@@ -79,14 +74,14 @@ class BulkPipeline(Pipeline):
             for loop in inner_loops(self.plan, copy):
                 values[loop.stmt.loop_var] = self.fetcher.written_out(loop.stmt.min, values)
             load, policy = source_of(copy.value)  # type: ignore[misc]
-            to, at = (self.fetcher.written_out(lane_of(i, 0), values) for i in (copy.index, load.indices[0]))
+            to, at = (
+                self.fetcher.written_out(element_of(i, 0), values) for i in (copy.index, load.indices[0])
+            )
             row, size = ir.Var("row", "int32"), rows.length * copy.store.elements.width
             target = _pointer(copy.store.buffer, to + row * rows.to_stride, rows.length)
             source = tirx.address_of(load.source[at + row.astype(at.ty.dtype) * rows.from_stride])
             arrived = _pointer(self.mbarriers, number % self.stages, 1)
             start = ops.statement(ops.BULK_COPY, target, source, size, arrived, policy)
-            stmts.append(self.in_stage(self.repeated(row, rows.count, [start]), k))
+            stmts.append(self.in_stage(serial(row, rows.count, start), k))
             total += rows.count * size
-        return tirx.IfThenElse(
-            self.exists(k), sequence([self._mbarrier(number, "expect", total), *stmts]), None
-        )
+        return when(self.exists(k), sequence([self._mbarrier(number, "expect", total), *stmts]))

@@ -8,14 +8,13 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.definitions import inline
 from ...analysis.kernel import Branch, Group, Kernel, Loop, Node
 from ...ir import ops
-from ...ir.build import lane_of, loop_like, new_buffer, run_of, sequence, substitute
-from ...ir.nodes import name_of, nodes_in
+from ...ir.build import element_of, loop_like, mutated, new_buffer, ramp, sequence, substitute, when
+from ...ir.nodes import loads_in, name_of, nodes_in
 from ..rewrite import with_bodies
 from .copy_plan import Copy, choice_in, is_constant, source_of
 from .loop_plan import StagingPlan
@@ -54,28 +53,24 @@ class Fetcher:
 
     def __init__(self, kernel: Kernel, plan: StagingPlan, depth: int) -> None:
         self.kernel, self.plan, self.depth = kernel, plan, depth
-        self.merged = {
-            c.piece.merged: c.piece.lanes // c.index.ty.dtype.lanes for c in plan.every_copy if c.piece
-        }
-        self.unrolled = {
-            loop for copy in plan.every_copy if copy.obstacle for loop in inner_loops(plan, copy)
-        }
+        copies = plan.every_copy
+        self.merged = {c.piece.merged: c.piece.length // c.index.ty.dtype.lanes for c in copies if c.piece}
+        self.unrolled = {loop for copy in copies if copy.obstacle for loop in inner_loops(plan, copy)}
         self.registers: dict[tuple[int, int], ir.Var] = {}
-        self.lanes: dict[ir.Var, int] = {}
+        self.length: dict[ir.Var, int] = {}
 
     def statements(self, k: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
         return self._clone(self.plan.nests, {self.plan.loop.stmt.loop_var: k}, tirx.const(0), phase)
 
     def advance(self) -> list[tirx.Stmt]:
-        """Shifts each register queue by one tile. The moves vanish once the loop is unrolled `depth` times.
-        """
+        """Shifts each register queue by a tile. Unrolling the loop `depth` times removes these moves."""
         stmts = []
         for buffer in self.registers.values() if self.depth > 1 else ():
             size, i = int(buffer.shape[0]) // self.depth, ir.Var("i", "int32")
-            lanes = self.lanes[buffer]
-            to, source = (run_of(i * lanes + offset, lanes) for offset in (0, size))
+            length = self.length[buffer]
+            to, source = (ramp(i * length + offset, length) for offset in (0, size))
             move = tirx.BufferStore(buffer, tirx.BufferLoad(buffer, [source]), [to])
-            stmts.append(tirx.For(i, 0, (self.depth - 1) * size // lanes, tirx.ForKind.UNROLLED, move))
+            stmts.append(tirx.For(i, 0, (self.depth - 1) * size // length, tirx.ForKind.UNROLLED, move))
         return stmts
 
     def written_out(self, expr: ir.Expr, values: Values) -> ir.Expr:
@@ -115,19 +110,16 @@ class Fetcher:
         buffer, piece = copy.store.buffer, copy.piece
         if copy.obstacle:
             loads, value = self._through_registers(copy, slot)
-            return {Phase.LOAD: loads, Phase.STORE: [tirx.BufferStore(buffer, value, [copy.index])]}.get(
-                phase, []
-            )
+            stores = [tirx.BufferStore(buffer, value, [copy.index])]
+            return {Phase.LOAD: loads, Phase.STORE: stores}.get(phase, [])
         if piece is None:
             return [tirx.BufferStore(buffer, copy.value, [copy.index])] if phase is Phase.FETCH else []
         if phase in (Phase.LOAD, Phase.STORE):
             return []
         if phase is Phase.LAND:
-            dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.lanes)
-            stmt = sequence(
-                tirx.BufferStore(buffer, ops.call(ops.LANDED, dtype=dtype), [to])
-                for to in _runs(copy.index, copy, piece)
-            )
+            dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.length)
+            targets = _runs(copy.index, copy, piece)
+            stmt = sequence(tirx.BufferStore(buffer, ops.call(ops.LANDED, dtype=dtype), [i]) for i in targets)
         else:
             stmt = _started(copy, piece, copy.value)
         if piece.team > 1:
@@ -144,17 +136,12 @@ class Fetcher:
             def on_load(load: ir.Expr, _: Any) -> ir.Expr:
                 if not source_of(load) or bound.intersection(nodes_in([load, *conditions], ir.Var)):
                     return load
-                lanes, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
-                name = f"{copy.store.storage.name}_ahead"
-                buffer = self.registers.setdefault(
-                    key, new_buffer(name, self.depth * slots * lanes, load.ty.dtype.with_lanes(1))
-                )
-                self.lanes[buffer] = lanes
-                stmt = tirx.BufferStore(
-                    buffer, load, [run_of(((self.depth - 1) * slots + slot) * lanes, lanes)]
-                )
-                loads.append((conditions, stmt))
-                return tirx.BufferLoad(buffer, [run_of(slot * lanes, lanes)])
+                length, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
+                name, size = f"{copy.store.storage.name}_ahead", self.depth * slots * length
+                buffer = self.registers.setdefault(key, new_buffer(name, size, load.ty.dtype.with_lanes(1)))
+                self.length[buffer], back = length, ((self.depth - 1) * slots + slot) * length
+                loads.append((conditions, tirx.BufferStore(buffer, load, [ramp(back, length)])))
+                return tirx.BufferLoad(buffer, [ramp(slot * length, length)])
 
             def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
                 if name_of(call) != "prim.if_then_else":
@@ -166,7 +153,7 @@ class Fetcher:
                 return ir.Call(call.op, [test, *arms], ret_ty=call.ty)
 
             lazy = ((tirx.And, tirx.Or, tirx.Select), lambda node, _: node)
-            return tvm_ffi.structural_mutate(expr, [(ir.TensorLoad, on_load), (ir.Call, on_call), lazy])
+            return mutated(expr, [(ir.TensorLoad, on_load), (ir.Call, on_call), lazy])
 
         value = held(copy.value, ())
         return _nested(loads), value
@@ -179,16 +166,14 @@ def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
         group = list(run)
         inner = [(conditions[1:], stmt) for conditions, stmt in group]
         tests = group[0][0]
-        result += (
-            [tirx.IfThenElse(tests[0], sequence(_nested(inner)), None)] if tests else [s for _, s in inner]
-        )
+        result += [when(tests[0], sequence(_nested(inner)))] if tests else [stmt for _, stmt in inner]
     return result
 
 
 def _runs(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:
     """The vector index of each cp.async of the copy, in the source or target that starts at `index`."""
-    offsets = range(0, max(copy.index.ty.dtype.lanes, piece.lanes), piece.lanes)
-    return [run_of(lane_of(index, 0) + offset, piece.lanes) for offset in offsets]
+    offsets = range(0, max(copy.index.ty.dtype.lanes, piece.length), piece.length)
+    return [ramp(element_of(index, 0) + offset, piece.length) for offset in offsets]
 
 
 def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = None) -> tirx.Stmt:
@@ -197,13 +182,10 @@ def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = 
     if found := source_of(value):
         (load, policy), test = found, tirx.const(True) if wanted is None else wanted
         sources = (tirx.BufferLoad(load.source, [at]) for at in _runs(load.indices[0], copy, piece))
-        pairs = zip(targets, sources, strict=True)
-        stmt = sequence(
-            tirx.BufferStore(buffer, ops.call(ops.ASYNC_COPY, x, test, policy, False), [to])
-            for to, x in pairs
-        )
+        values = (ops.call(ops.ASYNC_COPY, source, test, policy, False) for source in sources)
+        stmt = sequence(tirx.BufferStore(buffer, x, [to]) for to, x in zip(targets, values, strict=True))
         if piece.checked:
-            aligned = (lane_of(load.indices[0], 0) % piece.lanes).equal(0)
+            aligned = (element_of(load.indices[0], 0) % piece.length).equal(0)
             return tirx.IfThenElse(aligned, stmt, tirx.BufferStore(buffer, value, [copy.index]))
         return stmt
     if choice := choice_in(value):
@@ -211,10 +193,12 @@ def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = 
         if not piece.checked and _fills_with_zeros(value):
             return _started(copy, piece, x, condition if wanted is None else tirx.And(wanted, condition))
         return tirx.IfThenElse(condition, _started(copy, piece, x), _started(copy, piece, y))
-    if piece.lanes <= copy.index.ty.dtype.lanes:
+    if piece.length <= copy.index.ty.dtype.lanes:
         return tirx.BufferStore(buffer, value, [copy.index])
-    element = value if buffer.dtype.lanes > 1 else lane_of(value, 0)
-    return sequence(tirx.BufferStore(buffer, element, [lane_of(targets[0], i)]) for i in range(piece.lanes))
+    element = value if buffer.dtype.lanes > 1 else element_of(value, 0)
+    return sequence(
+        tirx.BufferStore(buffer, element, [element_of(targets[0], i)]) for i in range(piece.length)
+    )
 
 
 def _fills_with_zeros(value: ir.Expr) -> bool:
@@ -224,5 +208,5 @@ def _fills_with_zeros(value: ir.Expr) -> bool:
         return False
     found = source_of(x)
     eager = found[0].indices if found else (choice_in(x) or [x])[0]
-    looks_up = any(load.source.scope() != "local" for load in nodes_in(eager, ir.TensorLoad))
+    looks_up = any(load.source.scope() != "local" for load in loads_in(eager))
     return not looks_up and (bool(found) or _fills_with_zeros(x))

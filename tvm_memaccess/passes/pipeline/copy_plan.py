@@ -13,7 +13,7 @@ from ...analysis.kernel import Access, Branch, Control, Group, Kernel, Kind, Loo
 from ...decisions import Refusal
 from ...ir import ops
 from ...ir.foreign_calls import Effect, effect_of
-from ...ir.nodes import name_of, nodes_in
+from ...ir.nodes import global_loads_in, name_of, nodes_in
 from ...policy import Policy, decode, for_copy, takes
 from .width_plan import Piece, widest_piece
 
@@ -101,17 +101,13 @@ def _only_defines(kernel: Kernel, node: Node) -> bool:
     stmt = node.stmt
     if isinstance(stmt, tirx.AllocBuffer | tirx.BufferStore):
         return stmt.buffer in kernel.definitions
-    return isinstance(node, Step) and (
-        bool(node.owner) or (type(stmt) is tirx.Bind and stmt.var in kernel.definitions)
-    )
+    defines = type(stmt) is tirx.Bind and stmt.var in kernel.definitions
+    return isinstance(node, Step) and (bool(node.owner) or defines)
 
 
 def _store_of(node: Node, tiles: list[Storage]) -> Access | None:
-    if isinstance(node, Step) and isinstance(node.stmt, tirx.BufferStore):
-        return next(
-            (a for a in node.accesses if a.writes and a.node is not None and a.storage in tiles), None
-        )
-    return None
+    accesses = node.accesses if isinstance(node, Step) and isinstance(node.stmt, tirx.BufferStore) else ()
+    return next((a for a in accesses if a.writes and a.node is not None and a.storage in tiles), None)
 
 
 def _matching_stores(
@@ -172,12 +168,19 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, stores: tuple[Access, ...], ou
     index, value = inline(kernel, loop, [store.node.indices[0], value])
     copy = Copy(store, index, value, (*outer, *reads))
     _require_pure([copy.value, copy.index])
-    if not any(load.source.scope() == "global" for load in nodes_in(copy.value, ir.TensorLoad)):
+    if not global_loads_in(copy.value):
         return copy
     try:
         return replace(copy, piece=_piece(kernel, loop, node, copy))
     except Refusal as obstacle:
         return replace(copy, obstacle=obstacle)
+
+
+def input_for(kernel: Kernel, loop: Loop, copy: Copy, load: ir.TensorLoad) -> Access:
+    """The copy's read that becomes `load` once it is inlined."""
+    for access in (a for a in copy.inputs if tvm_ffi.structural_equal(inline(kernel, loop, a.node), load)):
+        return access
+    raise Refusal("not-a-copy", f"what {copy.store.storage.name} is filled from could not be traced")
 
 
 def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
@@ -187,16 +190,13 @@ def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
         raise Refusal(
             "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
         )
-    written_out = [(inline(kernel, loop, access.node), access) for access in copy.inputs]
-    loads = [[a for its, a in written_out if tvm_ffi.structural_equal(its, source)] for source, _ in sources]
-    if not all(loads):
-        raise Refusal("not-a-copy", f"what {name} is filled from could not be traced")
+    loads = [input_for(kernel, loop, copy, source) for source, _ in sources]
     exact = any(name_of(arm) == ops.LOAD and len(arm.args) > 2 for arm in arms)
     may_merge = not exact and all(source_of(arm) or is_constant(arm) for arm in arms)
-    piece = widest_piece(kernel, node, loop, copy.store, [found[0] for found in loads], may_merge)
-    size = piece.lanes * copy.store.elements.width
+    piece = widest_piece(kernel, node, loop, copy.store, loads, may_merge)
+    size = piece.length * copy.store.elements.width
     for _, policy in sources:
-        narrowed = exact and piece.lanes != copy.index.ty.dtype.lanes
+        narrowed = exact and piece.length != copy.index.ty.dtype.lanes
         if not takes(policy, "copy") or (policy.cache == "cg" and size < 16) or narrowed:
             raise Refusal(
                 "hinted", f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"

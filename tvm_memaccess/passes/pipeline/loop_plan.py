@@ -66,8 +66,7 @@ def staged_loops(kernel: Kernel) -> dict[Loop, list[Storage]]:
     """For each copy from global to shared memory, the innermost loop in which the copy is also read."""
     found: dict[Loop, dict[Storage, None]] = {}
     for store in (access for access in kernel.accesses if is_staging_store(kernel, access)):
-        reads = (a for a in kernel.accesses if a.storage is store.storage and a.kind is Kind.READ)
-        reading = {loop for read in reads for loop in read.step.loops}
+        reading = {loop for a in kernel.accesses_to(store.storage) if not a.writes for loop in a.step.loops}
         loops = [loop for loop in store.step.loops if loop in reading and loop.trips.hi > 1]
         if loops:
             found.setdefault(loops[-1], {})[store.storage] = None
@@ -81,15 +80,11 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
     if any(access.phase for access in kernel.accesses):
         raise Refusal("not-staging", "the kernel has copies of its own, whose waits count the groups")
     body = ungrouped(loop.body)
-    nests = tuple(
-        node for node in body if any(a.writes and a.storage in storages for a in accesses_in([node]))
-    )
+    nests = tuple(n for n in body if any(a.writes and a.storage in storages for a in accesses_in([n])))
     for storage in storages:
         uses = [(node in nests) for node in body if any(a.storage is storage for a in accesses_in([node]))]
         if uses != sorted(uses, reverse=True):
-            raise Refusal(
-                "not-staging", f"{storage.name} is read before the iteration has finished filling it"
-            )
+            raise Refusal("not-staging", f"{storage.name} is read before the iteration has filled it")
     copies = read_copies(kernel, loop, nests, storages)
     travel, every = Travel(kernel), [copy for found in copies.values() for copy in found]
     _require_stable_inputs(kernel, travel, loop, every)
@@ -145,9 +140,7 @@ def _require_disjoint(travel: Travel, loop: Loop, copies: list[Copy]) -> None:
 
     for first, second, timing in overlaps():
         if travel.scope(first, second, timing):
-            raise Refusal(
-                "overlapping-copies", f"one iteration may write a part of {first.storage.name} twice"
-            )
+            raise Refusal("overlapping-copies", f"one iteration may write part of {first.storage.name} twice")
 
 
 def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: list[Copy]) -> Tile:
@@ -156,7 +149,7 @@ def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: 
         raise Refusal("symbolic-tile", f"the size of {storage.name} is not a constant")
     if not kernel.is_viewed_plainly(storage):
         raise Refusal("not-plain", f"{storage.name} is used through a pointer")
-    accesses = [access for access in kernel.accesses if access.storage is storage]
+    accesses = kernel.accesses_to(storage)
     reads = [a for a in accesses if loop in a.step.loops and not a.writes]
     outside = [a for a in accesses if loop not in a.step.loops]
     stores = [copy.store for copy in copies if copy.store.storage is storage]
@@ -178,12 +171,8 @@ def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: 
         )
     if moving or ragged or inherits:
         # Bytes that a guard withholds in every iteration alike hold nothing, now or after the rewrite.
-        filled = [
-            replace(
-                s.pattern, guards=tuple(g for g in _extra_guards(s, loop) if moving or inherits or varies(g))
-            )
-            for s in stores
-        ]
+        guards = (tuple(g for g in _extra_guards(s, loop) if moving or inherits or varies(g)) for s in stores)
+        filled = [replace(store.pattern, guards=kept) for store, kept in zip(stores, guards, strict=True)]
         if not all(_covers(kernel, filled, read.pattern, Timing(changing)) for read in reads):
             raise Refusal(
                 "stale-tile", f"the loop may read a part of {storage.name} that the iteration did not fill"

@@ -21,13 +21,23 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Node
 from ...ir import ops
-from ...ir.build import buffer_like, loop_like, sequence, shifted, substitute, sync_block
-from ...ir.nodes import ACCESS_PTR, name_of
+from ...ir.build import (
+    at_index,
+    buffer_like,
+    loop_like,
+    mapped,
+    sequence,
+    serial,
+    shifted,
+    substitute,
+    sync_block,
+    unrolled,
+)
+from ...ir.nodes import ACCESS_PTR, buffer_of, name_of
 from ..rewrite import rebuild
 from .copies import Fetcher, Phase
 from .loop_plan import StagingPlan
@@ -74,11 +84,8 @@ class Pipeline:
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
         k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
         in_flight = any(copy.piece for copy in self.plan.every_copy)
-        commit, wait = (
-            ([ops.statement(ops.COMMIT)], [ops.statement(ops.WAIT, self.stages - 2)])
-            if in_flight
-            else ([], [])
-        )
+        commit = [ops.statement(ops.COMMIT)] * in_flight
+        wait = [ops.statement(ops.WAIT, self.stages - 2)] * in_flight
         work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
         leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
         deep = self.fetcher.depth > 1
@@ -98,14 +105,14 @@ class Pipeline:
         if self.fetcher.registers:
             filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
             fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
-            queued = [loop_like(self.repeated(filling, depth, fill), kind=tirx.ForKind.UNROLLED)]
+            queued = [unrolled(filling, depth, sequence(fill))]
             if deep:
                 queued += self._turn(self.loop.min)
                 notes["pragma_unroll"] = tirx.const(depth)
         return [
             *map(tirx.AllocBuffer, self.fetcher.registers.values()),
             *[sync_block()] * self.plan.fenced,
-            self.repeated(first, self.stages - 1, prologue),
+            serial(first, self.stages - 1, sequence(prologue)),
             *queued,
             loop_like(compute, body=sequence(body), annotations=notes),
         ]
@@ -114,10 +121,6 @@ class Pipeline:
         """Stores tile `k` from registers to shared memory, and loads a later tile into the registers."""
         store, load = self._phase(k, Phase.STORE, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
         return [*store, *self.fetcher.advance(), *load]
-
-    def repeated(self, var: ir.Var, count: int, body: list[tirx.Stmt]) -> tirx.Stmt:
-        start = tirx.const(0, var.ty.dtype)
-        return tirx.For(var, start, start + count, tirx.ForKind.SERIAL, sequence(body))
 
     def exists(self, k: ir.Expr) -> ir.Expr:
         return k < self.loop.min + self.loop.extent
@@ -142,13 +145,9 @@ class Pipeline:
                 number += (1 - self.loop.extent) % self.stages
             return shifted(index, number % self.stages * (tile.size // dtype.itemsize))
 
-        def on_load(load: ir.TensorLoad) -> ir.Expr:
-            index = moved(load.source, load.indices[0], load.source.ty.dtype.dtype)
-            return load if index is None else tirx.BufferLoad(load.source, [index])
-
-        def on_store(store: tirx.BufferStore) -> tirx.Stmt:
-            index = moved(store.buffer, store.indices[0], store.buffer.ty.dtype.dtype)
-            return store if index is None else tirx.BufferStore(store.buffer, store.value, [index])
+        def on_access(access: Any) -> Any:
+            index = moved(buffer_of(access), access.indices[0], buffer_of(access).dtype)
+            return access if index is None else at_index(access, index)
 
         def on_call(call: ir.Call) -> ir.Expr:
             if name_of(call) != ACCESS_PTR:
@@ -157,5 +156,4 @@ class Pipeline:
             offset = moved(base, offset, kind.ty.dtype)
             return call if offset is None else ir.Call(call.op, [kind, base, offset, *rest], ret_ty=call.ty)
 
-        callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
-        return tvm_ffi.structural_map(stmt, callbacks)
+        return mapped(stmt, [((ir.TensorLoad, tirx.BufferStore), on_access), (ir.Call, on_call)])

@@ -12,7 +12,7 @@ from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import without_attributes
-from ...ir.nodes import launches_in, nodes_in
+from ...ir.nodes import attributes_in, launches_in, nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..context import Context, Mode, Retry
 from ..rewrite import replace_kernel
@@ -42,11 +42,9 @@ class PipelineRequests(dict[Any, tuple[str, PipelineRequest]]):
 def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Moves the requests from the IR to the context. From here on, loops keep their variables."""
     context.put(requests := PipelineRequests())
-    for stmt in (stmt for stmt in nodes_in(func.body, tirx.AttrStmt) if stmt.attr_key == PIPELINE):
-        requests[getattr(stmt.body, "loop_var", stmt)] = (
-            str(stmt.node),
-            PipelineRequest.decode(stmt.value.value),
-        )
+    for stmt in attributes_in(func.body, PIPELINE):
+        request = PipelineRequest.decode(stmt.value.value)
+        requests[getattr(stmt.body, "loop_var", stmt)] = str(stmt.node), request
     return func.with_body(without_attributes(func.body, PIPELINE)) if requests else func
 
 
@@ -109,9 +107,8 @@ def _attempt(
                 trial = replace_kernel(trial, kernel, stmts)
                 kernel = context.kernels(trial)[number]
             tried.add(whole)
-            return replace_kernel(
-                trial, kernel, [_pipelined(kernel, _named(kernel, whole), request, context)]
-            )
+            pipelined = _pipelined(kernel, _named(kernel, whole), request, context)
+            return replace_kernel(trial, kernel, [pipelined])
         except Refusal as refusal:
             why = Refusal(refusal.code, ". ".join([refusal.message, *_FIXES.get(refusal.code, ())]))
     _give_up(name, request, why)
@@ -127,23 +124,18 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
     asked, storages = request.origin == "user", staged_loops(kernel)[loop]
     _require_available(context, storages, request)
     plan = routed(plan_staging(kernel, loop, storages), request.via)
-    if request.origin == "tvm" and (
-        obstacle := next((c.obstacle for c in plan.every_copy if c.obstacle), None)
-    ):
-        raise obstacle
+    obstacles = [copy.obstacle for copy in plan.every_copy if copy.obstacle]
+    if request.origin == "tvm" and obstacles:
+        raise obstacles[0]
     if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.arch.device) == 1:
         raise Refusal("unprofitable", "with one block on an SM, cp.async measures no faster")
     preferred = context.choice.stages if context.choice.stages != 1 else None
     wanted = (request.stages or 0) if asked else None
-    stages = choose_stages(
-        kernel, plan, context.arch.device, context.arch.opt_in_shared, wanted, preferred or request.stages
-    )
+    stages = choose_stages(kernel, plan, context.arch, wanted, preferred or request.stages)
     rows = _bulk_rows(kernel, plan, request.via, context)
-    result = (
-        BulkPipeline(kernel, plan, stages, rows)
-        if rows
-        else Pipeline(kernel, plan, stages, choose_depth(plan))
-    ).result()
+    depth = choose_depth(plan)
+    writer = BulkPipeline(kernel, plan, stages, rows) if rows else Pipeline(kernel, plan, stages, depth)
+    result = writer.result()
     expect = "cp.async.bulk" if rows else "cp.async" * any(copy.piece for copy in plan.every_copy)
     context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows), expect)
     return result
@@ -182,9 +174,8 @@ def _describe(plan: StagingPlan, stages: int, rows: list[Rows]) -> str:
         if rows:
             parts.append(f"{name} in bulk copies of {rows[number].length * width} bytes")
         elif copy.piece:
-            parts.append(
-                f"{name} by {copy.piece.lanes * width}-byte cp.async" + " where aligned" * copy.piece.checked
-            )
+            where = " where aligned" * copy.piece.checked
+            parts.append(f"{name} by {copy.piece.length * width}-byte cp.async{where}")
         elif copy.obstacle:
             parts.append(f"{name} through registers ({copy.obstacle.message})")
     return f"{stages} stages: {', '.join(dict.fromkeys(parts))}"

@@ -10,12 +10,11 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from ...arch import Feature
 from ...decisions import Refusal
-from ...ir.build import loop_like, with_block_body
+from ...ir.build import block_like, loop_like, mapped
 from ...ir.nodes import nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..context import Context, Mode
@@ -44,7 +43,7 @@ def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     wanted, numbers = context.options.pipelines and context.choice.stages != 1, itertools.count()
 
     def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
-        return with_block_body(block, block.body, _without(block.annotations, _OF_BLOCKS))
+        return block_like(block, annotations=_without(block.annotations, _OF_BLOCKS))
 
     def on_loop(loop: tirx.For) -> tirx.For:
         notes = loop.annotations
@@ -59,10 +58,8 @@ def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 context.declined("pipeline", f"loop {loop.loop_var.name}", Refusal(why.code, words))
             return loop
         notes = {PIPELINE: request.encode(), **_without(notes, _OF_LOOPS)}
-        return loop_like(
-            loop, annotations=notes, body=tvm_ffi.structural_map(loop.body, (s_tir.SBlock, on_block))
-        )
+        return loop_like(loop, annotations=notes, body=mapped(loop.body, (s_tir.SBlock, on_block)))
 
     if context.untouched or not context.arch.has(Feature.CP_ASYNC):
         return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, on_loop)))
+    return mapped(func, (tirx.For, on_loop))

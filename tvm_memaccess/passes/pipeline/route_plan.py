@@ -6,16 +6,13 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import tvm_ffi
-from tvm import ir
 
-from ...analysis.definitions import inline
 from ...analysis.kernel import Access, Branch, Kernel, Loop, accesses_in, base_alignment, walk
 from ...analysis.space import MAX_POINTS, Points
 from ...decisions import Refusal
-from ...ir.nodes import nodes_in
+from ...ir.nodes import global_loads_in
 from ...policy import Policy
-from .copy_plan import Copy, source_of
+from .copy_plan import Copy, input_for, source_of
 from .loop_plan import StagingPlan
 
 _HELD_BYTES = 256  # in each thread's registers
@@ -56,14 +53,11 @@ def routed(plan: StagingPlan, via: str | None) -> StagingPlan:
 
 def held_bytes(plan: StagingPlan) -> float:
     """The bytes that each thread carries through registers in one iteration."""
-    return sum(
-        math.prod(loop.constant_trips or math.inf for loop in inner_loops(plan, copy))
-        * load.ty.dtype.itemsize
-        for copy in plan.every_copy
-        if copy.obstacle
-        for load in nodes_in(copy.value, ir.TensorLoad)
-        if load.source.scope() == "global"
-    )
+    total = 0.0
+    for copy in (copy for copy in plan.every_copy if copy.obstacle):
+        trips = math.prod(loop.constant_trips or math.inf for loop in inner_loops(plan, copy))
+        total += sum(trips * x.ty.dtype.itemsize for x in global_loads_in(copy.value))
+    return total
 
 
 def inner_loops(plan: StagingPlan, copy: Copy) -> tuple[Loop, ...]:
@@ -77,9 +71,7 @@ def bulk_rows(kernel: Kernel, plan: StagingPlan) -> list[Rows]:
     sources = [access for copy in plan.every_copy for access in copy.inputs if access.storage.is_global]
     for write in (access for access in accesses_in([plan.loop]) if access.writes):
         if any(kernel.may_alias(write.storage, source.storage) for source in sources):
-            raise _not_bulk(
-                f"the loop writes {write.storage.name}, and bulk copies are not ordered with that"
-            )
+            raise _not_bulk(f"the loop writes {write.storage.name}, which bulk copies are not ordered with")
     if sum(tile.size for tile in plan.tiles) > _MAX_BULK_BYTES:
         raise _not_bulk("an mbarrier cannot count so many bytes")
     return [_rows(kernel, plan, copy) for copy in plan.every_copy]
@@ -91,15 +83,10 @@ def _not_bulk(cause: str) -> Refusal:
 
 def _rows(kernel: Kernel, plan: StagingPlan, copy: Copy) -> Rows:
     name, found, loops = copy.store.storage.name, source_of(copy.value), inner_loops(plan, copy)
-    if (
-        not (found and copy.piece)
-        or replace(found[1], l2=None, fraction=None, rest=None, cache=None) != Policy()
-    ):
+    no_hint = dict.fromkeys(("l2", "fraction", "rest", "cache"))
+    if not (found and copy.piece) or replace(found[1], **no_hint) != Policy():
         raise _not_bulk(f"{name} is not a plain copy, or has a hint that a bulk copy cannot carry")
-    load = next(
-        a for a in copy.inputs if tvm_ffi.structural_equal(inline(kernel, plan.loop, a.node), found[0])
-    )
-    domains = {axis: range(int(axis.hi) + 1) for axis in kernel.launch.threads}
+    load, domains = input_for(kernel, plan.loop, copy, found[0]), kernel.launch.domains
     domains |= {loop.counter: range(loop.constant_trips or MAX_POINTS + 1) for loop in loops}
     if math.prod(map(len, domains.values())) > MAX_POINTS:
         raise _not_bulk(f"the number of copies to {name} is not a constant")
@@ -122,9 +109,7 @@ def _rows(kernel: Kernel, plan: StagingPlan, copy: Copy) -> Rows:
     run = int(breaks[0]) if breaks.size else to.size
     strides = [int(end[run]) if breaks.size else 0 for end in (to, source)]
     row, within = np.divmod(np.arange(to.size), run)
-    regular = all(
-        np.array_equal(end, row * n + within * width) for end, n in zip((to, source), strides, strict=True)
-    )
+    regular = np.array_equal([to, source], np.outer(strides, row) + within * width)
     if not regular or to.size % run or math.gcd(run * width, *strides) % _BULK_ALIGNMENT:
         raise _not_bulk(f"{name} is not filled in even rows of a multiple of {_BULK_ALIGNMENT} bytes")
     element = copy.store.elements.width

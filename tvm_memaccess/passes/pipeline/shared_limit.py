@@ -40,7 +40,6 @@ def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     for launch in launches_in(func.body) if context.get(Pipelined).any_loop else ():
         if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:
             words = f"with its stages and TVM's own buffers, a block needs {size} bytes of shared memory"
-            raise Retry(
-                Mode.NO_PIPELINES, Refusal("no-room", f"{words} and may use {most}. Use fewer stages")
-            )
+            why = Refusal("no-room", f"{words} and may use {most}. Use fewer stages")
+            raise Retry(Mode.NO_PIPELINES, why)
     return func

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from ...analysis.estimates.occupancy import blocks_by_registers, blocks_per_sm
-from ...analysis.kernel import Kernel, Storage, accesses_in
-from ...arch import RESERVED_SHARED_BYTES, Device
+from ...analysis.kernel import Kernel, Storage, accesses_in, most_trips
+from ...arch import RESERVED_SHARED_BYTES, Arch
 from ...decisions import Refusal
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import calls_in
@@ -20,16 +20,15 @@ _LIGHT_READS, _QUEUE_BYTES = 32, 64
 
 
 def choose_stages(
-    kernel: Kernel, plan: StagingPlan, device: Device, limit: int, asked: int | None, preferred: int | None
+    kernel: Kernel, plan: StagingPlan, arch: Arch, asked: int | None, preferred: int | None
 ) -> int:
     """Enough stages to keep DRAM busy, as far as shared memory allows without crowding out blocks.
 
     Args:
-        limit: Bytes of shared memory that a block may have.
         asked: None unless the user wants a pipeline, and then the number of stages, or 0 for any.
         preferred: A rule's or a tuning record's number, which is cut to what fits.
     """
-    trips = plan.loop.trips.hi
+    trips, device, limit = plan.loop.trips.hi, arch.device, arch.opt_in_shared
     if trips < _MIN_TRIPS and asked is None and not preferred:
         raise Refusal("unprofitable", f"it runs only {trips} times")
     shared = [storage for storage in kernel.allocations if storage.shared]
@@ -52,11 +51,8 @@ def choose_stages(
 
     fitting = (limit - other - 8 * _MAX_STAGES) // stage  # less what mbarriers may take
     if fitting < (least := asked or 2):
-        raise Refusal(
-            "no-room",
-            f"{least} stages need {other + least * stage} bytes of shared memory and a block may use "
-            f"{limit}. Make the tiles smaller",
-        )
+        need = f"{least} stages need {other + least * stage} bytes of shared memory"
+        raise Refusal("no-room", f"{need} and a block may use {limit}. Make the tiles smaller")
     in_flight = any(copy.piece for copy in plan.every_copy)
     if asked is None and not preferred:
         if resident(2) < (min(resident(1), 2) if in_flight else resident(1)):
@@ -64,9 +60,7 @@ def choose_stages(
         is_full = resident(1) * kernel.launch.size >= device.threads_per_sm // 2
         is_tiny = kernel.launch.blocks and stage < 8 * kernel.launch.size and _reads_of_tiles(plan) < 8
         if is_full and (is_tiny or not (in_flight or _reads_of_tiles(plan) > _LIGHT_READS)):
-            raise Refusal(
-                "unprofitable", "its iterations are short, and other blocks already hide their loads"
-            )
+            raise Refusal("unprofitable", "its iterations are short, and other blocks hide their loads")
     wanted = 1 + math.ceil(_BYTES_IN_FLIGHT / (resident(1) * stage))
     if not in_flight:  # What goes through registers waits there, and not in further stages.
         wanted, preferred = 2, None
@@ -80,9 +74,7 @@ def _reads_of_tiles(plan: StagingPlan) -> float:
     """How many loads from the tiles each thread makes in one iteration, as a measure of its work."""
     tiles, outer = {tile.storage for tile in plan.tiles}, len(plan.loop.loops) + 1
     reads = (a for a in accesses_in([plan.loop]) if a.storage in tiles and not a.writes)
-    return sum(
-        math.prod(loop.trips.hi for loop in a.step.loops[outer:]) * (8 if a.collective else 1) for a in reads
-    )
+    return sum(most_trips(a.step.loops[outer:]) * (8 if a.collective else 1) for a in reads)
 
 
 def choose_depth(plan: StagingPlan) -> int:
@@ -93,6 +85,6 @@ def choose_depth(plan: StagingPlan) -> int:
 
 def _follows(kernel: Kernel, storage: Storage, plan: StagingPlan) -> bool:
     """Whether the buffer is dynamic and first used after the loop, so that it can reuse the tiles' bytes."""
-    uses = [access.step for access in kernel.accesses if access.storage is storage]
+    uses = [access.step for access in kernel.accesses_to(storage)]
     later = all(plan.loop not in step.loops and step.position > plan.loop.header.position for step in uses)
     return later and storage.scope == "shared.dyn" and not plan.loop.loops

@@ -16,13 +16,13 @@ class Piece:
     """What one cp.async copies.
 
     Attributes:
-        lanes: Elements in one cp.async.
+        length: Its number of elements.
         merged: The innermost loop, if each cp.async stands for several of its iterations.
         team: Or else, the neighbours along threadIdx.x for whom the first of them copies.
         checked: The source's alignment depends on a size or an offset, and is tested at run time.
     """
 
-    lanes: int
+    length: int
     merged: Loop | None = None
     team: int = 1
     checked: bool = False
@@ -33,9 +33,8 @@ def widest_piece(
 ) -> Piece:
     width, name, ends = store.elements.width, store.storage.name, [store, *loads]
     size = width * store.node.indices[0].ty.dtype.lanes
-    if store.buffer.dtype.bits < 8 or any(
-        (a.buffer.dtype, a.pattern.width) != (store.buffer.dtype, size) for a in ends
-    ):
+    dtype = store.buffer.dtype
+    if dtype.bits < 8 or any((a.buffer.dtype, a.pattern.width) != (dtype, size) for a in ends):
         raise Refusal("unaligned", f"the elements of a vector copied to {name} are not adjacent whole bytes")
     inner, x = node.loops[-1], kernel.launch.threads[0]
     trips = inner.constant_trips if inner is not loop and _holds_only(inner, node) else None
@@ -52,9 +51,8 @@ def widest_piece(
             if together and (x.hi + 1) % count == 0 and _adjacent(x, count, steps, ends):
                 return Piece(piece // width, team=count)
     for piece in pieces:
-        if size % piece == store.pattern.address.divisor % piece == 0 and all(
-            _may_be_aligned(load.pattern.address, piece) for load in loads
-        ):
+        is_aligned = size % piece == store.pattern.address.divisor % piece == 0
+        if is_aligned and all(_may_be_aligned(load.pattern.address, piece) for load in loads):
             return Piece(piece // width, checked=True)
     raise Refusal(
         "unaligned",

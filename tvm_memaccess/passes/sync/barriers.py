@@ -6,7 +6,6 @@ from collections.abc import Container
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ...analysis.kernel import Barrier, Group, Kernel, Node, Scope, Step, walk
@@ -14,9 +13,9 @@ from ...analysis.travel import BUDGET
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
-from ...ir.build import new_buffer
+from ...ir.build import in_register, mapped
 from ...ir.foreign_calls import ACTIVE_MASK
-from ...ir.nodes import STORAGE_SYNC, calls_in, launches_in, name_of, nodes_in
+from ...ir.nodes import STORAGE_SYNC, calls_in, launches_in, loads_in, name_of
 from ..context import NO_NEW_BARRIERS, Context, Freedom
 from ..rewrite import Edit, map_launches, rebuild, replace_kernel, warp_mask
 from .barriers_plan import BarrierPlan, hazards_within_steps, plan_barriers
@@ -70,7 +69,7 @@ def _labelled(launch: tirx.Stmt, origin: str) -> tirx.Stmt:
             return stmt
         return ops.statement(ops.BARRIER, "warp" if stmt.value.args[0].value == "warp" else "block", origin)
 
-    return tvm_ffi.structural_map(launch, (tirx.Evaluate, mark))
+    return mapped(launch, (tirx.Evaluate, mark))
 
 
 def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -87,17 +86,14 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
             kernel = context.kernels(func, Freedom.ADD_BARRIERS)[number]
             for hazard in hazards_within_steps(kernel).values():
-                why = Refusal(
-                    "unordered", f"{hazard} inside one call. Load the operand in a statement before it"
-                )
-                context.warn("barrier", hazard.first.name, why)
+                words = f"{hazard} inside one call. Load the operand in a statement before it"
+                context.warn("barrier", hazard.first.name, Refusal("unordered", words))
         keeps = _keeps_stock_barriers(kernel.root.stmt, context)
         _record(context, kernel, plan := plan_barriers(kernel, keeps, context.arch.device), keeps)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
-        func = replace_kernel(
-            func, kernel, BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel)).write([kernel.root])
-        )
+        writer = BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel))
+        func = replace_kernel(func, kernel, writer.write([kernel.root]))
     return func
 
 
@@ -122,15 +118,11 @@ def _splitter(steps: Container[Node]) -> Edit:
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node not in steps:
             return [stmt]
-        stmts = []
+        stmts: list[tirx.Stmt] = []
 
         def loaded(expr: Any) -> Any:
-            scopes = (load.source.scope() for load in nodes_in(expr, ir.TensorLoad))
-            if not ir.is_prim_expr(expr) or not any(scope.startswith("shared") for scope in scopes):
-                return expr
-            held = new_buffer("held", 1, expr.ty.dtype)
-            stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, expr, [0])])
-            return held[0]
+            reads_shared = any(load.source.scope().startswith("shared") for load in loads_in(expr))
+            return in_register("held", expr, stmts) if reads_shared and ir.is_prim_expr(expr) else expr
 
         if isinstance(stmt, tirx.BufferStore):
             stmt = tirx.BufferStore(stmt.buffer, loaded(stmt.value), [loaded(i) for i in stmt.indices])
@@ -152,7 +144,7 @@ def _finisher(kernel: Kernel) -> Edit:
         if isinstance(stmt, tirx.For | tirx.IfThenElse) and _only_marks(node):
             return []
         if isinstance(node, Step) and node.control >= Scope.WARP and not node.choices:
-            return [tvm_ffi.structural_map(stmt, exact)]
+            return [mapped(stmt, exact)]
         return [stmt]
 
     return edit
@@ -167,9 +159,7 @@ def _only_marks(node: Node) -> bool:
 
 def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bool) -> None:
     if plan.over_budget:
-        words = (
-            f"after {BUDGET} comparisons, all other hazards count as crossing warps, and its barriers stay"
-        )
+        words = f"after {BUDGET} comparisons, other hazards count as crossing warps, and its barriers stay"
         context.declined("barrier", "kernel", Refusal("budget", words))
     if not plan.added and not plan.existing:
         for name in dict.fromkeys(access.name for access in kernel.accesses if access.storage.shared):
@@ -184,22 +174,16 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bo
             words = f"becomes {_named(plan.teams[barrier])}: {hazard}"
             context.did("barrier", subject, "narrowed", words, expect="barrier.sync")
         elif scope == barrier.scope:
-            context.declined(
-                "barrier", subject, Refusal("kept", f"stays {_NAMES[scope]}: {hazard or 'not analysed'}")
-            )
+            words = f"stays {_NAMES[scope]}: {hazard or 'not analysed'}"
+            context.declined("barrier", subject, Refusal("kept", words))
         elif hazard:
             context.did("barrier", subject, "narrowed", f"becomes {_NAMES[scope]}: {hazard}")
         else:
             context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
     for node, hazard in plan.added.items():
-        name = _named(plan.teams[node]) if node in plan.teams else _NAMES[hazard.scope]
-        context.did(
-            "barrier",
-            hazard.second.name,
-            hazard.code,
-            f"{name}: {hazard}",
-            "barrier.sync" * (node in plan.teams),
-        )
+        teams = plan.teams.get(node)
+        name, expect = (_named(teams), "barrier.sync") if teams else (_NAMES[hazard.scope], None)
+        context.did("barrier", hazard.second.name, hazard.code, f"{name}: {hazard}", expect)
 
 
 def _named(teams: Teams) -> str:

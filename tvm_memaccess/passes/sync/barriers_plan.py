@@ -40,8 +40,7 @@ def _is_global(access: Access) -> bool:
 
 def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> BarrierPlan:
     """Plans the barriers. With `keep_existing`, none is narrowed or removed."""
-    travel = Travel(kernel)
-    barriers = kernel.barriers
+    travel, barriers = Travel(kernel), kernel.barriers
     scopes = {barrier: _initial_scope(barrier, keep_existing) for barrier in barriers}
     reasons: dict[Barrier, Hazard | None] = dict.fromkeys(barriers)
     for origin in () if keep_existing else ("user", "pipeline"):
@@ -57,20 +56,13 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
         # Between a wait and the next copy, one barrier can do for two hazards. A search finds them apart.
         for node in new if any(access.phase for access in kernel.accesses) else ():
             travel.budget -= len(kernel.accesses) / 10
-            if (
-                travel.budget >= 0
-                and not Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node}).run()
-            ):
+            without = Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node})
+            if travel.budget >= 0 and not without.run():
                 del added[node]
     wide: list[Node] = [barrier for barrier in barriers if scopes[barrier] == Scope.BLOCK]
     wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
     teams = {} if keep_existing else plan_teams(travel, wide, device)
-    return BarrierPlan(
-        {barrier: (scopes[barrier], reasons[barrier]) for barrier in barriers},
-        added,
-        teams,
-        travel.budget < 0,
-    )
+    return BarrierPlan({b: (scopes[b], reasons[b]) for b in barriers}, added, teams, travel.budget < 0)
 
 
 def _initial_scope(barrier: Barrier, keep_existing: bool) -> Scope:
@@ -119,9 +111,8 @@ def unordered_global_exchange(kernel: Kernel) -> Hazard | None:
     written = {a.storage for a in kernel.accesses if a.kind is Kind.WRITE and a.storage.is_global}
     updated = {a.storage for a in kernel.accesses if a.kind is Kind.READ and a.storage in written}
     travel = Travel(kernel)
-    barriers = kernel.barriers
     for level in _LEVELS if updated else ():
-        counted = {barrier for barrier in barriers if barrier.scope >= level}
+        counted = {barrier for barrier in kernel.barriers if barrier.scope >= level}
         search = ExchangeSearch(travel, level, lambda a: a.storage in updated, counted.__contains__)
         for hazard in search.run().values():
             return hazard

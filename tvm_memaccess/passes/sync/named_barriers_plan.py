@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,9 +54,7 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
         searches = [_Linker(links, travel, lambda a: a.storage.shared, others.__contains__, added, node)]
         if origin == "user":
             users = {other for other in others if isinstance(other, Barrier) and other.origin != "pipeline"}
-            searches.append(
-                _Linker(links, travel, lambda a: a.storage.is_global, users.__contains__, (), node)
-            )
+            searches += [_Linker(links, travel, lambda a: a.storage.is_global, users.__contains__, (), node)]
         if any(search.run() for search in searches):
             continue
         sets = tuple(dict.fromkeys(_members(row) for row in links if row.sum() > 1))
@@ -85,7 +82,7 @@ def _present(launch: Launch, node: Node) -> frozenset[int] | None:
             conditions.append(outer.condition if inner in outer.body else negate(outer.condition))
     if not set(launch.threads).issuperset(symbols_of(conditions)):
         return None
-    points = Points({axis: range(int(axis.hi) + 1) for axis in launch.threads})
+    points = Points(launch.domains)
     return frozenset((points.values(launch.thread)[points.active(conditions)] // WARP_SIZE).tolist())
 
 
@@ -100,16 +97,8 @@ def _pays(teams: Teams, numbers: int, launch: Launch, device: Device) -> bool:
 class _Linker(Search):
     """Records in `links` which warps have a hazard across the probe. It stops once all are linked."""
 
-    def __init__(
-        self,
-        links: Any,
-        travel: Travel,
-        watched: Callable[[Access], bool],
-        orders: Callable[[Barrier], bool],
-        placed: Iterable[Node],
-        probe: Node,
-    ) -> None:
-        super().__init__(travel, Scope.BLOCK, watched, orders, placed, probe)
+    def __init__(self, links: Any, travel: Travel, *search: Any) -> None:
+        super().__init__(travel, Scope.BLOCK, *search)
         self.links = links
 
     def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:

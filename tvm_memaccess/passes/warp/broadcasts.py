@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Loop, Node
 from ...analysis.values import to_expr
-from ...ir.build import loop_like, new_buffer, sequence, substitute, zero
+from ...ir.build import loop_like, mutated, new_buffer, sequence, substitute, when, zero
 from ..context import Context
 from ..rewrite import prepend, rebuild, replace_kernel
 from .broadcasts_plan import BroadcastPlan, plan_broadcast
@@ -37,9 +37,7 @@ def _rewritten(kernel: Kernel, plan: BroadcastPlan) -> tirx.Stmt:
     before: dict[Node, list[tirx.Stmt]] = defaultdict(list)
     for step, (anchor, condition, value) in plan.stores.items():
         store = tirx.BufferStore(registers, value, [to_expr(plan.slots[step.stmt])])
-        before[anchor].append(
-            store if condition is None else tirx.IfThenElse(substitute(condition, first), store, None)
-        )
+        before[anchor].append(store if condition is None else when(substitute(condition, first), store))
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is kernel.body:
@@ -48,7 +46,7 @@ def _rewritten(kernel: Kernel, plan: BroadcastPlan) -> tirx.Stmt:
             stmt = loop_like(stmt, kind=tirx.ForKind.UNROLLED)
         return before[node] + ([] if kernel.is_about(stmt, plan.storage) else [stmt])
 
-    def swap(load: ir.TensorLoad, mutator: tvm_ffi.Object) -> ir.Expr:
+    def swap(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
         return registers[to_expr(plan.slots[load])] if load in plan.slots else mutator.default_mutate(load)
 
-    return tvm_ffi.structural_mutate(sequence(rebuild([kernel.root], edit)), (ir.TensorLoad, swap))
+    return mutated(sequence(rebuild([kernel.root], edit)), (ir.TensorLoad, swap))

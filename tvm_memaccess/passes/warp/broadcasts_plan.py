@@ -14,7 +14,7 @@ from ...analysis.kernel import Access, Branch, Kernel, Node, Step, Storage, acce
 from ...analysis.space import Points
 from ...analysis.terms import Symbol, Term, substitute
 from ...ir.foreign_calls import Effect, effect_of
-from ...ir.nodes import nodes_in
+from ...ir.nodes import loads_in, nodes_in
 from .reductions_plan import Reduction, same_in_team
 
 _MAX_SLOTS = 8
@@ -37,8 +37,10 @@ class BroadcastPlan:
 
 
 def plan_broadcast(kernel: Kernel, storage: Storage, reductions: list[Reduction]) -> BroadcastPlan | None:
-    accesses = [access for access in kernel.accesses if access.storage is storage]
-    if not kernel.is_viewed_plainly(storage) or any(a.node is None or a.lane or a.marked for a in accesses):
+    accesses = kernel.accesses_to(storage)
+    if not kernel.is_viewed_plainly(storage) or any(
+        a.node is None or a.element or a.marked for a in accesses
+    ):
         return None
     stores = [access for access in accesses if access.writes]
     read = {a.storage for store in stores for a in store.step.accesses if not a.writes}
@@ -62,13 +64,13 @@ def _repeated(
     """Where, under what condition and with what value every thread of a team can repeat the store."""
     step, branch = store.step, store.step.parent
     value = inline(kernel, None, store.node.value)
-    loads = nodes_in(value, ir.TensorLoad)
+    loads = loads_in(value)
     moving = (loop.stmt for loop in step.loops if type(getattr(loop.stmt, "min", None)) is not tirx.IntImm)
     varying = {*(axis.expr for axis in axes), *(getattr(loop, "loop_var", None) for loop in moving)}
     varies = varying.intersection(nodes_in(value, ir.Var))
     if varies or not _is_pure(value) or not all(load.source in results for load in loads):
         return None
-    if len(loads) != len(nodes_in(store.node.value, ir.TensorLoad)):  # It was loaded earlier.
+    if len(loads) != len(loads_in(store.node.value)):  # It was loaded earlier.
         return None
     if same_in_team(kernel.launch, axes, *step.guards):
         return step, None, value
@@ -82,7 +84,7 @@ def _repeated(
         any(guard in branch.header.guards or substitute(guard, first) != Term(1) for guard in chooses)
         or not all(set(axes).issuperset(guard.symbols) for guard in chooses)
         or inside != [store]
-        or nodes_in(condition, ir.TensorLoad)
+        or loads_in(condition)
         or not _is_pure(condition)
     ):
         return None
@@ -108,7 +110,7 @@ def _slots(kernel: Kernel, accesses: list[Access], axes: tuple[Symbol, ...]) -> 
     count = int(max(offset.hi for offset in offsets.values()) - low) // step + 1
     if count > _MAX_SLOTS or not threads.difference(axes).issuperset(team.symbols):
         return None
-    teams = Points({axis: range(int(axis.hi) + 1) for axis in kernel.launch.threads if axis not in axes})
+    teams = Points({axis: domain for axis, domain in kernel.launch.domains.items() if axis not in axes})
     owned = teams.values(team).reshape(-1, 1) + np.arange(count) * step
     if np.unique(owned).size < owned.size:
         return None

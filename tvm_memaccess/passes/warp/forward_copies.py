@@ -9,14 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...decisions import Refusal
 from ...ir import ops
-from ...ir.build import flattened, zero
-from ...ir.nodes import ACCESS_PTR, calls_in, name_of, nodes_in
-from ...ir.tvm_ptx import PREFIX, Instruction
+from ...ir.build import FLATTEN, mapped, mutated, ramp, zero
+from ...ir.nodes import ACCESS_PTR, attributes_in, buffer_of, calls_in, constant, loads_in, name_of
+from ...ir.tvm_ptx import CP_ASYNC_FORMS, PREFIX, Instruction
 from ...policy import Policy, decode
 from ..codegen.fallbacks import synchronous
 from ..context import Context
@@ -26,12 +25,8 @@ from ..rewrite import map_launches
 from .shuffles import shuffles
 from .warp_buffers import WarpBuffers
 
-_COPIES = tuple(
-    f"{PREFIX}cp_async_{c}{form}" for c in ("ca", "cg") for form in ("", "_src_size", "_ignore_src")
-)
-_COMMIT, _WAIT, _WAIT_ALL = (
-    f"{PREFIX}cp_async_{name}" for name in ("commit_group", "wait_group", "wait_all")
-)
+_COMMIT, _WAIT, _WAIT_ALL = (f"{PREFIX}cp_async_{end}" for end in ("commit_group", "wait_group", "wait_all"))
+_COPIES = [PREFIX + name for name in CP_ASYNC_FORMS]
 _SCOPES = ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope", "async_wait_inflight_count")
 
 
@@ -40,8 +35,7 @@ def forward_copies(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
-    annotated = any(stmt.attr_key == "async_scope" for stmt in nodes_in(launch, tirx.AttrStmt))
-    if not (annotated or calls_in(launch, ops.ASYNC_COPY, *_COPIES)):
+    if not (attributes_in(launch, "async_scope") or calls_in(launch, ops.ASYNC_COPY, *_COPIES)):
         return launch
     lifted = (lifter := _Lifter()).lift(launch)
     if lifter.refusal:
@@ -72,23 +66,17 @@ class _Lifter:
         self._in_flight = self._asynchronous = False
 
     def lift(self, body: tirx.Stmt) -> tirx.Stmt:
-        callbacks = [
-            (tirx.AttrStmt, self._scope),
-            (tirx.Evaluate, self._call),
-            (tirx.BufferStore, self._store),
-        ]
-        body = tvm_ffi.structural_mutate(body, callbacks)
+        callbacks = [(tirx.AttrStmt, self._scope), (tirx.Evaluate, self._call)]
+        body = mutated(body, [*callbacks, (tirx.BufferStore, self._store)])
         self._require(not self._in_flight)
-        return tvm_ffi.structural_map(body, (tirx.SeqStmt, flattened))
+        return mapped(body, FLATTEN)
 
     def _require(self, immediate: bool) -> None:
         if not immediate:
-            self.refusal = Refusal(
-                "overlapped", "they stay, since other work goes on while they are in flight"
-            )
+            self.refusal = Refusal("overlapped", "they stay, since other work runs while they are in flight")
 
     def _wait(self, pending: Any) -> None:
-        self._require(isinstance(pending, tirx.IntImm) and pending.value == 0)
+        self._require(constant(pending) == 0)
         self._in_flight = False
 
     def _scope(self, stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
@@ -109,9 +97,7 @@ class _Lifter:
             if ours and decode(store.value.args[2].value) != Policy():
                 self.refusal = Refusal("hinted", "they stay, since they carry a policy")
             return tirx.BufferStore(store.buffer, synchronous(store.value), store.indices) if ours else store
-        if store.buffer.scope() != "local" or any(
-            load.source.scope() != "local" for load in nodes_in(store.value, ir.TensorLoad)
-        ):
+        if any(buffer_of(access).scope() != "local" for access in (store, *loads_in(store.value))):
             self._require(not self._in_flight)
         return store
 
@@ -135,13 +121,10 @@ class _Lifter:
         operands = {name: args[0] for name, args in copy.operands.items() if args}
         (to, place), (source, index) = _element(operands["dst_mem"]), _element(operands["src_mem"])
         size = int(operands["cp_size"])
-        lanes, rest = divmod(size, source.dtype.itemsize)
+        length, rest = divmod(size, source.dtype.itemsize)
         if to.dtype != source.dtype or rest or source.dtype.lanes > 1 or copy.modifiers["cache"]:
             raise Refusal("not-plain", "they stay, since they change the type of the data or carry a policy")
-        place, index = (
-            tirx.Ramp(i, tirx.const(1, i.ty.dtype), lanes) if lanes > 1 else i for i in (place, index)
-        )
-        value = tirx.BufferLoad(source, [index])
+        value = tirx.BufferLoad(source, [ramp(index, length)])
         if "ignore_src" in operands:
             value = tirx.if_then_else(_truth(operands["ignore_src"]), zero(value.ty.dtype), value)
         elif "src_size" in operands:
@@ -149,7 +132,7 @@ class _Lifter:
                 raise Refusal("not-plain", "they stay, since one may copy only a part of its bytes")
             value = tirx.if_then_else(_truth(operands["src_size"]), value, zero(value.ty.dtype))
         self.filled.add(to.name)
-        store = tirx.BufferStore(to, value, [place])
+        store = tirx.BufferStore(to, value, [ramp(place, length)])
         return store if copy.predicate is None else tirx.IfThenElse(_truth(copy.predicate), store, None)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Branch, Kernel, Node, Scope, Step, walk
@@ -11,6 +10,7 @@ from ...arch import WARP_SIZE
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
+from ...ir.build import mapped
 from ...ir.nodes import calls_in, name_of
 from ..context import Context
 from ..rewrite import map_launches, warp_mask
@@ -23,13 +23,11 @@ def exact_masks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         try:
             kernel = context.read(func, launch)
         except Refusal as refusal:
-            raise MemaccessError(
-                f"Cannot tell which lanes a warp has: {refusal.message}. Pass mask=."
-            ) from None
+            raise MemaccessError(f"Cannot tell which lanes a warp has: {refusal}. Pass mask=.") from None
         for node in walk([kernel.root]):
             _require_whole_warps(kernel, node)
         exact = (ir.Call, lambda call: warp_mask(kernel.launch) if name_of(call) == ops.WHOLE_WARP else call)
-        return tvm_ffi.structural_map(launch, exact)
+        return mapped(launch, exact)
 
     return map_launches(func, change)
 

@@ -11,7 +11,7 @@ from ...analysis.terms import Term, apply, term
 from ...analysis.values import to_expr
 from ...arch import WARP_SIZE
 from ...decisions import Refusal
-from ...ir.build import new_buffer, sequence, shuffle, substitute
+from ...ir.build import new_buffer, sequence, shuffle, substitute, when
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import calls_in
 from ..context import Context
@@ -24,9 +24,7 @@ def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     for kernel in context.kernels(func):
         found = reductions_in(kernel)
-        spare = context.arch.static_shared - sum(
-            size for storage, size in kernel.sizes.items() if storage.shared
-        )
+        spare = context.arch.static_shared - sum(n for storage, n in kernel.sizes.items() if storage.shared)
         try:  # All or none, since TVM's own lowering moves the buffers that they may have in common.
             plans = [plan_reduction(kernel, reduction, spare // len(found)) for reduction in found]
         except Refusal as refusal:
@@ -34,13 +32,9 @@ def reductions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             continue
         bodies: dict[Node, list[tirx.Stmt]] = {}
         for plan in plans:
-            how = "shuffles and one exchange through shared memory" if plan.staged else "shuffles alone"
-            context.did(
-                "reduction",
-                plan.reduction.results[0].source.name,
-                "reduced",
-                f"{how} combine {plan.size} threads",
-            )
+            how = "shuffles and one exchange through shared memory" if plan.shared else "shuffles alone"
+            name = plan.reduction.results[0].source.name
+            context.did("reduction", name, "reduced", f"{how} combine {plan.size} threads")
             bodies[plan.reduction.step] = _Writer(kernel, plan).statements()
         if bodies:
             func = replace_kernel(func, kernel, rebuild([kernel.root], lambda n, stmt: bodies.get(n, [stmt])))  # noqa: B023
@@ -54,7 +48,7 @@ class _Writer:
         self.launch, self.plan, self.reduction = kernel.launch, plan, plan.reduction
         self.lane = apply("mod", self.launch.thread, Term(WARP_SIZE))
         self.stmts: list[tirx.Stmt] = []
-        self.own = self._allocate("partial", max(plan.staged // plan.lanes, 1))
+        self.own = self._allocate("partial", max(plan.shared // plan.lanes, 1))
         self.other = self._allocate("other", 1) if plan.warps_first or plan.lanes > 1 else []
 
     def statements(self) -> list[tirx.Stmt]:
@@ -62,7 +56,7 @@ class _Writer:
         self.stmts += _stores(self.own, self.reduction.values, 0)
         if plan.warps_first:
             self._across_lanes(WARP_SIZE)
-        if plan.staged:
+        if plan.shared:
             self._through_shared()
         totals = _loads(self.own, 0)
         if plan.lanes > 1:
@@ -70,9 +64,7 @@ class _Writer:
             first, width = to_expr(apply("mod", self.lane, Term(plan.stride))), plan.lanes * plan.stride
             totals = [shuffle(self._mask(plan.lanes), total, first, width) for total in totals]
         pairs = zip(self.reduction.results, totals, strict=True)
-        return self.stmts + [
-            tirx.BufferStore(result.source, total, result.indices) for result, total in pairs
-        ]
+        return self.stmts + [tirx.BufferStore(to.source, total, to.indices) for to, total in pairs]
 
     def _allocate(self, name: str, size: int, scope: str = "local") -> list[ir.Var]:
         buffers = [new_buffer(name, size, value.ty.dtype, scope) for value in self.reduction.values]
@@ -94,9 +86,8 @@ class _Writer:
             return warp_mask(self.launch)
         stride = self.plan.stride
         first = self.lane - apply("mod", apply("div", self.lane, Term(stride)), Term(lanes)) * stride
-        return tirx.const(sum(1 << i * stride for i in range(lanes)), "uint32") << to_expr(first).astype(
-            "uint32"
-        )
+        mask = tirx.const(sum(1 << i * stride for i in range(lanes)), "uint32")
+        return mask << to_expr(first).astype("uint32")
 
     def _across_lanes(self, lanes: int) -> None:
         """Combines the values of `lanes` lanes by shuffles. The first lane gets the result."""
@@ -107,21 +98,19 @@ class _Writer:
             self._combine(0, _loads(self.other, 0))
 
     def _through_shared(self) -> None:
-        plan, size = self.plan, self.plan.staged * self.plan.teams
+        plan, size = self.plan, self.plan.shared * self.plan.teams
         # Neighbouring lanes use neighbouring elements, whichever axis is reduced.
-        step, start = (1, plan.team * plan.staged) if plan.stride == 1 else (plan.teams, plan.team)
+        step, start = (1, plan.team * plan.shared) if plan.stride == 1 else (plan.teams, plan.team)
         if plan.alternates:
             start += apply("mod", term(plan.alternates.counter), Term(2)) * size
-        stages = self._allocate("partials", size * (2 if plan.alternates else 1), "shared")
-        place = start + apply("div", plan.member, Term(plan.size // plan.staged)) * step
-        store = sequence(_stores(stages, _loads(self.own, 0), to_expr(place)))
-        self.stmts.append(
-            tirx.IfThenElse(to_expr(self.lane).equal(0), store, None) if plan.warps_first else store
-        )
+        shared = self._allocate("partials", size * (2 if plan.alternates else 1), "shared")
+        place = start + apply("div", plan.member, Term(plan.size // plan.shared)) * step
+        store = sequence(_stores(shared, _loads(self.own, 0), to_expr(place)))
+        self.stmts.append(when(to_expr(self.lane).equal(0), store) if plan.warps_first else store)
 
-        share, count = start + apply("mod", plan.member, Term(plan.lanes)) * step, plan.staged // plan.lanes
+        share, count = start + apply("mod", plan.member, Term(plan.lanes)) * step, plan.shared // plan.lanes
         for slot in range(count):
-            self.stmts += _stores(self.own, _loads(stages, to_expr(share + slot * plan.lanes * step)), slot)
+            self.stmts += _stores(self.own, _loads(shared, to_expr(share + slot * plan.lanes * step)), slot)
         for bit in reversed(range((count - 1).bit_length())):
             for slot in range(min(1 << bit, count - (1 << bit))):
                 self._combine(slot, _loads(self.own, slot + (1 << bit)))

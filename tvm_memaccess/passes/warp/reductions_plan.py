@@ -8,8 +8,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...analysis.kernel import Group, Kernel, Launch, Loop, Scope, Step, walk
-from ...analysis.terms import Symbol, Term, term
+from ...analysis.kernel import Kernel, Launch, Loop, Scope, Step, walk
+from ...analysis.terms import Symbol, Term, flat_index
 from ...arch import WARP_SIZE
 from ...decisions import Refusal
 from ...ir.foreign_calls import ALLREDUCE
@@ -33,15 +33,15 @@ class Reduction:
 
 @dataclass(frozen=True)
 class ReductionPlan:
-    """The team's values are combined within each warp if `warps_first`, and then staged in shared memory.
+    """Combines a team's values within each warp if `warps_first`, and then through shared memory.
 
-    `lanes` lanes, `stride` apart, each combine a share of what is staged, and then their own results.
+    `lanes` lanes, `stride` apart, each combine a share of the values there, and then their own results.
 
     Attributes:
         member: A thread's place in its team, of `size`.
         team: Its team's place among the block's `teams`.
-        staged: Values that a team stages; 0 if it lies within a warp.
-        alternates: The loop whose iterations use two stages in turn, which spares a second barrier.
+        shared: How many values a team passes through shared memory; 0 if it lies within a warp.
+        alternates: The loop whose iterations use two buffers in turn, which saves a second barrier.
     """
 
     reduction: Reduction
@@ -50,7 +50,7 @@ class ReductionPlan:
     team: Term
     teams: int
     warps_first: bool
-    staged: int
+    shared: int
     lanes: int
     stride: int
     alternates: Loop | None
@@ -61,9 +61,7 @@ def reductions_in(kernel: Kernel) -> list[Reduction]:
     for step in walk([kernel.root]):
         if isinstance(step, Step) and name_of(call := getattr(step.stmt, "value", None)) == ALLREDUCE:
             args, count = list(call.args), int(call.args[0])  # type: ignore[union-attr]
-            scopes = [
-                n.stmt for n in step.ancestors if type(n) is Group and n.stmt.attr_key == "reduce_scope"
-            ]
+            scopes = [n.stmt for n in step.ancestors if getattr(n.stmt, "attr_key", "") == "reduce_scope"]
             combiner, wanted = scopes[-1].node, args[count + 1]
             pairs = zip(args[1 : count + 1], combiner.identity_element, strict=True)
             always = isinstance(wanted, tirx.IntImm) and wanted.value
@@ -79,10 +77,7 @@ def same_in_team(launch: Launch, axes: tuple[Symbol, ...], *values: Term) -> boo
 
 
 def _flat(axes: list[Symbol]) -> tuple[Term, int]:
-    index = Term()
-    for axis in reversed(axes):
-        index = index * (int(axis.hi) + 1) + term(axis)
-    return index, int(index.hi) + 1
+    return flat_index(reversed(axes)), math.prod(axis.count for axis in axes)
 
 
 def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> ReductionPlan:
@@ -97,26 +92,23 @@ def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> Re
     for axis in launch.threads[first:]:
         if axis.hi and axis not in axes:
             break
-        adjacent *= int(axis.hi) + 1
+        adjacent *= axis.count
     lanes = math.gcd(adjacent, WARP_SIZE // stride) if WARP_SIZE % stride == 0 else 1
-    if step.control < (Scope.WARP if lanes == size else Scope.BLOCK) and not same_in_team(
-        launch, axes, *step.guards
-    ):
+    needed = Scope.WARP if lanes == size else Scope.BLOCK
+    if step.control < needed and not same_in_team(launch, axes, *step.guards):
         raise Refusal("divergent", "the threads that it combines are not sure to reach it together")
-    as_stock_shuffles = (
-        stride == 1 and adjacent == size and all(d.bits >= 32 or d == "float16" for d in dtypes)
-    )
-    if as_stock_shuffles and lanes < size == launch.size < WARP_SIZE:
+    stock_shuffles = stride == 1 and adjacent == size and all(d.bits >= 32 or d == "float16" for d in dtypes)
+    if stock_shuffles and lanes < size == launch.size < WARP_SIZE:
         raise Refusal("unprofitable", "stock TVM's form needs no barrier")
-    warps_first = as_stock_shuffles and lanes == WARP_SIZE < size
-    staged = size // WARP_SIZE if warps_first else 0 if lanes == size else size
+    warps_first = stock_shuffles and lanes == WARP_SIZE < size
+    shared = size // WARP_SIZE if warps_first else 0 if lanes == size else size
     if warps_first:
-        lanes = 1 if staged <= _FEW_WARPS else math.gcd(staged, WARP_SIZE)
-    if staged > lanes * _MAX_LOADS:
+        lanes = 1 if shared <= _FEW_WARPS else math.gcd(shared, WARP_SIZE)
+    if shared > lanes * _MAX_LOADS:
         raise Refusal(
-            "unprofitable", f"each thread would read {staged // lanes} values. Reduce over 32n threads"
+            "unprofitable", f"each thread would read {shared // lanes} values. Reduce over 32n threads"
         )
     loop = next((loop for loop in reversed(step.loops) if loop.trips.hi > 1), None)
-    fits = 2 * staged * teams * sum(dtype.itemsize for dtype in dtypes) <= spare_bytes
-    alternates = loop if loop and staged and fits and loop.counter.expr is not None else None
-    return ReductionPlan(reduction, member, size, team, teams, warps_first, staged, lanes, stride, alternates)
+    fits = 2 * shared * teams * sum(dtype.itemsize for dtype in dtypes) <= spare_bytes
+    alternates = loop if loop and shared and fits and loop.counter.expr is not None else None
+    return ReductionPlan(reduction, member, size, team, teams, warps_first, shared, lanes, stride, alternates)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
@@ -13,7 +12,7 @@ from ...analysis.terms import Term, substitute
 from ...analysis.values import to_expr
 from ...decisions import Refusal
 from ...errors import MemaccessError
-from ...ir.build import loop_like, new_buffer, shuffle
+from ...ir.build import loop_like, mutated, new_buffer, ramp, shuffle
 from ...ir.nodes import allocated_in, launches_in, nodes_in
 from ..context import Context
 from ..requests import BufferRequests
@@ -67,23 +66,16 @@ def _not_forwarded(name: str, cause: str) -> MemaccessError:
 
 
 def _record(context: Context, plan: ExchangePlan) -> None:
-    held = f"{plan.register_bytes} bytes of registers a thread replace it"
+    name, held = plan.storage.name, f"{plan.register_bytes} bytes of registers a thread replace it"
     if any(fetch.lane is not None for fetch in plan.fetches):
-        context.did(
-            "shuffle",
-            plan.storage.name,
-            "shuffled",
-            f"its values stay in a warp: shuffles and {held}",
-            "shfl.sync",
-        )
+        words = f"its values stay in a warp: shuffles and {held}"
+        context.did("shuffle", name, "shuffled", words, expect="shfl.sync")
     else:
-        context.did(
-            "shuffle", plan.storage.name, "forwarded", f"each thread reads only its own values: {held}"
-        )
+        context.did("shuffle", name, "forwarded", f"each thread reads only its own values: {held}")
 
 
-def _at_lane(value: Term, access: Access, lane: int) -> ir.Expr:
-    return to_expr(substitute(value, {access.lane: Term(lane)}) if access.lane else value)
+def _at_element(value: Term, access: Access, i: int) -> ir.Expr:
+    return to_expr(substitute(value, {access.element: Term(i)}) if access.element else value)
 
 
 class _Rewrite:
@@ -98,28 +90,28 @@ class _Rewrite:
         self.unrolled = {symbol for slot in slots for symbol in slot.symbols}
 
     def _value(self, fetch: Fetch) -> ir.Expr:
-        load, lanes = fetch.load, fetch.load.lanes
-        parts = [self.registers[fetch.home][_at_lane(fetch.slot, load, lane)] for lane in range(lanes)]
-        if fetch.lane is None and lanes == 1:
+        load, length = fetch.load, fetch.load.length
+        parts = [self.registers[fetch.home][_at_element(fetch.slot, load, i)] for i in range(length)]
+        if fetch.lane is None and length == 1:
             return parts[0]
         if fetch.lane is not None:
             mask = warp_mask(self.kernel.launch)
-            sources = [_at_lane(fetch.lane, load, lane) for lane in range(lanes)]
+            sources = [_at_element(fetch.lane, load, i) for i in range(length)]
             if fetch.indirect:
                 index = self._swap_loads(load.step, load.node.indices[0]).astype("int32")
                 sources = [sources[0] + tirx.truncdiv(index - to_expr(fetch.indirect[0]), fetch.indirect[1])]
             parts = [shuffle(mask, part, source) for part, source in zip(parts, sources, strict=True)]
-        received = new_buffer(f"{self.plan.storage.name}_value", lanes, self.plan.dtype)
-        stores = (tirx.BufferStore(received, part, [lane]) for lane, part in enumerate(parts))
+        received = new_buffer(f"{self.plan.storage.name}_value", length, self.plan.dtype)
+        stores = (tirx.BufferStore(received, part, [i]) for i, part in enumerate(parts))
         self.before[fetch.anchor or load.step.owner or load.step] += [tirx.AllocBuffer(received), *stores]
-        return tirx.BufferLoad(received, [tirx.Ramp(0, 1, lanes) if lanes > 1 else 0])
+        return tirx.BufferLoad(received, [ramp(0, length)])
 
     def _swap_loads(self, step: Step, node: Any) -> Any:
         def swap(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
             values = [value for fetch, value in self.values[step] if fetch.load.node.same_as(load)]
             return values[0] if values else mutator.default_mutate(load)
 
-        return tvm_ffi.structural_mutate(node, (ir.TensorLoad, swap))
+        return mutated(node, (ir.TensorLoad, swap))
 
     def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is self.kernel.body:
@@ -127,9 +119,8 @@ class _Rewrite:
         if isinstance(node, Loop) and node.counter in self.unrolled:
             stmt = loop_like(stmt, kind=tirx.ForKind.UNROLLED)
         elif isinstance(node, Branch):
-            stmt = tirx.IfThenElse(
-                self._swap_loads(node.header, stmt.condition), stmt.then_case, stmt.else_case
-            )
+            condition = self._swap_loads(node.header, stmt.condition)
+            stmt = tirx.IfThenElse(condition, stmt.then_case, stmt.else_case)
         elif isinstance(node, Step):
             stmt = self._swap_loads(node, stmt) if node in self.values else stmt
             if self.kernel.is_about(stmt, self.plan.storage):
@@ -138,12 +129,11 @@ class _Rewrite:
 
     def _store(self, step: Step, stmt: tirx.BufferStore) -> list[tirx.Stmt]:
         """Stores to each register array that mirrors this store, computing the value once."""
-        lanes, stores = stmt.value.ty.dtype.lanes, []
+        length, stores = stmt.value.ty.dtype.lanes, []
         for home, buffer in self.registers.items():
             for store, slot in zip(home.stores, home.slots, strict=True):
                 if store.step is step:
-                    first = _at_lane(slot, store, 0)
-                    stores.append((buffer, [tirx.Ramp(first, 1, lanes) if lanes > 1 else first]))
+                    stores.append((buffer, [ramp(_at_element(slot, store, 0), length)]))
         if not stores:  # Nothing reads it, but computing it may have an effect.
             return [tirx.Evaluate(stmt.value)] if nodes_in(stmt.value, ir.Call) else []
         # Not through a variable: TVM cannot merge shared buffers in a kernel that binds one to a load.

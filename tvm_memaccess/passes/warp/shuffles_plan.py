@@ -6,7 +6,6 @@ stores. A load is then "slot s of the home of lane l", and the plan has a formul
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.kernel import Access, Branch, Control, Kernel, Kind, Loop, Node, Scope, Storage, counters
+from ...analysis.kernel import (
+    Access,
+    Branch,
+    Control,
+    Kernel,
+    Kind,
+    Loop,
+    Node,
+    Scope,
+    Storage,
+    counters,
+    most_trips,
+)
 from ...analysis.space import Points, Space
 from ...analysis.terms import Symbol, Term, apply, substitute, term
 from ...analysis.travel import Timing, Travel
@@ -86,7 +97,7 @@ def register_limit(kernel: Kernel) -> int:
 
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
     """Raises Refusal unless every load of the buffer can be served from `register_bytes` a thread."""
-    accesses = [access for access in kernel.accesses if access.storage is storage]
+    accesses = kernel.accesses_to(storage)
     if any(access.marked for access in accesses):
         raise Refusal("not-plain", "the script names the instructions that access it")
     if any(access.node is None for access in accesses) or not kernel.is_viewed_plainly(storage):
@@ -110,16 +121,12 @@ def _too_large(size: float) -> Refusal:
 
 
 def require_profit(plan: ExchangePlan) -> None:
-    if plan.dtype.itemsize == 1 and any(fetch.lane is not None and fetch.load.lane for fetch in plan.fetches):
+    if plan.dtype.itemsize == 1 and any(f.lane is not None and f.load.element for f in plan.fetches):
         raise Refusal("unprofitable", "it is read as vectors of bytes, each of which would take a shuffle")
     for home in plan.homes:
         filled_in = {loop for store in home.stores for loop in store.step.loops}
-        shuffles = sum(
-            math.prod(loop.trips.hi for loop in fetch.load.step.loops if loop not in filled_in)
-            * fetch.load.lanes
-            for fetch in plan.fetches
-            if fetch.home == home and fetch.lane is not None
-        )
+        loads = (fetch.load for fetch in plan.fetches if fetch.home == home and fetch.lane is not None)
+        shuffles = sum(most_trips(set(load.step.loops) - filled_in) * load.length for load in loads)
         if shuffles > _MAX_SHUFFLES_PER_ELEMENT * home.size:
             raise Refusal("unprofitable", "each value is read so often that shared memory serves it faster")
 
@@ -133,9 +140,7 @@ class _Planner:
     def fetch(self, load: Access) -> Fetch:
         if isinstance(load.step.owner, Loop):
             raise Refusal("divergent", "a loop's condition reads it")
-        if any(
-            load.node.same_as(a.node) and a.pattern.guards != load.pattern.guards for a in load.step.accesses
-        ):
+        if len({a.pattern.guards for a in load.step.accesses if load.node.same_as(a.node)}) > 1:
             raise Refusal("irregular", "one load of it stands under several conditions")
         try:
             return self._from_latest_store(load)
@@ -172,12 +177,10 @@ class _Planner:
         stores = [store for store in self.stores if self._overlap(store, load, Timing())]
         if not stores:
             raise _no_single_source()
-        loops = [
-            [loop for loop in s.step.loops if loop.counter in s.elements.address.symbols] for s in stores
-        ]
+        loops = [[n for n in s.step.loops if n.counter in s.elements.address.symbols] for s in stores]
         home = self._home(stores, loops)
-        layouts, active = zip(*map(self._layout, stores, loops), strict=True)
-        if not all(np.array_equal(layout, layouts[0]) for layout in layouts):
+        owners, active = zip(*map(self._owners, stores, loops), strict=True)
+        if not all(np.array_equal(owner, owners[0]) for owner in owners):
             raise _no_single_source()
         # Registers keep an old value just as memory does, so guards matter only for who owns a byte.
         alike = all(np.array_equal(mask, active[0]) for mask in active)
@@ -193,7 +196,7 @@ class _Planner:
             for digit in _digits(store, own):
                 if digit.hi >= self.max_slots:
                     raise _too_large((digit.hi + 1) * store.elements.width)
-                slot = slot * (int(digit.hi) + 1) + term(digit)
+                slot = slot * digit.count + term(digit)
             if slot.hi >= self.max_slots:
                 raise _too_large((slot.hi + 1) * store.elements.width)
             if any(loop.constant_trips is None for loop in own):
@@ -205,15 +208,14 @@ class _Planner:
         known = {*self.launch.threads, *_digits(store, loops)}
         return tuple(guard for guard in store.elements.guards if known.issuperset(guard.symbols))
 
-    def _layout(self, store: Access, loops: Sequence[Loop]) -> tuple[Any, Any]:
+    def _owners(self, store: Access, loops: Sequence[Loop]) -> tuple[Any, Any]:
         """The address, and whether it is stored to, for each thread and slot."""
         axes = (*self.launch.threads, *_digits(store, loops))
         if not set(axes).issuperset(store.elements.address.symbols):
             raise _no_single_source()
-        points = Points({axis: range(int(axis.hi) + 1) for axis in axes})
-        return points.values(store.elements.address).ravel(), points.active(
-            self._own_guards(store, loops)
-        ).ravel()
+        points = Points({axis: range(axis.count) for axis in axes})
+        active = points.active(self._own_guards(store, loops))
+        return points.values(store.elements.address).ravel(), active.ravel()
 
     def _locate(
         self, load: Access, home: Home, own: Sequence[Loop], guards: tuple[Term, ...], timing: Timing
@@ -230,11 +232,8 @@ class _Planner:
         stored, wanted = written.active(space.patterns[0].guards), read.active(space.patterns[1].guards)
         keys, first = np.unique(space.keys(0, written)[stored], return_index=True)
         sought = space.keys(1, read)[wanted]
-        if (
-            keys.size < stored.sum()
-            or space.granule != store.elements.width
-            or not np.isin(sought, keys).all()
-        ):
+        is_unique = keys.size == stored.sum() and space.granule == store.elements.width
+        if not (is_unique and np.isin(sought, keys).all()):
             raise _no_single_source()
         source = first[np.searchsorted(keys, sought)]
         owner, reader = written.values(thread)[stored][source], read.values(thread)[wanted]
@@ -267,12 +266,10 @@ class _Planner:
         # If neighbouring lanes store a fixed distance apart, count from the thread's own element.
         rest, digits = fetch.slot, {}
         for digit in reversed(_digits(store, own)):
-            radix = Term(int(digit.hi) + 1)
+            radix = Term(digit.count)
             digits[digit], rest = apply("mod", rest, radix), apply("div", rest, radix)
-        distance = read.values(space.patterns[1].address - substitute(space.patterns[0].address, digits))[
-            wanted
-        ]
-        moved = np.flatnonzero(lanes != mine)[0]
+        apart = space.patterns[1].address - substitute(space.patterns[0].address, digits)
+        distance, moved = read.values(apart)[wanted], np.flatnonzero(lanes != mine)[0]
         stride = int(distance[moved] // (lanes - mine)[moved])
         origin, width = substitute(store.elements.address, digits), store.elements.width
         if stride and np.array_equal(distance, (lanes - mine) * stride):
@@ -281,12 +278,8 @@ class _Planner:
             if is_expressible(lane):
                 return replace(fetch, lane=lane)
             in_place = fetch.anchor is _statement_of(load) and load.elements.guards == load.step.guards
-            if (
-                in_place
-                and is_expressible(origin)
-                and not load.lane
-                and load.buffer.same_as(load.storage.root)
-            ):
+            is_plain = not load.element and load.buffer.same_as(load.storage.root)
+            if in_place and is_plain and is_expressible(origin):
                 return replace(fetch, lane=self.lane, indirect=(origin.exact_div(width), stride // width))
 
         # Any other fixed permutation: a 32-bit constant for each bit of the source lane.
@@ -295,9 +288,7 @@ class _Planner:
         if not np.array_equal(table[mine], lanes):
             raise Refusal("irregular", "no simple formula gives the lane that holds each value")
         planes = (sum((int(x) >> bit & 1) << i for i, x in enumerate(table)) for bit in range(5))
-        bits = (
-            apply("bit", Term(plane), self.lane) * (1 << bit) for bit, plane in enumerate(planes) if plane
-        )
+        bits = (apply("bit", Term(word), self.lane) * (1 << i) for i, word in enumerate(planes) if word)
         return replace(fetch, lane=sum(bits, Term()))
 
 
@@ -306,7 +297,7 @@ def _no_single_source() -> Refusal:
 
 
 def _digits(access: Access, loops: Sequence[Loop]) -> list[Symbol]:
-    return [*(loop.counter for loop in loops), *([access.lane] if access.lane else [])]
+    return [*(loop.counter for loop in loops), *([access.element] if access.element else [])]
 
 
 def _statement_of(access: Access) -> Node:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Scope, Storage
@@ -18,7 +17,8 @@ from ...analysis.travel import Timing, Travel
 from ...analysis.values import to_expr
 from ...arch import WARP_SIZE
 from ...decisions import Refusal
-from ...ir.build import new_buffer, shifted, substitute
+from ...ir.build import at_index, mapped, new_buffer, shifted, substitute
+from ...ir.nodes import buffer_of
 from ..context import Context, Freedom
 from ..rewrite import replace_kernel
 
@@ -35,14 +35,10 @@ def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     context.put(made := WarpBuffers())
     for number, kernel in enumerate(context.kernels(func, Freedom.ADD_BARRIERS)):
         for root in [storage.root for storage in kernel.allocations if storage.scope == "warp"]:
-            storage, row = kernel.storages[root], int(kernel.launch.threads[0].hi) + 1
-            plain = all(
-                a.node is not None and a.buffer.same_as(root) for a in kernel.accesses if a.storage is storage
-            )
+            storage, row = kernel.storages[root], kernel.launch.threads[0].count
+            plain = all(a.node is not None and a.buffer.same_as(root) for a in kernel.accesses_to(storage))
             if not plain or storage not in kernel.sizes or list(kernel.storages.values()).count(storage) > 1:
-                context.declined(
-                    "shuffle", storage.name, Refusal("not-plain", "it is left to TVM's lowering")
-                )
+                context.declined("shuffle", storage.name, Refusal("not-plain", "it is left to TVM"))
                 continue
             shared, body = _with_copies(kernel, storage, row)
             if row > WARP_SIZE:
@@ -61,15 +57,10 @@ def _with_copies(kernel: Kernel, storage: Storage, threads: int) -> tuple[ir.Var
     new = new_buffer(old.name, length * -(-kernel.launch.size // threads), old.dtype, "shared")
     start = to_expr(apply("div", kernel.launch.thread, Term(threads)) * length)
 
-    def on_load(load: ir.TensorLoad) -> ir.Expr:
-        return tirx.BufferLoad(old, [shifted(load.indices[0], start)]) if load.source.same_as(old) else load
+    def moved(node: Any) -> Any:
+        return at_index(node, shifted(node.indices[0], start)) if buffer_of(node).same_as(old) else node
 
-    def on_store(store: tirx.BufferStore) -> tirx.Stmt:
-        ours = store.buffer.same_as(old)
-        return tirx.BufferStore(old, store.value, [shifted(store.indices[0], start)]) if ours else store
-
-    body = tvm_ffi.structural_map(kernel.root.stmt, [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store)])
-    return new, substitute(body, {old: new})
+    return new, substitute(mapped(kernel.root.stmt, ((ir.TensorLoad, tirx.BufferStore), moved)), {old: new})
 
 
 def _warps_collide(kernel: Kernel, storage: Storage) -> bool:

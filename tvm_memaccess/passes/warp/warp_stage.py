@@ -6,16 +6,15 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step
-from ...analysis.terms import Term, apply, substitute
+from ...analysis.terms import Term, apply, substitute, symbols_of
 from ...analysis.values import is_expressible, to_expr
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
-from ...ir.build import lane_of, loop_like, new_buffer, shuffle, zero
+from ...ir.build import element_of, in_register, loop_like, mutated, new_buffer, ramp, shuffle, zero
 from ...ir.nodes import calls_in, launches_in, name_of
 from ..context import NO_NEW_BARRIERS, Context, Freedom
 from ..rewrite import rebuild, replace_kernel, warp_mask
@@ -34,10 +33,8 @@ def warp_stages(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         except Refusal as refusal:
             raise MemaccessError(f"warp_stage on {name}: {refusal.message}.") from None
         for plan in plans:
-            held = f"{plan.size * loads[0].elements.width} bytes each"
-            context.did(
-                "shuffle", name, "warp-staged", f"groups of {plan.lanes} lanes load it, {held}", "shfl.sync"
-            )
+            words = f"groups of {plan.lanes} lanes load it, {plan.size * loads[0].elements.width} bytes each"
+            context.did("shuffle", name, "warp-staged", words, expect="shfl.sync")
         func = replace_kernel(func, kernel, rebuild([kernel.root], _Rewrite(kernel, plans, markers).edit))
     return func
 
@@ -66,9 +63,7 @@ class _Rewrite:
         self.launch, self.markers = kernel.launch, {_load_in(marker): marker for marker in markers}
         self.before: dict[Node, list[tirx.Stmt]] = defaultdict(list)
         self.values: dict[Step, dict[Any, ir.Expr]] = defaultdict(dict)
-        self.unrolled = {
-            s for plan in plans for read in plan.reads for slot in read.slots for s in slot.symbols
-        }
+        self.unrolled = symbols_of(slot for plan in plans for read in plan.reads for slot in read.slots)
         held = [self._fill(plan) for plan in plans]
         for plan, registers in zip(plans, held, strict=True):
             for read in plan.reads:
@@ -81,66 +76,50 @@ class _Rewrite:
         stmts, kind = self.before[plan.anchor], load.node.indices[0].ty.dtype.with_lanes(1)
         stmts.append(tirx.AllocBuffer(registers))
         lane = apply("mod", self.launch.thread, Term(plan.lanes))
-        indices = [
-            plan.start
-            + (lane * plan.chunk + slot * (plan.lanes if plan.chunk < plan.size else 1)) * plan.step
-            for slot in range(plan.size)
-        ]
+        apart = plan.lanes if plan.chunk < plan.size else 1
+        indices = [plan.start + (lane * plan.chunk + slot * apart) * plan.step for slot in range(plan.size)]
         length = buffer.shape[0]
         inside = isinstance(length, tirx.IntImm) and indices[0].lo >= 0 and indices[-1].hi < int(length)
-        whole = (
-            inside
-            and plan.step == 1
-            and plan.chunk in (2, 4, 8)
-            and 2 <= buffer.dtype.itemsize <= 16 // plan.chunk
-        )
-        for slot, index in enumerate(indices[: 1 if whole else None]):
-            at = to_expr(index, kind)
-            where = (
-                [tirx.Ramp(i, tirx.const(1, i.ty.dtype), plan.size) for i in (at, tirx.const(0))]
-                if whole
-                else [at, slot]
-            )
-            value = tirx.BufferLoad(buffer, where[:1])
+        fits = plan.chunk in (2, 4, 8) and 2 <= buffer.dtype.itemsize <= 16 // plan.chunk
+        vector = plan.size if inside and plan.step == 1 and fits else 1
+        for slot, index in enumerate(indices[::vector]):
+            value = tirx.BufferLoad(buffer, [ramp(at := to_expr(index, kind), vector)])
             if isinstance(inner, ir.Call):  # A cache hint goes with the load.
                 value = ops.call(ops.LOAD, value, inner.args[1], dtype=value.ty)
             if not inside:
-                value = tirx.if_then_else(
-                    tirx.And(at >= 0, at < length.astype(kind)), value, zero(buffer.dtype)
-                )
-            stmts.append(tirx.BufferStore(registers, value, where[1:]))
+                exists = tirx.And(at >= 0, at < length.astype(kind))
+                value = tirx.if_then_else(exists, value, zero(buffer.dtype))
+            stmts.append(tirx.BufferStore(registers, value, [ramp(slot, vector)]))
         return registers
 
     def _receive(self, plan: SharingPlan, read: Read, registers: ir.Var) -> ir.Expr:
         load, stmts = read.load, self.before[read.anchor]
-        count = load.lanes
+        count = load.length
         received = new_buffer(f"{load.name}_value", count, registers.dtype)
         stmts.append(tirx.AllocBuffer(received))
         for element in range(count):
-            here: dict[Any, Term] = {load.lane: Term(element)}
+            here: dict[Any, Term] = {load.element: Term(element)}
             if is_expressible(offset := substitute(index_of(load), here) - plan.start):
                 position = to_expr(apply("div", offset, Term(plan.step)))
             else:
-                index = lane_of(self._swap(load.step, load.node.indices[0]), element)
+                index = element_of(self._swap(load.step, load.node.indices[0]), element)
                 position = (index - to_expr(plan.start, index.ty.dtype)).astype("int32") // plan.step
             wanted = position // plan.lanes if plan.chunk < plan.size else position % plan.size
             for number, slot in enumerate(to_expr(substitute(slot, here)) for slot in read.slots):
                 value = registers[slot]
                 if not read.own:
-                    other = new_buffer(f"{load.name}_other", 1, registers.dtype)
                     fetched = shuffle(warp_mask(self.launch), value, position // plan.chunk, plan.lanes)
-                    stmts += [tirx.AllocBuffer(other), tirx.BufferStore(other, fetched, [0])]
-                    value = other[0]
+                    value = in_register(f"{load.name}_other", fetched, stmts)
                 value = tirx.Select(wanted.equal(slot), value, received[element]) if number else value
                 stmts.append(tirx.BufferStore(received, value, [element]))
-        return tirx.BufferLoad(received, [tirx.Ramp(0, 1, count) if count > 1 else 0])
+        return tirx.BufferLoad(received, [ramp(0, count)])
 
     def _swap(self, step: Step, node: Any) -> Any:
         def swap(call: ir.Call, mutator: Any) -> ir.Expr:
             value = self.values[step].get(_load_in(call)) if name_of(call) == ops.STAGED else None
             return mutator.default_mutate(call) if value is None else value
 
-        return tvm_ffi.structural_mutate(node, (ir.Call, swap))
+        return mutated(node, (ir.Call, swap))
 
     def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if isinstance(node, Loop) and node.counter in self.unrolled:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...analysis.kernel import FENCE, Access, Branch, Kernel, Loop, Node, Scope, counters
-from ...analysis.space import MAX_POINTS, Points, axes_of, domain_of
+from ...analysis.space import MAX_POINTS, Points, axes_of, common_part, domain_of
 from ...analysis.terms import Term, apply, substitute, symbols_of
 from ...analysis.values import is_expressible
 from ...arch import WARP_SIZE
@@ -113,21 +113,15 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
     inner = {loop for load in loads for loop in load.step.loops}.difference(place.loops)
     if any(loop.constant_trips is None for loop in inner):
         return
-    static = {*counters(inner), *(load.lane for load in loads if load.lane)}
-    outer = index_of(loads[0]).where(
-        lambda atom: all(s.uniform and not s.loops & static for s in atom.symbols)
-    )
+    static = {*counters(inner), *(load.element for load in loads if load.element)}
+    outer = common_part([index_of(loads[0])], lambda s: s.uniform and not s.loops & static)
     offsets = [index_of(load) - outer for load in loads]
     domains = {s: domain_of(s, offsets) for s in symbols_of(offsets)}
-    domains |= {
-        s: range(int(s.hi) + 1) for s in (*launch.threads, *symbols_of(offsets)) if s in threads | static
-    }
+    domains |= {s: range(s.count) for s in (*launch.threads, *symbols_of(offsets)) if s in threads | static}
     if not is_expressible(outer) or math.prod(map(len, domains.values())) > MAX_POINTS:
         return
     points, known = Points(domains), (threads | static).intersection(domains)
-    active = [
-        points.active([g for g in load.elements.guards if known.issuperset(g.symbols)]) for load in loads
-    ]
+    active = [points.active([g for g in x.elements.guards if known.issuperset(g.symbols)]) for x in loads]
     if not all(mask.any() for mask in active):
         return
     firsts = {s: Term(domain.start) for s, domain in domains.items()}
@@ -149,9 +143,8 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
                 shifts = np.unique(points.values(slot - guess)[mask] % size).tolist()
                 source = apply("div", position, Term(chunk)) - launch.thread
                 own = not (points.values(source)[mask] % lanes).any()
-                reads.append(
-                    Read(load, anchor, tuple(apply("mod", guess + n, Term(size)) for n in shifts), own)
-                )
+                slots = tuple(apply("mod", guess + n, Term(size)) for n in shifts)
+                reads.append(Read(load, anchor, slots, own))
             yield SharingPlan(place, outer + base + low, step, lanes, size, chunk, tuple(reads))
 
 

@@ -17,8 +17,8 @@ from tvm import ir, s_tir, tirx
 
 from ...arch import MOST_SHARED_BYTES_PER_SM
 from ...ir import ops
-from ...ir.build import sequence, with_block_body
-from ...ir.nodes import allocated_in, bytes_of, calls_in, name_of, nodes_in
+from ...ir.build import block_like, mapped, sequence
+from ...ir.nodes import allocated_in, buffer_of, bytes_of, calls_in, name_of, nodes_in
 from ..context import Context
 from ..rewrite import replace_pins
 
@@ -48,7 +48,7 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
             bounded = {getattr(stmt, "loop_var", None), *nodes_in(bounds, ir.Var)}
             for access in nodes_in(stmt, ir.TensorLoad, tirx.BufferStore):
                 if bounded.intersection(nodes_in(access.indices, ir.Var)):
-                    found.add(access.source if isinstance(access, ir.TensorLoad) else access.buffer)
+                    found.add(buffer_of(access))
 
     callbacks = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.Bind, on_bind)]
     tvm_ffi.structural_walk(body, [*callbacks, ((tirx.For, tirx.IfThenElse), on_control)])
@@ -56,8 +56,7 @@ def _misjudged(body: tirx.Stmt) -> set[ir.Var]:
 
 
 def _addressed(body: tirx.Stmt) -> set[ir.Var]:
-    """The buffers whose addresses a script uses. Those too large for an SM are a schedule's, and must shrink.
-    """
+    """The buffers whose addresses a script uses. One too large for an SM is a schedule's, and must shrink."""
     elements = (call.args[0] for call in calls_in(body, "tirx.address_of", ops.LOAD))
     buffers = {element.source for element in elements if isinstance(element, ir.TensorLoad)}
     stores = nodes_in(body, tirx.BufferStore)
@@ -73,8 +72,7 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     context.put(hidden := Hidden())
     buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
     if context.schedule:
-        allocated = allocated_in(func.body)
-        buffers |= {buffer for buffer in allocated if buffer.scope() == "global"}
+        buffers |= {buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
     if not buffers:
         return func
 
@@ -86,11 +84,9 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
     def in_block(block: s_tir.SBlock) -> s_tir.SBlock:
         pins = [ops.statement(ops.PIN, buffer.data) for buffer in block.alloc_buffers if buffer in buffers]
-        return with_block_body(block, sequence([*pins, block.body])) if pins else block
+        return block_like(block, body=sequence([*pins, block.body])) if pins else block
 
-    return func.with_body(
-        tvm_ffi.structural_map(func.body, [(tirx.AllocBuffer, hide), (s_tir.SBlock, in_block)])
-    )
+    return mapped(func, [(tirx.AllocBuffer, hide), (s_tir.SBlock, in_block)])
 
 
 def unpin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

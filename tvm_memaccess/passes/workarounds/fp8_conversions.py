@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import ops
-from ...ir.build import flattened, new_buffer, sequence, substitute
+from ...ir.build import FLATTEN, in_register, mapped, mutated, sequence, substitute
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ..context import Context
 
@@ -49,17 +49,11 @@ def convert_fp8(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         if not is_stored(node.buffer) or calls_in(node.value, ops.STORE, ops.ASYNC_COPY):
             return node
         # In a register, since TVM does not legalise the fp8 inside a reinterpret or a Bind.
-        wide = new_buffer("wide", 1, _like(node.value, "float32"))
-        fill = tirx.BufferStore(wide, node.value.astype(wide.dtype), [0])
-        encoded = tirx.BufferStore(node.buffer, _encoded(wide[0], node.value.ty.dtype), node.indices)
-        return sequence([tirx.AllocBuffer(wide), fill, encoded])
+        wide = in_register("wide", node.value.astype(_like(node.value, "float32")), fill := list[tirx.Stmt]())
+        encoded = tirx.BufferStore(node.buffer, _encoded(wide, node.value.ty.dtype), node.indices)
+        return sequence([*fill, encoded])
 
-    callbacks = [
-        (ir.TensorLoad, load),
-        (ir.Call, call),
-        (tirx.BufferStore, store),
-    ]
-    return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks))
+    return mutated(func, [(ir.TensorLoad, load), (ir.Call, call), (tirx.BufferStore, store)])
 
 
 def _allocated(func: tirx.PrimFunc) -> set[ir.Var]:
@@ -77,7 +71,7 @@ def _without_aliases(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 return tirx.Evaluate(0)
         return view
 
-    return func.with_body(substitute(tvm_ffi.structural_map(func.body, (tirx.DeclBuffer, declare)), roots))
+    return func.with_body(substitute(mapped(func.body, (tirx.DeclBuffer, declare)), roots))
 
 
 def _without_binds(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -88,13 +82,12 @@ def _without_binds(func: tirx.PrimFunc) -> tirx.PrimFunc:
         inside = nodes_in(stmt.value, ir.TensorLoad, tirx.Cast, tirx.FloatImm)
         if not ir.is_prim_expr(stmt.value) or not any(x.ty.dtype.startswith("float8") for x in inside):
             return stmt
-        dtype = stmt.value.ty.dtype
-        held = new_buffer(stmt.var.name, 1, _like(stmt.value, "float32") if "float8" in dtype else dtype)
-        registers[stmt.var] = held[0].astype(dtype)
-        return sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, stmt.value.astype(held.dtype), [0])])
+        dtype, stmts = stmt.value.ty.dtype, list[tirx.Stmt]()
+        wide = stmt.value.astype(_like(stmt.value, "float32") if "float8" in dtype else dtype)
+        registers[stmt.var] = in_register(stmt.var.name, wide, stmts).astype(dtype)
+        return sequence(stmts)
 
-    callbacks = [(tirx.Bind, bind), (ir.Var, lambda var: registers.get(var, var)), (tirx.SeqStmt, flattened)]
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+    return mapped(func, [(tirx.Bind, bind), (ir.Var, lambda var: registers.get(var, var)), FLATTEN])
 
 
 def _like(expr: ir.Expr, element: str) -> Any:
@@ -108,12 +101,9 @@ def _decoded(value: ir.Expr) -> ir.Expr:
     else:
         is_nan = (word % 128 + 1) // 128
         bits, scale = word // 128 * 0x8000 + word % 128 * 128 + is_nan * 0x3E00, 256
-    half = tirx.reinterpret(_like(value, "float16"), bits.astype(_like(value, "uint16"))) * tirx.const(
-        scale, "float16"
-    )
-    return tirx.Let(word, tirx.reinterpret(_like(value, "uint8"), value).astype(whole), half).astype(
-        value.ty.dtype
-    )
+    half = tirx.reinterpret(_like(value, "float16"), bits.astype(_like(value, "uint16")))
+    byte = tirx.reinterpret(_like(value, "uint8"), value).astype(whole)
+    return tirx.Let(word, byte, half * tirx.const(scale, "float16")).astype(value.ty.dtype)
 
 
 def _encoded(value: ir.Expr, dtype: Any) -> ir.Expr:

@@ -17,9 +17,7 @@ def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
     variables = {*kernel.params, *nodes_in(kernel.body, ir.Var)}
-    renamed = {
-        var: ir.Var(_FOREIGN.sub("_", var.name), var.ty) for var in variables if _FOREIGN.search(var.name)
-    }
+    renamed = {v: ir.Var(_FOREIGN.sub("_", v.name), v.ty) for v in variables if _FOREIGN.search(v.name)}
     if not renamed:
         return kernel
     params = [renamed.get(param, param) for param in kernel.params]

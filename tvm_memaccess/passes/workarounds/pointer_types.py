@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import math
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import flattened, new_buffer, sequence
+from ...ir.build import FLATTEN, mapped, new_buffer, sequence
 from ...ir.nodes import ACCESS_PTR, name_of
 from ..context import Context
 
@@ -34,8 +33,7 @@ def retype_pointers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         own = views.get(stmt.buffer, {}).values()
         return sequence([stmt, *(tirx.DeclBuffer(view, data=stmt.buffer.data) for view in own)])
 
-    body = tvm_ffi.structural_map(func.body, (ir.Call, retype)) if context.arch.is_cuda else None
+    body = mapped(func.body, (ir.Call, retype)) if context.arch.is_cuda else None
     if not views:
         return func
-    callbacks = [((tirx.AllocBuffer, tirx.DeclBuffer), declare), (tirx.SeqStmt, flattened)]
-    return func.with_body(tvm_ffi.structural_map(body, callbacks))
+    return func.with_body(mapped(body, [((tirx.AllocBuffer, tirx.DeclBuffer), declare), FLATTEN]))

@@ -11,10 +11,10 @@ import itertools
 from collections import Counter
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.nodes import NOALIAS, calls_in, is_kernel, name_of, nodes_in
+from ...ir.build import mapped, mutated
+from ...ir.nodes import NOALIAS, calls_in, is_kernel, loads_in, name_of, nodes_in
 from ...ir.ptx import helper
 from ..context import Context
 
@@ -28,7 +28,7 @@ def _is_vector(expr: Any) -> bool:
 
 def _changing(kernel: tirx.PrimFunc) -> set[ir.Var]:
     """The buffers that are read twice, and may hold something else the second time."""
-    loads = Counter(load.source for load in nodes_in(kernel.body, ir.TensorLoad))
+    loads = Counter(load.source for load in loads_in(kernel.body))
     stores = Counter(store.buffer for store in nodes_in(kernel.body, tirx.BufferStore))
     addressed = {var for call in calls_in(kernel.body, "tirx.address_of") for var in nodes_in(call, ir.Var)}
 
@@ -48,7 +48,7 @@ def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     changing, numbers = _changing(kernel), itertools.count()
 
     def fresh(read: ir.Expr) -> ir.Expr:
-        if changing.isdisjoint(load.source for load in nodes_in(read, ir.TensorLoad)):
+        if changing.isdisjoint(load.source for load in loads_in(read)):
             return read
         return _IDENTITY(read, tirx.const(next(numbers)), dtype=read.ty.dtype)
 
@@ -61,7 +61,7 @@ def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             has_name = _is_vector(node) and (hasattr(node, "b") or isinstance(node, tirx.Cast | tirx.Select))
             return node if has_name or isinstance(node, ir.Var) else mutator.default_mutate(node)
 
-        return tvm_ffi.structural_mutate(operand, (ir.Expr, within))
+        return mutated(operand, (ir.Expr, within))
 
     def on_node(node: Any) -> Any:
         if not _is_vector(node):
@@ -77,7 +77,4 @@ def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         args = [named(arg) if _is_vector(arg) else arg for arg in node.args]
         return ir.Call(node.op, args, node.attrs, ret_ty=node.ty)
 
-    if not changing:
-        return kernel
-    kinds = (tirx.Cast, tirx.Select, ir.TensorLoad, ir.Call)
-    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (kinds, on_node)))
+    return mapped(kernel, ((tirx.Cast, tirx.Select, ir.TensorLoad, ir.Call), on_node)) if changing else kernel

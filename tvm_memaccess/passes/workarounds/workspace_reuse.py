@@ -9,19 +9,17 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import ops
-from ...ir.build import sequence
+from ...ir.build import mutated, sequence
 from ...ir.nodes import allocated_in, is_launch, nodes_in
 from ..context import Context
 from ..rewrite import replace_pins
 
 
 def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    buffers = allocated_in(func.body)
-    roots = {buffer: buffer for buffer in buffers if buffer.scope() == "global"}
+    roots = {buffer: buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
     for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.arch.is_cuda else ():
         for viewed in roots.keys() & nodes_in(view.data, ir.Var):
             roots[view.buffer] = roots[viewed]
@@ -30,20 +28,16 @@ def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.Pri
     def visit(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
         if not is_launch(stmt):
             return mutator.default_mutate(stmt)
-        own = {allocation.buffer for allocation in nodes_in(stmt, tirx.AllocBuffer)}
+        own = set(allocated_in(stmt))
         viewed = dict.fromkeys(views[var] for var in nodes_in(stmt, ir.Var) if var in views)
         return sequence([stmt, *(ops.statement(ops.PIN, root.data) for root in viewed if root not in own)])
 
     def declare(stmt: tirx.DeclBuffer, _: Any) -> tirx.Stmt:
         """Pins the workspace, which TVM would drop if only its view is accessed."""
-        return (
-            sequence([stmt, ops.statement(ops.PIN, views[stmt.buffer].data)])
-            if stmt.buffer in views
-            else stmt
-        )
+        root = views.get(stmt.buffer)
+        return stmt if root is None else sequence([stmt, ops.statement(ops.PIN, root.data)])
 
-    callbacks = [(tirx.AttrStmt, visit), (tirx.DeclBuffer, declare)]
-    return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks)) if views else func
+    return mutated(func, [(tirx.AttrStmt, visit), (tirx.DeclBuffer, declare)]) if views else func
 
 
 def release_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

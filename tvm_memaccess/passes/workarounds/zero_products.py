@@ -8,20 +8,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
+from ...ir.build import mapped, mutated
 from ...ir.nodes import name_of
 from ..context import Context
 
 
 def hide_zero_factors(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def product(node: tirx.Mul | tirx.Div, _: Any) -> ir.Expr:
-        return tvm_ffi.structural_map(node, ((tirx.Select, ir.Call), _with_hidden_zeros))
+        return mapped(node, ((tirx.Select, ir.Call), _with_hidden_zeros))
 
-    if not context.schedule:
-        return func
-    return func.with_body(tvm_ffi.structural_mutate(func.body, ((tirx.Mul, tirx.Div), product)))
+    return mutated(func, ((tirx.Mul, tirx.Div), product)) if context.schedule else func
 
 
 def _with_hidden_zeros(choice: Any) -> ir.Expr:

@@ -39,9 +39,8 @@ def _fences(threads: Threads, space: str = "shared") -> dict[int, int]:
 
 
 def _refuse(kind: str, threads: Threads, at: Pointer, site: Site, what: str, advice: str) -> Exception:
-    return fault(
-        kind, what, [threads.party(0, "does it", site)], advice, at.name, at.offset.data[0, 0] - at.start
-    )
+    party = threads.party(0, "does it", site)
+    return fault(kind, what, [party], advice, at.name, at.offset.data[0, 0] - at.start)
 
 
 def _each(threads: Threads, at: Pointer) -> list[tuple[Any, Any]]:
@@ -52,21 +51,15 @@ def _each(threads: Threads, at: Pointer) -> list[tuple[Any, Any]]:
 
 def _state(threads: Threads, key: Any, at: Pointer, site: Site) -> _Mbarrier:
     if key not in threads.wave.state:
-        raise _refuse(
-            "uninitialised", threads, at, site, "an mbarrier is used but not made", "Initialise it."
-        )
+        raise _refuse("uninitialised", threads, at, site, "an mbarrier is not initialised", "Initialise it.")
     return threads.wave.state[key]
 
 
 def _require_fenced(threads: Threads, at: Pointer, keys: Any, site: Site, space: str) -> None:
     """Reports a race unless a proxy fence follows the last ordinary store to these bytes."""
     if at.memory.watcher:
-        actors, times = at.memory.watcher.last_stores(keys)
-        if any(
-            _fences(threads, space).get(actor, 0) < time
-            for actor, time in set(zip(actors, times, strict=True))
-            if time
-        ):
+        stores = set(zip(*at.memory.watcher.last_stores(keys), strict=True))
+        if any(_fences(threads, space).get(actor, 0) < time for actor, time in stores):
             what = "a bulk copy is not ordered after an ordinary store"
             raise _refuse("race", threads, at, site, what, _FENCE)
 
@@ -89,18 +82,15 @@ def _copy(compiler: Compiler, call: ir.Call) -> Code:
     def run(threads: Threads) -> None:
         target, origin, at = to(threads), source(threads), counter(threads)
         if size % _ALIGNMENT:
-            raise _refuse(
-                "misaligned", threads, target, site, "an illegal bulk copy", "It moves multiples of 16 bytes."
-            )
+            advice = "It moves multiples of 16 bytes."
+            raise _refuse("misaligned", threads, target, site, "an illegal bulk copy", advice)
         for end, space in ((target, "shared"), (origin, "global")):
             _require_fenced(threads, end, access.locate(threads, end, size, site), site, space)
         read = target.memory.watcher.last_loads(access.locate(threads, target, size, site))
         fenced = np.array([_fences(threads).get(actor, 0) for actor in threads.actor.tolist()])
         if (read.reshape(threads.count, -1).max(1) > fenced).any():
             what = "a bulk copy is not ordered after an ordinary load"
-            raise _refuse(
-                "race", threads, target, site, what, "After the barrier, put a proxy fence before it."
-            )
+            raise _refuse("race", threads, target, site, what, "Put a proxy fence after the barrier.")
         access.store(threads, target, access.load(threads, origin, _WORD, site, mode, size // 4), site, mode)
         target.memory.watcher.take_off(access.locate(threads, target, size, site))
         for key, chosen in _each(threads, at):
@@ -115,12 +105,8 @@ def _copy(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.memaccess.mbarrier")
 def _mbarrier(compiler: Compiler, call: ir.Call) -> Code:
-    pointer, step, operand = (
-        compiler.pointer(call.args[0], True),
-        call.args[1].value,
-        compiler.value(call.args[2]),
-    )
-    site = compiler.site
+    pointer, operand = compiler.pointer(call.args[0], True), compiler.value(call.args[2])
+    step, site = call.args[1].value, compiler.site
     compiler.needs(Gate.BLOCK if step == "wait" else Gate.NONE)
 
     def run(threads: Threads) -> None:
@@ -131,9 +117,8 @@ def _mbarrier(compiler: Compiler, call: ir.Call) -> Code:
             access.store(threads, at, Value(np.zeros((threads.count, 1), np.uint64)), site)
         for key, chosen in _each(threads, at):
             if step == "init":
-                threads.wave.state[key] = _Mbarrier(
-                    int(threads.actor[chosen][0]), threads.launch.order.tick()
-                )
+                maker = int(threads.actor[chosen][0])
+                threads.wave.state[key] = _Mbarrier(maker, threads.launch.order.tick())
             else:
                 _advance(threads.where(chosen), at.take(chosen), key, step, int(values[chosen][0]), site)
 
@@ -157,7 +142,6 @@ def _advance(threads: Threads, at: Pointer, key: Any, step: str, operand: int, s
             keys = access.locate(starters, target, size, site).ravel()
             # If only some wait, the others must be ordered after the first of those.
             time = 0 if threads.count == threads.launch.size else threads.launch.order.tick(site)
-            target.memory.watcher.land(
-                Touches(keys, np.full(keys.size, threads.actor[0]), np.full(keys.size, time))
-            )
+            landed = Touches(keys, np.full(keys.size, threads.actor[0]), np.full(keys.size, time))
+            target.memory.watcher.land(landed)
         threads.wave.state[key] = _Mbarrier(state.maker, state.made, state.phase + 1)

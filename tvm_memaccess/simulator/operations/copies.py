@@ -54,9 +54,8 @@ def start_copy(threads: Threads, to: Pointer, source: Pointer, size: int, read: 
     """Each thread copies the first `read` of `size` bytes, and fills the rest with zeros."""
     if (to.memory.scope, source.memory.scope) != ("shared", "global") or size not in (4, 8, 16):
         advice = "cp.async moves 4, 8 or 16 bytes from global to shared memory."
-        raise fault(
-            "misaligned", "an illegal copy", [threads.party(0, "starts it", site)], advice, to.name, 0
-        )
+        party = threads.party(0, "starts it", site)
+        raise fault("misaligned", "an illegal copy", [party], advice, to.name, 0)
     read, mode = np.broadcast_to(read, threads.count), access.Mode(size)
     value = Value(np.zeros((threads.count, size // 4), _WORD))
     for count in map(int, np.unique(read[read > 0])):

@@ -17,10 +17,7 @@ _AS_IN_NUMPY = "cos cosh sin sinh tan tanh exp exp2 log log2 log10 log1p sqrt fl
 _AS_IN_NUMPY += " copysign fmod hypot nextafter isnan isinf isfinite"
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
-    **{
-        f"a{name}": getattr(np, f"arc{name}")
-        for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2")
-    },
+    **{f"a{f}": getattr(np, f"arc{f}") for f in ("cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2")},
     "exp10": lambda x: 10**x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -43,19 +40,12 @@ def _bits(x: Any) -> Any:
 
 
 def _dot_of_bytes(a: Any, b: Any, total: Any) -> Any:
-    kinds = [np.uint8 if x.dtype.kind == "u" else np.int8 for x in (a, b)]
-    a, b = (
-        np.ascontiguousarray(x).view(kind).astype(np.int32) for x, kind in zip((a, b), kinds, strict=True)
-    )
+    a, b = (np.ascontiguousarray(x).view("u1" if x.dtype.kind == "u" else "i1").astype("i4") for x in (a, b))
     return total + (a * b).sum(1, keepdims=True)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        f"{space}.{name}": function
-        for name, function in _FLOAT_FUNCTIONS.items()
-        for space in ("tirx", "prim")
-    },
+    **{f"{space}.{name}": f for name, f in _FLOAT_FUNCTIONS.items() for space in ("tirx", "prim")},
     **dict.fromkeys(("tirx.popcount", "tirx.ctpop"), lambda x: _bits(x).sum(-1)),
     "tirx.dp4a": _dot_of_bytes,
     "__dp4a": _dot_of_bytes,
@@ -73,9 +63,7 @@ def _function(compiler: Compiler, call: ir.Call) -> Code:
         return cast(function(*widened), dtype)
 
     code = compiler.apply(run, *arguments(call))
-    if call.ty.dtype.lanes > 1:
-        return code
-    return lambda threads: _as_scalar(code(threads))
+    return code if call.ty.dtype.lanes > 1 else lambda threads: _as_scalar(code(threads))
 
 
 def _as_scalar(value: Value) -> Value:
@@ -105,7 +93,7 @@ def _if_then_else(compiler: Compiler, call: ir.Call) -> Code:
 
 
 @operation("tirx.vectorlow", "tirx.vectorhigh", "tirx.vectorcombine", "tirx.memaccess.pack")
-def _lanes(compiler: Compiler, call: ir.Call) -> Code:
+def _elements(compiler: Compiler, call: ir.Call) -> Code:
     parts, lanes = [compiler.value(arg) for arg in call.args], call.ty.dtype.lanes
     wanted = slice(-lanes, None) if label_of(call) == "tirx.vectorhigh" else slice(lanes)
     return lambda threads: side_by_side([part(threads) for part in parts]).map(lambda data: data[:, wanted])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...ir.tvm_ptx import Instruction
+from ...ir.tvm_ptx import CP_ASYNC_FORMS, Instruction
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, Gate, operation
@@ -91,14 +91,9 @@ def _destination(compiler: Compiler, registers: list[Any]) -> Callable[[Threads,
 def _load(compiler: Compiler, instruction: Instruction) -> Code:
     (address,), registers = instruction.operands["addr"], instruction.operands["d"]
     at, site = compiler.pointer(address, writes=False), compiler.site_of_load(address)
-    assign, dtype, mode = (
-        _destination(compiler, registers),
-        _type(instruction),
-        _mode(instruction, len(registers)),
-    )
-    return lambda threads: assign(
-        threads, access.load(threads, at(threads), dtype, site, mode, len(registers))
-    )
+    assign, count = _destination(compiler, registers), len(registers)
+    dtype, mode = _type(instruction), _mode(instruction, count)
+    return lambda threads: assign(threads, access.load(threads, at(threads), dtype, site, mode, count))
 
 
 @_instruction("st", "st_vec")
@@ -121,9 +116,8 @@ def _atomic(compiler: Compiler, instruction: Instruction) -> Code:
 @_instruction("fence")
 def _fence(compiler: Compiler, instruction: Instruction) -> Code:
     reach, semantics = Reach.of(instruction.modifiers["scope"]), instruction.modifiers["sem"]
-    return lambda t: t.launch.order.fence(
-        t.actor.tolist(), reach, semantics != "release", semantics != "acquire"
-    )
+    acquire, release = semantics != "release", semantics != "acquire"
+    return lambda threads: threads.launch.order.fence(threads.actor.tolist(), reach, acquire, release)
 
 
 @_instruction("prefetch", "prefetchu", "applypriority")
@@ -137,9 +131,7 @@ def _policy(compiler: Compiler, instruction: Instruction) -> Code:
     return lambda threads: assign(threads, constant(0, np.uint64))
 
 
-@_instruction(
-    *(f"cp_async_{level}{form}" for level in ("ca", "cg") for form in ("", "_src_size", "_ignore_src"))
-)
+@_instruction(*CP_ASYNC_FORMS)
 def _copy(compiler: Compiler, instruction: Instruction) -> Code:
     operands = {name: args[0] for name, args in instruction.operands.items() if args}
     to, source = compiler.pointer(operands["dst_mem"], True), compiler.pointer(operands["src_mem"], False)
@@ -185,18 +177,14 @@ def _warp_barrier(compiler: Compiler, instruction: Instruction) -> Code:
 def _shuffle(compiler: Compiler, instruction: Instruction) -> Code:
     compiler.needs(Gate.WARP)
     names, site, mode = ("a", "b", "c", "membermask"), compiler.site, instruction.modifiers["mode"]
-    value, operand, packed, mask = (
-        _source(compiler, instruction.operands[k], np.dtype("uint32")) for k in names
-    )
+    value, operand, packed, mask = (_source(compiler, instruction.operands[k], np.dtype("u4")) for k in names)
     assign = _destination(compiler, instruction.operands["d"])
 
     def run(threads: Threads) -> None:
         lane, b, c = threads.lane, *(code(threads).data[:, 0].astype(np.int64) for code in (operand, packed))
         b, segment = b & 31, c >> 8 & 31
         limit = lane & segment | c & 31 & ~segment
-        source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": lane & segment | b & ~segment}[
-            mode
-        ]
+        source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b}.get(mode, lane & segment | b & ~segment)
         source = np.where(source >= limit if mode == "up" else source <= limit, source, lane)
         masks = shuffles.members(threads, mask(threads), site)
         assign(threads, shuffles.exchange(threads, masks, value(threads), source, site))

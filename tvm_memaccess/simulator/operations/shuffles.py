@@ -57,10 +57,8 @@ def exchange(threads: Threads, masks: Any, value: Value, sources: Any, site: Sit
     result = value.spread(threads.count).map(lambda array: array[rows])
     if inside.all():
         return result
-    return Value(
-        result.data,
-        np.where(inside[:, None], 0 if result.taint is None else result.taint, threads.taint(site)),
-    )
+    taint = 0 if result.taint is None else result.taint
+    return Value(result.data, np.where(inside[:, None], taint, threads.taint(site)))
 
 
 def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
@@ -76,11 +74,8 @@ def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
 def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     args, site = arguments(call), compiler.site
-    mode = (
-        f"_{args.pop().value}".replace("_lane", "")
-        if label_of(call) == "tirx.memaccess.shuffle"
-        else _SHUFFLES[label_of(call)]
-    )
+    label = label_of(call)
+    mode = _SHUFFLES[label] if label in _SHUFFLES else f"_{args.pop().value}".replace("_lane", "")
     mask, value, operand, *rest = map(compiler.value, args)
 
     def run(threads: Threads) -> Value:
@@ -138,15 +133,10 @@ def _vote(compiler: Compiler, call: ir.Call) -> Code:
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     if skips_absent_lanes := label_of(call) == "tirx.memaccess.reduce":
-        mask, operand, width, name = (
-            *map(compiler.value, call.args[:2]),
-            int(call.args[2]),
-            call.args[3].value,
-        )
+        (mask, operand), name = map(compiler.value, call.args[:2]), call.args[3].value
     else:
-        mask, operand = lambda _: FULL_MASK, compiler.value(call.args[0])
-        name, width = call.args[1].value, int(call.args[2])
-    combine, site = UPDATES["add" if name == "sum" else name], compiler.site
+        mask, operand, name = lambda _: FULL_MASK, compiler.value(call.args[0]), call.args[1].value
+    combine, width, site = UPDATES["add" if name == "sum" else name], int(call.args[2]), compiler.site
 
     def run(threads: Threads) -> Value:
         masks, value = members(threads, mask(threads), site), operand(threads)

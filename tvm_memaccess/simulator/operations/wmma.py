@@ -69,9 +69,8 @@ def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) 
     """Code that gives each warp's first lane, and a pointer to every element of the warp's matrix."""
     pointer, stride = compiler.pointer(call.args[5], writes), compiler.value(call.args[6])
     site, size = compiler.site, fragment.dtype.itemsize
-    outer, inner = (
-        i.ravel() for i in np.indices(fragment.shape)[:: 1 if call.args[7].value == "row_major" else -1]
-    )
+    order = 1 if call.args[7].value == "row_major" else -1
+    outer, inner = np.indices(fragment.shape).reshape(2, -1)[::order]
 
     def run(threads: Threads) -> tuple[Threads, Pointer]:
         warps, at, step = _leaders(threads, site), pointer(threads), stride(threads)
@@ -79,9 +78,7 @@ def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) 
             lanes = value.spread(threads.count).data.reshape(-1, 32)
             for row in np.flatnonzero(lanes != lanes[:, :1])[:1]:
                 parties = [threads.party(r, "gives its own", site) for r in (row // 32 * 32, row)]
-                raise fault(
-                    "mask", "lanes disagree on a matrix's address", parties, "Give all lanes the same."
-                )
+                raise fault("mask", "lanes disagree on a matrix's address", parties, "Give all the same.")
         at, step = at.take(slice(None, None, 32)), step.take(slice(None, None, 32))
         for row in np.flatnonzero(step.data * size % 16)[:1]:
             party, advice = warps.party(row, "accesses it", site), "Pad its rows to a multiple of 16 bytes."
@@ -93,10 +90,8 @@ def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) 
 
 @operation("tirx.tvm_fill_fragment")
 def _fill(compiler: Compiler, call: ir.Call) -> Code:
-    fragment, value = (
-        _Fragment(compiler, call.args[0], call.args[4], call.args[1:4]),
-        compiler.value(call.args[5]),
-    )
+    fragment = _Fragment(compiler, call.args[0], call.args[4], call.args[1:4])
+    value = compiler.value(call.args[5])
     return lambda threads: fragment.set(warps := _leaders(threads, fragment.site), value(warps))
 
 
@@ -141,8 +136,6 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
     """`a @ b + c` for stacks of matrices. An undefined element spoils only its row or column."""
     wide = np.float32 if is_float(c.data.dtype) and c.data.itemsize < 8 else np.float64
     data = a.data.astype(wide) @ b.data.astype(wide) + c.data
-    spoiled = [
-        v.taint.max(axis, keepdims=True) for v, axis in ((a, 2), (b, 1), (c, ())) if v.taint is not None
-    ]
+    spoiled = [v.taint.max(i, keepdims=True) for v, i in ((a, 2), (b, 1), (c, ())) if v.taint is not None]
     taint = np.maximum.reduce(np.broadcast_arrays(data, *spoiled)[1:]) if spoiled else None
     return Value(data, taint)
