@@ -1,5 +1,8 @@
 import re
 import runpy
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,3 +63,32 @@ def test_every_spelling_on_the_porting_page_parses():
             row.replace("A[i]", "A[b, t * 4]").replace("B[i]", "B[b, t * 4]").replace("S[i]", "S[t * 4]")
         )
         cuda(kernel(f"ok = t < n\nv = t\n{statement.removeprefix('v = ')}\nB[b, 4095] = v", shared=512))
+
+
+def test_the_extending_page_adds_a_pass_and_an_instruction(tmp_path):
+    for name in ("tvm_memaccess", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    page = (ROOT / "docs/extending.md").read_text()
+    files = re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.S)
+    for path, code in files:
+        with (tmp_path / path).open("a") as file:
+            file.write(code)
+    (patch,) = re.findall(r"```diff\n(.*?)```", page, re.S)
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
+    tests = [path for path, _ in files if path.startswith("tests/")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests]
+    assert "3 passed" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+
+
+def test_every_path_and_link_in_the_docs_exists():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+        for path in re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", prose):
+            assert (ROOT / path).exists() or any(ROOT.glob(f"tvm_memaccess/**/{path}")), (
+                f"{page.name}: {path}"
+            )
+        for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose):
+            titles = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"

@@ -81,6 +81,7 @@ class SharedTile:
     Attributes:
         swizzled_for: The layout that `ldmatrix` reads it into. The 16-byte chunks of each line are then
             permuted by XOR, so that the eight lines of one 8x8 matrix are in different banks.
+            That takes lines of at least 64 bytes.
         corner: The element that index (0, 0) means.
     """
 
