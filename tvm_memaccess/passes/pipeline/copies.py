@@ -39,6 +39,11 @@ def _is_zero(fill: ir.Expr) -> bool:
     return is_constant(fill) and bool(fill.value == 0 and math.copysign(1, fill.value) > 0)
 
 
+def _is_load_or_constant(value: ir.Expr) -> bool:
+    choice = choice_in(value)
+    return bool(choice and source_of(choice[1]) and is_constant(choice[2]))
+
+
 def _with_own_lets(stmt: tirx.Stmt) -> tirx.Stmt:
     return substitute(stmt, {let.var: ir.Var(let.var.name, let.var.ty) for let in nodes_in(stmt, tirx.Let)})
 
@@ -134,7 +139,8 @@ class Fetcher:
 
         def held(expr: ir.Expr, conditions: tuple[ir.Expr, ...]) -> ir.Expr:
             def on_load(load: ir.Expr, _: Any) -> ir.Expr:
-                if not source_of(load) or bound.intersection(nodes_in([load, *conditions], ir.Var)):
+                is_load = source_of(load) or _is_load_or_constant(load)
+                if not is_load or bound.intersection(nodes_in([load, *conditions], ir.Var)):
                     return load
                 length, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
                 name, size = f"{copy.store.storage.name}_ahead", self.depth * slots * length
@@ -146,6 +152,8 @@ class Fetcher:
             def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
                 if name_of(call) != "prim.if_then_else":
                     return on_load(call, None) if name_of(call) == ops.LOAD else mutator.default_mutate(call)
+                if _is_load_or_constant(call):  # Choosing at the load saves a second test at the store.
+                    return on_load(call, None)
                 test, x, y = call.args
                 if test.ty.dtype.lanes > 1:
                     return call
