@@ -74,8 +74,9 @@ def test_the_extending_page_adds_a_pass_and_an_instruction(tmp_path):
     for path, code in files:
         with (tmp_path / path).open("a") as file:
             file.write(code)
-    (patch,) = re.findall(r"```diff\n(.*?)```", page, re.S)
-    subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
+    order = tmp_path / "tvm_memaccess/passes/order.py"
+    for added, below in re.findall(r"^\+(.*\n) (.*\n)", page, re.M):
+        order.write_text(order.read_text().replace(below, added + below))
     tests = [path for path, _ in files if path.startswith("tests/")]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests]
     assert "3 passed" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

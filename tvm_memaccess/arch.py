@@ -20,7 +20,7 @@ REGISTER_BYTES_PER_SM, BLOCKS_PER_SM, MOST_SHARED_BYTES_PER_SM = 256 * _KIB, 32,
 
 
 class Feature(Enum):
-    """A hardware feature: its name in messages, and the first architecture that has it."""
+    """A hardware feature: a description, and the first architecture that has it."""
 
     CUDA = "CUDA", 1
     ORDERS = "ordered accesses", 70
@@ -36,8 +36,8 @@ class Feature(Enum):
     BULK_COPY = "bulk copies", 90
     CLUSTERS = "clusters", 90
 
-    def __init__(self, words: str, first: int) -> None:
-        self.words, self.first = words, first
+    def __init__(self, _: str, first: int) -> None:
+        self.first = first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,13 +33,17 @@ def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
     A schedule that fails at any step up to the assembler gives way to the next. Your own schedules stay.
     Returns what `tvm.compile` returns, and leaves `mod` as it was.
     """
-    target = as_target(target)
-    return build(mod, target, options, lambda lowered: executable_of(lowered, target), cuda_source)
+    return compile_for(mod, as_target(target), options)
 
 
-def executable_of(lowered: tvm.IRModule, target: Target, pipeline: str = PIPELINE) -> Any:
+def compile_for(mod: Any, target: Target, options: Options | None, gpu: Target | None = None) -> Any:
+    """`compile`, but with the target's code assembled for `gpu` if that is given."""
+    return build(mod, target, options, lambda lowered: executable_of(lowered, target, gpu=gpu), cuda_source)
+
+
+def executable_of(lowered: tvm.IRModule, target: Target, pipeline: str = PIPELINE, gpu: Any = None) -> Any:
     toolchain.find_headers()
-    with target:  # TVM gives NVRTC the current target's architecture, and else that of GPU 0.
+    with gpu or target:  # TVM gives NVRTC the current target's architecture, and else that of GPU 0.
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=pipeline)
 
 
@@ -112,13 +116,13 @@ def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IR
     return _finished(automatic.scheduled_as_stock(_fused(mod, target), target), target)
 
 
-def compile_baseline(mod: Any, target: Any) -> Any:
+def compile_baseline(mod: Any, target: Any, gpu: Target | None = None) -> Any:
     """The user's schedules without their hints, or else dlight's, lowered by stock TVM."""
     target = as_target(target)
     mod = as_stock(mod, target)
     for name, func in prim_funcs(mod):
         mod[name] = without_hints(func)
-    return executable_of(mod, target, "default")
+    return executable_of(mod, target, "default", gpu)
 
 
 def tir_of(mod: Any, target: Target, options: Options | None) -> tvm.IRModule:

@@ -44,3 +44,9 @@ def test_an_architecture_keeps_its_suffix_and_takes_the_nearest_older_row():
     hopper, newer = (arch_of(cuda_target(name)) for name in ("sm_90a", "sm_103"))
     assert (hopper.name, hopper.sm, hopper.has(Feature.BULK_COPY)) == ("sm_90a", 90, True)
     assert newer.device == arch_of(cuda_target("sm_100")).device
+
+
+def test_any_operation_on_the_whole_warp_must_be_reached_by_all_of_it():
+    func = kernel("if t % 32 < 16:\n    T.memaccess.sync_warp(T.memaccess.whole_warp())")
+    with pytest.raises(ma.MemaccessError, match=r"T\.memaccess\.sync_warp stands under a condition"):
+        cuda(func)

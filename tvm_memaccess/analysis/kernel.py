@@ -17,7 +17,7 @@ from .terms import Symbol, Term, flat_index, substitute
 
 
 class Scope(IntEnum):
-    """The smallest group of threads that holds a hazard, or the largest that agrees on a value."""
+    """A group of threads: the one that a hazard stays within, or the one that agrees on a value."""
 
     NONE = 0
     THREAD = 1
@@ -101,7 +101,7 @@ class Access:
         marked: The user chose its instruction, so it must stay a load or store.
         phase: For a user's asynchronous copy, "issue" where it starts, which must follow earlier accesses,
             and "landing" at each wait, which must precede later ones.
-        address: The pointer argument through which a call makes it, if that matters.
+        address: If one of our operations makes the access, its pointer operand.
     """
 
     storage: Storage
@@ -161,7 +161,7 @@ class Node:
 
 @dataclass(eq=False)
 class Step(Node):
-    """A statement without a body, or the condition of its `owner`. `position` follows the text."""
+    """A simple statement, or the condition of the branch or loop `owner`. `position` is in source order."""
 
     position: int = 0
     guards: tuple[Term, ...] = ()

@@ -88,8 +88,10 @@ def _as_stock(mod: tvm.IRModule, target: Any, args: list[Any]) -> Any:
         if gpu.why_no_gpu():
             result = simulate(_trustworthy(mod, target, on_gpu=False), target, *args, stock=True)
         else:
-            executable = driver.compile_baseline(_trustworthy(mod, target, on_gpu=True), target)
-            result = Program(mod, executable).through_host(*args)
+            stock = _trustworthy(mod, target, on_gpu=True)
+            result = Program(
+                mod, driver.compile_baseline(stock, target, gpu.instead_of(target))
+            ).through_host(*args)
     except TooLarge:
         raise
     except (MemaccessError, RuntimeError):

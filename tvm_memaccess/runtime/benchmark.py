@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .. import driver
+from ..arch import as_target
 from ..errors import MemaccessError
 from ..options import Options
 from . import gpu, timer
@@ -82,11 +83,11 @@ def benchmark(
         raise MemaccessError(
             'ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.'
         )
-    mod = with_entry(mod, function)
+    mod, target = with_entry(mod, function), as_target(target)
     with gpu.holding(args, "ma.benchmark"):
-        programs = [Program(mod, driver.compile(mod, target, options=options))]
+        programs = [Program(mod, driver.compile_for(mod, target, options, gpu.instead_of(target)))]
         with contextlib.suppress(RuntimeError, ValueError, MemaccessError):
-            programs.append(Program(mod, driver.compile_baseline(mod, target)))
+            programs.append(Program(mod, driver.compile_baseline(mod, target, gpu.instead_of(target))))
         xp = programs[0].arrays_for(args, gpu.require_cupy("ma.benchmark"))
         given = programs[0].completed(xp, private_copies(xp, args))
         launches = [program.bind(given) for program in programs]

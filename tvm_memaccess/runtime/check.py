@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import driver
+from ..arch import as_target
 from ..errors import CheckError, MemaccessError
 from ..options import Options
 from . import gpu
@@ -46,14 +47,14 @@ def check(
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.
     """
-    mod = with_entry(mod, function)
+    mod, target = with_entry(mod, function), as_target(target)
     if reason := gpu.why_no_gpu():
         print(f"ma.check runs in the simulator, because {reason}.", file=sys.stderr)
         run = functools.partial(simulate, mod, target, options=options)
         _judge(np, Signature(mod), run, args, reference, tolerance)
         return
     with gpu.holding(args, "ma.check"):
-        program = Program(mod, driver.compile(mod, target, options=options))
+        program = Program(mod, driver.compile_for(mod, target, options, gpu.instead_of(target)))
         xp = program.arrays_for(args, gpu.require_cupy("ma.check"))
         _judge(xp, program, program.through_host if xp is np else program, args, reference, tolerance)
 

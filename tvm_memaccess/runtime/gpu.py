@@ -9,6 +9,7 @@ from typing import Any
 
 import tvm
 
+from ..arch import arch_of, cuda_target
 from ..errors import MemaccessError
 from .arrays import arrays_in
 
@@ -57,6 +58,12 @@ def current() -> Any:
 
 def architecture() -> str:
     return "sm_" + str(current().compute_version).replace(".", "")
+
+
+def instead_of(target: Any) -> Any:
+    """The current GPU's target if it is of another architecture, since a cubin runs only on its own."""
+    arch, own = arch_of(target), cuda_target(architecture())
+    return own if arch.is_cuda and arch.sm != arch_of(own).sm else None
 
 
 def device_name() -> str:

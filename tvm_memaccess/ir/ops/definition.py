@@ -42,9 +42,9 @@ class OpDef:
         operands: The name and the reader of each. More expressions may follow if it `is_variadic`.
         touches: The memory that a call accesses, from which barriers are placed. None means that this
             cannot be said, and a kernel that has the operation is treated as synchronised by hand.
-        result: The call's dtype.
+        result: Gives the dtype of a call.
         ptx: The call as CUDA. Its operands also carry `dtype` and `arch`. None if passes remove it first.
-        sass: For the report, from how its PTX starts to a regular expression for its SASS.
+        sass: Maps a prefix of its PTX to a regular expression for the SASS, which the report searches for.
         needs: On a target that lacks this, compiling raises, unless there is a `fallback`: "hint" drops
             the call and reports that, and "drop" only drops it.
         in_scripts: Scripts can call it as `T.memaccess.<name>`. Its operands are then a stored format.

@@ -11,9 +11,11 @@ from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import mapped
-from ...ir.nodes import calls_in, name_of
+from ...ir.nodes import calls_in, name_of, nodes_in
 from ..context import Context
 from ..rewrite import map_launches, warp_mask
+
+_IN_SCRIPTS = {ops.SHUFFLE: "ma.shuffle", ops.REDUCE: "ma.warp_reduce"}
 
 
 def exact_masks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -38,10 +40,10 @@ def _require_whole_warps(kernel: Kernel, node: Node) -> None:
     if not isinstance(step, Step):
         return
     launch, code = kernel.launch, getattr(step.stmt, "condition", getattr(step.stmt, "extent", step.stmt))
-    for call in calls_in(code, ops.SHUFFLE, ops.REDUCE):
-        if name_of(call.args[0]) != ops.WHOLE_WARP:
+    for call in filter(ops.definition_of, nodes_in(code, ir.Call)):
+        if ops.WHOLE_WARP not in map(name_of, call.args):
             continue
-        name = "ma.shuffle" if name_of(call) == ops.SHUFFLE else "ma.warp_reduce"
+        name = _IN_SCRIPTS.get(call.op.name, call.op.name.replace("tirx.", "T."))
         by_index = (guard for guard in step.guards if set(launch.threads).issuperset(guard.symbols))
         if any(agreement(launch, guard) < Scope.WARP for guard in by_index):
             raise MemaccessError(
