@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ import tvm
 from tvm_memaccess import driver, toolchain
 from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
+from tvm_memaccess.kernels.accumulators import with_wide_sums
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare
 from tvm_memaccess.runtime.simulate import watching
@@ -34,6 +36,7 @@ ARCHITECTURES = ("sm_90",) * 6 + ("sm_75", "sm_80", "sm_89", "sm_120")
 # On so small a device, small arrays get the schedules that large ones would.
 TINY = ma.Device(sm_count=1, l2_bytes=1 << 20, shared_bytes_per_sm=1 << 17)
 NO_CPU_BUILD, LAUNCHED = "left out: the CPU build fails", "too large to run: launches checked"
+NARROW_SUM = "right only with its sums declared in float32, under rules=False"
 
 
 def settings(seed):
@@ -59,8 +62,20 @@ def run(executable, device, args):
 
 
 def judge(seed, on_gpu=False):
-    """Raises unless the computation compiles, launches and is right. Returns what happened."""
+    """Raises unless the computation compiles, launches and is right. Returns what happened.
+
+    Under `rules=False` a 16-bit sum keeps its declared type, and a long one strays from the reference.
+    """
     drawn, (arch, options) = random_computation(seed), settings(seed)
+    try:
+        return _judged(drawn, arch, options, on_gpu)
+    except ma.CheckError:
+        if options.rules or (wide := with_wide_sums(drawn.func)).same_as(drawn.func):
+            raise
+        return {*_judged(replace(drawn, func=wide), arch, options, on_gpu), NARROW_SUM}
+
+
+def _judged(drawn, arch, options, on_gpu):
     target = cuda_target(arch := gpu.architecture() if on_gpu else arch)
     try:
         reference = tvm.compile(drawn.reference, "llvm")

@@ -4,7 +4,8 @@ import pytest
 
 from tests.fuzz_rules import NO_CPU_BUILD, judge
 
-SEEDS = [*range(10, 30), 32, 201]  # The last two have an empty workspace, and fp8 in a reduction.
+# The last three have an empty workspace, fp8 in a reduction, and a long bfloat16 sum under rules=False.
+SEEDS = [*range(10, 30), 32, 201, 1327]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
