@@ -48,7 +48,7 @@ def test_relax_allocates_the_workspaces(rows, depth):
 
 def test_a_decoders_kernels_get_our_rules_and_its_reshapes_stay_views():
     left = [
-        name.name_hint
+        name
         for name, f in prim_funcs(scheduled(fused(llama(SMALL, TARGET)[0], TARGET), TARGET))
         if SCHEDULE in f.attrs and BY_A_RULE not in f.attrs[SCHEDULE]
     ]

@@ -58,7 +58,8 @@ class Context:
     """One function's target and options, the values that passes hand on, and their decisions.
 
     Attributes:
-        schedule: If `ma.compile` scheduled the function, the reason codes of its choice.
+        is_automatic: Whether `ma.compile` scheduled the function, in any way.
+        by_a_rule: Whether one of our rules wrote it.
         retries: Why this is not the first attempt.
         decisions: The decisions for the whole module so far.
         expected: For a decision, how the PTX that it should leave starts. The report looks for that.
@@ -68,7 +69,8 @@ class Context:
     target: tvm.target.Target
     options: Options
     choice: Choice = field(default_factory=Choice)
-    schedule: frozenset[str] = frozenset()
+    is_automatic: bool = False
+    by_a_rule: bool = False
     retries: tuple[Retry, ...] = ()
     decisions: list[Decision] = field(default_factory=list)
     expected: dict[Decision, str] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ..decisions import BY_A_RULE, Refusal
+from ..decisions import Refusal
 from ..ir.build import with_body, without_attributes
 from ..ir.foreign_calls import ALLREDUCE
 from ..ir.nodes import calls_in, launches_in
@@ -21,7 +21,7 @@ def check_eligibility(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def mark(launch: tirx.AttrStmt) -> tirx.Stmt:
         if not (why := _obstacle_in(func, launch, context)):
             return launch
-        if why.code in NO_NEW_BARRIERS and BY_A_RULE in context.schedule:
+        if why.code in NO_NEW_BARRIERS and context.by_a_rule:
             raise why
         subject = f"kernel {launches.index(launch) + 1} of {len(launches)}" if launches[1:] else "kernel"
         words = f"keeps stock TVM's barriers, buffers and loops: {why.message}"

@@ -51,7 +51,7 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = 
             raise
         except Exception as error:
             suspects = [run.current] if run.current else list(run.contexts)
-            suspects = [name for name in suspects if BY_A_RULE not in run.contexts[name].schedule]
+            suspects = [name for name in suspects if not run.contexts[name].by_a_rule]
             if crashes.keys() >= set(suspects):
                 raise
             words = f"tvm-memaccess failed, so it is lowered as stock TVM does ({describe(error)})"
@@ -79,8 +79,9 @@ class _Run:
         notes = [line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines()]
         self.decisions[:] = (decision for decision in self.decisions if decision.function != name)
         self.decisions += (Decision(name, "schedule", "kernel", c in _APPLIED, c, why) for c, _, why in notes)
-        settings = options_of(func, self.source), choice_of(func), frozenset(code for code, _, _ in notes)
-        context = Context(name, target, *settings, retries, self.decisions, self.expected)
+        settings = options_of(func, self.source), choice_of(func)
+        origin = SCHEDULE in func.attrs, any(code == BY_A_RULE for code, _, _ in notes)
+        context = Context(name, target, *settings, *origin, retries, self.decisions, self.expected)
         self.contexts[name] = context
         if context.choice != Choice():
             context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")

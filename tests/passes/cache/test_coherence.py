@@ -42,7 +42,7 @@ def loads(func, **options):
         (
             "ma.concurrent(A)\nB[b, t] = ma.load(A[b, t], ma.L2_ONLY)",
             {},
-            r"a load with \.cg, which the assembler may hoist",
+            r"a load with \.cg, which ptxas may hoist",
         ),
         ("ma.concurrent(A)\nma.copy_async(S[t], A[b, t])", {}, r"cp\.async is not coherent"),
     ],

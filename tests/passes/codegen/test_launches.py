@@ -61,12 +61,13 @@ def test_several_column_reductions_fit_in_shared_memory():
     assert_gives(func, [data], (values.sum(0), values.max(0), values.min(0)))
 
 
-@pytest.mark.parametrize("limit", [256, 64])
+@pytest.mark.parametrize(("limit", "rules"), [(256, True), (64, True), (64, False)])
 @pytest.mark.parametrize("operator", [topi.nn.softmax, topi.transpose, topi.negative])
-def test_the_targets_thread_limit_is_heeded(operator, limit):
+def test_the_targets_thread_limit_is_heeded(operator, limit, rules):
     target = {"kind": "cuda", "arch": "sm_90", "max_threads_per_block": limit, "max_num_threads": limit}
     x = tensor((4, 16384))
-    assert max(k.threads for k in ma.explain(function(x, operator(x)), target).kernels) <= limit
+    report = ma.explain(function(x, operator(x)), target, options=ma.Options(rules=rules))
+    assert max(kernel.threads for kernel in report.kernels) <= limit
 
 
 def in_place_jobs():

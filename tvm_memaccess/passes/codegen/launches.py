@@ -58,7 +58,7 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
     bindings = attributes_in(launch, "thread_extent")
     extents = {str(stmt.node.thread_tag): without_variables(stmt.value, launch) for stmt in bindings}
     grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
-    if context.schedule:
+    if context.is_automatic:
         _require_room(launch, extents, context)
         if long := {tag: n for tag, n in grid.items() if not _is_short(n, tag, func)}:
             stmt = _in_slices(launch, long)

@@ -71,7 +71,7 @@ class Hidden(dict[ir.Var, tirx.AllocBuffer]):
 def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     context.put(hidden := Hidden())
     buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
-    if context.schedule:
+    if context.is_automatic:
         buffers |= {buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
     if not buffers:
         return func

@@ -19,7 +19,7 @@ def hide_zero_factors(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def product(node: tirx.Mul | tirx.Div, _: Any) -> ir.Expr:
         return mapped(node, ((tirx.Select, ir.Call), _with_hidden_zeros))
 
-    return mutated(func, ((tirx.Mul, tirx.Div), product)) if context.schedule else func
+    return mutated(func, ((tirx.Mul, tirx.Div), product)) if context.is_automatic else func
 
 
 def _with_hidden_zeros(choice: Any) -> ir.Expr:
