@@ -13,12 +13,13 @@ import tvm
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
-from ..ir.nodes import buffer_of, nodes_in, stores_on_host
+from ..ir.nodes import buffer_of, loads_in, nodes_in, stores_on_host
 from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
 from ..kernels.reading import inlined, read_formulas
 from ..kernels.reduction.match import aligned_rows
 from ..kernels.tile.vector_code import certain_loads
+from ..passes.workarounds.reversed_indices import is_reversed
 
 _MAX_LOADS = 1 << 12  # in one inlined expression
 
@@ -44,6 +45,11 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
                 _require_usual_form(func, formulas)
             if stores_on_host((scheduled := sch.mod["main"]).body):
                 raise unsuited("it leaves a loop without threads")
+            indices = [load.indices for f in (func, scheduled) for load in loads_in(f.body)]
+            if any(
+                is_reversed(node) for at in indices for node in nodes_in(at, tirx.FloorDiv, tirx.FloorMod)
+            ):
+                raise unsuited("it may miscompute an index that runs backwards")
             _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
             return scheduled
     raise unsuited("none of its rules takes it")

@@ -36,12 +36,14 @@ from .warp.reductions import reductions
 from .warp.shuffles import shuffles
 from .warp.warp_buffers import share_warp_buffers
 from .warp.warp_stage import warp_stages
+from .workarounds.cancellation import keep_differences
 from .workarounds.compaction import pin_sizes, unpin_sizes
 from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.identifiers import identifiers
 from .workarounds.lost_predicates import guard_write_backs
 from .workarounds.pointer_types import retype_pointers
+from .workarounds.reversed_indices import hide_reversed, reveal_reversed
 from .workarounds.stale_reads import reread
 from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
 from .workarounds.zero_products import hide_zero_factors
@@ -59,6 +61,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
     return [
         require_kernels,
         hide_zero_factors,
+        keep_differences,
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
         guard_write_backs,
@@ -83,7 +86,9 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.InjectSoftwarePipeline(),
         s.TransformMmaBufferLayout(),
         s.LowerOpaqueBlock(),
+        hide_reversed,
         t.FlattenBuffer(),
+        reveal_reversed,
         t.BF16ComputeLegalize(),
         t.NarrowDataType(32),
         s.LoopPartition(),

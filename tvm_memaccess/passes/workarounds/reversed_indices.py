@@ -1,0 +1,38 @@
+"""Keeps TVM from miscomputing a quotient or remainder of an index that runs backwards.
+
+TVM's flattening turns `(15 - i) % 16` into `-i % 16`. It leaves alone an index that holds a call.
+"""
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...ir.build import mapped
+from ...ir.nodes import name_of, nodes_in
+from ..context import Context
+
+_MARK = "ma_reversed"
+
+
+def is_reversed(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
+    """Whether a variable is negated in it, or the divisor is negative, as TVM's wrong form has it."""
+    factors = [node.b, *(f for product in nodes_in(node, tirx.Mul) for f in (product.a, product.b))]
+    subtracts = any(not isinstance(difference.b, tirx.IntImm) for difference in nodes_in(node.a, tirx.Sub))
+    return subtracts or any(isinstance(factor, tirx.IntImm) and factor.value < 0 for factor in factors)
+
+
+def hide_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def hidden(node: Any) -> ir.Expr:
+        if not is_reversed(node):
+            return node
+        return type(node)(tirx.call_pure_extern(str(node.a.ty.dtype), _MARK, node.a), node.b)
+
+    return mapped(func, ((tirx.FloorDiv, tirx.FloorMod), hidden)) if context.arch.is_cuda else func
+
+
+def reveal_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def revealed(call: ir.Call) -> ir.Expr:
+        is_extern = name_of(call) == "tirx.call_pure_extern"
+        return call.args[1] if is_extern and call.args[0].value == _MARK else call
+
+    return mapped(func, (ir.Call, revealed))
