@@ -1,11 +1,15 @@
 """Expressions that TVM's simplifier gets wrong."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from tvm import te
+from tvm import te, tirx
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET
+from tvm_memaccess.ir.build import mapped
+from tvm_memaccess.passes.workarounds.float_identities import block_float_identities
 
 INDICES = {
     "remainder": lambda i: (47 - i) % 16,
@@ -36,3 +40,57 @@ def test_fused_terms_do_not_cancel(dtype, rules):
     a, b = np.array([large, np.inf, 2, -3] * 2, dtype), np.ones(8, dtype)
     wanted = np.array([0, np.nan, 1, 1] * 2, dtype)
     ma.check(func, TARGET, a, b, reference=lambda *_: wanted, options=ma.Options(rules=rules))
+
+
+def identities(ops, x, y, i):
+    """Written once, for TensorIR and for NumPy."""
+    padded, flag = ops.where(i < 8, ops.number(0), x), lambda c: ops.where(c, ops.number(1), ops.number(2))
+    return {
+        "x - x": x - x,
+        "a choice less its arm": ops.where(y < x, y, x) - x,
+        "a sum with padding": (x + y + padded) - x,
+        "padding times x": padded * x,
+        "padding over x": padded / y,
+        "x over padding": x / padded,
+        "the complement of a mask": (ops.number(1) - flag(i < 8)) * x,
+        "a condition as a factor": (i >= 8).astype(ops.dtype) * x,
+        "x == x": flag(ops.equal(x, x)),
+        "x != x": flag(ops.not_equal(x, x)),
+        "not less": flag(ops.logical_not(x < y)),
+        "less or not": flag(ops.logical_or(x < y, x >= y)),
+        "less or greater": flag(ops.logical_or(x < y, x > y)),
+    }
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("rules", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_identities_of_real_numbers_are_not_applied(dtype, rules):
+    ops = SimpleNamespace(where=tirx.Select, equal=tirx.EQ, not_equal=tirx.NE, logical_not=tirx.Not)
+    ops.logical_or, ops.dtype, ops.number = tirx.Or, dtype, lambda n: tirx.const(n, dtype)
+    x, y = (te.placeholder((8,), dtype, name) for name in "xy")
+
+    def with_identities(store):
+        """`create_prim_func` would simplify them."""
+        (row, i), (left, right) = store.indices, (store.value.a, store.value.b)
+        *others, value = identities(ops, left, right, i).values()
+        for number, other in enumerate(others):
+            value = tirx.if_then_else(row == number, other, value)
+        return tirx.BufferStore(store.buffer, value, store.indices)
+
+    a = np.array([np.nan, np.inf, -np.inf, 2.0 ** (np.finfo(dtype).nmant + 3), 1, 2, 2, -3], dtype)
+    b = np.array([1, np.nan, np.inf, 1, 0, 2, np.nan, 4], dtype)
+    in_numpy = SimpleNamespace(**vars(np) | {"dtype": dtype, "number": np.dtype(dtype).type})
+    with np.errstate(all="ignore"):
+        wanted = np.stack(list(identities(in_numpy, a, b, np.arange(8)).values()))
+    func = te.create_prim_func([x, y, te.compute(wanted.shape, lambda _, i: x[i] + y[i])])
+    func = mapped(func, (tirx.BufferStore, with_identities))
+    ma.check(func, TARGET, a, b, reference=lambda *_: wanted, options=ma.Options(rules=rules))
+
+
+def test_floats_without_such_a_pattern_are_left_alone():
+    n = te.var("n")
+    x, y = (te.placeholder((n,), name=name) for name in "xy")
+    z = te.compute((n,), lambda i: tirx.max(x[i], 0) * (x[i] - tirx.floor(x[i])) - y[i] / n.astype("float32"))
+    func = te.create_prim_func([x, y, z])
+    assert block_float_identities(func, SimpleNamespace(is_automatic=True)).body.same_as(func.body)

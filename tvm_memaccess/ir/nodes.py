@@ -34,6 +34,10 @@ def constant(expr: Any) -> int | None:
     return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
 
 
+def element_type(expr: ir.Expr) -> str:
+    return str(expr.ty.dtype.with_lanes(1))
+
+
 def loads_in(expr: Any) -> list[ir.TensorLoad]:
     return nodes_in(expr, ir.TensorLoad)
 

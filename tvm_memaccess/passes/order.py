@@ -36,9 +36,9 @@ from .warp.reductions import reductions
 from .warp.shuffles import shuffles
 from .warp.warp_buffers import share_warp_buffers
 from .warp.warp_stage import warp_stages
-from .workarounds.cancellation import keep_differences
 from .workarounds.compaction import pin_sizes, unpin_sizes
 from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
+from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.identifiers import identifiers
 from .workarounds.lost_predicates import guard_write_backs
@@ -46,7 +46,6 @@ from .workarounds.pointer_types import retype_pointers
 from .workarounds.reversed_indices import hide_reversed, reveal_reversed
 from .workarounds.stale_reads import reread
 from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
-from .workarounds.zero_products import hide_zero_factors
 
 Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
 
@@ -60,8 +59,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
 
     return [
         require_kernels,
-        hide_zero_factors,
-        keep_differences,
+        block_float_identities,
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
         guard_write_backs,

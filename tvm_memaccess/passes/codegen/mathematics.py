@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from ...ir import functions
 from ...ir.build import mapped, mutated, sequence, with_body, without_variables
-from ...ir.nodes import attributes_in, calls_in, loads_in, name_of, nodes_in
+from ...ir.nodes import attributes_in, calls_in, element_type, loads_in, name_of, nodes_in
 from ..context import Context
 
 _WIDE = "float32"
@@ -40,10 +40,6 @@ def _function_of(node: Any) -> str:
     return name if space in ("tirx", "prim") and name in _FUNCTIONS else ""
 
 
-def _element(expr: ir.Expr) -> str:
-    return str(expr.ty.dtype.with_lanes(1))
-
-
 def _as(expr: ir.Expr, element: str) -> ir.Expr:
     if isinstance(expr, tirx.Broadcast):
         return tirx.Broadcast(_as(expr.value, element), expr.lanes)
@@ -54,25 +50,27 @@ def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Computes in float32 what CUDA lacks for fp8, float16 or bfloat16."""
 
     def binary(node: Any) -> ir.Expr:
-        element = _element(node.a)
+        element = element_type(node.a)
         if not (element.startswith("float8") or (isinstance(node, tirx.Mod) and "float16" in element)):
             return node
-        return _as(type(node)(_as(node.a, _WIDE), _as(node.b, _WIDE)), _element(node))
+        return _as(type(node)(_as(node.a, _WIDE), _as(node.b, _WIDE)), element_type(node))
 
     def cast(node: tirx.Cast) -> ir.Expr:
         """Converts fp8 by way of float32, since CUDA lacks some direct conversions."""
-        ends = _element(node), _element(node.value)
+        ends = element_type(node), element_type(node.value)
         is_odd = any(end.startswith("float8") for end in ends) and not {_WIDE, "float16"}.intersection(ends)
         return _as(_as(node.value, _WIDE), ends[0]) if is_odd else node
 
     def call(node: ir.Call) -> ir.Expr:
         if not (name := _function_of(node)):
             return node
-        native = _NATIVE.get(element := _element(node.args[0]))
+        native = _NATIVE.get(element := element_type(node.args[0]))
         if name in (native or ()) or not (native or element.startswith("float8")):
             return node
         args = [_as(arg, _WIDE) for arg in node.args]
-        return _as(ir.Call(node.op, args, ret_ty=node.ty if name == "isnan" else args[0].ty), _element(node))
+        return _as(
+            ir.Call(node.op, args, ret_ty=node.ty if name == "isnan" else args[0].ty), element_type(node)
+        )
 
     callbacks = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
     return mapped(func, callbacks) if _is_kernel(func, context) else func
@@ -96,7 +94,7 @@ def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
     hoisted: list[tuple[ir.Expr, ir.Var]] = []
 
     def quotient(node: tirx.Div) -> ir.Expr:
-        if _element(node) != _WIDE or _function_of(node.b) != "pow":
+        if element_type(node) != _WIDE or _function_of(node.b) != "pow":
             return node
         divisor = without_variables(node.b, func.body)
         is_pure = all(map(_function_of, nodes_in(divisor, ir.Call)))
@@ -125,23 +123,25 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
 
     def rounding(node: Any) -> ir.Expr:
         """Computes exactly a quotient or root that is rounded to an integer, where one bit matters."""
-        to_integer = isinstance(node, tirx.Cast) and "int" in _element(node) and _element(node.value) == _WIDE
+        to_integer = (
+            isinstance(node, tirx.Cast) and "int" in element_type(node) and element_type(node.value) == _WIDE
+        )
         is_rounding = to_integer or _function_of(node) in _ROUNDINGS
         return mapped(node, ((tirx.Div, ir.Call), exactly)) if is_rounding else node
 
     def exactly(node: Any) -> ir.Expr:
-        if isinstance(node, tirx.Div) and _element(node) == _WIDE:
+        if isinstance(node, tirx.Div) and element_type(node) == _WIDE:
             return _helper("divide_exactly", node.a, node.b)
-        is_root = _function_of(node) == "sqrt" and _element(node) == _WIDE
+        is_root = _function_of(node) == "sqrt" and element_type(node) == _WIDE
         return _helper("sqrt_exactly", *node.args) if is_root else node
 
     def quotient(node: tirx.Div) -> ir.Expr:
         """Replaces div.approx, which gives 0 for a divisor above 2**126."""
-        is_right = _element(node) != _WIDE or _is_moderate(_scalar(node.b, values))
+        is_right = element_type(node) != _WIDE or _is_moderate(_scalar(node.b, values))
         return node if is_right else _helper("divide", node.a, node.b)
 
     def call(node: ir.Call) -> ir.Expr:
-        if not (name := _function_of(node)) or _element(node) != _WIDE:
+        if not (name := _function_of(node)) or element_type(node) != _WIDE:
             return node
         first, last = _scalar(node.args[0], values), _scalar(node.args[-1], values)
         if name == "pow" and isinstance(last, tirx.FloatImm) and last.value in _POWERS:
@@ -177,5 +177,5 @@ def _is_moderate(expr: ir.Expr) -> bool:
     if isinstance(expr, tirx.FloatImm):
         return bool(1e-37 < abs(expr.value) < 1e37)
     if isinstance(expr, tirx.Cast):
-        return _element(expr.value) not in ("float64", "bfloat16")
+        return element_type(expr.value) not in ("float64", "bfloat16")
     return _function_of(expr) in ("sqrt", "rsqrt")
