@@ -94,3 +94,12 @@ def test_floats_without_such_a_pattern_are_left_alone():
     z = te.compute((n,), lambda i: tirx.max(x[i], 0) * (x[i] - tirx.floor(x[i])) - y[i] / n.astype("float32"))
     func = te.create_prim_func([x, y, z])
     assert block_float_identities(func, SimpleNamespace(is_automatic=True)).body.same_as(func.body)
+
+
+@pytest.mark.anywhere
+def test_an_unsigned_index_into_a_reversed_tensor():
+    x, ids = te.placeholder((14,)), te.placeholder((3,), "uint32")
+    turned = te.compute((14,), lambda i: x[13 - i])
+    func = te.create_prim_func([x, ids, te.compute((3,), lambda i: turned[ids[i]])])
+    args = np.arange(14, dtype="float32"), np.array([0, 13, 4], "uint32")
+    ma.check(func, TARGET, *args, reference=lambda a, at: a[::-1][at], options=ma.Options(rules=False))

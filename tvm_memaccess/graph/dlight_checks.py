@@ -19,7 +19,7 @@ from ..kernels.flattening import flattened
 from ..kernels.reading import inlined, read_formulas
 from ..kernels.reduction.match import aligned_rows
 from ..kernels.tile.vector_code import certain_loads
-from ..passes.workarounds.reversed_indices import is_reversed
+from ..passes.workarounds.reversed_indices import is_reversed, runs_backwards
 
 _MAX_LOADS = 1 << 12  # in one inlined expression
 
@@ -34,6 +34,9 @@ def dlight_rules(in_relax: bool) -> list[Any]:
 def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
     """The function as dlight schedules it. Raises Refusal if there is no schedule, or it may be wrong."""
     formulas = read_formulas(func)
+    _require_forward_indices(func)
+    if _inlining_may_abort(func):
+        raise unsuited("it may abort on an unsigned index into a reversed tensor")
     for rule in dlight_rules(in_relax):
         try:
             with target:
@@ -45,11 +48,7 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
                 _require_usual_form(func, formulas)
             if stores_on_host((scheduled := sch.mod["main"]).body):
                 raise unsuited("it leaves a loop without threads")
-            indices = [load.indices for f in (func, scheduled) for load in loads_in(f.body)]
-            if any(
-                is_reversed(node) for at in indices for node in nodes_in(at, tirx.FloorDiv, tirx.FloorMod)
-            ):
-                raise unsuited("it may miscompute an index that runs backwards")
+            _require_forward_indices(scheduled)
             _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
             return scheduled
     raise unsuited("none of its rules takes it")
@@ -65,6 +64,19 @@ def _require_usual_form(func: tirx.PrimFunc, formulas: list[Formula]) -> None:
         raise unsuited("it has several outputs")
     if any(formula.reduced for formula in formulas):
         aligned_rows(flat_formulas(func))
+
+
+def _require_forward_indices(func: tirx.PrimFunc) -> None:
+    """Refuses a load at a quotient or remainder of an index that runs backwards."""
+    indices = [load.indices for load in loads_in(func.body)]
+    if any(map(is_reversed, nodes_in(indices, tirx.FloorDiv, tirx.FloorMod))):
+        raise unsuited("it may miscompute an index that runs backwards")
+
+
+def _inlining_may_abort(func: tirx.PrimFunc) -> bool:
+    """Whether inlining may negate an unsigned index. TVM then ends the process, and raises nothing."""
+    indices = [index for load in loads_in(func.body) for index in load.indices]
+    return any(index.ty.dtype in ("uint32", "uint64") for index in indices) and runs_backwards(indices)
 
 
 def _require_in_bounds(node: Any, ranges: Any) -> None:
@@ -98,7 +110,7 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
 def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
     """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
     stores = nodes_in(func.body, tirx.BufferStore)
-    if not all(isinstance(store.value, ir.TensorLoad) for store in stores):
+    if not all(isinstance(store.value, ir.TensorLoad) for store in stores) or _inlining_may_abort(func):
         return False
     with target, contextlib.suppress(RuntimeError):
         func = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": func}))["main"]

@@ -8,17 +8,27 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.build import mapped
-from ...ir.nodes import name_of, nodes_in
+from ...ir.nodes import constant, name_of, nodes_in
 from ..context import Context
 
 _MARK = "ma_reversed"
 
 
+def runs_backwards(index: Any) -> bool:
+    """Whether a variable is negated in it."""
+    subtracts = any(constant(difference.b) is None for difference in nodes_in(index, tirx.Sub))
+    return subtracts or _has_negative_factor(index)
+
+
 def is_reversed(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
-    """Whether a variable is negated in it, or the divisor is negative, as TVM's wrong form has it."""
-    factors = [node.b, *(f for product in nodes_in(node, tirx.Mul) for f in (product.a, product.b))]
-    subtracts = any(not isinstance(difference.b, tirx.IntImm) for difference in nodes_in(node.a, tirx.Sub))
-    return subtracts or any(isinstance(factor, tirx.IntImm) and factor.value < 0 for factor in factors)
+    """Whether its dividend runs backwards, or its divisor is negative, as TVM's wrong form has it."""
+    return runs_backwards(node.a) or (constant(node.b) or 0) < 0 or _has_negative_factor(node.b)
+
+
+def _has_negative_factor(index: Any) -> bool:
+    return any(
+        (constant(f) or 0) < 0 for product in nodes_in(index, tirx.Mul) for f in (product.a, product.b)
+    )
 
 
 def hide_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -35,4 +45,4 @@ def reveal_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         is_extern = name_of(call) == "tirx.call_pure_extern"
         return call.args[1] if is_extern and call.args[0].value == _MARK else call
 
-    return mapped(func, (ir.Call, revealed))
+    return mapped(func, (ir.Call, revealed)) if context.arch.is_cuda else func
