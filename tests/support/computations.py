@@ -92,6 +92,7 @@ class Chain:
     def __init__(self, seed, wide):
         self.seed, self.wide, self.random = seed, wide, random.Random(seed)
         self.pick, self.chance = self.random.choice, lambda p: self.random.random() < p
+        self.reversals = random.Random(f"reversals {seed}")
         self.is_huge, self.is_symbolic, self.may_alias = map(self.chance, (0.06, 0.3, 0.12))
         self.specials = self.pick([()] * 6 + [(np.inf, -np.inf), (np.nan, np.inf, -np.inf)])
         self.index = "int64" if self.is_huge or self.chance(0.7) else "int32"
@@ -175,8 +176,8 @@ class Chain:
             arrays.append(np.asarray(values).astype(dtype))
         return arrays
 
-    def compute(self, shape, function):
-        return te.compute(shape, lambda *at: function(*at), name=f"T{len(self.steps)}")
+    def compute(self, shape, function, name="T"):
+        return te.compute(shape, lambda *at: function(*at), name=f"{name}{len(self.steps)}")
 
     def axis(self, x):
         require(x.ndim)
@@ -203,10 +204,17 @@ class Chain:
         y = self.compute(shape, lambda *at: te.sum(term(at, [k.var for k in ks]).astype(kind), ks))
         return topi.cast(y, dtype) if widens else y
 
-    def moved(self, x, axis, extent, index):
+    def moved(self, x, axis, extent, index, name="T"):
         """`x` with a new extent along the axis, at each place of which is `x` at `index(place)`."""
         shape = [*x.shape[:axis], extent, *x.shape[axis + 1 :]]
-        return self.compute(shape, lambda *at: x[(*at[:axis], index(at[axis]), *at[axis + 1 :])])
+        return self.compute(shape, lambda *at: x[(*at[:axis], index(at[axis]), *at[axis + 1 :])], name)
+
+    def at_times_reversed(self, x, axis):
+        """After a step that divides its index, this gives a load such as `A[(47 - i) % 16]`."""
+        if self.reversals.random() > 0.4:
+            return x
+        n = x.shape[axis]
+        return self.moved(x, axis, n, lambda i: n - 1 - i, "Reversed")
 
     # Element-wise steps
 
@@ -292,7 +300,8 @@ class Chain:
             require(not isinstance(inner, tirx.IntImm) or inner.value)
             shape[axis - 1 : axis + 1] = [shape[axis - 1] * inner]
             split = lambda i: (i // inner, i % inner)  # noqa: E731
-            return self.compute(shape, lambda *at: x[(*at[: axis - 1], *split(at[axis - 1]), *at[axis:])])
+            y = self.compute(shape, lambda *at: x[(*at[: axis - 1], *split(at[axis - 1]), *at[axis:])])
+            return self.at_times_reversed(y, axis - 1)
         factor = self.pick((1, 2, 3, 4, 8, 16))
         shape[axis : axis + 1] = [shape[axis] // factor, self.const(factor)]
         require(self.value(shape[axis]) and x.ndim < 5)
@@ -316,7 +325,8 @@ class Chain:
     def repeat(self, x):
         n, times = x.shape[axis := self.axis(x)], self.pick((2, 3, 4))
         require(not isinstance(n, tirx.IntImm) or n.value)
-        return self.moved(x, axis, n * times, self.pick((lambda i: i // times, lambda i: i % n)))
+        y = self.moved(x, axis, n * times, self.pick((lambda i: i // times, lambda i: i % n)))
+        return self.at_times_reversed(y, axis)
 
     def broadcast(self, x):
         require(x.ndim < 4)
