@@ -25,8 +25,8 @@ from ...ir.nodes import element_type, name_of, nodes_in
 from ..context import Context
 
 _ORDERS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
-_BINARY = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
-_BINARY += (*_ORDERS, tirx.EQ, tirx.NE, tirx.And, tirx.Or)
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+_BINARY = (*_ARITHMETIC, *_ORDERS, tirx.Min, tirx.Max, tirx.EQ, tirx.NE, tirx.And, tirx.Or)
 _COMPOUND = (*_BINARY, tirx.Not, tirx.Cast, tirx.Broadcast, tirx.Select, ir.Call)
 
 
