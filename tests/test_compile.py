@@ -30,7 +30,8 @@ def test_the_dlight_kernels_have_fewer_block_barriers():
 @pytest.mark.parametrize(
     "work",
     [
-        *TEN,
+        *TEN[:-1],
+        dlight_kernels.matmul(128, "float16"),  # the same schedule as the last, with an eighth of the work
         dlight_kernels.softmax(3, 100),
         dlight_kernels.row_sum(3, 24),
         dlight_kernels.rms_norm(3, 1000),

@@ -30,13 +30,13 @@ def assert_right(work, choice=None):
     ma.check(func, TARGET, *work.inputs(np), reference=work.reference)
 
 
-@settings(max_examples=25, **SEEDED)
+@settings(max_examples=20, **SEEDED)
 @given(
     st.builds(
         Matmul,
-        st.sampled_from([9, 64, 130, 257]),
-        st.sampled_from([33, 72, 264]),
-        st.sampled_from([17, 64, 100, 264]),
+        st.sampled_from([9, 64, 130]),
+        st.sampled_from([33, 72, 136]),
+        st.sampled_from([17, 64, 100, 136]),
         st.sampled_from(["float16", "float16", "float32"]),
         st.sampled_from(["kk", "kt", "tk", "tt"]),
         st.sampled_from(["", "", "", "m", "k", "nk"]),

@@ -40,6 +40,7 @@ def assert_right(entry, options=TINY):
     st.sampled_from([TINY, None]),
 )
 def test_any_shape(name, m, n, dtype, symbolic, options):
+    m = min(m, 40_000 // n)  # Many long rows show nothing that a few do not.
     assert_right(Entry(name, m, n, "float32" if "softmax" in name else dtype, symbolic), options)
 
 

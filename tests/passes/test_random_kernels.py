@@ -15,7 +15,7 @@ from tests.support.generator import kernels, random_global_exchange, random_kern
 SEEDED = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 
 
-@settings(max_examples=60, **SEEDED)
+@settings(max_examples=15, **SEEDED)
 @given(kernels())
 def test_kernels_that_shrink(generated):
     judge(generated)

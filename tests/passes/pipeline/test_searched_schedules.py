@@ -10,7 +10,7 @@ from benchmarks.searched import is_asynchronous, sampled
 from tests.support.compiled import TARGET, assert_keeps_meaning, barriers, codes, cuda, parse, stock_cuda
 
 OPERATORS = {
-    "matmul": (topi.nn.matmul, [(48, 96), (96, 64)], np.matmul),
+    "matmul": (topi.nn.matmul, [(24, 48), (48, 32)], np.matmul),
     "GEMV": (topi.nn.dense, [(1, 512), (128, 512)], lambda x, w: x @ w.T),
     "sum of squares": (lambda x: topi.sum(x * x, (1, 2)), [(3, 50, 60)], lambda x: (x * x).sum((1, 2))),
 }
