@@ -10,7 +10,10 @@ PAGE = 16
 
 @dataclass(frozen=True)
 class Attention:
-    """Sequences of those `lengths`. Decoding has one query for each, and prefill one for every token."""
+    """Sequences of those `lengths`. Decoding has one query for each, and prefill one for every token.
+
+    The kind "ragged prefill" takes its keys and values from plain arrays, and not from pages.
+    """
 
     kind: str
     lengths: tuple[int, ...]
@@ -22,45 +25,50 @@ class Attention:
         return f"{self.kind} of {len(self.lengths)} x {max(self.lengths)}"
 
     def func(self, target):
-        make = kv_cache._attention_prefill if self.kind == "prefill" else kv_cache._attention_decode
-        return make(self.kv_heads, self.heads, self.width, "float16", False, {}, target).with_attr(
-            "global_symbol", "main"
-        )
+        sizes = self.kv_heads, self.heads, self.width
+        if self.kind == "ragged prefill":
+            func = kv_cache._attention_prefill_ragged(*sizes, self.width, "float16", {}, target)
+        else:
+            make = kv_cache._attention_decode if self.kind == "decode" else kv_cache._attention_prefill
+            func = make(*sizes, "float16", False, {}, target)
+        return func.with_attr("global_symbol", "main")
 
     def arguments(self, xp, rotary=0):
         """By name, in order. The pages lie in a random order."""
         rng, lengths = np.random.default_rng(0), np.array(self.lengths)
-        queries, pages = lengths if self.kind == "prefill" else np.ones_like(lengths), -(-lengths // PAGE)
+        queries, pages = np.ones_like(lengths) if self.kind == "decode" else lengths, -(-lengths // PAGE)
         positions = [np.arange(n - count, n) for n, count in zip(lengths, queries, strict=True)]
         shape = queries.sum(), self.heads, self.width
 
         def halves(*shape):
             return rng.standard_normal(shape, np.float32).astype("float16")
 
-        arrays = {
-            "q": halves(*shape),
-            **({"q_starts": np.r_[0, queries.cumsum()]} if self.kind == "prefill" else {}),
-            "pages": halves(pages.sum(), 2, self.kv_heads, PAGE, self.width),
-            "page_starts": np.r_[0, pages.cumsum()],
-            "page_numbers": rng.permutation(pages.sum()),
-            "last_lengths": (lengths - 1) % PAGE + 1,
-            "k_positions": np.zeros_like(lengths),
-            "q_positions": np.concatenate(positions),
-            "output": np.full(shape, np.nan, "float16"),
-            "lse": np.zeros(shape[:2], "float32"),
-        }
+        arrays = {"q": halves(*shape)}
+        arrays |= {} if self.kind == "decode" else {"q_starts": np.r_[0, queries.cumsum()]}
+        places = {"k_positions": np.zeros_like(lengths), "q_positions": np.concatenate(positions)}
+        if self.kind == "ragged prefill":
+            arrays |= {name: halves(lengths.sum(), self.kv_heads, self.width) for name in "kv"}
+            arrays |= {"kv_starts": np.r_[0, lengths.cumsum()], **dict(reversed(places.items()))}
+        else:
+            arrays |= {
+                "pages": halves(pages.sum(), 2, self.kv_heads, PAGE, self.width),
+                "page_starts": np.r_[0, pages.cumsum()],
+                "page_numbers": rng.permutation(pages.sum()),
+                "last_lengths": (lengths - 1) % PAGE + 1,
+                **places,
+            }
+        arrays |= {"output": np.full(shape, np.nan, "float16"), "lse": np.zeros(shape[:2], "float32")}
         arrays = {
             name: xp.asarray(a.astype("int32") if a.dtype.kind == "i" else a) for name, a in arrays.items()
         }
         numbers = {"rotary": rotary, "rope_scale": 1.0, "rope_theta": 1e4, "scale": self.width**-0.5}
-        return arrays | ({"causal": 1} if self.kind == "prefill" else {}) | numbers
+        return arrays | ({} if self.kind == "decode" else {"causal": 1}) | numbers
 
     def reference(self, xp, args):
-        starts, outputs, first = args["page_starts"].tolist(), [], 0
+        outputs, first = [], 0
         for number, length in enumerate(self.lengths):
-            pages = args["pages"][args["page_numbers"][starts[number] : starts[number + 1]]].astype("float32")
-            k, v = pages.transpose(1, 2, 0, 3, 4).reshape(2, self.kv_heads, -1, self.width)[:, :, :length]
-            count = length if self.kind == "prefill" else 1
+            k, v = (x[:, :length].astype("float32") for x in self._keys_and_values(args, number))
+            count = 1 if self.kind == "decode" else length
             q, first = args["q"][first : first + count].astype("float32").swapaxes(0, 1), first + count
             at, every = xp.arange(length - count, length), xp.arange(length)
             if args["rotary"]:
@@ -69,6 +77,14 @@ class Attention:
             weights = xp.exp(q @ k.swapaxes(1, 2) * args["scale"]) * (every <= at[:, None])
             outputs.append((weights / weights.sum(2, keepdims=True) @ v).swapaxes(0, 1))
         return xp.concatenate(outputs)
+
+    def _keys_and_values(self, args, number):
+        """Each as [heads, tokens, width], from the sequence's first token on."""
+        if self.kind == "ragged prefill":
+            return (args[name][int(args["kv_starts"][number]) :].swapaxes(0, 1) for name in "kv")
+        first, end = args["page_starts"][number : number + 2].tolist()
+        pages = args["pages"][args["page_numbers"][first:end]]
+        return pages.transpose(1, 2, 0, 3, 4).reshape(2, self.kv_heads, -1, self.width)
 
     def _rotated(self, xp, x, positions):
         half = self.width // 2

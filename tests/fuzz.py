@@ -32,6 +32,8 @@ REWRITES = {
     "named barrier": lambda d, _: d.applied and "named barrier" in d.message,
     "user's barrier narrowed or removed": lambda d, _: d.applied and d.subject == "the user's barrier",
     "script's own copies": lambda d, _: d.applied and d.subject.startswith("copy of"),
+    "blocks merged": lambda d, _: d.code == "merged",
+    "bank conflicts removed": lambda d, _: d.code in ("padded", "swizzled"),
     "cache hint": lambda d, _: d.applied and d.code == "hinted",
 }
 ILL_DEFINED, BY_HAND = "left out: the source has a fault", "left out: it is synchronised by hand"

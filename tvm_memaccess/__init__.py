@@ -20,6 +20,7 @@ from .schedule.cache_hint import cache_hint
 from .schedule.concurrent import concurrent
 from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
+from .schedule.remap import coarsen, swizzle
 from .script import namespace as _namespace  # noqa: F401  # It lets printed scripts be read back.
 from .script.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
 from .script.warps import lane_id, shuffle, sync_warp, warp_reduce
@@ -47,6 +48,7 @@ __all__ = [
     "builder",
     "cache_hint",
     "check",
+    "coarsen",
     "commit",
     "compile",
     "concurrent",
@@ -66,6 +68,7 @@ __all__ = [
     "shuffle",
     "simulate",
     "store",
+    "swizzle",
     "sync_warp",
     "tune",
     "wait",

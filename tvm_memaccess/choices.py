@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from .policy import L2_ONLY, STREAM, Policy
@@ -23,6 +23,8 @@ VALUES: dict[str, tuple[Any, ...]] = {
     "rules": (False,),
     "barriers": (False,),
     "shuffles": (False,),
+    "remap": (False,),
+    "merge": (1, 2, 4, 8, 16),
     "stages": (1, 2, 3, 4, 6, 8, 12),
     "via": ("cp.async", "bulk"),
     "tile": tuple(range(8)),
@@ -38,7 +40,8 @@ class Choice:
     """One candidate of `ma.tune`. A field that is None is left to the heuristics.
 
     Attributes:
-        rules, barriers, shuffles: False turns that switch of `ma.Options` off.
+        rules, barriers, shuffles, remap: False turns that switch of `ma.Options` off.
+        merge: How many blocks of a schedule become one.
         stages: The stages of each automatic pipeline. 1 means no pipeline.
         via: The route of those pipelines' copies.
         tile: The position of a tile in the matmul rule's list.
@@ -51,6 +54,8 @@ class Choice:
     rules: bool | None = None
     barriers: bool | None = None
     shuffles: bool | None = None
+    remap: bool | None = None
+    merge: int | None = None
     stages: int | None = None
     via: str | None = None
     tile: int | None = None
@@ -72,14 +77,15 @@ class Choice:
 
 
 # What stock TVM builds, but with any barrier that it lacks.
-STOCK = Choice(rules=False, barriers=False, shuffles=False, stages=1, streams="plain")
+STOCK = Choice(rules=False, barriers=False, shuffles=False, remap=False, stages=1, streams="plain")
 
 
 def decode(text: str) -> Choice:
     with from_json(text, "tuned choice ", "Tune again into an empty folder.") as stored:
         if any(value not in VALUES[name] for name, value in stored.items()):
             raise ValueError("unknown value")
-        return Choice(**stored)
+        choice = Choice(**stored)
+        return STOCK if replace(choice, remap=False) == STOCK else choice  # Older records do not name remap.
 
 
 def choice_of(func: Any) -> Choice:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Lever = Literal["schedule", "barrier", "shuffle", "reduction", "pipeline", "hint", "alias", "compile"]
+Lever = Literal[
+    "schedule", "barrier", "shuffle", "reduction", "pipeline", "remap", "hint", "alias", "compile"
+]
 
 
 @dataclass(frozen=True)

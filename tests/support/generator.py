@@ -406,6 +406,7 @@ class Writer:
             if self.chance(0.15):
                 self.emit(5, SYNC)
         (x, y, z), n = self.shape, self.threads
+        self.choice = self.choice | self.rng.choice([{}, {}, {}, {"merge": 2}, {"merge": 2}, {"merge": 4}])
         arrays = "".join(f'{name}: T.Buffer(({BLOCKS}, {LENGTH}), "{self.dtype}"), ' for name in ARRAYS)
         head = [
             "@T.prim_func(s_tir=True)",

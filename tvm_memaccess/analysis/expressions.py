@@ -19,7 +19,7 @@ from ..ir.nodes import ACCESS_PTR, name_of
 from ..ir.ops.definition import Touch
 from ..policy import decode
 from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
-from .terms import Symbol, Term, apply, conjuncts, negate, term
+from .terms import Symbol, Term, apply, conjuncts, negate, recombined, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
 _UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
@@ -184,7 +184,7 @@ class Expressions:
         base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
         indices = indices[:]  # A list is quicker to go through than TVM's array.
         values, length = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
-        offset = _bytes(values[0], bits) if len(values) == 1 else _anywhere()
+        offset = _bytes(recombined(values[0]), bits) if len(values) == 1 else _anywhere()
         return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, length
 
     def access(self, kind: Kind, at: Pointer, width: int, length: int = 1, **details: Any) -> None:
@@ -217,7 +217,11 @@ class Expressions:
 
     def _load(self, load: ir.TensorLoad, dtype: tvm.DataType) -> Term:
         at, width, length = self._element(load.source, load.indices)
-        self.access(Kind.READ, at, width, length, node=load)
+        result = self._contents(at, dtype)
+        self.access(Kind.READ, at, width, length, node=load, result=result)
+        return result
+
+    def _contents(self, at: Pointer, dtype: tvm.DataType) -> Term:
         root = at.storage.root
         known = self.scalars.get(at.storage, {}).get((at.offset.const, dtype))
         if known is not None and not at.offset.parts and root not in self.facts.escaped:

@@ -35,6 +35,7 @@ class Kind(Enum):
 class Launch:
     threads: tuple[Symbol, ...]  # x, y and z
     blocks: int | None  # None if the grid is symbolic
+    grid: tuple[Symbol, ...] = ()  # the other axes that are bound, each named by its tag
 
     @cached_property
     def size(self) -> int:
@@ -102,6 +103,7 @@ class Access:
         phase: For a user's asynchronous copy, "issue" where it starts, which must follow earlier accesses,
             and "landing" at each wait, which must precede later ones.
         address: If one of our operations makes the access, its pointer operand.
+        result: For a load, the term that stands for its value.
     """
 
     storage: Storage
@@ -116,6 +118,7 @@ class Access:
     marked: bool = False
     phase: str = ""
     address: Any = None
+    result: Term | None = None
 
     @property
     def writes(self) -> bool:

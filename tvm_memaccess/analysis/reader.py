@@ -102,6 +102,7 @@ class Reader(Expressions):
         self.copies_by_hand = not calls_in(root, ops.LANDED)  # A pipeline of ours says where each lands.
         axes = {tag: Symbol(tag, 0, 0) for tag in _AXES}
         blocks: float = 1
+        grid = []
         for binding in self._bindings:
             var, tag = binding.node.var, str(binding.node.thread_tag)
             extent = int(binding.value) if isinstance(binding.value, tirx.IntImm) else INF
@@ -111,9 +112,10 @@ class Reader(Expressions):
             self.variables[var] = term(symbol)
             if tag in axes:
                 axes[tag] = symbol
-            elif tag.startswith("blockIdx"):  # Clusters only group the grid's blocks.
-                blocks *= extent
-        self.launch = Launch(tuple(axes.values()), None if math.isinf(blocks) else int(blocks))
+            else:
+                grid.append(symbol)
+                blocks *= extent if tag.startswith("blockIdx") else 1  # Clusters only group the blocks.
+        self.launch = Launch(tuple(axes.values()), None if math.isinf(blocks) else int(blocks), tuple(grid))
 
     def kernel(self, root: tirx.AttrStmt, host: list[tirx.Stmt], noalias: bool) -> Kernel:
         for stmt in host:

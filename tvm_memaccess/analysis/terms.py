@@ -300,6 +300,17 @@ def _bitwise(name: str, constant: Term, other: Term) -> Term:
     return other if constant.const == 0 else term(Apply(name, other, constant))
 
 
+def recombined(value: Term) -> Term:
+    """The value with `a // n * n + a % n` as `a`. The normal form misses that for a symbolic n."""
+    for atom, c in value.parts.items():
+        if isinstance(atom, Apply) and atom.name == "mod" and atom.args[1].parts:
+            a, n = atom.args
+            other = value + (a - apply("mul", apply("div", a, n), n) - term(atom)) * c
+            if other.size < value.size:
+                return recombined(other)
+    return value
+
+
 def negate(condition: Term) -> Term:
     atom = condition.atom
     if isinstance(atom, Apply) and atom.name == "nonneg":

@@ -122,11 +122,16 @@ def _is_expressible(atom: Atom) -> bool:
     return all(map(is_expressible, atom.args)) and (atom.name not in ("div", "mod") or atom.args[1].lo > 0)
 
 
+def to_index(value: Term, like: str = "int32") -> ir.Expr:
+    """The term in 64 bits if the type `like` or any of its variables has as many, and else in 32."""
+    dtypes = [tvm.DataType(like), *(symbol.expr.ty.dtype for symbol in value.symbols)]
+    return to_expr(value, "int64" if any(dtype.bits > 32 for dtype in dtypes) else "int32")
+
+
 def to_expr(value: Term, dtype: str | None = None) -> ir.Expr:
     """The term as int32 TensorIR. It is computed in 64 bits if any of its variables has as many."""
     if dtype is None:
-        wide = any(symbol.expr.ty.dtype.bits > 32 for symbol in value.symbols)
-        return to_expr(value, "int64" if wide else "int32").astype("int32")
+        return to_index(value).astype("int32")
     if not value.parts and dtype == "int32" and value.const >= 1 << 31:  # a word of bits
         return tirx.const(value.const - (1 << 32), dtype)
     result = tirx.const(0, dtype)

@@ -57,6 +57,18 @@ def substitute(node: Any, mapping: Mapping[ir.Var, ir.Expr]) -> Any:
     return mapped(node, (ir.Var, lambda var: mapping.get(var, var)))
 
 
+def twin(var: ir.Var) -> ir.Var:
+    """A new variable or buffer of the same name and type."""
+    return ir.Var(var.name, var.ty)
+
+
+def renewed(node: Any) -> Any:
+    """A copy of a statement or an expression that can stand beside it: what it defines is defined anew."""
+    definitions = nodes_in(node, tirx.For, tirx.Bind, tirx.Let, tirx.AllocBuffer, tirx.DeclBuffer)
+    old = (getattr(d, next(f for f in ("loop_var", "var", "buffer") if hasattr(d, f))) for d in definitions)
+    return substitute(node, {var: twin(var) for var in old}) if definitions else node
+
+
 def without_variables(expr: ir.Expr, scope: tirx.Stmt) -> ir.Expr:
     """The expression with each variable that `scope` binds replaced by its value."""
     values = {} if isinstance(expr, tirx.IntImm) else {b.var: b.value for b in nodes_in(scope, tirx.Bind)}

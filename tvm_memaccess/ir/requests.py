@@ -11,6 +11,7 @@ from ..stored import from_json, to_json
 
 PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
 SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.
+COARSEN = "memaccess.coarsen"  # on a loop that is bound to blocks
 ROUTES = ("cp.async", "bulk", "registers")
 
 
@@ -46,6 +47,11 @@ class ConcurrentRequest(Request):
     scope: str
 
 
+@dataclass(frozen=True)
+class SwizzleRequest(Request):
+    prefix = "memaccess.swizzle."
+
+
 R = TypeVar("R", bound=Request)
 
 
@@ -67,6 +73,23 @@ def _read(kind: type[R], key: str, text: str) -> R:
             raise ValueError("unknown direction")
         Policy(order="relaxed", scope=stored.get("scope"))
         return kind(**{name: decode(value) if name == "policy" else value for name, value in stored.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class CoarsenRequest:
+    """Asks for `factor` neighbouring blocks along one axis of the grid to become one."""
+
+    factor: int
+
+    def encode(self) -> str:
+        return to_json(vars(self))
+
+    @staticmethod
+    def decode(text: str) -> CoarsenRequest:
+        with from_json(text, f"annotation {COARSEN}=") as stored:
+            if type((request := CoarsenRequest(**stored)).factor) is not int or request.factor < 1:
+                raise ValueError("the factor is no positive integer")
+            return request
 
 
 @dataclass(frozen=True)

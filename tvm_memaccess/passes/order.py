@@ -17,6 +17,7 @@ from .cache.aliasing import drop_restrict, find_aliasing
 from .cache.coherence import coherence
 from .cache.hints import choose_hints
 from .cache.unswitching import unswitch
+from .codegen.contraction import pin_contraction
 from .codegen.emit import emit
 from .codegen.fallbacks import apply_fallbacks
 from .codegen.instructions import choose_instructions
@@ -27,6 +28,11 @@ from .eligibility import check_eligibility, drop_obstacles
 from .pipeline.pipelines import collect_requests, pipelines
 from .pipeline.replace_tvm import take_over
 from .pipeline.shared_limit import opt_in, verify_room
+from .remap.batch import batch_accesses
+from .remap.merge import merge_blocks
+from .remap.swizzle import swizzle_buffers
+from .remap.unroll import unroll_loads
+from .remap.widen import widen
 from .requests import attach_requests
 from .sync.barriers import mark_barriers, place_barriers
 from .warp.broadcasts import broadcasts
@@ -104,6 +110,10 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         shuffles,
         reserve_copy_targets,
         pipelines,
+        swizzle_buffers,
+        widen,
+        merge_blocks,
+        unroll_loads,
         reserve_viewed_workspaces,
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
         release_workspaces,
@@ -115,6 +125,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         t.StmtSimplify(),
         t.RemoveNoOp(),
         s.RewriteUnsafeSelect(),
+        batch_accesses,
         *when("tirx.instrument_bound_checkers", s.InstrumentBoundCheckers),
         *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
         *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
@@ -149,6 +160,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         t.BF16StorageLegalize(),
         choose_instructions,
         widen_arithmetic,
+        pin_contraction,
         *([] if config.get("tirx.enable_fast_math") else [accurate_functions]),
         emit,
         reread,

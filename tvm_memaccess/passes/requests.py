@@ -13,12 +13,15 @@ from ..ir import ops
 from ..ir.build import block_like, loop_like, mapped, mutated
 from ..ir.nodes import name_of, root_annotations
 from ..ir.requests import (
+    COARSEN,
     PIPELINE,
     SAMPLED_STAGES,
+    CoarsenRequest,
     ConcurrentRequest,
     ForwardRequest,
     HintRequest,
     PipelineRequest,
+    SwizzleRequest,
     WarpStageRequest,
     requests_in,
 )
@@ -34,23 +37,25 @@ Marking = HintRequest | WarpStageRequest
 
 @dataclass(frozen=True)
 class BufferRequests:
-    """The scope that `ma.concurrent` gave each buffer, and the buffers of `ma.forward`, by name."""
+    """The scope that `ma.concurrent` gave each buffer, and those of `ma.forward` and `ma.swizzle`."""
 
     concurrent: dict[str, str]
     forwarded: set[str]
+    swizzled: set[str]
 
 
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after TVM has lowered reductions, since a marker would break its pattern matching."""
     notes = root_annotations(func)
     staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
+    swizzled = requests_in(notes, SwizzleRequest)
     if not context.arch.is_cuda:
-        for request in (*staged, *forwarded):
+        for request in (*staged, *forwarded, *swizzled):
             cause = f"only CUDA has it, not {context.target.kind.name}"
             fall_back(context, f"staging of {request.buffer}", cause)
-        staged, forwarded = [], []
+        staged, forwarded, swizzled = [], [], []
     scopes = {request.buffer: request.scope for request in requests_in(notes, ConcurrentRequest)}
-    context.put(BufferRequests(scopes, {request.buffer for request in forwarded}))
+    context.put(BufferRequests(scopes, {r.buffer for r in forwarded}, {r.buffer for r in swizzled}))
     if requests := [*requests_in(notes, HintRequest), *staged]:
         marker = _Marker(requests)  # type: ignore[arg-type]
         func = func.with_body(marker.mark(func.body, ()))
@@ -60,7 +65,22 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
                 "Name the block that now accesses it, after the primitive that moved the access."
             )
-    return mapped(func, (tirx.For, lambda loop: _wrapped(loop, context)))
+    return mapped(func, (tirx.For, lambda loop: _wrapped(_with_factor(loop, context), context)))
+
+
+def _with_factor(loop: tirx.For, context: Context) -> tirx.For:
+    """Moves a request of `ma.coarsen` to an attribute inside the loop, which names the grid's axis."""
+    if COARSEN not in loop.annotations:
+        return loop
+    notes, tag = dict(loop.annotations), str(getattr(loop.thread_binding, "thread_tag", ""))
+    factor, body = CoarsenRequest.decode(str(notes.pop(COARSEN))).factor, loop.body
+    if not context.arch.is_cuda:
+        fall_back(context, f"merging of loop {loop.loop_var.name}", "only CUDA has it")
+    elif not tag.startswith("blockIdx"):
+        raise MemaccessError(f"coarsen({loop.loop_var.name}, {factor}): bind the loop to blockIdx.")
+    else:
+        body = tirx.AttrStmt(tag, COARSEN, tirx.const(factor), body)
+    return loop_like(loop, annotations=notes, body=body)
 
 
 def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:

@@ -15,6 +15,7 @@ from ..terms import Symbol, Term, evaluate, substitute, term
 SECTOR_BYTES = 32
 ASSUMED_SIZE = 1 << 12  # where one is symbolic
 _BANKS, _BANK_BYTES = 32, 4
+ROW_BYTES = _BANKS * _BANK_BYTES
 
 
 def is_scattered(access: Access) -> bool:
@@ -32,7 +33,7 @@ def active_share(launch: Launch, access: Access) -> float:
     return float(Points(launch.domains).active(guards).mean()) if guards else 1
 
 
-def _starts(launch: Launch, access: Access) -> Any:
+def starts_of(launch: Launch, access: Access) -> Any:
     """Each active lane's first byte, in the first block and iteration, and for a vector's first element."""
     lane, count = Symbol("lane", 0, WARP_SIZE), min(launch.size, WARP_SIZE)
     axes: Any = axes_of(launch, term(lane))
@@ -49,7 +50,7 @@ def coalescing(launch: Launch, access: Access) -> float | None:
     """The fewest sectors that could hold a warp's bytes, over those that it touches. None for a gather."""
     if is_scattered(access):
         return None
-    used = np.unique(_starts(launch, access)[:, None] + np.arange(access.pattern.width))
+    used = np.unique(starts_of(launch, access)[:, None] + np.arange(access.pattern.width))
     return float(-(-used.size // SECTOR_BYTES) / np.unique(used // SECTOR_BYTES).size)
 
 
@@ -57,7 +58,15 @@ def bank_conflicts(launch: Launch, access: Access) -> int | None:
     """The most words that one bank serves in turn. The hardware splits a wide access by lanes."""
     if is_scattered(access):
         return None
-    starts, width = _starts(launch, access), min(access.pattern.width, 16)
-    lanes = _BANKS * _BANK_BYTES // max(width, _BANK_BYTES)
+    return max(_turns(starts_of(launch, access), min(access.pattern.width, 16)))
+
+
+def wavefronts(starts: Any, width: int) -> int:
+    """The turns that the banks take in all, for a warp whose lanes touch `width` bytes from `starts`."""
+    return sum(_turns(starts, width))
+
+
+def _turns(starts: Any, width: int) -> list[int]:
+    lanes = ROW_BYTES // max(width, _BANK_BYTES)
     groups = (starts[i : i + lanes, None] + np.arange(width) for i in range(0, starts.size, lanes))
-    return max(int(np.bincount(np.unique(group // _BANK_BYTES) % _BANKS).max()) for group in groups)
+    return [int(np.bincount(np.unique(group // _BANK_BYTES) % _BANKS).max()) for group in groups]

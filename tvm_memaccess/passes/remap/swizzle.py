@@ -1,0 +1,114 @@
+"""Lays shared buffers out anew, so that a warp's lanes use different banks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...analysis.estimates.occupancy import blocks_per_sm
+from ...analysis.kernel import Kernel, Storage
+from ...analysis.terms import Symbol, term
+from ...analysis.values import to_expr
+from ...arch import RESERVED_SHARED_BYTES
+from ...decisions import Refusal
+from ...errors import MemaccessError
+from ...ir.build import at_index, buffer_like, mutated, substitute
+from ...ir.nodes import allocated_in, buffer_of
+from ..context import Context
+from ..pipeline.pipelines import Pipelined
+from ..requests import BufferRequests
+from ..rewrite import map_launches
+from .room import shared_bytes, shared_limit
+from .scope import is_automatic
+from .swizzle_plan import SwizzlePlan, has_conflicts, plan_swizzle, vector_stride
+
+_WORTHWHILE = 0.8  # of a buffer's cost
+_GROWTH = 1 / 7  # of a block's shared memory, that padding may add even if fewer blocks then fit on an SM
+
+
+def swizzle_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    asked, met = context.get(BufferRequests).swizzled, set[str]()
+
+    def change(launch: tirx.AttrStmt) -> tirx.Stmt:
+        names = {buffer.name for buffer in allocated_in(launch) if buffer.scope().startswith("shared")}
+        met.update(names)
+        if why := context.obstacle(launch):
+            for name in sorted(names & asked):
+                raise _cannot(name, why)
+        elif names & asked or (names and is_automatic(context)):
+            return _swizzled(context.read(func, launch), asked, context)
+        return launch
+
+    func = map_launches(func, change)
+    for name in sorted(asked - met):
+        if not any(d.applied and (d.function, d.subject) == (context.name, name) for d in context.decisions):
+            raise _cannot(
+                name, Refusal("not-plain", "the function no longer has a shared buffer of that name")
+            )
+        context.did("remap", name, "no-conflicts", "it is kept in registers, which have no banks")
+    return func
+
+
+def _cannot(name: str, why: Refusal) -> MemaccessError:
+    return MemaccessError(f"swizzle on {name}: {why.message}. Drop the request, or change how it is indexed.")
+
+
+def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
+    used, device = shared_bytes(kernel), context.arch.device
+    spare = shared_limit(kernel, context.arch, context.get(Pipelined).any_loop) - used
+    blocks = min(
+        blocks_per_sm(kernel.launch, device), device.shared_bytes_per_sm // (used + RESERVED_SHARED_BYTES)
+    )
+    free = device.shared_bytes_per_sm // max(blocks, 1) - RESERVED_SHARED_BYTES - used
+    spare, plans = min(spare, max(free, used * _GROWTH) if blocks > 2 else free), []
+    for storage in (storage for storage in kernel.allocations if storage.shared):
+        if not has_conflicts(kernel, storage):
+            if storage.name in asked:
+                _require_seen(kernel, storage)
+                context.did("remap", storage.name, "no-conflicts", "it has no bank conflicts as it is")
+        elif storage.name in asked or is_automatic(context):
+            try:
+                plan = plan_swizzle(kernel, storage, max(spare, 0))
+                if plan.after > _WORTHWHILE * plan.before and storage.name not in asked:
+                    raise Refusal("unprofitable", "the best layout would save less than a fifth of its cost")
+            except Refusal as why:
+                why = Refusal(why.code, f"its bank conflicts stay: {why.message}")
+                if storage.name in asked:
+                    raise _cannot(storage.name, why) from None
+                context.declined("remap", storage.name, why)
+                continue
+            plans.append(plan)
+            spare -= -(-(plan.layout.size(kernel.sizes[storage]) - kernel.sizes[storage]) // 128) * 128
+            words = f"{plan.layout}: its accesses cost {plan.after:.1f} times the least, and not {plan.before:.1f}"
+            context.did("remap", storage.name, "padded" if plan.layout.is_padded else "swizzled", words)
+    return _laid_out(kernel, plans) if plans else kernel.root.stmt
+
+
+def _require_seen(kernel: Kernel, storage: Storage) -> None:
+    if any(access.node is None for access in kernel.accesses_to(storage)):
+        raise _cannot(
+            storage.name, Refusal("not-plain", "it is used through a pointer, whose addresses are not seen")
+        )
+
+
+def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
+    layouts = {plan.storage.root: plan.layout for plan in plans}
+    vectors = {a.node: a for plan in plans for a in kernel.accesses_to(plan.storage) if a.element}
+
+    def moved(old: Any, mutator: Any) -> Any:
+        new, buffer = mutator.default_mutate(old), buffer_of(old)
+        if buffer not in layouts:
+            return new
+        index, unit = new.indices[0], buffer.dtype.itemsize
+        first = index.base if old in vectors else index
+        first = to_expr(layouts[buffer].place(term(Symbol("index", 0, expr=first)), unit), first.ty.dtype)
+        if old not in vectors:
+            return at_index(new, first)
+        stride = tirx.const((vector_stride(vectors[old], layouts[buffer]) or 0) // unit, first.ty.dtype)
+        return at_index(new, tirx.Ramp(first, stride, index.lanes))
+
+    stmt = mutated(kernel.root.stmt, ((ir.TensorLoad, tirx.BufferStore), moved))
+    sizes = {plan.storage.root: plan.layout.size(kernel.sizes[plan.storage]) for plan in plans}
+    grown = {old: buffer_like(old, (size // old.dtype.itemsize,), old.scope()) for old, size in sizes.items()}
+    return substitute(stmt, grown)

@@ -1,0 +1,193 @@
+"""Finds a layout of a shared buffer with fewer bank conflicts.
+
+Each layout is a one-to-one map of byte addresses, so it is right whenever every access goes through it and
+each vector stays whole. The count of conflicts is an estimate from a block's first warp.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from ...analysis.estimates.banks_and_sectors import (
+    ROW_BYTES,
+    active_share,
+    is_scattered,
+    starts_of,
+    wavefronts,
+)
+from ...analysis.kernel import Access, Kernel, Storage, counters
+from ...analysis.terms import Apply, Symbol, Term, apply, evaluate, term
+from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...decisions import Refusal
+from ...ir import ops
+from ...ir.nodes import name_of
+
+_GRANULES = (16, 8, 4, 32, 64)
+_ASSUMED_TRIPS = 64  # where a loop's length is symbolic, or longer
+_FINALISTS = 8
+_INDEXING = 0.25  # of a turn of the banks, for one more operation in an address
+_ADDRESS = Symbol("address", 0)
+
+
+@dataclass(frozen=True)
+class BankLayout:
+    """After every `period` bytes, adds `granule` bytes of padding, or permutes granules by XOR."""
+
+    period: int
+    granule: int
+    is_padded: bool
+
+    def place(self, address: Term, unit: int = 1) -> Term:
+        """Where an address goes, if both count units of that many bytes."""
+        line, granule = apply("div", address, Term(self.period // unit)), self.granule // unit
+        if self.is_padded:
+            return address + line * granule
+        return apply("xor", address, apply("mod", line, Term(ROW_BYTES // self.granule)) * granule)
+
+    def size(self, old: int) -> int:
+        return old + -(-old // self.period) * self.granule if self.is_padded else old + -old % ROW_BYTES
+
+    def __str__(self) -> str:
+        if self.is_padded:
+            return f"{self.granule} bytes of padding after every {self.period}"
+        return f"pieces of {self.granule} bytes are permuted by XOR with the number of their {self.period}-byte line"
+
+
+@dataclass(frozen=True)
+class SwizzlePlan:
+    """`before` and `after` are the times that the accesses take, over the time without conflicts."""
+
+    storage: Storage
+    layout: BankLayout
+    before: float
+    after: float
+
+
+def _stored_by(access: Access) -> str | None:
+    return name_of(access.node.value) if isinstance(access.node, tirx.BufferStore) else None
+
+
+def _count(kernel: Kernel, access: Access) -> float:
+    """How often a warp makes the access. A load that a loop does not change stays in a register."""
+    symbols = access.pattern.address.symbols
+    loops = (
+        loop
+        for loop in access.step.loops
+        if loop.counter in symbols or any(a.writes and a.storage is access.storage for a in loop.accesses)
+    )
+    trips = math.prod(min(loop.trips.hi, _ASSUMED_TRIPS) for loop in loops)
+    warps = min(active_share(kernel.launch, access) * WARP_SIZE / starts_of(kernel.launch, access).size, 1)
+    return trips * warps * (access.length if access.element in symbols else 1)
+
+
+def _joined(access: Access, addresses: set[Term]) -> int:
+    """The bytes that NVRTC may move at once, by joining the access with its neighbours."""
+    address, width = access.pattern.address, min(access.pattern.width, MAX_ACCESS_BYTES)
+    if _stored_by(access) == ops.ASYNC_COPY:
+        return width
+    steps = {abs(address.parts.get(n.counter, 0)): n.constant_trips or 1 for n in access.step.loops}
+    while width < MAX_ACCESS_BYTES:
+        by_loop = any(0 < step <= width < step * trips for step, trips in steps.items())
+        if not (by_loop or address + width in addresses or address - width in addresses):
+            break
+        width *= 2
+    return width
+
+
+class _Traffic:
+    """The warp-wide requests that a buffer's accesses make, each with how often it is made."""
+
+    def __init__(self, kernel: Kernel, accesses: list[Access]) -> None:
+        accesses = [a for a in accesses if not is_scattered(a) and _stored_by(a) != ops.LANDED]
+        addresses = {access.pattern.address for access in accesses}
+        self.counts = {access: _count(kernel, access) for access in accesses}
+        self.requests: dict[tuple[tuple[int, ...], int, int], float] = defaultdict(float)
+        for access, count in self.counts.items():
+            starts, width = starts_of(kernel.launch, access), min(access.pattern.width, MAX_ACCESS_BYTES)
+            joined = max(math.gcd(_joined(access, addresses), *(starts - starts[0]).tolist()), width)
+            starts = starts - starts[0] + starts[0] % ROW_BYTES // joined * joined
+            self.requests[tuple(starts.tolist()), width, joined] += count
+
+    def cost(self, layout: BankLayout | None = None, ideal: bool = False) -> float:
+        total, placed = 0.0, (layout.place(term(_ADDRESS)) if layout else term(_ADDRESS))
+        for (starts, width, joined), count in self.requests.items():
+            at = evaluate(placed, {_ADDRESS: np.array(starts) * (not ideal)})
+            joined = max(math.gcd(joined, layout.granule, layout.period) if layout else joined, width)
+            total += count * wavefronts(at, joined) * width / joined
+        return total
+
+
+def has_conflicts(kernel: Kernel, storage: Storage) -> bool:
+    traffic = _Traffic(kernel, [access for access in kernel.accesses_to(storage) if access.node is not None])
+    return traffic.cost() > traffic.cost(ideal=True)
+
+
+def vector_stride(access: Access, layout: BankLayout) -> int | None:
+    """The bytes between a vector's elements in the layout. None if they are uneven, or a run is broken."""
+    if _stored_by(access) in (ops.ASYNC_COPY, ops.LANDED):  # Only a guard may show that it is aligned.
+        whole = math.gcd(layout.period, layout.granule) % access.pattern.width == 0
+        return access.elements.width if whole and isinstance(access.node.indices[0], tirx.Ramp) else None
+    placed = layout.place(access.elements.address)
+    stride = placed.parts.get(access.element, 0)  # type: ignore[arg-type]
+    rest = placed - term(access.element) * stride  # type: ignore[arg-type]
+    if access.element in rest.symbols or not isinstance(access.node.indices[0], tirx.Ramp):
+        return None
+    if access.element in access.pattern.address.symbols:
+        return stride
+    aligned = math.gcd(access.pattern.address.divisor, access.pattern.width, MAX_ACCESS_BYTES)
+    return stride if stride == access.elements.width and rest.divisor % aligned == 0 else None
+
+
+def _indexing(access: Access, layout: BankLayout) -> float:
+    """How many more operations that depend on a loop the address takes."""
+
+    def operations(value: Term) -> int:
+        counted = counters(access.step.loops)
+        return sum(isinstance(atom, Apply) and not counted.isdisjoint(atom.symbols) for atom in value.parts)
+
+    return max(operations(layout.place(access.elements.address)) - operations(access.elements.address), 0)
+
+
+def plan_swizzle(kernel: Kernel, storage: Storage, spare_bytes: float) -> SwizzlePlan:
+    """The best layout that adds at most `spare_bytes`. Raises Refusal if none lessens the conflicts."""
+    accesses, root = kernel.accesses_to(storage), storage.root
+    views: Any = [var for var, its in kernel.storages.items() if its is storage]
+    if (
+        any(access.node is None or access.collective or len(access.node.indices) > 1 for access in accesses)
+        or len(views) > 1
+    ):
+        raise Refusal(
+            "not-plain", "it is used through a pointer or another view, whose addresses are not seen"
+        )
+    if storage not in kernel.sizes or root is None or root.dtype.bits % 8 or root.dtype.lanes > 1:
+        raise Refusal("not-plain", "it is not a constant number of whole-byte scalars")
+    size, unit, traffic = kernel.sizes[storage], root.dtype.itemsize, _Traffic(kernel, accesses)
+    strides = {
+        abs(b - a) for starts, _, _ in traffic.requests for a, b in zip(starts, starts[1:], strict=False)
+    }
+    lines = [ROW_BYTES << i for i in range(size.bit_length()) if ROW_BYTES << i < size]
+    periods = sorted({*lines, *(n for n in strides if n >= ROW_BYTES // 2 and n % unit == 0)}, reverse=True)
+    layouts = [BankLayout(n, g, True) for n in periods for g in _GRANULES if unit <= g <= n // 4]
+    layouts += [BankLayout(n, g, False) for n in lines for g in _GRANULES[:3] if unit <= g]
+    vectors = list({access.elements: access for access in accesses if access.element}.values())
+    costs = {layout: traffic.cost(layout) for layout in layouts if layout.size(size) - size <= spare_bytes}
+    before, least, finalists = traffic.cost(), traffic.cost(ideal=True), dict[BankLayout, float]()
+    for layout in sorted(costs, key=costs.__getitem__):
+        if (
+            costs[layout] < before
+            and len(finalists) < _FINALISTS
+            and all(vector_stride(a, layout) is not None for a in vectors)
+        ):
+            finalists[layout] = costs[layout] + _INDEXING * sum(
+                n * _indexing(a, layout) for a, n in traffic.counts.items()
+            )
+    if not finalists:
+        raise Refusal("no-layout", "no padding or XOR that fits and keeps its vectors whole lessens them")
+    best = min(finalists, key=finalists.__getitem__)
+    return SwizzlePlan(storage, best, before / least, finalists[best] / least)

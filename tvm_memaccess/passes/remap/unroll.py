@@ -1,0 +1,70 @@
+"""Unrolls loops over global memory, whole or in part. The order of every thread's statements stays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from tvm import ir, tirx
+
+from ...analysis.kernel import Node
+from ...analysis.terms import Symbol, Term, term
+from ...analysis.values import to_index
+from ...decisions import Refusal
+from ...ir.build import renewed, sequence, serial, substitute, unrolled, when
+from ..context import Context
+from ..rewrite import rebuild, replace_kernel
+from .independence import require_unordered
+from .scope import remappable
+from .unroll_plan import UnrollPlan, least_margins, plan_unrolling
+
+
+def unroll_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    for kernel in remappable(func, context):
+        with contextlib.suppress(Refusal):  # `batch_accesses` reports it.
+            if plans := {plan.loop: plan for plan in plan_unrolling(kernel, context.arch)}:
+                require_unordered(kernel)
+                func = replace_kernel(func, kernel, _rebuilt([kernel.root], plans, ()))
+    return func
+
+
+def _rebuilt(nodes: list[Node], plans: dict[Node, UnrollPlan], taken: tuple[Node, ...]) -> list[tirx.Stmt]:
+    """The statements with their loops unrolled, and with only the first arm of the branches in `taken`."""
+
+    def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+        if plan := plans.get(node):
+            fast = sequence(_rebuilt(node.children, plans, plan.tests)) if plan.tests else stmt.body
+            return [_unrolled(plan, stmt, fast)]
+        return [stmt.then_case if node in taken else stmt]
+
+    return rebuild(nodes, edit)
+
+
+def _unrolled(plan: UnrollPlan, loop: tirx.For, fast: tirx.Stmt) -> tirx.Stmt:
+    """`fast` is the loop's body without the plan's tests."""
+    var, depth, trips = loop.loop_var, plan.depth, plan.loop.constant_trips
+
+    def batch(first: Term, count: int, guarded: bool = False) -> tirx.Stmt:
+        def run(body: tirx.Stmt, make: Callable[..., tirx.Stmt], in_range: bool) -> tirx.Stmt:
+            step = ir.Var(var.name, var.ty)
+            at = to_index(first, var.ty.dtype).astype(var.ty.dtype) + step
+            body = when(in_range or at < loop.extent, renewed(substitute(body, {var: loop.min + at})))
+            return make(step, count, body)
+
+        if not plan.tests and not (guarded and plan.joins):
+            return run(loop.body, unrolled, not guarded)
+        margins = [m for test in plan.tests for m in least_margins(test, plan.loop, first, count) or ()]
+        conditions = [to_index(margin) >= 0 for margin in dict.fromkeys(margins)]
+        conditions += [to_index(first + count) <= loop.extent] * guarded
+        return tirx.IfThenElse(
+            tirx.all(*conditions), run(fast, unrolled, True), run(loop.body, serial, not guarded)
+        )
+
+    if plan.is_whole:
+        return batch(Term(), depth)
+    outer = ir.Var(f"{var.name}_batch", var.ty)
+    first = term(Symbol(outer.name, 0, expr=outer)) * depth
+    if trips is None:
+        return serial(outer, (loop.extent + (depth - 1)) // depth, batch(first, depth, guarded=True))
+    rest = [batch(Term(trips - trips % depth), trips % depth)] if trips % depth else []
+    return sequence([serial(outer, trips // depth, batch(first, depth)), *rest])
