@@ -131,6 +131,14 @@ def measure(number, factors):
     }
 
 
+def _measured(number, factors):
+    """One kernel's failure does not cost the others' results."""
+    try:
+        return measure(number, factors)
+    except Exception as error:
+        return f"{works()[number].name} fails: {' '.join(str(error).split())[-300:]}"
+
+
 def _ratio(row, build="ours"):
     return row["times"]["stock"].micros / row["times"][build].micros
 
@@ -196,9 +204,10 @@ def main():
     if not numbers:
         sys.exit(f"No kernel's name contains any of {texts}.")
     with ProcessPoolExecutor(options.jobs, spawn, _start, (spawn.Lock(),)) as pool:
-        rows = list(filter(None, pool.map(functools.partial(measure, factors=options.merge), numbers)))
+        results = list(pool.map(functools.partial(_measured, factors=options.merge), numbers))
+    rows, failures = ([result for result in results if isinstance(result, kind)] for kind in (dict, str))
     by_part = {part: [row for row in rows if row["part"] == part] for part in parts}
-    misses = [miss for part, own in by_part.items() if own for miss in report(part, own)]
+    misses = failures + [miss for part, own in by_part.items() if own for miss in report(part, own)]
     print(gpu.device_name())
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1, default=dataclasses.asdict))

@@ -43,8 +43,17 @@ def compile_for(mod: Any, target: Target, options: Options | None, gpu: Target |
 
 def executable_of(lowered: tvm.IRModule, target: Target, pipeline: str = PIPELINE, gpu: Any = None) -> Any:
     toolchain.find_headers()
-    with gpu or target:  # TVM gives NVRTC the current target's architecture, and else that of GPU 0.
+    with _assembled_for(gpu or target):  # TVM gives NVRTC the current target's architecture, or GPU 0's.
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=pipeline)
+
+
+def _assembled_for(target: Target) -> Target:
+    """Cubins for sm_90a run on the same cards as sm_90's, and may have over 48 KB of static shared memory.
+
+    Stock TVM assembles for sm_90a on those cards, and some of dlight's schedules rely on that.
+    """
+    is_hopper = target.attrs.get("arch") == "sm_90"
+    return Target({**target.export(), "arch": "sm_90a"}) if is_hopper else target
 
 
 def build(

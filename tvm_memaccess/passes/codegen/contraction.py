@@ -88,10 +88,10 @@ def _may_be_product(value: Any, holders: set[ir.Var]) -> bool:
             return _may_be_product(value.value, holders)
         case tirx.Select():
             return any(_may_be_product(arm, holders) for arm in (value.true_value, value.false_value))
-        case ir.Call() if name_of(value) == "prim.if_then_else" or "shuffle" in (name_of(value) or ""):
-            return "shuffle" not in name_of(value) and any(
-                _may_be_product(arm, holders) for arm in value.args[1:]
-            )
+        case ir.Call() if name_of(value) == "prim.if_then_else":
+            return any(_may_be_product(arm, holders) for arm in value.args[1:])
+        case ir.Call() if "shuffle" in (name_of(value) or ""):
+            return False
     return not isinstance(value, tirx.FloatImm | tirx.Add | tirx.Sub | tirx.Cast | tirx.Min | tirx.Max)
 
 
@@ -109,6 +109,7 @@ def pin_contraction(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         dtype, adds = node.ty.dtype, isinstance(node, tirx.Add)
         if element_type(node) not in _TYPES or context.arch.emulates(dtype):
             return node
+        args: tuple[ir.Expr, ...]
         if is_fused(node.b):
             form, args = "fma" if adds else "fnma", (node.b.a, node.b.b, node.a)
         elif is_fused(node.a):

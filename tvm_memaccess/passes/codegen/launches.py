@@ -76,10 +76,19 @@ def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
             most[sizes[0]] = min(most.get(sizes[0], _MOST_ELEMENTS), _MOST_ELEMENTS // others)
     for var, size in most.items():
         ranges.update(var, tvm.sym.ConstIntBound(0, size))
-    each = int(extent.b) if isinstance(extent, tirx.FloorDiv) and isinstance(extent.b, tirx.IntImm) else 1
-    by_type = (1 << extent.ty.dtype.bits - 1) - 1
-    largest = min(ranges.const_int_bound(extent).max_value, _MOST_ELEMENTS // each, by_type)
-    return bool(largest <= MAX_GRID[tag])
+
+    def largest(n: ir.Expr) -> int:
+        if (
+            isinstance(n, tirx.Select)
+            and isinstance(test := n.condition, tirx.LT)
+            and tvm_ffi.structural_equal(test.a, n.true_value)
+        ):
+            return max(largest(test.b), largest(n.false_value))
+        each = int(n.b) if isinstance(n, tirx.FloorDiv) and isinstance(n.b, tirx.IntImm) else 1
+        by_type = (1 << n.ty.dtype.bits - 1) - 1
+        return int(min(ranges.const_int_bound(n).max_value, _MOST_ELEMENTS // each, by_type))
+
+    return largest(extent) <= MAX_GRID[tag]
 
 
 def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Context) -> None:

@@ -72,7 +72,7 @@ class _Writer:
 
     def _allocate(self, batch: Batch, runs: list[Run], suffix: str) -> dict[Run, tuple[ir.Var, int]]:
         """An array for each buffer, and each run's place in it. The widest come first, to be aligned."""
-        places = {}
+        places: dict[Run, tuple[ir.Var, int]] = {}
         for buffer in dict.fromkeys(run.first.buffer for run in runs):
             own = sorted(
                 (run for run in runs if run.first.buffer.same_as(buffer)), key=lambda r: -(r.width & -r.width)

@@ -278,5 +278,5 @@ def _is_transparent(node: Node) -> bool:
 
 
 def _steers(access: Access) -> bool:
-    """Whether it loads one integer for the whole block. The analysis would lose sight of that in a register."""
+    """Whether it loads one integer for the whole block, which the analysis could not see in a register."""
     return not access.writes and access.pattern.address.uniform and is_integer(access.buffer.dtype)

@@ -13,7 +13,7 @@ from ...arch import BLOCKS_PER_SM, Device
 from ...decisions import Refusal
 
 _IN_FLIGHT = 64 << 10  # bytes on an SM, with which a kernel reaches the speed of a copy
-_MOST_BLOCKS = 8
+_MOST_BLOCKS = 16
 _WAVES = 2  # that the merged grid must still have
 _HELD_BYTES = 256  # in a thread's arrays
 _SHORT = 64  # iterations, beyond which a block is busy with its loops and not with being launched
@@ -72,11 +72,11 @@ def _stride(axis: Symbol, streams: list[Access]) -> float:
 
 def _in_step(access: Access, axis: Symbol) -> bool:
     """Whether merged blocks could have the access in flight together."""
-    for node in access.step.ancestors:
-        if isinstance(node, Branch) and axis in node.condition.symbols:
-            if node.orelse or any(isinstance(inner, Loop) for inner in walk(node.body)):
-                return False
-    return True
+    return not any(
+        node.orelse or any(isinstance(inner, Loop) for inner in walk(node.body))
+        for node in access.step.ancestors
+        if isinstance(node, Branch) and axis in node.condition.symbols
+    )
 
 
 def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> MergePlan:

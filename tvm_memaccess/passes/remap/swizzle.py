@@ -21,7 +21,7 @@ from ..requests import BufferRequests
 from ..rewrite import map_launches
 from .room import shared_bytes, shared_limit
 from .scope import is_automatic
-from .swizzle_plan import SwizzlePlan, has_conflicts, plan_swizzle, vector_stride
+from .swizzle_plan import BankLayout, SwizzlePlan, has_conflicts, plan_swizzle, vector_stride
 
 _WORTHWHILE = 0.8  # of a buffer's cost
 _GROWTH = 1 / 7  # of a block's shared memory, that padding may add even if fewer blocks then fit on an SM
@@ -80,7 +80,9 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
                 continue
             plans.append(plan)
             spare -= -(-(plan.layout.size(kernel.sizes[storage]) - kernel.sizes[storage]) // 128) * 128
-            words = f"{plan.layout}: its accesses cost {plan.after:.1f} times the least, and not {plan.before:.1f}"
+            words = (
+                f"{plan.layout}: accesses take {plan.after:.1f} times the least time, not {plan.before:.1f}"
+            )
             context.did("remap", storage.name, "padded" if plan.layout.is_padded else "swizzled", words)
     return _laid_out(kernel, plans) if plans else kernel.root.stmt
 
@@ -93,7 +95,7 @@ def _require_seen(kernel: Kernel, storage: Storage) -> None:
 
 
 def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
-    layouts = {plan.storage.root: plan.layout for plan in plans}
+    layouts: dict[ir.Var, BankLayout] = {plan.storage.root: plan.layout for plan in plans}
     vectors = {a.node: a for plan in plans for a in kernel.accesses_to(plan.storage) if a.element}
 
     def moved(old: Any, mutator: Any) -> Any:
@@ -109,6 +111,6 @@ def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
         return at_index(new, tirx.Ramp(first, stride, index.lanes))
 
     stmt = mutated(kernel.root.stmt, ((ir.TensorLoad, tirx.BufferStore), moved))
-    sizes = {plan.storage.root: plan.layout.size(kernel.sizes[plan.storage]) for plan in plans}
+    sizes = {old: layout.size(kernel.sizes[kernel.storages[old]]) for old, layout in layouts.items()}
     grown = {old: buffer_like(old, (size // old.dtype.itemsize,), old.scope()) for old, size in sizes.items()}
     return substitute(stmt, grown)

@@ -6,6 +6,7 @@ each vector stays whole. The count of conflicts is an estimate from a block's fi
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class BankLayout:
     def __str__(self) -> str:
         if self.is_padded:
             return f"{self.granule} bytes of padding after every {self.period}"
-        return f"pieces of {self.granule} bytes are permuted by XOR with the number of their {self.period}-byte line"
+        return f"{self.granule}-byte pieces permuted by XOR with the number of their {self.period}-byte line"
 
 
 @dataclass(frozen=True)
@@ -168,9 +169,7 @@ def plan_swizzle(kernel: Kernel, storage: Storage, spare_bytes: float) -> Swizzl
     if storage not in kernel.sizes or root is None or root.dtype.bits % 8 or root.dtype.lanes > 1:
         raise Refusal("not-plain", "it is not a constant number of whole-byte scalars")
     size, unit, traffic = kernel.sizes[storage], root.dtype.itemsize, _Traffic(kernel, accesses)
-    strides = {
-        abs(b - a) for starts, _, _ in traffic.requests for a, b in zip(starts, starts[1:], strict=False)
-    }
+    strides = {abs(b - a) for starts, _, _ in traffic.requests for a, b in itertools.pairwise(starts)}
     lines = [ROW_BYTES << i for i in range(size.bit_length()) if ROW_BYTES << i < size]
     periods = sorted({*lines, *(n for n in strides if n >= ROW_BYTES // 2 and n % unit == 0)}, reverse=True)
     layouts = [BankLayout(n, g, True) for n in periods for g in _GRANULES if unit <= g <= n // 4]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from tvm import ir, tirx
 
@@ -28,7 +29,7 @@ def unroll_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
-def _rebuilt(nodes: list[Node], plans: dict[Node, UnrollPlan], taken: tuple[Node, ...]) -> list[tirx.Stmt]:
+def _rebuilt(nodes: list[Node], plans: dict[Any, UnrollPlan], taken: tuple[Node, ...]) -> list[tirx.Stmt]:
     """The statements with their loops unrolled, and with only the first arm of the branches in `taken`."""
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:

@@ -140,5 +140,6 @@ def least_margins(branch: Branch, loop: Loop, first: Term, depth: int) -> list[T
             return None
         if ends.keys() & set(margin.where(lambda atom: atom not in ends).symbols):
             return None
-        margins.append(substitute(margin, {s: ends[s][c < 0] for s, c in margin.parts.items() if s in ends}))
+        worst = {s: both[margin.parts[s] < 0] for s, both in ends.items() if s in margin.parts}
+        margins.append(substitute(margin, worst))
     return margins

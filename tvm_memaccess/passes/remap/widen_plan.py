@@ -1,4 +1,4 @@
-"""Plans a new assignment of elements to independent threads, in which their accesses are wide and adjacent."""
+"""Plans how to hand elements to independent threads anew, so that their accesses are wide and adjacent."""
 
 from __future__ import annotations
 
@@ -104,9 +104,9 @@ def _widest(
     """The most items in a row for which most bytes move in aligned vectors, and the lead's bytes then."""
     items, plain = math.prod(axis.count for axis in axes), set(movable(kernel))
     adjacent = [access for access in accesses if _stride(access, axes[0]) == access.pattern.width]
-    length = MAX_ACCESS_BYTES // max((access.pattern.width for access in adjacent), default=MAX_ACCESS_BYTES)
+    most = MAX_ACCESS_BYTES // max((access.pattern.width for access in adjacent), default=MAX_ACCESS_BYTES)
     reorders = axes[0] is not next(axis for axis in kernel.launch.threads if axis.hi)
-    for length in (n for n in (16, 8, 4, 2, 1) if n <= length and items % n == 0):  # noqa: B020
+    for length in (n for n in (16, 8, 4, 2, 1) if n <= most and items % n == 0):
         slot, place = Symbol("slot", 0, items // length - 1), Symbol("place", 0, length - 1)
         mapping = digits(axes, term(slot) * length + term(place))
         wide, narrow = [], []

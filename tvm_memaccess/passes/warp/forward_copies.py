@@ -42,7 +42,7 @@ def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> 
         context.declined("shuffle", "the asynchronous copies", lifter.refusal)
         return launch
     trial = replace(context, decisions=[], expected={})
-    trial.put(BufferRequests({}, context.get(BufferRequests).forwarded & lifter.filled))
+    trial.put(BufferRequests({}, context.get(BufferRequests).forwarded & lifter.filled, set()))
     trial.put(WarpBuffers())
     alone = map_launches(func, lambda other: lifted if other.same_as(launch) else tirx.Evaluate(0))
     shuffles(alone := check_eligibility(alone, trial), trial)
