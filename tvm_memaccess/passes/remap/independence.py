@@ -9,7 +9,7 @@ from dataclasses import replace
 from tvm import ir
 
 from ...analysis.kernel import ANY_GLOBAL, FENCE, Access, Kernel, Kind, Loop, Scope, Storage
-from ...analysis.terms import Term
+from ...analysis.terms import Symbol, Term, term
 from ...analysis.travel import Timing, Travel
 from ...arch import MAX_GRID
 from ...decisions import Refusal
@@ -93,15 +93,21 @@ def _meet(travel: Travel, a: Access, b: Access, loop: Loop) -> bool:
     return any(travel.scope(x, y, Timing(carried=loop)) for x, y in ((a, b), (b, a)))
 
 
+def _as_a_loop(axis: Symbol) -> Loop:
+    """`Travel` takes both accesses to be one block's. It compares two blocks as iterations of a loop."""
+    loop = Loop(None, None)
+    loop.counter = Symbol(axis.name, 0, axis.hi, uniform=True)
+    loop.counter.loops.add(loop.counter)
+    return loop
+
+
 def require_independent_blocks(kernel: Kernel) -> None:
     """Raises unless no block can read what another in its row or column of the grid writes."""
     require_unordered(kernel)
-    travel, loops = Travel(kernel), []
-    for axis in (axis for axis in kernel.launch.grid if axis.hi):
-        loops.append(loop := Loop(None, None))  # Blocks compare as the iterations of a loop do.
-        loop.counter = axis
-    for write, read in _pairs(kernel, "blocks"):
-        if any(_meet(travel, write, read, loop) for loop in loops):
+    travel, loops = Travel(kernel), {axis: _as_a_loop(axis) for axis in kernel.launch.grid if axis.hi}
+    for pair, (axis, loop) in itertools.product(_pairs(kernel, "blocks"), loops.items()):
+        write, read = (replace(a, pattern=a.pattern.substitute({axis: term(loop.counter)})) for a in pair)
+        if _meet(travel, write, read, loop):
             raise Refusal("communicates", f"a block may read an element of {write.name} that another writes")
 
 
