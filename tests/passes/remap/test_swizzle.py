@@ -33,7 +33,7 @@ def worst_conflict(mod, **options):
 
 
 def test_a_column_is_spread_over_the_banks():
-    func = column_reads()
+    func = column_reads(read="S[t * 32 + k * 5 % 32]")
     assert (worst_conflict(func, remap=False), worst_conflict(func)) == (32, 1)
     assert_keeps_meaning(func)
 
