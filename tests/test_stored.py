@@ -61,6 +61,11 @@ def test_a_request_to_forward():
     assert codes(opened("forward"), "shuffle", shuffles=False) == ["forwarded"]
 
 
+@pytest.mark.parametrize(("name", "code"), [("coarsen", "merged"), ("swizzle", "padded")])
+def test_requests_to_remap(name, code):
+    assert code in codes(opened(name), "remap", remap=False)
+
+
 def test_a_trace():
     sch = tvm.s_tir.Schedule(opened("unscheduled"))
     tvm.s_tir.schedule.Trace.apply_json_to_schedule(json.loads((STORED / "trace.json").read_text()), sch)

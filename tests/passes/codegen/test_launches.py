@@ -9,6 +9,7 @@ from tests.support.compiled import TARGET, codes, kernel, parse
 from tests.support.tensors import assert_gives, function, graph, normal, over, tensor
 from tvm_memaccess import driver
 from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
@@ -124,6 +125,17 @@ def test_the_simulator_knows_how_much_shared_memory_a_block_can_have(arch, buffe
     else:
         with pytest.raises(ma.MemaccessError, match=r"CUDA cannot launch main_kernel.*shared memory"):
             ma.simulate(*call)
+
+
+@pytest.mark.gpu
+def test_hopper_takes_as_much_static_shared_memory_as_under_stock_tvm():
+    import cupy
+
+    if not gpu.architecture().startswith("sm_90"):
+        pytest.skip("only sm_90 cards allow it")
+    a, b = cupy.tile(cupy.arange(32, dtype="int32"), (2, 1)), cupy.zeros((2, 32), "int32")
+    ma.compile(through_shared(("shared", 49)), TARGET)(a, 0, b)
+    assert b[0, 0] == 31
 
 
 def test_the_simulator_refuses_a_block_deeper_than_64():
