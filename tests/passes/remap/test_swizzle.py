@@ -63,6 +63,17 @@ def test_a_buffer_that_is_used_through_a_pointer_keeps_its_layout():
         cuda(column_reads(read=read, request=True))
 
 
+def test_a_kernel_that_lives_in_local_memory_is_left_alone():
+    read = """S[t * 32 + k * 5 % 32]
+        L = T.alloc_buffer((512,), "float32", scope="local")
+        for k in range(512):
+            L[k] = A[t * 64 + k]
+        B[1024 + t] = L[n % 512]"""
+    assert applied(column_reads(read=read)) == set()
+    assert refusal(column_reads(read=read), "S") == "unprofitable"
+    assert applied(column_reads(read=read, request=True)) == {"padded"}
+
+
 def test_a_request_for_a_buffer_without_conflicts_is_reported():
     func = column_reads(read="S[(k * 32 + t + n * 33) % 1024]", request=True)
     assert [d.code for d in decisions(func) if d.subject == "S"] == ["no-conflicts"]

@@ -16,6 +16,11 @@ def blocks_per_sm(launch: Launch, device: Device) -> int:
     return max(1, min(by_grid, device.threads_per_sm // launch.size, BLOCKS_PER_SM))
 
 
+def register_limit(kernel: Kernel) -> int:
+    """The bytes of registers that each thread can have."""
+    return min(255 * 4, REGISTER_BYTES_PER_SM // kernel.launch.size)
+
+
 def blocks_by_registers(kernel: Kernel) -> int:
     """The blocks on an SM at once, as limited by the kernel's arrays in registers."""
     sharers = {"local": 1, "wmma": WARP_SIZE}

@@ -26,7 +26,7 @@ from .launches import launched, opened
 from .merge_plan import MergePlan, axes_for_tiles, plan_for_streams, saved_reads
 from .replicas import Replicas
 from .room import shared_bytes, shared_limit
-from .scope import is_automatic, switched_off
+from .scope import is_automatic, spills, switched_off
 
 _WORTH_SHARING = 0.15  # of the reads of shared memory
 
@@ -77,6 +77,8 @@ def _as_requested(
 def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt:
     if (tuned := context.choice.merge) == 1:
         raise Refusal("tuned", "it measured faster without")
+    if why := spills(kernel):
+        raise why
     require_independent_blocks(kernel)
     merged, count = kernel, 1
     while count != tuned and (plan := _sharing_tiles(merged, context)):

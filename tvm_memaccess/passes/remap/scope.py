@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tvm import tirx
 
+from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Kernel
 from ...decisions import Refusal
 from ..context import Context
@@ -20,5 +21,13 @@ def is_automatic(context: Context) -> bool:
     return not (context.by_a_rule or switched_off(context))
 
 
+def spills(kernel: Kernel) -> Refusal | None:
+    """Local memory decides such a kernel's time, and padding would take L1 cache away from it."""
+    for storage, size in kernel.sizes.items():
+        if storage.scope == "local" and size >= 2 * register_limit(kernel):
+            return Refusal("unprofitable", f"{storage.name} is at least twice what a thread's registers hold")
+    return None
+
+
 def remappable(func: tirx.PrimFunc, context: Context) -> list[Kernel]:
-    return context.kernels(func) if is_automatic(context) else []
+    return [k for k in context.kernels(func) if not spills(k)] if is_automatic(context) else []

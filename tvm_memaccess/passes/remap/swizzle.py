@@ -20,7 +20,7 @@ from ..pipeline.pipelines import Pipelined
 from ..requests import BufferRequests
 from ..rewrite import map_launches
 from .room import shared_bytes, shared_limit
-from .scope import is_automatic
+from .scope import is_automatic, spills
 from .swizzle_plan import BankLayout, SwizzlePlan, has_conflicts, plan_swizzle, vector_stride
 
 _WORTHWHILE = 0.8  # of a buffer's cost
@@ -69,6 +69,8 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
                 context.did("remap", storage.name, "no-conflicts", "it has no bank conflicts as it is")
         elif storage.name in asked or is_automatic(context):
             try:
+                if storage.name not in asked and (overflow := spills(kernel)):
+                    raise overflow
                 plan = plan_swizzle(kernel, storage, max(spare, 0))
                 if plan.after > _WORTHWHILE * plan.before and storage.name not in asked:
                     raise Refusal("unprofitable", "the best layout would save less than a fifth of its cost")

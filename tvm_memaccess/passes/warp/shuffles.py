@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
 from ...analysis.terms import Term, substitute
 from ...analysis.values import to_expr
@@ -17,7 +18,7 @@ from ...ir.nodes import allocated_in, launches_in, nodes_in
 from ..context import Context
 from ..requests import BufferRequests
 from ..rewrite import prepend, rebuild, replace_kernel, warp_mask
-from .shuffles_plan import ExchangePlan, Fetch, plan_exchange, register_budget, register_limit, require_profit
+from .shuffles_plan import ExchangePlan, Fetch, plan_exchange, register_budget, require_profit
 from .warp_buffers import WarpBuffers
 
 

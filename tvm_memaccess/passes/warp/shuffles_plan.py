@@ -90,11 +90,6 @@ def register_budget(kernel: Kernel) -> int:
     return min(_MAX_REGISTER_BYTES, REGISTER_BYTES_PER_SM // kernel.launch.size // 2)
 
 
-def register_limit(kernel: Kernel) -> int:
-    """The bytes of registers that each thread can have."""
-    return min(255 * 4, REGISTER_BYTES_PER_SM // kernel.launch.size)
-
-
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
     """Raises Refusal unless every load of the buffer can be served from `register_bytes` a thread."""
     accesses = kernel.accesses_to(storage)
