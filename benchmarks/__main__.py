@@ -1,4 +1,4 @@
-"""Our passes beside stock TVM's, on the same schedules: python -m benchmarks"""
+"""The demo's kernels, lowered by stock TVM and by our passes: python -m benchmarks"""
 
 import argparse
 import dataclasses
@@ -16,8 +16,6 @@ from tvm_memaccess.ir.nodes import STORAGE_SYNC, calls_in
 from tvm_memaccess.passes.codegen.fallbacks import without_hints
 from tvm_memaccess.runtime import gpu
 
-from .dlight_kernels import full_size
-
 TARGETS = {"warp exchange": 2.5, "staged loop": 2.0}  # Everything else must only not be slower.
 
 
@@ -31,10 +29,7 @@ def verdict(name, result):
 
 def lowered_by(pipeline, func, target):
     run = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    return [
-        f.body
-        for f in run(driver.tir_of(without_hints(func), target, ma.Options(rules=False))).functions.values()
-    ]
+    return [f.body for f in run(driver.tir_of(without_hints(func), target, None)).functions.values()]
 
 
 def main():
@@ -50,7 +45,7 @@ def main():
     target, rows = cuda_target(gpu.architecture()), []
     print("| kernel | stock TVM µs | memaccess µs | speed-up | spread | GB/s | block barriers |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for work in [*(make() for make in kernels.LEVERS.values()), *full_size()]:
+    for work in (make() for make in kernels.LEVERS.values()):
         if options.k not in work.name:
             continue
         func, inputs = work.func, work.inputs(cupy)
@@ -60,14 +55,10 @@ def main():
             *inputs,
             reference=work.reference,
             tolerance=getattr(work, "tolerance", None),
-            options=ma.Options(rules=False),
         )
         lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
         before, after = (len(calls_in(functions, STORAGE_SYNC)) for functions in lowered)
-        pause = 0.15 if calls_in(lowered[0], "tirx.tvm_mma_sync") else 0
-        result = ma.benchmark(
-            func, target, *inputs, l2=options.l2, pause=pause, options=ma.Options(rules=False)
-        )
+        result = ma.benchmark(func, target, *inputs, l2=options.l2)
         rows.append({"kernel": work.name, "miss": verdict(work.name, result), **dataclasses.asdict(result)})
         stock, ours = result.stock, result.ours
         print(

@@ -23,12 +23,17 @@ from tvm_memaccess.runtime.program import Program
 from . import dlight_kernels, searched
 from .attention import Attention
 from .measure import table, target, timed
-from .pipelines import ATTENTION, PAUSE, WITH_DLIGHT
+from .pipelines import MATMULS, PAUSE
 from .sweep import SWEEP
 
 TARGETS = {"eight": 1.6, "sweep": 1.4, "compute": 1.25}  # geometric means over stock TVM
 LARGE = 1 << 20  # bytes, from which a kernel counts in its part's mean
 SAMPLES = 6  # of MetaSchedule's, for each operator
+ATTENTION = [
+    Attention("prefill", (1024,)),
+    Attention("decode", (2048,) * 16),
+    Attention("decode", (512,) * 128),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +71,7 @@ def works():
     for e in SWEEP:
         data = _checked(e.inputs, e.operator.reference)
         found.append(Work("sweep", e.operator.family, str(e), lambda e=e: e.func, data))
-    for m in WITH_DLIGHT:
+    for m in list(MATMULS)[:4]:
         data, pause = _checked(m.inputs, m.reference), PAUSE * (m.dtype == "float16")
         found.append(
             Work("compute", "dlight's matmuls", f"matmul {m}", lambda m=m: m.func, data, pause=pause)

@@ -1,15 +1,10 @@
-"""Schedules that MetaSchedule samples with TVM's asynchronous pipeline: python -m benchmarks.searched"""
-
-import argparse
-import statistics
+"""Schedules that MetaSchedule samples with TVM's asynchronous pipeline."""
 
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_memaccess._environment import name_frozen_modules
 from tvm_memaccess.arch import cuda_target
-
-from .measure import built, table, target, timed
 
 OPERATORS = {
     "matmul 1024x1024x1024": (topi.nn.matmul, [(1024, 1024), (1024, 1024)], lambda a, b: a @ b),
@@ -40,35 +35,3 @@ def sampled(operator, shapes, count, arch):
 
 def is_asynchronous(mod):
     return "software_pipeline_async_stages" in mod.script()
-
-
-def measure(mod, inputs, wanted):
-    launches = {"stock": built(mod, inputs, wanted, stock=True), "ours": built(mod, inputs, wanted)}
-    return timed(launches, rounds=5)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", help="only operators whose name has this")
-    parser.add_argument("--count", type=int, default=6, help="schedules of each")
-    args, arch, rows = parser.parse_args(), str(target().attrs["arch"]), []
-    import cupy
-
-    for name, (operator, shapes, reference) in OPERATORS.items():
-        if args.k not in name:
-            continue
-        inputs = [cupy.random.random(shape, "float32") for shape in shapes]
-        mods = list(filter(is_asynchronous, sampled(operator, shapes, 3 * args.count, arch)))[: args.count]
-        wanted = reference(*inputs)
-        times = [measure(mod, inputs, wanted) for mod in mods]
-        ratios = [time["stock"].micros / time["ours"].micros for time in times]
-        cells = (f"{summary(ratios):.2f}" for summary in (statistics.geometric_mean, min, max))
-        best = (f"{min(time[build].micros for time in times):.1f}" for build in ("stock", "ours"))
-        rows.append([name, len(times), *cells, *best])
-    table(
-        ["operator", "schedules", "geometric mean", "least", "most", "stock's best µs", "our best µs"], rows
-    )
-
-
-if __name__ == "__main__":
-    main()

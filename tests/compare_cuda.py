@@ -20,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import tvm_memaccess as ma
-from benchmarks import choices, dlight_kernels, llama, pipelines, round_trips, routes, searched, sweep
+from benchmarks import choices, dlight_kernels, llama, pipelines, remap, round_trips, routes, searched, sweep
 from schedules import gemv_chain
 from tvm_memaccess.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import LEVERS
@@ -50,7 +50,7 @@ def benchmarks():
         yield f"rule {work.name}", lambda w=work: cuda(w.func)
     for work in [*sweep.SWEEP, *pipelines.MATMULS]:
         yield f"rule {work}", lambda w=work: cuda(w.func)
-    for work in pipelines.ATTENTION:
+    for work in remap.ATTENTION:
         yield f"attention {work}", lambda w=work: cuda(w.func(TARGET))
     for shape in pipelines.CONVOLUTIONS:
         yield f"convolution {shape}", lambda s=shape: cuda(pipelines.convolution.schedule(s).mod)

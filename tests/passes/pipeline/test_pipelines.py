@@ -44,6 +44,10 @@ def scalar(value):
 PIPELINED = {
     "vector": (lambda: staged(COPY, USE), r"cp\.async\.cg\S+ .*, 16;"),
     "loop of scalars": (lambda: staged(scalar(f"A[b, {AT}]"), USE), r"cp\.async\.cg\S+ .*, 16;"),
+    "half of each sector": (
+        lambda: staged(scalar("A[b, k % 8 * 4 + t * 32 + v]"), USE),
+        r"cp\.async\.ca\S+ .*, 16;",
+    ),
     "halves": (lambda: staged(scalar(f"A[b, {AT}]"), USE, dtype="int16"), r"cp\.async\.ca\S+ .*, 8;"),
     "offset source": (lambda: staged(scalar(f"A[b, {AT} + 2]"), USE), r"cp\.async\.ca\S+ .*, 8;"),
     "32-byte vector": (lambda: staged(COPY, USE, dtype="int64"), r"cp\.async\.cg\S+ .*, 16;"),

@@ -34,6 +34,20 @@ def test_a_symbolic_end_is_tested_at_run_time():
         assert_keeps_meaning(func, n)
 
 
+@pytest.mark.parametrize(("end", "stores"), [(1000, {16}), (1001, {4, 16})])
+def test_only_an_end_inside_a_vector_needs_narrow_stores(end, stores):
+    func = grid(f"if i < {end}:\n    B[i] = A[i]", blocks=4, threads=256)
+    assert widths(func, "st") == stores
+    assert_keeps_meaning(func)
+
+
+def test_a_sum_in_global_memory_is_stored_once_a_batch():
+    func = grid("for j in range(n):\n    B[i] = B[i] + A[i * n + j]", blocks=1)
+    assert ptx(func).count("st.global") < ptx(func).count("ld.global") - 4
+    for n in (3, 8, 21):
+        assert_keeps_meaning(func, n)
+
+
 @pytest.mark.parametrize(
     ("body", "settings", "code"),
     [

@@ -6,11 +6,12 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ...analysis.estimates.banks_and_sectors import coalescing
 from ...analysis.estimates.reuse import find_reuse, usable_l2
 from ...analysis.kernel import Kernel, Storage
 from ...choices import STREAM_POLICIES
 from ...ir import ops
-from ...ir.build import mutated
+from ...ir.build import mapped, mutated
 from ...ir.nodes import bytes_of, calls_in, loads_in, name_of
 from ...policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ..context import Context
@@ -29,7 +30,30 @@ def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         may_pay = context.choice.streams or (has_table and sum(sizes) > usable_l2(device))
         if may_pay and (policies := _policies(kernel, context)):
             func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
+    for kernel in context.kernels(func) if calls_in(func.body, ops.ASYNC_COPY) else ():
+        if not (body := _through_l1(kernel, context)).same_as(kernel.root.stmt):
+            func = replace_kernel(func, kernel, [body])
     return func
+
+
+def _through_l1(kernel: Kernel, context: Context) -> tirx.Stmt:
+    """A copy that bypasses L1 and takes half of each sector would fetch every sector from L2 twice."""
+    reads = {access.node: access for access in kernel.accesses if not access.writes}
+    names = set[str]()
+
+    def on_call(call: ir.Call) -> ir.Expr:
+        if name_of(call) != ops.ASYNC_COPY or call.args[3] or decode(call.args[2].value) != Policy():
+            return call
+        access = reads.get(call.args[0])
+        if not access or access.pattern.width != 16 or (coalescing(kernel.launch, access) or 1) > 0.5:
+            return call
+        names.add(access.name)
+        return ops.call(ops.ASYNC_COPY, *call.args[:2], Policy(cache="ca"), False)
+
+    body = mapped(kernel.root.stmt, (ir.Call, on_call))
+    for name in sorted(names):
+        context.did("hint", name, "through-l1", "its copies take half of each sector, and L1 keeps the rest")
+    return body if names else kernel.root.stmt
 
 
 def _spoken_for(kernel: Kernel) -> set[Storage | None]:

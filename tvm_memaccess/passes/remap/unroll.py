@@ -12,12 +12,12 @@ from ...analysis.kernel import Node
 from ...analysis.terms import Symbol, Term, term
 from ...analysis.values import to_index
 from ...decisions import Refusal
-from ...ir.build import renewed, sequence, serial, substitute, unrolled, when
+from ...ir.build import loop_like, renewed, sequence, serial, substitute, unrolled, when
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel
 from .independence import require_unordered
 from .scope import remappable
-from .unroll_plan import UnrollPlan, least_margins, plan_unrolling
+from .unroll_plan import UnrollPlan, is_all_or_none, least_margins, plan_unrolling
 
 
 def unroll_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -25,18 +25,24 @@ def unroll_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         with contextlib.suppress(Refusal):  # `batch_accesses` reports it.
             if plans := {plan.loop: plan for plan in plan_unrolling(kernel, context.arch)}:
                 require_unordered(kernel)
-                func = replace_kernel(func, kernel, _rebuilt([kernel.root], plans, ()))
+                func = replace_kernel(func, kernel, _rebuilt([kernel.root], plans, {}))
     return func
 
 
-def _rebuilt(nodes: list[Node], plans: dict[Any, UnrollPlan], taken: tuple[Node, ...]) -> list[tirx.Stmt]:
-    """The statements with their loops unrolled, and with only the first arm of the branches in `taken`."""
+def _rebuilt(nodes: list[Node], plans: dict[Any, UnrollPlan], known: dict[Any, bool]) -> list[tirx.Stmt]:
+    """The statements with their loops unrolled, and with one arm of each branch whose outcome is known."""
+
+    def body_if(plan: UnrollPlan, passes: bool) -> tirx.Stmt:
+        return sequence(_rebuilt(plan.loop.children, plans, dict.fromkeys(plan.tests, passes)))
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if plan := plans.get(node):
-            fast = sequence(_rebuilt(node.children, plans, plan.tests)) if plan.tests else stmt.body
-            return [_unrolled(plan, stmt, fast)]
-        return [stmt.then_case if node in taken else stmt]
+            fast = body_if(plan, True) if plan.tests else stmt.body
+            slow = body_if(plan, False) if is_all_or_none(plan) else stmt.body
+            return [_unrolled(plan, loop_like(stmt, body=slow), fast)]
+        if node in known:
+            return [stmt.then_case] if known[node] else [stmt.else_case] * (stmt.else_case is not None)
+        return [stmt]
 
     return rebuild(nodes, edit)
 

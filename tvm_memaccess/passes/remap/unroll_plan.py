@@ -27,7 +27,8 @@ class UnrollPlan:
     """Unrolls `depth` iterations at a time, which may be all.
 
     Attributes:
-        joins: Its accesses can be joined, which is worth a second copy of the loop for a last batch.
+        joins: Its accesses can be joined, or its stores to one element become one. That is worth a second
+            copy of the loop for a last batch.
         tests: Bounds tests that would keep adjacent accesses apart. They are made once for all `depth`
             iterations and the loops inside them, and the loop runs as it was where any fails.
     """
@@ -109,7 +110,8 @@ def _plan(
         depth = trips
     else:
         device = arch.device
-        is_busy = 2 * blocks_per_sm(kernel.launch, device) * kernel.launch.size > device.threads_per_sm
+        threads = blocks_per_sm(kernel.launch, device) * kernel.launch.size
+        is_busy = kernel.launch.blocks and 2 * threads > device.threads_per_sm  # A symbolic grid may be tiny.
         usual = _SYMBOLIC_DEPTH if not trips else _BUSY_DEPTH if is_busy else HELD_BYTES // 4
         vector = max((MAX_ACCESS_BYTES // access.pattern.width for access in joined), default=1)
         depth = 1 << int(math.log2(max(min(most, usual * vector), 1)))
@@ -120,7 +122,23 @@ def _plan(
         n: None for a in joined for n in a.step.ancestors if isinstance(n, Branch) and loop in n.loops
     }
     tests = () if stages else tuple(branch for branch in branches if _tests_bounds(branch, loop))
-    return UnrollPlan(loop, depth, bool(joined) and not stages, tests)
+    accumulates = any(
+        a.writes and a.storage.is_global and loop.counter not in a.pattern.address.symbols
+        for a in loop.accesses
+    )
+    return UnrollPlan(loop, depth, bool(joined or accumulates) and not stages, tests)
+
+
+def is_all_or_none(plan: UnrollPlan) -> bool:
+    """Whether a thread passes the plan's one test in every iteration or in none."""
+    if not plan.is_whole or len(plan.tests) != 1 or _inner(plan.tests[0], plan.loop):
+        return False
+    margins = [slack(part) for part in conjuncts(plan.tests[0].condition)]
+    if len(margins) > 1 or margins[0] is None:
+        return False
+    first, last = (substitute(margins[0], {plan.loop.counter: Term(i)}) for i in (0, plan.depth - 1))
+    step = (first - first.const).divisor
+    return bool(step) and first.const // step == last.const // step
 
 
 def _tests_bounds(branch: Branch, loop: Loop) -> bool:
