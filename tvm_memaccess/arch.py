@@ -12,7 +12,7 @@ import tvm
 from .errors import MemaccessError
 
 _KIB, _MIB = 1 << 10, 1 << 20
-WARP_SIZE = 32
+WARP_SIZE, MAX_CLUSTER = 32, 8
 MAX_ACCESS_BYTES, ASYNC_BYTES = 16, (16, 8, 4)  # of one load or store, and of one cp.async
 MAX_GRID = {"blockIdx.x": (1 << 31) - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 STATIC_SHARED_BYTES, RESERVED_SHARED_BYTES = 48 * _KIB, _KIB  # for each block; CUDA takes the second itself

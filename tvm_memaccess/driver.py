@@ -70,7 +70,8 @@ def build(
     """
     if not arch_of(target).is_cuda:
         return finish(as_stock(mod, target, options))
-    mod, arch = _fused(as_module(mod, options), target), str(target.attrs.get("arch"))
+    mod, arch = as_module(mod, options), str(target.attrs.get("arch"))
+    mod = automatic.fused(mod, target) if is_relax(mod) else automatic.protected(mod)
     first = automatic.scheduled(mod, target)
     if not any(SCHEDULE in func.attrs for _, func in prim_funcs(first)):
         return finish(_finished(first, target))
@@ -105,10 +106,6 @@ def _require_assembled(cuda: str, arch: str) -> None:
         raise Unassembled(str(error)) from error
 
 
-def _fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    return automatic.fused(mod, target) if is_relax(mod) else automatic.protected(mod)
-
-
 def _finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     return automatic.finished(mod, target) if is_relax(mod) else mod
 
@@ -122,7 +119,8 @@ def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IR
             return (relax.get_default_pipeline(target) if on_gpu else relax.get_pipeline("default"))(mod)
     if "gpu" not in target.keys:
         return mod
-    return _finished(automatic.scheduled_as_stock(_fused(mod, target), target), target)
+    mod = automatic.fused_as_stock(mod, target) if is_relax(mod) else automatic.protected(mod)
+    return _finished(automatic.scheduled_as_stock(mod, target), target)
 
 
 def compile_baseline(mod: Any, target: Any, gpu: Target | None = None) -> Any:

@@ -70,7 +70,7 @@ def _trustworthy(mod: tvm.IRModule, target: Any, on_gpu: bool) -> tvm.IRModule:
 
     That is a sum in 16 bits, a wrong schedule of dlight's, and fast maths.
     """
-    mod = Options(rules=False).attach(automatic.fused(mod, target) if driver.is_relax(mod) else mod)
+    mod = Options(rules=False).attach(automatic.fused_as_stock(mod, target) if driver.is_relax(mod) else mod)
     for name, func in prim_funcs(mod):
         if automatic.needs_schedule(func):  # Its arguments are private copies.
             mod[name] = with_wide_sums(func).with_attr(NOALIAS, True)

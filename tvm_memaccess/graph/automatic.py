@@ -10,16 +10,18 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from .._environment import name_frozen_modules
+from ..arch import arch_of
 from ..ir.nodes import has_kernels, nodes_in, prim_funcs, root_annotations, stores_on_host
 from ..options import options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
 from .dlight_checks import dlight_rules, is_reshape
+from .fusion import with_streams_fused
+from .operators import OPAQUE, needs_rules, with_our_operators
 from .schedules import Scheduler, Trial
 from .workspaces import with_workspaces_in_relax
 
 _SCHEDULED = "tirx.is_scheduled"
-OPAQUE = 8  # Relax's code for an operator that it must not fuse
 
 
 def is_relax(mod: Any) -> bool:
@@ -58,7 +60,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
             # Relax will turn a reshape into a view, if it still recognises it.
-            use_rules = options.rules and not (in_relax and is_reshape(func, own))
+            use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
             func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))
         mod[name] = func.with_attr(_SCHEDULED, True)
     return mod
@@ -83,10 +85,20 @@ def _relax_passes(target: Any) -> tuple[list[Any], list[Any]]:
     return passes[:cut], passes[cut + 1 :]
 
 
-def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
-    """A Relax module with a PrimFunc for each kernel."""
+def fused_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     with target:
         return tvm.transform.Sequential(_relax_passes(target)[0])(protected(mod))
+
+
+def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """A Relax module with a PrimFunc for each kernel."""
+    options = options_of(tirx.PrimFunc([], tirx.Evaluate(0)), mod)
+    if not options.rules:
+        return fused_as_stock(mod, target)
+    name_frozen_modules()
+    with target:
+        mod = with_our_operators(mod, arch_of(target, options.device))
+    return with_streams_fused(fused_as_stock(mod, target), target)
 
 
 def finished(mod: tvm.IRModule, target: Any) -> tvm.IRModule:

@@ -7,13 +7,15 @@ without asking which thread reads them, and they drop some guards at ragged edge
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import tvm
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
-from ..ir.nodes import buffer_of, loads_in, nodes_in, stores_on_host
+from ..arch import Device
+from ..ir.nodes import buffer_of, constant, has_kernels, loads_in, nodes_in, stores_on_host
 from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
 from ..kernels.reading import inlined, read_formulas
@@ -52,6 +54,18 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
             _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
             return scheduled
     raise unsuited("none of its rules takes it")
+
+
+def share_of_the_gpu(scheduled: tirx.PrimFunc, device: Device) -> str:
+    """In words, how many of the threads that the GPU can hold its smallest kernel has."""
+    counts = []
+    for nest in filter(has_kernels, tirx.stmt_list(scheduled.body.block.body)):
+        bound = (loop for loop in nodes_in(nest, tirx.For) if loop.thread_binding is not None)
+        extents = {str(loop.thread_binding.thread_tag): constant(loop.extent) for loop in bound}
+        counts.append(math.prod(math.inf if n is None else n for tag, n in extents.items() if "Idx" in tag))
+    if (share := min(counts, default=0) / (device.sm_count * device.threads_per_sm)) == math.inf:
+        return "its share of the GPU's threads depends on the sizes"
+    return f"it uses about {min(share, 1):.1%} of the GPU's threads"
 
 
 def flat_formulas(func: tirx.PrimFunc) -> list[Formula]:

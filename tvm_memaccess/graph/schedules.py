@@ -6,14 +6,15 @@ They are our rules, then dlight's, then each loop nest by itself, and last the p
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 
-from ..arch import arch_of
+from ..arch import Feature, arch_of
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
 from ..ir.build import with_statements
@@ -22,8 +23,9 @@ from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
+from ..options import options_of
 from ..passes.codegen.launches import CannotLaunch
-from .dlight_checks import by_dlight
+from .dlight_checks import by_dlight, share_of_the_gpu
 from .in_place import pairs_at_risk, unless_in_place
 
 Trial = Callable[[tirx.PrimFunc], None]  # raises if the function cannot be built
@@ -56,8 +58,12 @@ class Scheduler:
             return _noted(*self._plain(func))
         return _noted(*self._first_that_works(without_unit_reductions(func)))
 
-    def _candidates(self, func: tirx.PrimFunc) -> Iterator[tuple[str, Callable[[], Written]]]:
-        wide = with_wide_sums(func)
+    def _candidates(
+        self, func: tirx.PrimFunc, declined: Collection[str]
+    ) -> Iterator[tuple[str, Callable[[], Written]]]:
+        """`declined` fills with the rules' reasons as they are tried."""
+        wide, options = with_wide_sums(func), options_of(func, tvm.IRModule())
+        arch = arch_of(self.target, options.device)
 
         def fused(write: Callable[[], Written]) -> Written:
             written, notes = write()
@@ -69,11 +75,15 @@ class Scheduler:
             return written, notes
 
         def by_rule(rule: Any) -> Written:
-            written = without_barriers(rule.rewritten(wide, self.target))
+            written = without_barriers(
+                rule.rewritten(wide, self.target, arch.has(Feature.CLUSTERS) and options.barriers)
+            )
             return written, [f"{BY_A_RULE} written by the {rule.write.__name__} rule"]
 
         def by_stock() -> Written:
-            return by_dlight(wide if self.use_rules else func, self.target, self.in_relax), []
+            written = by_dlight(wide if self.use_rules else func, self.target, self.in_relax)
+            words = f"no rule of ours takes it, and {share_of_the_gpu(written, arch.device)}: {'; '.join(declined)}"
+            return written, [f"left-to-dlight {words}"] * bool(declined)
 
         for rule in rules() if self.use_rules else ():
             yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
@@ -87,9 +97,7 @@ class Scheduler:
         declined: dict[str, None] = {}
         unassembled = None
         cause: Exception | None = None
-        for who, write in self._candidates(func):
-            if who == "dlight" and declined:
-                failures.append(f"left-to-dlight no rule of ours takes it: {'; '.join(declined)}")
+        for who, write in self._candidates(func, declined):
             try:
                 written, notes = write()
                 if self.trial:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -23,9 +24,12 @@ from .elementwise import elementwise
 from .matmul.kernel import matmul
 from .reading import read_computation
 from .reduction.kernel import rows
+from .scan.kernel import scan
+from .stages import Writer, in_stages
 from .transpose import transpose
+from .window.kernel import window
 
-Writer = Callable[[Computation], tirx.Stmt]
+_WRITERS = transpose, elementwise, scan, matmul, rows, window
 Reader = Callable[[tirx.PrimFunc, Any], Computation]
 
 
@@ -44,9 +48,9 @@ class Rule(dlight.base.ScheduleRule):
         except Refusal:
             return None
 
-    def rewritten(self, func: tirx.PrimFunc, target: Any) -> tirx.PrimFunc:
+    def rewritten(self, func: tirx.PrimFunc, target: Any, may_cluster: bool = False) -> tirx.PrimFunc:
         """The function with the rule's kernels as its body. Raises Refusal if the rule does not apply."""
-        computation = self.read(func, target)
+        computation = replace(self.read(func, target), may_cluster=may_cluster)
         kernel = self.write(computation)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
         return with_statements(func, [*views, kernel])
@@ -61,11 +65,15 @@ def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return mapped(func, (tirx.SeqStmt, kept))
 
 
+def general(computation: Computation) -> tirx.Stmt:
+    return in_stages(computation, _WRITERS)
+
+
 def rules() -> list[Any]:
     """Rules for `dlight.ApplyDefaultSchedule`, to go before dlight's own. `ma.compile` uses them so.
 
-    They take element-wise, broadcast and gathering kernels, transposes, matmuls, and reductions along
-    any axis, with whatever is fused around them. They decline everything else.
+    They take element-wise, broadcast and gathering kernels, transposes, scans, matmuls, windows and
+    reductions along any axes, with whatever is fused around them. A last one takes any sequence of those.
     """
     read = functools.lru_cache(1)(read_computation)
-    return [Rule(read, write) for write in (transpose, elementwise, matmul, rows)]
+    return [Rule(read, write) for write in (*_WRITERS, general)]

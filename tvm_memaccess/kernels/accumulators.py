@@ -74,7 +74,7 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
         formulas = []
         with contextlib.suppress(Refusal):
             formulas = read_nest(nest, set())
-        if not any(map(_is_narrow, formulas)) or not all(s.combine and is_whole(s) for s in formulas):
+        if not any(map(_is_narrow, formulas)) or not all(map(_is_single, formulas)):
             nests.append(nest)
             continue
         narrow = [formula.target.source for formula in formulas if _is_narrow(formula)]
@@ -84,6 +84,10 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if not buffers:
         return func
     return with_root_block(func, body=sequence(nests), alloc_buffers=[*root.alloc_buffers, *buffers])
+
+
+def _is_single(formula: Formula) -> bool:
+    return isinstance(formula.combine, type) and is_whole(formula)
 
 
 def _is_narrow(formula: Formula) -> bool:

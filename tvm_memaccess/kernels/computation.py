@@ -21,7 +21,10 @@ Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without thos
 
 @dataclass(frozen=True)
 class Formula:
-    """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`."""
+    """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`.
+
+    `combine` is TVM's class of a binary operation, or a `reducers.Pair`.
+    """
 
     target: ir.TensorLoad
     value: ir.Expr
@@ -40,6 +43,7 @@ class Computation:
         views: The flat view of each parameter that the formulas access.
         index: The type that every index fits in.
         may_alias: An output may be passed the same array as an input.
+        may_cluster: Our passes will lower its reductions. TVM's own lowering refuses a launch in clusters.
     """
 
     formulas: list[Formula]
@@ -48,6 +52,7 @@ class Computation:
     arch: Arch
     choice: Choice
     may_alias: bool
+    may_cluster: bool = False
 
     def widest(self, buffer: ir.Var) -> int:
         """How many elements of the buffer a thread should move in one access."""
@@ -61,6 +66,10 @@ def widest(buffer: ir.Var) -> int:
 
 def unsuited(cause: str) -> Refusal:
     return Refusal("unprofitable", cause)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def size_of(axes: Axes, index: str) -> ir.Expr:
@@ -99,6 +108,12 @@ def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
     for var, extent in (within or {}).items():
         analyzer.bind(var, ir.Range(extent))
     return constant(analyzer.simplify(a - b)) == 0
+
+
+def is_awkward(index: ir.Expr) -> bool:
+    """Whether the index divides by a computed size, such as `n // 2 + 4`. TVM's simplifier may raise."""
+    divisors = [node.b for node in nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
+    return bool(nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
 
 
 def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1, start: int = 1) -> bool:

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 from tvm import ir, tirx
 
-from ..ir.build import launch, mapped, sequence, serial, substitute, when
+from ..ir.build import launch, mapped, sequence, serial, when
 from ..ir.nodes import constant, loads_in
-from .computation import Computation, Formula, advances, equal, same_extents, size_of, unravel, unsuited
-from .tile.vector_code import Point, VectorCode, as_multiple_or_not, below
+from .axes import at_point, renumbering, with_merged_axes
+from .computation import Computation, Formula, advances, equal, size_of, unravel, unsuited
+from .tile.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
+from .window.match import plane_of
 
 _THREADS = 256
 _MAX_BYTES = 32  # of one buffer, for each thread
 
 
 def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
-    """The formulas, if they are outputs of one shape, written over the first one's axes."""
+    """The formulas, if they are outputs of one size, written over the first one's axes."""
     first, result = formulas[0], []
     for formula in formulas:
-        if formula.combine or not formula.axes or not same_extents(formula.axes, first.axes):
-            raise unsuited("it reduces, or its outputs differ in shape")
-        work = substitute([formula.target, formula.value], dict(zip(formula.axes, first.axes, strict=True)))
-        result.append(Formula(work[0], work[1], first.axes, {}, True))
+        if formula.combine or not formula.axes or not (point := renumbering(formula.axes, first.axes)):
+            raise unsuited("it reduces, or its outputs differ in size")
+        result.append(at_point(replace(formula, is_output=True), point, first.axes, {}))
     return result
 
 
 def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
-    formulas, index = aligned_outputs(computation.formulas), computation.index
+    formulas, index = with_merged_axes(aligned_outputs(computation.formulas)), computation.index
     axes, place, flat = formulas[0].axes, formulas[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
@@ -36,17 +39,21 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
+    if not any_reads and plane_of(formulas) is not None:
+        raise unsuited("its indices are costly, and several planes can share them")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
     width, length = _width(computation, streams, total), constant(axes[last])
     threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
     block, thread, fast = ir.Var("block", index), ir.Var("thread", index), VectorCode()
     chunk = fast.name("chunk", block * threads + thread)
 
+    wide_code = functools.partial(vector_code, computation, axes | {flat: total})
+
     def at(position: ir.Expr) -> Point:
         return unravel(position, axes) | {flat: position}
 
     def within_a_row(chunks: Any, sizes: Point) -> tirx.Stmt:
-        code = VectorCode()
+        code = wide_code()
         start = code.named(unravel(chunk, axes | {last: chunks}))
         each = ({last: start[last] * width + v, flat: chunk * width + v} for v in range(width))
         return code.assign(work, [{**sizes, **start, **point} for point in each])
@@ -57,7 +64,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
 
     def over_two_rows() -> tirx.Stmt:
         """A chunk that may cross the end of a row. One symbolic division serves all of it."""
-        code, rows, points = VectorCode(), {var: axes[var] for var in outer}, []
+        code, rows, points = wide_code(), {var: axes[var] for var in outer}, []
         row = code.name("row", chunk * width // axes[last])
         column = code.name("column", chunk * width % axes[last])
         this, next_ = (code.named(unravel(row + n, rows)) for n in (0, 1))
@@ -74,7 +81,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
         body = as_multiple_or_not(axes[last], width, within_a_row, over_two_rows())
         is_whole, rest = tirx.And(is_whole, axes[last] >= width), width
     else:
-        body = VectorCode().assign(work, [at(chunk * width + v) for v in range(width)])
+        body = wide_code().assign(work, [at(chunk * width + v) for v in range(width)])
     if width == 1 or below(chunk, total, width) is True or (length and length % width == 0):
         body = when(below(chunk, total // width, threads), body)
     else:

@@ -11,6 +11,7 @@ from tvm import ir, tirx
 
 from ..ir.build import buffer_like, mapped, substitute
 from ..ir.nodes import constant, loads_in
+from .axes import simplified
 from .computation import Formula, unsuited
 
 _NARROW = 1 << 30  # Half of int32's range, which leaves room for the threads past an array's end.
@@ -39,9 +40,17 @@ def flattened(
             offset, size = offset * extent.astype(index) + i, size * extent.astype(index)
         if buffer not in views:
             views[buffer] = buffer_like(buffer, (size,), "global")
-        return views[buffer][offset]
+        return views[buffer][simplified(offset, axes | reduced)]
 
-    result = []
+    def test(node: Any) -> ir.Expr:
+        """A comparison of axes, such as padding makes, is made in their type."""
+        sides = node.a, node.b
+        if node.a.ty.dtype not in _SIGNED or node.a.ty.dtype == index or loads_in(node):
+            return node
+        fits = index == "int64" or all(_fits(side, ranges, 1) for side in sides)
+        return type(node)(*(_retyped(side, index) for side in sides)) if fits else node
+
+    result, callbacks = [], [(ir.TensorLoad, flat), ((tirx.LT, tirx.LE, tirx.GT, tirx.GE), test)]
     for formula in formulas:
         fresh = {var: ir.Var(var.name, index) for var in (*formula.axes, *formula.reduced)}
         groups = formula.axes, formula.reduced
@@ -49,7 +58,7 @@ def flattened(
         for var, extent in (axes | reduced).items():
             ranges.bind(var, ir.Range(extent))
         casts = {var: new.astype(var.ty.dtype) for var, new in fresh.items()}
-        target, value = mapped(substitute([formula.target, formula.value], casts), (ir.TensorLoad, flat))
+        target, value = mapped(substitute([formula.target, formula.value], casts), callbacks)
         result.append(replace(formula, target=target, value=value, axes=axes, reduced=reduced))
     if not any(formula.is_output for formula in result):
         raise unsuited("it has no output")

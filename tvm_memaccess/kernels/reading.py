@@ -17,12 +17,15 @@ from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_anno
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
 from ..options import options_of
 from .computation import Axes, Computation, Formula, equal, unsuited
+from .extrema import as_extremum
 from .flattening import flattened, index_type
 
 SPATIAL, REDUCED = 0, 2  # TVM's codes for the axes of a block
 
 _MAX_LOADS = 64  # in one inlined expression
-_IDENTITIES = {tirx.Add: 0, tirx.Mul: 1, tirx.Max: None, tirx.Min: None}  # None: any start will do.
+_IDENTITIES = {tirx.Add: 0, tirx.Mul: 1} | dict.fromkeys(
+    (tirx.Max, tirx.Min, tirx.And, tirx.Or)
+)  # None: any start will do.
 
 
 def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
@@ -36,7 +39,7 @@ def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
         if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or arch.emulates(buffer.dtype):
             raise unsuited(f"{buffer.name} is no compact array of numbers")
     if any(formula.reduced and not formula.combine for formula in formulas):
-        raise unsuited("a reduction is no sum, product, maximum or minimum")
+        raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
     formulas = inlined(formulas, _MAX_LOADS)
     index, may_alias = index_type(buffers, formulas), not func.attrs.get(NOALIAS)
     return Computation(*flattened(formulas, params, index), index, arch, choice_of(func), may_alias)
@@ -112,6 +115,8 @@ def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
         return formulas
     if not axes[REDUCED] or [s.buffer.name for s in starts] != [s.buffer.name for s in stores]:
         raise unsuited("a reduction has no start, or nothing to reduce")
+    if pair := as_extremum(formulas, [start.value for start in starts]):
+        return pair
     own = {store.buffer for store in stores}
     return [_as_reduction(formula, start.value, own) for formula, start in zip(formulas, starts, strict=True)]
 

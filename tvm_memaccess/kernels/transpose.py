@@ -13,6 +13,7 @@ from tvm import ir, tirx
 from ..ir.build import launch, mutated, sequence, sync_block
 from ..ir.layout import Layout, coalesced, register, thread
 from ..ir.nodes import constant
+from .axes import with_merged_axes, with_split_axes
 from .computation import Axes, Computation, Formula, advances, size_of, unravel, unsuited
 from .elementwise import aligned_outputs
 from .tile.copy import Source, copy
@@ -29,7 +30,7 @@ _READ, _WRITTEN = 0, 1  # The tile's axes: the one that is contiguous in the inp
 
 
 def transpose(computation: Computation) -> tirx.Stmt:
-    formulas = aligned_outputs(computation.formulas)
+    formulas = with_merged_axes(with_split_axes(aligned_outputs(computation.formulas)))
     axes = formulas[0].axes
     *outer, written = axes
     crossing = [

@@ -17,7 +17,7 @@ from tvm import ir, tirx
 from ..errors import MemaccessError, RaceError, SimulationError
 from .arguments import Arguments
 from .faults import fault
-from .limits import require_launchable
+from .limits import require_launchable, require_whole_clusters
 from .memory import NEVER_WRITTEN, Pointer
 from .program import Program
 from .scheduler import Scheduler
@@ -38,6 +38,7 @@ class Job:
     grid: Dim3
     shape: Dim3
     blocks: Any
+    cluster: int = 1
 
 
 @contextlib.contextmanager
@@ -91,15 +92,20 @@ class Simulator:
         extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
         x, y, z, *block = (extents.get(f"{of}Idx.{a}") or 1 for of in ("block", "thread") for a in "xyz")
         grid, shape = (x, y, z), (block[0], block[1], block[2])  # TVM launches 1 for an extent of 0.
+        require_whole_clusters(name, kernel, grid, cluster := extents.get("clusterCtaIdx.x") or 1)
         if not self.lockstep:  # The source's shared buffers are yet to be shrunk and merged.
             require_launchable(name, kernel, grid, shape, extents.get("tirx.use_dyn_shared_memory", 0))
         if self.blocks is None:
             _require_small(name, kernel, given, grid, shape)
-        return Job(self._program(name, True), given, grid, shape, _chosen(name, self.blocks, grid))
+        blocks = _chosen(name, self.blocks, grid)
+        if cluster > 1:
+            blocks = (np.unique(blocks // cluster)[:, None] * cluster + np.arange(cluster)).ravel()
+        return Job(self._program(name, True), given, grid, shape, blocks, cluster)
 
     def _launch(self, job: Job) -> Launch:
         program = job.program
         launch = Launch(job.grid, job.shape, job.blocks, program.compiler.sites, self.lockstep)
+        launch.cluster = job.cluster
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
         try:
@@ -119,7 +125,7 @@ class Simulator:
 def _start(launch: Launch, job: Job) -> list[Scheduler]:
     """Runs one wave after another, and returns those that are blocked."""
     step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), job.program.variables(job.given)
-    resident = []
+    step, resident = step // job.cluster * job.cluster, []
     for first in range(0, len(job.blocks), step):
         wave = Wave(launch, first, min(step, len(job.blocks) - first), variables)
         (scheduler := Scheduler(wave, job.program.instructions)).advance()

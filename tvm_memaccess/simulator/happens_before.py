@@ -107,6 +107,15 @@ class Order:
         for i, ledger in enumerate(self._ledgers):
             ledger.pool(warps, joined(arrival.clocks[i] for arrival in arrivals))
 
+    def release_from(self, warps: list[int]) -> Clock:
+        """All that the warps have done, or know to have happened."""
+        time = self.tick()
+        return Clock({warp << 6 | EVERY_LANE: time for warp in warps}, [self._learned.of_warps(warps)])
+
+    def acquire_in(self, warps: list[int], clock: Clock) -> None:
+        for warp in warps:
+            self._learned.add(warp << 6 | EVERY_LANE, clock)
+
     def snapshots(self, actors: list[int]) -> list[Clock]:
         """All that happens before each actor's next step."""
         time, by_warp = self.tick(), {}

@@ -6,12 +6,21 @@ import math
 
 from tvm import tirx
 
-from ..arch import STATIC_SHARED_BYTES, arch_of
+from ..arch import MAX_CLUSTER, STATIC_SHARED_BYTES, Feature, arch_of
 from ..errors import MemaccessError
 from ..ir.nodes import allocated_in, bytes_of
 from .threads import Dim3
 
 _GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
+
+
+def require_whole_clusters(name: str, kernel: tirx.PrimFunc, grid: Dim3, cluster: int) -> None:
+    most = MAX_CLUSTER if cluster > 1 and arch_of(kernel.attrs["target"]).has(Feature.CLUSTERS) else 1
+    if cluster > most or grid[0] % cluster:
+        raise MemaccessError(
+            f"CUDA cannot launch {name} with {grid} blocks in clusters of {cluster}: a cluster has at most "
+            f"{most} blocks on this target, and must divide the grid."
+        )
 
 
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:

@@ -14,6 +14,7 @@ from tvm import tirx
 
 from .compiler import Gate
 from .faults import Party
+from .operations import require_outlived
 from .program import Instruction
 from .threads import Threads, Wave
 
@@ -63,6 +64,8 @@ class Scheduler:
                     threads = self._gather(pc, threads)
                 if threads.count:
                     self._run(pc, threads)
+        if self.finished:
+            require_outlived(self.wave)
 
     def _run(self, pc: int, threads: Threads) -> None:
         instruction, wave = self.instructions[pc], self.wave

@@ -28,6 +28,7 @@ class Launch:
         lockstep: Take each statement to end before the next begins, so that only global memory can race.
 
     Attributes:
+        cluster: How many blocks, adjacent along x, form a cluster.
         written: The global memories that the kernel has any way to change.
         changes: Counts stores to shared and global memory, to tell waiting from progress.
         undefined: The fault for the first use of an undefined value.
@@ -35,7 +36,7 @@ class Launch:
 
     def __init__(self, grid: Dim3, shape: Dim3, blocks: Any, sites: Sequence[Site], lockstep: bool) -> None:
         self.grid, self.shape, self.blocks, self.sites, self.lockstep = grid, shape, blocks, sites, lockstep
-        self.size = math.prod(shape)
+        self.size, self.cluster = math.prod(shape), 1
         self.order = Order(len(blocks), -(-self.size // 32))
         self.written: set[Memory] = set()
         self.changes = 0

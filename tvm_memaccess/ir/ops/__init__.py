@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from .accesses import DISCARD, LD, PACK, PREFETCH, ST
 from .barriers import MBARRIER, PROXY_FENCE, SYNC_NAMED, SYNC_WARP
+from .clusters import CLUSTER_ARRIVE, CLUSTER_WAIT, REMOTE_LOAD
 from .copies import BULK_COPY, COMMIT, CP_ASYNC, WAIT
 from .definition import TABLE, call, definition_of, emitted, operands_of, statement
 from .markers import ASYNC_COPY, BARRIER, CONCURRENT, LANDED, LOAD, PIN, SAME_ARRAY, STAGED, STORE, hinted

@@ -17,6 +17,7 @@ from ...ir.nodes import constant, loads_in, name_of, nodes_in
 from ..computation import Axes, Computation, Formula, advances, size_of, unsuited
 
 _HALVES = ("float16", "bfloat16")
+_LEAST_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
     if sides[0].ty.dtype not in (*_HALVES, "float32"):
         raise unsuited("it does not multiply float32, float16 or bfloat16")
     used = [set(nodes_in(side, ir.Var)) for side in sides]
-    own = [{v: n for v, n in formula.axes.items() if v in mine - other} for mine, other in (used, used[::-1])]
+    own = own_axes(formula)
     if not all(own) or not all(symbols.issuperset(formula.reduced) for symbols in used):
         raise unsuited("its factors are not two matrices")
     batch = {var: n for var, n in formula.axes.items() if var not in own[0] and var not in own[1]}
@@ -80,6 +81,24 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
     if list(formula.axes)[-1] in left.axes:
         left, right = right, left
     return Matmul(left, right, batch, computation.index)
+
+
+def own_axes(formula: Formula) -> list[Axes]:
+    """For a sum of products, the axes of its result that only the one factor uses, and those of the other."""
+    value = formula.value.value if isinstance(formula.value, tirx.Cast) else formula.value
+    if formula.combine is not tirx.Add or not isinstance(value, tirx.Mul):
+        return [{}, {}]
+    used = [set(nodes_in(side, ir.Var)) for side in (value.a, value.b)]
+    return [
+        {v: n for v, n in formula.axes.items() if v in mine - other} for mine, other in (used, used[::-1])
+    ]
+
+
+def suits_dlight(formula: Formula) -> bool:
+    """Whether it is a product of two sizeable matrices, for which dlight has tiles in any type."""
+    sides = *own_axes(formula), formula.reduced
+    sizes = (math.prod(constant(n) or _LEAST_SIDE for n in side.values()) for side in sides)
+    return len(formula.reduced) == 1 and min(sizes) >= _LEAST_SIDE
 
 
 def _widens(expr: ir.Expr) -> bool:

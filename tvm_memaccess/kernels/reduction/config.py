@@ -11,10 +11,14 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
 from ...ir.layout import Layout, register
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..computation import Computation, Formula, advances, may_be_at_most, size_of, unsuited
+from ..computation import Computation, Formula, advances, may_be_at_most, power_of_two, size_of, unsuited
+from ..matmul.match import suits_dlight
+from ..scan.match import is_scan
+from ..window.match import is_window
+from .match import in_batches
 
 _THREADS = 256
 _HELD_BYTES = 128  # of a row, in each thread
@@ -26,6 +30,11 @@ _LINE_BYTES = 128
 _SPLIT_FROM_BYTES = 256 << 10  # One block reads this in about the time that another launch takes.
 _PART_BYTES = 16 << 10
 _BLOCKS_PER_SM = 4
+_CLUSTER_FROM = (
+    16 << 10
+)  # terms, beyond which an SM could hold only one row, and would idle between its passes
+_CLUSTER_TERMS = 32, 48  # in a thread: the aim, and the most
+_FEW_TERMS, _HELD_TERMS = 32, 48  # in an interleaved row that one thread takes whole, and in all its rows
 _UNKNOWN = 1 << 20  # stands for a symbolic size
 
 
@@ -39,6 +48,7 @@ class RowConfig:
         peeled: Rows do not start at a multiple of `vector`, so their ends are handled by single elements.
         interleaved: Rows lie side by side in memory, so neighbouring threads take neighbouring rows.
         parts: How many blocks share a row. If there are several, each reduction ends a kernel.
+        is_cluster: Those blocks form a cluster instead, and combine their results within one kernel.
     """
 
     vector: int
@@ -50,6 +60,7 @@ class RowConfig:
     interleaved: bool = False
     rows_per_thread: int = 1
     parts: int = 1
+    is_cluster: bool = False
 
     @property
     def partials(self) -> Layout:
@@ -64,20 +75,30 @@ def choose_configs(
     computation: Computation, formulas: list[Formula], first: Formula
 ) -> list[tuple[Any, RowConfig]]:
     """Each config with the condition on the sizes under which it runs. The last one's is True."""
+    sizes = _Sizes(computation, formulas, first)
+    if any(map(is_scan, formulas)):
+        raise unsuited("it has a scan")
+    if is_window(first, computation.index) and sizes.has_many_rows and not sizes.is_reused:
+        raise unsuited("it reduces a small window, for which a thread of its own is best")
     axes, column = {*first.axes, *first.reduced}, list(first.reduced)[-1]
     direct = (load for load in loads_in(first.value) if not loads_in(load.indices))
     loads = [load for load in direct if axes.issubset(nodes_in(load.indices, ir.Var))]
     along = [(load.source, n) for load in loads if (n := _packing(load, column))]
     beside = [load for load in loads if first.axes and advances(load, list(first.axes)[-1], 1)]
-    sizes = _Sizes(computation, formulas, first)
     if along:
         buffer, packed = max(along, key=lambda stream: stream[0].dtype.itemsize / stream[1])
-        return sizes.split_or_not(sizes.along(buffer, packed), buffer.dtype.itemsize / packed)
+        configs = sizes.split_or_not(sizes.along(buffer, packed), buffer.dtype.itemsize / packed)
+        return sizes.with_clusters(configs) if packed == 1 else configs
     if beside:
         load = max(beside, key=lambda load: load.source.dtype.itemsize / _repeats(load, column))
         packed = _repeats(load, column)
         return sizes.split_or_not(sizes.beside(load.source, packed), load.source.dtype.itemsize / packed)
-    raise unsuited("it reuses all that it reads, or reads nothing contiguously")
+    contiguous = [load.source for load in loads_in(first.value) if advances(load, column, 1)]
+    is_long = (constant(sizes.length) or _UNKNOWN) >= _THREADS
+    if suits_dlight(first) or not (sizes.is_reused or (is_long and (contiguous or not sizes.has_many_rows))):
+        raise unsuited("it reuses all that it reads, or reads nothing contiguously")
+    buffer = contiguous[0] if contiguous else first.target.source
+    return sizes.split_or_not(sizes.along(buffer, 1), buffer.dtype.itemsize)
 
 
 def _packing(load: ir.TensorLoad, column: ir.Var) -> int | None:
@@ -90,24 +111,18 @@ def _repeats(load: ir.TensorLoad, column: ir.Var) -> int:
     return next((n for n in (8, 4, 2) if advances(load, column, 0, every=n - 1, start=n)), 1)
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 class _Sizes:
     def __init__(self, computation: Computation, formulas: list[Formula], first: Formula) -> None:
         self.computation, self.first = computation, first
-        self.is_reused = sum(bool(formula.reduced) for formula in formulas) > 1
-        self.result_bytes = sum(formula.value.ty.dtype.itemsize for formula in formulas if formula.combine)
-        self.most_threads = _power_of_two(computation.arch.threads + 1) // 2
+        self.is_reused = sum(bool(batch[0].reduced) for batch in in_batches(formulas)) > 1
+        self.result_bytes = sum(max(f.value.ty.dtype.itemsize, 4) for f in formulas if f.combine)
+        self.most_threads = power_of_two(computation.arch.threads + 1) // 2
         self.block = min(_THREADS, self.most_threads)
         self.sm_count = computation.arch.device.sm_count
         self.length, self.count = (size_of(axes, computation.index) for axes in (first.reduced, first.axes))
         self.innermost = constant(list(first.reduced.values())[-1])
-        if self.innermost is None and len(first.reduced) > 1:
-            raise unsuited("each element would take a division by a symbolic length")
-        if len(first.reduced) > 1 and (self.innermost or 0) < 8 and (constant(self.length) or _UNKNOWN) <= 64:
-            raise unsuited("it reduces a small window, for which a thread of its own is best")
+        count, length = (constant(size) or _UNKNOWN for size in (self.count, self.length))
+        self.has_many_rows = count >= self.sm_count * _THREADS or length <= 2 * WARP_SIZE
 
     def _threads(self, threads: int) -> int:
         return min(max(int(threads * (self.computation.choice.threads or 1)), 1), self.most_threads)
@@ -128,11 +143,11 @@ class _Sizes:
         size, chunks = max(vector * buffer.dtype.itemsize // packed, 1), length // vector
         most = min(_HELD_BYTES // size, _HELD_CHUNKS)
         wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
-        threads = _power_of_two(-(-chunks // wanted))
+        threads = power_of_two(-(-chunks // wanted))
         if threads > 1 and chunks <= threads // 2 * (wanted + wanted // 2):
             threads //= 2  # Fewer threads then have less to skip.
         if threads > _THREADS:
-            threads = max(_THREADS, _power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
+            threads = max(_THREADS, power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
         while threads < chunks and threads * count < self.sm_count * 512:  # Few rows get more threads.
             threads *= 2
         fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
@@ -151,12 +166,15 @@ class _Sizes:
         vector = packed if self.innermost and self.innermost % packed == 0 else 1
         chunks, all_groups = length // vector, count // rows
         unrolled = 2 if vector > 1 else 4 if rows > 1 else 8
-        least = min(_LINE_BYTES // (rows * size), WARP_SIZE, _power_of_two(all_groups))  # groups in a block
+        least = min(_LINE_BYTES // (rows * size), WARP_SIZE, power_of_two(all_groups))  # groups in a block
+        if self.is_reused and length <= _FEW_TERMS and count >= 2 * rows * self.sm_count * _THREADS:
+            rows = min(rows, power_of_two(_HELD_TERMS // length + 1) // 2)
+            return RowConfig(vector, 1, self.block, chunks, interleaved=True, rows_per_thread=rows)
         threads = 1
         wanted = math.inf if self.is_reused else self.sm_count * 2048 / all_groups  # to fill the GPU
         while threads * unrolled < chunks and threads * least < 2 * _THREADS and threads < wanted:
             threads *= 2
-        groups = min(max(self.block // threads, least), _power_of_two(all_groups), self.most_threads)
+        groups = min(max(self.block // threads, least), power_of_two(all_groups), self.most_threads)
         threads = min(self._threads(threads), self.most_threads // groups)
         room = self.computation.arch.static_shared // (groups * rows * self.result_bytes)
         while threads > 1 and threads + 1 > room:  # Shared memory holds the partial results and the totals.
@@ -164,6 +182,27 @@ class _Sizes:
         each = -(-chunks // threads)
         held = each if each <= 2 * unrolled and constant(self.length) else None
         return RowConfig(vector, threads, groups, held, unrolled, interleaved=True, rows_per_thread=rows)
+
+    def with_clusters(self, configs: list[tuple[Any, RowConfig]]) -> list[tuple[Any, RowConfig]]:
+        """A long row that is used again is held by a cluster. A symbolic one is read again from L2."""
+        length, last, (aim, most) = constant(self.length), configs[-1][1], _CLUSTER_TERMS
+        computation, threads = self.computation, 2 * _THREADS
+        can = computation.may_cluster and self.most_threads >= threads
+        if not can or not self.is_reused or computation.choice.parts or (length or math.inf) <= _CLUSTER_FROM:
+            return configs
+        cluster = replace(
+            last, threads_per_row=threads, groups_per_block=1, parts=MAX_CLUSTER, is_cluster=True
+        )
+        if length is None:
+            looping = replace(cluster, peeled=last.vector > 1 and self.innermost is None)
+            return [*configs[:-1], (self.length > 4 * _CLUSTER_FROM, looping), configs[-1]]
+        if length > MAX_CLUSTER * self.most_threads * most:
+            return configs
+        parts = min(power_of_two(-(-length // (_THREADS * aim))), MAX_CLUSTER)
+        threads = self._threads(max(power_of_two(-(-length // (parts * most))), _THREADS))
+        each = -(-(length // last.vector) // (parts * threads))
+        held = each if each * last.vector <= 2 * most and threads >= WARP_SIZE else None
+        return [(True, replace(cluster, threads_per_row=threads, parts=parts, chunks=held))]
 
     def split_or_not(self, whole: RowConfig, element_bytes: float) -> list[tuple[Any, RowConfig]]:
         """Long rows are split among blocks if there are too few to fill the GPU."""

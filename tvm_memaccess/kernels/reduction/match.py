@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
-from tvm import ir
+import tvm_ffi
+from tvm import ir, tirx
 
-from ...ir.build import substitute
-from ...ir.nodes import loads_in
-from ..computation import Formula, equal, same_extents, unsuited
+from ...ir.nodes import loads_in, name_of
+from ..axes import at_point, in_memory_order, renumbering
+from ..computation import Axes, Formula, equal, ravel, unsuited
+from ..reducers import Extremum, OnlineSoftmax, members
+
+_MOST_ORDERS = 24  # in which the axes of rows and columns are tried as those of an output
 
 
 def aligned_rows(formulas: list[Formula]) -> list[Formula]:
@@ -22,28 +28,89 @@ def aligned_rows(formulas: list[Formula]) -> list[Formula]:
 
 def _over(formula: Formula, first: Formula, results: set[ir.Var]) -> Formula:
     """The formula over the first one's axes. For an output too, `reduced` then holds the row's columns."""
-    own, row = {**formula.axes, **formula.reduced}, first.axes
-    columns = first.reduced if len(own) > len(row) else {}
-    positions = range(len(row), -1 if columns and not formula.reduced else len(row) - 1, -1)
-    for position in positions if not formula.reduced or len(formula.axes) == len(row) else ():
-        pairs = list(row.items())
-        common = dict([*pairs[:position], *columns.items(), *pairs[position:]])
-        if same_extents(own, common):
-            target, value = substitute([formula.target, formula.value], dict(zip(own, common, strict=True)))
-            used = (load for load in loads_in(value) if load.source in results)
-            if all(equal(load.indices[0], first.target.indices[0], common) for load in used):
-                return replace(formula, target=target, value=value, axes=row, reduced=columns)
+    for point, columns in _placements(formula, first):
+        placed = at_point(formula, point, first.axes, columns)
+        used = (load for load in loads_in(placed.value) if load.source in results)
+        if all(equal(load.indices[0], first.target.indices[0], first.axes | columns) for load in used):
+            return placed
     raise unsuited("its formulas do not share their rows and columns, or a row uses another's result")
+
+
+def _placements(formula: Formula, first: Formula) -> Iterator[tuple[dict[ir.Var, ir.Expr], Axes]]:
+    """Each way to write the formula's axes in the first one's, and the columns that it then has."""
+    if (row := renumbering(formula.axes, first.axes)) is not None:
+        if not formula.reduced:
+            yield row, {}
+        elif columns := renumbering(formula.reduced, first.reduced):
+            yield row | columns, first.reduced
+    for load in loads_in(formula.value) if not formula.reduced else ():  # It may transpose the results.
+        is_result = load.source.same_as(first.target.source)
+        if is_result and (row := renumbering(in_memory_order(formula.axes, load), first.axes)):
+            yield row, {}
+    count = len(first.axes) + len(first.reduced)
+    orders = list(itertools.combinations(range(count), len(first.reduced)))[::-1]
+    for places in () if formula.reduced else orders[:_MOST_ORDERS]:
+        sides = iter(first.axes.items()), iter(first.reduced.items())
+        if point := renumbering(formula.axes, dict(next(sides[i in places]) for i in range(count))):
+            yield point, first.reduced
 
 
 def in_batches(formulas: list[Formula]) -> list[list[Formula]]:
     """Groups the reductions that one walk along the row can compute. Each output is its own batch."""
     batches: list[list[Formula]] = []
-    for formula in formulas:
-        needs = {load.source for load in loads_in(formula.value)}
-        fits = batches and all(other.combine and other.target.source not in needs for other in batches[-1])
-        if formula.combine and fits:
-            batches[-1].append(formula)
-        else:
-            batches.append([formula])
-    return batches
+    reductions = [formula for formula in formulas if formula.combine]
+    for own in (reductions[span] for span in members(reductions)):
+        needs = {load.source for load in loads_in([formula.value for formula in own])}
+        earlier = [
+            i for i, batch in enumerate(batches) if any(other.target.source in needs for other in batch)
+        ]
+        if (place := max(earlier, default=-1) + 1) == len(batches):
+            batches.append([])
+        batches[place] += own
+    return [*batches, *([formula] for formula in formulas if not formula.combine)]
+
+
+def _retyped(formula: Formula, dtype: str) -> Formula:
+    start = tirx.const(formula.start.value, dtype)  # type: ignore[union-attr]
+    return replace(formula, value=formula.value.astype(dtype), start=start)
+
+
+def _widened(formula: Formula) -> Formula:
+    return _retyped(formula, "float32") if formula.value.ty.dtype in ("float16", "bfloat16") else formula
+
+
+def in_register_types(formulas: list[Formula], index: str) -> list[Formula]:
+    """Keeps an argmax's index in the type of all indices, and a 16-bit value in float32."""
+    result = list(formulas)
+    for i in [i for i, formula in enumerate(formulas) if isinstance(formula.combine, Extremum)][::2]:
+        position = replace(formulas[i + 1], value=ravel(formulas[i].reduced, index))
+        result[i : i + 2] = _widened(formulas[i]), _retyped(position, index)
+    return result
+
+
+def with_online_softmax(formulas: list[Formula]) -> list[Formula]:
+    """Makes one reduction of a maximum and the sum of `exp(x - maximum)`, which saves a walk."""
+    for top, total in itertools.combinations(formulas, 2):
+        if top.combine is not tirx.Max or total.combine is not tirx.Add:
+            continue
+        power = total.value.value if isinstance(total.value, tirx.Cast) else total.value
+        if name_of(power) != "tirx.exp" or not isinstance(difference := power.args[0], tirx.Sub):
+            continue
+        uses_top = isinstance(difference.b, ir.TensorLoad) and difference.b.source.same_as(top.target.source)
+        is_finite = abs(top.start.value) < float("inf")  # type: ignore[union-attr]
+        wide, dtype = _widened(top), total.value.ty.dtype
+        if (
+            uses_top
+            and is_finite
+            and wide.value.ty.dtype == dtype
+            and tvm_ffi.structural_equal(difference.a, top.value)
+        ):
+            pair = wide, replace(total, value=tirx.const(1, dtype))
+            at = next(i for i, formula in enumerate(formulas) if formula is top)
+            rest = [formula for formula in formulas[at + 1 :] if formula is not total]
+            return [
+                *formulas[:at],
+                *(replace(f, combine=OnlineSoftmax()) for f in pair),
+                *with_online_softmax(rest),
+            ]
+    return formulas

@@ -1,4 +1,4 @@
-"""`reduce`: combines the columns of fragments across the threads that hold them."""
+"""`reduce`: combines the columns of fragments across the threads that hold them, or across a cluster."""
 
 from __future__ import annotations
 
@@ -7,65 +7,92 @@ from collections.abc import Sequence
 import tvm
 from tvm import ir, tirx
 
-from ...ir.build import new_buffer, sequence, serial, sync_block, when
+from ...ir import ops
+from ...ir.build import in_register, new_buffer, sequence, serial, sync_block, when
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.layout import Layout, thread
 from ..computation import Formula
+from ..reducers import merged, updated
 from .tiles import Fragment, Threads, fragment
 
-Reduction = tuple[Formula, Fragment]  # The formula gives the operator and its start.
 
-
-def reduce(reductions: Sequence[Reduction], threads: Threads) -> tuple[list[Fragment], list[tirx.Stmt]]:
+def reduce(
+    batch: Sequence[Formula], partials: Sequence[Fragment], threads: Threads
+) -> tuple[list[Fragment], list[tirx.Stmt]]:
     """Fragments in which every thread has the totals of its rows, and the statements that compute them.
 
-    The fragments share one layout, in which each thread holds one column. Reducing several at once
-    shares the barriers.
+    The formulas give the operators and their starts. The fragments share one layout, in which each thread
+    holds one column. Reducing several at once shares the barriers.
     """
-    layout = reductions[0][1].layout
+    layout = partials[0].layout
     if layout.shape[1] == 1:
-        return [partial for _, partial in reductions], []
+        return list(partials), []
     rows = Layout((layout.axes[0], ()), layout.threads)
-    totals = [fragment(f"{f.target.source.name}_total", part.buffer.dtype, rows) for f, part in reductions]
-    buffers = [total.buffer for total in totals]
+    totals = [fragment(f"{f.target.source.name}_total", f.value.ty.dtype, rows) for f in batch]
+    own, buffers = ([each.buffer for each in group] for group in (partials, totals))
     if layout.axes[1] == (thread(threads.extent),) and layout.registers == 1:
-        stmts = [_with_shuffles(reductions, buffers, threads.x)]
+        stmts = [_with_shuffles(batch, own, buffers, threads.x)]
     else:
-        stmts = _through_shared(reductions, buffers, threads.number)
+        stmts = _through_shared(batch, own, buffers, layout, threads.number)
     return totals, [*map(tirx.AllocBuffer, buffers), *stmts]
 
 
-def _with_shuffles(reductions: Sequence[Reduction], totals: list[ir.Var], x: ir.Var) -> tirx.Stmt:
+def _with_shuffles(batch: Sequence[Formula], own: list[ir.Var], totals: list[ir.Var], x: ir.Var) -> tirx.Stmt:
     """TVM's cross-thread reduction along `threadIdx.x`, which is lowered to shuffles."""
-    formulas = [formula for formula, _ in reductions]
-    left, right = ([ir.Var(name, formula.value.ty) for formula in formulas] for name in "ab")
-    results = [formula.combine(a, b) for formula, a, b in zip(formulas, left, right, strict=True)]
-    combiner = tvm.te.CommReducer(left, right, results, [formula.start for formula in formulas])
-    args = *(partial.buffer[0] for _, partial in reductions), tirx.const(True), *(t[0] for t in totals), x
-    call = ir.Call(ALLREDUCE, [tirx.const(len(formulas), "uint32"), *args], ret_ty="void")
+    left, right = ([ir.Var(name, formula.value.ty) for formula in batch] for name in "ab")
+    combiner = tvm.te.CommReducer(left, right, merged(batch, left, right), [f.start for f in batch])
+    args = *(partial[0] for partial in own), tirx.const(True), *(total[0] for total in totals), x
+    call = ir.Call(ALLREDUCE, [tirx.const(len(batch), "uint32"), *args], ret_ty="void")
     return tirx.AttrStmt(combiner, "reduce_scope", tirx.const(0), tirx.Evaluate(call))
 
 
+def _shared(batch: Sequence[Formula], suffix: str, size: int) -> list[ir.Var]:
+    return [new_buffer(f"{f.target.source.name}_{suffix}", size, f.value.ty.dtype, "shared") for f in batch]
+
+
+def _stores(buffers: Sequence[ir.Var], index: ir.Expr | int, values: Sequence[ir.Expr]) -> list[tirx.Stmt]:
+    return [tirx.BufferStore(buffer, value, [index]) for buffer, value in zip(buffers, values, strict=True)]
+
+
 def _through_shared(
-    reductions: Sequence[Reduction], totals: list[ir.Var], number: ir.Expr
+    batch: Sequence[Formula], own: list[ir.Var], totals: list[ir.Var], layout: Layout, number: ir.Expr
 ) -> list[tirx.Stmt]:
     """All threads store their values, one thread combines each row, and all load their rows' totals."""
-    layout = reductions[0][1].layout
     (rows, columns), held, (first_row, column) = layout.shape, layout.registers, layout.element(number, 0)
     # A thread's adjacent rows are stored apart, so that neighbouring threads use neighbouring banks.
     slots = [first_row // held + i * (rows // held) for i in range(held)]
-    stores, combines, loads = [], [], []
-    for (formula, own), total in zip(reductions, totals, strict=True):
-        name = formula.target.source.name
-        every = new_buffer(f"{name}_partials", columns * rows, total.dtype, "shared")
-        result = new_buffer(f"{name}_rows", rows, total.dtype, "shared")
-        stores += [tirx.AllocBuffer(every), tirx.AllocBuffer(result)]
-        stores += [tirx.BufferStore(every, own.buffer[i], [column * rows + slots[i]]) for i in range(held)]
-        for start in range(0, rows, layout.threads):
-            slot, other = number + start, ir.Var("other", number.ty)
-            update = tirx.BufferStore(total, formula.combine(total[0], every[other * rows + slot]), [0])
-            steps = [tirx.BufferStore(total, formula.start, [0]), serial(other, columns, update)]
-            steps.append(tirx.BufferStore(result, total[0], [slot]))
-            combines.append(when(start + layout.threads <= rows or slot < rows, sequence(steps)))
-        loads += [tirx.BufferStore(total, result[slot], [i]) for i, slot in enumerate(slots)]
+    every, results = _shared(batch, "partials", columns * rows), _shared(batch, "rows", rows)
+    stores, combines, loads = [*map(tirx.AllocBuffer, every + results)], [], []
+    for i, slot in enumerate(slots):
+        stores += _stores(every, column * rows + slot, [partial[i] for partial in own])
+        loads += _stores(totals, i, [result[slot] for result in results])
+    for start in range(0, rows, layout.threads):
+        slot, other, sums = number + start, ir.Var("other", number.ty), [total[0] for total in totals]
+        update = updated(batch, sums, [[partial[other * rows + slot] for partial in every]])
+        steps = [*_stores(totals, 0, [f.start for f in batch]), serial(other, columns, sequence(update))]
+        steps += _stores(results, slot, sums)
+        combines.append(when(start + layout.threads <= rows or slot < rows, sequence(steps)))
     return [*stores, sync_block(), *combines, sync_block(), *loads]
+
+
+def reduce_over_cluster(
+    batch: Sequence[Formula], totals: Sequence[ir.Var], blocks: int, is_first: ir.Expr
+) -> tuple[list[ir.Var], list[tirx.Stmt]]:
+    """Turns each block's totals of one row into the cluster's. Every block merges them in the same order.
+
+    Returns the shared buffers, which must be passed to `leave_cluster`, and the statements.
+    """
+    shared, sums = _shared(batch, "of_block", 1), [total[0] for total in totals]
+    stmts = [*map(tirx.AllocBuffer, shared), when(is_first, sequence(_stores(shared, 0, sums)))]
+    stmts += [ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT)]
+    loads = (
+        [ops.call(ops.REMOTE_LOAD, tirx.address_of(x[0]), rank) for x in shared] for rank in range(blocks)
+    )
+    terms = [[in_register("remote", load, stmts) for load in each] for each in loads]
+    return shared, [*stmts, *_stores(totals, 0, terms[0]), *updated(batch, sums, terms[1:])]
+
+
+def leave_cluster(shared: Sequence[ir.Var]) -> tuple[tirx.Stmt, tirx.Stmt]:
+    """A statement to follow the last reduction, and one to end the kernel. No block ends while it is read."""
+    pointers = (tirx.address_of(buffer[0]) for buffer in shared)
+    return ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT, *pointers)

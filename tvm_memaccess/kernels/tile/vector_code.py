@@ -11,9 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import in_register, mutated, new_buffer, ramp, sequence, substitute, zero
-from ...ir.nodes import constant, name_of, nodes_in
-from ..computation import widest
+from ...ir.build import in_register, mutated, new_buffer, ramp, sequence, substitute, when, zero
+from ...ir.nodes import constant, loads_in, name_of, nodes_in
+from ..axes import analyzer_over
+from ..computation import Axes, Computation, is_awkward, widest
 
 Point = Mapping[ir.Var, ir.Expr]
 
@@ -27,9 +28,15 @@ class _Run:
 
 
 class VectorCode:
-    """A growing list of statements. An element is loaded once, however often it is used."""
+    """A growing list of statements. An element is loaded once, however often it is used.
 
-    def __init__(self) -> None:
+    Args:
+        is_harmless: Tells whether a load may be made even where its value is not used. Only if this is
+            given are loads taken out of conditions, as those of padding and concatenation are.
+    """
+
+    def __init__(self, is_harmless: Callable[[ir.TensorLoad], bool] | None = None) -> None:
+        self._is_harmless = is_harmless
         self.stmts: list[tirx.Stmt] = []
         self._analyzer = tvm.sym.Analyzer()
         self._loaded: dict[ir.Var, list[tuple[ir.Expr | None, list[_Run]]]] = {}  # by their guard
@@ -47,7 +54,7 @@ class VectorCode:
             if tvm_ffi.structural_equal(known, value):
                 return var
         self._names.append((value, var := ir.Var(name, value.ty)))
-        value = in_register(name, value, self.stmts) if _is_awkward(value) else value
+        value = in_register(name, value, self.stmts) if is_awkward(value) else value
         self.stmts.append(tirx.Bind(var, value))
         return var
 
@@ -62,27 +69,63 @@ class VectorCode:
 
     def _point(self, point: Point) -> Point:
         """The point with a variable for each coordinate on which TVM's simplifier could raise."""
-        return {var: self.name(var.name, i) if _is_awkward(i) else i for var, i in point.items()}
+        return {var: self.name(var.name, i) if is_awkward(i) else i for var, i in point.items()}
 
     def values(self, expr: ir.Expr, points: Sequence[Point], guards: Point | None = None) -> list[ir.Expr]:
-        """`expr` at each point. Loads that it is sure to make are made first, as widely as they can be.
+        """`expr` at each point. Its loads are made first, as widely as they can be.
 
         A buffer in `guards` is loaded only under its condition, and else reads as zeros.
         """
         slots: dict[ir.Var, list[ir.Expr]] = {}
+        made: list[tuple[ir.TensorLoad, tuple[ir.Expr, ...], ir.Var]] = []
 
-        def hoist(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
-            if load.source.scope() != "global":
-                return load
-            before, index = len(slots), mutator.default_mutate(load).indices[0]
-            inner = list(slots)[before:]
-            at = [{**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)]
-            var, guard = ir.Var("loaded", load.ty), (guards or {}).get(load.source)
-            slots[var] = self._load(load.source, [substitute(index, p) for p in at], guard)
-            return var
+        def hoisted(expr: ir.Expr, tests: tuple[ir.Expr, ...], on_data: bool) -> ir.Expr:
+            """`expr` counts only where the tests on the point hold, and if `on_data`, a test on data too."""
 
-        expr = mutated(expr, [(ir.TensorLoad, hoist), _SKIP_GUARDED])
+            def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
+                for earlier, its_tests, var in made:
+                    if tvm_ffi.structural_equal([earlier, its_tests], [load, tests[: len(its_tests)]]):
+                        return var
+                if load.source.scope() != "global" or (on_data and not self._is_harmless(load)):  # type: ignore[misc]
+                    return load
+                index = mutator.default_mutate(load).indices[0]
+                inner = [var for var in nodes_in(index, ir.Var) if var in slots]
+                at = [
+                    {**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)
+                ]
+                var, guard = ir.Var("loaded", load.ty), (guards or {}).get(load.source)
+                conditions = [self._condition(guard, tests, point) for point in points]
+                slots[var] = self._load(load.source, [substitute(index, p) for p in at], conditions)
+                made.append((load, tests, var))
+                return var
+
+            def on_lazy(node: Any, mutator: Any) -> ir.Expr:
+                if not self._is_harmless or not (parts := _choice(node)):
+                    return _unless_lazy(node, mutator)
+                test, *arms = parts
+                if loads_in(test) or any("float" in str(v.ty) for v in nodes_in(test, ir.Var)):
+                    arms = [hoisted(test, tests, on_data), *(hoisted(arm, tests, True) for arm in arms)]
+                else:
+                    sides = zip(arms, (test, tirx.Not(test)), strict=True)
+                    arms = [test, *(hoisted(arm, (*tests, side), on_data) for arm, side in sides)]
+                return (
+                    ir.Call(node.op, arms, ret_ty=node.ty)
+                    if isinstance(node, ir.Call)
+                    else tirx.Select(*arms)
+                )
+
+            return mutated(expr, [(ir.TensorLoad, on_load), (_SKIP_GUARDED[0], on_lazy)])
+
+        expr = hoisted(expr, (), False)
         return [substitute(expr, {**p, **{v: slots[v][i] for v in slots}}) for i, p in enumerate(points)]
+
+    def _condition(self, guard: ir.Expr | None, tests: tuple[ir.Expr, ...], point: Point) -> ir.Expr | None:
+        """Simplified, so that the elements of a vector that lies wholly inside have the same one."""
+        if not tests:
+            return guard
+        parts = [substitute(test, point) for test in tests]
+        test = tirx.all(*(part if is_awkward(part) else self._analyzer.simplify(part) for part in parts))
+        return guard if constant(test) == 1 else test if guard is None else tirx.And(guard, test)
 
     def assign(self, work: Sequence[Sequence[ir.Expr]], points: Sequence[Point]) -> tirx.Stmt:
         """The code, followed by `target = value` at each point for each pair in `work`."""
@@ -116,21 +159,26 @@ class VectorCode:
         runs.append(_Run(index))
         return runs[-1], 0
 
-    def _load(self, buffer: ir.Var, indices: list[ir.Expr], guard: ir.Expr | None) -> list[ir.Expr]:
-        known = self._loaded.setdefault(buffer, [])
-        runs = next((runs for its, runs in known if tvm_ffi.structural_equal(its, guard)), None)
-        if runs is None:
-            known.append((guard, runs := []))
-        places = [self._place(runs, index) for index in indices]
-        for run in runs:
-            missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
-            for start, width in self._pieces(buffer, run.base, missing):
-                held = new_buffer(f"{buffer.name}_in", width, buffer.dtype)
-                value = tirx.BufferLoad(buffer, [ramp(run.base + start, width)])
-                if guard is not None:
-                    value = tirx.if_then_else(guard, value, zero(value.ty.dtype))
-                self.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, width)])]
-                run.elements |= {start + i: held[i] for i in range(width)}
+    def _load(self, buffer: ir.Var, indices: list[ir.Expr], guards: list[ir.Expr | None]) -> list[ir.Expr]:
+        known, places = self._loaded.setdefault(buffer, []), []
+        for index, guard in zip(indices, guards, strict=True):
+            runs = next((runs for its, runs in known if tvm_ffi.structural_equal(its, guard)), None)
+            if runs is None:
+                known.append((guard, runs := []))
+            places.append(self._place(runs, index))
+        for guard, runs in known:
+            loads = []
+            for run in runs:
+                missing = sorted({offset for its, offset in places if its is run} - run.elements.keys())
+                for start, width in self._pieces(buffer, run.base, missing):
+                    held = new_buffer(f"{buffer.name}_in", width, buffer.dtype)
+                    value = tirx.BufferLoad(buffer, [ramp(run.base + start, width)])
+                    self.stmts.append(tirx.AllocBuffer(held))
+                    if guard is not None:
+                        self.stmts.append(tirx.BufferStore(held, zero(value.ty.dtype), [ramp(0, width)]))
+                    loads.append(tirx.BufferStore(held, value, [ramp(0, width)]))
+                    run.elements |= {start + i: held[i] for i in range(width)}
+            self.stmts += loads if guard is None or not loads else [when(guard, sequence(loads))]
         return [run.elements[offset] for run, offset in places]
 
     def _pieces(self, buffer: ir.Var, base: ir.Expr, offsets: list[int]) -> list[tuple[int, int]]:
@@ -147,10 +195,25 @@ class VectorCode:
         return pieces
 
 
-def _is_awkward(index: ir.Expr) -> bool:
-    """Whether the index divides by a computed size, such as `n // 2 + 4`. TVM's simplifier may raise."""
-    divisors = [node.b for node in nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
-    return bool(nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
+def vector_code(computation: Computation, axes: Axes) -> VectorCode:
+    """Code for formulas over these axes, which may also make a load that is proved to be in bounds."""
+    ranges = analyzer_over(axes)
+
+    def is_harmless(load: ir.TensorLoad) -> bool:
+        index, size = load.indices[0], load.source.shape[0]
+        if computation.may_alias or loads_in(index) or is_awkward(index):
+            return False
+        inside = tirx.And(index >= 0, index < size)
+        return bool(ranges.can_prove(inside, tvm.sym.ProofStrength.SYMBOLIC_BOUND))
+
+    return VectorCode(is_harmless)
+
+
+def _choice(node: Any) -> list[ir.Expr] | None:
+    """The condition and the two values, if the node chooses between two."""
+    if isinstance(node, tirx.Select):
+        return [node.condition, node.true_value, node.false_value]
+    return list(node.args) if name_of(node) == "prim.if_then_else" else None
 
 
 def _unless_lazy(node: Any, mutator: Any) -> ir.Expr:

@@ -28,7 +28,7 @@ def sync_block(threads: Threads, site: Site) -> None:
     wave, launch = threads.wave, threads.launch
     if threads.whole:
         blocks = np.arange(wave.blocks)
-        for memory in wave.shared:
+        for memory in wave.shared if launch.cluster == 1 else ():  # Other blocks may be reading it.
             memory.watcher.settle()
     else:
         counts = np.bincount(threads.block)

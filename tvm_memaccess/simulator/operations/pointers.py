@@ -74,6 +74,8 @@ def _same_array(compiler: Compiler, call: ir.Call) -> Code:
 def index_code(tag: str, dtype: Any) -> Code:
     """The value of threadIdx.x, blockIdx.y and so on."""
     kind, _, axis = tag.partition(".")
+    if tag == "clusterCtaIdx.x":
+        return lambda threads: Value((threads.block % threads.launch.cluster).astype(dtype)[:, None])
     if kind not in ("threadIdx", "blockIdx"):
         raise unsupported(f"the thread axis {tag}")
 

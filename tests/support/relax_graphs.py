@@ -1,0 +1,53 @@
+"""Small Relax functions, and what `ma.compile` makes of them."""
+
+import ml_dtypes  # noqa: F401  # It gives NumPy the name of bfloat16.
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+import tvm_memaccess as ma
+from tvm_memaccess.graph import automatic
+from tvm_memaccess.ir.nodes import calls_in
+
+from .compiled import TARGET
+
+# On so small a device, small arrays get the schedules that large ones would.
+TINY = ma.Options(device=ma.Device(sm_count=1, l2_bytes=1 << 20, shared_bytes_per_sm=1 << 17))
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
+
+
+def graph(function, *arrays, symbolic=()):
+    """`main` applies the function to tensors like the arrays. Sizes in `symbolic` become variables."""
+    sizes = {n: ir.Var(f"n{n}", "int64") for n in symbolic}
+    types = (relax.TensorType([sizes.get(n, n) for n in a.shape], a.dtype.name) for a in arrays)
+    params, builder = [relax.Var(f"x{i}", kind) for i, kind in enumerate(types)], relax.BlockBuilder()
+    with builder.function("main", params):
+        with builder.dataflow():
+            result = function(*params)
+            result = builder.emit_output(relax.Tuple(list(result)) if type(result) is tuple else result)
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def calls(mod, options=TINY):
+    """How many functions `main` calls, once its reshapes have become views."""
+    mod = automatic.scheduled(automatic.fused(options.attach(mod), TARGET), TARGET)
+    return len(calls_in(tvm.relax.transform.RewriteDataflowReshape()(mod)["main"].body, "relax.call_tir"))
+
+
+def rules_of(mod, options=TINY):
+    """The rules that schedule its functions, and the code of any other choice."""
+    decisions = (d for d in ma.explain(mod, TARGET, options=options).decisions if d.lever == "schedule")
+    return {d.message.split()[-2] if d.code == "scheduled" else d.code for d in decisions}
+
+
+def assert_right(function, reference, *arrays, symbolic=(), options=TINY, tolerance=None):
+    """`reference` gets NumPy arrays, with floats in float64."""
+    mod = graph(function, *arrays, symbolic=symbolic)
+    with np.errstate(all="ignore"):
+        wanted = reference(*(a.astype("float64") if "float" in a.dtype.name else a for a in arrays))
+    ma.check(mod, TARGET, *arrays, reference=lambda *_: wanted, options=options, tolerance=tolerance)
+    return mod

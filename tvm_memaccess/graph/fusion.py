@@ -1,0 +1,224 @@
+"""Fuses the memory-bound functions that Relax has left apart, wherever one rule takes them together.
+
+Relax ends a function at each reduction and at each tensor with several users. So a norm that is spelled out,
+or a residual and its norm, would go through DRAM between its steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import ir, relax, s_tir, tirx
+
+from ..decisions import Refusal
+from ..ir.build import mapped, sequence, substitute
+from ..ir.nodes import NOALIAS, name_of, nodes_in, root_annotations
+from ..kernels.accumulators import with_wide_sums, without_unit_reductions
+from ..kernels.computation import Computation
+from ..kernels.fusing import is_memory_bound, is_one_stream, reuses
+from ..kernels.reading import read_computation
+from .dlight_checks import is_reshape
+from .operators import OPAQUE
+
+_MOST_CALLS = 16
+_USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}
+
+Group = tuple[int, ...]  # the positions of its bindings, in order
+
+
+def with_streams_fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    functions = _Functions(mod, target)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            fuse = (relax.DataflowBlock, lambda block: _Block(block, functions).fused())
+            functions.builder.update_func(name, mapped(func, fuse))
+    if not functions.replaced:
+        return mod
+    mod = relax.transform.Normalize()(functions.builder.get())
+    used = set(
+        nodes_in([func.body for func in mod.functions.values() if hasattr(func, "body")], ir.GlobalVar)
+    )
+    for name in functions.replaced - used:
+        del mod[name]
+    return mod
+
+
+class _Functions:
+    """What is known of a module's PrimFuncs. Models repeat them, so each is looked at once."""
+
+    def __init__(self, mod: tvm.IRModule, target: Any) -> None:
+        self.mod, self.target, self.builder = mod, target, relax.BlockBuilder(mod)
+        self.merged: dict[Any, tirx.PrimFunc | None] = {}
+        self.replaced: set[ir.GlobalVar] = set()
+        self.stream = functools.cache(self._stream)
+
+    def read(self, func: tirx.PrimFunc) -> Computation | None:
+        try:
+            return read_computation(with_wide_sums(without_unit_reductions(func)), self.target)
+        except Refusal:
+            return None
+
+    def _stream(self, name: ir.GlobalVar) -> Computation | None:
+        """The function's computation, if it may be fused: it is bound by memory, and is no mere view."""
+        func = self.mod[name]
+        if (
+            not isinstance(func, tirx.PrimFunc)
+            or set(func.attrs.keys()) - _USUAL_ATTRIBUTES
+            or root_annotations(func)
+        ):
+            return None
+        computation = self.read(func) if all(map(tirx.is_buffer_var, func.params)) else None
+        is_worth = computation and is_memory_bound(computation) and not is_reshape(func, self.target)
+        return computation if is_worth else None
+
+
+class _Block:
+    def __init__(self, block: relax.DataflowBlock, functions: _Functions) -> None:
+        self.block, self.functions, self.bindings = block, functions, list(block.bindings)
+        self.calls = {i: b.value for i, b in enumerate(self.bindings) if _is_plain_call(b)}
+        self.made_at = {self.bindings[i].var: i for i in self.calls}
+        self.users: dict[ir.Var, set[int]] = defaultdict(set)
+        for i, binding in enumerate(self.bindings):
+            for var in nodes_in(binding.value, ir.Var):
+                self.users[var].add(i)
+        self.groups: dict[int, Group] = {i: (i,) for i in self.calls}
+
+    def _stream(self, i: int) -> Computation | None:
+        return self.functions.stream(self.calls[i].args[0]) if i in self.calls else None
+
+    def _reduces(self, group: Group) -> bool:
+        return any(formula.combine for i in group for formula in self._stream(i).formulas)  # type: ignore[union-attr]
+
+    def _arguments(self, group: Group) -> list[Any]:
+        own = {self.bindings[i].var for i in group}
+        return [
+            x for x in dict.fromkeys(x for i in group for x in self.calls[i].args[1].fields) if x not in own
+        ]
+
+    def _results(self, group: Group) -> list[ir.Var]:
+        variables = (self.bindings[i].var for i in group)
+        return [v for v in variables if not isinstance(v, relax.DataflowVar) or self.users[v] - set(group)]
+
+    def _streamed(self, group: Group) -> Iterator[tuple[Any, bool]]:
+        """Each argument, and whether the group reads each of its elements only once."""
+        for x in self._arguments(group):
+            uses = (
+                (i, n) for i in group for n, arg in enumerate(self.calls[i].args[1].fields) if arg.same_as(x)
+            )
+            yield (
+                x,
+                not any(
+                    reuses(self._stream(i), self.functions.mod[self.calls[i].args[0]].params[n])
+                    for i, n in uses
+                ),
+            )  # type: ignore[arg-type]
+
+    def _neighbours(self, group: Group) -> list[Group]:
+        """The groups that make what this one reads, or that reduce what it reduces."""
+        found: dict[Group, None] = {}
+        for x, once in self._streamed(group):
+            if self._stream(i := self.made_at.get(x, -1)) and (once or self._reduces(self.groups[i])):
+                found[self.groups[i]] = None
+            others = self.users[x] if once and self._reduces(group) else ()
+            siblings = (self.groups[i] for i in sorted(others) if i < group[-1] and self._stream(i))
+            found |= {other: None for other in siblings if other != group and self._reduces(other)}
+        return list(found)
+
+    def _grown(self, group: Group) -> Group | None:
+        """The group with one neighbour, or with one and all of its own, if that gives one kernel."""
+        near = self._neighbours(group)
+        for others in [*([other] for other in near), *([other, *self._neighbours(other)] for other in near)]:
+            union = tuple(sorted({*group, *(i for other in others for i in other)}))
+            # They all move to the place of the last, so nothing before that may need their results.
+            waiting = {user for i in union for user in self.users[self.bindings[i].var] if user < union[-1]}
+            if len(union) <= _MOST_CALLS and waiting <= set(union) and self._function(union):
+                return union
+        return None
+
+    def _function(self, group: Group) -> tirx.PrimFunc | None:
+        tensors = [*self._arguments(group), *self._results(group)]
+        inner = [self.bindings[i].var for i in group if self.bindings[i].var not in set(tensors)]
+        number = {x: n for n, x in enumerate([*tensors, *inner])}
+        calls = [
+            (self.calls[i].args[0], [*self.calls[i].args[1].fields, self.bindings[i].var]) for i in group
+        ]
+        key = len(tensors), tuple(str(x.ty) for x in number), *((f, *map(number.get, xs)) for f, xs in calls)
+        if key not in self.functions.merged:
+            func = _merged([(self.functions.mod[name], xs) for name, xs in calls], tensors, inner)
+            computation = func and self.functions.read(func)
+            self.functions.merged[key] = func if computation and is_one_stream(computation) else None
+        return self.functions.merged[key]
+
+    def fused(self) -> relax.DataflowBlock:
+        for i in self.calls:
+            has_company = any(x in self.made_at or len(self.users[x]) > 1 for x in self._arguments((i,)))
+            while has_company and self._stream(i) and (group := self._grown(self.groups[i])):
+                self.groups |= dict.fromkeys(group, group)
+        bindings = []
+        for i, binding in enumerate(self.bindings):
+            if len(group := self.groups.get(i, (i,))) == 1:
+                bindings.append(binding)
+            elif i == group[-1]:
+                bindings += self._call(group)
+        return self.block if all(len(g) == 1 for g in self.groups.values()) else relax.DataflowBlock(bindings)
+
+    def _call(self, group: Group) -> list[relax.VarBinding]:
+        names, results = [self.calls[i].args[0] for i in group], self._results(group)
+        self.functions.replaced.update(names)
+        name = "_".join(["fused", *(str(each.name_hint).removeprefix("fused_") for each in names)])
+        callee = self.functions.builder.add_func(self._function(group), name)
+        call = relax.call_tir(callee, self._arguments(group), [result.ty for result in results])
+        if len(results) == 1:
+            return [relax.VarBinding(results[0], call)]
+        whole = relax.DataflowVar("results", relax.TupleType([result.ty for result in results]))
+        return [
+            relax.VarBinding(whole, call),
+            *(relax.VarBinding(x, relax.TupleGetItem(whole, n)) for n, x in enumerate(results)),
+        ]
+
+
+def _is_plain_call(binding: Any) -> bool:
+    """Whether it calls a PrimFunc with tensors of known shapes, and gets one."""
+    call = binding.value
+    if not isinstance(binding, relax.VarBinding) or name_of(call) != "relax.call_tir" or len(call.args) > 2:
+        return False
+    tensors = [binding.var, *getattr(call.args[1], "fields", [call.args[1]])]
+    return all(hasattr(getattr(x.ty, "shape", None), "values") for x in tensors)
+
+
+def _merged(
+    calls: list[tuple[tirx.PrimFunc, list[Any]]], params: list[Any], inner: list[Any]
+) -> tirx.PrimFunc | None:
+    """The functions one after another, on a buffer for each tensor. None if a size would be unknown in it."""
+    shapes = {x: list(x.ty.shape.values) for x in (*params, *inner)}
+    sizes = set(nodes_in(list(shapes.values()), ir.Var))
+    if not sizes <= {n for x in params for n in shapes[x] if isinstance(n, ir.Var)}:
+        return None
+    buffers: dict[Any, ir.Var] = {}
+    nests, own = [], []
+    for func, tensors in calls:
+        func, known = s_tir.renew_defs(func), dict[ir.Var, ir.Expr]()
+        for param, x in zip(func.params, tensors, strict=True):
+            if len(param.shape) != len(shapes[x]) or param.dtype != x.ty.dtype.dtype:
+                return None
+            name = (
+                f"{param.name}_{len(buffers)}"
+                if param.name in {b.name for b in buffers.values()}
+                else param.name
+            )
+            known[param] = buffers.setdefault(x, tirx.decl_buffer(shapes[x], param.dtype, name, layout=None))
+            known |= {
+                n: m.astype(n.ty.dtype)
+                for n, m in zip(param.shape, shapes[x], strict=True)
+                if isinstance(n, ir.Var)
+            }
+        root = substitute(func.body.block, known)
+        nests.append(root.body)
+        own += root.alloc_buffers
+    root = s_tir.SBlock([], [], [], "root", sequence(nests), alloc_buffers=[*own, *map(buffers.get, inner)])
+    func = tirx.PrimFunc([buffers[x] for x in params], s_tir.SBlockRealize([], True, root))
+    return s_tir.renew_defs(func.with_attr({NOALIAS: True, "s_tir": True, "op_pattern": OPAQUE}))

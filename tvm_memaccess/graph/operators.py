@@ -1,0 +1,227 @@
+"""Gives some of Relax's operators a form that our rules take, in place of the one that TVM would give them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import ir, relax, s_tir, te, tirx, topi
+
+from ..arch import Arch
+from ..decisions import BY_A_RULE, SCHEDULE
+from ..ir.build import mapped, substitute
+from ..ir.nodes import constant, name_of, nodes_in
+from ..kernels.reducers import is_nan
+from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
+
+OPAQUE = 8  # Relax's code for an operator that it must not fuse
+
+_SCAN = "memaccess_scan"  # marks a block that only the scan rule computes in linear time
+_SCANS = {
+    "relax.cumsum": (te.sum, 0),
+    "relax.cumprod": (te.comm_reducer(lambda a, b: a * b, lambda t: tirx.const(1, t)), 1),
+}
+_NORMS = {"relax.nn.layer_norm": topi.nn.layer_norm, "relax.nn.rms_norm": topi.nn.rms_norm}
+_WIDENED = {
+    *(f"relax.{name}" for name in ("mean", "variance", "std", "nn.softmax", "nn.log_softmax")),
+    *(f"relax.nn.adaptive_avg_pool{rank}d" for rank in "123"),
+}
+_OURS = {*_SCANS, *_NORMS, *_WIDENED, "relax.topk", "relax.split"}
+_VIEWS = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
+_READ_WHOLE_TENSORS = ("relax.call_", "relax.matmul", "relax.nn.conv", "relax.nn.attention", "relax.einsum")
+
+
+def needs_rules(func: tirx.PrimFunc) -> bool:
+    return any(_SCAN in block.annotations for block in nodes_in(func.body, s_tir.SBlock))
+
+
+def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
+    def graphs() -> dict[ir.GlobalVar, relax.Function]:
+        return {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
+
+    used = {name_of(call) for call in nodes_in([func.body for func in graphs().values()], ir.Call)}
+    if used & _SCANS.keys():  # Our form of a scan would take quadratic time to fold.
+        mod = relax.transform.FoldConstant()(mod)
+    if used & _OURS:
+        rewriter = _Rewriter(mod, arch)
+        for name, func in graphs().items():
+            if "Codegen" not in func.attrs and "Composite" not in func.attrs:
+                rewriter.builder_.update_func(name, rewriter.rewritten(func))
+        mod = rewriter.builder_.get()
+    return _without_packing(mod)
+
+
+@relax.transform.function_pass(opt_level=0, name="memaccess.packing")
+def _without_packing(func: relax.Function, *_: Any) -> relax.Function:
+    """Drops the tuples that are only taken apart again, which stand between an operator and its users."""
+    tuples, same = {}, {}
+    for binding in nodes_in(func.body, relax.VarBinding):
+        var, value = binding.var, binding.value
+        if isinstance(value, relax.Tuple) and isinstance(var, relax.DataflowVar):
+            tuples[var] = value.fields
+        elif isinstance(value, relax.TupleGetItem) and isinstance(var, relax.DataflowVar):
+            field = tuples[value.tuple_value][value.index] if value.tuple_value in tuples else None
+            same |= {var: same.get(field, field)} if isinstance(field, ir.Var) else {}
+
+    def forwarded(binding: relax.VarBinding) -> relax.VarBinding:
+        return relax.VarBinding(binding.var, substitute(binding.value, same))
+
+    return relax.analysis.remove_all_unused(mapped(func, (relax.VarBinding, forwarded))) if same else func
+
+
+def _shape_of(tensor: ir.Expr) -> list[ir.Expr] | None:
+    values = getattr(getattr(tensor.ty, "shape", None), "values", None)
+    return None if values is None else list(values)
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):
+    def __init__(self, mod: tvm.IRModule, arch: Arch) -> None:
+        super().__init__(mod)
+        self.arch, self.absorbed = arch, set[ir.Call]()
+
+    def rewritten(self, func: relax.Function) -> relax.Function:
+        self.absorbed = _absorbed_splits(func)
+        return self.visit_expr(func)
+
+    def visit_call_(self, old: ir.Call) -> ir.Expr:
+        call, name = self.visit_expr_post_order(old), name_of(old)
+        if name not in _OURS or not (shape := _shape_of(call.args[0])):
+            return call
+        data, attrs, call_te = call.args[0], call.attrs, self.builder_.call_te
+        vdevice, dtype = data.ty.vdevice, str(data.ty.dtype.dtype)
+        if name in _NORMS and dtype == "bfloat16":
+            norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon)
+            return call_te(_in_float32(norm), *call.args, primfunc_name_hint=name.rpartition(".")[2])
+        if name in _WIDENED and dtype in ("float16", "bfloat16"):  # Its sum may not fit, nor even its count.
+            return relax.op.astype(ir.Call(call.op, [relax.op.astype(data, "float32")], attrs), dtype)
+        if old in self.absorbed:
+            return _slices(data, attrs.axis % len(shape), old.ty.fields)
+        if (vdevice and vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
+            return call
+        if name in _SCANS and all(map(self._is_plain, (data.ty.dtype.dtype, old.ty.dtype.dtype))):
+            settings = attrs.axis, str(old.ty.dtype.dtype), bool(attrs.exclusive), name
+            return call_te(_scan, data, *settings, primfunc_name_hint=name.rpartition(".")[2])
+        if name == "relax.topk" and dtype in KEYED_TYPES and self._is_plain(data.ty.dtype.dtype):
+            return self._top_k(call, old.ty, shape, dtype)
+        return call
+
+    def _is_plain(self, dtype: Any) -> bool:
+        return (
+            dtype.bits >= 8
+            and dtype != "bool"
+            and not dtype.startswith("float8")
+            and not self.arch.emulates(dtype)
+        )
+
+    def _top_k(self, call: ir.Call, result: Any, shape: list[ir.Expr], dtype: str) -> ir.Expr:
+        data, attrs, builder = call.args[0], call.attrs, self.builder_
+        k, axis, kind = int(attrs.k), attrs.axis % len(shape), str(attrs.ret_type)
+        if not 0 < k <= (constant(shape[axis]) or k) <= LAST_INDEX or str(attrs.dtype) not in (
+            "int32",
+            "int64",
+        ):
+            return call
+        if k == 1:
+            pair = builder.emit_te(
+                _best, data, axis, bool(attrs.largest), str(attrs.dtype), primfunc_name_hint="top_1"
+            )
+            return pair if kind == "both" else relax.TupleGetItem(pair, int(kind == "indices"))
+        if not (plan := TopK.planned(k, axis, bool(attrs.largest), shape, self.arch)):
+            return call
+        args = [data]
+        if plan.classes(shape[axis]):
+            args.append(builder.emit_te(plan.maxima, data, primfunc_name_hint="top_k_maxima"))
+        func = plan.function(shape, dtype, kind != "indices", None if kind == "values" else str(attrs.dtype))
+        func = func.with_attr({"op_pattern": OPAQUE, SCHEDULE: f"{BY_A_RULE} written by the top-k rule"})
+        return relax.call_tir(
+            builder.add_func(func, "top_k"), args, list(result.fields) if kind == "both" else result
+        )
+
+
+def _in_float32(norm: Callable[..., te.Tensor]) -> Callable[..., te.Tensor]:
+    return lambda *xs: topi.cast(norm(*(topi.cast(x, "float32") for x in xs)), xs[0].dtype)
+
+
+def _scan(data: te.Tensor, axis: Any, dtype: str, exclusive: bool, kind: str) -> te.Tensor:
+    reducer, start = _SCANS[kind]
+    if axis is None:
+        data = topi.reshape(data, [math.prod(data.shape)])
+    axis = int(axis or 0) % len(data.shape)
+    k = te.reduce_axis((data.shape[axis] * 0, data.shape[axis]), "k")
+
+    def total(*at: ir.Expr) -> ir.Expr:
+        term = data[(*at[:axis], k, *at[axis + 1 :])].astype(dtype)
+        counts = k.var < at[axis] if exclusive else k.var <= at[axis]
+        return reducer(tirx.if_then_else(counts, term, tirx.const(start, dtype)), axis=k)
+
+    return te.compute(data.shape, total, name="scan", attrs={_SCAN: True})
+
+
+def _best(data: te.Tensor, axis: int, largest: bool, index: str) -> list[te.Tensor]:
+    """The first largest or least value with its index. NaN counts as the largest."""
+    is_float, k = "float" in str(data.dtype), te.reduce_axis((data.shape[axis] * 0, data.shape[axis]), "k")
+
+    def merge(a: Any, b: Any) -> tuple[ir.Expr, ...]:
+        keeps = a[0] >= b[0] if largest else a[0] <= b[0]
+        if is_float:
+            keeps = tirx.Or(keeps, is_nan(a[0] if largest else b[0]))
+        return tuple(tirx.Select(keeps, x, y) for x, y in zip(a, b, strict=True))
+
+    def start(dtype: Any, index: Any) -> tuple[ir.Expr, ir.Expr]:
+        end = tirx.min_value if largest else tirx.max_value
+        return tirx.const(-math.inf if largest else math.inf, dtype) if is_float else end(dtype), tirx.const(
+            0, index
+        )
+
+    def at(point: Any, i: ir.Expr) -> ir.Expr:
+        return data(*point[:axis], i, *point[axis + 1 :])
+
+    shape = [*data.shape[:axis], data.shape[axis] * 0 + 1, *data.shape[axis + 1 :]]
+    value, place = te.compute(
+        shape, lambda *p: te.comm_reducer(merge, start)((at(p, k), k.var), axis=k), "best"
+    )
+    if is_float and not largest:  # A row of NaN alone has no least value but those.
+        value = te.compute(shape, lambda *p: at(p, place[p]), "least")
+    return [value, topi.cast(place, index) if index != "int64" else place]
+
+
+def _absorbed_splits(func: relax.Function) -> set[ir.Call]:
+    """The splits of which all parts but one go only to operators that can read them where they are."""
+    bindings = nodes_in(func.body, relax.VarBinding)
+    if not (splits := [binding for binding in bindings if name_of(binding.value) == "relax.split"]):
+        return set()
+    users: dict[ir.Var, list[Any]] = {}
+    for binding in bindings:
+        for var in nodes_in(binding.value, ir.Var):
+            users.setdefault(var, []).append(binding)
+
+    def is_absorbed(binding: Any) -> bool:
+        name = name_of(binding.value)
+        if name and name not in _VIEWS:
+            return not name.startswith(_READ_WHOLE_TENSORS)
+        return isinstance(binding.var, relax.DataflowVar) and all(
+            map(is_absorbed, users.get(binding.var, ()))
+        )
+
+    def pays(split: Any) -> bool:
+        items = users.get(split.var, ())
+        is_unpacked = all(isinstance(item.value, relax.TupleGetItem) for item in items)
+        is_known = isinstance(split.var, relax.DataflowVar) and all(
+            getattr(f.shape, "values", None) for f in split.var.ty.fields
+        )
+        return is_unpacked and is_known and sum(not is_absorbed(item) for item in items) <= 1
+
+    return {split.value for split in splits if hasattr(split.var.ty, "fields") and pays(split)}
+
+
+def _slices(data: ir.Expr, axis: int, parts: Any) -> ir.Expr:
+    start, slices = tirx.const(0, "int64"), []
+    for part in parts:
+        end = start + part.shape.values[axis]
+        slices.append(relax.op.strided_slice(data, [axis], [start], [end], assume_inbound=True))
+        start = end
+    return relax.Tuple(slices)

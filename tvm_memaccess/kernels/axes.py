@@ -1,0 +1,167 @@
+"""Numbers the same elements anew, so that a reshape changes nothing about how a formula looks to a rule."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..ir.build import at_index, mapped, mutated, substitute
+from ..ir.nodes import constant, loads_in, nodes_in
+from .computation import Axes, Formula, equal, is_awkward, ravel, same_extents, size_of, unravel
+
+_DIVISIONS = tirx.FloorDiv, tirx.FloorMod
+_LEAST_RUN = 8  # elements, below which an axis is not worth splitting off, or keeping apart
+
+
+def analyzer_over(axes: Axes) -> Any:
+    analyzer = tvm.sym.Analyzer()
+    for var, extent in axes.items():
+        analyzer.bind(var, ir.Range(extent))
+    return analyzer
+
+
+def _count(index: ir.Expr, axes: Axes) -> ir.Expr | None:
+    """A size that the index is known to lie below, and not below 0, because it is made of digits."""
+    if isinstance(index, tirx.FloorMod):
+        return index.b
+    if digits := _digits(index, axes):
+        high = _count(digits[0], axes)
+        return None if high is None else high * digits[1]
+    return axes.get(index) if isinstance(index, ir.Var) else None
+
+
+def _digits(index: ir.Expr, axes: Axes) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
+    """`(a, n, b)` if the index is `a * n + b`, with `b` from 0 to below `n`."""
+    if isinstance(index, tirx.Add) and isinstance(index.a, tirx.Mul):
+        low = _count(index.b, axes)
+        return (index.a.a, low, index.b) if low is not None and equal(low, index.a.b) else None
+    return None
+
+
+def simplified(index: ir.Expr, axes: Axes) -> ir.Expr:
+    """The index without the divisions that its axes' ranges decide. TVM finds only those by constants."""
+    if not nodes_in(index, *_DIVISIONS) or loads_in(index):
+        return index
+
+    def divided(node: Any) -> ir.Expr:
+        if (digits := _digits(node.a, axes)) and equal(digits[1], node.b):
+            return digits[0] if isinstance(node, tirx.FloorDiv) else digits[2]
+        whole, scale = node.a, node.b
+        while isinstance(whole, tirx.FloorDiv):
+            whole, scale = whole.a, scale * whole.b
+        if (count := _count(whole, axes)) is not None and equal(count, scale):
+            return node.a if isinstance(node, tirx.FloorMod) else tirx.const(0, node.ty.dtype)
+        by_constants = all(constant(inner.b) for inner in nodes_in(node, *_DIVISIONS))
+        return analyzer.simplify(node) if by_constants else node
+
+    analyzer = analyzer_over(axes)
+    index = mapped(index, [(_DIVISIONS, divided), (tirx.Add, _recombined)])
+    return index if is_awkward(index) else analyzer.simplify(index)
+
+
+def _recombined(total: tirx.Add) -> ir.Expr:
+    """`x` for `x // n * n + x % n`."""
+    if not isinstance(rest := total.b, tirx.FloorMod):
+        return total
+    return (
+        rest.a
+        if tvm_ffi.structural_equal(total.a, tirx.Mul(tirx.FloorDiv(rest.a, rest.b), rest.b))
+        else total
+    )
+
+
+def at_point(formula: Formula, point: dict[ir.Var, ir.Expr], axes: Axes, reduced: Axes) -> Formula:
+    """The formula over new axes, where `point` gives the old ones."""
+    tidy = (ir.TensorLoad, lambda load: at_index(load, simplified(load.indices[0], axes | reduced)))
+    work = substitute([formula.target, formula.value], point)
+    target, value = work if all(isinstance(i, ir.Var) for i in point.values()) else mapped(work, tidy)
+    return replace(formula, target=target, value=value, axes=axes, reduced=reduced)
+
+
+def renumbering(old: Axes, new: Axes) -> dict[ir.Var, ir.Expr] | None:
+    """The old axes in terms of the new, at the same row-major position. None if their sizes differ."""
+    if same_extents(old, new):
+        return dict(zip(old, new, strict=True))
+    olds, news, index = list(old.items()), list(new.items()), next(iter(old | new)).ty.dtype
+    for i, j in sorted(itertools.product(range(1, len(old) + 1), range(1, len(new) + 1)), key=sum):
+        if equal(size_of(dict(olds[:i]), index), size_of(dict(news[:j]), index)):
+            rest = renumbering(dict(olds[i:]), dict(news[j:]))
+            return None if rest is None else unravel(ravel(dict(news[:j]), index), dict(olds[:i])) | rest
+    return None
+
+
+def uses_of(exprs: Any, *variables: ir.Var) -> list[ir.Expr]:
+    """Each whole integer expression that is computed from any of the variables, and from no data."""
+    found = []
+
+    def visit(node: Any, mutator: Any) -> Any:
+        if not isinstance(node, ir.Var) and (node.ty.dtype not in ("int32", "int64") or loads_in(node)):
+            return mutator.default_mutate(node)
+        if not set(variables).isdisjoint(nodes_in(node, ir.Var)):
+            found.append(node)
+        return node
+
+    mutated(exprs, ((ir.Var, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_DIVISIONS), visit))
+    return found
+
+
+def stride_of(index: ir.Expr, var: ir.Var) -> int | None:
+    """How much the index grows with each step of the variable, if that is a constant."""
+    if is_awkward(index):
+        return None
+    return constant(tvm.sym.Analyzer().simplify(substitute(index, {var: var + 1}) - index))
+
+
+def in_memory_order(axes: Axes, access: ir.TensorLoad) -> Axes:
+    """The axes from the one with the longest stride in the access to the one with the shortest."""
+    others = (var for var in nodes_in(access.indices, ir.Var) if var not in axes and ir.is_prim_expr(var))
+    index = substitute(access.indices[0], {var: tirx.const(_LEAST_RUN, var.ty.dtype) for var in others})
+    strides = [stride_of(index, var) for var in axes]
+    if not all(strides):
+        return axes
+    return dict(
+        axis for _, axis in sorted(zip(strides, axes.items(), strict=True), key=lambda x: -abs(x[0] or 0))
+    )
+
+
+def with_merged_axes(formulas: list[Formula]) -> list[Formula]:
+    """Makes one axis of two neighbours that are only ever used as one. The formulas share their axes."""
+    groups = formulas[0].axes, next((formula.reduced for formula in formulas if formula.reduced), {})
+    for group, (outer, inner) in ((group, pair) for group in groups for pair in itertools.pairwise(group)):
+        length, known = constant(group[inner]), groups[0] | groups[1]
+        if length and length % _LEAST_RUN == 0 and constant(group[outer]) is None:
+            continue  # The product would no longer be known to be whole vectors.
+        zero = {outer: tirx.const(0, outer.ty.dtype)}
+        as_one = zero | {inner: outer * group[inner] + inner}
+        uses = uses_of([[formula.target, formula.value] for formula in formulas], outer, inner)
+        if all(not is_awkward(use) and equal(use, substitute(use, as_one), known) for use in uses):
+
+            def merge(axes: Axes, outer: ir.Var = outer, inner: ir.Var = inner) -> Axes:
+                return {
+                    v: axes[outer] * n if v.same_as(inner) else n for v, n in axes.items() if v not in {outer}
+                }
+
+            return with_merged_axes([at_point(f, zero, merge(f.axes), merge(f.reduced)) for f in formulas])
+    return formulas
+
+
+def with_split_axes(formulas: list[Formula]) -> list[Formula]:
+    """Makes two axes of one that an index divides, as a transpose does that is reshaped afterwards."""
+    axes = formulas[0].axes
+    indices = [load.indices for load in loads_in([formula.value for formula in formulas])]
+    for node in nodes_in(indices, tirx.FloorMod):
+        whole, length = (constant(axes.get(node.a)) if isinstance(node.a, ir.Var) else None), constant(node.b)
+        if whole and length and _LEAST_RUN <= length < whole and whole % length == 0:
+            high, low = (ir.Var(f"{node.a.name}_{part}", node.a.ty) for part in ("high", "low"))
+            parts = {high: axes[node.a] // length, low: node.b}
+            new = functools.reduce(
+                dict.__or__, (parts if v.same_as(node.a) else {v: n} for v, n in axes.items())
+            )
+            return with_split_axes([at_point(f, {node.a: high * length + low}, new, {}) for f in formulas])
+    return formulas

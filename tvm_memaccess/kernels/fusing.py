@@ -1,0 +1,65 @@
+"""Tells whether fusing pays: whether one rule takes a computation whole, and reads and writes it coalesced."""
+
+from __future__ import annotations
+
+from tvm import ir
+
+from ..decisions import Refusal
+from ..ir.nodes import loads_in, nodes_in
+from .axes import in_memory_order
+from .computation import Axes, Computation, Formula
+from .elementwise import aligned_outputs
+from .matmul.match import own_axes
+from .reduction.match import aligned_rows, in_batches
+from .scan.match import is_scan, read_scan
+from .window.match import is_window, lead_of
+
+
+def is_memory_bound(computation: Computation) -> bool:
+    return not any(all(own_axes(formula)) for formula in computation.formulas)
+
+
+def reuses(computation: Computation, param: ir.Var) -> bool:
+    """Whether it reads the parameter's elements again along some axis. They are then best computed before."""
+    view = computation.views.get(param)
+    for formula in computation.formulas:
+        axes = {*formula.axes, *formula.reduced}
+        for load in (load for load in loads_in(formula.value) if load.source.same_as(view)):
+            if len(axes - set(nodes_in(load.indices, ir.Var))) > is_scan(formula):
+                return True
+    return False
+
+
+def is_one_stream(computation: Computation) -> bool:
+    formulas = computation.formulas
+    try:
+        if not any(formula.combine for formula in formulas):
+            return bool(aligned_outputs(formulas))
+        if any(map(is_scan, formulas)):
+            scan = read_scan(formulas)
+            axes = (
+                scan.total.reduced | scan.total.axes
+                if scan.is_interleaved
+                else scan.total.axes | scan.total.reduced
+            )
+            return _agree(axes, [scan.total], scan.outputs, list(axes)[-1:])
+        formulas = aligned_rows(formulas)
+    except Refusal:
+        return False
+    reductions, outputs = [f for f in formulas if f.combine], [f for f in formulas if f.is_output]
+    first = reductions[0]
+    if not is_memory_bound(computation):
+        return False
+    if any(is_window(formula, computation.index) for formula in reductions):
+        walks = sum(bool(batch[0].reduced) for batch in in_batches(formulas))
+        return walks == 1 and _agree(first.axes, reductions, outputs)
+    return _agree(first.axes | first.reduced, reductions, [f for f in outputs if f.reduced and not f.combine])
+
+
+def _agree(
+    axes: Axes, reductions: list[Formula], outputs: list[Formula], also: list[ir.Var] | None = None
+) -> bool:
+    """Whether the reductions' data and the outputs have the same axis last in memory."""
+    accesses = [*map(lead_of, reductions), *(formula.target for formula in outputs)]
+    lasts = (list(in_memory_order(axes, access))[-1:] for access in accesses if access is not None)
+    return len({*(also or ()), *(var for last in lasts for var in last)}) <= 1

@@ -1,0 +1,77 @@
+"""How threads divide a scan. These are heuristics: they never decide whether code is right."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+
+from ...arch import WARP_SIZE
+from ...ir.nodes import constant, loads_in
+from ..computation import Computation, may_be_at_most, power_of_two, size_of
+from .match import Scan
+
+_THREADS = 256
+_THREAD_BYTES, _LINE_BYTES = 32, 128
+_BLOCKS_PER_SM = 8
+_LEAST_STEPS = 16  # of a row that is split. Fewer take less time than another launch.
+_UNKNOWN = 1 << 20  # stands for a symbolic size
+
+
+@dataclass(frozen=True)
+class ScanConfig:
+    """In each step, a row's `threads` take `run` adjacent terms each, of `rows` adjacent rows.
+
+    Attributes:
+        groups: How many such sets of threads a block has.
+        parts: How many blocks share a row. If there are several, an earlier kernel sums each part.
+    """
+
+    run: int
+    rows: int
+    threads: int
+    groups: int
+    parts: int = 1
+
+
+def choose_configs(computation: Computation, scan: Scan) -> list[tuple[Any, ScanConfig]]:
+    """Each config with the condition on the sizes under which it runs. The last one's is True."""
+    sizes = [size_of(axes, computation.index) for axes in (scan.total.axes, scan.total.reduced)]
+    (count, length), sm_count = map(constant, sizes), computation.arch.device.sm_count
+    whole = _whole(computation, scan, count or _UNKNOWN, length or _UNKNOWN)
+    rows, step = whole.groups * whole.rows, whole.threads * whole.run
+    blocks = -(-count // rows) if count else max(sm_count // 16, 1)
+    parts = min(_BLOCKS_PER_SM * sm_count // blocks, (length or _UNKNOWN) // step // 2)
+    parts = computation.choice.parts or (parts if 2 * blocks <= sm_count else 1)
+    few, long = sm_count // 4 * rows, _LEAST_STEPS * step
+    if parts < 2 or (length or long) < long or (not count and not may_be_at_most(sizes[0], few)):
+        return [(True, whole)]
+    tests = [sizes[0] <= few] * (not count) + [sizes[1] >= long] * (not length)
+    return [(not tests or tirx.all(*tests), replace(whole, parts=parts)), *[(True, whole)] * bool(tests)]
+
+
+def _whole(computation: Computation, scan: Scan, count: int, length: int) -> ScanConfig:
+    buffers = [load.source for load in loads_in([scan.total.value, *(f.target for f in scan.outputs)])]
+    size, most = (
+        max(buffer.dtype.itemsize for buffer in buffers),
+        power_of_two(computation.arch.threads + 1) // 2,
+    )
+    block, sm_count = max(min(_THREADS, most), WARP_SIZE), computation.arch.device.sm_count
+    if not scan.is_interleaved:
+        run = min(_THREAD_BYTES // size, 16, power_of_two(length))
+        threads = min(power_of_two(-(-length // run)), block // 2 if length == _UNKNOWN else block)
+        if threads == block and count < 2 * sm_count:
+            block = threads = min(power_of_two(-(-length // run)), most)
+        return ScanConfig(run, 1, threads, block // threads)
+    width = constant(list(scan.total.axes.values())[-1])
+    rows = math.gcd(min(map(computation.widest, buffers)), width or 1, 4)
+    run = min(8 if rows > 1 else 16, power_of_two(length))
+    groups = min(_LINE_BYTES // (rows * size), WARP_SIZE, power_of_two(count // rows))
+    if count // rows < 4 * sm_count * groups:
+        block = min(2 * block, most)
+    threads = min(block // groups, power_of_two(-(-length // run)))
+    while threads > 1 and count // rows * threads >= 2 * sm_count * computation.arch.device.threads_per_sm:
+        threads //= 2
+    return ScanConfig(run, rows, threads, block // threads)

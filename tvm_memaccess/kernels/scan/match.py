@@ -1,0 +1,71 @@
+"""Recognises a scan, which is written as the reduction of all terms up to each place along an axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tvm import ir, tirx
+
+from ...ir.build import substitute
+from ...ir.nodes import name_of, nodes_in
+from ..axes import with_merged_axes
+from ..computation import Formula, equal, unsuited
+from ..reduction.match import aligned_rows
+
+
+@dataclass(frozen=True)
+class Scan:
+    """In all its formulas, `reduced` holds the axis that is scanned, and `axes` the others.
+
+    Attributes:
+        total: Its value is the term at each place.
+        is_exclusive: A place's own term is left out of its total.
+        is_interleaved: The scanned axis is not the last.
+    """
+
+    total: Formula
+    outputs: list[Formula]
+    is_exclusive: bool
+    is_interleaved: bool
+
+
+def read_scan(formulas: list[Formula]) -> Scan:
+    reductions = [formula for formula in formulas if formula.combine]
+    if len(reductions) != 1 or len(reductions[0].reduced) != 1 or not (found := _triangle(reductions[0])):
+        raise unsuited("it is no scan")
+    total, (axis, term, is_exclusive) = reductions[0], found
+    outputs = [replace(f, value=f.target) if f.combine else f for f in aligned_rows(formulas) if f.is_output]
+    if any(formula.reduced and not formula.combine for formula in outputs):
+        raise unsuited("an output has more axes than the scan")
+    rows = {var: n for var, n in total.axes.items() if not var.same_as(axis)}
+    work = [replace(total, value=term), *(replace(formula, combine=None) for formula in outputs)]
+    total, *outputs = with_merged_axes(
+        [replace(f, axes=rows, reduced={axis: total.axes[axis]}) for f in work]
+    )
+    return Scan(total, outputs, is_exclusive, not axis.same_as(list(reductions[0].axes)[-1]))
+
+
+def _triangle(formula: Formula) -> tuple[ir.Var, ir.Expr, bool] | None:
+    """The axis j, the term there and whether it is left out, if the value is `term if k <= j else start`."""
+    value, dtype, ((k, length),) = formula.value, formula.value.ty.dtype, formula.reduced.items()
+    choice = value.value if isinstance(value, tirx.Cast) else value
+    if name_of(choice) != "prim.if_then_else" or formula.combine not in (tirx.Add, tirx.Mul):
+        return None
+    test, term, otherwise = choice.args
+    is_start = isinstance(otherwise, tirx.IntImm | tirx.FloatImm) and otherwise.value == formula.start.value  # type: ignore[union-attr]
+    if not is_start or not isinstance(test, tirx.LE | tirx.LT) or not test.a.same_as(k):
+        return None
+    axis, is_exclusive = test.b, isinstance(test, tirx.LT)
+    if not isinstance(axis, ir.Var) or axis not in formula.axes or axis in set(nodes_in(term, ir.Var)):
+        return None
+    if is_exclusive:  # The source never computes the last term.
+        term = tirx.if_then_else(k < length - 1, term, otherwise)
+    return (
+        (axis, substitute(term, {k: axis}).astype(dtype), is_exclusive)
+        if equal(formula.axes[axis], length)
+        else None
+    )
+
+
+def is_scan(formula: Formula) -> bool:
+    return len(formula.reduced) == 1 and _triangle(formula) is not None

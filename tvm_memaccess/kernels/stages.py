@@ -1,0 +1,47 @@
+"""What no one rule takes whole: it is cut into as few stages as possible, and each gets a rule's kernels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import ir, tirx
+
+from ..decisions import Refusal
+from ..ir.build import sequence
+from ..ir.nodes import loads_in
+from .computation import Computation, unsuited
+from .elementwise import elementwise
+from .reducers import members
+
+Writer = Callable[[Computation], tirx.Stmt]
+
+
+def in_stages(computation: Computation, writers: Sequence[Writer]) -> tirx.Stmt:
+    """Only the results of reductions pass between stages. Each stage computes the rest for itself."""
+    pending = [computation.formulas[own] for own in members(computation.formulas)]
+    stmts, workspaces = [], list[ir.Var]()
+    while pending:
+        for count in reversed(range(1, len(pending) + 1)):
+            stage = [formula for group in pending[:count] for formula in group]
+            needed = {x.source for group in pending[count:] for x in loads_in([f.value for f in group])}
+            passed = [f.target.source for f in stage if f.target.source in needed and not f.is_output]
+            stage = [replace(f, is_output=f.is_output or f.target.source in needed) for f in stage]
+            if (stmt := _written(replace(computation, formulas=stage), writers)) is not None:
+                break
+        else:
+            raise unsuited("no rule takes one of its stages")
+        stmts, workspaces, pending = [*stmts, stmt], workspaces + passed, pending[count:]
+    return sequence([*map(tirx.AllocBuffer, workspaces), *stmts])
+
+
+def _written(stage: Computation, writers: Sequence[Writer]) -> tirx.Stmt | None:
+    if not any(formula.is_output for formula in stage.formulas):
+        return sequence([])
+    for write in writers:
+        with contextlib.suppress(Refusal):
+            return write(stage)
+    with contextlib.suppress(Refusal):
+        return elementwise(stage, any_reads=True)
+    return None

@@ -1,0 +1,112 @@
+"""Chooses the tile of results that one thread computes. These are heuristics, and never decide what is right."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tvm import ir
+
+from ...ir.nodes import constant
+from ..axes import stride_of
+from ..computation import Axes, Computation, Formula, size_of
+from .match import Offsets, Operand, lead_of
+
+_HEIGHTS = (1, 2, 3, 4, 5, 7, 8)
+_MOST_TERMS = 1024  # in straight-line code
+_HEAVY = 25  # terms, from which arithmetic matters more than the threads on an SM
+_REGISTERS, _HEAVY_REGISTERS = 96, 200
+_THREAD_BYTES = 64  # of results
+_THREAD_COST = 8  # of finding a thread's place, counted in loads
+_THREADS_PER_SM = 512  # that larger tiles must leave
+
+
+@dataclass(frozen=True)
+class Side:
+    """A thread takes `count` points of an axis, `step` apart. With a step of 1 they share their halos."""
+
+    count: int
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    """A thread's `tile`, and the innermost reduced axes, which are `unrolled`. The others are loops."""
+
+    tile: dict[ir.Var, Side]
+    unrolled: dict[ir.Var, int]
+    threads: int = 128
+
+    @property
+    def places(self) -> list[Offsets]:
+        return _every({var: side.count for var, side in self.tile.items()})
+
+    @property
+    def taps(self) -> list[Offsets]:
+        return _every(self.unrolled)
+
+    def apart(self, axes: Axes) -> set[ir.Var]:
+        """The tile's axes along which its points are not at fixed distances from each other."""
+        return {var for var, side in self.tile.items() if side.step > 1 or constant(axes[var]) is None}
+
+
+def _every(counts: dict[ir.Var, int]) -> list[Offsets]:
+    return [dict(zip(counts, at, strict=True)) for at in itertools.product(*map(range, counts.values()))]
+
+
+def choose_config(computation: Computation, formulas: list[Formula], operands: list[Operand]) -> WindowConfig:
+    """The config with the fewest loads for each result, among those that fit the registers and fill the GPU."""
+    axes, reduced = formulas[0].axes, formulas[0].reduced
+    terms = math.prod(constant(n) or 1 for n in reduced.values())
+    results = constant(size_of(axes, computation.index)) or math.inf
+    most = max(results / (_THREADS_PER_SM * computation.arch.device.sm_count), 1)
+    best = math.inf, WindowConfig({}, {})
+    for tile, first in itertools.product(_tiles(computation, formulas), range(len(reduced) + 1)):
+        unrolled = {var: constant(n) or _MOST_TERMS + 1 for var, n in list(reduced.items())[first:]}
+        size, taps = math.prod(side.count for side in tile.values()), math.prod(unrolled.values())
+        spans = [(constant(axes[var]), side.count) for var, side in tile.items()]
+        is_exact = all(n and n % count == 0 for n, count in spans)
+        if size > most or size * taps > _MOST_TERMS or (computation.may_alias and not is_exact):
+            continue
+        config = WindowConfig(tile, unrolled)
+        points = [place | tap for place in config.places for tap in config.taps]
+        held = sum(len({x.key(point, config.apart(axes)) for point in points}) for x in operands)
+        waste = math.prod((n + -n % count) / n for n, count in spans if n)
+        cost = ((held + 1) * terms / taps + _THREAD_COST) / size * waste
+        if held + size <= (_REGISTERS if terms < _HEAVY else _HEAVY_REGISTERS) and cost < best[0]:
+            best = cost, config
+    return best[1]
+
+
+def choose_planes(computation: Computation, formulas: list[Formula], plane: ir.Var) -> WindowConfig:
+    """The config where nothing is reduced: one place in each of a few planes."""
+    axes, target = formulas[0].axes, formulas[0].target.source
+    last, planes = list(axes)[-1], constant(axes[plane])
+    vector = math.gcd(constant(axes[last]) or 1, computation.widest(target), 8)
+    count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), 8, planes or 8)
+    count = math.gcd(count, planes or 1) if computation.may_alias else count
+    return WindowConfig({plane: Side(count), last: Side(vector)}, {})
+
+
+def _tiles(computation: Computation, formulas: list[Formula]) -> list[dict[ir.Var, Side]]:
+    """A vector along the last axis where its rows are aligned, by a few points along one other axis."""
+    if not (axes := formulas[0].axes):
+        return [{}]
+    (*outer, last), lead = axes, lead_of(formulas[0])
+    length = constant(axes[last])
+    widest = max(computation.widest(formula.target.source) for formula in formulas if formula.is_output)
+    vector = math.gcd(length or 1, widest, 8)
+    in_line = [
+        n for r, n in formulas[0].reduced.items() if lead is not None and stride_of(lead.indices[0], r) == 1
+    ]
+    if vector == 1 and length and length >= 8 and any((constant(n) or 0) >= 7 for n in in_line):
+        vector = 4  # Sharing so wide a halo saves more than the scattered stores cost.
+    widths = [Side(vector), *[Side(vector // 2)] * (vector > 2)]
+    if vector == 1 and length and length >= 256:
+        widths.append(Side(8, -(-length // 8)))
+    heights = [
+        {var: Side(n)} for var in outer[::-1][:2] for n in _HEIGHTS[1:] if n <= (constant(axes[var]) or 4)
+    ]
+    tiles = [height | {last: width} for width in widths for height in [{}, *heights]]
+    return [*({var: side for var, side in tile.items() if side.count > 1} for tile in tiles), {}]

@@ -1,0 +1,102 @@
+"""Finds the operands of a reduction's term, and which of their values neighbouring results share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...arch import MAX_ACCESS_BYTES
+from ...ir.build import mutated
+from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
+from ..axes import stride_of, uses_of
+from ..computation import Formula, size_of
+
+Offsets = dict[ir.Var, int]
+
+_MOST_TERMS = 1024  # of a window
+_SHORT = 16  # terms in a line, along which threads are not worth spreading
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A part of a term that is computed from one load.
+
+    Attributes:
+        strides: For each index and test in it, how it grows with each axis that it uses. None if unevenly.
+    """
+
+    stands_as: ir.Var
+    value: ir.Expr
+    strides: list[dict[ir.Var, int | None]]
+
+    def key(self, at: Offsets, apart: Collection[ir.Var]) -> tuple[Any, ...]:
+        """Equal for two offsets from a point only if the operand is the same at both."""
+        key: list[int] = []
+        for strides in self.strides:
+            even = {var: n for var, n in strides.items() if n is not None and var not in apart}
+            key += [sum(at.get(var, 0) * n for var, n in even.items())]
+            key += [at.get(var, 0) for var in strides if var not in even]
+        return tuple(key)
+
+
+def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[Operand]]:
+    """Each formula's term, with a variable in place of each operand, and the operands."""
+    axes, operands = [*batch[0].axes, *batch[0].reduced], list[Operand]()
+
+    def visit(node: Any, mutator: Any) -> ir.Expr:
+        distinct = {tvm_ffi.structural_hash(load) for load in loads_in(node)}
+        is_lazy = isinstance(node, tirx.Select | tirx.And | tirx.Or) or name_of(node) == "prim.if_then_else"
+        if not distinct or (len(distinct) > 1 and not is_lazy and not isinstance(node, ir.TensorLoad)):
+            return mutator.default_mutate(node) if distinct else node
+        uses = ((use, set(nodes_in(use, ir.Var))) for use in uses_of(node, *axes))
+        strides = [{var: stride_of(use, var) for var in axes if var in used} for use, used in uses]
+        operands.append(Operand(ir.Var("operand", node.ty), node, strides))
+        return operands[-1].stands_as
+
+    return [mutated(formula.value, (ir.Expr, visit)) for formula in batch], operands
+
+
+def lead_of(formula: Formula) -> ir.TensorLoad | None:
+    """The load that changes with the most axes. It brings most of the data."""
+    axes = {*formula.axes, *formula.reduced}
+    loads = [load for load in loads_in(formula.value) if not loads_in(load.indices)]
+    return max(loads, key=lambda load: len(axes.intersection(nodes_in(load.indices, ir.Var))), default=None)
+
+
+def plane_of(formulas: list[Formula]) -> ir.Var | None:
+    """For outputs whose indices are costly, an outer axis along which a thread can use them again.
+
+    Resizing computes them from floats. Padding and concatenation test them, for each element of an odd row.
+    """
+    axes, values = formulas[0].axes, [formula.value for formula in formulas]
+    (*outer, last), indices = axes, [load.indices[0] for load in loads_in(values)]
+    tests = [call.args[0] for call in calls_in(values, "prim.if_then_else")]
+    is_odd = (constant(axes[last]) or 1) * formulas[0].target.ty.dtype.itemsize % MAX_ACCESS_BYTES
+    floats = [cast for cast in nodes_in(indices, tirx.Cast) if "float" in str(cast.value.ty.dtype)]
+    if loads_in([indices, tests]) or last not in set(nodes_in([floats, tests if is_odd else []], ir.Var)):
+        return None
+    costly = set(nodes_in([floats, tests], ir.Var))
+    return next((var for var in outer if var not in costly and (constant(axes[var]) or _SHORT) >= 4), None)
+
+
+def is_window(formula: Formula, index: str) -> bool:
+    """Whether each result has few terms, which lie in short lines or which its neighbours use too."""
+    terms, lead = constant(size_of(formula.reduced, index)), lead_of(formula)
+    if not terms or terms > _MOST_TERMS or lead is None or not formula.axes:
+        return False
+    place = lead.indices[0]
+    steps, taps = (
+        [
+            (abs(stride), constant(n) or math.inf)
+            for var, n in axes.items()
+            if (stride := stride_of(place, var))
+        ]
+        for axes in (formula.axes, formula.reduced)
+    )
+    overlaps = any(step <= tap * (n - 1) and tap < step * count for tap, n in taps for step, count in steps)
+    return overlaps or (len(formula.reduced) > 1 and int(list(formula.reduced.values())[-1]) < _SHORT)

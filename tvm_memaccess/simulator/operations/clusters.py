@@ -1,0 +1,109 @@
+"""The barrier of a thread-block cluster, and loads from another block's shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from tvm import ir
+
+from .. import access
+from ..compiler import Code, Compiler, Gate, operation
+from ..faults import Site, fault
+from ..threads import Threads, Wave
+from ..values import Value, numpy_type
+
+_ARRIVED, _READS = "cluster arrivals", "remote reads"
+
+
+def _whole_clusters(threads: Threads, site: Site) -> list[int]:
+    """The clusters that the threads make up, counted through the launch."""
+    launch = threads.launch
+    cluster = (threads.block + threads.wave.first) // launch.cluster
+    for row in np.flatnonzero(np.bincount(cluster)[cluster] < launch.size * launch.cluster)[:1]:
+        advice = "Every thread of every block in the cluster must reach it together."
+        party = threads.party(row, "reaches it without the rest", site)
+        raise fault("divergent-barrier", "a divergent cluster barrier", [party], advice)
+    return list(np.unique(cluster).tolist())
+
+
+def _out_of_turn(threads: Threads, what: str, site: Site) -> Exception:
+    advice = "Each thread must arrive and wait by turns."
+    return fault("divergent-barrier", what, [threads.party(0, "does so", site)], advice)
+
+
+def _warps_of(threads: Threads, cluster: int) -> list[int]:
+    count = threads.launch.cluster * threads.launch.order.warps
+    return list(range(cluster * count, (cluster + 1) * count))
+
+
+@operation("tirx.memaccess.cluster_arrive")
+def _arrive(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.BLOCK)
+    site = compiler.site
+
+    def run(threads: Threads) -> None:
+        arrived = threads.wave.state.setdefault(_ARRIVED, {})
+        for cluster in _whole_clusters(threads, site):
+            if cluster in arrived:
+                raise _out_of_turn(threads, "a second arrival at a cluster barrier", site)
+            arrived[cluster] = threads.launch.order.release_from(_warps_of(threads, cluster))
+
+    return run
+
+
+@operation("tirx.memaccess.cluster_wait")
+def _wait(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.BLOCK)
+    site = compiler.site
+
+    def run(threads: Threads) -> None:
+        arrived = threads.wave.state.setdefault(_ARRIVED, {})
+        for cluster in _whole_clusters(threads, site):
+            if cluster not in arrived:
+                raise _out_of_turn(threads, "a wait at a cluster barrier with no arrival", site)
+            threads.launch.order.acquire_in(_warps_of(threads, cluster), arrived.pop(cluster))
+
+    return run
+
+
+@operation("tirx.memaccess.remote_load")
+def _remote_load(compiler: Compiler, call: ir.Call) -> Code:
+    pointer, rank = compiler.pointer(call.args[0], writes=False), compiler.value(call.args[1])
+    site, dtype = compiler.site_of_load(call.args[0]), numpy_type(call.ty.dtype)
+
+    def run(threads: Threads) -> Value:
+        at, ranks, size = (
+            pointer(threads),
+            rank(threads).spread(threads.count).data[:, 0],
+            threads.launch.cluster,
+        )
+        for row in np.flatnonzero((ranks < 0) | (ranks >= size) | (at.memory.scope != "shared"))[:1]:
+            advice = f"Read shared memory, at a rank below the cluster's {size} blocks."
+            raise fault(
+                "out-of-bounds", "a load outside the cluster", [threads.party(row, "makes it", site)], advice
+            )
+        blocks = threads.block // size * size + ranks
+        keys = access.locate(threads, at, dtype.itemsize, site, dtype.itemsize)
+        keys = keys + ((blocks - threads.block) * (at.memory.size // at.memory.cell))[:, None]
+        access.watch(threads, at, keys, site, access.PLAIN)
+        away = blocks != threads.block
+        read = threads.actor[away], threads.launch.order.tick(site), blocks[away], at.name
+        threads.wave.state.setdefault(_READS, []).append(read)
+        return access.fetch(threads, at, keys, site).reinterpreted(dtype)
+
+    return run
+
+
+def require_outlived(wave: Wave) -> None:
+    """Raises if a block that has ended need not have waited for the others to read its shared memory."""
+    launch = wave.launch
+    for actors, time, blocks, name in wave.state.get(_READS, ()):
+        owners: Any = ((blocks + wave.first) * launch.order.warps * 64).astype(np.int32)
+        for i in launch.order.unordered(actors, np.full(len(actors), time), owners)[:1]:
+            parties = [
+                launch.party(actors[i], "reads it", time),
+                launch.party(owners[i], "may have ended", time),
+            ]
+            advice = "End the kernel with a cluster barrier, after the last load from another block."
+            raise fault("race", "a block may end while its shared memory is read", parties, advice, name, 0)
