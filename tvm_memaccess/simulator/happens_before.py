@@ -43,12 +43,14 @@ class Order:
         sites: The statement of each event. An event's number is its time, and 0 is "never".
         known: For each warp and each warp of its block, a time before which all that the second did
             happens before what the first does next.
+        cluster_known: For each block, the same for all that its cluster did in shared memory.
     """
 
     def __init__(self, blocks: int, warps: int) -> None:
         self.warps = warps  # in a block
         self.sites: list[Site | None] = [None]
         self.known = np.zeros((blocks * warps, warps), np.int32)
+        self.cluster_known = np.zeros(blocks, np.int32)
         self._learned = Ledger()
         self._fenced = {reach: Ledger() for reach in _REACHES}  # released by the next coherent store
         self._observed = {reach: Ledger() for reach in _REACHES}  # acquired by the next fence
@@ -62,7 +64,7 @@ class Order:
     def block_of(self, actors: Any) -> Any:
         return (actors >> 6) // self.warps
 
-    def unordered(self, earlier: Any, times: Any, later: Any) -> Any:
+    def unordered(self, earlier: Any, times: Any, later: Any, in_shared: bool = False) -> Any:
         """Positions at which what `earlier` did at `times` need not precede what `later` does now."""
         at = np.flatnonzero((earlier != later) & (times > 0))
         if at.size:
@@ -70,6 +72,8 @@ class Order:
             offset = warp - (here - here % self.warps)
             near = (offset >= 0) & (offset < self.warps)
             at = at[~(near & (times[at] < self.known[here, offset * near]))]
+        if at.size and in_shared:  # Only blocks of one cluster can meet there.
+            at = at[times[at] >= self.cluster_known[self.block_of(later[at])]]
         if at.size and self._learned.warps:
             cases = zip(earlier[at].tolist(), times[at].tolist(), later[at].tolist(), strict=True)
             at = at[[not any(c.covers(a, time) for c in self._learned.of(b)) for a, time, b in cases]]
@@ -106,15 +110,6 @@ class Order:
         self.known[warps] = np.max([arrival.known for arrival in arrivals], 0)
         for i, ledger in enumerate(self._ledgers):
             ledger.pool(warps, joined(arrival.clocks[i] for arrival in arrivals))
-
-    def release_from(self, warps: list[int]) -> Clock:
-        """All that the warps have done, or know to have happened."""
-        time = self.tick()
-        return Clock({warp << 6 | EVERY_LANE: time for warp in warps}, [self._learned.of_warps(warps)])
-
-    def acquire_in(self, warps: list[int], clock: Clock) -> None:
-        for warp in warps:
-            self._learned.add(warp << 6 | EVERY_LANE, clock)
 
     def snapshots(self, actors: list[int]) -> list[Clock]:
         """All that happens before each actor's next step."""

@@ -195,7 +195,7 @@ class Watcher:
         if kind.cached or was.cached:
             found = np.flatnonzero(old.times > 0)
         else:
-            found = self.order.unordered(old.actors, old.times, now.actors)
+            found = self.order.unordered(old.actors, old.times, now.actors, self.memory.scope == "shared")
             if kind.reach and was.reach:
                 found = found[(self.order.block_of(old.actors) != self.order.block_of(now.actors))[found]]
         for i in (found if harmless is None else found[~harmless[found]])[:1]:

@@ -9,24 +9,24 @@ from ..ptx import bare, helper
 from .definition import Operands, Touch, define, expression, nothing
 
 
+def _arrive(_: Operands) -> ir.Expr:
+    steps = "fence.release.sync_restrict::shared::cta.cluster", "barrier.cluster.arrive.relaxed"
+    return helper("cluster_arrive", [], "void {}()", [f'asm volatile("{s};" ::: "memory");' for s in steps])()
+
+
 def _remote_load(o: Operands) -> ir.Expr:
     lines = [
         "const T* remote;",
         'asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(own), "r"(rank));',
-        "return *(const volatile T*)remote;",
+        "return *remote;",
     ]
     signature = "template <class T>\nT {}(const T* own, int rank)"
     return helper("load_remote", [], signature, lines)(o.pointer, o.rank, dtype=o.dtype)
 
 
-# Every thread of the cluster arrives, and then waits. That orders all accesses before with all after.
-CLUSTER_ARRIVE = define(
-    "cluster_arrive",
-    needs=Feature.CLUSTERS,
-    operands={},
-    touches=nothing,
-    ptx=lambda _: bare("barrier.cluster.arrive"),
-)
+# Every thread of the cluster arrives, and then waits. That orders shared memory alone, since a whole release
+# would wait for global memory too. A value that was loaded from another block must have been stored by then.
+CLUSTER_ARRIVE = define("cluster_arrive", needs=Feature.CLUSTERS, operands={}, touches=nothing, ptx=_arrive)
 # Its operands point into the buffers that other blocks may read until then, so TVM does not reuse them.
 CLUSTER_WAIT = define(
     "cluster_wait",

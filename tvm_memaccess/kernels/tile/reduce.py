@@ -85,11 +85,13 @@ def reduce_over_cluster(
     shared, sums = _shared(batch, "of_block", 1), [total[0] for total in totals]
     stmts = [*map(tirx.AllocBuffer, shared), when(is_first, sequence(_stores(shared, 0, sums)))]
     stmts += [ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT)]
-    loads = (
-        [ops.call(ops.REMOTE_LOAD, tirx.address_of(x[0]), rank) for x in shared] for rank in range(blocks)
-    )
-    terms = [[in_register("remote", load, stmts) for load in each] for each in loads]
-    return shared, [*stmts, *_stores(totals, 0, terms[0]), *updated(batch, sums, terms[1:])]
+    results, merging = _shared(batch, "of_cluster", 1), list[tirx.Stmt]()
+    pointers = [tirx.address_of(buffer[0]) for buffer in shared]
+    loads = ([ops.call(ops.REMOTE_LOAD, at, rank) for at in pointers] for rank in range(blocks))
+    terms = [[in_register("remote", load, merging) for load in each] for each in loads]
+    merging += [*_stores(totals, 0, terms[0]), *updated(batch, sums, terms[1:]), *_stores(results, 0, sums)]
+    stmts += [*map(tirx.AllocBuffer, results), when(is_first, sequence(merging)), sync_block()]
+    return shared, [*stmts, *_stores(totals, 0, [result[0] for result in results])]
 
 
 def leave_cluster(shared: Sequence[ir.Var]) -> tuple[tirx.Stmt, tirx.Stmt]:

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import in_register, mutated, new_buffer, ramp, sequence, substitute, when, zero
+from ...ir.build import in_register, mapped, mutated, new_buffer, ramp, sequence, substitute, when, zero
 from ...ir.nodes import constant, loads_in, name_of, nodes_in
 from ..axes import analyzer_over
 from ..computation import Axes, Computation, is_awkward, widest
@@ -123,7 +123,15 @@ class VectorCode:
         """Simplified, so that the elements of a vector that lies wholly inside have the same one."""
         if not tests:
             return guard
-        parts = [substitute(test, point) for test in tests]
+
+        def in_steps(node: Any) -> ir.Expr:
+            if node.a.ty.dtype not in ("int32", "int64") or is_awkward(node):
+                return node
+            margin = node.b - node.a - int(isinstance(node, tirx.LT))
+            step = self._analyzer.modular_set(margin).coeff
+            return margin // step >= 0 if step > 1 else node
+
+        parts = [mapped(substitute(test, point), ((tirx.LT, tirx.LE), in_steps)) for test in tests]
         test = tirx.all(*(part if is_awkward(part) else self._analyzer.simplify(part) for part in parts))
         return guard if constant(test) == 1 else test if guard is None else tirx.And(guard, test)
 

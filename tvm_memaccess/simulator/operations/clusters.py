@@ -32,11 +32,6 @@ def _out_of_turn(threads: Threads, what: str, site: Site) -> Exception:
     return fault("divergent-barrier", what, [threads.party(0, "does so", site)], advice)
 
 
-def _warps_of(threads: Threads, cluster: int) -> list[int]:
-    count = threads.launch.cluster * threads.launch.order.warps
-    return list(range(cluster * count, (cluster + 1) * count))
-
-
 @operation("tirx.memaccess.cluster_arrive")
 def _arrive(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.BLOCK)
@@ -47,7 +42,7 @@ def _arrive(compiler: Compiler, call: ir.Call) -> Code:
         for cluster in _whole_clusters(threads, site):
             if cluster in arrived:
                 raise _out_of_turn(threads, "a second arrival at a cluster barrier", site)
-            arrived[cluster] = threads.launch.order.release_from(_warps_of(threads, cluster))
+            arrived[cluster] = threads.launch.order.tick()
 
     return run
 
@@ -62,7 +57,9 @@ def _wait(compiler: Compiler, call: ir.Call) -> Code:
         for cluster in _whole_clusters(threads, site):
             if cluster not in arrived:
                 raise _out_of_turn(threads, "a wait at a cluster barrier with no arrival", site)
-            threads.launch.order.acquire_in(_warps_of(threads, cluster), arrived.pop(cluster))
+            threads.launch.order.cluster_known.reshape(-1, threads.launch.cluster)[cluster] = arrived.pop(
+                cluster
+            )
 
     return run
 
@@ -100,7 +97,7 @@ def require_outlived(wave: Wave) -> None:
     launch = wave.launch
     for actors, time, blocks, name in wave.state.get(_READS, ()):
         owners: Any = ((blocks + wave.first) * launch.order.warps * 64).astype(np.int32)
-        for i in launch.order.unordered(actors, np.full(len(actors), time), owners)[:1]:
+        for i in launch.order.unordered(actors, np.full(len(actors), time), owners, in_shared=True)[:1]:
             parties = [
                 launch.party(actors[i], "reads it", time),
                 launch.party(owners[i], "may have ended", time),
