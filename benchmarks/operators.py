@@ -41,7 +41,7 @@ def _on_our_stream(function, inputs):
     import cupy
 
     with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
-        return function(*inputs)
+        function(*inputs)  # The timer would keep every result.
 
 
 def _built(name, with_inductor):
@@ -56,13 +56,14 @@ def _built(name, with_inductor):
 
 def _timed(name, operator, main, peers):
     inputs = operator.inputs("cuda")
-    ours = functools.partial(main, *map(tvm.runtime.from_dlpack, inputs))
-    results = [torch.from_dlpack(result) for result in ours()]
+    tensors = list(map(tvm.runtime.from_dlpack, inputs))
+    results = [torch.from_dlpack(result) for result in main(*tensors)]
     if (error := _error(operator, inputs, results)) > TOLERANCES[operator.dtype]:
         raise ma.MemaccessError(f"its error is {error:.0e}")
     launches = {key: functools.partial(_on_our_stream, peer, inputs) for key, peer in peers.items()}
+    launches["ours"] = functools.partial(_on_our_stream, main, tensors)
     copy = sum(x.nbytes for x in (*inputs, *results)) / timer.copy_speed() / 1e3
-    return {"operator": name, "copy": copy, "times": timed(launches | {"ours": ours}, 3)}
+    return {"operator": name, "copy": copy, "times": timed(launches, 5)}
 
 
 def _tried(step, name, *args):

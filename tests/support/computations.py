@@ -92,7 +92,10 @@ class Chain:
     def __init__(self, seed, wide):
         self.seed, self.wide, self.random = seed, wide, random.Random(seed)
         self.pick, self.chance = self.random.choice, lambda p: self.random.random() < p
-        self.reversals = random.Random(f"reversals {seed}")
+        # Separate streams, so that a seed that takes none of their choices keeps its computation.
+        self.reversals, self.variants = (
+            random.Random(f"{name} {seed}") for name in ("reversals", "variants")
+        )
         self.is_huge, self.is_symbolic, self.may_alias = map(self.chance, (0.06, 0.3, 0.12))
         self.specials = self.pick([()] * 6 + [(np.inf, -np.inf), (np.nan, np.inf, -np.inf)])
         self.index = "int64" if self.is_huge or self.chance(0.7) else "int32"
@@ -104,6 +107,7 @@ class Chain:
         count = self.pick((1, 1, 2, 2, 3, 3, 4, 5))
         while len(self.steps) < count:
             name, state = self.pick(STEPS), (len(self.inputs), self.is_exact, self.tolerance)
+            name = VARIANTS[name] if name in VARIANTS and self.variants.random() < 0.3 else name
             self.earlier = earlier
             try:
                 y = getattr(self, name)(x)
@@ -395,9 +399,52 @@ class Chain:
 
     def argmax(self, x):
         self.require_order(x, jumps=True)
+        return self.argmax_of_any(x)
+
+    def argmax_of_any(self, x):
+        """Its update is a choice, so a NaN means the same to the CPU and to CUDA."""
+        require(self.is_exact)
         axis = self.axis(x)
         require(x.dtype != "bool" and 0 < self.value(x.shape[axis]) < 1 << 31)
         return self.pick((topi.argmax, topi.argmin))(x, axis, self.chance(0.3))
+
+    def scan(self, x):
+        self.rounds(x)
+        n, compare = x.shape[axis := self.axis(x)], self.pick((tirx.LE, tirx.LE, tirx.LT))
+        terms = math.prod(self.shape_of(x)) * self.value(n)
+        require(
+            self.value(n) <= (4096 if x.dtype == "float16" else 1 << 20) and (self.is_huge or terms < 3e8)
+        )
+
+        def term(at, ks):
+            value = x[(*at[:axis], ks[0], *at[axis + 1 :])]
+            return tirx.if_then_else(compare(ks[0], at[axis]), value, tirx.const(0, x.dtype))
+
+        was_huge, self.is_huge = self.is_huge, True
+        try:
+            return self.total(x.shape, [n], term, x.dtype)
+        finally:
+            self.is_huge = was_huge
+
+    def pool(self, x):
+        """A maximum over windows of 1 to 3 dimensions, with dilation, and with the channels first or last."""
+        self.require_order(x)
+        require(x.ndim > 2 and x.dtype != "bool" and "float8" not in str(x.dtype))
+        rank, places = x.ndim - 2, "DHW"[5 - x.ndim :]
+        side, stride, dilation = self.pick((2, 3, 3, 7)), self.pick((1, 2, 2, 3)), self.pick((1, 1, 2))
+        layout, margin = self.pick((f"NC{places}", f"N{places}C")), self.pick((0, side // 2))
+        lengths = [self.value(x.shape[layout.index(place)]) for place in places]
+        require(min(lengths) + 2 * margin > (side - 1) * dilation and min(lengths))
+        self.require_small(x.shape, [self.const(max(side // stride, 1))] * rank)
+        settings = [side] * rank, [stride] * rank, [dilation] * rank, [margin] * 2 * rank
+        return getattr(topi.nn, f"pool{rank}d")(x, *settings, "max", False, layout)
+
+    def resize(self, x):
+        """To the nearest element, whose index is computed from floats."""
+        n, scale = x.shape[axis := self.axis(x)], self.pick((2, 4))
+        require(self.value(n) < 1 << 20)
+        nearest = lambda i: tirx.floor(i.astype("float32") * (1 / scale)).astype(self.index)  # noqa: E731
+        return self.moved(x, axis, n * scale, nearest)
 
     def statistics(self, x):
         """Several reductions of one input, in one expression."""
@@ -507,9 +554,11 @@ MOVES = (
     "concatenate",
     "gather",
     "mask",
+    "resize",
 )
+VARIANTS = {"sum": "scan", "window": "pool", "repeat": "resize", "extremum": "argmax_of_any"}
 STEPS = (
-    *MOVES,
+    *MOVES[:-1],
     *("transpose", "function", "function", "cast", "cast", "arithmetic", "arithmetic", "arithmetic"),
     *("integer_arithmetic", "clamp", "comparison", "sum", "sum", "sum", "extremum", "extremum", "argmax"),
     *("statistics", "softmax", "softmax", "normalise", "matmul", "matmul", "matmul", "packed_matmul"),

@@ -16,6 +16,7 @@ from ...ir.layout import Layout, register
 from ...ir.nodes import constant, loads_in, nodes_in
 from ..computation import Computation, Formula, advances, may_be_at_most, power_of_two, size_of, unsuited
 from ..matmul.match import suits_dlight
+from ..reducers import Extremum
 from ..scan.match import is_scan
 from ..window.match import is_window
 from .match import in_batches
@@ -117,6 +118,8 @@ class _Sizes:
         self.is_reused = sum(bool(batch[0].reduced) for batch in in_batches(formulas)) > 1
         self.result_bytes = sum(max(f.value.ty.dtype.itemsize, 4) for f in formulas if f.combine)
         self.most_threads = power_of_two(computation.arch.threads + 1) // 2
+        # An argmax waits longer for each term, so it needs more threads to keep as many bytes in flight.
+        self.effort = 2 if isinstance(first.combine, Extremum) else 1
         self.block = min(_THREADS, self.most_threads)
         self.sm_count = computation.arch.device.sm_count
         self.length, self.count = (size_of(axes, computation.index) for axes in (first.reduced, first.axes))
@@ -148,7 +151,11 @@ class _Sizes:
             threads //= 2  # Fewer threads then have less to skip.
         if threads > _THREADS:
             threads = max(_THREADS, power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
-        while threads < chunks and threads * count < self.sm_count * 512:  # Few rows get more threads.
+        if self.effort > 1 and WARP_SIZE // 2 <= threads < _THREADS:
+            threads //= 4  # Merging pairs across threads costs as much as several chunks do.
+        while (
+            threads < chunks and threads * count < self.sm_count * 512 * self.effort
+        ):  # Few rows get more threads.
             threads *= 2
         fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
         if threads > self.most_threads > 2 * _THREADS and self.is_reused and fits_an_sm:
@@ -211,7 +218,8 @@ class _Sizes:
         column_bytes = element_bytes * min(rows, count or rows)  # of one block
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
         blocks = -(-count // rows) if count else max(self.sm_count // 16, 1)
-        parts = (_BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM) * self.sm_count // blocks
+        parts = _BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM * self.effort
+        parts = parts * self.sm_count // blocks
         parts = min(parts, int((length or from_length * 4) * column_bytes // _PART_BYTES))
         if blocks > self.sm_count or (length or from_length) < from_length:
             parts = 1

@@ -15,8 +15,10 @@ from .match import Offsets, Operand, lead_of
 
 _HEIGHTS = (1, 2, 3, 4, 5, 7, 8)
 _MOST_TERMS = 1024  # in straight-line code
+_MOST_UNSHARED = 64  # terms in a tile whose results share none
 _HEAVY = 25  # terms, from which arithmetic matters more than the threads on an SM
 _REGISTERS, _HEAVY_REGISTERS = 96, 200
+_SECTOR_BYTES = 32
 _THREAD_BYTES = 64  # of results
 _THREAD_COST = 8  # of finding a thread's place, counted in loads
 _THREADS_PER_SM = 512  # that larger tiles must leave
@@ -72,6 +74,8 @@ def choose_config(computation: Computation, formulas: list[Formula], operands: l
         config = WindowConfig(tile, unrolled)
         points = [place | tap for place in config.places for tap in config.taps]
         held = sum(len({x.key(point, config.apart(axes)) for point in points}) for x in operands)
+        if size > 1 and held >= size * taps and size * terms > _MOST_UNSHARED:
+            continue
         waste = math.prod((n + -n % count) / n for n, count in spans if n)
         cost = ((held + 1) * terms / taps + _THREAD_COST) / size * waste
         if held + size <= (_REGISTERS if terms < _HEAVY else _HEAVY_REGISTERS) and cost < best[0]:
@@ -97,10 +101,13 @@ def _tiles(computation: Computation, formulas: list[Formula]) -> list[dict[ir.Va
     length = constant(axes[last])
     widest = max(computation.widest(formula.target.source) for formula in formulas if formula.is_output)
     vector = math.gcd(length or 1, widest, 8)
+    step = (stride_of(lead.indices[0], last) or 1) * lead.ty.dtype.itemsize if lead is not None else 1
+    while vector > 1 and vector * step > _SECTOR_BYTES:  # A warp's loads would be too far apart.
+        vector //= 2
     in_line = [
         n for r, n in formulas[0].reduced.items() if lead is not None and stride_of(lead.indices[0], r) == 1
     ]
-    if vector == 1 and length and length >= 8 and any((constant(n) or 0) >= 7 for n in in_line):
+    if vector == 1 and length and length >= 8 and step <= 4 and any((constant(n) or 0) >= 7 for n in in_line):
         vector = 4  # Sharing so wide a halo saves more than the scattered stores cost.
     widths = [Side(vector), *[Side(vector // 2)] * (vector > 2)]
     if vector == 1 and length and length >= 256:
