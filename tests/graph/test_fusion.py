@@ -6,6 +6,7 @@ from tvm import relax
 from tvm.relax import op
 
 import tvm_memaccess as ma
+from tests.fuzz_graphs import judge
 from tests.support.relax_graphs import assert_right, calls, graph, normal, rules_of
 
 
@@ -59,6 +60,11 @@ def test_one_kernel_for_each_stream(name):
     arrays = [normal(*shape, dtype=dtype) + i for i, shape in enumerate(shapes)]
     mod = assert_right(function, reference, *(a.astype(dtype) for a in arrays), symbolic=symbolic)
     assert (calls(mod), rules_of(mod)) == (count, {"rows"})
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_drawn_graph(seed):
+    judge(seed)
 
 
 def test_without_rules_relax_fuses_as_usual():

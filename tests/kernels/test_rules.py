@@ -122,17 +122,16 @@ def test_other_access_patterns(name):
 
 def test_what_is_declined():
     x = te.placeholder((64, 64), name="X")
-    funcs = [dlight_kernels.matmul(64, "int32").func, te.create_prim_func([x, topi.argmax(x, 1)])]
+    funcs = [dlight_kernels.matmul(64, "int32").func, te.create_prim_func([x, topi.cumsum(x, 1)])]
     assert [rule_for(func) for func in funcs] == [None] * 2
 
 
 SPLIT = {
     Entry("row sum", 2, 1 << 17, "float32"): 2,
-    Entry("softmax", 1, 70001, "float32"): 3,
-    Entry("softmax", 2, 1 << 16, "float32", "m"): 4,
-    Entry("layer norm", 2, 1 << 17, "float16", "n"): 4,
+    Entry("softmax", 1, 400_001, "float32"): 2,
+    Entry("row sum", 2, 1 << 17, "float16", "n"): 3,
     Entry("column sum", 5003, 24, "float32"): 2,
-    Entry("column softmax", 5003, 37, "float32", "mn"): 4,
+    Entry("column softmax", 5003, 37, "float32", "mn"): 3,
 }
 
 

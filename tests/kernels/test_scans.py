@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from tvm import te, topi
 from tvm.relax import op
 
 import tvm_memaccess as ma
-from tests.support.compiled import cuda, ptx
+from tests.support.compiled import TARGET, cuda, ptx
 from tests.support.relax_graphs import TINY, assert_right, calls, graph, normal, rules_of
 
 FEW_SMS = ma.Options(device=ma.Device(sm_count=4, l2_bytes=1 << 20, shared_bytes_per_sm=1 << 17))
@@ -55,6 +56,15 @@ def test_a_scan_takes_in_the_work_around_it():
     mod = assert_right(function, lambda x: np.log(np.exp(x).cumsum(1)) + x, normal(6, 512))
     assert (calls(mod), rules_of(mod)) == (1, {"scan"})
     assert "st.global.v4" in ptx(mod)
+
+
+@pytest.mark.parametrize(("axis", "rows"), [(1, 9), (None, 9), (0, te.var("m", "int64"))])
+def test_tvms_own_loops_for_a_scan_are_recognised(axis, rows):
+    x, data = te.placeholder((rows, 40), "int32"), (normal(9, 40) * 9).astype("int32")
+    func = te.create_prim_func([x, topi.cumsum(x, axis, "int64")])
+    ma.check(func, TARGET, data, reference=lambda x: x.cumsum(axis))
+    assert rules_of(func) == {"scan"}
+    assert "stock TVM has" not in str(ma.explain(func, TARGET))  # dlight raises on it.
 
 
 def test_a_long_16_bit_sum_does_not_stall():

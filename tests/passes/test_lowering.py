@@ -30,7 +30,9 @@ def main(A: T.Buffer((64,), "int32"), B: T.Buffer((64,), "int32")):
         S[t] = B[t]
         A[t] = S[t ^ 2]
 """)
-    found = [(d.subject, d.code) for d in ma.explain(func, TARGET).decisions if d.lever != "alias"]
+    found = [
+        (d.subject, d.code) for d in ma.explain(func, TARGET).decisions if d.lever not in ("alias", "remap")
+    ]
     assert found == [("kernel 1 of 2", "hand-synchronised"), ("S", "shuffled")]
     assert barriers(cuda(func)) == (1, 0)
     ma.simulate(func, TARGET, a := np.arange(64, dtype="int32"))

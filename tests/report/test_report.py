@@ -55,7 +55,8 @@ def test_bank_conflicts(index, ways):
         f"for i in range(32):\n    S[i * 128 + 127 - t] = A[b, i * 128 + t]\nB[b, t] = S[{index}]",
         shared=4096,
     )
-    assert [(a.kind, a.ways) for a in facts(func).shared_accesses] == [("store", 1), ("load", ways)]
+    found = facts(func, remap=False).shared_accesses
+    assert [(a.kind, a.ways) for a in found] == [("store", 1), ("load", ways)]
 
 
 def test_resources():
@@ -83,10 +84,10 @@ def test_one_that_the_compiler_drops_is_not():
 
 
 def test_who_scheduled_it():
-    x = te.placeholder((64, 64), name="X")
+    x = te.placeholder((64, 64), "float64", name="X")
     assert codes(Matmul(64, 64, 64).func, "schedule") == ["scheduled"]
-    assert "no sum, product, maximum or minimum" in str(
-        ma.explain(te.create_prim_func([x, topi.argmax(x, 1)]), TARGET)
+    assert "no rule of ours takes it" in str(
+        ma.explain(te.create_prim_func([x, topi.nn.matmul(x, x)]), TARGET)
     )
 
 

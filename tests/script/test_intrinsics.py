@@ -317,7 +317,7 @@ def test_a_hinted_copy_reads_only_descriptors_that_were_written(arch):
 def test_hinted_loads_are_unrolled_and_batched_as_plain_ones(form):
     def longest_run(load):
         body = f"for k in range(n):\n    acc[0] += {form.format(load)}\nB[b, t] = acc[0]"
-        sass = toolchain.to_sass(cuda(kernel(body, dtype="float32")), "sm_90")
+        sass = toolchain.to_sass(cuda(kernel(body, dtype="float32"), remap=False), "sm_90")
         return max(part.count("LDG") for part in sass.split("FADD"))
 
     assert longest_run("ma.load(A[b, k * 128 + t], ma.STREAM)") >= longest_run("A[b, k * 128 + t]") >= 4

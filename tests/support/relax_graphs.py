@@ -6,8 +6,10 @@ import tvm
 from tvm import ir, relax
 
 import tvm_memaccess as ma
+from tvm_memaccess import driver
+from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph import automatic
-from tvm_memaccess.ir.nodes import calls_in
+from tvm_memaccess.ir.nodes import calls_in, prim_funcs
 
 from .compiled import TARGET
 
@@ -40,8 +42,9 @@ def calls(mod, options=TINY):
 
 def rules_of(mod, options=TINY):
     """The rules that schedule its functions, and the code of any other choice."""
-    decisions = (d for d in ma.explain(mod, TARGET, options=options).decisions if d.lever == "schedule")
-    return {d.message.split()[-2] if d.code == "scheduled" else d.code for d in decisions}
+    mod = driver.tir_of(mod, TARGET, options)
+    notes = [line.split() for _, f in prim_funcs(mod) for line in str(f.attrs.get(SCHEDULE, "")).splitlines()]
+    return {words[-2] if words[0] == BY_A_RULE else words[0] for words in notes}
 
 
 def assert_right(function, reference, *arrays, symbolic=(), options=TINY, tolerance=None):

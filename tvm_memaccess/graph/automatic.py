@@ -12,12 +12,13 @@ from tvm.s_tir import dlight
 from .._environment import name_frozen_modules
 from ..arch import arch_of
 from ..ir.nodes import has_kernels, nodes_in, prim_funcs, root_annotations, stores_on_host
+from ..kernels.scan.forms import as_running, needs_rules
 from ..options import options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
 from .dlight_checks import dlight_rules, is_reshape
 from .fusion import with_streams_fused
-from .operators import OPAQUE, needs_rules, with_our_operators
+from .operators import OPAQUE, with_our_operators
 from .schedules import Scheduler, Trial
 from .workspaces import with_workspaces_in_relax
 
@@ -59,6 +60,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
         options, own = options_of(func, mod), func.attrs.get("target") or target
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
+            func = as_running(func, arch_of(own)) if options.rules else func
             # Relax will turn a reshape into a view, if it still recognises it.
             use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
             func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))

@@ -8,22 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import ir, relax, s_tir, te, tirx, topi
+from tvm import ir, relax, te, tirx, topi
 
 from ..arch import Arch
 from ..decisions import BY_A_RULE, SCHEDULE
 from ..ir.build import mapped, substitute
 from ..ir.nodes import constant, name_of, nodes_in
 from ..kernels.reducers import is_nan
+from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
 
 OPAQUE = 8  # Relax's code for an operator that it must not fuse
 
-_SCAN = "memaccess_scan"  # marks a block that only the scan rule computes in linear time
-_SCANS = {
-    "relax.cumsum": (te.sum, 0),
-    "relax.cumprod": (te.comm_reducer(lambda a, b: a * b, lambda t: tirx.const(1, t)), 1),
-}
+_SCANS = {"relax.cumsum": False, "relax.cumprod": True}  # whether it is a product
 _NORMS = {"relax.nn.layer_norm": topi.nn.layer_norm, "relax.nn.rms_norm": topi.nn.rms_norm}
 _WIDENED = {
     *(f"relax.{name}" for name in ("mean", "variance", "std", "nn.softmax", "nn.log_softmax")),
@@ -32,10 +29,6 @@ _WIDENED = {
 _OURS = {*_SCANS, *_NORMS, *_WIDENED, "relax.topk", "relax.split"}
 _VIEWS = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
 _READ_WHOLE_TENSORS = ("relax.call_", "relax.matmul", "relax.nn.conv", "relax.nn.attention", "relax.einsum")
-
-
-def needs_rules(func: tirx.PrimFunc) -> bool:
-    return any(_SCAN in block.annotations for block in nodes_in(func.body, s_tir.SBlock))
 
 
 def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
@@ -102,20 +95,12 @@ class _Rewriter(relax.PyExprMutator):
             return _slices(data, attrs.axis % len(shape), old.ty.fields)
         if (vdevice and vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
             return call
-        if name in _SCANS and all(map(self._is_plain, (data.ty.dtype.dtype, old.ty.dtype.dtype))):
-            settings = attrs.axis, str(old.ty.dtype.dtype), bool(attrs.exclusive), name
-            return call_te(_scan, data, *settings, primfunc_name_hint=name.rpartition(".")[2])
-        if name == "relax.topk" and dtype in KEYED_TYPES and self._is_plain(data.ty.dtype.dtype):
+        if name in _SCANS and can_scan(shape, [data.ty.dtype.dtype, old.ty.dtype.dtype], self.arch):
+            settings = attrs.axis, str(old.ty.dtype.dtype), bool(attrs.exclusive), _SCANS[name]
+            return call_te(running, data, *settings, primfunc_name_hint=name.rpartition(".")[2])
+        if name == "relax.topk" and dtype in KEYED_TYPES and not self.arch.emulates(dtype):
             return self._top_k(call, old.ty, shape, dtype)
         return call
-
-    def _is_plain(self, dtype: Any) -> bool:
-        return (
-            dtype.bits >= 8
-            and dtype != "bool"
-            and not dtype.startswith("float8")
-            and not self.arch.emulates(dtype)
-        )
 
     def _top_k(self, call: ir.Call, result: Any, shape: list[ir.Expr], dtype: str) -> ir.Expr:
         data, attrs, builder = call.args[0], call.attrs, self.builder_
@@ -144,21 +129,6 @@ class _Rewriter(relax.PyExprMutator):
 
 def _in_float32(norm: Callable[..., te.Tensor]) -> Callable[..., te.Tensor]:
     return lambda *xs: topi.cast(norm(*(topi.cast(x, "float32") for x in xs)), xs[0].dtype)
-
-
-def _scan(data: te.Tensor, axis: Any, dtype: str, exclusive: bool, kind: str) -> te.Tensor:
-    reducer, start = _SCANS[kind]
-    if axis is None:
-        data = topi.reshape(data, [math.prod(data.shape)])
-    axis = int(axis or 0) % len(data.shape)
-    k = te.reduce_axis((data.shape[axis] * 0, data.shape[axis]), "k")
-
-    def total(*at: ir.Expr) -> ir.Expr:
-        term = data[(*at[:axis], k, *at[axis + 1 :])].astype(dtype)
-        counts = k.var < at[axis] if exclusive else k.var <= at[axis]
-        return reducer(tirx.if_then_else(counts, term, tirx.const(start, dtype)), axis=k)
-
-    return te.compute(data.shape, total, name="scan", attrs={_SCAN: True})
 
 
 def _best(data: te.Tensor, axis: int, largest: bool, index: str) -> list[te.Tensor]:

@@ -106,6 +106,8 @@ class Scheduler:
                 if who.endswith("rule"):
                     declined[str(refusal)] = None
                 else:
+                    if who == "dlight" and declined:
+                        failures.append(f"left-to-dlight no rule of ours takes it: {'; '.join(declined)}")
                     failures.append(f"not-dlight {who} is not used: {refusal}")
                 cause = refusal
             except (MemaccessError, MemaccessWarning):

@@ -82,8 +82,6 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
     "sqrt": ("float x", (), [*_instruction("sqrt.approx.f32", "x"), "return r;"]),
     "rsqrt": ("float x", (), [*_instruction("rsqrt.approx.f32", "x"), "return r;"]),
     "divide": ("float x, float y", (), [*_instruction("div.full.f32", "x", "y"), "return r;"]),
-    "reciprocal": ("float x", (), [*_instruction("rcp.approx.f32", "x"), "return r;"]),
-    "times": ("float x, float y", (), [*_instruction("mul.rn.f32", "x", "y"), "return r;"]),
     "divide_exactly": ("float x, float y", (), [*_instruction("div.rn.f32", "x", "y"), "return r;"]),
     "sqrt_exactly": ("float x", (), [*_instruction("sqrt.rn.f32", "x"), "return r;"]),
 }

@@ -29,7 +29,6 @@ from .stages import Writer, in_stages
 from .transpose import transpose
 from .window.kernel import window
 
-_WRITERS = transpose, elementwise, scan, matmul, rows, window
 Reader = Callable[[tirx.PrimFunc, Any], Computation]
 
 
@@ -65,8 +64,12 @@ def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return mapped(func, (tirx.SeqStmt, kept))
 
 
+def _writers() -> list[Writer]:
+    return [transpose, elementwise, scan, matmul, rows, window]
+
+
 def general(computation: Computation) -> tirx.Stmt:
-    return in_stages(computation, _WRITERS)
+    return in_stages(computation, _writers())
 
 
 def rules() -> list[Any]:
@@ -76,4 +79,4 @@ def rules() -> list[Any]:
     reductions along any axes, with whatever is fused around them. A last one takes any sequence of those.
     """
     read = functools.lru_cache(1)(read_computation)
-    return [Rule(read, write) for write in (*_WRITERS, general)]
+    return [Rule(read, write) for write in (*_writers(), general)]

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.build import at_index, mapped, mutated, substitute
+from ..ir.build import at_index, mapped, substitute
 from ..ir.nodes import constant, loads_in, nodes_in
 from .computation import Axes, Formula, equal, is_awkward, ravel, same_extents, size_of, unravel
 
@@ -100,14 +100,15 @@ def uses_of(exprs: Any, *variables: ir.Var) -> list[ir.Expr]:
     """Each whole integer expression that is computed from any of the variables, and from no data."""
     found = []
 
-    def visit(node: Any, mutator: Any) -> Any:
+    def visit(node: Any) -> tvm_ffi.WalkResult:
         if not isinstance(node, ir.Var) and (node.ty.dtype not in ("int32", "int64") or loads_in(node)):
-            return mutator.default_mutate(node)
+            return tvm_ffi.WalkResult.ADVANCE
         if not set(variables).isdisjoint(nodes_in(node, ir.Var)):
             found.append(node)
-        return node
+        return tvm_ffi.WalkResult.SKIP
 
-    mutated(exprs, ((ir.Var, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_DIVISIONS), visit))
+    kinds = ir.Var, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, *_DIVISIONS
+    tvm_ffi.structural_walk(exprs, (kinds, visit), order="pre")
     return found
 
 

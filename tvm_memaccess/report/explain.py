@@ -78,7 +78,7 @@ class Report:
     def _stock_cuda(self) -> str | None:
         try:
             return driver.cuda_source(self._stock()) if arch_of(self._target).is_cuda else ""
-        except (RuntimeError, MemaccessError, ValueError):
+        except Exception:  # dlight raises errors of every kind.
             return None
 
     @cached_property

@@ -60,9 +60,8 @@ def test_what_fast_maths_gets_wrong_is_replaced(expression, dtype, helper):
     ],
 )
 def test_a_fast_instruction_that_is_right_stays(expression, dtype):
-    assert "ma_" not in cuda(in_a_kernel(expression, dtype)).partition("__launch_bounds__")[2].replace(
-        "fma_", ""
-    )
+    source = cuda(in_a_kernel(expression, dtype)).partition("__launch_bounds__")[2]
+    assert not re.findall(r"\bma_(?!add|fma)\w+", source)
 
 
 def test_asking_tvm_for_fast_maths_keeps_it():
@@ -91,9 +90,11 @@ def test_vectors_are_right():
     assert_gives(vectorised("float32"), [a, 0, np.zeros_like(a)], wanted)
 
 
-def test_a_power_that_divides_in_a_loop_is_inverted_once():
-    source = cuda(rotary()).partition("__launch_bounds__")[2]
-    assert source.index("ma_reciprocal(ma_pow(") < source.index("for (") < source.index("ma_times(")
+def test_a_power_that_divides_in_a_loop_is_computed_once():
+    for remap in (False, True):
+        source = cuda(rotary(), remap=remap).partition("__launch_bounds__")[2]
+        assert source.count("ma_pow(") == 1
+        assert source.index("ma_pow(") < source.index("ma_divide(")
 
 
 def rotary():

@@ -78,7 +78,7 @@ def in_place_jobs():
         "softmax": ([x, topi.nn.softmax(x)], [], e / e.sum(1, keepdims=True), False),
         "a staged flip": ([x, topi.negative(topi.flip(x, 0))], [], -a[::-1], True),
         "a matmul and its epilogue": ([x, w, topi.negative(topi.matmul(x, w))], [a.copy()], -a @ a, True),
-        "rows scaled by column sums": ([x, x * topi.reshape(topi.sum(x, 0), (37, 1))], [], a * a.sum(0)[:, None], False),
+        "rows scaled by column sums": ([x, x * topi.reshape(topi.sum(x, 0), (37, 1))], [], a * a.sum(0)[:, None], True),
     }  # fmt: skip
 
 

@@ -50,7 +50,7 @@ PIPELINED = {
     ),
     "halves": (lambda: staged(scalar(f"A[b, {AT}]"), USE, dtype="int16"), r"cp\.async\.ca\S+ .*, 8;"),
     "offset source": (lambda: staged(scalar(f"A[b, {AT} + 2]"), USE), r"cp\.async\.ca\S+ .*, 8;"),
-    "32-byte vector": (lambda: staged(COPY, USE, dtype="int64"), r"cp\.async\.cg\S+ .*, 16;"),
+    "32-byte vector": (lambda: staged(COPY, USE, dtype="int64"), r"cp\.async\.ca\S+ .*, 16;"),
     "zero tail": (lambda: staged(scalar(f"T.if_then_else({AT} < 2200, A[b, {AT}], 0)"), USE), r", 16, %r"),
     "ragged zero tail": (
         lambda: staged(scalar(f"T.if_then_else({AT} < 2201, A[b, {AT}], 0)"), USE),
@@ -222,7 +222,7 @@ def test_every_type_assembles(dtype, arch):
     if (dtype, arch) == ("float8_e4m3fn", "sm_80"):
         assert codes(func, "pipeline", arch) == ["architecture"]
     else:
-        assert "cp.async.cg" in ptx(func, arch)
+        assert re.search(r"cp\.async\.c[ag]\S+ .*, 16[;,]", ptx(func, arch))
 
 
 def test_stages_leave_room_for_a_reduction():

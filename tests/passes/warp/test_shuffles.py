@@ -88,7 +88,7 @@ REFUSED = {
 def test_exchanges_become_shuffles(name):
     func = kernel(SHUFFLED[name][0], **SHUFFLED[name][1])
     assert_keeps_meaning(func, arguments(func))
-    assert [d.code for d in ma.explain(func, TARGET).decisions] == ["shuffled"]
+    assert [d.code for d in ma.explain(func, TARGET).decisions if d.lever != "remap"] == ["shuffled"]
     text = ptx(func)
     assert "shfl.sync" in text
     assert not re.search(r"\.shared|\.local|\bbar\.|activemask", text)

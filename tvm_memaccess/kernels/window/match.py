@@ -11,7 +11,6 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...arch import MAX_ACCESS_BYTES
-from ...ir.build import mutated
 from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 from ..axes import stride_of, uses_of
 from ..computation import Formula, size_of
@@ -46,19 +45,23 @@ class Operand:
 
 def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[Operand]]:
     """Each formula's term, with a variable in place of each operand, and the operands."""
-    axes, operands = [*batch[0].axes, *batch[0].reduced], list[Operand]()
+    axes, operands = [*batch[0].axes, *batch[0].reduced], dict[ir.Expr, Operand]()
 
-    def visit(node: Any, mutator: Any) -> ir.Expr:
+    def visit(node: Any) -> tvm_ffi.WalkResult:
         distinct = {tvm_ffi.structural_hash(load) for load in loads_in(node)}
         is_lazy = isinstance(node, tirx.Select | tirx.And | tirx.Or) or name_of(node) == "prim.if_then_else"
-        if not distinct or (len(distinct) > 1 and not is_lazy and not isinstance(node, ir.TensorLoad)):
-            return mutator.default_mutate(node) if distinct else node
-        uses = ((use, set(nodes_in(use, ir.Var))) for use in uses_of(node, *axes))
-        strides = [{var: stride_of(use, var) for var in axes if var in used} for use, used in uses]
-        operands.append(Operand(ir.Var("operand", node.ty), node, strides))
-        return operands[-1].stands_as
+        if len(distinct) > 1 and not is_lazy and not isinstance(node, ir.TensorLoad):
+            return tvm_ffi.WalkResult.ADVANCE
+        if distinct:
+            uses = ((use, set(nodes_in(use, ir.Var))) for use in uses_of(node, *axes))
+            strides = [{var: stride_of(use, var) for var in axes if var in used} for use, used in uses]
+            operands[node] = Operand(ir.Var("operand", node.ty), node, strides)
+        return tvm_ffi.WalkResult.SKIP
 
-    return [mutated(formula.value, (ir.Expr, visit)) for formula in batch], operands
+    terms = [formula.value for formula in batch]
+    tvm_ffi.structural_walk(terms, (ir.Expr, visit), order="pre")
+    swap = (ir.Expr, lambda node: operands[node].stands_as if node in operands else node)
+    return list(tvm_ffi.structural_map(terms, swap, order="pre")), list(operands.values())
 
 
 def lead_of(formula: Formula) -> ir.TensorLoad | None:

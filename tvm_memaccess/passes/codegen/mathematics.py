@@ -83,9 +83,10 @@ def accurate_functions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
-    """Inverts once, before all loops, a divisor such as RoPE's `pow(theta, threadIdx.x / d)`.
+    """Computes once, at the kernel's start, a divisor such as RoPE's `pow(theta, threadIdx.x / d)`.
 
-    NVRTC does not move inline PTX out of a condition, so each iteration would compute it again.
+    NVRTC does not move inline PTX out of a condition, so each iteration would compute it again. The
+    quotient's bits do not depend on whether this applies.
     """
     if not calls_in(func.body, "tirx.pow", "prim.pow"):
         return func.body
@@ -101,17 +102,14 @@ def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
         if not is_pure or loads_in(divisor) or set(nodes_in(divisor, ir.Var)) - fixed:
             return node
         if not (same := [var for known, var in hoisted if tvm_ffi.structural_equal(known, divisor)]):
-            hoisted.append((divisor, ir.Var("reciprocal", divisor.ty)))
-        return _helper("times", node.a, same[0] if same else hoisted[-1][1])
-
-    def in_loop(loop: tirx.Stmt, _: Any) -> tirx.Stmt:
-        return mapped(loop, (tirx.Div, quotient))
+            hoisted.append((divisor, ir.Var("divisor", divisor.ty)))
+        return tirx.Div(node.a, same[0] if same else hoisted[-1][1])
 
     def at_start(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
         if not launches or not stmt.same_as(launches[0]):  # The innermost comes first.
             return mutator.default_mutate(stmt)
-        body = mutated(stmt.body, ((tirx.For, tirx.While), in_loop))
-        binds = (tirx.Bind(var, _helper("reciprocal", divisor)) for divisor, var in hoisted)
+        body = mapped(stmt.body, (tirx.Div, quotient))
+        binds = (tirx.Bind(var, divisor) for divisor, var in hoisted)
         return with_body(stmt, sequence([*binds, body]))
 
     return mutated(func.body, (tirx.AttrStmt, at_start))
