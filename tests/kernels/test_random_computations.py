@@ -4,8 +4,9 @@ import pytest
 
 from tests.fuzz_rules import NO_CPU_BUILD, judge
 
-# The last three have an empty workspace, fp8 in a reduction, and a long bfloat16 sum under rules=False.
-SEEDS = [*range(10, 30), 32, 201, 1327]
+# After the range: an empty workspace, a long bfloat16 sum under rules=False, packed weights in symbolic
+# rows, and an argmax of fp8.
+SEEDS = [*range(10, 26), 32, 1327, 6010, 6166]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

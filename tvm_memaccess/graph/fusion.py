@@ -105,17 +105,12 @@ class _Block:
 
     def _streamed(self, group: Group) -> Iterator[tuple[Any, bool]]:
         """Each argument, and whether the group reads each of its elements only once."""
-        for x in self._arguments(group):
-            uses = (
-                (i, n) for i in group for n, arg in enumerate(self.calls[i].args[1].fields) if arg.same_as(x)
-            )
-            yield (
-                x,
-                not any(
-                    reuses(self._stream(i), self.functions.mod[self.calls[i].args[0]].params[n])
-                    for i, n in uses
-                ),
-            )  # type: ignore[arg-type]
+        reused = set()
+        for i in group:
+            computation, (name, args) = self._stream(i), self.calls[i].args
+            pairs = zip(args.fields, self.functions.mod[name].params, strict=False)
+            reused |= {x for x, param in pairs if computation and reuses(computation, param)}
+        return ((x, x not in reused) for x in self._arguments(group))
 
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that make what this one reads, or that reduce what it reduces."""

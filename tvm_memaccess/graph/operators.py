@@ -1,4 +1,4 @@
-"""Gives some of Relax's operators a form that our rules take, in place of the one that TVM would give them."""
+"""Gives some of Relax's operators a form that our rules take, in place of TVM's own."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
 @relax.transform.function_pass(opt_level=0, name="memaccess.packing")
 def _without_packing(func: relax.Function, *_: Any) -> relax.Function:
     """Drops the tuples that are only taken apart again, which stand between an operator and its users."""
-    tuples, same = {}, {}
+    tuples, same = {}, dict[ir.Var, ir.Var]()
     for binding in nodes_in(func.body, relax.VarBinding):
         var, value = binding.var, binding.value
         if isinstance(value, relax.Tuple) and isinstance(var, relax.DataflowVar):

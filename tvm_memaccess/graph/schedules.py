@@ -82,7 +82,8 @@ class Scheduler:
 
         def by_stock() -> Written:
             written = by_dlight(wide if self.use_rules else func, self.target, self.in_relax)
-            words = f"no rule of ours takes it, and {share_of_the_gpu(written, arch.device)}: {'; '.join(declined)}"
+            share = share_of_the_gpu(written, arch.device)
+            words = f"no rule of ours takes it, and {share}: {'; '.join(declined)}"
             return written, [f"left-to-dlight {words}"] * bool(declined)
 
         for rule in rules() if self.use_rules else ():

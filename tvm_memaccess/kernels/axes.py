@@ -134,7 +134,7 @@ def in_memory_order(axes: Axes, access: ir.TensorLoad) -> Axes:
 def with_merged_axes(formulas: list[Formula]) -> list[Formula]:
     """Makes one axis of two neighbours that are only ever used as one. The formulas share their axes."""
     groups = formulas[0].axes, next((formula.reduced for formula in formulas if formula.reduced), {})
-    for group, (outer, inner) in ((group, pair) for group in groups for pair in itertools.pairwise(group)):
+    for group, (outer, inner) in ((each, pair) for each in groups for pair in itertools.pairwise(each)):
         length, known = constant(group[inner]), groups[0] | groups[1]
         if length and length % _LEAST_RUN == 0 and constant(group[outer]) is None:
             continue  # The product would no longer be known to be whole vectors.

@@ -51,7 +51,8 @@ def _term(formula: Formula) -> ir.Expr | None:
 
 
 def _read(value: Formula, index: Formula) -> list[Formula] | None:
-    terms, first = [_term(value), _term(index)], constant(index.start)
+    terms: list[Any] = [_term(value), _term(index)]
+    first = constant(index.start)
     if any(term is None for term in terms) or first is None or first > 0 or loads_in(terms[1]):
         return None
     position = terms[1].value if isinstance(terms[1], tirx.Cast) else terms[1]

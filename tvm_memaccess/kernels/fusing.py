@@ -1,4 +1,4 @@
-"""Tells whether fusing pays: whether one rule takes a computation whole, and reads and writes it coalesced."""
+"""Tells whether fusing pays: whether one rule takes a computation whole, with coalesced accesses."""
 
 from __future__ import annotations
 

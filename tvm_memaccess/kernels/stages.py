@@ -21,7 +21,7 @@ Writer = Callable[[Computation], tirx.Stmt]
 def in_stages(computation: Computation, writers: Sequence[Writer]) -> tirx.Stmt:
     """Only the results of reductions pass between stages. Each stage computes the rest for itself."""
     pending = [computation.formulas[own] for own in members(computation.formulas)]
-    stmts, workspaces = [], list[ir.Var]()
+    stmts, workspaces = list[tirx.Stmt](), list[ir.Var]()
     while pending:
         for count in reversed(range(1, len(pending) + 1)):
             stage = [formula for group in pending[:count] for formula in group]

@@ -152,7 +152,7 @@ class _Kernel:
         self.code.stmts += leaving[1:]
 
     def _after_the_last_nan(self, batch: list[Formula]) -> None:
-        """TVM's argmax starts again after a NaN. Such rows are rare, so each thread goes on from it by itself."""
+        """TVM's argmax starts again after a NaN. That is rare, so each thread goes on by itself."""
         for pair in (batch[own] for own in members(batch)):
             if getattr(pair[0].combine, "nan", "") != "restarts" or "float" not in str(
                 pair[0].value.ty.dtype
@@ -228,7 +228,7 @@ class _Kernel:
         self.totals |= {formula.target.source: total for formula, total in zip(batch, totals, strict=True)}
 
     def _along_the_row(self, use: Use) -> None:
-        """A symbolic last axis is walked once for each place along the others, so that nothing divides by it."""
+        """A symbolic last axis is walked inside loops over the others, so that nothing divides by it."""
         *outer, last = whole = self.columns
         self.walks += 1
         if not outer or constant(whole[last]) is not None:
@@ -263,7 +263,7 @@ class _Kernel:
     def _peeled(self, code: VectorCode, use: Use, length: ir.Expr, fixed: Point) -> None:
         """Walks unaligned rows: in vectors from the first aligned element, and the two ends singly."""
         (column,), vector, held = self.columns, self.config.vector, self.config.chunks
-        start, thread = self.group * length, self.place
+        start, thread = tirx.const(0, self.index), self.place
         if self.lead is not None and stride_of(self.lead.indices[0], column) == 1:
             start = substitute(
                 self.lead.indices[0], {**self.rows[0], **fixed, column: tirx.const(0, self.index)}

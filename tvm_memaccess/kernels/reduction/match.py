@@ -76,11 +76,12 @@ def _retyped(formula: Formula, dtype: str) -> Formula:
 
 
 def _widened(formula: Formula) -> Formula:
-    return _retyped(formula, "float32") if formula.value.ty.dtype in ("float16", "bfloat16") else formula
+    dtype = formula.value.ty.dtype
+    return _retyped(formula, "float32") if "float" in str(dtype) and dtype.bits < 32 else formula
 
 
 def in_register_types(formulas: list[Formula], index: str) -> list[Formula]:
-    """Keeps an argmax's index in the type of all indices, and a 16-bit value in float32."""
+    """Keeps an argmax's index in the type of all indices, and a narrower float in float32."""
     result = list(formulas)
     for i in [i for i, formula in enumerate(formulas) if isinstance(formula.combine, Extremum)][::2]:
         position = replace(formulas[i + 1], value=ravel(formulas[i].reduced, index))

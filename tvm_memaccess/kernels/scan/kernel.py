@@ -145,7 +145,7 @@ class _Kernel:
         return self._launch()
 
     def _walk(self, use: Callable[[ir.Var, Any], list[tirx.Stmt]]) -> None:
-        """Loads the terms of each of the part's steps, and hands them to `use`. Past the end they are the start."""
+        """Loads the terms of each step, and hands them to `use`. Past the end they are the start."""
         config, code, run = self.config, VectorCode(), self.config.run
         is_whole = bool(length := constant(self.length)) and length % run == 0  # type: ignore[operator]
         # Runs start at aligned addresses, so the first of an unaligned row starts before the row does.
@@ -155,7 +155,7 @@ class _Kernel:
         chunk = (self.part * steps + step) * config.threads + self.position
         origin = self.row * self.length if is_peeled else tirx.const(0, self.part.ty.dtype)
         first = code.name("chunk", chunk + origin // run) * run - origin
-        points = [
+        points: list[Point] = [
             {**row, self.axis: first + v, _ITEM: tirx.const(v * config.rows + r)}
             for v in range(run)
             for r, row in enumerate(self.rows)
@@ -190,7 +190,7 @@ class _Kernel:
         return in_register("other", moved.astype(self.dtype), stmts)
 
     def _across_threads(self, values: list[ir.Expr], stmts: list[tirx.Stmt]) -> ir.Var:
-        """Adds all the threads' values to the carry. Returns the totals up to this thread's, the old carry included."""
+        """Adds all threads' values to the carry. Returns the old carry plus those of earlier threads."""
         config, rows, stride = self.config, range(self.config.rows), self.stride
         lanes = min(max(WARP_SIZE // stride, 1), config.threads)
         lane, warp, warps = self.position % lanes, self.position // lanes, config.threads // lanes

@@ -1,4 +1,4 @@
-"""Chooses the tile of results that one thread computes. These are heuristics, and never decide what is right."""
+"""The tile of results that a thread computes. These are heuristics: they never decide what is right."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _every(counts: dict[ir.Var, int]) -> list[Offsets]:
 
 
 def choose_config(computation: Computation, formulas: list[Formula], operands: list[Operand]) -> WindowConfig:
-    """The config with the fewest loads for each result, among those that fit the registers and fill the GPU."""
+    """The config with the fewest loads a result, among those that fit the registers and fill the GPU."""
     axes, reduced = formulas[0].axes, formulas[0].reduced
     terms = math.prod(constant(n) or 1 for n in reduced.values())
     results = constant(size_of(axes, computation.index)) or math.inf

@@ -107,7 +107,7 @@ class _Kernel:
         )
 
     def _accumulate(self, terms: list[ir.Expr], operands: list[Operand]) -> tirx.Stmt:
-        """Computes each distinct value of each operand, and then adds up each result's terms in their order."""
+        """Computes each distinct value of each operand, and then combines each result's terms in order."""
         config, apart = self.config, self.config.apart(self.axes)
         code, fills, held = vector_code(self.computation, self.axes | self.formulas[0].reduced), [], {}
         for x in operands:
