@@ -49,6 +49,7 @@ FUSED = {
     "group norm": (lambda x, w: op.nn.group_norm(x, w, w, 4, 1, [2, 3]), grouped, [IMAGE, (8,)], "float32", (), 1),
     "symbolic group norm": (lambda x, w: op.nn.group_norm(x, w, w, 4, 1, [2, 3]), grouped, [IMAGE, (8,)], "float32", (3, 10, 12), 1),
     "a norm between transposes": (channels_last, lambda x, w: standardised(x, 1, False) * w[:, None], [(2, 24, 64), (24,)], "bfloat16", (), 1),
+    "instance norm": (lambda x, w: op.nn.instance_norm(x, w, w, 1, [2, 3]), lambda x, w: (standardised(x, (2, 3)) + 1) * w[:, None, None], [IMAGE, (8,)], "bfloat16", (), 1),
     "a split": (gated_norm, lambda x: (np.exp(x[:, :68]) / np.exp(x[:, :68]).sum(1, keepdims=True), x[:, 68:].sum(1)), [ROWS], "float32", (), 1),
 }  # fmt: skip
 
@@ -65,6 +66,13 @@ def test_one_kernel_for_each_stream(name):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_drawn_graph(seed):
     judge(seed)
+
+
+def test_a_reshape_that_is_returned_is_a_view():
+    def function(x):
+        return op.reshape(op.matmul(x, x), (8, 128))
+
+    assert calls(assert_right(function, lambda x: (x @ x).reshape(8, 128), normal(32, 32))) == 1
 
 
 def test_without_rules_relax_fuses_as_usual():

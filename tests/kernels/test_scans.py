@@ -67,6 +67,11 @@ def test_tvms_own_loops_for_a_scan_are_recognised(axis, rows):
     assert "stock TVM has" not in str(ma.explain(func, TARGET))  # dlight raises on it.
 
 
+def test_a_mask_is_counted():
+    mod = assert_right(lambda x: op.cumsum(x, 1, "int32"), lambda x: x.cumsum(1), normal(3, 700) > 0)
+    assert rules_of(mod) == {"scan"}
+
+
 def test_a_long_16_bit_sum_does_not_stall():
     assert_right(lambda x: op.cumsum(x, 0), lambda x: x.cumsum(), np.ones(3000, "bfloat16"))
 

@@ -37,7 +37,7 @@ def with_streams_fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
             fuse = (relax.DataflowBlock, lambda block: _Block(block, functions).fused())
             functions.builder.update_func(name, mapped(func, fuse))
     if not functions.replaced:
-        return mod
+        return functions.builder.get()
     mod = relax.transform.Normalize()(functions.builder.get())
     used = set(
         nodes_in([func.body for func in mod.functions.values() if hasattr(func, "body")], ir.GlobalVar)
@@ -62,6 +62,9 @@ class _Functions:
         except Refusal:
             return None
 
+    def is_view(self, name: ir.GlobalVar) -> bool:
+        return isinstance(self.mod[name], tirx.PrimFunc) and is_reshape(self.mod[name], self.target)
+
     def _stream(self, name: ir.GlobalVar) -> Computation | None:
         """The function's computation, if it may be fused: it is bound by memory, and is no mere view."""
         func = self.mod[name]
@@ -72,7 +75,7 @@ class _Functions:
         ):
             return None
         computation = self.read(func) if all(map(tirx.is_buffer_var, func.params)) else None
-        is_worth = computation and is_memory_bound(computation) and not is_reshape(func, self.target)
+        is_worth = computation and is_memory_bound(computation) and not self.is_view(name)
         return computation if is_worth else None
 
 
@@ -156,10 +159,34 @@ class _Block:
         bindings = []
         for i, binding in enumerate(self.bindings):
             if len(group := self.groups.get(i, (i,))) == 1:
-                bindings.append(binding)
+                bindings += self._as_a_view(i)
             elif i == group[-1]:
                 bindings += self._call(group)
-        return self.block if all(len(g) == 1 for g in self.groups.values()) else relax.DataflowBlock(bindings)
+        return (
+            self.block
+            if list(map(id, bindings)) == list(map(id, self.bindings))
+            else relax.DataflowBlock(bindings)
+        )
+
+    def _as_a_view(self, i: int) -> list[Any]:
+        """Relax copies a reshape that is a block's result. It makes a view of one that is only bound to it."""
+        binding, call = self.bindings[i], self.calls.get(i)
+        if call is None or isinstance(binding.var, relax.DataflowVar) or len(call.args[1].fields) != 1:
+            return [binding]
+        (source,), functions = call.args[1].fields, self.functions
+        is_spare = (
+            isinstance(source, relax.DataflowVar) and source in self.made_at and self.users[source] == {i}
+        )
+        if (
+            not is_spare
+            or not functions.is_view(call.args[0])
+            or functions.is_view(self.calls[self.made_at[source]].args[0])
+        ):
+            return [binding]
+        return [
+            relax.VarBinding(view := relax.DataflowVar("view", binding.var.ty), call),
+            relax.VarBinding(binding.var, view),
+        ]
 
     def _call(self, group: Group) -> list[relax.VarBinding]:
         names, results = [self.calls[i].args[0] for i in group], self._results(group)

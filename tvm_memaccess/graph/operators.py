@@ -21,7 +21,7 @@ from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
 OPAQUE = 8  # Relax's code for an operator that it must not fuse
 
 _SCANS = {"relax.cumsum": False, "relax.cumprod": True}  # whether it is a product
-_NORMS = {"relax.nn.layer_norm": topi.nn.layer_norm, "relax.nn.rms_norm": topi.nn.rms_norm}
+_NORMS = {f"relax.nn.{kind}_norm": getattr(topi.nn, f"{kind}_norm") for kind in ("layer", "rms", "instance")}
 _WIDENED = {
     *(f"relax.{name}" for name in ("mean", "variance", "std", "nn.softmax", "nn.log_softmax")),
     *(f"relax.nn.adaptive_avg_pool{rank}d" for rank in "123"),
@@ -87,7 +87,8 @@ class _Rewriter(relax.PyExprMutator):
         data, attrs, call_te = call.args[0], call.attrs, self.builder_.call_te
         vdevice, dtype = data.ty.vdevice, str(data.ty.dtype.dtype)
         if name in _NORMS and dtype == "bfloat16":
-            norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon)
+            channels = {"channel_axis": attrs.channel_axis} if hasattr(attrs, "channel_axis") else {}
+            norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon, **channels)
             return call_te(_in_float32(norm), *call.args, primfunc_name_hint=name.rpartition(".")[2])
         if name in _WIDENED and dtype in ("float16", "bfloat16"):  # Its sum may not fit, nor even its count.
             return relax.op.astype(ir.Call(call.op, [relax.op.astype(data, "float32")], attrs), dtype)

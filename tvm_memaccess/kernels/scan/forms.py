@@ -17,10 +17,9 @@ _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype
 
 
 def can_scan(shape: Any, dtypes: list[Any], arch: Arch) -> bool:
-    odd = (
-        t.bits < 8 or t.lanes > 1 or t == "bool" or t.startswith("float8") or arch.emulates(t) for t in dtypes
-    )
-    return not any(odd) and 0 not in map(constant, shape)
+    """`dtypes` are those of the data and of the totals."""
+    odd = (t.bits < 8 or t.lanes > 1 or t.startswith("float8") or arch.emulates(t) for t in dtypes)
+    return not any(odd) and dtypes[-1] != "bool" and 0 not in map(constant, shape)
 
 
 def running(data: te.Tensor, axis: Any, dtype: str, exclusive: bool, is_product: bool) -> te.Tensor:
