@@ -15,8 +15,10 @@ from . import dlight_kernels
 from .measure import built, peer, table, target, timed, torch_peer
 from .plot import plot_bandwidth
 from .sweep import SWEEP
+from .workers import measured
 
 PEERS = ("PyTorch eager", "Inductor", "CuPy")
+ENTRIES = {str(entry): entry for entry in SWEEP}
 H200_L2 = 60 << 20
 
 
@@ -64,17 +66,28 @@ def eight(xp, wanted):
     return found
 
 
-def sweep(xp, wanted):
-    found = []
-    for entry in (entry for entry in SWEEP if wanted in str(entry)):
-        inputs, func = entry.inputs(xp), entry.func
-        result = entry.operator.reference(*inputs)
-        launches = {
-            "stock TVM": built(func, inputs, result, stock=True),
-            "memaccess": built(func, inputs, result),
-        }
-        found.append({"kernel": str(entry), "family": entry.operator.family, "times": timed(launches, 5)})
-    return found
+def _built(name):
+    import cupy
+
+    inputs, func = (entry := ENTRIES[name]).inputs(cupy), entry.func
+    result = entry.operator.reference(*inputs)
+    launches = {
+        "stock TVM": built(func, inputs, result, stock=True),
+        "memaccess": built(func, inputs, result),
+    }
+    cupy.get_default_memory_pool().free_all_blocks()
+    return launches
+
+
+def _timed(name, launches):
+    return {"kernel": name, "family": ENTRIES[name].operator.family, "times": timed(launches, 5)}
+
+
+def sweep(_, wanted):
+    rows, failures = measured(_built, _timed, [name for name in ENTRIES if wanted in name])
+    if failures:
+        sys.exit("\n".join(failures))
+    return rows
 
 
 def reuse(xp, wanted):

@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import functools
 import json
-import multiprocessing
 import os
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,16 +17,11 @@ from tvm_memaccess.runtime import gpu, timer
 
 from .measure import table, target, timed
 from .torch_operators import BRAIN, FIRST, FLOAT, FURTHER, HALF, imported
+from .workers import measured
 
 PARTS = {"first": FIRST, "further": FURTHER}
 TOLERANCES = {FLOAT: 1e-4, HALF: 2e-3, BRAIN: 2e-2}  # on the norm of the error, over that of the result
 LEAST, MEAN, OF_A_COPY = 0.95, 2.0, 0.85  # targets: for each, for the geometric mean, and for the median
-
-
-def _start(barrier, lock):
-    global together, on_the_gpu
-    together, on_the_gpu = barrier, lock
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
 def _error(operator, inputs, results):
@@ -45,16 +38,19 @@ def _on_our_stream(function, inputs):
 
 
 def _built(name, with_inductor):
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     operator = (FIRST | FURTHER)[name]
     executable, peers = ma.compile(imported(operator), target()), {"eager": operator}
     if with_inductor:  # It compiles on the first call.
         peers["compiled"] = torch.compile(operator.function, dynamic=False)
         peers["compiled"](*operator.inputs("cuda"))
         torch.cuda.empty_cache()
-    return name, operator, tvm.relax.VirtualMachine(executable, tvm.cuda())["main"], peers
+    return operator, tvm.relax.VirtualMachine(executable, tvm.cuda())["main"], peers
 
 
-def _timed(name, operator, main, peers):
+def _timed(name, build):
+    operator, main, peers = build
+    torch.cuda.empty_cache()
     inputs = operator.inputs("cuda")
     tensors = list(map(tvm.runtime.from_dlpack, inputs))
     results = [torch.from_dlpack(result) for result in main(*tensors)]
@@ -64,25 +60,6 @@ def _timed(name, operator, main, peers):
     launches["ours"] = functools.partial(_on_our_stream, main, tensors)
     copy = sum(x.nbytes for x in (*inputs, *results)) / timer.copy_speed() / 1e3
     return {"operator": name, "copy": copy, "times": timed(launches, 5)}
-
-
-def _tried(step, name, *args):
-    """One operator's failure does not cost the others' results."""
-    try:
-        return step(name, *args)
-    except Exception as error:
-        return f"{name} fails: {' '.join(str(error).split())[-300:]}"
-
-
-def measure(names, with_inductor):
-    """Workers compile side by side. Once all have finished, they take turns on the GPU."""
-    builds = [_tried(_built, name, with_inductor) for name in names]
-    torch.cuda.synchronize()
-    together.wait()
-    with on_the_gpu:
-        rows = [build if isinstance(build, str) else _tried(_timed, *build) for build in builds]
-        torch.cuda.empty_cache()
-    return rows
 
 
 def _ratio(row, peer):
@@ -118,18 +95,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", action="append", metavar="TEXT", help="only operators whose name has TEXT")
     parser.add_argument("--no-inductor", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile")
+    parser.add_argument("--jobs", type=int, help="processes that compile")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
-    options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
+    options = parser.parse_args()
     if not (names := [name for name in FIRST | FURTHER if any(t in name for t in options.k or [""])]):
         sys.exit(f"No operator's name contains any of {options.k}.")
     target()
-    jobs, os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = min(options.jobs, len(names)), "1"
-    with ProcessPoolExecutor(jobs, spawn, _start, (spawn.Barrier(jobs), spawn.Lock())) as pool:
-        each = pool.map(measure, [names[i::jobs] for i in range(jobs)], [not options.no_inductor] * jobs)
-        results = [result for own in each for result in own]
-    rows = {row["operator"]: row for row in results if isinstance(row, dict)}
-    misses = [result for result in results if isinstance(result, str)]
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    build = functools.partial(_built, with_inductor=not options.no_inductor)
+    results, misses = measured(build, _timed, names, options.jobs)
+    rows = {row["operator"]: row for row in results}
     for part, operators in PARTS.items():
         if own := [rows[name] for name in operators if name in rows]:
             misses += report(part, own)

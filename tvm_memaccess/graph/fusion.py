@@ -157,7 +157,7 @@ class _Block:
             while has_company and self._stream(i) and (group := self._grown(self.groups[i])):
                 self.groups |= dict.fromkeys(group, group)
         bindings = []
-        for i, binding in enumerate(self.bindings):
+        for i in range(len(self.bindings)):
             if len(group := self.groups.get(i, (i,))) == 1:
                 bindings += self._as_a_view(i)
             elif i == group[-1]:
@@ -169,7 +169,7 @@ class _Block:
         )
 
     def _as_a_view(self, i: int) -> list[Any]:
-        """Relax copies a reshape that is a block's result. It makes a view of one that is only bound to it."""
+        """Relax copies a reshape that is a block's result, but not one that is then bound to it."""
         binding, call = self.bindings[i], self.calls.get(i)
         if call is None or isinstance(binding.var, relax.DataflowVar) or len(call.args[1].fields) != 1:
             return [binding]
