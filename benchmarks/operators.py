@@ -59,7 +59,7 @@ def _timed(name, build):
     launches = {key: functools.partial(_on_our_stream, peer, inputs) for key, peer in peers.items()}
     launches["ours"] = functools.partial(_on_our_stream, main, tensors)
     copy = sum(x.nbytes for x in (*inputs, *results)) / timer.copy_speed() / 1e3
-    return {"operator": name, "copy": copy, "times": timed(launches, 5)}
+    return {"operator": name, "copy": copy, "times": timed(launches, 5, graph=True)}
 
 
 def _ratio(row, peer):
