@@ -68,6 +68,16 @@ def test_a_drawn_graph(seed):
     judge(seed)
 
 
+def test_indices_are_cast_where_they_are_used():
+    def function(table, ids):
+        return op.take(table, op.astype(ids, "int32"), 0, "clip")
+
+    assert (
+        calls(assert_right(function, lambda table, ids: table[ids], normal(9, 64), np.arange(9)[::-1].copy()))
+        == 1
+    )
+
+
 def test_a_reshape_that_is_returned_is_a_view():
     def function(x):
         return op.reshape(op.matmul(x, x), (8, 128))

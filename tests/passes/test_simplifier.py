@@ -31,6 +31,16 @@ def test_an_index_that_runs_backwards(index, rules):
 
 @pytest.mark.anywhere
 @pytest.mark.parametrize("rules", [True, False])
+@pytest.mark.parametrize("index", [lambda j: (j + 3) % 72, lambda j: (j + 1) // 2], ids=["rolled", "halved"])
+def test_a_shifted_index_of_a_fused_loop(index, rules):
+    x, data = te.placeholder((2, 72)), np.arange(144, dtype="float32").reshape(2, 72)
+    func = te.create_prim_func([x, te.compute((2, 72, 4), lambda i, j, _: x[i, index(j)])])
+    wanted = data[:, index(np.arange(72)), None].repeat(4, 2)
+    ma.check(func, TARGET, data, reference=lambda _: wanted, options=ma.Options(rules=rules))
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("rules", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_fused_terms_do_not_cancel(dtype, rules):
     x, y = (te.placeholder((8,), dtype, name) for name in "xy")

@@ -19,7 +19,7 @@ from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.computation import Computation
-from ..kernels.fusing import is_memory_bound, is_one_stream, reuses
+from ..kernels.fusing import is_memory_bound, is_one_stream, only_casts, reuses
 from ..kernels.reading import read_computation
 from .dlight_checks import is_reshape
 from .operators import OPAQUE
@@ -119,7 +119,9 @@ class _Block:
         """The groups that make what this one reads, or that reduce what it reduces."""
         found: dict[Group, None] = {}
         for x, once in self._streamed(group):
-            if self._stream(i := self.made_at.get(x, -1)) and (once or self._reduces(self.groups[i])):
+            producer = self._stream(i := self.made_at.get(x, -1))
+            is_cheap = producer and self.groups[i] == (i,) and only_casts(producer)
+            if producer and (once or is_cheap or self._reduces(self.groups[i])):
                 found[self.groups[i]] = None
             others = self.users[x] if once and self._reduces(group) else ()
             siblings = (self.groups[i] for i in sorted(others) if i < group[-1] and self._stream(i))

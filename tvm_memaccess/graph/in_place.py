@@ -64,7 +64,9 @@ def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pa
     same = dict(zip(_defined_by(copy), _defined_by(unfused), strict=True))
     one, other = substitute(copy.body.block, same), fused.body.block
     tests = (ops.call(ops.SAME_ARRAY, *map(_start, pair)) for pair in pairs)
-    branch = tirx.IfThenElse(tirx.any(*tests), one.body, other.body)
+    # TVM lowers a cross-thread reduction only if no other block in its scope writes the same buffer.
+    arms = (s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "arm", x.body)) for x in (one, other))
+    branch = tirx.IfThenElse(tirx.any(*tests), *arms)
     return with_statements(fused, [branch], [*one.alloc_buffers, *other.alloc_buffers])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tvm import ir
+from tvm import ir, tirx
 
 from ..decisions import Refusal
 from ..ir.nodes import loads_in, nodes_in
@@ -17,6 +17,14 @@ from .window.match import is_window, lead_of
 
 def is_memory_bound(computation: Computation) -> bool:
     return not any(all(own_axes(formula)) for formula in computation.formulas)
+
+
+def only_casts(computation: Computation) -> bool:
+    """Whether each result is an element of an input in another type, which costs nothing to compute again."""
+    values = (f.value.value if isinstance(f.value, tirx.Cast) else None for f in computation.formulas)
+    return all(isinstance(x, ir.TensorLoad) for x in values) and not any(
+        f.combine for f in computation.formulas
+    )
 
 
 def reuses(computation: Computation, param: ir.Var) -> bool:

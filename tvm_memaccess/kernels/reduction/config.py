@@ -151,8 +151,6 @@ class _Sizes:
             threads //= 2  # Fewer threads then have less to skip.
         if threads > _THREADS:
             threads = max(_THREADS, power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
-        if self.effort > 1 and WARP_SIZE // 2 <= threads < _THREADS:
-            threads //= 4  # Merging pairs across threads costs as much as several chunks do.
         while (
             threads < chunks and threads * count < self.sm_count * 512 * self.effort
         ):  # Few rows get more threads.

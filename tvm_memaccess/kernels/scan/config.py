@@ -41,7 +41,10 @@ def choose_configs(computation: Computation, scan: Scan) -> list[tuple[Any, Scan
     sizes = [size_of(axes, computation.index) for axes in (scan.total.axes, scan.total.reduced)]
     (count, length), sm_count = map(constant, sizes), computation.arch.device.sm_count
     whole = _whole(computation, scan, count or _UNKNOWN, length or _UNKNOWN)
-    rows, step = whole.groups * whole.rows, whole.threads * whole.run
+    split = whole
+    if not scan.is_interleaved and whole.threads > _THREADS:  # Small blocks overlap each other's waits.
+        split = replace(whole, threads=_THREADS)
+    rows, step = split.groups * split.rows, split.threads * split.run
     blocks = -(-count // rows) if count else max(sm_count // 16, 1)
     parts = min(_BLOCKS_PER_SM * sm_count // blocks, (length or _UNKNOWN) // step // 2)
     parts = computation.choice.parts or (parts if 2 * blocks <= sm_count else 1)
@@ -49,7 +52,7 @@ def choose_configs(computation: Computation, scan: Scan) -> list[tuple[Any, Scan
     if parts < 2 or (length or long) < long or (not count and not may_be_at_most(sizes[0], few)):
         return [(True, whole)]
     tests = [sizes[0] <= few] * (not count) + [sizes[1] >= long] * (not length)
-    return [(not tests or tirx.all(*tests), replace(whole, parts=parts)), *[(True, whole)] * bool(tests)]
+    return [(not tests or tirx.all(*tests), replace(split, parts=parts)), *[(True, whole)] * bool(tests)]
 
 
 def _whole(computation: Computation, scan: Scan, count: int, length: int) -> ScanConfig:

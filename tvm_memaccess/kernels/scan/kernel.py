@@ -101,7 +101,7 @@ class _Kernel:
                 tirx.BufferStore(own, self.combine(own[r], items[v * len(rows) + r]), [r]) for v, r in places
             ]
 
-        self._walk(add)
+        self._walk(add, backwards=True)  # The next kernel then starts with what is still in L2.
         self._across_threads([own[r] for r in rows], stmts)
         stores = (tirx.BufferStore(workspace, self.carry[r], [self._slot(self.part, r)]) for r in rows)
         stmts.append(when(self.is_real, when(self.position.equal(0), sequence(stores))))
@@ -144,7 +144,7 @@ class _Kernel:
         self._walk(step)
         return self._launch()
 
-    def _walk(self, use: Callable[[ir.Var, Any], list[tirx.Stmt]]) -> None:
+    def _walk(self, use: Callable[[ir.Var, Any], list[tirx.Stmt]], backwards: bool = False) -> None:
         """Loads the terms of each step, and hands them to `use`. Past the end they are the start."""
         config, code, run = self.config, VectorCode(), self.config.run
         is_whole = bool(length := constant(self.length)) and length % run == 0  # type: ignore[operator]
@@ -152,7 +152,9 @@ class _Kernel:
         is_peeled = not (is_whole or self.found.is_interleaved) and bool(self.found.total.axes)
         span = self.length + (run - 1) * is_peeled
         step, steps = ir.Var("step", self.part.ty), tirx.ceildiv(span, run * config.threads * config.parts)
-        chunk = (self.part * steps + step) * config.threads + self.position
+        chunk = (
+            self.part * steps + (steps - 1 - step if backwards else step)
+        ) * config.threads + self.position
         origin = self.row * self.length if is_peeled else tirx.const(0, self.part.ty.dtype)
         first = code.name("chunk", chunk + origin // run) * run - origin
         points: list[Point] = [

@@ -1,6 +1,7 @@
-"""Keeps TVM from miscomputing a quotient or remainder of an index that runs backwards.
+"""Keeps TVM from miscomputing a quotient or remainder of an index that is reversed or shifted.
 
-TVM's flattening turns `(15 - i) % 16` into `-i % 16`. It leaves alone an index that holds a call.
+TVM's flattening turns `(15 - i) % 16` into `-i % 16`, and `(i % 8 + 1) // 2` into `(i + 1) % 8 // 2`.
+It leaves alone an index that holds a call.
 """
 
 from typing import Any
@@ -25,6 +26,13 @@ def is_reversed(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
     return runs_backwards(node.a) or (constant(node.b) or 0) < 0 or _has_negative_factor(node.b)
 
 
+def is_shifted(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
+    """Whether its dividend has a constant term, and a quotient or remainder of its own."""
+    sums = nodes_in(node.a, tirx.Add, tirx.Sub)
+    has_offset = any(constant(term) for total in sums for term in (total.a, total.b))
+    return has_offset and bool(nodes_in(node.a, tirx.FloorDiv, tirx.FloorMod))
+
+
 def _has_negative_factor(index: Any) -> bool:
     return any(
         (constant(f) or 0) < 0 for product in nodes_in(index, tirx.Mul) for f in (product.a, product.b)
@@ -33,7 +41,7 @@ def _has_negative_factor(index: Any) -> bool:
 
 def hide_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def hidden(node: Any) -> ir.Expr:
-        if not is_reversed(node):
+        if not (is_reversed(node) or is_shifted(node)):
             return node
         return type(node)(tirx.call_pure_extern(str(node.a.ty.dtype), _MARK, node.a), node.b)
 
