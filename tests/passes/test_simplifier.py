@@ -39,6 +39,15 @@ def test_a_shifted_index_of_a_fused_loop(index, rules):
     ma.check(func, TARGET, data, reference=lambda _: wanted, options=ma.Options(rules=rules))
 
 
+@pytest.mark.parametrize("rules", [True, False])
+def test_a_shifted_digit_beside_another(rules):
+    x, data, i = te.placeholder((8, 8)), np.arange(64, dtype="float32").reshape(8, 8), np.arange(64)
+    func = te.create_prim_func([x, te.compute((64,), lambda i: x[(i + 4) % 8, i % 8])])
+    ma.check(
+        func, TARGET, data, reference=lambda _: data[(i + 4) % 8, i % 8], options=ma.Options(rules=rules)
+    )
+
+
 @pytest.mark.anywhere
 @pytest.mark.parametrize("rules", [True, False])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -27,10 +27,9 @@ def is_reversed(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
 
 
 def is_shifted(node: tirx.FloorDiv | tirx.FloorMod) -> bool:
-    """Whether its dividend has a constant term, and a quotient or remainder of its own."""
+    """Whether its dividend has a constant term. TVM may add that to the index's other digits too."""
     sums = nodes_in(node.a, tirx.Add, tirx.Sub)
-    has_offset = any(constant(term) for total in sums for term in (total.a, total.b))
-    return has_offset and bool(nodes_in(node.a, tirx.FloorDiv, tirx.FloorMod))
+    return any(constant(term) for total in sums for term in (total.a, total.b))
 
 
 def _has_negative_factor(index: Any) -> bool:
