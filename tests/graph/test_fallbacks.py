@@ -148,6 +148,17 @@ def test_a_three_bit_gemv_stays_inside_its_output():
         )
 
 
+def test_bools_are_never_moved_as_vectors():
+    x, w = tensor((24, 65), "uint8"), tensor((65, 72), "uint8", "W")
+    assert "ushort2*" not in cuda(function(x, w, topi.greater(topi.matmul(x, w), tirx.const(3, "uint8"))))
+
+
+def test_a_vector_at_a_symbolic_offset_stays_one():
+    x = tensor(("m", 2048), "float16")
+    last = te.compute(over(2048), lambda j: x[x.shape[0] - 1, j])
+    assert "ld.global.nc.v4" in ptx(function(x, last * topi.sum(last)))
+
+
 def test_a_matmul_under_a_boolean_mask_assembles():
     x, w, mask = tensor((65, 2), "float16"), tensor((2, 256), "float16", "W"), tensor((65, 256), "bool", "M")
     product = topi.matmul(x, w)

@@ -42,10 +42,12 @@ from .warp.reductions import reductions
 from .warp.shuffles import shuffles
 from .warp.warp_buffers import share_warp_buffers
 from .warp.warp_stage import warp_stages
+from .workarounds.bool_vectors import unroll_bool_loops
 from .workarounds.compaction import pin_sizes, unpin_sizes
 from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
 from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
+from .workarounds.hoisted_offsets import restore_offsets
 from .workarounds.identifiers import identifiers
 from .workarounds.lost_predicates import guard_write_backs
 from .workarounds.pointer_types import retype_pointers
@@ -96,6 +98,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         t.BF16ComputeLegalize(),
         t.NarrowDataType(32),
         s.LoopPartition(),
+        unroll_bool_loops,
         t.VectorizeLoop(not config.get("tirx.disable_vectorize", False)),
         s.InjectVirtualThread(),
         s.InjectDoubleBuffer(),
@@ -129,6 +132,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *when("tirx.instrument_bound_checkers", s.InstrumentBoundCheckers),
         *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
         *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
+        restore_offsets,
         *when("tirx.instrument_lwp", s.InstrumentProfileIntrinsics),
         convert_fp8,
         t.FP8ComputeLegalize(),

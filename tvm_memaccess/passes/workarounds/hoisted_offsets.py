@@ -1,0 +1,29 @@
+"""Puts back into a vector's index what TVM's elimination of common subexpressions moved to the host.
+
+As a parameter, an offset such as `n * 2048` is no longer known to be aligned. TVM then accesses the elements
+one by one, and raises if there are more than four and the index has 64 bits.
+"""
+
+from __future__ import annotations
+
+from tvm import ir, tirx
+
+from ...ir.build import mapped, sequence, without_variables
+from ...ir.nodes import launches_in, nodes_in
+from ..context import Context
+from ..rewrite import map_launches
+
+
+def restore_offsets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if not context.arch.is_cuda:
+        return func
+    inner = set(nodes_in(launches_in(func.body), tirx.Bind))
+    binds = (bind for bind in nodes_in(func.body, tirx.Bind) if bind not in inner)
+    sums = [b for b in binds if ir.is_prim_expr(b.var) and not nodes_in(b.value, ir.TensorLoad, ir.Call)]
+    scope = sequence(sums)
+
+    def restored(ramp: tirx.Ramp) -> ir.Expr:
+        base = without_variables(ramp.base, scope)
+        return ramp if base.same_as(ramp.base) else tirx.Ramp(base, ramp.stride, ramp.lanes)
+
+    return map_launches(func, lambda launch: mapped(launch, (tirx.Ramp, restored))) if sums else func
