@@ -7,6 +7,7 @@ its launches checked.
 import argparse
 import itertools
 import multiprocessing
+import os
 import random
 import sys
 import warnings
@@ -30,6 +31,7 @@ from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
 from tvm_memaccess.simulator.size import TooLarge
 
+from .support import headers
 from .support.computations import random_computation
 
 ARCHITECTURES = ("sm_90",) * 6 + ("sm_75", "sm_80", "sm_89", "sm_120")
@@ -111,6 +113,7 @@ def _judged(drawn, arch, options, on_gpu):
 
 
 def _judge_seed(job):
+    os.environ[headers.VARIABLE] = headers.precompiling()
     try:
         return judge(*job)
     except Exception as error:
