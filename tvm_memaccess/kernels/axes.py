@@ -13,17 +13,20 @@ from tvm import ir, tirx
 
 from ..ir.build import at_index, mapped, substitute
 from ..ir.nodes import constant, loads_in, nodes_in
-from .computation import Axes, Formula, equal, is_awkward, ravel, same_extents, size_of, unravel
+from .computation import (
+    Axes,
+    Formula,
+    analyzer_over,
+    equal,
+    is_awkward,
+    ravel,
+    same_extents,
+    size_of,
+    unravel,
+)
 
 _DIVISIONS = tirx.FloorDiv, tirx.FloorMod
 _LEAST_RUN = 8  # elements, below which an axis is not worth splitting off, or keeping apart
-
-
-def analyzer_over(axes: Axes) -> Any:
-    analyzer = tvm.sym.Analyzer()
-    for var, extent in axes.items():
-        analyzer.bind(var, ir.Range(extent))
-    return analyzer
 
 
 def _count(index: ir.Expr, axes: Axes) -> ir.Expr | None:

@@ -103,11 +103,15 @@ def unravel(flat: ir.Expr, axes: Axes) -> dict[ir.Var, ir.Expr]:
     return point
 
 
-def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
+def analyzer_over(axes: Axes) -> Any:
     analyzer = tvm.sym.Analyzer()
-    for var, extent in (within or {}).items():
+    for var, extent in axes.items():
         analyzer.bind(var, ir.Range(extent))
-    return constant(analyzer.simplify(a - b)) == 0
+    return analyzer
+
+
+def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
+    return constant(analyzer_over(within or {}).simplify(a - b)) == 0
 
 
 def is_awkward(index: ir.Expr) -> bool:

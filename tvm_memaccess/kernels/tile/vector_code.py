@@ -13,8 +13,7 @@ from tvm import ir, tirx
 
 from ...ir.build import in_register, mapped, mutated, new_buffer, ramp, sequence, substitute, when, zero
 from ...ir.nodes import constant, loads_in, name_of, nodes_in
-from ..axes import analyzer_over
-from ..computation import Axes, Computation, is_awkward, widest
+from ..computation import Axes, Computation, analyzer_over, is_awkward, widest
 
 Point = Mapping[ir.Var, ir.Expr]
 
