@@ -22,9 +22,9 @@ EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
 def test_the_dlight_kernels_have_fewer_block_barriers():
     counts = [
         (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func, rules=False))[0])
-        for w in dlight_kernels.full_size()[1::2]
+        for w in dlight_kernels.full_size()
     ]
-    assert counts == [(6, 2), (3, 1), (2, 1), (1, 1), (5, 2)]
+    assert counts == [(0, 0), (6, 2), (6, 2), (3, 1), (3, 1), (2, 1), (1, 1), (1, 1), (2, 1), (5, 2)]
 
 
 @pytest.mark.parametrize(
@@ -184,9 +184,10 @@ def test_the_report_as_text_and_json():
     assert str(report).startswith("main:\n  + shuffle  S: its values stay in a warp")
     data = json.loads(report.to_json())
     assert data["version"] == 1
-    assert [(d["lever"], d["subject"], d["applied"], d["code"]) for d in data["decisions"][:2]] == [
+    assert [(d["lever"], d["subject"], d["applied"], d["code"]) for d in data["decisions"]] == [
         ("shuffle", "S", True, "shuffled"),
         ("remap", "threads", False, "cooperates"),
+        ("remap", "blocks", False, "unprofitable"),
     ]
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from tests.fuzz_rules import NO_CPU_BUILD, judge
 
-# After the range: an empty workspace, a long bfloat16 sum under rules=False, packed weights in symbolic
-# rows, an argmax of fp8, and dlight's reduction in both arms of a call in place.
-SEEDS = [*range(10, 26), 32, 1327, 6010, 6166, 12261]
+# After the range: an empty workspace, fp8 in a reduction, a long bfloat16 sum under rules=False, packed
+# weights in symbolic rows, an argmax of fp8, and dlight's reduction in both arms of a call in place.
+SEEDS = [*range(10, 30), 32, 201, 1327, 6010, 6166, 12261]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

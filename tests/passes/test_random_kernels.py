@@ -22,11 +22,11 @@ def test_kernels_that_shrink(generated):
 
 
 def test_each_rewrite_is_exercised(record_property):
-    count = 80
+    count = 150
     fired = Counter(name for seed in range(count) for name in judge(random_kernel(random.Random(seed))))
     record_property("rewrites", dict(fired))
     assert {
-        name: fired[name] for name in REWRITES if fired[name] < count / (80 if "pipeline " in name else 10)
+        name: fired[name] for name in REWRITES if fired[name] < count / (50 if "pipeline " in name else 10)
     } == {}
 
 
