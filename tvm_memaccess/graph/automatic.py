@@ -10,7 +10,7 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from .._environment import name_frozen_modules
-from ..arch import arch_of
+from ..arch import Feature, arch_of
 from ..decisions import SCHEDULE
 from ..ir.nodes import calls_in, has_kernels, nodes_in, prim_funcs, root_annotations, stores_on_host
 from ..kernels.scan.forms import as_running, needs_rules
@@ -23,6 +23,7 @@ from .dlight_checks import dlight_rules, for_dlight, is_reshape
 from .fusion import with_streams_fused
 from .kv_cache import with_our_body
 from .launches import with_dependent_launches
+from .layouts import with_channels_last
 from .operators import OPAQUE, with_our_operators
 from .schedules import Scheduler, Trial
 from .workspaces import with_workspaces_in_relax
@@ -104,6 +105,7 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     with target:
         mod = with_special_values_kept(with_fused_attention(mod, arch, may_use_rings))
         mod = with_our_operators(mod, arch)
+        mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
     return with_streams_fused(fused_as_stock(mod, target), target, may_use_rings)
 
 
@@ -111,7 +113,16 @@ def with_explicit_calls(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """A fused and scheduled Relax module, in which tensors and workspaces are allocated and then passed."""
     with target:
         passes = [*parts.dataflow_lower_passes(target), with_workspaces_in_relax]
-        return tvm.transform.Sequential(passes)(with_dependent_launches(mod, target))
+        explicit = tvm.transform.Sequential(passes)(with_dependent_launches(mod, target))
+    private = {name for name, func in prim_funcs(explicit) if "global_symbol" not in func.attrs}
+    for name in (private & _called(mod)) - _called(explicit):  # These reshapes have become views.
+        del explicit[name]
+    return explicit
+
+
+def _called(mod: tvm.IRModule) -> set[str]:
+    bodies = [func.body for func in mod.functions.values() if hasattr(func, "body")]
+    return {var.name_hint for var in nodes_in(bodies, ir.GlobalVar)}
 
 
 def for_the_machine(mod: tvm.IRModule, target: Any, after_planning: Any = None) -> tvm.IRModule:
