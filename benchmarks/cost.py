@@ -25,16 +25,17 @@ ROUNDS = 3
 
 
 def seconds(work):
-    start = time.process_time()
-    return work(), time.process_time() - start
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
 
 
 def to_cubin(build, mod):
-    """Seconds in TVM and our code, and in NVRTC. With a GPU, TVM calls that, and the first has both."""
-    executable, lowering = seconds(lambda: build(mod, TARGET))
-    source = driver.cuda_source(executable)
+    """Seconds until there is machine code. Without a GPU, stock TVM leaves NVRTC for later."""
     toolchain.to_cubin.cache_clear()
-    return lowering, 0 if tvm.cuda().exist else seconds(lambda: toolchain.to_cubin(source, "sm_90"))[1]
+    executable, took = seconds(lambda: build(mod, TARGET))
+    if build is driver.compile_baseline and not tvm.cuda().exist:
+        took += seconds(lambda: toolchain.to_cubin(driver.cuda_source(executable), "sm_90"))[1]
+    return took
 
 
 def unassembled(mod, target):
@@ -60,18 +61,20 @@ def models(names):
     driver.compile_baseline(Matmul(256, 256, 256).func, TARGET)  # The first import of its intrinsics is slow.
     rows, misses = [], []
     for name in names:
-        mod = model(name)
+        os.environ["TVM_MEMACCESS_CACHE"], mod = "off", model(name)
         rounds = [
-            [to_cubin(build, mod) for build in (driver.compile_baseline, unassembled)] for _ in range(ROUNDS)
+            [to_cubin(build, mod) for build in (driver.compile_baseline, driver.compile)]
+            for _ in range(ROUNDS)
         ]
         times = stock, ours = np.median(rounds, 0)
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
             first, second = pool.map(with_the_cache, [name] * 2, [folder] * 2)
-        ratio, share = ours.sum() / stock.sum(), second / first
-        cells = (f"{lowering:.1f} + {nvrtc:.1f}" for lowering, nvrtc in times)
+        ratio, share = ours / stock, second / first
+        cells = (f"{each:.1f}" for each in times)
         rows.append([name, *cells, f"{ratio:.2f}", f"{second:.1f}", f"{share:.0%}"])
         misses += [name] * int(ratio > MOST) + [f"{name} from the cache"] * (share > MOST_CACHED)
     table(["model", "stock TVM s", "`ma.compile` s", "ratio", "from the cache s", "of a first build"], rows)
+    print(f"{toolchain.jobs()} cores")
     return misses
 
 
@@ -122,7 +125,7 @@ def grown(make, count):
 
 
 def growth():
-    rows = []
+    os.environ["TVM_MEMACCESS_JOBS"], rows = "1", []
     for name, (make, count) in GROWING.items():
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
             small, large = pool.map(grown, [make] * 2, [count, 10 * count])

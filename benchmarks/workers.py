@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 def _start(barrier, lock):
     global together, on_the_gpu
     together, on_the_gpu = barrier, lock
+    os.environ.setdefault("TVM_MEMACCESS_JOBS", str(max(os.cpu_count() // barrier.parties, 1)))
 
 
 def _tried(step, name, *args):

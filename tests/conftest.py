@@ -6,7 +6,7 @@ from tvm_memaccess.runtime import gpu
 
 from .support import headers
 
-os.environ["TVM_MEMACCESS_CACHE"] = "off"
+os.environ |= {"TVM_MEMACCESS_CACHE": "off", "TVM_MEMACCESS_JOBS": "1"}  # pytest has a process on each core.
 
 
 def pytest_generate_tests(metafunc):

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 REQUIRED = {"apache-tvm-ffi": ">=0.1.14.post0,<0.1.15", "apache-tvm": "==0.27.*"}
-_HOOK = threading.RLock()
+_HOOK, _NVRTC_OPTIONS = threading.RLock(), "TVM_CUDA_NVRTC_EXTRA_OPTS"
 
 
 def _installed(name: str) -> str | None:
@@ -63,8 +63,21 @@ def load_cuda(name: str) -> None:
 
 def use_headers_in(root: Path) -> None:
     """Makes TVM's NVRTC calls find CUDA's headers in a folder of pip's, through two environment variables."""
-    extra = f"{shlex.quote(f'-I{root}/include/cccl')} {os.environ.get('TVM_CUDA_NVRTC_EXTRA_OPTS', '')}"
-    os.environ.update(CUDA_PATH=str(root), TVM_CUDA_NVRTC_EXTRA_OPTS=extra)
+    extra = f"{shlex.quote(f'-I{root}/include/cccl')} {os.environ.get(_NVRTC_OPTIONS, '')}"
+    os.environ.update({"CUDA_PATH": str(root), _NVRTC_OPTIONS: extra})
+
+
+@contextlib.contextmanager
+def nvrtc_option(option: str) -> Iterator[None]:
+    """For a while, TVM passes NVRTC the option. The user's own come later, and so win."""
+    with _HOOK:
+        usual = os.environ.get(_NVRTC_OPTIONS)
+        os.environ[_NVRTC_OPTIONS] = f"{option} {usual or ''}"
+        try:
+            yield
+        finally:
+            del os.environ[_NVRTC_OPTIONS]
+            os.environ.update({} if usual is None else {_NVRTC_OPTIONS: usual})
 
 
 @contextlib.contextmanager

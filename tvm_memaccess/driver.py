@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import warnings
@@ -52,7 +53,10 @@ def compile_for(
 
     if (executable := entry.rebuilt(make)) is None:
         steps = functools.partial(automatic.finished, after_planning=after_planning)
-        executable = build(mod, target, options, functools.partial(entry.built, make=make), assemble, steps)
+        with toolchain.on_several_cores() if is_relax(mod) else contextlib.nullcontext():
+            executable = build(
+                mod, target, options, functools.partial(entry.built, make=make), assemble, steps
+            )
         entry.store()
     return exportable(executable, entry.cubin) if toolchain.knows(arch) else executable
 

@@ -1,15 +1,36 @@
 """From CUDA source to PTX and SASS, with a CUDA toolkit or with pip's packages alone."""
 
+import contextlib
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from tvm.support import nvcc
 
-from ._environment import pip_cuda, use_headers_in
+from ._environment import nvrtc_option, pip_cuda, use_headers_in
 from .errors import MemaccessError
+
+_JOBS = "TVM_MEMACCESS_JOBS"
+
+
+def jobs() -> int:
+    """How many cores a build may use."""
+    given = os.environ.get(_JOBS, "").strip() or str(len(os.sched_getaffinity(0)))
+    if not given.isdecimal() or not int(given):
+        raise MemaccessError(f"{_JOBS}={given!r} must be a number of cores, such as 1 or 8.")
+    return int(given)
+
+
+@contextlib.contextmanager
+def on_several_cores() -> Iterator[None]:
+    """For a while, NVRTC shares out a module's kernels among threads."""
+    find_headers()
+    with nvrtc_option(f"--split-compile={jobs()}") if jobs() > 1 else contextlib.nullcontext():
+        yield
 
 
 def _tvm_finds_headers() -> bool:

@@ -22,10 +22,10 @@ from ..records import tuned
 from .codegen.launches import CannotLaunch
 from .context import Context, Mode, Retry
 from .order import Rewrite, steps
+from .workers import ENTRY, lowered_side_by_side
 
 PIPELINE = "memaccess"
 _APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")  # the codes of schedules that were used
-_ENTRY = "tirx.is_entry_func"
 # If it is set, the pipeline returns the module in this list, or else puts its result there.
 MEMO: ContextVar[list[tvm.IRModule] | None] = ContextVar("memo", default=None)
 
@@ -128,7 +128,7 @@ class _Run:
         self._begin(name, (*self.contexts[name].retries, retry))
         alone = tvm.IRModule({self.source.get_global_var(name): self.source[name]}, attrs=self.source.attrs)
         func = self._through(alone, position + 1)[name]
-        return func if _ENTRY in failed.attrs else func.without_attr(_ENTRY)  # TVM marks a lone function.
+        return func if ENTRY in failed.attrs else func.without_attr(ENTRY)  # TVM marks a lone function.
 
     def _adopt_kernels(self, mod: tvm.IRModule) -> None:
         """Gives each kernel that was split off the context of the function that launches it."""
@@ -144,9 +144,8 @@ def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any
     _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:
-        if (memo := MEMO.get()) is None:
-            return lower(mod).mod
-        memo[:] = memo or [lower(mod).mod]
+        memo = [] if (kept := MEMO.get()) is None else kept
+        memo[:] = memo or [lowered_side_by_side(mod, lambda part: lower(part).mod)]
         return memo[0]
 
     return run, finish_host, finish_device
