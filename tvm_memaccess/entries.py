@@ -14,6 +14,7 @@ from typing import Any
 
 import tvm
 from tvm import ir
+from tvm_ffi.serialization import from_json_graph_str
 
 from . import cache, records, toolchain
 from ._environment import assembling_through
@@ -78,7 +79,8 @@ class Entry:
         self.lowered, self.cubins = list[tvm.IRModule](), dict[str, bytes]()
         if key and self.folder and (parts := cache.read(self.folder, key)):
             with contextlib.suppress(Exception):
-                self.lowered = [ir.load_json(parts.pop(name).decode()) for name in _MODULES]
+                # The key has TVM's version, so the slow upgrade in `load_json` is not needed.
+                self.lowered = [from_json_graph_str(parts.pop(name).decode()) for name in _MODULES]
                 self.cubins = parts
         self.is_hit = bool(self.lowered)
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import tvm
 from tvm import ir
+from tvm_ffi.serialization import from_json_graph_str
 
 from ..errors import warnings_so_far
 from ..ir.nodes import nodes_in, prim_funcs
@@ -60,7 +61,7 @@ def _in_workers(mod: tvm.IRModule, lower: Lower) -> tvm.IRModule:
 
 
 def _opened(text: Future[str]) -> tvm.IRModule:
-    return ir.load_json(text.result())
+    return from_json_graph_str(text.result())
 
 
 def _start(mod: tvm.IRModule, lower: Lower) -> None:
