@@ -34,6 +34,7 @@ SAME = {
     "joining with nothing": lambda cube, empty: (torch.cat([torch.tensor([]), cube], -2), torch.cat([empty, empty], 2)),
     "integers beside floats": lambda n, x: (n < 0.5, n == 0.5, n % 2.5, 2 / (n + 20), n.clamp(-0.5, 2.5), n.exp(), torch.cat([n, x])),
     "quotients": lambda n, x: (n // -2, n.div(2.5, rounding_mode="trunc"), n.div(3, rounding_mode="trunc"), x // 0.7),
+    "cubes": lambda x, n: (x**3, x.half() ** 3, n**3, n**3.0),
     "NaN": lambda nan: (nan.relu(), nan.clamp(-1, 1), F.relu6(nan), nan.clamp(2, 1)),
     "activations": lambda x: (F.selu(x), F.celu(x, 2), (x * 1e-6).expm1() * 1e6, (x / 30).expm1(), (x * 1e-6).log1p() * 1e6),
     "reductions": lambda x, n: ((-n.abs()).any(1), (x > 9).any(), x.amax(1), x.amin((0, 1)), x.logsumexp(0)),

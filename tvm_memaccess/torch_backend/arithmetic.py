@@ -45,6 +45,17 @@ def _scan(node: Any, importer: Any) -> Any:
 CONVERTERS |= dict.fromkeys(("cumsum.default", "cumprod.default"), _scan)
 
 
+def _power(node: Any, importer: Any) -> Any:
+    """A cube is a product, as in torch. TVM would print a warning for each, and GELU has one."""
+    if node.args[1] != 3:
+        return promoted(node, importer)
+    x = cast(importer.env[node.args[0]], widened(name_of(node.meta["val"].dtype)))
+    return emit(x * x * x)
+
+
+CONVERTERS["pow.Tensor_Scalar"] = _power
+
+
 def _arithmetic(operation: Callable[..., Any], *names: str) -> None:
     """TVM's importer promotes types unlike torch, and rounds a Python number to the tensor's type."""
 
