@@ -21,7 +21,7 @@ from ._environment import assembling_through
 from .arch import arch_of
 from .errors import warnings_so_far
 from .graph.automatic import is_relax
-from .ir.nodes import nodes_in, prim_funcs
+from .ir.nodes import bodies_of, nodes_in, prim_funcs
 from .options import Options, as_module, module_options, options_of
 from .passes.lowering import MEMO
 
@@ -33,9 +33,7 @@ _MODULES = "relax.json", "kernels.json"
 def _key(mod: tvm.IRModule, target: Any, *more: object) -> str | None:
     """None if the build is not to be kept."""
     context = tvm.transform.PassContext.current()
-    constants = nodes_in(
-        [func.body for func in mod.functions.values() if hasattr(func, "body")], ir.GenericConst
-    )
+    constants = nodes_in(bodies_of(mod), ir.GenericConst)
     tensors = (x.value for x in constants if hasattr(x.value, "__dlpack__"))
     size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
     if (

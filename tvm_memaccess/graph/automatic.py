@@ -12,7 +12,15 @@ from tvm.s_tir import dlight
 from .._environment import name_frozen_modules
 from ..arch import arch_of
 from ..decisions import SCHEDULE
-from ..ir.nodes import calls_in, has_kernels, nodes_in, prim_funcs, root_annotations, stores_on_host
+from ..ir.nodes import (
+    bodies_of,
+    calls_in,
+    has_kernels,
+    nodes_in,
+    prim_funcs,
+    root_annotations,
+    stores_on_host,
+)
 from ..kernels.scan.forms import as_running, needs_rules
 from ..options import module_options, options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
@@ -119,8 +127,7 @@ def with_explicit_calls(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 
 def _called(mod: tvm.IRModule) -> set[str]:
-    bodies = [func.body for func in mod.functions.values() if hasattr(func, "body")]
-    return {var.name_hint for var in nodes_in(bodies, ir.GlobalVar)}
+    return {var.name_hint for var in nodes_in(bodies_of(mod), ir.GlobalVar)}
 
 
 def for_the_machine(mod: tvm.IRModule, target: Any, after_planning: Any = None) -> tvm.IRModule:

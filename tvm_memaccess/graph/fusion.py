@@ -18,7 +18,7 @@ from tvm import ir, relax, s_tir, tirx
 
 from ..decisions import Refusal
 from ..ir.build import mapped, sequence, substitute
-from ..ir.nodes import NOALIAS, name_of, nodes_in, root_annotations
+from ..ir.nodes import NOALIAS, bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.computation import Computation
 from ..kernels.fusing import is_memory_bound, is_one_stream, only_casts, reuses
@@ -43,9 +43,7 @@ def with_streams_fused(mod: tvm.IRModule, target: Any, may_use_rings: bool) -> t
     if not functions.replaced:
         return functions.builder.get()
     mod = relax.transform.Normalize()(functions.builder.get())
-    used = set(
-        nodes_in([func.body for func in mod.functions.values() if hasattr(func, "body")], ir.GlobalVar)
-    )
+    used = set(nodes_in(bodies_of(mod), ir.GlobalVar))
     for name in functions.replaced - used:
         del mod[name]
     return mod

@@ -65,6 +65,11 @@ def prim_funcs(mod: ir.IRModule) -> list[tuple[str, tirx.PrimFunc]]:
     return [(str(v.name_hint), func) for v, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
 
 
+def bodies_of(mod: ir.IRModule) -> list[Any]:
+    """Of its Relax functions and its PrimFuncs."""
+    return [func.body for func in mod.functions.values() if hasattr(func, "body")]
+
+
 def is_launch(stmt: Any) -> bool:
     return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
 

@@ -29,16 +29,20 @@ _task: list[tuple[tvm.IRModule, Lower]] = []  # in a worker
 
 def lowered_side_by_side(mod: tvm.IRModule, lower: Lower) -> tvm.IRModule:
     """`lower(mod)`. If a worker warns or fails, this process does it all again, and so warns or raises."""
-    functions = dict(prim_funcs(mod))
-    are_apart = len(functions) == len(mod.functions) and all(
-        func.attrs.get("global_symbol") == name and not nodes_in(func.body, ir.GlobalVar)
-        for name, func in functions.items()
-    )
     is_watched = bool(tvm.transform.PassContext.current().instruments)
-    if len(functions) >= _LEAST_FUNCTIONS and are_apart and not is_watched and jobs() > 1:
+    if len(mod.functions) >= _LEAST_FUNCTIONS and not is_watched and _are_apart(mod) and jobs() > 1:
         with contextlib.suppress(Exception):
             return _in_workers(mod, lower)
     return lower(mod)
+
+
+def _are_apart(mod: tvm.IRModule) -> bool:
+    """Whether all are PrimFuncs that keep their names and call no other."""
+    functions = prim_funcs(mod)
+    return len(functions) == len(mod.functions) and all(
+        func.attrs.get("global_symbol") == name and not nodes_in(func.body, ir.GlobalVar)
+        for name, func in functions
+    )
 
 
 def _in_workers(mod: tvm.IRModule, lower: Lower) -> tvm.IRModule:
