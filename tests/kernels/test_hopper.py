@@ -61,6 +61,13 @@ def test_a_large_one_has_wgmma_and_multicast_and_no_spills():
     assert set(re.findall(r"STG\S*", sass)) == {"STG.E.128"}
 
 
+def test_a_few_rows_get_a_ring_that_fills_an_sm_and_weights_that_leave_l2_first():
+    mod = Matmul(16, 2048, 2048).func
+    report = ma.explain(mod, HOPPER)
+    assert any(d.message.startswith("12 stages") for d in report.decisions)
+    assert "evict_first" in cuda(mod, "sm_90a")
+
+
 def test_plain_sm_90_keeps_mma_and_the_report_says_why():
     func = Matmul(256, 256, 256).func
     assert codes(func, "schedule") == ["scheduled", "needs-sm_90a"]

@@ -16,8 +16,8 @@ from tvm import ir, tirx
 
 from ...arch import WARP_SIZE
 from ...ir import ops
-from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled, when
-from ...ir.nodes import constant, loads_in, nodes_in
+from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled
+from ...ir.nodes import constant, nodes_in
 from ...ir.rings import Ring
 from ..computation import Formula, size_of
 from ..tile.panels import PanelTile, panel_tile, store_pairs
@@ -27,6 +27,7 @@ from .hopper_config import HopperConfig
 from .match import HALVES
 from .results import TOTALS
 
+_SHARED_BY = 8  # results, if they have a bias or a scale in common
 _BATCH = 64  # elements whose inputs a thread loads at once
 
 
@@ -129,8 +130,10 @@ class Handover:
             places.append((points, [*exists, *window.inside([i.astype(index) for i in at])]))
         stores = []
         for points, tests in places:
-            own = (code.stores(f.target, points, code.values(f.value, points)) for f in self.parts.outputs)
-            stores.append(when(tirx.all(*tests) if tests else True, sequence(own)))
+            guard = tirx.all(*tests) if tests else True
+            stores += [
+                code.stores(f.target, points, code.values(f.value, points), guard) for f in self.parts.outputs
+            ]
         use, release = self.ring.use(), self.ring.release()
         if batches == 1:  # The inputs' loads are under way during the wait.
             body = [*code.stmts, use, *reads, release, *stores]
@@ -156,11 +159,15 @@ class Handover:
 
 
 def instructions(outputs: list[Formula]) -> int:
-    """About how many instructions each result takes."""
-    values = [formula.value for formula in outputs]
-    arithmetic = nodes_in(values, tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.Cast)
-    return (
-        12 * len(nodes_in(values, ir.Call, tirx.Div))
-        + sum("float" in str(x.ty) for x in arithmetic)
-        + len(loads_in(values))
-    )
+    """About how many instructions each result takes. What does not depend on its sum is mostly shared."""
+    kinds = tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.Cast, tirx.Select, tirx.Div, ir.Call, ir.TensorLoad
+    nodes = nodes_in([formula.value for formula in outputs], *kinds)
+    distinct = {tvm_ffi.structural_hash(node): node for node in nodes if "float" in str(node.ty)}
+
+    def cost(node: ir.Expr) -> float:
+        is_own = any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in nodes_in(node, ir.Var))
+        return (12 if isinstance(node, ir.Call | tirx.Div) else 1) / (
+            1 if is_own or isinstance(node, ir.TensorLoad) else _SHARED_BY
+        )
+
+    return math.ceil(sum(map(cost, distinct.values())))

@@ -162,12 +162,14 @@ class HopperKernel:
         return rolled(trip, self.trips, self.ring.filled(stmts))
 
     def _policy(self, number: int) -> Policy:
-        """An operand that is read once, and is too large to stay in L2, should not push the other out."""
+        """An operand that is read once should not push out the other, nor what later kernels need.
+
+        So it is evicted first if it cannot stay in L2, or is a decoder's weights for a few rows.
+        """
         operand, others = self.plan.operands[number], self.across if self._is_rows(number) else self.down
         size = constant(size_of(self.plan.product.batch | operand.axes | operand.k_axes, self.index)) or 0
-        return Policy(
-            l2="evict_first" if constant(others) == 1 and size > self.arch.device.l2_bytes // 2 else None
-        )
+        most = self.arch.device.l2_bytes // (64 if number and self.config.swapped else 2)
+        return Policy(l2="evict_first" if constant(others) == 1 and size > most else None)
 
     def _multiplying(self) -> tirx.Stmt:
         config, start = self.config, list[tirx.Stmt]()

@@ -29,9 +29,10 @@ TILES = (
     (256, 16, False),
 )
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_MOST_STAGES, _BARRIER_BYTES, _CHUNK = 8, 1024, 64
+_USUAL_STAGES, _BARRIER_BYTES, _CHUNK = 8, 1024, 64
 _FMAS, _L2_BYTES, _SHARED_BYTES, _DRAM_BYTES = 2048, 52, 168, 13  # in a cycle, for each SM
-_START, _TILE, _SECOND_KERNEL = 3000, 400, 4000
+_START, _TILE, _HANDOVER, _SECOND_KERNEL = 3000, 400, 500, 4000
+_SHORT_K = 1024  # up to which finishing the results can take longer than their products
 _UNPACKED = 32  # weights in a cycle
 
 
@@ -115,20 +116,21 @@ def choose(computation: Computation, work: Work, choice: Choice) -> HopperConfig
         configs = []
         for tile in tiles:
             for splits in counts if work.sums == 1 else [1]:
-                with contextlib.suppress(Refusal):
-                    configs.append(_fitted(computation, work, *tile, splits))
+                for finishers in (4, 8) if work.k <= _SHORT_K else (4,):
+                    with contextlib.suppress(Refusal):
+                        configs.append(_fitted(computation, work, *tile, splits, finishers))
         if configs:
             return min(configs, key=lambda config: _cycles(computation, work, config))
     raise unsuited("no tile for wgmma fits")
 
 
 def _fitted(
-    computation: Computation, work: Work, rows: int, columns: int, swapped: bool, splits: int
+    computation: Computation, work: Work, rows: int, columns: int, swapped: bool, splits: int, finishers: int
 ) -> HopperConfig:
     order, unpacks = -1 if swapped else 1, work.unpacked is not None
     groups = min(rows // 64, 4 if unpacks and columns <= 32 else 2)
     held = rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1)
-    if held > 128 or (unpacks and work.unpacked != swapped):
+    if held > 512 // finishers or (unpacks and work.unpacked != swapped):
         raise unsuited("the tile does not suit it")
     k = (256 if columns <= 64 else 128 if columns <= 128 else 64) if unpacks else 1024 // work.bits[0]
     config = HopperConfig(rows, columns, swapped, k, groups, splits, fetchers=4 if any(work.gathered) else 1)
@@ -144,18 +146,27 @@ def _fitted(
         least = 4 if steps > 24 else 3
         slots = min(max(chunks, 2), max((room - least * stage) // slot, 1))
         is_light = work.finish * 16 < steps * 8 and config.fetchers == 1
-        config = replace(config, slots=slots, finishers=3 if is_light and held > 96 else 4)
-    stages = min((room - config.slots * slot) // stage, _MOST_STAGES)
+        config = replace(config, slots=slots, finishers=3 if is_light and held > 96 else finishers)
+    # Two blocks that fit on one SM may be put there while another SM is still busy with the kernel before.
+    alone = computation.arch.device.shared_bytes_per_sm // 2 // stage + 1
+    stages = min((room - config.slots * slot) // stage, max(_USUAL_STAGES, alone))
     if stages < 3:
         raise unsuited("the tile does not suit it")
     needed = held + 40 + 32 * unpacks * (rows // groups // 64)
     if needed > config.registers_at_launch:
-        config = replace(config, fetchers=4, finishers=4 * bool(slot))
+        config = replace(config, fetchers=4, finishers=-(-config.finishers // 4) * 4)
         left = config.registers_at_launch * config.warps // 4 - needed * groups
         fetching = (72 if any(work.gathered) else 32) if slot else min(left, 104) // 8 * 8
-        if left - fetching < 64 * bool(slot) or fetching < 32:
+        if left - fetching < 16 * config.finishers or fetching < 32:
             raise unsuited("the tile does not suit it")
-        config = replace(config, registers=(needed, (left - fetching) // 8 * 8 * bool(slot), fetching))
+        config = replace(
+            config,
+            registers=(
+                needed,
+                (left - fetching) // (config.finishers // 4 or 1) // 8 * 8 * bool(slot),
+                fetching,
+            ),
+        )
     down = -(-(work.m, work.n)[swapped] // rows)
     is_shared = (
         down % 2 == 0 and columns >= 128 and not work.gathered[not swapped] and computation.may_cluster
@@ -180,6 +191,8 @@ def _cycles(computation: Computation, work: Work, config: HopperConfig) -> float
     step = max(costs) + sum(costs) / 16 + 40 / config.groups
     multiply = -(-work.k // (config.k * config.splits)) * step + _TILE
     finish = m * n * (work.finish / 80 + 0.06) if config.finishers else results * (work.finish / 100 + 0.2)
+    finish += _HANDOVER * config.columns // config.chunk * bool(config.finishers)
+    finish *= 0.6 if config.finishers > 4 else 1
     each = max(multiply, finish) + results / 80 if config.finishers else multiply + finish
     busy = -(-tiles // sms) * each + min(multiply, finish) * bool(config.finishers)
     moved = work.batch * work.k * (work.m * work.bits[0] + work.n * work.sums * work.bits[1]) / 8

@@ -12,8 +12,9 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir.build import in_register, mapped, mutated, new_buffer, ramp, sequence, substitute, when, zero
-from ...ir.nodes import constant, loads_in, name_of, nodes_in
+from ...ir.nodes import constant, global_loads_in, loads_in, name_of, nodes_in
 from ..computation import Axes, Computation, analyzer_over, is_awkward, widest
+from .clamps import with_clamps_in_steps
 
 Point = Mapping[ir.Var, ir.Expr]
 
@@ -31,7 +32,7 @@ class VectorCode:
 
     Args:
         is_harmless: Tells whether a load may be made even where its value is not used. Only if this is
-            given are loads taken out of conditions, as those of padding and concatenation are.
+            given are loads taken out of a choice's arms, as those of padding and concatenation are.
     """
 
     def __init__(self, is_harmless: Callable[[ir.TensorLoad], bool] | None = None) -> None:
@@ -85,7 +86,9 @@ class VectorCode:
                 for earlier, its_tests, var in made:
                     if tvm_ffi.structural_equal([earlier, its_tests], [load, tests[: len(its_tests)]]):
                         return var
-                if load.source.scope() != "global" or (on_data and not self._is_harmless(load)):  # type: ignore[misc]
+                if load.source.scope() != "global" or (
+                    on_data and not (self._is_harmless and self._is_harmless(load))
+                ):
                     return load
                 index = mutator.default_mutate(load).indices[0]
                 inner = [var for var in nodes_in(index, ir.Var) if var in slots]
@@ -99,10 +102,14 @@ class VectorCode:
                 return var
 
             def on_lazy(node: Any, mutator: Any) -> ir.Expr:
-                if not self._is_harmless or not (parts := _choice(node)):
+                if not (parts := _choice(node)):
                     return _unless_lazy(node, mutator)
                 test, *arms = parts
-                if loads_in(test) or any("float" in str(v.ty) for v in nodes_in(test, ir.Var)):
+                if (
+                    not self._is_harmless
+                    or loads_in(test)
+                    or any("float" in str(v.ty) for v in nodes_in(test, ir.Var))
+                ):
                     arms = [hoisted(test, tests, on_data), *(hoisted(arm, tests, True) for arm in arms)]
                 else:
                     sides = zip(arms, (test, tirx.Not(test)), strict=True)
@@ -141,12 +148,17 @@ class VectorCode:
         stores = (self.stores(target, points, each) for (target, _), each in zip(work, values, strict=True))
         return sequence([*self.stmts, *stores])
 
-    def stores(self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr]) -> tirx.Stmt:
-        buffer, stmts = target.source, []
+    def stores(
+        self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr], guard: Any = True
+    ) -> tirx.Stmt:
+        """Values that load nothing are computed outside the guard, so that CUDA can share their parts."""
+        if guard is not True and global_loads_in(values):
+            return when(guard, self.stores(target, points, values))
+        buffer, stmts = target.source, list[tirx.Stmt]()
         runs: list[_Run] = []
         for point, value in zip(points, values, strict=True):
             run, offset = self._place(runs, substitute(target.indices[0], point))
-            run.elements[offset] = value
+            run.elements[offset] = with_clamps_in_steps(value, stmts)
         for run in runs:
             for start, width in self._pieces(buffer, run.base, sorted(run.elements)):
                 value = run.elements[start]
@@ -155,7 +167,7 @@ class VectorCode:
                     fills = (tirx.BufferStore(held, run.elements[start + i], [i]) for i in range(width))
                     stmts += [tirx.AllocBuffer(held), *fills]
                     value = tirx.BufferLoad(held, [ramp(0, width)])
-                stmts.append(tirx.BufferStore(buffer, value, [ramp(run.base + start, width)]))
+                stmts.append(when(guard, tirx.BufferStore(buffer, value, [ramp(run.base + start, width)])))
         return sequence(stmts)
 
     def _place(self, runs: list[_Run], index: ir.Expr) -> tuple[_Run, int]:

@@ -1,0 +1,47 @@
+"""A clamp both compares a value and chooses it, so inlining doubles that value's code for each bound."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir.build import in_register, mutated
+from ...ir.nodes import name_of
+
+_COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
+
+
+def with_clamps_in_steps(expr: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
+    """The expression once `stmts` has put such values in registers. CUDA then needs no branch for them."""
+
+    def on_select(select: tirx.Select, _: Any) -> ir.Expr:
+        compared = _compared(select.condition)
+        for arm in select.true_value, select.false_value:
+            is_computed = "float" in str(arm.ty) and not isinstance(arm, tirx.FloatImm | ir.TensorLoad)
+            if is_computed and any(tvm_ffi.structural_equal(arm, side) for side in compared):
+                return _replaced(
+                    select, arm, in_register("compared", with_clamps_in_steps(arm, stmts), stmts)
+                )
+        return select
+
+    def on_lazy(node: Any, mutator: Any) -> ir.Expr:
+        is_eager = isinstance(node, ir.Call) and name_of(node) != "prim.if_then_else"
+        return mutator.default_mutate(node) if is_eager else node
+
+    return mutated(expr, [(tirx.Select, on_select), ((ir.Call, tirx.And, tirx.Or), on_lazy)])
+
+
+def _compared(test: Any) -> list[ir.Expr]:
+    if isinstance(test, tirx.Cast):
+        return _compared(test.value)
+    sides = (test.a, test.b) if isinstance(test, _COMPARISONS) else ()
+    return [x for side in sides for x in (side, *_compared(side))]
+
+
+def _replaced(expr: ir.Expr, old: ir.Expr, new: ir.Expr) -> ir.Expr:
+    def swap(node: ir.Expr, mutator: Any) -> ir.Expr:
+        return new if tvm_ffi.structural_equal(node, old) else mutator.default_mutate(node)
+
+    return mutated(expr, (type(old), swap))
