@@ -10,7 +10,7 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from .._environment import name_frozen_modules
-from ..arch import arch_of
+from ..arch import Feature, arch_of
 from ..decisions import SCHEDULE
 from ..ir.nodes import (
     bodies_of,
@@ -31,6 +31,7 @@ from .dlight_checks import dlight_rules, for_dlight, is_reshape
 from .fusion import with_streams_fused
 from .kv_cache import with_our_body
 from .launches import with_dependent_launches
+from .layouts import with_channels_last
 from .operators import OPAQUE, with_our_operators
 from .schedules import Scheduler, Trial
 from .workspaces import with_workspaces_in_relax
@@ -110,6 +111,7 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
         return fused_as_stock(with_special_values_kept(mod), target)
     arch, may_use_rings = arch_of(target, options.device), options.barriers and options.pipelines
     with target:
+        mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
         mod = with_special_values_kept(with_fused_attention(mod, arch, may_use_rings))
         mod = with_our_operators(mod, arch)
     return with_streams_fused(fused_as_stock(mod, target), target, may_use_rings)

@@ -1,0 +1,170 @@
+"""Keeps the images between convolutions with their channels last (NHWC).
+
+Tensor cores take runs of channels. With channels first, a convolution must copy its input before it starts,
+and a small image has no aligned vectors. So images that pass from one convolution to the next change their
+layout, together with the element-wise work and the pooling between them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import tvm
+from tvm import ir, relax
+
+from ..ir.nodes import calls_in, constant, name_of, nodes_in
+from ..kernels.matmul.match import HALVES
+from .elements import shape_of
+
+_CONVOLUTION, _CONCAT = "relax.nn.conv2d", "relax.concat"
+_POOLS = "relax.nn.max_pool2d", "relax.nn.avg_pool2d"
+_ELEMENTWISE = {
+    *(f"relax.{name}" for name in (*dir(relax.op.unary), *dir(relax.op.binary), "astype", "where")),
+    *(f"relax.nn.{name}" for name in ("relu", "leakyrelu", "gelu", "gelu_tanh", "silu", "softplus")),
+}
+_TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+_VECTOR = 8  # channels in 16 bytes
+
+
+def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if not isinstance(func, relax.Function) or "Codegen" in func.attrs or "Composite" in func.attrs:
+            continue
+        blocks = nodes_in(func.body, relax.DataflowBlock) if calls_in(func.body, _CONVOLUTION) else ()
+        if chosen := {var: call for block in blocks for var, call in _chosen(block).items()}:
+            mod[name] = relax.analysis.remove_all_unused(_Rewriter(mod, chosen).visit_expr(func))
+    return mod
+
+
+def _operands(call: ir.Call) -> list[Any]:
+    """Those that have the result's layout."""
+    args = getattr(call.args[0], "fields", call.args) if name_of(call) == _CONCAT else call.args
+    return [x for x in args if not ir.is_prim_expr(x)]
+
+
+def _convolves(value: Any) -> bool:
+    """Whether it is a convolution for tensor cores, with channels first."""
+    if name_of(value) != _CONVOLUTION or not all(map(shape_of, (*value.args, value))):
+        return False
+    attrs = value.attrs
+    layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
+    return (
+        layouts == ("NCHW", "OIHW", "NCHW") and attrs.groups == 1 and value.args[0].ty.dtype.dtype in HALVES
+    )
+
+
+def _follows(value: Any) -> bool:
+    """Whether the operator can work in the layout of its operands."""
+    name = name_of(value)
+    is_pool = name in _POOLS and str(value.attrs.layout) == str(value.attrs.out_layout) == "NCHW"
+    is_known = is_pool or name in _ELEMENTWISE or name == _CONCAT
+    return is_known and all(shape_of(x) is not None for x in (*_operands(value), value))
+
+
+def _moves(tensor: Any) -> bool:
+    """Whether its elements have another order in memory once its channels are last."""
+    channels, *pixels = (constant(n) for n in [1, 1, 1, *(shape_of(tensor) or ())][-3:])
+    return channels != 1 and pixels != [1, 1]
+
+
+def _chosen(block: relax.DataflowBlock) -> dict[ir.Var, ir.Call]:
+    """The images that are to have their channels last, each with the call that makes it.
+
+    Operators that follow their operands join images into a region, which has one layout. It changes if more
+    convolutions gain from that than images have to be transposed on their way in or out.
+    """
+    region: dict[ir.Var, ir.Var] = {}
+    made_by, gains, readers = {}, Counter[ir.Var](), set[ir.Var]()
+    leaving, entering = set[ir.Var](), Counter[ir.Var]()
+
+    def root(var: ir.Var) -> ir.Var:
+        while not region[var].same_as(var):
+            var = region[var]
+        return var
+
+    for binding in block.bindings:
+        var, value = binding.var, binding.value
+        used, is_plain = (
+            {x for x in nodes_in(value, ir.Var) if x in region},
+            type(binding) is relax.VarBinding,
+        )
+        if is_plain and _convolves(value):
+            readers |= used & {value.args[0]}
+            gains.update(used & {value.args[0]})
+            leaving |= used & {value.args[1]}
+            is_image = (constant(value.ty.shape.values[1]) or 1) % _VECTOR == 0
+            gains[var] += value.args[0] in region  # One that reads channels first stores them so as fast.
+        elif is_image := bool(is_plain and used and _follows(value)):
+            entering[var] = sum(x not in used and _moves(x) for x in _operands(value))
+            region |= dict.fromkeys(map(root, used), var)
+        else:
+            leaving |= used
+        if is_image:
+            region[var], made_by[var] = var, value
+            leaving |= set() if isinstance(var, relax.DataflowVar) else {var}
+    balance = Counter[ir.Var]()
+    for var in region:
+        balance[root(var)] += gains[var] - 2 * (entering[var] + (var in leaving and _moves(var)))
+    read = set(map(root, readers))
+    return {var: call for var, call in made_by.items() if balance[root(var)] > 0 and root(var) in read}
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):
+    """Each chosen image is made with its channels last, and transposed back for any user that needs that."""
+
+    def __init__(self, mod: tvm.IRModule, chosen: dict[ir.Var, ir.Call]) -> None:
+        super().__init__(mod)
+        self.vars, self.last = {call: var for var, call in chosen.items()}, dict[ir.Var, ir.Var]()
+
+    def visit_call_(self, old: ir.Call) -> ir.Expr:
+        if _convolves(old) and old.args[0] in self.last:
+            layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI", "out_layout": "NHWC"}
+            made = relax.op.nn.conv2d(*map(self._last, old.args), **_settings(old) | layouts)
+        elif old not in self.vars:
+            return self.visit_expr_post_order(old)
+        elif name_of(old) == _CONVOLUTION:
+            made = self._permuted(self.builder_.emit(self.visit_expr_post_order(old)), _TO_LAST)
+        elif name_of(old) in _POOLS:
+            pool = getattr(relax.op.nn, old.op.name.rpartition(".")[2])
+            made = pool(self._last(old.args[0]), **_settings(old) | {"layout": "NHWC", "out_layout": "NHWC"})
+        elif name_of(old) == _CONCAT:
+            made = relax.op.concat(list(map(self._last, _operands(old))), _TO_FIRST[int(old.attrs.axis or 0)])
+        else:
+            made = ir.Call(old.op, [x if ir.is_prim_expr(x) else self._last(x) for x in old.args], old.attrs)
+        image = self.builder_.emit(made)
+        self.last |= {self.vars[old]: image} if old in self.vars else {}
+        return self._permuted(image, _TO_FIRST)
+
+    def _last(self, tensor: Any) -> ir.Expr:
+        if tensor in self.last:
+            return self.last[tensor]
+        tensor = self.visit_expr(tensor)
+        return self.builder_.emit(self._permuted(tensor, _TO_LAST)) if tensor.ty.ndim else tensor
+
+    @staticmethod
+    def _permuted(tensor: Any, order: list[int]) -> ir.Expr:
+        """A reshape, which is only a view, where no element moves."""
+        shape = [1] * (4 - tensor.ty.ndim) + list(tensor.ty.shape.values)
+        long = [axis for axis in order if constant(shape[axis]) != 1]
+        if long == sorted(long):
+            return relax.op.reshape(tensor, [shape[axis] for axis in order])
+        return relax.op.permute_dims(
+            tensor if tensor.ty.ndim == 4 else relax.op.reshape(tensor, shape), order
+        )
+
+
+def _settings(call: ir.Call) -> dict[str, Any]:
+    names = (
+        "strides",
+        "padding",
+        "dilation",
+        "groups",
+        "out_dtype",
+        "pool_size",
+        "ceil_mode",
+        "count_include_pad",
+    )
+    return {name: getattr(call.attrs, name) for name in names if hasattr(call.attrs, name)}
