@@ -8,15 +8,17 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
+from ...arch import WARP_SIZE
 from ...ir import ops
-from ...ir.build import in_register, launch, new_buffer, ramp, sequence, substitute, unrolled, when
+from ...ir.build import in_register, launch, new_buffer, ramp, sequence, substitute, unrolled, when, zero
+from ...ir.nodes import constant
 from ..computation import advances, unravel
 from ..matmul.match import HALVES
+from ..tile.walk import unrolled_by_cuda
 from .problem import Attention
 from .softmax import Softmax, across_lanes, assign, or_zero, shuffled
 
-MOST_SPLITS = 32
-_LANES, _COLUMNS, _THREADS = 8, 4, 128  # In a merge, 8 lanes share out the parts of 4 columns.
+MOST_SPLITS, _WARPS = WARP_SIZE, 2  # of a row, and in a block that merges them
 
 
 def _float(number: float) -> ir.Expr:
@@ -143,81 +145,60 @@ class Parts:
         return unrolled(r, softmax.rows, when(at[self.problem.axes.query] < work.queries, sequence(stmts)))
 
     def merged(self) -> tirx.Stmt:
-        """The kernel that weighs the parts of each row by their largest scores."""
-        problem, axes, width, index = (
-            self.problem,
-            self.problem.axes,
-            self.problem.widths[1],
-            self.problem.index,
+        """The kernel that weighs the parts of each row by their largest scores.
+
+        A warp takes 64 columns of a row. A lane finds one part's weight, and adds up two columns.
+        """
+        problem, axes, width = self.problem, self.problem.axes, self.problem.widths[1]
+        block, thread, chunk = (ir.Var(name, problem.index) for name in ("block", "thread", "chunk"))
+        grid = {axes.sequence: problem.sequences, axes.query: problem.queries, axes.head: problem.heads}
+        grid[chunk] = -(-width // (2 * WARP_SIZE))
+        count, stmts = problem.sequences * problem.queries * (problem.heads * grid[chunk]), list[tirx.Stmt]()
+        number, lane = block * _WARPS + thread // WARP_SIZE, thread % WARP_SIZE
+        place = unravel(tirx.min(number, count - 1), grid)
+        at = {var: in_register(var.name, i, stmts) for var, i in place.items()}
+        first, column = in_register("first", self._first(at), stmts), (at[chunk] * WARP_SIZE + lane) * 2
+        most, split = constant(self.splits) or MOST_SPLITS, ir.Var("split", problem.index)
+        splits = in_register("splits", self.splits.astype(problem.index), stmts)
+        held, own = new_buffer("part", 2 * most, "float32"), new_buffer("sum", 2, "float32")
+        pair = self.outputs[ramp((first + split) * width + tirx.min(column // 2, width // 2 - 1) * 2, 2)]
+        slot = [ramp(2 * split.astype("int32"), 2)]
+        loading = (
+            tirx.BufferStore(held, zero(pair.ty.dtype), slot),
+            when(split < splits, tirx.BufferStore(held, pair, slot)),
         )
-        block, thread, chunk = (ir.Var(name, index) for name in ("block", "thread", "chunk"))
-        grid = {
-            axes.sequence: problem.sequences,
-            axes.query: problem.queries,
-            axes.head: problem.heads,
-            chunk: width // _COLUMNS,
-        }
-        count, stmts = (
-            problem.sequences * problem.queries * (problem.heads * width // _COLUMNS),
+        stmts += [
+            *map(tirx.AllocBuffer, (held, own)),
+            tirx.BufferStore(own, self.sums[ramp((first + tirx.min(lane, splits - 1)) * 2, 2)], [ramp(0, 2)]),
+            unrolled(split, most, sequence(loading)),
+        ]
+        top = in_register("top", own[0], stmts)
+        stmts += across_lanes(top, WARP_SIZE, tirx.max)
+        exponent = tirx.exp2((own[0] - or_zero(top)) * problem.unit)
+        weight = in_register("weight", tirx.Select(lane < splits, exponent, _float(0)), stmts)
+        total = in_register("total", weight * own[1], stmts)
+        stmts += across_lanes(total, WARP_SIZE, tirx.Add)
+        results, part, adding = (
+            [in_register("merged", _float(0), stmts) for _ in range(2)],
+            ir.Var("part", "int32"),
             list[tirx.Stmt](),
         )
-        number = block * (_THREADS // _LANES) + thread // _LANES
-        at = {
-            var: in_register(var.name, i, stmts)
-            for var, i in unravel(tirx.min(number, count - 1), grid).items()
-        }
-        first, each = in_register("first", self._first(at), stmts), MOST_SPLITS // _LANES
-        held, sums = (new_buffer(name, each * n, "float32") for name, n in (("part", _COLUMNS), ("sum", 2)))
-        stmts += map(tirx.AllocBuffer, (held, sums))
-        top = in_register("top", _float(float("-inf")), stmts)
-        for i in range(each):
-            split = thread % _LANES + i * _LANES
-            part = first + tirx.min(split, self.splits - 1)
-            stmts.append(
-                tirx.BufferStore(
-                    held,
-                    self.outputs[ramp(part * width + at[chunk] * _COLUMNS, _COLUMNS)],
-                    [ramp(i * _COLUMNS, _COLUMNS)],
-                )
-            )
-            stmts.append(tirx.BufferStore(sums, self.sums[ramp(part * 2, 2)], [ramp(2 * i, 2)]))
-        stmts += [
-            *(assign(top, tirx.max(top, sums[2 * i])) for i in range(each)),
-            *across_lanes(top, _LANES, tirx.max),
-        ]
-        exponents = (tirx.exp2((sums[2 * i] - or_zero(top)) * problem.unit) for i in range(each))
-        weights = [
-            in_register(
-                "weight", tirx.Select(thread % _LANES + i * _LANES < self.splits, x, _float(0)), stmts
-            )
-            for i, x in enumerate(exponents)
-        ]
-        terms = [
-            [sums[2 * i + 1] for i in range(each)],
-            *([held[i * _COLUMNS + c] for i in range(each)] for c in range(_COLUMNS)),
-        ]
-        total, *results = (
-            in_register(
-                "merged",
-                sum((w * x for w, x in zip(weights[1:], xs[1:], strict=True)), weights[0] * xs[0]),
-                stmts,
-            )
-            for xs in terms
+        its = in_register(
+            "its",
+            ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), weight, part, WARP_SIZE, "lane"),
+            adding,
         )
-        stmts += [stmt for each_sum in (total, *results) for stmt in across_lanes(each_sum, _LANES, tirx.Add)]
-        targets = (
-            substitute(problem.output, at | {axes.column: at[chunk] * _COLUMNS + c}) for c in range(_COLUMNS)
-        )
+        adding += [assign(x, x + its * held[2 * part + c]) for c, x in enumerate(results)]
+        stmts.append(unrolled(part, most, sequence(adding)))
+        targets = (substitute(problem.output, at | {axes.column: column + c}) for c in range(2))
         stores = [
             assign(to, (x * _inverse(problem, total)).astype(to.ty.dtype))
             for to, x in zip(targets, results, strict=True)
         ]
-        stores += [when(at[chunk].equal(0), store) for store in _log_sum(problem, at, top, total)]
-        stmts.append(when(tirx.all(number < count, (thread % _LANES).equal(0)), sequence(stores)))
-        return launch(
-            {
-                "blockIdx.x": (block, tirx.ceildiv(count, _THREADS // _LANES)),
-                "threadIdx.x": (thread, _THREADS),
-            },
-            sequence(stmts),
-        )
+        stores += [when(column.equal(0), store) for store in _log_sum(problem, at, top, total)]
+        stmts.append(when(tirx.all(number < count, column < width), sequence(stores)))
+        threads = {
+            "blockIdx.x": (block, tirx.ceildiv(count, _WARPS)),
+            "threadIdx.x": (thread, _WARPS * WARP_SIZE),
+        }
+        return launch(threads, unrolled_by_cuda(thread, sequence(stmts)))

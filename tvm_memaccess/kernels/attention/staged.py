@@ -17,6 +17,7 @@ from ...ir.build import in_register, launch, loop_like, sequence, serial, substi
 from ...ir.layout import MMA_A, MMA_B, MMA_C, Layout, coalesced, register, thread
 from ...ir.nodes import constant
 from ...ir.requests import PIPELINE, PipelineRequest
+from ...policy import Policy
 from ..computation import power_of_two
 from ..tile.copy import Source, copy
 from ..tile.mma import mma
@@ -83,6 +84,8 @@ class StagedKernel:
             tiles.append(tile := self._tile(name, window.steps))
             is_load = isinstance(whole, ir.TensorLoad)
             vector = 8 if config.by_mma and is_load and has_vectors(problem, whole, 8) else 1
+            if self.parts and vector > 1 and name != "q":  # Only this block reads them.
+                value = ops.hinted(ops.LOAD, value, Policy(l2="evict_first"))
             layout = coalesced(tile.shape, self.threads.extent, 1, vector)
             copies.append(
                 copy(tile, Source(value, window, layout, is_load, is_costly=not is_load), self.threads)
