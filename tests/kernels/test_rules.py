@@ -83,6 +83,11 @@ def test_loads_are_16_bytes_wide(entry):
     assert ".local" not in text
 
 
+@pytest.mark.parametrize(("rows", "has_barriers"), [(8192, False), (512, True)])
+def test_each_of_many_rows_gets_one_warp(rows, has_barriers):
+    assert any(barriers(cuda(Entry("GEMV", rows, 2048, "float16").func))) == has_barriers
+
+
 def test_a_short_row_is_read_once_and_needs_no_barrier():
     func = Entry("softmax", 4096, 128, "float32").func
     source = cuda(func)

@@ -23,7 +23,7 @@ from .match import in_batches
 
 _THREADS = 256
 _HELD_BYTES = 128  # of a row, in each thread
-_HELD_CHUNKS = 16
+_HELD_CHUNKS, _WARP_CHUNKS = 16, 256  # in a thread, and in a row that one warp may take
 _REGISTER_BYTES = 208 << 10  # of an SM's 256 KB, for the longest row that is held
 _PACKED_VECTOR = 8  # columns of a packed buffer; more would scatter the loads of what it is multiplied by
 _LONG_ROW = 4096
@@ -149,6 +149,8 @@ class _Sizes:
         threads = power_of_two(-(-chunks // wanted))
         if threads > 1 and chunks <= threads // 2 * (wanted + wanted // 2):
             threads //= 2  # Fewer threads then have less to skip.
+        if not self.is_reused and chunks <= _WARP_CHUNKS and count >= self.sm_count * WARP_SIZE:
+            threads = min(threads, WARP_SIZE)  # With a block for each row, starting them would be the limit.
         if threads > _THREADS:
             threads = max(_THREADS, power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
         while (
