@@ -81,7 +81,7 @@ def test_each_kernel_is_launched_with_the_flag(name):
 def test_weights_are_prefetched_before_the_wait():
     sources = kernels_of(model("products with a vector")[0]).values()
     early = [re.findall(r"ma_prefetch_bytes_\d+\(\(&\((\w+)_ptr", s.split("ma_griddep")[0]) for s in sources]
-    assert sorted(early) == [["x1"], ["x2"]]
+    assert sorted(early) == [["x0", "x1"], ["x2"]]
 
 
 @pytest.mark.parametrize(

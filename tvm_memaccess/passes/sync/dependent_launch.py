@@ -31,7 +31,7 @@ from ..rewrite import map_launches
 from .extra_warp import flat_thread
 
 _PARAMETERS, _FLAG = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"  # sic
-_MOST_PREFETCHED = 128 << 10  # bytes for each block
+_SMALL, _MOST_PREFETCHED = 64 << 10, 128 << 10  # bytes; the second is for each block
 
 
 def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -50,10 +50,10 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             views[view.buffer] = views[other]
 
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
-        used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views}
-        early = [stmt for view in used.values() for stmt in _prefetch(launch, view, context)]
-        start = [*early, ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
+        used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views}
+        early = (stmt for view in used.values() for stmt in _prefetch(launch, view, context))
+        start = [*early, ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
         stmts = tirx.stmt_list(inner.body)
         # A ring's mbarriers are made first. That touches only shared memory.
         ends = (
@@ -74,21 +74,24 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tirx.Stmt]:
-    """Each block asks for its share of the array, which in a product with a vector is its own rows."""
+    """The first block asks for all of a small array, such as a norm's gain.
+
+    Of a larger one each block asks for its share, which in a product with a vector is its own rows. That does
+    not pay where blocks take tiles, nor if the array would fill L2.
+    """
     grid = [
         b for b in attributes_in(launch, "thread_extent") if str(b.node.thread_tag).startswith("blockIdx")
     ]
     size, blocks = bytes_of(view), math.prod(constant(axis.value) or math.inf for axis in grid)
-    if (
-        math.inf in (size, blocks)
-        or len(view.shape) != 1
-        or view.data_alignment % 16
-        or not (share := int(size // blocks // 16 * 16)) >= 1024
-    ):
+    if size == math.inf or size < 16 or len(view.shape) != 1 or view.data_alignment % 16 or not grid:
         return []
-    length = min(
-        share, _MOST_PREFETCHED, max(context.arch.device.l2_bytes // 2 // int(blocks), 1024) // 16 * 16
-    )
-    first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
-    prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), length)
-    return [when(flat_thread(thread_axes(launch)).equal(0), prefetch)]
+    block, is_first = flat_thread(grid), flat_thread(thread_axes(launch)).equal(0)
+    if size <= _SMALL:
+        whole = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[0]), int(size) // 16 * 16)
+        return [when(tirx.all(block.equal(0), is_first), whole)]
+    share = int(size // blocks) // 16 * 16
+    is_shared_out = 1024 <= share <= _MOST_PREFETCHED and not attributes_in(launch, RINGS)
+    if not is_shared_out or size > context.arch.device.l2_bytes // 2:
+        return []
+    first = block.astype("int64") * (share // view.dtype.itemsize)
+    return [when(is_first, ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share))]
