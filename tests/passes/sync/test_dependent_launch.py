@@ -9,6 +9,7 @@ from tvm import ir, relax, tirx
 import tvm_memaccess as ma
 from tests.support.compiled import cuda, parse, ptx
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
+from tests.support.tensors import graph
 from tvm_memaccess import driver
 from tvm_memaccess.decisions import DEPENDENT
 from tvm_memaccess.ir import ops
@@ -82,6 +83,14 @@ def test_weights_are_prefetched_before_the_wait():
     sources = kernels_of(model("products with a vector")[0]).values()
     early = [re.findall(r"ma_prefetch_bytes_\d+\(\(&\((\w+)_ptr", s.split("ma_griddep")[0]) for s in sources]
     assert sorted(early) == [["x0", "x1"], ["x2"]]
+
+
+def test_a_small_weight_is_prefetched_whole_in_a_grid_of_any_size():
+    def body(x, gain):
+        return relax.op.nn.softmax(relax.op.nn.rms_norm(x, gain), 0)
+
+    mod = graph(body, ((ir.Var("rows", "int64"), 256), "float32"), ((256,), "float32"))
+    assert "ma_prefetch_bytes_1024((&(x1_ptr[0])))" in cuda(mod, "sm_90a")
 
 
 @pytest.mark.parametrize(

@@ -83,15 +83,15 @@ def _prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tir
         b for b in attributes_in(launch, "thread_extent") if str(b.node.thread_tag).startswith("blockIdx")
     ]
     size, blocks = bytes_of(view), math.prod(constant(axis.value) or math.inf for axis in grid)
-    if size == math.inf or size < 16 or len(view.shape) != 1 or view.data_alignment % 16 or not grid:
+    if size == math.inf or size < 16 or len(view.shape) != 1 or view.data_alignment % 16:
         return []
-    block, is_first = flat_thread(grid), flat_thread(thread_axes(launch)).equal(0)
+    is_first = flat_thread(thread_axes(launch)).equal(0)
     if size <= _SMALL:
         whole = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[0]), int(size) // 16 * 16)
-        return [when(tirx.all(block.equal(0), is_first), whole)]
+        return [when(tirx.all(*(axis.node.var.equal(0) for axis in grid), is_first), whole)]
     share = int(size // blocks) // 16 * 16
     is_shared_out = 1024 <= share <= _MOST_PREFETCHED and not attributes_in(launch, RINGS)
     if not is_shared_out or size > context.arch.device.l2_bytes // 2:
         return []
-    first = block.astype("int64") * (share // view.dtype.itemsize)
+    first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
     return [when(is_first, ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share))]
