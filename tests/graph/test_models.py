@@ -8,6 +8,7 @@ from tvm import relax
 import tvm_memaccess as ma
 from benchmarks.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET
+from tests.support.tensors import graph
 from tvm_memaccess import driver
 from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph.automatic import fused, scheduled
@@ -54,6 +55,17 @@ def test_a_decoders_kernels_get_our_rules_and_its_reshapes_stay_views():
     ]
     assert any(name.startswith("fused_reshape") for name in left)
     assert [name for name in left if not any(word in name for word in ("reshape", "kv_cache", "rope"))] == []
+
+
+def test_a_reshape_that_became_a_view_is_not_compiled():
+    mod = graph(
+        lambda x: relax.op.matmul(
+            relax.op.reshape(relax.op.matmul(x, x), (16, 64)), relax.op.ones((64, 32), "float32")
+        ),
+        ((32, 32), "float32"),
+    )
+    assert "reshape" in dict(prim_funcs(fused(mod, TARGET)))
+    assert "reshape" not in dict(prim_funcs(driver.tir_of(mod, TARGET, None)))
 
 
 @pytest.mark.gpu
