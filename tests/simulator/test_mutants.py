@@ -72,9 +72,9 @@ SUBJECTS = {
     "bulk copies": lambda: of_kernel(test_pipelines.in_bulk()),
     "a ring by cp.async": lambda: of_ring("cp.async"),
     "a ring by TMA": lambda: of_ring("TMA"),
-    # Three tiles of four trips each lap both rings: that of 2 results, and that of 8 operands.
-    "wgmma": lambda: of_wgmma(Matmul(192, 32, 256)),
-    "wgmma after cp.async": lambda: of_wgmma(Matmul(192, 32, 196)),
+    # Four tiles of four trips each lap both rings: that of 2 results, and that of 10 operands.
+    "wgmma": lambda: of_wgmma(Matmul(256, 32, 256)),
+    "wgmma after cp.async": lambda: of_wgmma(Matmul(256, 32, 196)),
     "mma": lambda: of_matmul(Matmul(64, 64, 448)),
 }  # fmt: skip
 
