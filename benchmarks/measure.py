@@ -110,7 +110,8 @@ def torch_graph(function, calls=1):
     """Captured by torch, whose allocator then keeps the graph's memory."""
     import torch
 
-    function()
+    for _ in range(2):  # TVM's virtual machine keeps its last result, so its pool needs room for two.
+        function()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(calls):
             function()

@@ -69,8 +69,6 @@ class Replayed:
 
     def __init__(self, step):
         self.step = step
-        for _ in range(2):  # TVM's virtual machine keeps its last result, so its pool needs room for two.
-            self._run()
         self.graph = torch_graph(self._run)
 
     def _run(self):
