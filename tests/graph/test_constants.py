@@ -29,9 +29,15 @@ def test_a_tensor_may_be_filled_with_infinity_or_nan():
     assert_right(function, lambda _: (np.array([1, -np.inf]), np.full(2, np.nan)), np.ones(2, "float32"))
 
 
-def test_a_choice_may_be_between_numbers():
+@pytest.mark.parametrize("rules", [True, False])
+def test_a_choice_may_be_between_numbers(rules):
     def function(x):
         test = x < relax.const(0.5)
         return op.where(test, relax.const(np.inf), x), op.where(test, relax.const(-2.0), relax.const(np.nan))
 
-    assert_right(function, lambda x: (np.where(x < 0.5, np.inf, x), np.where(x < 0.5, -2, np.nan)), X)
+    assert_right(
+        function,
+        lambda x: (np.where(x < 0.5, np.inf, x), np.where(x < 0.5, -2, np.nan)),
+        X,
+        options=ma.Options(rules=rules),
+    )

@@ -160,3 +160,14 @@ def test_the_wait_comes_before_a_load_between_the_bindings():
 def test_a_kernel_that_asks_for_nc_is_launched_as_usual(value):
     text = ptx(marked(value=value))
     assert ".nc" in text and WAIT not in text
+
+
+def test_a_block_may_have_any_number_of_threads():
+    func = parse(f"""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((32,), "float32"), n: T.int32):
+    T.func_attr({{"tirx.noalias": True, "{DEPENDENT}": [0]}})
+    for t in T.thread_binding(n, "threadIdx.x"):
+        B[t] = A[t // 8, t % 8]
+""")
+    assert "cp.async.bulk.prefetch" in ptx(func).split(WAIT)[0]

@@ -166,8 +166,7 @@ def instructions(outputs: list[Formula]) -> int:
 
     def cost(node: ir.Expr) -> float:
         is_own = any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in nodes_in(node, ir.Var))
-        return (12 if isinstance(node, ir.Call | tirx.Div) else 1) / (
-            1 if is_own or isinstance(node, ir.TensorLoad) else _SHARED_BY
-        )
+        each = 12 if isinstance(node, ir.Call | tirx.Div) else 1
+        return each if is_own or isinstance(node, ir.TensorLoad) else each / _SHARED_BY
 
     return math.ceil(sum(map(cost, distinct.values())))

@@ -159,14 +159,8 @@ def _fitted(
         fetching = (72 if any(work.gathered) else 32) if slot else min(left, 104) // 8 * 8
         if left - fetching < 16 * config.finishers or fetching < 32:
             raise unsuited("the tile does not suit it")
-        config = replace(
-            config,
-            registers=(
-                needed,
-                (left - fetching) // (config.finishers // 4 or 1) // 8 * 8 * bool(slot),
-                fetching,
-            ),
-        )
+        finishing = (left - fetching) * 4 // config.finishers // 8 * 8 if slot else 0
+        config = replace(config, registers=(needed, finishing, fetching))
     down = -(-(work.m, work.n)[swapped] // rows)
     is_shared = (
         down % 2 == 0 and columns >= 128 and not work.gathered[not swapped] and computation.may_cluster

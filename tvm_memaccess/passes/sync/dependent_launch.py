@@ -85,13 +85,17 @@ def _prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tir
     size, blocks = bytes_of(view), math.prod(constant(axis.value) or math.inf for axis in grid)
     if size == math.inf or size < 16 or len(view.shape) != 1 or view.data_alignment % 16:
         return []
-    is_first = flat_thread(thread_axes(launch)).equal(0)
     if size <= _SMALL:
         whole = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[0]), int(size) // 16 * 16)
-        return [when(tirx.all(*(axis.node.var.equal(0) for axis in grid), is_first), whole)]
+        return [_in_the_first(attributes_in(launch, "thread_extent"), whole)]
     share = int(size // blocks) // 16 * 16
     is_shared_out = 1024 <= share <= _MOST_PREFETCHED and not attributes_in(launch, RINGS)
     if not is_shared_out or size > context.arch.device.l2_bytes // 2:
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
-    return [when(is_first, ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share))]
+    prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share)
+    return [_in_the_first(thread_axes(launch), prefetch)]
+
+
+def _in_the_first(axes: list[tirx.AttrStmt], stmt: tirx.Stmt) -> tirx.Stmt:
+    return when(not axes or tirx.all(*(axis.node.var.equal(0) for axis in axes)), stmt)
