@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from ..arch import WARP_SIZE
 from ..ir import foreign_calls, ops
 from ..ir.foreign_calls import Effect
-from ..ir.nodes import ACCESS_PTR, name_of
+from ..ir.nodes import ACCESS_PTR, COMPARISONS, name_of
 from ..ir.ops.definition import Touch
 from ..policy import decode
 from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
@@ -23,7 +23,7 @@ from .terms import Symbol, Term, apply, conjuncts, negate, recombined, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
 _UNARY = frozenset((tirx.Not, tirx.BitwiseNot))
-_COMPARISONS = frozenset((tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE))
+_COMPARISONS = frozenset(COMPARISONS)
 _IMPURE = frozenset((ir.TensorLoad, ir.Call, tirx.Select, tirx.Let, tirx.Shuffle))
 
 

@@ -26,7 +26,7 @@ from ..kernels.axes import simplified, stride_of
 from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type
 from ..kernels.matmul.match import HALVES
-from .elements import RESHAPES, Elements, broadcast, flat_index, permutation, reshaped, shape_of
+from .elements import RESHAPES, Elements, broadcast, flat_index, is_ours, permutation, reshaped, shape_of
 from .operators import OPAQUE
 from .scores import Band, in_float32, number_in, with_band, without_factor
 
@@ -38,8 +38,7 @@ _MATMUL, _SOFTMAX = "relax.matmul", "relax.nn.softmax"
 def with_fused_attention(mod: tvm.IRModule, arch: Arch, may_use_rings: bool) -> tvm.IRModule:
     builder, declined = relax.BlockBuilder(mod), list[str]()
     for name, func in mod.functions_items():
-        is_ours = isinstance(func, relax.Function) and not {"Codegen", "Composite"} & set(func.attrs.keys())
-        if is_ours and {*_WHOLE, _SOFTMAX} & set(map(name_of, nodes_in(func.body, ir.Call))):
+        if is_ours(func) and {*_WHOLE, _SOFTMAX} & set(map(name_of, nodes_in(func.body, ir.Call))):
             blocks = {
                 b: _Block(b, func, builder, arch, may_use_rings, declined).fused()
                 for b in nodes_in(func.body, relax.BindingBlock)

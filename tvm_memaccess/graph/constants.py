@@ -13,7 +13,7 @@ import tvm
 from tvm import ir, relax, te, tirx, topi
 
 from ..ir.nodes import name_of, nodes_in
-from .elements import shape_of
+from .elements import is_ours, shape_of
 
 _BY_ZERO = {"relax.multiply": topi.multiply, "relax.divide": topi.divide}
 _FILLS = "relax.full", "relax.full_like"
@@ -22,8 +22,7 @@ _FILLS = "relax.full", "relax.full_like"
 def with_special_values_kept(mod: tvm.IRModule) -> tvm.IRModule:
     legalizer = _Legalizer(mod)
     for name, func in mod.functions_items():
-        is_ours = isinstance(func, relax.Function) and not any(map(func.attrs.get, ("Codegen", "Composite")))
-        if is_ours and any(map(_is_special, nodes_in(func.body, ir.Call))):
+        if is_ours(func) and any(map(_is_special, nodes_in(func.body, ir.Call))):
             legalizer.builder_.update_func(name, legalizer.visit_expr(func))
     return legalizer.builder_.get()
 

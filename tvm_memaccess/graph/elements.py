@@ -46,6 +46,11 @@ _ARITHMETIC: dict[str, Callable[..., ir.Expr]] = {
 _FILLS = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1}
 
 
+def is_ours(func: Any) -> bool:
+    """Whether it is a Relax function that is not left to another code generator."""
+    return isinstance(func, relax.Function) and "Codegen" not in func.attrs and "Composite" not in func.attrs
+
+
 def shape_of(tensor: ir.Expr) -> list[ir.Expr] | None:
     values = getattr(getattr(tensor.ty, "shape", None), "values", None)
     return None if values is None else list(values)

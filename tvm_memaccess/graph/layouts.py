@@ -15,7 +15,7 @@ from tvm import ir, relax
 
 from ..ir.nodes import calls_in, constant, name_of, nodes_in
 from ..kernels.matmul.match import HALVES
-from .elements import shape_of
+from .elements import is_ours, shape_of
 
 _CONVOLUTION, _CONCAT = "relax.nn.conv2d", "relax.concat"
 _POOLS = "relax.nn.max_pool2d", "relax.nn.avg_pool2d"
@@ -30,7 +30,7 @@ _VECTOR = 8  # channels in 16 bytes
 def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in mod.functions_items():
-        if not isinstance(func, relax.Function) or "Codegen" in func.attrs or "Composite" in func.attrs:
+        if not is_ours(func):
             continue
         blocks = nodes_in(func.body, relax.DataflowBlock) if calls_in(func.body, _CONVOLUTION) else ()
         if chosen := {var: call for block in blocks for var, call in _chosen(block).items()}:
@@ -95,7 +95,7 @@ def _chosen(block: relax.DataflowBlock) -> dict[ir.Var, ir.Call]:
             gains.update(used & {value.args[0]})
             leaving |= used & {value.args[1]}
             is_image = (constant(value.ty.shape.values[1]) or 1) % _VECTOR == 0
-            gains[var] += value.args[0] in region  # One that reads channels first stores them so as fast.
+            gains[var] += value.args[0] in region  # With channels first in its input, it gains nothing.
         elif is_image := bool(is_plain and used and _follows(value)):
             entering[var] = sum(x not in used and _moves(x) for x in _operands(value))
             region |= dict.fromkeys(map(root, used), var)

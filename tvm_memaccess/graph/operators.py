@@ -17,7 +17,7 @@ from ..ir.nodes import constant, name_of, nodes_in
 from ..kernels.reducers import is_nan
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
-from .elements import shape_of
+from .elements import is_ours, shape_of
 from .transposed import TRANSPOSED, as_convolution, with_narrow_results
 
 OPAQUE = 8  # Relax's code for an operator that it must not fuse
@@ -43,7 +43,7 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
     if used & _OURS:
         rewriter = _Rewriter(mod, arch)
         for name, func in graphs().items():
-            if "Codegen" not in func.attrs and "Composite" not in func.attrs:
+            if is_ours(func):
                 rewriter.builder_.update_func(name, rewriter.rewritten(with_narrow_results(func)))
         mod = rewriter.builder_.get()
     return _without_packing(mod)

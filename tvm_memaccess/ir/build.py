@@ -10,7 +10,7 @@ from tvm import ir, s_tir, tirx
 from tvm.backend.cuda.op import cuda_mov_sreg
 
 from ..arch import WARP_SIZE
-from .nodes import STORAGE_SYNC, nodes_in
+from .nodes import STORAGE_SYNC, name_of, nodes_in
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -33,6 +33,12 @@ def mutated(node: Any, callbacks: Any) -> Any:
     if isinstance(node, tirx.PrimFunc):
         return node.with_body(mutated(node.body, callbacks))
     return tvm_ffi.structural_mutate(node, callbacks)
+
+
+def unless_lazy(node: Any, mutator: Any) -> ir.Expr:
+    """A callback for `mutated` that goes on only into calls that evaluate all their arguments."""
+    lazy = not isinstance(node, ir.Call) or name_of(node) == "prim.if_then_else"
+    return node if lazy else mutator.default_mutate(node)
 
 
 def block_like(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:

@@ -11,6 +11,7 @@ from tvm import ir, s_tir, tirx
 STORAGE_SYNC = "tirx.tvm_storage_sync"
 ACCESS_PTR = "tirx.tvm_access_ptr"
 NOALIAS = "tirx.noalias"
+COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 # An attribute around a kernel's work, until barriers are placed: all its dynamic shared memory is in rings.
 # Its value is the alignment that they need.
 RINGS = "memaccess.rings"

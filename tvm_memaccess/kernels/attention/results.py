@@ -178,16 +178,9 @@ class Parts:
         weight = in_register("weight", tirx.Select(lane < splits, exponent, _float(0)), stmts)
         total = in_register("total", weight * own[1], stmts)
         stmts += across_lanes(total, WARP_SIZE, tirx.Add)
-        results, part, adding = (
-            [in_register("merged", _float(0), stmts) for _ in range(2)],
-            ir.Var("part", "int32"),
-            list[tirx.Stmt](),
-        )
-        its = in_register(
-            "its",
-            ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), weight, part, WARP_SIZE, "lane"),
-            adding,
-        )
+        results = [in_register("merged", _float(0), stmts) for _ in range(2)]
+        part, adding = ir.Var("part", "int32"), list[tirx.Stmt]()
+        its = in_register("its", shuffled(weight, part, "lane"), adding)
         adding += [assign(x, x + its * held[2 * part + c]) for c, x in enumerate(results)]
         stmts.append(unrolled(part, most, sequence(adding)))
         targets = (substitute(problem.output, at | {axes.column: column + c}) for c in range(2))

@@ -17,8 +17,8 @@ _NONE = tirx.const(-math.inf, "float32")
 Inputs = Callable[[Any, Any], tuple[list[tirx.Stmt], list[Mapping[ir.Var, ir.Expr]]]]
 
 
-def shuffled(value: ir.Expr, distance: int) -> ir.Expr:
-    return ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), value, distance, 32, "xor")
+def shuffled(value: ir.Expr, source: Any, mode: str = "xor") -> ir.Expr:
+    return ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), value, source, 32, mode)
 
 
 def across_lanes(register: ir.TensorLoad, lanes: int, combine: Callable[..., ir.Expr]) -> list[tirx.Stmt]:

@@ -25,7 +25,7 @@ from ..tile.tiles import SharedTile, Threads, Window, fragment, shared_tile
 from ..tile.walk import unrolled_by_cuda
 from .problem import Attention, Work
 from .results import Parts, has_vectors, stored
-from .softmax import Softmax, assign
+from .softmax import Softmax, assign, shuffled
 
 
 @dataclass(frozen=True)
@@ -196,11 +196,8 @@ class StagedKernel:
         term = element(q, number // WARP_SIZE * each + r, column) * element(k, lane, column)
         multiply = serial(column, self.problem.widths[0], unrolled(r, each, assign(score, score + term)))
         stmts: list[tirx.Stmt] = []
-        mask = tirx.const(0xFFFFFFFF, "uint32")
         weight, total = (
-            in_register(
-                "weight", ops.call(ops.SHUFFLE, mask, scores.load((s, 0)), key, WARP_SIZE, "lane"), stmts
-            ),
+            in_register("weight", shuffled(scores.load((s, 0)), key, "lane"), stmts),
             output.load((s, c)),
         )
         stmts.append(

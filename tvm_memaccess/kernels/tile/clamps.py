@@ -7,10 +7,8 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import in_register, mutated
-from ...ir.nodes import name_of
-
-_COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
+from ...ir.build import in_register, mutated, unless_lazy
+from ...ir.nodes import COMPARISONS
 
 
 def with_clamps_in_steps(expr: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
@@ -26,17 +24,13 @@ def with_clamps_in_steps(expr: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
                 )
         return select
 
-    def on_lazy(node: Any, mutator: Any) -> ir.Expr:
-        is_eager = isinstance(node, ir.Call) and name_of(node) != "prim.if_then_else"
-        return mutator.default_mutate(node) if is_eager else node
-
-    return mutated(expr, [(tirx.Select, on_select), ((ir.Call, tirx.And, tirx.Or), on_lazy)])
+    return mutated(expr, [(tirx.Select, on_select), ((ir.Call, tirx.And, tirx.Or), unless_lazy)])
 
 
 def _compared(test: Any) -> list[ir.Expr]:
     if isinstance(test, tirx.Cast):
         return _compared(test.value)
-    sides = (test.a, test.b) if isinstance(test, _COMPARISONS) else ()
+    sides = (test.a, test.b) if isinstance(test, COMPARISONS) else ()
     return [x for side in sides for x in (side, *_compared(side))]
 
 

@@ -11,7 +11,18 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import in_register, mapped, mutated, new_buffer, ramp, sequence, substitute, when, zero
+from ...ir.build import (
+    in_register,
+    mapped,
+    mutated,
+    new_buffer,
+    ramp,
+    sequence,
+    substitute,
+    unless_lazy,
+    when,
+    zero,
+)
 from ...ir.nodes import constant, global_loads_in, loads_in, name_of, nodes_in
 from ..computation import Axes, Computation, analyzer_over, is_awkward, widest
 from .clamps import with_clamps_in_steps
@@ -103,7 +114,7 @@ class VectorCode:
 
             def on_lazy(node: Any, mutator: Any) -> ir.Expr:
                 if not (parts := _choice(node)):
-                    return _unless_lazy(node, mutator)
+                    return unless_lazy(node, mutator)
                 test, *arms = parts
                 if (
                     not self._is_harmless
@@ -235,12 +246,7 @@ def _choice(node: Any) -> list[ir.Expr] | None:
     return list(node.args) if name_of(node) == "prim.if_then_else" else None
 
 
-def _unless_lazy(node: Any, mutator: Any) -> ir.Expr:
-    lazy = not isinstance(node, ir.Call) or name_of(node) == "prim.if_then_else"
-    return node if lazy else mutator.default_mutate(node)
-
-
-_SKIP_GUARDED = ((ir.Call, tirx.And, tirx.Or, tirx.Select), _unless_lazy)
+_SKIP_GUARDED = ((ir.Call, tirx.And, tirx.Or, tirx.Select), unless_lazy)
 
 
 def certain_loads(expr: Any) -> list[ir.TensorLoad]:

@@ -13,12 +13,11 @@ from tvm import ir, tirx
 
 from ...ir import functions
 from ...ir.build import mapped, mutated, sequence, with_body, without_variables
-from ...ir.nodes import attributes_in, calls_in, element_type, loads_in, name_of, nodes_in
+from ...ir.nodes import COMPARISONS, attributes_in, calls_in, element_type, loads_in, name_of, nodes_in
 from ..context import Context
 
 _WIDE = "float32"
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max)
-_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
 # CUDA's own 16-bit forms of these are right over their whole domain.
 _IN_BFLOAT16 = {"exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "sigmoid", "fabs", "isnan"}
@@ -72,7 +71,7 @@ def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             ir.Call(node.op, args, ret_ty=node.ty if name == "isnan" else args[0].ty), element_type(node)
         )
 
-    callbacks = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
+    callbacks = [((*_ARITHMETIC, *COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
     return mapped(func, callbacks) if _is_kernel(func, context) else func
 
 
