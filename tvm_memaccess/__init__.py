@@ -12,6 +12,7 @@ from .kernels import rules
 from .options import Options
 from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .relax_pipeline import relax_pass
+from .report.compiled_model import ModelReport
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark
 from .runtime.check import check
@@ -44,6 +45,7 @@ __all__ = [
     "Measurement",
     "MemaccessError",
     "MemaccessWarning",
+    "ModelReport",
     "Options",
     "Policy",
     "RaceError",

@@ -41,18 +41,27 @@ def compile(mod: Any, target: Any, *, options: Options | None = None) -> Any:
 
 
 def compile_for(
-    mod: Any, target: Target, options: Options | None, gpu: Target | None = None, after_planning: Any = None
+    mod: Any,
+    target: Target,
+    options: Options | None,
+    gpu: Target | None = None,
+    steps: Callable[[tvm.IRModule, Target], tvm.IRModule] = automatic.finished,
+    make: Callable[[tvm.IRModule], Any] | None = None,
 ) -> Any:
-    """`compile`, with the code assembled for `gpu` if that is given, and with a further Relax pass."""
+    """`compile`, with the code assembled for `gpu` if that is given.
+
+    Args:
+        steps: What a scheduled Relax module goes through.
+        make: Makes the executable of what those return. By default, TVM does.
+    """
     arch = str(_assembled_for(gpu or target).attrs.get("arch"))
-    entry = Entry.of(mod, target, options, arch, after_planning and after_planning.info.name)
-    make = functools.partial(executable_of, target=target, gpu=gpu)
+    entry = Entry.of(mod, target, options, arch, steps.__name__)
+    make = make or functools.partial(executable_of, target=target, gpu=gpu)
 
     def assemble(built: Any) -> None:
         require_assembled(cuda_source(built), entry.cubin)
 
     if (executable := entry.rebuilt(make)) is None:
-        steps = functools.partial(automatic.finished, after_planning=after_planning)
         with toolchain.on_several_cores() if is_relax(mod) else contextlib.nullcontext():
             executable = build(
                 mod, target, options, functools.partial(entry.built, make=make), assemble, steps

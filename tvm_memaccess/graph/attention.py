@@ -31,6 +31,10 @@ from .operators import OPAQUE
 from .scores import Band, in_float32, number_in, with_band, without_factor
 
 DECLINED = "memaccess.attention"  # a module's attribute: lines for the report
+# The attribute of a PrimFunc that computes attention, with its "scale" and whether it is "causal". It takes
+# queries, keys, values and perhaps a mask to add, each as (sequence, head, place, column). It gives the
+# output, and perhaps the logarithm of each row's sum. Both are 0 for a row with every key masked.
+ATTENTION = "memaccess.attention_of"
 _WHOLE = "relax.nn.attention", "relax.nn.attention_bias"
 _MATMUL, _SOFTMAX = "relax.matmul", "relax.nn.softmax"
 
@@ -38,9 +42,10 @@ _MATMUL, _SOFTMAX = "relax.matmul", "relax.nn.softmax"
 def with_fused_attention(mod: tvm.IRModule, arch: Arch, may_use_rings: bool) -> tvm.IRModule:
     builder, declined = relax.BlockBuilder(mod), list[str]()
     for name, func in mod.functions_items():
-        if is_ours(func) and {*_WHOLE, _SOFTMAX} & set(map(name_of, nodes_in(func.body, ir.Call))):
+        calls = nodes_in(func.body, ir.Call) if is_ours(func) else ()
+        if any(name_of(call) in (*_WHOLE, _SOFTMAX) or _settings_of(call, mod) for call in calls):
             blocks = {
-                b: _Block(b, func, builder, arch, may_use_rings, declined).fused()
+                b: _Block(b, func, mod, builder, arch, may_use_rings, declined).fused()
                 for b in nodes_in(func.body, relax.BindingBlock)
             }
             builder.update_func(
@@ -51,6 +56,11 @@ def with_fused_attention(mod: tvm.IRModule, arch: Arch, may_use_rings: bool) -> 
             )
     mod = relax.transform.Normalize()(builder.get())
     return mod.with_attr(DECLINED, "\n".join(dict.fromkeys(declined))) if declined else mod
+
+
+def _settings_of(call: Any, mod: tvm.IRModule) -> Any:
+    """The attribute `ATTENTION` of the function that it calls, if any."""
+    return mod[call.args[0]].attrs.get(ATTENTION) if name_of(call) == "relax.call_tir" else None
 
 
 def as_function(params: list[ir.Var], stmts: list[tirx.Stmt]) -> tirx.PrimFunc:
@@ -76,6 +86,7 @@ class _Found:
     index: list[ir.Expr]
     band: Band = (None, None)
     is_safe: bool = False
+    log_sum: ir.Var | None = None
 
 
 class _Block:
@@ -83,6 +94,7 @@ class _Block:
         self,
         block: Any,
         func: relax.Function,
+        mod: tvm.IRModule,
         builder: relax.BlockBuilder,
         arch: Arch,
         may_use_rings: bool,
@@ -95,6 +107,7 @@ class _Block:
             may_use_rings,
             declined,
         )
+        self.mod = mod
         self.written: list[tuple[Any, ir.GlobalVar]] = []
         self.made_by = {b.var: b.value for b in block.bindings if isinstance(b, relax.VarBinding)}
         self.users: dict[ir.Var, list[Any]] = defaultdict(list)
@@ -106,23 +119,46 @@ class _Block:
         calls = {}
         for var, call in self.made_by.items():
             try:
-                if (
-                    found := self._whole(var, call) if name_of(call) in _WHOLE else self._spelled(var, call)
-                ) is not None:
+                if _settings_of(call, self.mod):
+                    calls |= self._marked(var, call)
+                elif found := self._whole(var, call) if name_of(call) in _WHOLE else self._spelled(var, call):
                     result = self._absorbing(found, var)
-                    calls[result] = self._call(found, result)
+                    calls[result] = [relax.VarBinding(result, self._call(found, result))]
             except Refusal as why:
                 self.declined.append(
                     f"unfused-attention {var.name} keeps its scores in memory: {why.message}"
                 )
-        bindings = [
-            relax.VarBinding(b.var, calls[b.var]) if b.var in calls else b for b in self.block.bindings
-        ]
+        bindings = [new for old in self.block.bindings for new in calls.get(old.var, [old])]
         return type(self.block)(bindings) if calls else self.block
 
     def _elements(self, sizes: list[ir.Expr]) -> tuple[Axes, Elements]:
         axes = new_axes("int64")
-        return axes, Elements(self.made_by, dict(zip(axes, sizes, strict=False)))
+        return axes, Elements(self.mod, self.made_by, dict(zip(axes, sizes, strict=False)))
+
+    def _marked(self, var: ir.Var, call: ir.Call) -> dict[ir.Var, list[relax.VarBinding]]:
+        """For a call of a function with the attribute `ATTENTION`, what to put in place of which bindings."""
+        settings = _settings_of(call, self.mod)
+        tensors = [arg for arg in call.args[1].fields if not ir.is_prim_expr(arg)]
+        shapes: Any = list(map(shape_of, tensors))
+        (sequences, heads, queries, width), (_, shared, keys, value_width) = shapes[0], shapes[2]
+        axes, elements = self._elements([sequences, heads, queries, keys])
+        sequence_, head, query, key, column = axes
+        of_keys = [sequence_, head // (heads // shared), key, column]
+        places = [sequence_, head, query, column], of_keys, of_keys
+        score = RAW * float(settings["scale"])
+        for mask, shape in zip(tensors[3:], shapes[3:], strict=True):
+            score += elements.traced(elements.load(mask, broadcast(shape, axes[:4]))).astype("float32")
+        band = None, keys * 0 if settings["causal"] else None
+        operands = list(map(elements.load, tensors, places))
+        found = _Found(elements, axes, (width, value_width), operands, score, places[0], band, is_safe=True)
+        if isinstance(var.ty, relax.TensorType):
+            result = self._absorbing(found, var)
+            return {result: [relax.VarBinding(result, self._call(found, result))]}
+        output, found.log_sum = sorted(self.users[var], key=lambda item: self.made_by[item].index)
+        result = self._absorbing(found, output)
+        both = relax.DataflowVar("attention", relax.TupleType([result.ty, found.log_sum.ty]))
+        items = {x: [relax.VarBinding(x, both[i])] for i, x in enumerate((result, found.log_sum))}
+        return items | {var: [relax.VarBinding(var, call), relax.VarBinding(both, self._call(found, result))]}
 
     def _whole(self, var: ir.Var, call: ir.Call) -> _Found:
         shapes: Any = list(map(shape_of, call.args))
@@ -304,20 +340,24 @@ class _Block:
         score, unit = (RAW, scale * LOG2_E) if bare.same_as(RAW) and scale > 0 else (score, LOG2_E)
         output = tirx.decl_buffer(shape_of(result), result.ty.dtype.dtype, "output", layout=None)
         inputs = list(dict.fromkeys(load.source for load in loads_in([q, k, v, score])))
-        shapes = [n for buffer in (*inputs, output) for n in buffer.shape]
+        outputs = [output]
+        if found.log_sum is not None:
+            outputs.append(tirx.decl_buffer(shape_of(found.log_sum), "float32", "log_sum", layout=None))
+        shapes = [n for buffer in (*inputs, *outputs) for n in buffer.shape]
         used = nodes_in(
-            [*shapes, *elements.axes.values(), *(n for n in band if n is not None), score], ir.Var
+            [*shapes, *elements.axes.values(), *(n for n in band if n is not None), score, q, k, v], ir.Var
         )
-        if {n for n in used if ir.is_prim_expr(n)} - {*shapes, *axes, RAW}:
-            raise unsuited("one of its sizes is no axis of a tensor")
+        scalars = [n for n in dict.fromkeys(used) if ir.is_prim_expr(n) and n not in {*shapes, *axes, RAW}]
         domain = elements.axes | {axes.column: tirx.max(*found.widths)}
         formulas = [
             Formula(output[tuple(found.index)], value, domain, {}, True) for value in (q, k, v, score)
         ]
+        formulas += [Formula(x[axes[:3]], RAW, domain, {}, True) for x in outputs[1:]]
         index = index_type([*inputs, output], [replace(formulas[0], reduced=dict(list(domain.items())[:3]))])
-        formulas, views = flattened(formulas, [*inputs, output], index)
+        formulas, views = flattened(formulas, [*inputs, *outputs], index)
         new = Axes(*formulas[0].axes)
-        q, k, v, score = (substitute(f.value, dict(zip(f.axes, new, strict=True))) for f in formulas)
+        q, k, v, score = (substitute(f.value, dict(zip(f.axes, new, strict=True))) for f in formulas[:4])
+        log_sums = (substitute(f.target, dict(zip(f.axes, new, strict=True))) for f in formulas[4:])
         sequences, queries, keys = (n.astype(index) for n in (sequences, queries, keys))
         problem = Attention(
             axes=new,
@@ -334,12 +374,14 @@ class _Block:
             output=formulas[0].target,
             score=score,
             unit=unit,
+            log_sum=next(log_sums, None),
+            log_unit=1 / LOG2_E,
             empty=0 if found.is_safe else None,
             band=tuple(
                 None if n is None else tirx.max(tirx.min(n, keys), -queries).astype(index) for n in band
             ),  # type: ignore[arg-type]
         )
-        params = [*inputs, output]
+        params = [*inputs, *scalars, *outputs]
         stmts = [tirx.DeclBuffer(view, data=buffer.data) for buffer, view in views.items()]
         fields = (getattr(problem, each.name) for each in dataclasses.fields(problem))
         key = [params, stmts, *(x for x in fields if x is not problem.known)]
@@ -351,7 +393,8 @@ class _Block:
         if (callee := next(same, None)) is None:  # Models repeat their layers.
             func = as_function(params, [*stmts, attention(problem, self.arch, self.may_use_rings)])
             self.written.append((key, callee := self.builder.add_func(func, "attention")))
-        return relax.call_tir(callee, [elements.tensors[buffer] for buffer in inputs], result.ty)
+        kinds = result.ty if found.log_sum is None else [result.ty, found.log_sum.ty]
+        return relax.call_tir(callee, [*(elements.tensors[buffer] for buffer in inputs), *scalars], kinds)
 
 
 def _sources(

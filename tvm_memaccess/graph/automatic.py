@@ -21,6 +21,7 @@ from ..ir.nodes import (
     root_annotations,
     stores_on_host,
 )
+from ..kernels.computation import HINTS
 from ..kernels.scan.forms import as_running, needs_rules
 from ..options import module_options, options_of
 from ..passes.codegen.launches import require_no_tirx_scopes
@@ -33,10 +34,13 @@ from .kv_cache import with_our_body
 from .launches import with_dependent_launches
 from .layouts import with_channels_last
 from .operators import OPAQUE, with_our_operators
+from .scalars import without_scalars
 from .schedules import Scheduler, Trial
+from .updates import with_updates_in_place
 from .workspaces import with_workspaces_in_relax
 
 _SCHEDULED = "tirx.is_scheduled"
+_FUSING = -3  # The last of TVM's passes that legalise are FuseOps, FuseTIR and dlight.
 
 
 def is_relax(mod: Any) -> bool:
@@ -69,6 +73,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
     mod, in_relax = mod.clone(), is_relax(mod)
     called = {var.name_hint for var in nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar)}
     declined = mod.get_attr(DECLINED)
+    hints = mod.get_attr(HINTS)
     for name, func in prim_funcs(mod):
         require_no_tirx_scopes(name, func)
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
@@ -80,6 +85,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
             func = as_running(func, arch_of(own)) if options.rules else func
             # Relax will turn a reshape into a view, if it still recognises it.
             use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
+            func = func.with_attr(HINTS, hints) if hints else func
             func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))
         if declined and SCHEDULE in func.attrs and calls_in(func.body, "prim.exp", "tirx.exp"):  # a softmax
             func, declined = func.with_attr(SCHEDULE, f"{func.attrs[SCHEDULE]}\n{declined}"), None
@@ -98,9 +104,18 @@ def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 def fused_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """The passes of Relax's CUDA pipeline that come before dlight."""
-    passes = [*parts.library_dispatch_passes(target), *parts.legalize_passes(target)][:-1]
+    return _fused_by_tvm(_legalized(mod, target), target)
+
+
+def _legalized(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    passes = [*parts.library_dispatch_passes(target), *parts.legalize_passes(target)[:_FUSING]]
     with target:
         return tvm.transform.Sequential(passes)(protected(mod))
+
+
+def _fused_by_tvm(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    with target:
+        return tvm.transform.Sequential(parts.legalize_passes(target)[_FUSING:-1])(mod)
 
 
 def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
@@ -108,13 +123,18 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     options = module_options(mod)
     name_frozen_modules()
     if not options.rules:
-        return fused_as_stock(with_special_values_kept(mod), target)
+        mod = _legalized(with_special_values_kept(mod), target)
+        return with_updates_in_place(without_scalars(mod, lambda mod: _fused_by_tvm(mod, target)))
     arch, may_use_rings = arch_of(target, options.device), options.barriers and options.pipelines
     with target:
         mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
         mod = with_special_values_kept(with_fused_attention(mod, arch, may_use_rings))
         mod = with_our_operators(mod, arch)
-    return with_streams_fused(fused_as_stock(mod, target), target, may_use_rings)
+
+    def fuse(mod: tvm.IRModule) -> tvm.IRModule:
+        return with_streams_fused(_fused_by_tvm(mod, target), target, may_use_rings)
+
+    return with_updates_in_place(without_scalars(_legalized(mod, target), fuse))
 
 
 def with_explicit_calls(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
@@ -132,12 +152,11 @@ def _called(mod: tvm.IRModule) -> set[str]:
     return {var.name_hint for var in nodes_in(bodies_of(mod), ir.GlobalVar)}
 
 
-def for_the_machine(mod: tvm.IRModule, target: Any, after_planning: Any = None) -> tvm.IRModule:
-    """Such a module, lowered for the virtual machine. A further pass may follow the planning of memory."""
-    plan, *rest = parts.finalize_passes(target)
+def for_the_machine(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """Such a module, lowered for the virtual machine."""
     with target:
-        return tvm.transform.Sequential([plan, *filter(None, [after_planning]), *rest])(mod)
+        return tvm.transform.Sequential(parts.finalize_passes(target))(mod)
 
 
-def finished(mod: tvm.IRModule, target: Any, after_planning: Any = None) -> tvm.IRModule:
-    return for_the_machine(with_explicit_calls(mod, target), target, after_planning)
+def finished(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    return for_the_machine(with_explicit_calls(mod, target), target)

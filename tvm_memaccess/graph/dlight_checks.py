@@ -21,6 +21,7 @@ from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
 from ..kernels.reading import inlined, read_formulas
 from ..kernels.reduction.match import aligned_rows
+from ..kernels.scatter import SCATTER
 from ..kernels.tile.vector_code import certain_loads
 from ..passes.workarounds.reversed_indices import is_reversed, runs_backwards
 
@@ -130,6 +131,8 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
 def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
     """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
     stores = nodes_in(func.body, tirx.BufferStore)
+    if SCATTER in func.attrs:
+        return False
     if not all(isinstance(store.value, ir.TensorLoad) for store in stores) or _inlining_may_abort(func):
         return False
     with target, contextlib.suppress(RuntimeError):

@@ -9,13 +9,17 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tvm
 from tvm import ir, relax, tirx
 
+from ..decisions import Refusal
 from ..ir.build import mapped
-from ..ir.nodes import constant, name_of
+from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.axes import simplified
-from ..kernels.computation import Axes, equal
+from ..kernels.computation import Axes, Formula, analyzer_over, equal
+from ..kernels.reading import read_formulas
 
+USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}  # of a PrimFunc that is free to be fused
 RESHAPES = tuple(f"relax.{name}" for name in ("reshape", "expand_dims", "squeeze", "flatten"))
 _ARITHMETIC: dict[str, Callable[..., ir.Expr]] = {
     "add": tirx.Add,
@@ -43,12 +47,28 @@ _ARITHMETIC: dict[str, Callable[..., ir.Expr]] = {
     "where": tirx.Select,
     "broadcast_to": lambda a: a,
 }
+_CHEAP_CALLS = [
+    *(f"{space}.{name}" for space in ("tirx", "prim") for name in ("tanh", "sqrt", "fabs")),
+    *(f"tirx.memaccess.{name}" for name in ("maximum", "minimum", "divide", "wrapping_add")),
+]
 _FILLS = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1}
 
 
 def is_ours(func: Any) -> bool:
     """Whether it is a Relax function that is not left to another code generator."""
     return isinstance(func, relax.Function) and "Codegen" not in func.attrs and "Composite" not in func.attrs
+
+
+def formulas_of(call: Any, mod: tvm.IRModule) -> list[Formula]:
+    """Those of the PrimFunc that a `call_tir` calls. None if it is anything but formulas with one output."""
+    func = mod[call.args[0]] if name_of(call) == "relax.call_tir" else None
+    is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
+    if not is_plain or len(func.params) != len(call.args[1].fields) + 1:
+        return []
+    try:
+        return read_formulas(func)
+    except Refusal:
+        return []
 
 
 def shape_of(tensor: ir.Expr) -> list[ir.Expr] | None:
@@ -70,8 +90,8 @@ class Elements:
         axes: The extent of each variable that indices are written in.
     """
 
-    def __init__(self, made_by: Mapping[ir.Var, ir.Expr], axes: Axes) -> None:
-        self.made_by, self.axes = made_by, axes
+    def __init__(self, mod: tvm.IRModule, made_by: Mapping[ir.Var, ir.Expr], axes: Axes) -> None:
+        self.mod, self.made_by, self.axes = mod, made_by, axes
         self.tensors: dict[ir.Var, Any] = {}  # by their buffers
         self._buffers: dict[Any, ir.Var] = {}
 
@@ -111,6 +131,8 @@ class Elements:
         call, index, dtype = self.producer(load), list(load.indices), load.ty.dtype
         if isinstance(call, relax.TupleGetItem):
             return self._part(call, index)
+        if name_of(call) == "relax.call_tir":
+            return self._by_formula(call, index)
         name = (name_of(call) or "").removeprefix("relax.")
         tensors = [arg for arg in call.args if isinstance(arg.ty, relax.TensorType)] if name else []
         shapes = [shape for shape in map(shape_of, tensors) if shape is not None]
@@ -137,6 +159,35 @@ class Elements:
             return tirx.Select(kept, self.load(tensors[0], index), tirx.const(0, dtype))
         moved = self._moved(name, call, index, list(load.source.shape), shapes[0]) if shapes else None
         return None if moved is None else self.load(tensors[0], moved)
+
+    def _by_formula(self, call: ir.Call, index: list[ir.Expr]) -> ir.Expr | None:
+        """The element, if its function is one formula that is cheap to compute again."""
+        formulas = formulas_of(call, self.mod)
+        if len(formulas) != 1 or formulas[0].reduced:
+            return None
+        (formula,), params = formulas, self.mod[call.args[0]].params
+        given = dict(zip(params, call.args[1].fields, strict=False))
+        known = {param: arg for param, arg in given.items() if ir.is_prim_expr(param)}
+        for param, tensor in zip(params, [*call.args[1].fields, call], strict=True):
+            if tirx.is_buffer_var(param):
+                pairs = zip(param.shape, shape_of(tensor) or (), strict=False)
+                known |= {n: size for n, size in pairs if isinstance(n, ir.Var)}
+        if not known.keys() >= set(nodes_in([p.shape for p in params if tirx.is_buffer_var(p)], ir.Var)):
+            return None
+        pairs = zip(formula.target.indices, index, strict=True)
+        known |= {axis: i.astype(axis.ty.dtype) for axis, i in pairs if isinstance(axis, ir.Var)}
+        callbacks = [
+            (ir.TensorLoad, lambda load: self.load(given[load.source], load.indices)),
+            (ir.Var, lambda var: known.get(var, var)),
+            (ir.Call, self._decided),
+        ]
+        value = mapped(formula.value, callbacks)
+        return value if _is_cheap(value) else None
+
+    def _decided(self, call: ir.Call) -> ir.Expr:
+        """Drops a test that always holds, as that of padding does where the padding is sliced off again."""
+        is_choice = name_of(call) == "prim.if_then_else" and not loads_in(call.args[0])
+        return call.args[1] if is_choice and analyzer_over(self.axes).can_prove(call.args[0]) else call
 
     def _moved(
         self, name: str, call: ir.Call, index: list[ir.Expr], shape: list[ir.Expr], old: list[ir.Expr]
@@ -167,6 +218,14 @@ class Elements:
         axis = int(whole.attrs.axis)
         index[axis] += sum(part.shape.values[axis] for part in list(item.tuple_value.ty.fields)[: item.index])
         return self.load(whole.args[0], index)
+
+
+def _is_cheap(value: ir.Expr) -> bool:
+    """Whether it neither looks up nor branches, calls only `_CHEAP_CALLS`, and reads no integers as flags."""
+    if any(name_of(call) not in _CHEAP_CALLS for call in nodes_in(value, ir.Call)):
+        return False
+    is_flag = isinstance(value, tirx.Cast) and value.ty.dtype == "bool" and value.value.ty.dtype == "int64"
+    return not (is_flag and loads_in(value)) and not loads_in([load.indices for load in loads_in(value)])
 
 
 def permutation(call: ir.Call, rank: int) -> list[int]:

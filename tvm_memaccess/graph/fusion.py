@@ -26,10 +26,10 @@ from ..kernels.matmul.fusing import badly_read
 from ..kernels.matmul.match import own_axes
 from ..kernels.reading import read_computation
 from .dlight_checks import is_reshape
+from .elements import USUAL_ATTRIBUTES
 from .operators import OPAQUE
 
 _MOST_CALLS = 16
-_USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}
 
 Group = tuple[int, ...]  # the positions of its bindings, in order
 
@@ -62,7 +62,7 @@ class _Functions:
 
     def _read(self, func: Any) -> Computation | None:
         """The function's computation, if it may be fused."""
-        is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= _USUAL_ATTRIBUTES
+        is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
         if not is_plain or root_annotations(func) or not all(map(tirx.is_buffer_var, func.params)):
             return None
         try:

@@ -21,11 +21,30 @@ from .dlight_checks import flat_formulas
 
 Pair = tuple[ir.Var, ir.Var]
 
+# A function's attribute: the positions of each input and output that may be one array, if no others may.
+IN_PLACE = "memaccess.in_place"
+
+
+def in_place_pairs(func: tirx.PrimFunc) -> list[tuple[int, int]]:
+    return [(int(source), int(output)) for source, output in func.attrs.get(IN_PLACE, ())]
+
+
+def may_run_in_place(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool:
+    """Whether the function is element-wise, and reads `source` only where it writes `output`."""
+    formulas = _over_the_same_axes(func)
+    is_elementwise = not any(formula.reduced for formula in formulas)
+    return is_elementwise and _is_read_where_written(formulas, source, output)
+
+
+def same_array(a: ir.Var, b: ir.Var) -> ir.Expr:
+    """Tests on the host whether two buffers start at the same address."""
+    return ops.call(ops.SAME_ARRAY, _start(a), _start(b))
+
 
 def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
     """Each (input, output) that fusing may get wrong if they are one array."""
     nests = tirx.stmt_list(func.body.block.body)
-    if func.attrs.get(NOALIAS) or len(nests) < 2:
+    if func.attrs.get(NOALIAS) or IN_PLACE in func.attrs or len(nests) < 2:
         return []
     reads = [{load.source for load in loads_in(nest)} for nest in nests]
     writes = [{store.buffer for store in nodes_in(nest, tirx.BufferStore)} for nest in nests]
@@ -64,7 +83,7 @@ def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pa
     copy = s_tir.renew_defs(unfused)
     same = dict(zip(_defined_by(copy), _defined_by(unfused), strict=True))
     one, other = substitute(copy.body.block, same), fused.body.block
-    tests = (ops.call(ops.SAME_ARRAY, *map(_start, pair)) for pair in pairs)
+    tests = (same_array(*pair) for pair in pairs)
     # TVM lowers a cross-thread reduction only if no other block in its scope writes the same buffer.
     arms = (s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "arm", x.body)) for x in (one, other))
     branch = tirx.IfThenElse(tirx.any(*tests), *arms)

@@ -8,16 +8,23 @@ layout, together with the element-wise work and the pooling between them.
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
-from ..ir.nodes import calls_in, constant, name_of, nodes_in
+from ..ir.build import mapped
+from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
+from ..kernels.computation import Formula
 from ..kernels.matmul.match import HALVES
-from .elements import is_ours, shape_of
+from ..kernels.reading import read_formulas
+from ..kernels.reducers import Pair
+from ..kernels.writing import function_of
+from .elements import formulas_of, is_ours, permutation, shape_of
 
 _CONVOLUTION, _CONCAT = "relax.nn.conv2d", "relax.concat"
+_CALL = "relax.call_tir"
 _POOLS = "relax.nn.max_pool2d", "relax.nn.avg_pool2d"
 _ELEMENTWISE = {
     *(f"relax.{name}" for name in (*dir(relax.op.unary), *dir(relax.op.binary), "astype", "where")),
@@ -33,14 +40,18 @@ def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
         if not is_ours(func):
             continue
         blocks = nodes_in(func.body, relax.DataflowBlock) if calls_in(func.body, _CONVOLUTION) else ()
-        if chosen := {var: call for block in blocks for var, call in _chosen(block).items()}:
-            mod[name] = relax.analysis.remove_all_unused(_Rewriter(mod, chosen).visit_expr(func))
+        if chosen := {var: call for block in blocks for var, call in _chosen(block, mod).items()}:
+            rewriter = _Rewriter(mod, chosen)
+            rewriter.builder_.update_func(name, relax.analysis.remove_all_unused(rewriter.visit_expr(func)))
+            mod = rewriter.builder_.get()
     return mod
 
 
 def _operands(call: ir.Call) -> list[Any]:
     """Those that have the result's layout."""
     args = getattr(call.args[0], "fields", call.args) if name_of(call) == _CONCAT else call.args
+    if name_of(call) == _CALL:
+        return [x for x in call.args[1].fields if len(shape_of(x) or ()) == 4]
     return [x for x in args if not ir.is_prim_expr(x)]
 
 
@@ -55,8 +66,19 @@ def _convolves(value: Any) -> bool:
     )
 
 
-def _follows(value: Any) -> bool:
+def _keeps_axes(formula: Formula) -> bool:
+    """Whether it makes an image, and reads each image along an axis only by its own index along that axis."""
+    axes = list(formula.target.indices)
+    images = (load for load in loads_in(formula.value) if len(load.indices) == 4)
+    indices = (pair for load in images for pair in zip(load.indices, axes, strict=False))
+    others = (formula.axes.keys() & set(nodes_in(index, ir.Var)) - {axis} for index, axis in indices)
+    return len(axes) == 4 and not any(others)
+
+
+def _follows(value: Any, mod: tvm.IRModule) -> bool:
     """Whether the operator can work in the layout of its operands."""
+    if formulas := formulas_of(value, mod):
+        return all(_keeps_axes(formula) and not isinstance(formula.combine, Pair) for formula in formulas)
     name = name_of(value)
     is_pool = name in _POOLS and str(value.attrs.layout) == str(value.attrs.out_layout) == "NCHW"
     is_known = is_pool or name in _ELEMENTWISE or name == _CONCAT
@@ -69,7 +91,7 @@ def _moves(tensor: Any) -> bool:
     return channels != 1 and pixels != [1, 1]
 
 
-def _chosen(block: relax.DataflowBlock) -> dict[ir.Var, ir.Call]:
+def _chosen(block: relax.DataflowBlock, mod: tvm.IRModule) -> dict[ir.Var, ir.Call]:
     """The images that are to have their channels last, each with the call that makes it.
 
     Operators that follow their operands join images into a region, which has one layout. It changes if more
@@ -96,7 +118,7 @@ def _chosen(block: relax.DataflowBlock) -> dict[ir.Var, ir.Call]:
             leaving |= used & {value.args[1]}
             is_image = (constant(value.ty.shape.values[1]) or 1) % _VECTOR == 0
             gains[var] += value.args[0] in region  # With channels first in its input, it gains nothing.
-        elif is_image := bool(is_plain and used and _follows(value)):
+        elif is_image := bool(is_plain and used and _follows(value, mod)):
             entering[var] = sum(x not in used and _moves(x) for x in _operands(value))
             region |= dict.fromkeys(map(root, used), var)
         else:
@@ -117,6 +139,7 @@ class _Rewriter(relax.PyExprMutator):
 
     def __init__(self, mod: tvm.IRModule, chosen: dict[ir.Var, ir.Call]) -> None:
         super().__init__(mod)
+        self.mod = mod
         self.vars, self.last = {call: var for var, call in chosen.items()}, dict[ir.Var, ir.Var]()
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
@@ -127,6 +150,8 @@ class _Rewriter(relax.PyExprMutator):
             return self.visit_expr_post_order(old)
         elif name_of(old) == _CONVOLUTION:
             made = self._permuted(self.builder_.emit(self.visit_expr_post_order(old)), _TO_LAST)
+        elif name_of(old) == _CALL:
+            made = self._by_formulas(old)
         elif name_of(old) in _POOLS:
             pool = getattr(relax.op.nn, old.op.name.rpartition(".")[2])
             made = pool(self._last(old.args[0]), **_settings(old) | {"layout": "NHWC", "out_layout": "NHWC"})
@@ -138,10 +163,22 @@ class _Rewriter(relax.PyExprMutator):
         self.last |= {self.vars[old]: image} if old in self.vars else {}
         return self._permuted(image, _TO_FIRST)
 
+    def _by_formulas(self, call: ir.Call) -> ir.Expr:
+        """The call of a function that has the same formulas, with the channels last where they are so."""
+        func, args = self.mod[call.args[0]], list(call.args[1].fields)
+        images = [param for param, arg in zip(func.params, args, strict=False) if arg in self.last]
+        func = _with_images_last(func, [*images, func.params[-1], *func.body.block.alloc_buffers])
+        kind = relax.TensorType(_in_order(call.ty.shape.values), call.ty.dtype.dtype)
+        args = [self.last[arg] if arg in self.last else self.visit_expr(arg) for arg in args]
+        return relax.call_tir(self.builder_.add_func(func, f"{call.args[0].name_hint}_nhwc"), args, kind)
+
     def _last(self, tensor: Any) -> ir.Expr:
         if tensor in self.last:
             return self.last[tensor]
         tensor = self.visit_expr(tensor)
+        source = self.builder_.lookup_binding(tensor) if isinstance(tensor, ir.Var) else None
+        if name_of(source) == "relax.permute_dims" and permutation(source, tensor.ty.ndim) == _TO_FIRST:
+            return source.args[0]
         return self.builder_.emit(self._permuted(tensor, _TO_LAST)) if tensor.ty.ndim else tensor
 
     @staticmethod
@@ -154,6 +191,25 @@ class _Rewriter(relax.PyExprMutator):
         return relax.op.permute_dims(
             tensor if tensor.ty.ndim == 4 else relax.op.reshape(tensor, shape), order
         )
+
+
+def _in_order(axes: Any) -> list[Any]:
+    return [axes[axis] for axis in _TO_LAST]
+
+
+def _with_images_last(func: tirx.PrimFunc, images: list[ir.Var]) -> tirx.PrimFunc:
+    """The function of formulas, with the channels of these buffers last, and its loops in that order."""
+    new = {x: tirx.decl_buffer(_in_order(x.shape), x.dtype, x.name, layout=None) for x in images}
+
+    def moved(load: ir.TensorLoad) -> ir.Expr:
+        return new[load.source][tuple(_in_order(load.indices))] if load.source in new else load
+
+    formulas = []
+    for formula in read_formulas(func):
+        target, value = mapped([formula.target, formula.value], (ir.TensorLoad, moved))
+        formulas.append(replace(formula, target=target, value=value))
+    params = [new.get(param, param) for param in func.params]
+    return function_of(params, formulas).with_attr(dict(func.attrs))
 
 
 def _settings(call: ir.Call) -> dict[str, Any]:

@@ -17,10 +17,11 @@ from ..ir.nodes import constant, name_of, nodes_in
 from ..kernels.reducers import is_nan
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
-from .elements import is_ours, shape_of
+from .elements import is_ours, reshaped, shape_of
 from .transposed import TRANSPOSED, as_convolution, with_narrow_results
 
-OPAQUE = 8  # Relax's code for an operator that it must not fuse
+# Relax's codes for an operator that only moves or maps elements, and for one that it must not fuse.
+INJECTIVE, OPAQUE = 2, 8
 
 _SCANS = {"relax.cumsum": False, "relax.cumprod": True}  # whether it is a product
 _NORMS = {f"relax.nn.{kind}_norm": getattr(topi.nn, f"{kind}_norm") for kind in ("layer", "rms", "instance")}
@@ -28,7 +29,7 @@ _WIDENED = {
     *(f"relax.{name}" for name in ("mean", "variance", "std", "nn.softmax", "nn.log_softmax")),
     *(f"relax.nn.adaptive_avg_pool{rank}d" for rank in "123"),
 }
-_OURS = {*_SCANS, *_NORMS, *_WIDENED, *TRANSPOSED, "relax.topk", "relax.split"}
+_OURS = {*_SCANS, *_NORMS, *_WIDENED, *TRANSPOSED, "relax.topk", "relax.split", "relax.reshape"}
 _VIEWS = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
 _READ_WHOLE_TENSORS = ("relax.call_", "relax.matmul", "relax.nn.conv", "relax.nn.attention", "relax.einsum")
 
@@ -39,7 +40,7 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
 
     used = {name_of(call) for call in nodes_in([func.body for func in graphs().values()], ir.Call)}
     if used & _SCANS.keys():  # Our form of a scan would take quadratic time to fold.
-        mod = relax.transform.FoldConstant()(mod)
+        mod = tvm.transform.Sequential([relax.transform.FoldConstant()])(mod)
     if used & _OURS:
         rewriter = _Rewriter(mod, arch)
         for name, func in graphs().items():
@@ -89,6 +90,8 @@ class _Rewriter(relax.PyExprMutator):
             return call_te(_in_float32(norm), *call.args, primfunc_name_hint=name.rpartition(".")[2])
         if name in _WIDENED and dtype in ("float16", "bfloat16"):  # Its sum may not fit, nor even its count.
             return relax.op.astype(ir.Call(call.op, [relax.op.astype(data, "float32")], attrs), dtype)
+        if name == "relax.reshape":
+            return self._reshape(call, old, shape)
         if old in self.absorbed:
             return _slices(data, attrs.axis % len(shape), old.ty.fields)
         if (vdevice and vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
@@ -101,6 +104,17 @@ class _Rewriter(relax.PyExprMutator):
         if name == "relax.topk" and dtype in KEYED_TYPES and not self.arch.emulates(dtype):
             return self._top_k(call, old.ty, shape, dtype)
         return call
+
+    def _reshape(self, call: ir.Call, old: ir.Call, shape: list[ir.Expr]) -> ir.Expr:
+        """TVM divides by every symbolic size, and then neither fuses the reshape nor takes it for a view."""
+        if not (new := shape_of(old)) or not nodes_in([shape, new], ir.Var) or 0 in map(constant, shape):
+            return call
+
+        def reshape(data: te.Tensor, sizes: list[ir.Expr]) -> te.Tensor:
+            return te.compute(sizes, lambda *at: data(*reshaped(at, sizes, list(data.shape))), "reshape")
+
+        attrs = {"op_pattern": INJECTIVE}
+        return self.builder_.call_te(reshape, call.args[0], new, primfunc_attrs=attrs)
 
     def _top_k(self, call: ir.Call, result: Any, shape: list[ir.Expr], dtype: str) -> ir.Expr:
         data, attrs, builder = call.args[0], call.attrs, self.builder_

@@ -17,16 +17,17 @@ from ..arch import Feature, arch_of
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe, warn
 from ..ir import ops
-from ..ir.build import with_statements
+from ..ir.build import when, with_statements
 from ..ir.nodes import calls_in, has_kernels
 from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
+from ..kernels.scatter import SCATTER, update_kernel
 from ..options import options_of
 from ..passes.codegen.launches import CannotLaunch
 from .dlight_checks import by_dlight, share_of_the_gpu
-from .in_place import pairs_at_risk, unless_in_place
+from .in_place import in_place_pairs, pairs_at_risk, same_array, unless_in_place
 
 Trial = Callable[[tirx.PrimFunc], None]  # raises if the function cannot be built
 Written = tuple[tirx.PrimFunc, list[str]]  # with its lines for the report: a reason code, and words
@@ -54,6 +55,8 @@ class Scheduler:
     trial: Trial | None = None
 
     def scheduled(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        if SCATTER in func.attrs:
+            return _noted(*self._scatter(func))
         if has_kernels(func.body) or not isinstance(func.body, s_tir.SBlockRealize):
             return _noted(*self._plain(func))
         return _noted(*self._first_that_works(without_unit_reductions(func)))
@@ -140,6 +143,17 @@ class Scheduler:
         for code, _, words in (failure.partition(" ") for failure in failures):
             if code == _FAILED and not words.startswith("dlight"):
                 warn(f"{self.name}: {words}")
+
+    def _scatter(self, func: tirx.PrimFunc) -> Written:
+        """A call in place has nothing to copy, and runs only the updates."""
+        first, second = tirx.stmt_list(func.body.block.body)
+        filled, notes = self._first_that_works(with_statements(func, [first]))
+        fill = filled.body.block.body
+        for source, output in in_place_pairs(func):
+            fill = when(tirx.Not(same_array(func.params[source], func.params[output])), fill)
+        updates = update_kernel(second, str(func.attrs[SCATTER]), arch_of(self.target))
+        written = with_statements(func, [fill, updates], filled.body.block.alloc_buffers)
+        return written, [*notes, f"{BY_A_RULE} written by the scatter rule"]
 
     def _plain(self, func: tirx.PrimFunc) -> Written:
         note = "plain each loop nest is a kernel, with a thread for each independent iteration"

@@ -55,6 +55,14 @@ def without_factor(expr: ir.Expr) -> tuple[ir.Expr, float]:
 
 def with_band(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
     """The score without those of its masks that only bound `key - query`, and their bounds."""
+    rest, band = _without_masks(score, axes, is_square)
+    if loads_in(rest) or nodes_in(rest, tirx.Select):  # These may put a row's kept keys below a finite fill.
+        return _without_masks(score, axes, False)
+    return rest, band
+
+
+def _without_masks(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
+    """A mask with a finite fill is taken off only if `is_square`, and each query keeps its own key."""
     band: Band = None, None
     while found := _mask_in(score):
         rest, kept, fill = found

@@ -6,13 +6,14 @@ its tensors with such graphs in mind, and reuses them from kernel to kernel.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tvm
 from tvm import ir, relax, s_tir, tirx
 
-from ..ir.build import mapped, substitute
-from ..ir.nodes import nodes_in, prim_funcs
+from ..ir.build import block_like, mapped, sequence, substitute
+from ..ir.nodes import kernels_in, nodes_in, prim_funcs
 
 _UNBOUNDED = 1 << 40
 
@@ -21,27 +22,49 @@ def _workspaces(stmt: Any, analyzer: Any) -> dict[ir.Var, ir.Expr]:
     """The size of each workspace: a constant bound if the enclosing conditions give one."""
     match stmt:
         case s_tir.SBlockRealize():
-            return _workspaces(stmt.block.body, analyzer)
+            shared = _shared_by_kernels(stmt.block) if stmt.block.alloc_buffers else ()
+            own = {buffer: _size(buffer, analyzer) for buffer in shared}
+            return own | _workspaces(stmt.block.body, analyzer)
         case tirx.SeqStmt():
             return {key: size for inner in stmt.seq for key, size in _workspaces(inner, analyzer).items()}
         case tirx.IfThenElse():
             with analyzer.constraint_scope(stmt.condition):
                 found = _workspaces(stmt.then_case, analyzer)
             return found | _workspaces(stmt.else_case, analyzer)
-        case tirx.AllocBuffer() if stmt.buffer.scope() == "global" and len(stmt.buffer.shape) == 1:
-            size = stmt.buffer.shape[0].astype("int64")
-            most = analyzer.const_int_bound(size).max_value
-            return {stmt.buffer: tirx.const(most, "int64") if most < _UNBOUNDED else size}
+        case tirx.AllocBuffer() if stmt.buffer.scope() == "global":
+            return {stmt.buffer: _size(stmt.buffer, analyzer)}
     return {}
+
+
+def _shared_by_kernels(block: s_tir.SBlock) -> list[ir.Var]:
+    """Its global buffers that several kernels use. TVM may yet move any other into its one kernel."""
+    uses = [set(nodes_in(kernel, ir.Var)) for kernel in kernels_in(block.body)]
+    buffers = (buffer for buffer in block.alloc_buffers if buffer.scope() == "global")
+    return [buffer for buffer in buffers if sum(buffer in used for used in uses) > 1]
+
+
+def _size(buffer: ir.Var, analyzer: Any) -> ir.Expr:
+    size = math.prod((n.astype("int64") for n in buffer.shape), start=tirx.const(1, "int64"))
+    most = analyzer.const_int_bound(size).max_value
+    return tirx.const(most, "int64") if most < _UNBOUNDED else size
 
 
 def _with_parameters(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) -> tirx.PrimFunc:
     params = {old: tirx.decl_buffer((size,), old.dtype, f"{old.name}_space") for old, size in sizes.items()}
 
-    def view(stmt: tirx.AllocBuffer) -> tirx.Stmt:
-        return tirx.DeclBuffer(stmt.buffer, data=params[stmt.buffer].data) if stmt.buffer in params else stmt
+    def view(buffer: ir.Var) -> tirx.Stmt:
+        return tirx.DeclBuffer(buffer, data=params[buffer].data)
 
-    body = mapped(func.body, (tirx.AllocBuffer, view))
+    def on_allocation(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        return view(stmt.buffer) if stmt.buffer in params else stmt
+
+    def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        if not (views := [view(buffer) for buffer in block.alloc_buffers if buffer in params]):
+            return block
+        kept = [buffer for buffer in block.alloc_buffers if buffer not in params]
+        return block_like(block, alloc_buffers=kept, body=sequence([*views, block.body]))
+
+    body = mapped(func.body, [(tirx.AllocBuffer, on_allocation), (s_tir.SBlock, on_block)])
     return tirx.PrimFunc([*func.params, *params.values()], body, func.ret_type, func.attrs)
 
 
@@ -53,6 +76,8 @@ def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) 
         if tirx.is_buffer_var(param) and given is not None:
             pairs = zip(param.shape, given, strict=True)
             values |= {n: m.astype(n.ty.dtype) for n, m in pairs if type(n) is ir.Var}
+        elif ir.is_prim_expr(param):
+            values[param] = arg
     if not values.keys() >= set(nodes_in(list(sizes.values()), ir.Var)):
         return None
     return [substitute(size, values) for size in sizes.values()]

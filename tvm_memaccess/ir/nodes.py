@@ -103,8 +103,22 @@ def is_kernel(func: tirx.PrimFunc) -> bool:
     return func.attrs.get("calling_conv") == ir.CallingConv.DEVICE_KERNEL_LAUNCH
 
 
+def kernels_in(stmt: tirx.Stmt) -> list[tirx.Stmt]:
+    """Each kernel's outermost thread binding, which is a loop or an attribute."""
+    found = []
+
+    def visit(inner: tirx.Stmt) -> tvm_ffi.WalkResult:
+        if not _starts_kernel(inner):
+            return tvm_ffi.WalkResult.ADVANCE
+        found.append(inner)
+        return tvm_ffi.WalkResult.SKIP
+
+    tvm_ffi.structural_walk(stmt, ((tirx.For, tirx.AttrStmt), visit), order="pre")
+    return found
+
+
 def launches_in(stmt: tirx.Stmt) -> list[tirx.AttrStmt]:
-    """Each kernel's outermost thread binding, once loops bound to threads have been lowered."""
+    """The same, once loops bound to threads have been lowered."""
     found = []
 
     def visit(inner: tirx.AttrStmt) -> tvm_ffi.WalkResult:

@@ -10,6 +10,18 @@ from tvm import ir
 from tvm.backend.cuda.op import cuda_func_call
 
 SHARED = '"r"((unsigned)__cvta_generic_to_shared((const void*){}))'  # a pointer, as an asm operand
+C_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "float16": "half",
+    "bfloat16": "nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+}
 
 
 @dataclass(frozen=True)

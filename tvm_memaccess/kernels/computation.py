@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,15 @@ from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
 
 Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without those of extent 1
+# An attribute of a module or a function: by its variable's name, the usual value of each symbolic size.
+HINTS = "memaccess.hints"
 
 
 @dataclass(frozen=True)
 class Formula:
     """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`.
 
-    `combine` is TVM's class of a binary operation, or a `reducers.Pair`.
+    `combine` makes a binary operation, as TVM's class of one does, or is a `reducers.Pair`.
     """
 
     target: ir.TensorLoad
@@ -43,6 +46,7 @@ class Computation:
         views: The flat view of each parameter that the formulas access.
         index: The type that every index fits in.
         may_alias: An output may be passed the same array as an input.
+        hints: What the attribute `HINTS` holds.
         may_cluster: Our passes will lower its reductions. TVM's own lowering refuses a launch in clusters.
         may_use_rings: Our passes will lower it, and may place barriers and make pipelines.
     """
@@ -53,6 +57,7 @@ class Computation:
     arch: Arch
     choice: Choice
     may_alias: bool
+    hints: dict[str, int]
     may_cluster: bool = False
     may_use_rings: bool = False
 
@@ -60,9 +65,20 @@ class Computation:
     def may_use_wgmma(self) -> bool:
         return self.may_use_rings and self.arch.has(Feature.WGMMA)
 
+    def expected(self, size: ir.Expr) -> int | None:
+        return expected(size, self.hints)
+
     def widest(self, buffer: ir.Var) -> int:
         """How many elements of the buffer a thread should move in one access."""
         return min(widest(buffer), max((self.choice.width or MAX_ACCESS_BYTES) // buffer.dtype.itemsize, 1))
+
+
+def expected(size: ir.Expr, hints: Mapping[str, int]) -> int | None:
+    """The size if it is constant, or else its usual value if that is known. Only heuristics may use it."""
+    known = (var for var in nodes_in(size, ir.Var) if var.name in hints)
+    if usual := {var: tirx.const(int(hints[var.name]), var.ty.dtype) for var in known}:
+        size = tvm.sym.Analyzer().simplify(substitute(size, usual))
+    return constant(size)
 
 
 def widest(buffer: ir.Var) -> int:

@@ -100,7 +100,7 @@ def _width(computation: Computation, streams: list[ir.Var], total: ir.Expr) -> i
     """Elements for each thread: 16 bytes of the narrowest type, or fewer if SMs would be left idle."""
     width = max(map(computation.widest, streams))
     width = min(width, _MAX_BYTES // max(stream.dtype.itemsize for stream in streams))
-    size = None if computation.choice.width else constant(total)
+    size = None if computation.choice.width else computation.expected(total)
     while width > 1 and size and size < width * _THREADS * computation.arch.device.sm_count // 2:
         width //= 2
     return int(width)

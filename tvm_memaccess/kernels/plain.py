@@ -82,7 +82,7 @@ def _declared_scatters(body: tirx.Stmt) -> Declared:
 
 def _started_first(nest: tirx.Stmt) -> tirx.Stmt:
     """Moves a reduction's initial store ahead of its loops, so that an empty reduction has a result."""
-    loops, realize = _outer_loops(nest)
+    loops, realize = outer_loops(nest)
     if not isinstance(realize, s_tir.SBlockRealize) or realize.block.init is None or has_kernels(nest):
         return nest
     block, pairs = realize.block, list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
@@ -106,7 +106,7 @@ def _is_free_of(node: Any, loops: list[tirx.For]) -> bool:
     return {loop.loop_var for loop in loops}.isdisjoint(nodes_in(node, ir.Var))
 
 
-def _outer_loops(nest: tirx.Stmt) -> tuple[list[tirx.For], tirx.Stmt]:
+def outer_loops(nest: tirx.Stmt) -> tuple[list[tirx.For], tirx.Stmt]:
     loops = []
     while isinstance(nest, tirx.For) and nest.step is None:
         loops.append(nest)
@@ -123,7 +123,7 @@ def _is_private(stmt: tirx.Stmt) -> bool:
 
 def _kernel(nest: tirx.Stmt, arch: Arch, scatters: Declared, noalias: bool) -> tirx.Stmt:
     nest, workspaces = _without_large_buffers(nest)
-    loops, body = _outer_loops(nest)
+    loops, body = outer_loops(nest)
     free = _independent(loops, nest, scatters)
     for loop in reversed(loops):
         body = body if loop.loop_var in free else loop_like(loop, body=body, kind=tirx.ForKind.SERIAL)
@@ -132,18 +132,19 @@ def _kernel(nest: tirx.Stmt, arch: Arch, scatters: Declared, noalias: bool) -> t
         return sequence(workspaces)
     threads = min(_THREADS, arch.threads) if free else 1
     kernel, fills_the_gpu = (
-        _launched(body, free, threads),
+        launched(body, free, threads),
         count > arch.device.sm_count * arch.device.threads_per_sm,
     )
     if noalias and constant(fills_the_gpu) != 0 and (found := hoisted(body, free, _defined_in(nest))):
         (axis, first, rest), i = found, ir.Var("i", found[0].ty)
         each = sequence([*first, unrolled(i, SHARED_BY, substitute(rest, {axis: axis * SHARED_BY + i}))])
-        sharing = _launched(renewed(each), free | {axis: free[axis] // SHARED_BY}, threads)
+        sharing = launched(renewed(each), free | {axis: free[axis] // SHARED_BY}, threads)
         kernel = sharing if constant(fills_the_gpu) else tirx.IfThenElse(fills_the_gpu, sharing, kernel)
     return sequence([*workspaces, kernel])
 
 
-def _launched(body: tirx.Stmt, free: Axes, threads: int) -> tirx.Stmt:
+def launched(body: tirx.Stmt, free: Axes, threads: int) -> tirx.Stmt:
+    """A kernel that runs the body once for each point of `free`."""
     axes: Axes = {var: extent.astype("int64") for var, extent in free.items()}
     index = "int32" if (constant(size_of(axes, "int64")) or math.inf) < 1 << 30 else "int64"
     axes = {var: n.astype(index) for var, n in axes.items()}

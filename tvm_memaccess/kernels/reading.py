@@ -11,12 +11,13 @@ from tvm import ir, s_tir, tirx
 
 from ..arch import arch_of
 from ..choices import choice_of
+from ..ir import arithmetic
 from ..ir.build import mapped, substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
 from ..options import options_of
-from .computation import Axes, Computation, Formula, equal, unsuited
+from .computation import HINTS, Axes, Computation, Formula, equal, unsuited
 from .extrema import as_extremum
 from .flattening import flattened, index_type
 
@@ -24,7 +25,7 @@ SPATIAL, REDUCED = 0, 2  # TVM's codes for the axes of a block
 
 _MAX_LOADS = 64  # in one inlined expression
 _IDENTITIES = {tirx.Add: 0, tirx.Mul: 1} | dict.fromkeys(
-    (tirx.Max, tirx.Min, tirx.And, tirx.Or)
+    (tirx.Max, tirx.Min, tirx.And, tirx.Or, arithmetic.maximum, arithmetic.minimum)
 )  # None: any start will do.
 
 
@@ -42,7 +43,8 @@ def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
         raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
     formulas = inlined(formulas, _MAX_LOADS)
     index, may_alias = index_type(buffers, formulas), not func.attrs.get(NOALIAS)
-    return Computation(*flattened(formulas, params, index), index, arch, choice_of(func), may_alias)
+    hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
+    return Computation(*flattened(formulas, params, index), index, arch, choice_of(func), may_alias, hints)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
@@ -138,10 +140,12 @@ def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
 
 
 def _as_reduction(formula: Formula, start: ir.Expr, own: set[ir.Var]) -> Formula:
-    kind, update = type(formula.value), formula.value
+    update = formula.value
+    kind = arithmetic.function_of(update) or type(update)
     is_number = isinstance(start, tirx.IntImm | tirx.FloatImm)
     if kind in _IDENTITIES and is_number and _IDENTITIES[kind] in (None, start.value):
-        for total, value in ((update.a, update.b), (update.b, update.a)):
+        a, b = update.args if isinstance(update, ir.Call) else (update.a, update.b)
+        for total, value in ((a, b), (b, a)):
             if _same(total, formula.target) and own.isdisjoint(x.source for x in loads_in(value)):
                 return replace(formula, value=value, combine=kind, start=start)
     return formula

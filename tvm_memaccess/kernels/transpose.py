@@ -44,7 +44,9 @@ def transpose(computation: Computation) -> tirx.Stmt:
     load, read = crossing[0]
     vector = min(*map(computation.widest, (load.source, formulas[0].target.source)), _MAX_VECTOR)
     lengths = [constant(axes[var]) for var in (read, written)]
-    each_sm = (constant(size_of(axes, computation.index)) or 1 << 40) // computation.arch.device.sm_count
+    each_sm = (
+        computation.expected(size_of(axes, computation.index)) or 1 << 40
+    ) // computation.arch.device.sm_count
     whole = vector > 1 and all(length and length % vector == 0 and length >= 4 * vector for length in lengths)
     block, code = ir.Var("block", computation.index), VectorCode()
     threads = Threads(ir.Var("thread", computation.index), _THREADS)

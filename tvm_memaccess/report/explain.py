@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
+
+import tvm
 
 from .. import driver, toolchain
 from ..arch import arch_of
@@ -19,6 +22,7 @@ from ..passes.context import Context
 from ..passes.lowering import lower
 from ..runtime.benchmark import Benchmark
 from . import page, source, text
+from .compiled_model import ModelReport, explain_compiled
 from .evidence import Evidence, evidence_for
 from .facts import KernelFacts, facts_of
 
@@ -152,6 +156,21 @@ class Report:
         return text.Contents(self.architecture, list(map(section, self.functions)), self.problem)
 
 
-def explain(mod: Any, target: Any, *, options: Options | None = None) -> Report:
-    """What `ma.compile` does to each access, barrier and loop, and why not more. It needs no GPU."""
+@overload
+def explain(mod: Any) -> ModelReport: ...
+@overload
+def explain(mod: Any, target: Any, *, options: Options | None = None) -> Report: ...
+def explain(mod: Any, target: Any = None, *, options: Options | None = None) -> Report | ModelReport:
+    """What `ma.compile` does to each access, barrier and loop, and why not more. It needs no GPU.
+
+    Given only what `torch.compile(..., backend="memaccess")` returned, once that has run, it lists each graph
+    with its compiles, its kernels and the operators that run in PyTorch.
+    """
+    if (
+        target is None
+        and callable(mod)
+        and "torch" in sys.modules
+        and not isinstance(mod, tvm.runtime.Object)
+    ):
+        return explain_compiled(mod)
     return Report(mod, driver.as_target(target), options)

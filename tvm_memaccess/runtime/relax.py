@@ -30,7 +30,7 @@ def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Seq
 
     def call(name: str, *given: Any) -> None:
         try:
-            simulator.run(name, [_view(arg) if isinstance(arg, tvm_ffi.Tensor) else arg for arg in given])
+            simulator.run(name, [as_array(arg) if isinstance(arg, tvm_ffi.Tensor) else arg for arg in given])
         except Exception as error:  # The machine would pass on only its text.
             errors.append(error)
             raise
@@ -51,7 +51,7 @@ def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Seq
             tvm_ffi.remove_global_func(symbol)
 
 
-def _view(tensor: tvm_ffi.Tensor) -> Any:
+def as_array(tensor: tvm_ffi.Tensor) -> Any:
     """A NumPy view by address, since DLPack cannot give NumPy a bfloat16 or a writable array."""
     dtype, shape = numpy_type(tensor.dtype), tuple(tensor.shape)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(tensor.data_ptr())

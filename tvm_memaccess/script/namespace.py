@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 from tvm.tirx.script.builder.ir import register_script_namespace
 
-from ..ir import ops
+from ..ir import arithmetic, ops
 from ..ir.ops.definition import PREFIX
 
 _CALLS = {name: functools.partial(ops.call, name) for name, op in ops.TABLE.items() if op.in_scripts}
 register_script_namespace(
-    "memaccess", SimpleNamespace(**{n.removeprefix(PREFIX): f for n, f in _CALLS.items()})
+    "memaccess",
+    SimpleNamespace(**{n.removeprefix(PREFIX): f for n, f in _CALLS.items()}, **arithmetic.FUNCTIONS),
 )

@@ -77,6 +77,10 @@ class Simulator:
                 self._launch(job)
         return arguments.write_back()
 
+    def synchronize(self) -> None:
+        """Counts every kernel so far as ended, also for a dependent launch."""
+        self._in_flight = []
+
     def jobs(self, name: str, arguments: Arguments) -> list[Job]:
         """Runs the host function, and returns its launches. It never reads what a kernel computes."""
         host = self._launch(Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))

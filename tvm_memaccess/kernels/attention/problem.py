@@ -50,7 +50,7 @@ class Attention:
         score: In terms of `RAW`. It is multiplied by `unit` and then is a power of two.
         band: The least and the most that a key's number may exceed its query's, or None for no limit.
         usual_keys: The keys of a usual sequence, as the host knows them.
-        log_sum: Where the base-2 logarithm of each row's sum goes.
+        log_sum: Where the base-2 logarithm of each row's sum goes, times `log_unit`.
         empty: What `log_sum` gets for a row with every key masked. Its output is then zeros, and else NaN.
     """
 
@@ -72,6 +72,7 @@ class Attention:
     known: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)
     ragged: Ragged | None = None
     log_sum: ir.TensorLoad | None = None
+    log_unit: float = 1
     empty: float | None = None
 
     @property

@@ -32,7 +32,8 @@ def _inverse(problem: Attention, total: ir.Expr) -> ir.Expr:
 def _log_sum(problem: Attention, at: Any, top: ir.Expr, total: ir.Expr) -> list[tirx.Stmt]:
     if problem.log_sum is None:
         return []
-    value = tirx.Select(total.equal(0), _float(problem.empty or 0), top * problem.unit + tirx.log2(total))
+    log_sum = top * (problem.unit * problem.log_unit) + tirx.log2(total) * problem.log_unit
+    value = tirx.Select(total.equal(0), _float(problem.empty or 0), log_sum)
     return [assign(substitute(problem.log_sum, at), value)]
 
 

@@ -80,19 +80,25 @@ _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 def choose_tiles(computation: Computation, product: Matmul) -> list[tuple[Any, TileConfig]]:
     batch, m, n, k = product.sizes
-    others = constant(batch) or 8, *(constant(size) or _ASSUMED for size in (n, k))
+    others = computation.expected(batch) or 8, *(computation.expected(size) or _ASSUMED for size in (n, k))
     return for_each_m(m, computation, lambda computation, rows: _best(computation, product, rows, *others))
 
 
 def for_each_m(
     m: ir.Expr, computation: Computation, best: Callable[[Computation, int], T]
 ) -> list[tuple[Any, T]]:
-    """Each tile with the condition on M under which it runs. The last one's is True."""
+    """Each tile with the condition on M under which it runs. The last one's is True.
+
+    The class of sizes that holds the usual M gets the tile for just that M.
+    """
     if constant(m) is not None:
         return [(True, best(computation, int(m)))]
     unsplit = replace(computation, choice=replace(computation.choice, parts=1))  # M may be any size.
-    found = [(True, best(unsplit, _LARGE_M))]
+    usual = computation.expected(m) or 0
+    found = [(True, best(unsplit, usual if usual > _M_CLASSES[-1][0] else _LARGE_M))]
+    own_class = next((most for most, _ in _M_CLASSES if 0 < usual <= most), None)
     for most, typical in reversed(_M_CLASSES):
+        typical = usual if most == own_class else typical
         if may_be_at_most(m, most) and (tile := best(computation, typical)) != found[0][1]:
             found.insert(0, (tirx.LE(m, m * 0 + most), tile))
     return found

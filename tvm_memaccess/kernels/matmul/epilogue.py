@@ -16,6 +16,7 @@ from tvm import ir, tirx
 
 from ...arch import WARP_SIZE
 from ...ir import ops
+from ...ir.arithmetic import function_of, maximum, minimum
 from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled
 from ...ir.nodes import constant, nodes_in
 from ...ir.rings import Ring
@@ -166,7 +167,8 @@ def instructions(outputs: list[Formula]) -> int:
 
     def cost(node: ir.Expr) -> float:
         is_own = any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in nodes_in(node, ir.Var))
-        each = 12 if isinstance(node, ir.Call | tirx.Div) else 1
+        is_slow = isinstance(node, ir.Call | tirx.Div) and function_of(node) not in (maximum, minimum)
+        each = 12 if is_slow else 1
         return each if is_own or isinstance(node, ir.TensorLoad) else each / _SHARED_BY
 
     return math.ceil(sum(map(cost, distinct.values())))

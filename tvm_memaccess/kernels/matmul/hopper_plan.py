@@ -44,14 +44,14 @@ class HopperPlan:
     packing: list[tirx.Stmt]
     conditions: list[ir.Expr]
 
-    def work(self, m: int | None = None) -> Work:
-        batch, rows, n, k = (constant(size) for size in self.product.sizes)
+    def work(self, computation: Computation, m: int) -> Work:
+        batch, _, n, k = map(computation.expected, self.product.sizes)
         unpacked = next((side for side in (0, 1) if isinstance(self.routes[side], Quantised)), None)
         bits: Any = tuple(
             4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1)
         )
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
-        sizes = batch or 8, rows or m or _ASSUMED, n or _ASSUMED, k or _ASSUMED
+        sizes = batch or 8, m, n or _ASSUMED, k or _ASSUMED
         finish = (
             (len(self.parts.rounded), instructions(self.parts.outputs))
             if self.parts

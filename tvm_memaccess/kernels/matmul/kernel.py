@@ -60,7 +60,7 @@ def matmul(computation: Computation) -> tirx.Stmt:
     try:
         plan = plan_for_hopper(computation, products, outputs)
         configs = for_each_m(
-            plan.product.sizes[1], computation, lambda c, m: choose(c, plan.work(m), c.choice)
+            plan.product.sizes[1], computation, lambda c, m: choose(c, plan.work(c, m), c.choice)
         )
     except Refusal:
         return with_mma()

@@ -135,11 +135,13 @@ class _Sizes:
 
     def along(self, buffer: ir.Var, packed: int) -> RowConfig:
         """The config for rows that are contiguous in memory."""
-        length, count = constant(self.length), constant(self.count) or _UNKNOWN
+        length, count = constant(self.length), self.computation.expected(self.count) or _UNKNOWN
         vector = self.computation.widest(buffer) if packed == 1 else _PACKED_VECTOR
         has_few_rows = count <= _BLOCKS_PER_SM * self.sm_count
         if length is None:
-            threads = max(self._threads(2 * _THREADS if has_few_rows else _THREADS // 2), WARP_SIZE)
+            threads = 2 * _THREADS if has_few_rows else _THREADS // 2
+            usual_chunks = -(-(self.computation.expected(self.length) or _UNKNOWN) // vector)
+            threads = max(self._threads(min(threads, power_of_two(usual_chunks))), WARP_SIZE)
             return self._groups_of(threads, math.gcd(vector, self.innermost or 0))
         peeled = bool(length % vector) and length > _LONG_ROW and len(self.first.reduced) == packed == 1
         vector = vector if peeled else math.gcd(vector, self.innermost or 0)
@@ -167,7 +169,7 @@ class _Sizes:
 
     def beside(self, buffer: ir.Var, packed: int) -> RowConfig:
         """The config for rows that are interleaved in memory, as the columns of a matrix are."""
-        length, count = (constant(size) or _UNKNOWN for size in (self.length, self.count))
+        length, count = constant(self.length) or _UNKNOWN, self.computation.expected(self.count) or _UNKNOWN
         width, size = constant(list(self.first.axes.values())[-1]), buffer.dtype.itemsize
         rows = math.gcd(self.computation.widest(buffer), width or 1, 8)
         vector = packed if self.innermost and self.innermost % packed == 0 else 1

@@ -55,6 +55,24 @@ def _atomic(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
+_SCATTERS = {
+    "assign": UPDATES["exch"],
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+
+
+@operation("tirx.memaccess.scatter")
+def _scatter(compiler: Compiler, call: ir.Call) -> Code:
+    address, operand, word = call.args
+    at, site = compiler.pointer(address, writes=True), compiler.site_of_load(address)
+    value, change = compiler.value(operand), _SCATTERS[word.value]
+    mode = Mode(reach=Reach.DEVICE)
+    return lambda threads: access.update(threads, at(threads), change, [value(threads)], site, mode)
+
+
 @operation("tirx.cuda.thread_fence", "__threadfence", "__threadfence_block", "__threadfence_system")
 def _fence(compiler: Compiler, call: ir.Call) -> Code:
     reach = _reach(call)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from tvm import ir
 
 from ..compiler import Code, Compiler, arguments, either, label_of, operation
+from ..faults import fault
 from ..threads import Threads
 from ..values import Value, cast, is_float, numpy_type, side_by_side
 
@@ -44,7 +46,79 @@ def _dot_of_bytes(a: Any, b: Any, total: Any) -> Any:
     return total + (a * b).sum(1, keepdims=True)
 
 
+def _for_each(function: Callable[[float], float]) -> Callable[..., Any]:
+    return np.vectorize(lambda x: function(float(x)), otypes=[np.float64])
+
+
+def _log_gamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _normal_quantile(p: float) -> float:
+    if 0 < p < 1:
+        return NormalDist().inv_cdf(p)
+    return {0.0: -math.inf, 1.0: math.inf}.get(p, math.nan)
+
+
+def _inverse_erf(x: float) -> float:
+    if abs(x) < 1e-5:  # 1 - x would round x away.
+        return x * math.sqrt(math.pi) / 2
+    return math.copysign(_normal_quantile((1 - abs(x)) / 2) / math.sqrt(2), x)
+
+
+def _scaled_erfc(x: float) -> float:
+    if x > 25:  # The two factors leave float64's range, and the asymptotic series is exact enough.
+        step = 1 / (2 * x * x)
+        return (1 - step * (1 - 3 * step * (1 - 5 * step))) / (x * math.sqrt(math.pi))
+    return float(np.exp(x * x)) * math.erfc(x)
+
+
+def _digamma(x: float) -> float:
+    if x == 0:
+        return math.copysign(math.inf, -x)
+    if x < 0:
+        is_pole = math.isinf(x) or x.is_integer()
+        return math.nan if is_pole else _digamma(1 - x) - math.pi / math.tan(math.pi * math.fmod(x, 1))
+    far = x + 100
+    return (
+        math.log(far)
+        - 0.5 / far
+        - (1 - 0.1 / far / far) / 12 / far / far
+        - sum(1 / (x + i) for i in range(100))
+    )
+
+
+def _integer_power(base: Any, exponent: Any) -> Any:
+    """The reciprocal of any number but 1 and -1 is truncated to 0."""
+    is_reciprocal = exponent < 0
+    power = np.power(base, np.where(is_reciprocal, exponent & 1, exponent))
+    return np.where(is_reciprocal & (np.abs(base) != 1), 0, power)
+
+
+_OURS: dict[str, Callable[..., Any]] = {
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "wrapping_add": np.add,
+    "wrapping_subtract": np.subtract,
+    "wrapping_multiply": np.multiply,
+    "divide": np.divide,
+    "square_root": np.sqrt,
+    "power": np.power,
+    "integer_power": _integer_power,
+    "gcd": np.gcd,
+    "digamma": _for_each(_digamma),
+    "expm1": np.expm1,
+    "erfc": _for_each(math.erfc),
+    "lgamma": _for_each(_log_gamma),
+    "erfinv": _for_each(_inverse_erf),
+    "erfcx": _for_each(_scaled_erfc),
+    "normcdfinv": _for_each(_normal_quantile),
+}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f"tirx.memaccess.{name}": function for name, function in _OURS.items()},
     **{f"{space}.{name}": f for name, f in _FLOAT_FUNCTIONS.items() for space in ("tirx", "prim")},
     **dict.fromkeys(("tirx.popcount", "tirx.ctpop"), lambda x: _bits(x).sum(-1)),
     "tirx.dp4a": _dot_of_bytes,
@@ -68,6 +142,21 @@ def _function(compiler: Compiler, call: ir.Call) -> Code:
 
 def _as_scalar(value: Value) -> Value:
     return value if value.taint is None else Value(value.data, value.taint.max(1, keepdims=True))
+
+
+@operation("tirx.memaccess.checked_index")
+def _checked_index(compiler: Compiler, call: ir.Call) -> Code:
+    site = compiler.site
+    index, length = map(compiler.value, call.args)
+
+    def run(threads: Threads) -> Value:
+        given, end = np.broadcast_arrays((value := index(threads)).data, length(threads).data)
+        for row, lane in np.argwhere((given < 0) | (given >= end)):
+            what = f"index {given[row, lane]} is out of range for an axis of size {end[row, lane]}"
+            raise fault("index", what, [threads.party(row, "looks it up", site)], "Correct the indices.")
+        return value
+
+    return run
 
 
 @operation("prim.likely", "tirx.tvm_thread_invariant", "tirx.ignore_loop_partition")

@@ -1,0 +1,179 @@
+"""Judges the back end by PyTorch's own samples of its operators (OpInfo)."""
+
+import math
+import random
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import tvm_memaccess as ma
+from tvm_memaccess.torch_backend.backend import backend
+
+# Their results are random, or are memory that nothing wrote.
+UNDEFINED = (
+    *("empty", "rand", "dropout", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential"),
+    *("geometric", "rrelu", "jiterator", "resize"),
+)
+ANY_INDEX = "topk", "kthvalue", "median", "nanmedian", "mode"  # among equal values
+TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-6, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+OTHER_TYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool
+# PyTorch asserts that these have no extremes, or leaves the result open: an index, a probability, a float
+# that is cast to an integer, or values that must be in order.
+NEEDS_ORDINARY_DATA = (
+    *("binary_cross_entropy", "one_hot", "repeat_interleave", "bincount", "unravel_index", "ctc_loss"),
+    *("searchsorted", "bucketize", "quantile", "histc", "histogram", "linspace", "logspace", "_segment_reduce"),
+)
+CASTS = "byte", "char", "short", "int", "long", "to"
+
+
+class Outcome(NamedTuple):
+    """`verdict` is "right", "falls back", "wrong", "crashes", or "skipped" if there was nothing to compile."""
+
+    name: str
+    dtype: str
+    verdict: str
+    evidence: str = ""
+
+
+def operators():
+    with torch.backends.__allow_nonbracketed_mutation():
+        torch.backends.cudnn.allow_tf32 = False
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    torch.backends.__dict__["__allow_nonbracketed_mutation_flag"] = True  # The import has turned it off.
+    return [op for op in op_db if not any(word in op.name for word in UNDEFINED)]
+
+
+def name_of(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+def outcomes(op, seed, device):
+    draw = random.Random(f"{seed}{op.name}")
+    others = [dtype for dtype in OTHER_TYPES if op.supports_dtype(dtype, device)]
+    counts = {torch.float32: 6} if op.supports_dtype(torch.float32, device) else {}
+    counts |= {draw.choice(others): 3} if others else {}
+    for dtype, count in counts.items():
+        samples = list(op.sample_inputs(device, dtype))
+        samples = draw.sample(samples, min(count, len(samples)))
+        with torch.no_grad():
+            yield Outcome(name_of(op), str(dtype)[6:], *_judged(op, samples, dtype, draw, device))
+
+
+def _judged(op, samples, dtype, draw, device):
+    """Compiles all the samples in one graph."""
+    leaves, tree = tree_flatten([(sample.input, sample.args, sample.kwargs) for sample in samples])
+    places = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    tensors, graphs = [leaves[i] for i in places], []
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        calls = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], tree)
+        return [op.op(x, *args, **named) for x, args, named in calls]
+
+    def counted(graph, inputs):
+        graphs.append(graph)
+        return backend(graph, inputs, options={"simulate": device == "cpu"})
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=counted, dynamic=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            found = _first_difference(op, samples, function, compiled, tensors)
+            warned = [str(each.message) for each in caught if each.category is ma.MemaccessWarning]
+            if not (found or warned) and _with_extremes(op, samples, dtype, draw):
+                found = _first_difference(op, samples, function, compiled, tensors, is_extreme=True)
+        except _EagerRaises:
+            return "skipped", ""
+        except Exception as error:
+            return "crashes" if graphs else "skipped", f"{type(error).__name__}: {error}"[:300]
+    if found:
+        return "wrong", found
+    return ("falls back", warned[0][:400]) if warned else ("right" if graphs else "skipped", "")
+
+
+class _EagerRaises(Exception):
+    pass
+
+
+def _with_extremes(op, samples, dtype, draw):
+    """Puts such values in about a fifth of the first operands, and of others that have a float's type."""
+    if dtype == torch.bool or op.name in CASTS or any(word in op.name for word in NEEDS_ORDINARY_DATA):
+        return False
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        values = [math.nan, math.inf, -math.inf, limits.max, limits.min, limits.tiny, 0.0]
+    else:
+        values = [torch.iinfo(dtype).max, torch.iinfo(dtype).min]
+    for sample in samples:
+        operands = [sample.input, sample.args, sample.kwargs] if dtype.is_floating_point else sample.input
+        for x in tree_leaves(operands):
+            if isinstance(x, torch.Tensor) and x.dtype == dtype and x.layout == torch.strided and 0 not in x.stride():
+                chosen = [draw.choice(values) if draw.random() < 0.2 else old for old in x.flatten().tolist()]
+                x.copy_(torch.tensor(chosen, dtype=dtype, device="cpu").view(x.shape))
+    return True
+
+
+def _first_difference(op, samples, function, compiled, tensors, is_extreme=False):
+    before = [x.clone() for x in tensors]
+
+    def results(run, operands):
+        values = tree_map_only(torch.Tensor, torch.clone, run(*operands))
+        for x, old in zip(tensors, before, strict=True):
+            if x.layout == torch.strided and 0 not in x.stride():  # An operator may update its operands.
+                x.copy_(old)
+        return values
+
+    try:
+        wanted = results(function, tensors)
+    except Exception:
+        if is_extreme:
+            return None
+        raise _EagerRaises from None
+    got = results(compiled, tensors)
+    for number, (sample, ours, theirs) in enumerate(zip(samples, got, wanted, strict=True)):
+        if op.name in ANY_INDEX and isinstance(theirs, tuple):
+            ours, theirs = ours[0], theirs[0]
+        if _difference(ours, theirs, theirs):
+            exact = _in_float64(function, tensors)
+            exact = theirs if exact is None else exact[number]
+            if found := _difference(ours, theirs, exact):
+                return f"{'with extremes, ' if is_extreme else ''}{found} for {sample.summary()[:300]}"
+    return None
+
+
+def _in_float64(function, tensors):
+    try:
+        return function(*(x.double() if x.is_floating_point() else x for x in tensors))
+    except Exception:
+        return None
+
+
+def _difference(got, wanted, exact):
+    """An element is right if it is close to PyTorch's, or at least as close to that of float64."""
+    for ours, theirs, best in zip(*map(tree_leaves, (got, wanted, exact)), strict=False):
+        if not isinstance(theirs, torch.Tensor):
+            continue
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return f"{ours.dtype}{list(ours.shape)} in place of {theirs.dtype}{list(theirs.shape)}"
+        ours, theirs, best = (x.to_dense().resolve_conj() for x in (ours, theirs, best))
+        if theirs.is_complex():
+            ours, theirs, best = (torch.view_as_real(x.to(torch.cdouble)).to(theirs.real.dtype) for x in (ours, theirs, best))
+        is_right = _are_close(ours, theirs)
+        if best.shape == ours.shape:
+            is_right |= _are_close(ours, best.to(ours.dtype))
+            is_right |= (ours.double() - best).abs() < (theirs.double() - best).abs().nan_to_num(math.inf, math.inf)
+        if not is_right.all():
+            return f"{int((~is_right).sum())} of {ours.numel()} differ, such as {ours[~is_right][0].item()} for {theirs[~is_right][0].item()}"
+    return None
+
+
+def _are_close(ours, theirs):
+    if not (tolerance := TOLERANCES.get(theirs.dtype)):
+        return ours == theirs if not theirs.is_floating_point() else ours.float().nan_to_num() == theirs.float().nan_to_num()
+    ordinary = theirs[theirs.abs() < 1e4].abs()
+    scale = max(ordinary.max().item(), 1) if ordinary.numel() else 1
+    return torch.isclose(ours.double(), theirs.double(), tolerance, tolerance * scale / 4, equal_nan=True)

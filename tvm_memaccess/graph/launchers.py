@@ -1,0 +1,102 @@
+"""Turns each Relax function into a *launcher*: a host function that calls its kernels on the caller's memory.
+
+Unlike Relax's virtual machine, a launcher allocates nothing and keeps no state, so threads may share one.
+Its only argument is the address of a table of int64. That holds the function's symbolic sizes, the addresses
+of its tensor arguments and of its new results, the arena's address, and the device's number.
+A second function takes a table of the sizes alone, and returns the bytes that the arena needs.
+"""
+
+from __future__ import annotations
+
+import tvm
+from tvm import ir, relax, te, tirx
+from tvm.target import Target
+
+from ..ir.build import sequence, substitute
+from ..ir.nodes import prim_funcs
+from . import automatic
+from .memory_plan import Call, Memory, MemoryPlan, Tensor, copier
+
+_LAUNCHER = "memaccess.launcher"  # a function's attribute
+_CUDA = 2  # DLPack's code for the device
+
+
+def arena_function(name: str) -> str:
+    return f"{name}_arena_bytes"
+
+
+def with_launchers(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """A fused and scheduled Relax module, with launchers in place of its Relax functions."""
+    mod = automatic.with_explicit_calls(mod, target)
+    graphs = {v.name_hint: func for v, func in mod.functions_items() if isinstance(func, relax.Function)}
+    plans = {name: MemoryPlan(func, mod) for name, func in graphs.items()}
+    calls = [call for plan in plans.values() for call in plan.calls]
+    kernels = dict(prim_funcs(mod))
+    copiers = {call.callee: _copying(call.args[0].dtype) for call in calls if call.callee not in kernels}
+    kernels |= prim_funcs(automatic.scheduled(tvm.IRModule(copiers, attrs=mod.attrs), target))
+    functions = {call.callee: kernels[call.callee] for call in calls}
+    for name, plan in plans.items():
+        functions[name] = _launcher(plan)
+        functions[arena_function(name)] = _arena_size(plan)
+    named = {name: func.with_attr("global_symbol", name) for name, func in functions.items()}
+    return tvm.IRModule(named, attrs=mod.attrs)
+
+
+def kernels_and_launchers(mod: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
+    """The two parts of what `with_launchers` returned."""
+    kernels = {name: func for name, func in prim_funcs(mod) if _LAUNCHER not in func.attrs}
+    launchers = {name: func for name, func in prim_funcs(mod) if _LAUNCHER in func.attrs}
+    return tvm.IRModule(kernels, attrs=mod.attrs), tvm.IRModule(launchers)
+
+
+def _copying(dtype: str) -> tirx.PrimFunc:
+    source = te.placeholder((ir.Var("length", "int64"),), dtype, "source")
+    func = te.create_prim_func([source, te.compute(source.shape, lambda i: source[i], "copy")])
+    return func.with_attr("global_symbol", copier(dtype))
+
+
+class _Table:
+    """A host function under construction, which reads its table one entry after another."""
+
+    def __init__(self, plan: MemoryPlan) -> None:
+        self.address = ir.Var("address", "int64")
+        self._entries = tirx.decl_buffer(
+            (len(plan.sizes) + len(plan.given) + 2,), "int64", "table", data_alignment=8
+        )
+        self.stmts = [
+            tirx.DeclBuffer(self._entries, data=tirx.reinterpret(self._entries.data.ty, self.address))
+        ]
+        self.sizes = {size: self.next(size.name) for size in plan.sizes}
+
+    def next(self, name: str) -> ir.Var:
+        self.stmts.append(tirx.Bind(var := ir.Var(name, "int64"), self._entries[len(self.stmts) - 1]))
+        return var
+
+    def function(self, body: tirx.Stmt, returns: ir.Type | None = None) -> tirx.PrimFunc:
+        body = sequence([*self.stmts, substitute(body, self.sizes)])
+        return tirx.PrimFunc([self.address], body, returns).with_attr(_LAUNCHER, True)
+
+
+def _arena_size(plan: MemoryPlan) -> tirx.PrimFunc:
+    return _Table(plan).function(tirx.Return(plan.arena_bytes), ir.PrimType("int64"))
+
+
+def _launcher(plan: MemoryPlan) -> tirx.PrimFunc:
+    table = _Table(plan)
+    addresses: dict[Memory, ir.Expr] = {memory: table.next("given") for memory in plan.given}
+    arena, device = table.next("arena"), table.next("device")
+
+    def argument(arg: Tensor | ir.Expr) -> ir.Expr:
+        if not isinstance(arg, Tensor):
+            return arg
+        home = arg.memory.home
+        data = tirx.reinterpret("handle", addresses[home] if home.is_callers else arena + home.offset)
+        shape = tirx.tvm_stack_make_shape(*arg.shape)
+        return tirx.tvm_stack_make_array(data, shape, 0, len(arg.shape), arg.dtype, 0)
+
+    def statement(call: Call) -> tirx.Stmt:
+        return tirx.Evaluate(tirx.call_packed(call.callee, *map(argument, call.args)))
+
+    body = sequence(map(statement, plan.calls))
+    body = tirx.AttrStmt(0, "device_type", tirx.const(_CUDA), body)
+    return table.function(tirx.AttrStmt(0, "device_id", device.astype("int32"), body))

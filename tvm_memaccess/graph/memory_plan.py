@@ -1,0 +1,209 @@
+"""Reads a Relax function as a list of calls, and gives each of its tensors a place in the caller's memory.
+
+The caller owns the arguments, the results, and one *arena* for everything else. A result that
+[replaces an argument](updates.py) is computed in that argument's memory wherever no later call needs the
+old content, and is otherwise copied there at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax, tirx
+
+from ..ir.nodes import constant, name_of, nodes_in
+from .in_place import in_place_pairs
+from .updates import updates_of
+
+_ALIGNMENT = 256  # bytes, as CUDA's own allocations have
+
+
+@dataclass(eq=False)
+class Memory:
+    """The bytes of one tensor and its views.
+
+    Attributes:
+        first: The number of the first call that uses it.
+        last: That of the last.
+        moved_to: The memory that it has been merged with, if any.
+        offset: Its place in the arena. None for the caller's.
+    """
+
+    size: ir.Expr
+    is_callers: bool = False
+    first: float = math.inf
+    last: float = -math.inf
+    moved_to: Memory | None = None
+    offset: ir.Expr | None = None
+
+    @property
+    def home(self) -> Memory:
+        return self.moved_to.home if self.moved_to else self
+
+    def move_to(self, other: Memory) -> None:
+        self.moved_to = other
+        other.first, other.last = min(self.first, other.first), max(self.last, other.last)
+
+
+class Tensor(NamedTuple):
+    memory: Memory
+    shape: list[ir.Expr]
+    dtype: str
+
+
+@dataclass
+class Call:
+    """A call of a PrimFunc. `in_place` has the positions of each input and output that may be one array."""
+
+    callee: str
+    args: list[Tensor | ir.Expr]
+    in_place: list[tuple[int, int]] = field(default_factory=list)
+
+
+def copier(dtype: str) -> str:
+    """The name of the function that a plan calls to copy a flat array."""
+    return f"copy_of_{dtype}"
+
+
+class MemoryPlan:
+    """The plan of a function whose calls are explicit, and which has no constants and no control flow.
+
+    Attributes:
+        sizes: The variables that its parameters of shape type define.
+        given: The memory of each tensor argument, and then of each result that replaces none.
+    """
+
+    def __init__(self, func: relax.Function, mod: tvm.IRModule) -> None:
+        shapes = (param.ty for param in func.params if isinstance(param.ty, relax.ShapeType))
+        self.sizes: list[ir.Var] = [size for shape in shapes for size in shape.values]
+        params = [param for param in func.params if isinstance(param.ty, relax.TensorType)]
+        known = {param: _new_tensor(param.ty, is_callers=True) for param in params}
+        self.given = [known[param].memory for param in params]
+        self.calls: list[Call] = []
+        for binding in nodes_in(func.body, relax.VarBinding):
+            known[binding.var] = self._read(binding.value, known, mod)
+        results = self._read(func.body.body, known, mod)
+        updates = {position: known[param].memory for position, param in updates_of(func).items()}
+        for result in results:
+            result.memory.last = math.inf
+        self._reuse_inputs()
+        self._deliver(results, updates)
+        self.arena_bytes = self._lay_out()
+
+    def _read(self, value: ir.Expr, known: dict[ir.Var, Tensor], mod: tvm.IRModule) -> Tensor | list | None:
+        if isinstance(value, ir.Var):
+            return known[value]
+        if isinstance(value, relax.Tuple):
+            return [self._read(each, known, mod) for each in value.fields]
+        if isinstance(value, relax.TupleGetItem):
+            return known[value.tuple_value][value.index]
+        if name_of(value) == "relax.builtin.alloc_tensor":
+            return _new_tensor(value.ty)
+        if name_of(value) == "relax.reshape":
+            return known[value.args[0]]._replace(shape=list(value.ty.shape.values))
+        args = [arg if ir.is_prim_expr(arg) else known[arg] for arg in value.args]
+        self._append(Call(value.op.name_hint, args, in_place_pairs(mod[value.op])))
+        return None
+
+    def _append(self, call: Call) -> None:
+        for memory in (arg.memory.home for arg in call.args if isinstance(arg, Tensor)):
+            memory.first, memory.last = min(memory.first, len(self.calls)), max(memory.last, len(self.calls))
+        self.calls.append(call)
+
+    def _overwritable(self, number: int, memory: Memory) -> list[Memory]:
+        """The outputs that a call may write over this input, if no later call reads it."""
+        call = self.calls[number]
+        places = [
+            i for i, arg in enumerate(call.args) if isinstance(arg, Tensor) and arg.memory.home is memory
+        ]
+        if memory.last != number or len(places) != 1:
+            return []
+        return [call.args[output].memory.home for source, output in call.in_place if source == places[0]]
+
+    def _reuse_inputs(self) -> None:
+        """Lets a scatter update an intermediate tensor where it is."""
+        for number, call in enumerate(self.calls):
+            for source, _ in call.in_place:
+                memory = call.args[source].memory.home
+                if not memory.is_callers and (outputs := self._overwritable(number, memory)):
+                    outputs[0].move_to(memory)
+
+    def _deliver(self, results: list[Tensor], updates: dict[int, Memory]) -> None:
+        """Computes each result in the caller's memory if it can, and else copies it there."""
+        homes = [updates.get(i) or Memory(x.memory.size, is_callers=True) for i, x in enumerate(results)]
+        self.given += [home for i, home in enumerate(homes) if i not in updates]
+        copies = []
+        for i in sorted(range(len(results)), key=lambda i: i not in updates):
+            result, home = results[i], homes[i]
+            memory = result.memory.home
+            if memory is home:
+                continue
+            if not memory.is_callers and self._is_free(home, memory):
+                memory.move_to(home)
+            elif memory in updates.values() and i in updates:  # Another copy may overwrite it first.
+                self._copy(result, saved := Memory(memory.size))
+                copies.append((result._replace(memory=saved), home))
+            elif i in updates:
+                copies.append((result, home))
+            else:
+                self._copy(result, home)
+        for result, home in copies:
+            self._copy(result, home)
+
+    def _is_free(self, home: Memory, memory: Memory) -> bool:
+        """Whether nothing needs what `home` holds once `memory` is first written."""
+        return home.last < memory.first or memory in self._overwritable(int(memory.first), home)
+
+    def _copy(self, tensor: Tensor, to: Memory) -> None:
+        flat = tensor._replace(shape=[_count(tensor.shape)])
+        self._append(Call(copier(tensor.dtype), [flat, flat._replace(memory=to)]))
+
+    def _lay_out(self) -> ir.Expr:
+        """Gives each intermediate tensor a slot of the arena, which others use before and after it."""
+        tensors = (arg for call in self.calls for arg in call.args if isinstance(arg, Tensor))
+        slots: list[list[Memory]] = []
+        for memory in dict.fromkeys(tensor.memory.home for tensor in tensors):
+            if memory.is_callers:
+                continue
+            free = [slot for slot in slots if slot[-1].last < memory.first and _may_share(slot[0], memory)]
+            if free:
+                min(free, key=functools.partial(_misfit, memory)).append(memory)
+            else:
+                slots.append([memory])
+        end = tirx.const(0, "int64")
+        analyzer = tvm.sym.Analyzer()
+        for slot in slots:
+            for memory in slot:
+                memory.offset = end
+            end = analyzer.simplify(end + tirx.ceildiv(_largest(slot), _ALIGNMENT) * _ALIGNMENT)
+        return end
+
+
+def _count(shape: list[ir.Expr]) -> ir.Expr:
+    return math.prod(shape, start=tirx.const(1, "int64"))
+
+
+def _new_tensor(kind: relax.TensorType, is_callers: bool = False) -> Tensor:
+    shape, dtype = list(kind.shape.values), kind.dtype.dtype
+    size = tvm.sym.Analyzer().simplify(_count(shape) * dtype.itemsize)
+    return Tensor(Memory(size, is_callers), shape, str(dtype))
+
+
+def _may_share(a: Memory, b: Memory) -> bool:
+    are_constant = constant(a.size) is not None and constant(b.size) is not None
+    return are_constant or bool(tvm_ffi.structural_equal(a.size, b.size))
+
+
+def _largest(slot: list[Memory]) -> ir.Expr:
+    return max((memory.size for memory in slot), key=lambda size: constant(size) or 0)
+
+
+def _misfit(memory: Memory, slot: list[Memory]) -> tuple[int, int]:
+    """The bytes by which the slot would grow, and those that would be left over."""
+    spare = (constant(_largest(slot)) or 0) - (constant(memory.size) or 0)
+    return max(-spare, 0), max(spare, 0)

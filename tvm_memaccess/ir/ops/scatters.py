@@ -1,0 +1,61 @@
+"""The update of an element in global memory that other threads may update too."""
+
+from __future__ import annotations
+
+from tvm import ir
+
+from ..ptx import C_TYPES, helper
+from .definition import Operands, Touch, define, expression, one_of
+
+_COMBINED = {
+    "add": "old + value",
+    "multiply": "old * value",
+    "maximum": "old > value || old != old ? old : value",
+    "minimum": "old < value || old != old ? old : value",
+}
+_ADDED_IN_HARDWARE = ("float16", "bfloat16", "float32", "float64", "int32")
+
+
+def _by_swapping(combined: str, dtype: str) -> list[str]:
+    """Replaces the word that holds the element, until no other thread has come between."""
+    return [
+        f"using Word = {'unsigned long long' if dtype.endswith('64') else 'unsigned'};",
+        "Word* word = (Word*)((unsigned long long)at / sizeof(Word) * sizeof(Word));",
+        "int shift = (unsigned long long)at % sizeof(Word) * 8;",
+        "Word mask = ~(Word)0 >> (sizeof(Word) - sizeof(T)) * 8 << shift, seen = *word, expected;",
+        "do {",
+        "  Word bits = (expected = seen) >> shift;",
+        "  T old;",
+        "  memcpy(&old, &bits, sizeof(T));",
+        f"  T updated = {combined};",
+        "  memcpy(&bits, &updated, sizeof(T));",
+        "  seen = atomicCAS(word, expected, (expected & ~mask) | (bits << shift & mask));",
+        "} while (seen != expected);",
+    ]
+
+
+def _update(o: Operands) -> ir.Expr:
+    dtype = str(o.value.ty.dtype)
+    if o.operation == "assign":
+        lines = ["*at = value;"]
+    elif o.operation == "add" and dtype in _ADDED_IN_HARDWARE:
+        lines = ["atomicAdd(at, value);"]
+    elif o.operation == "add" and dtype == "int64":
+        lines = ["atomicAdd((unsigned long long*)at, (unsigned long long)value);"]
+    elif o.operation in ("maximum", "minimum") and dtype in ("int32", "int64"):
+        lines = [f"atomic{o.operation[:3].title()}(at, value);"]
+    else:
+        lines = _by_swapping(_COMBINED[o.operation], dtype)
+    start = [f"using T = {C_TYPES[dtype]};", "T* at = (T*)pointer;"]
+    signature = f"void {{}}(void* pointer, {C_TYPES[dtype]} value)"
+    return helper(f"scatter_{o.operation}", [dtype], signature, [*start, *lines])(o.pointer, o.value)
+
+
+# Updates of one element take effect whole, in any order. A maximum or minimum keeps a NaN.
+SCATTER = define(
+    "scatter",
+    operands={"pointer": expression, "value": expression, "operation": one_of("assign", *_COMBINED)},
+    touches=lambda o: [Touch("atomic", o.pointer, o.value.ty.dtype.itemsize)],
+    ptx=_update,
+    in_scripts=True,
+)

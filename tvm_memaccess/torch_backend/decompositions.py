@@ -1,0 +1,188 @@
+"""The operators that are written in others before translation: PyTorch's own decompositions, and a few more."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.nn import functional as F
+
+from . import operators  # noqa: F401  # It fills the table.
+from .table import TABLE, aten, tensors_in, why_foreign
+
+# PyTorch has decompositions for these, which its core set leaves out.
+_FURTHER = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
+    batch_norm_backward conj_physical dist elu grid_sampler_2d lcm ldexp leaky_relu linalg_vector_norm
+    narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
+"""
+_PADDING = 1  # the kind of mask that has one row of keys for each sequence
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Random operators stay whole, so that they draw the numbers that they draw in eager PyTorch."""
+    further = get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
+    known = {**core_aten_decompositions(), **further, **_OURS}
+    return {
+        operator: functools.partial(_unless_foreign, decompose)
+        for operator, decompose in known.items()
+        if operator not in TABLE and (operator in _OURS or not is_random(operator))
+    }
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def _unless_foreign(decompose: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """An operator that must run in PyTorch is fastest there as one call."""
+    if any(map(why_foreign, tensors_in([args, named]))):
+        return NotImplemented
+    return decompose(*args, **named)
+
+
+def _decomposes(*overloads: Any) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        _OURS.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def _kept_keys(mask: Any, kind: int | None, heads: int) -> Any:
+    """PyTorch's fused layers hide a key wherever the mask is not 0, whatever its type."""
+    if mask is None:
+        return None
+    if kind == _PADDING:
+        return mask[:, None, None] == 0
+    return (mask.unflatten(0, (-1, heads)) if mask.ndim == 3 else mask) == 0
+
+
+def _heads_of(x: Any, heads: int) -> Any:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+@_decomposes(aten._transformer_encoder_layer_fwd.default)
+def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+    """The arguments are in the order of the operator's schema."""
+    qkv, out, (is_gelu, is_norm_first, epsilon) = rest[:2], rest[2:4], rest[4:7]
+    first_norm, second_norm, up, down = (rest[i : i + 2] for i in range(7, 15, 2))
+    mask = _kept_keys(*(*rest[15:], None, None)[:2], heads)
+
+    def attend(x: Any) -> Any:
+        q, k, v = (_heads_of(y, heads) for y in F.linear(x, *qkv).chunk(3, -1))
+        return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), *out)
+
+    def feed_forward(x: Any) -> Any:
+        return F.linear((F.gelu if is_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for step, (scale, shift) in (attend, first_norm), (feed_forward, second_norm):
+        if is_norm_first:
+            x = x + step(F.layer_norm(x, [width], scale, shift, epsilon))
+        else:
+            x = F.layer_norm(x + step(x), [width], scale, shift, epsilon)
+    return x
+
+
+@_decomposes(aten._native_multi_head_attention.default)
+def _multi_head_attention(*args: Any) -> Any:
+    inputs, (_, heads, weights, biases, out_weight, out_bias) = args[:3], args[3:9]
+    mask, needs_weights, averages, kind = (*args[9:], *(None, True, True, None)[len(args) - 9 :])
+    layers = zip(inputs, weights.chunk(3), biases.chunk(3), strict=True)
+    q, k, v = (_heads_of(F.linear(*layer), heads) for layer in layers)
+    mask = _kept_keys(mask, kind, heads)
+    scores = q / math.sqrt(q.shape[-1]) @ k.mT
+    shares = (scores if mask is None else scores.where(mask, -math.inf)).softmax(-1)
+    y = F.linear((shares @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, (shares.mean(1) if averages else shares) if needs_weights else y.new_empty(0)
+
+
+@_decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Any, dim: int, indices: Any, fill: Any) -> Any:
+    rows = torch.atleast_1d(x)
+    fill = fill.to(x.dtype) if isinstance(fill, torch.Tensor) else x.new_full((), fill)
+    return aten.index_put(rows, [*[None] * (dim % rows.ndim), indices.reshape(-1)], fill).view(x.shape)
+
+
+@_decomposes(aten.masked_scatter.default)
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    if not source.numel():
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0).view(mask.shape)
+    return torch.where(mask, source.reshape(-1)[places], x)
+
+
+@_decomposes(aten.addbmm.default)
+def _addbmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@_decomposes(aten._trilinear.default)
+def _trilinear(a: Any, b: Any, c: Any, *dims: Any) -> Any:
+    """Multiplies three tensors, each with unit axes at its `dims`, and sums over the fourth of `dims`."""
+    factors = []
+    for x, units in zip((a, b, c), dims, strict=False):
+        factors.append(functools.reduce(torch.unsqueeze, sorted(units), x))
+    axes = list(range(factors[0].ndim))
+    return torch.einsum(
+        *(x for factor in factors for x in (factor, axes)), [i for i in axes if i not in dims[3]]
+    )
+
+
+@_decomposes(aten._cdist_forward.default)
+def _distances(a: Any, b: Any, p: float, mode: int | None) -> Any:
+    if not a.numel() or not b.numel():
+        return NotImplemented
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+
+
+@_decomposes(aten._pdist_forward.default)
+def _pairwise_distances(x: Any, p: float = 2) -> Any:
+    if not x.numel():
+        return NotImplemented
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+
+
+@_decomposes(aten.histc.default)
+def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
+    if low >= high:  # The range then comes from the data.
+        return NotImplemented
+    flat = x.reshape(-1)
+    is_counted = (flat >= low) & (flat <= high)
+    spread = (flat.where(is_counted, low) - low) * bins
+    places = spread / x.new_full((), high - low) if x.is_floating_point() else spread // (high - low)
+    counts = x.new_zeros(bins, dtype=torch.int64)
+    return counts.index_add(0, places.long().clamp(max=bins - 1), is_counted.long()).to(x.dtype)
+
+
+@_decomposes(aten.angle.default)
+def _angle(x: Any) -> Any:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@_decomposes(aten.nonzero_static.default)
+def _nonzero_static(x: Any, *, size: int, fill_value: int = -1) -> Any:
+    if not x.numel() or not x.ndim:
+        return NotImplemented
+    counts = (x.reshape(-1) != 0).cumsum(0)
+    flat = torch.searchsorted(counts, torch.arange(size, device=x.device), right=True)
+    places = [flat // math.prod(x.shape[dim + 1 :]) % n for dim, n in enumerate(x.shape)]
+    return torch.stack(places, 1).where(flat[:, None] < x.numel(), fill_value)
+
+
+@_decomposes(aten.repeat_interleave.Tensor)
+def _repeated_positions(repeats: Any, *, output_size: Any = None) -> Any:
+    if output_size is None or not repeats.numel():
+        return NotImplemented
+    places = torch.arange(output_size, device=repeats.device)
+    return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)

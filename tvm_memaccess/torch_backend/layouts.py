@@ -1,0 +1,55 @@
+"""How a tensor's strides lay it out in memory. Nothing here adds a guard on a symbolic size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+
+from .sizes import expression_of
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    return any(expression_of(n) == 0 for n in tensor.shape)
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """Its axes from the longest stride to the shortest, or None if it has gaps or overlaps."""
+    sizes, strides = ([expression_of(n) for n in each] for each in (tensor.shape, tensor.stride()))
+    pending = [dim for dim, size in enumerate(sizes) if size != 1]
+    found: list[int] = []
+    step = sympy.Integer(1)
+    while pending:
+        dim = next((dim for dim in pending if _are_equal(strides[dim], step)), None)
+        if dim is None:
+            return None
+        pending.remove(dim)
+        found.insert(0, dim)
+        step *= sizes[dim]
+    order = iter(found)
+    return [dim if size == 1 else next(order) for dim, size in enumerate(sizes)]
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """PyTorch writes a size that may be 0 as `Max(1, size)` in a stride."""
+
+    def plain(expr: Any) -> Any:
+        return expr.replace(
+            lambda x: x.func.__name__ == "Max" and x.args[0] == 1, lambda x: x.func(*x.args[1:])
+        )
+
+    return bool(a == b or sympy.expand(plain(a) - plain(b)) == 0)
+
+
+def have_same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have the same stride along each axis that has several elements."""
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(
+        expression_of(n) in (0, 1) or _are_equal(expression_of(i), expression_of(j)) for n, i, j in axes
+    )
+
+
+def span_of(shape: Any, strides: Any) -> Any:
+    """The number of elements from a tensor's first to its last."""
+    return sum(((n - 1) * stride for n, stride in zip(shape, strides, strict=True)), 1)

@@ -1,0 +1,53 @@
+"""Operators that make a tensor from numbers alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import ir
+
+from .. import scalars
+from ..scalars import cast
+from ..table import Result, aten, prims, translates
+from ..values import Index, Value, computed, filled
+
+EMPTY = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
+
+
+@translates(*EMPTY)
+def _empty(out: Result, *_args: Any, **_named: Any) -> Value:
+    return filled(out.shape, 0, out.dtype)
+
+
+@translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
+def _full(out: Result, _: Any, fill: Any, **_named: Any) -> Value:
+    return filled(out.shape, fill, out.dtype)
+
+
+@translates(aten.scalar_tensor.default)
+def _scalar(out: Result, fill: Any, **_: Any) -> Value:
+    return filled([], fill, out.dtype)
+
+
+@translates(aten.arange)
+def _arange(out: Result, *bounds: Any, **_: Any) -> Value:
+    start = bounds[0] if len(bounds) > 1 else 0
+    return _steps(out, start, bounds[2] if len(bounds) > 2 else 1)
+
+
+@translates(prims.iota)
+def _iota(out: Result, _: Any, start: Any, step: Any, **_named: Any) -> Value:
+    return _steps(out, start, step)
+
+
+def _steps(out: Result, start: Any, step: Any) -> Value:
+    """Each element is computed from its position, in a type that keeps the step."""
+    are_whole = all(
+        isinstance(n, int) or (isinstance(n, ir.Expr) and n.ty.dtype == "int64") for n in (start, step)
+    )
+    dtype = "int64" if are_whole or not scalars.is_float(out.dtype) else "float64"
+
+    def element(at: Index) -> ir.Expr:
+        return cast(cast(at[0], dtype) * cast(step, dtype) + cast(start, dtype), out.dtype)
+
+    return computed("arange", out.shape, element)

@@ -1,0 +1,155 @@
+"""Sorts, selections and searches. NaN counts as the largest value, and equal values keep their order."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tvm import ir, relax, tirx
+
+from ...kernels.top_k import KEYED_TYPES
+from .. import scalars
+from ..function import current
+from ..reducing import Rows, iterated, reduced, stored
+from ..scalars import Unsupported, cast, index
+from ..sizes import Size
+from ..table import Result, aten, translates
+from ..values import (
+    Index,
+    Stored,
+    Value,
+    broadcast_at,
+    computed,
+    converted,
+    count,
+    filled,
+    is_one,
+    mapped,
+    replaced,
+    with_shape,
+)
+from .indexing import checked
+from .pointwise import common_type
+from .views import sliced
+
+_SHORT_ROW = 256  # elements, up to which comparing every pair is faster than a sort in several passes
+_MOST_SELECTED = 512  # by the top-k rule
+_SEARCH_STEPS = 32  # for a symbolic length
+_LOW_HALF = index((1 << 32) - 1)
+
+
+def _key(element: ir.Expr) -> ir.Expr:
+    """An integer that has the element's order."""
+    dtype = scalars.type_of(element)
+    if not scalars.is_float(dtype):
+        return cast(element, "int64" if dtype == "int64" else "int32")
+    wide = cast(element, scalars.widened(dtype))
+    bits = tirx.reinterpret(kind := f"int{wide.ty.dtype.bits}", wide)
+    size = bits & scalars.largest(kind)
+    return tirx.Select(scalars.is_nan(wide), scalars.largest(kind), tirx.Select(bits < 0, 0 - size, size))
+
+
+def _order(x: Value, dim: int, descending: bool = False) -> Value:
+    """The positions that sort each row."""
+    length = x.shape[dim]
+    if is_one(length) or x.is_empty:
+        return filled(x.shape, 0, "int64")
+    keys = mapped("key", lambda element: ~_key(element) if descending else _key(element), x)
+    if not isinstance(length, int) or length > _SHORT_ROW:
+        if current().has_fallback:
+            raise Unsupported(f"its rows may be longer than {_SHORT_ROW}")
+        return Stored(current().emit(relax.op.argsort(keys.tensor, dim, dtype="int64")))
+
+    def comes_before(at: Index, other: Index) -> ir.Expr:
+        own, its = keys[at], keys[replaced(at, dim, other[0])]
+        return cast(tirx.Select(other[0] < at[dim], its <= own, its < own), "int32")
+
+    def if_placed_here(at: Index, other: Index) -> ir.Expr:
+        is_here = ranks[replaced(at, dim, other[0])].equal(cast(at[dim], "int32"))
+        return scalars.select(is_here, cast(other[0], "int32"), 0)
+
+    ranks = stored("rank", reduced("sum", x.shape, [length], comes_before))
+    return stored("order", reduced("sum", x.shape, [length], if_placed_here), "int64")
+
+
+def _taken(x: Value, dim: int, positions: Value) -> list[Value]:
+    def element(at: Index) -> ir.Expr:
+        return x[replaced(at, dim, checked(positions[at], x.shape[dim], is_trusted=True))]
+
+    return [computed("taken", positions.shape, element), positions]
+
+
+def _as_rows(x: Value, dim: int) -> tuple[Value, int]:
+    return (x, dim % x.rank) if x.rank else (with_shape(x, [1]), 0)
+
+
+@translates(aten.sort.default, aten.sort.stable)
+def _sort(_: list[Result], x: Value, dim: int, descending: bool, stable: Any = None) -> list[Value]:
+    x, dim = _as_rows(x, dim)
+    return _taken(x, dim, _order(x, dim, descending))
+
+
+@translates(aten.topk.default)
+def _top_k(_: list[Result], x: Value, k: Size, dim: int, largest: bool, _sorted: bool) -> list[Value]:
+    x, dim = _as_rows(x, dim)
+    if isinstance(k, int) and 0 < k <= _MOST_SELECTED and x.dtype in KEYED_TYPES and not is_one(x.shape[dim]):
+        pair = current().emit(relax.op.topk(x.tensor, k, dim, largest=largest, dtype="int64"))
+        return [Stored(current().emit(pair[i])) for i in (0, 1)]
+    return _taken(x, dim, sliced(_order(x, dim, largest), dim, 0, k))
+
+
+@translates(aten.kthvalue.default)
+def _kth_value(_: list[Result], x: Value, k: Size, dim: int, _keepdim: bool) -> list[Value]:
+    x, dim = _as_rows(x, dim)
+    return _taken(x, dim, sliced(_order(x, dim), dim, k - 1, 1))
+
+
+def _median(skips_nan: bool, outs: Any, x: Value, dim: int | None = None, _keepdim: bool = False) -> Any:
+    if x.is_empty:
+        raise Unsupported("an operand is empty")
+    x, axis = _as_rows(with_shape(x, [count(x.shape)]), 0) if dim is None else _as_rows(x, dim)
+    order, length = _order(x, axis), index(x.shape[axis])
+    nans = stored("nans", Rows(x, axis, True).reduced("sum", lambda at: cast(scalars.is_nan(x[at]), "int64")))
+
+    def position(at: Index) -> ir.Expr:
+        numbers = length - nans[at]
+        middle = tirx.max(numbers - 1, 0) // 2
+        rank = middle if skips_nan else tirx.Select(numbers < length, numbers, middle)
+        return order[replaced(at, axis, checked(rank, length, is_trusted=True))]
+
+    results = _taken(x, axis, computed("median", nans.shape, position))
+    return results[0] if dim is None else results
+
+
+translates(aten.median.default, aten.median.dim)(functools.partial(_median, False))
+translates(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
+
+
+@translates(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search(
+    out: Result, edges: Value, x: Any, out_int32: bool, right: bool, side: str | None, sorter: Value | None
+) -> Value:
+    """By bisection, in ATen's own steps, which also decide where a NaN goes."""
+    if edges.is_empty:
+        return filled(out.shape, 0, out.dtype)
+    dtype, length = common_type(out.node), index(edges.shape[-1])
+    dtype = "int32" if dtype == "bool" else dtype
+    edges = edges if sorter is None else _taken(edges, edges.rank - 1, converted(sorter, "int64"))[0]
+
+    def step(at: Index, bounds: ir.Expr, _: ir.Expr) -> ir.Expr:
+        start, end = bounds & _LOW_HALF, length - (bounds >> 32)
+        middle = (start + end) // 2
+        edge = cast(edges[[*at[: edges.rank - 1], checked(middle, length, is_trusted=True)]], dtype)
+        own = cast(broadcast_at(x, at), dtype)
+        is_past = tirx.GT(edge, own) if right or side == "right" else tirx.GE(edge, own)
+        halved = tirx.Select(is_past, length - middle << 32 | start, length - end << 32 | middle + 1)
+        return tirx.Select(start < end, halved, bounds)
+
+    steps = max(edges.shape[-1].bit_length(), 2) if isinstance(edges.shape[-1], int) else _SEARCH_STEPS
+    bounds = iterated("bounds", out.shape, steps, index(0), step)  # how far each end has moved, in 32 bits
+    return computed("search", out.shape, lambda at: cast(bounds[at] & _LOW_HALF, out.dtype))
+
+
+@translates(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def _bucketize(out: Result, x: Any, edges: Value, **named: Any) -> Value:
+    return _search(out, edges, x, **named, side=None, sorter=None)

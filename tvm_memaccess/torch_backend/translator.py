@@ -1,0 +1,92 @@
+"""Translates some of a graph's nodes into one Relax function, whose parameters are what those read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from tvm import ir, relax
+
+from . import scalars
+from .function import Function
+from .layouts import dense_order, span_of
+from .operators.pointwise import negated
+from .operators.views import strided
+from .table import translated
+from .values import Stored, Value, extents, filled, has_none, mapped, permuted
+
+
+class Translator:
+    """Translates into `function`, which must be the current one.
+
+    Attributes:
+        is_free: Tells the nodes that are translated wherever they are used.
+        updated: The nodes that stand for an argument which the graph changes.
+        params: For each tensor from outside, its parameter. That has the tensor's axes in memory order, or
+            is flat if the tensor has gaps or overlaps.
+        numbers: The symbol for each single number from the CPU, which kernels get by value.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        is_free: Callable[[fx.Node], bool],
+        updated: Collection[fx.Node],
+        device: Any,
+    ) -> None:
+        self.function = function
+        self.is_free = is_free
+        self.updated = updated
+        self.device = device
+        self.values: dict[fx.Node, Any] = {}
+        self.params: dict[fx.Node, ir.Var] = {}
+        self.numbers: dict[fx.Node, sympy.Symbol] = {}
+
+    def translate(self, node: fx.Node) -> Any:
+        self.values[node] = translated(node, self.value_of)
+        return self.values[node]
+
+    def value_of(self, node: fx.Node) -> Any:
+        if node not in self.values:
+            self.values[node] = self.translate(node) if self.is_free(node) else self._argument(node)
+        return self.values[node]
+
+    def in_memory_order(self, node: fx.Node, like: torch.Tensor) -> Value:
+        """The node's value, with its axes in the order in which the dense tensor `like` has them in memory."""
+        return permuted(self.value_of(node), dense_order(like) or [])
+
+    def _argument(self, node: fx.Node) -> Value:
+        like, sizes = node.meta["val"], self.function.sizes
+        shape, dtype = list(map(sizes.of, like.shape)), scalars.type_name(like.dtype)
+        if has_none(shape):
+            return filled(shape, 0, dtype)
+        if node.op == "get_attr" and like.numel() == 1:
+            return filled(shape, getattr(node.graph.owning_module, node.target).item(), dtype)
+        if is_number(like, self.device) and node not in self.updated:
+            return self._number(node, dtype)
+        strides, order = list(map(sizes.of, like.stride())), dense_order(like)
+        stored_as = [span_of(shape, strides)] if order is None else [shape[dim] for dim in order]
+        self.params[node] = relax.Var(node.name, relax.TensorType(extents(stored_as), dtype))
+        value: Value = Stored(self.params[node])
+        value.is_updated = node in self.updated
+        if order is None:
+            value = strided(value, shape, strides)
+        else:
+            value = permuted(value, [order.index(dim) for dim in range(len(order))])
+        return mapped("negative", negated, value) if like.is_neg() else value
+
+    def _number(self, node: fx.Node, dtype: str) -> Value:
+        self.numbers[node] = symbol = sympy.Symbol(f"{node.name}_value")
+        if scalars.is_float(dtype):
+            return filled([], self.function.sizes.of_float(symbol), dtype)
+        return filled([], self.function.sizes.variable(symbol), dtype)
+
+
+def is_number(like: torch.Tensor, device: torch.device) -> bool:
+    """Whether the tensor stands for a Python number. In the simulator only PyTorch's floats are told apart."""
+    return (
+        not like.ndim and like.device.type == "cpu" and (device.type != "cpu" or like.dtype == torch.float64)
+    )
