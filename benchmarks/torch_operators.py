@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional as nn
 
+import tvm_memaccess as ma
+
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
 
@@ -32,11 +34,8 @@ class Operator(torch.nn.Module):
         ]
 
 
-def imported(operator, whole_attention=True):
-    """As a Relax module, whose `main` returns a tuple."""
-    from tvm_memaccess.torch_backend import importing
-
-    return importing.imported(importing.exported(operator, operator.inputs("meta"), whole_attention))
+def imported(operator):
+    return ma.from_torch(operator, *operator.inputs("meta"))
 
 
 def rms(x, axis, epsilon=1e-6):

@@ -86,6 +86,15 @@ def as_module(mod: Any, options: Options | None) -> tvm.IRModule:
     return options.attach(mod) if options else mod.clone()
 
 
+def without_repeated_options(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module, in which no function has options that are just the module's own. Those prevent fusion."""
+    mod, shared = mod.clone(), mod.get_attr(_ATTRIBUTE)
+    for name, func in mod.functions_items():
+        if shared is not None and isinstance(func, tvm.tirx.PrimFunc) and func.attrs.get(_ATTRIBUTE) == shared:
+            mod[name] = func.without_attr(_ATTRIBUTE)
+    return mod
+
+
 def module_options(mod: tvm.IRModule) -> Options:
     """The options of a function that has none of its own."""
     return options_of(tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)), mod)

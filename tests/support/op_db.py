@@ -25,7 +25,9 @@ NEEDS_ORDINARY_DATA = (
     *("binary_cross_entropy", "one_hot", "repeat_interleave", "bincount", "unravel_index", "ctc_loss"),
     *("searchsorted", "bucketize", "quantile", "histc", "histogram", "linspace", "logspace", "_segment_reduce"),
 )
-CASTS = "byte", "char", "short", "int", "long", "to"
+UNDEFINED_AT_EXTREMES = "byte", "char", "short", "int", "long", "to", "gcd", "lcm", "masked.logsumexp"
+# PyTorch updates a running mean, which after an infinity is that or NaN, by where in the row it comes.
+RUNNING_MEANS = "var_mean", "std_mean", "layer_norm", "group_norm", "batch_norm", "instance_norm"
 
 
 class Outcome(NamedTuple):
@@ -84,8 +86,8 @@ def _judged(op, samples, dtype, draw, device):
         try:
             found = _first_difference(op, samples, function, compiled, tensors)
             warned = [str(each.message) for each in caught if each.category is ma.MemaccessWarning]
-            if not (found or warned) and _with_extremes(op, samples, dtype, draw):
-                found = _first_difference(op, samples, function, compiled, tensors, is_extreme=True)
+            for kind, values in {} if warned else _unusual_values(op, dtype).items():
+                found = found or _with_values(kind, values, op, samples, function, compiled, tensors, draw)
         except _EagerRaises:
             return "skipped", ""
         except Exception as error:
@@ -99,49 +101,80 @@ class _EagerRaises(Exception):
     pass
 
 
-def _with_extremes(op, samples, dtype, draw):
-    """Puts such values in about a fifth of the first operands, and of others that have a float's type."""
-    if dtype == torch.bool or op.name in CASTS or any(word in op.name for word in NEEDS_ORDINARY_DATA):
-        return False
-    if dtype.is_floating_point:
-        limits = torch.finfo(dtype)
-        values = [math.nan, math.inf, -math.inf, limits.max, limits.min, limits.tiny, 0.0]
-    else:
-        values = [torch.iinfo(dtype).max, torch.iinfo(dtype).min]
+def _unusual_values(op, dtype):
+    if dtype == torch.bool or op.name in UNDEFINED_AT_EXTREMES or any(word in op.name for word in NEEDS_ORDINARY_DATA):
+        return {}
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    if not dtype.is_floating_point:
+        return {"extremes": [limits.max, limits.min]}
+    return {"NaN and infinities": [math.nan, math.inf, -math.inf], "extremes": [limits.max, limits.min, limits.tiny]}
+
+
+def _with_values(kind, values, op, samples, function, compiled, tensors, draw):
+    """Compares with such values in a tenth of each first operand, and of other floats of its type."""
+    before = [x.clone() for x in tensors]
     for sample in samples:
-        operands = [sample.input, sample.args, sample.kwargs] if dtype.is_floating_point else sample.input
-        for x in tree_leaves(operands):
-            if isinstance(x, torch.Tensor) and x.dtype == dtype and x.layout == torch.strided and 0 not in x.stride():
-                chosen = [draw.choice(values) if draw.random() < 0.2 else old for old in x.flatten().tolist()]
-                x.copy_(torch.tensor(chosen, dtype=dtype, device="cpu").view(x.shape))
-    return True
+        dtypes = {x.dtype for x in tree_leaves(sample.input) if isinstance(x, torch.Tensor)}
+        operands = [sample.input, sample.args, sample.kwargs] if isinstance(values[0], float) else sample.input
+        for x in filter(_is_writable, tree_leaves(operands)):
+            if x.dtype in dtypes and x.dtype != torch.bool and x.is_floating_point() == isinstance(values[0], float):
+                chosen = [draw.choice(values) if draw.random() < 0.1 else old for old in x.flatten().tolist()]
+                x.copy_(torch.tensor(chosen, dtype=x.dtype, device="cpu").view(x.shape))
+    try:
+        found = _first_difference(op, samples, function, compiled, tensors, _left_open(op, kind, values))
+    except _EagerRaises:
+        found = None
+    _restore(tensors, before)
+    return found and f"with {kind}, {found}"
 
 
-def _first_difference(op, samples, function, compiled, tensors, is_extreme=False):
+def _left_open(op, kind, values):
+    """Tells the elements that depend on the order of additions, which PyTorch does not promise."""
+
+    def after_an_overflow(ours, theirs):
+        """One order overflows where another does not, or swallows small terms before large ones cancel."""
+        size = torch.maximum(ours.abs(), theirs.abs())
+        return ~size.isfinite() | ((ours - theirs).abs() < 1e-5 * values[0])
+
+    is_elementwise = "Ufunc" in type(op).__name__
+    if kind == "extremes" and isinstance(values[0], float) and not is_elementwise:
+        return after_an_overflow
+    if any(word in op.name for word in RUNNING_MEANS):
+        return lambda ours, theirs: ~ours.isfinite() & ~theirs.isfinite()
+    return None
+
+
+def _is_writable(x):
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided and 0 not in x.stride()
+
+
+def _restore(tensors, before):
+    for x, old in zip(tensors, before, strict=True):
+        if _is_writable(x):
+            x.copy_(old)
+
+
+def _first_difference(op, samples, function, compiled, tensors, left_open=None):
     before = [x.clone() for x in tensors]
 
-    def results(run, operands):
-        values = tree_map_only(torch.Tensor, torch.clone, run(*operands))
-        for x, old in zip(tensors, before, strict=True):
-            if x.layout == torch.strided and 0 not in x.stride():  # An operator may update its operands.
-                x.copy_(old)
+    def results(run):
+        values = tree_map_only(torch.Tensor, torch.clone, run(*tensors))
+        _restore(tensors, before)  # An operator may update its operands.
         return values
 
     try:
-        wanted = results(function, tensors)
+        wanted = results(function)
     except Exception:
-        if is_extreme:
-            return None
         raise _EagerRaises from None
-    got = results(compiled, tensors)
+    got = results(compiled)
     for number, (sample, ours, theirs) in enumerate(zip(samples, got, wanted, strict=True)):
         if op.name in ANY_INDEX and isinstance(theirs, tuple):
             ours, theirs = ours[0], theirs[0]
-        if _difference(ours, theirs, theirs):
+        if _difference(ours, theirs, theirs, left_open):
             exact = _in_float64(function, tensors)
             exact = theirs if exact is None else exact[number]
-            if found := _difference(ours, theirs, exact):
-                return f"{'with extremes, ' if is_extreme else ''}{found} for {sample.summary()[:300]}"
+            if found := _difference(ours, theirs, exact, left_open):
+                return f"{found} for {sample.summary()[:300]}"
     return None
 
 
@@ -152,7 +185,7 @@ def _in_float64(function, tensors):
         return None
 
 
-def _difference(got, wanted, exact):
+def _difference(got, wanted, exact, left_open):
     """An element is right if it is close to PyTorch's, or at least as close to that of float64."""
     for ours, theirs, best in zip(*map(tree_leaves, (got, wanted, exact)), strict=False):
         if not isinstance(theirs, torch.Tensor):
@@ -163,9 +196,11 @@ def _difference(got, wanted, exact):
         if theirs.is_complex():
             ours, theirs, best = (torch.view_as_real(x.to(torch.cdouble)).to(theirs.real.dtype) for x in (ours, theirs, best))
         is_right = _are_close(ours, theirs)
+        if left_open:
+            is_right |= left_open(ours.double(), theirs.double())
         if best.shape == ours.shape:
             is_right |= _are_close(ours, best.to(ours.dtype))
-            is_right |= (ours.double() - best).abs() < (theirs.double() - best).abs().nan_to_num(math.inf, math.inf)
+            is_right |= (ours.double() - best.double()).abs() < (theirs.double() - best.double()).abs().nan_to_num(math.inf, math.inf)
         if not is_right.all():
             return f"{int((~is_right).sum())} of {ours.numel()} differ, such as {ours[~is_right][0].item()} for {theirs[~is_right][0].item()}"
     return None

@@ -23,7 +23,7 @@ from ..ir.nodes import (
 )
 from ..kernels.computation import HINTS
 from ..kernels.scan.forms import as_running, needs_rules
-from ..options import module_options, options_of
+from ..options import module_options, options_of, without_repeated_options
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
 from .attention import DECLINED, with_fused_attention
@@ -120,7 +120,7 @@ def _fused_by_tvm(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """A Relax module with a PrimFunc for each kernel."""
-    options = module_options(mod)
+    options = module_options(mod := without_repeated_options(mod))
     name_frozen_modules()
     if not options.rules:
         mod = _legalized(with_special_values_kept(mod), target)

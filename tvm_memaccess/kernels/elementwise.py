@@ -30,6 +30,8 @@ def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
 
 
 def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
+    if not any(formula.axes or formula.combine for formula in computation.formulas):
+        return _in_one_thread(computation)
     formulas, index = with_merged_axes(aligned_outputs(computation.formulas)), computation.index
     axes, place, flat = formulas[0].axes, formulas[0].target.indices[0], ir.Var("flat", index)
     # What lies as the output does is contiguous across rows too, whatever their length.
@@ -88,6 +90,13 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
         body = tirx.IfThenElse(is_whole, body, singly(rest))
     grid = {"blockIdx.x": (block, tirx.ceildiv(total, threads * width)), "threadIdx.x": (thread, threads)}
     return launch(grid, sequence([*fast.stmts, body]))
+
+
+def _in_one_thread(computation: Computation) -> tirx.Stmt:
+    """The kernel for outputs of one element each."""
+    work = [[formula.target, formula.value] for formula in computation.formulas]
+    grid = {f"{name}Idx.x": (ir.Var(name, computation.index), 1) for name in ("block", "thread")}
+    return launch(grid, VectorCode().assign(work, [{}]))
 
 
 def _strides_through(load: ir.TensorLoad, last: ir.Var, outer: list[ir.Var]) -> bool:

@@ -14,7 +14,7 @@ from torch._C._dynamo import guards
 from .partition import Segment, Step
 from .segments import Interface, evaluator, layout_of, symbols_in
 from .sizes import expression_of
-from .table import base_of, is_view, why_foreign
+from .table import base_of, holds_nothing, is_view, why_foreign
 from .triage import SYMBOLIC, Triage
 
 
@@ -47,6 +47,9 @@ class _Writer:
         like, base = node.meta.get("val"), base_of(node)
         if isinstance(like, (*SYMBOLIC, int)) and any(_is_tensor(source) for source in node.all_input_nodes):
             return self.evaluated(expression_of(like))
+        if holds_nothing(node) and base.op != "placeholder":
+            layout = tuple(map(self.evaluated, layout_of(like)))
+            return self.graph.call_function(torch.empty_strided, layout, {"dtype": like.dtype, "device": like.device})
         if is_view(node) and _is_tensor(node) and base in self.guarded and _is_plain(like, base.meta["val"]):
             offset = expression_of(like.storage_offset()) - expression_of(base.meta["val"].storage_offset())
             if all(symbol in self.triage.symbols for symbol in offset.free_symbols):

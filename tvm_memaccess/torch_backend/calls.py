@@ -135,7 +135,7 @@ class Call:
         return outputs
 
 
-_NO_ARENA = torch.empty(0, device="cpu")
+_NO_ARENA = guards._empty_strided_cpu((0,), (1,), torch.uint8)
 
 
 def _bits(number: float) -> int:

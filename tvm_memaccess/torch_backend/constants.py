@@ -6,16 +6,18 @@ attention skips the tiles that such a comparison hides.
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils import _pytree as pytree
 
 from .decompositions import is_random
 from .operators.factories import EMPTY
-from .table import TABLE, aten, is_view, prims, tensors_in
+from .table import TABLE, aten, is_view, new_node, prims, tensors_in
 
 # A kernel computes these from its indices for less than a load would cost.
 _CHEAP = {
@@ -29,6 +31,7 @@ _CHEAP = {
 _MOST_ELEMENTS = 1 << 26
 
 
+@unset_fake_temporarily()
 def fold_constants(module: fx.GraphModule) -> None:
     graph, folder = module.graph, _Folder(module)
     masks = [node for node in folder.fixed if _is_mask(node)]
@@ -122,12 +125,7 @@ def _band_of(mask: torch.Tensor) -> tuple[int, int] | None:
 def _comparison(graph: fx.Graph, like: torch.Tensor, low: int, high: int) -> fx.Node:
     """New nodes for the band's mask. The last one has the strides of `like`."""
 
-    def call(target: Any, *args: Any, **named: Any) -> fx.Node:
-        node = graph.call_function(target, args, named)
-        with like.fake_mode:
-            node.meta["val"] = target(*fx.node.map_arg(args, lambda arg: arg.meta["val"]), **named)
-        return node
-
+    call = functools.partial(new_node, graph)
     queries, keys = (call(aten.arange.default, n, device=like.device) for n in like.shape[-2:])
     distance = call(aten.sub.Tensor, keys, call(aten.unsqueeze.default, queries, 1))
     mask = call(aten.full.default, list(like.shape[-2:]), True, dtype=torch.bool, device=like.device)

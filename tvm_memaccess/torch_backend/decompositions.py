@@ -18,10 +18,13 @@ from .table import TABLE, aten, tensors_in, why_foreign
 _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
-    batch_norm_backward conj_physical dist elu grid_sampler_2d lcm ldexp leaky_relu linalg_vector_norm
+    batch_norm_backward conj_physical dist elu grid_sampler_2d ldexp leaky_relu linalg_vector_norm
     narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
 """
+# Its decompositions of these turn into NaN what ATen's kernels skip.
+_INEXACT = (aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default)
 _PADDING = 1  # the kind of mask that has one row of keys for each sequence
+_SUM, _MEAN = 0, 1  # the modes of a bag of embeddings
 _OURS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -33,7 +36,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         operator: functools.partial(_unless_foreign, decompose)
         for operator, decompose in known.items()
-        if operator not in TABLE and (operator in _OURS or not is_random(operator))
+        if operator not in TABLE and operator not in _INEXACT and (operator in _OURS or not is_random(operator))
     }
 
 
@@ -162,6 +165,25 @@ def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
     places = spread / x.new_full((), high - low) if x.is_floating_point() else spread // (high - low)
     counts = x.new_zeros(bins, dtype=torch.int64)
     return counts.index_add(0, places.long().clamp(max=bins - 1), is_counted.long()).to(x.dtype)
+
+
+@_decomposes(aten._embedding_bag_forward_only.default)
+def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
+    """Sums or averages each bag by a scatter. The further results serve only a backward pass."""
+    _, mode, _, weights, has_end, padding = (*rest, *(False, 0, False, None, False, -1)[len(rest) :])
+    if mode not in (_SUM, _MEAN) or not indices.numel():
+        return NotImplemented
+    count = offsets.shape[0] - has_end
+    places = torch.arange(indices.shape[0], dtype=offsets.dtype, device=indices.device)
+    bags = torch.searchsorted(offsets, places, right=True) - 1
+    is_counted = (bags < count) & (indices != padding)
+    rows = F.embedding(indices, table).to(dtype := torch.promote_types(table.dtype, torch.float32))
+    rows = (rows if weights is None else rows * weights[:, None]).where(is_counted[:, None], 0)
+    bags = bags.clamp(max=count - 1)
+    totals = rows.new_zeros(count, table.shape[1]).index_add(0, bags, rows)
+    sizes = bags.new_zeros(count).index_add(0, bags, is_counted.long())
+    totals = totals / sizes.clamp(min=1).to(dtype)[:, None] if mode == _MEAN else totals
+    return totals.to(table.dtype), bags, sizes, sizes
 
 
 @_decomposes(aten.angle.default)

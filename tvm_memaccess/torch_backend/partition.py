@@ -10,7 +10,7 @@ from torch import fx
 from .layouts import dense_order, have_same_layout, is_empty
 from .operators.factories import EMPTY
 from .sizes import expression_of
-from .table import base_of, is_view, why_foreign
+from .table import base_of, holds_nothing, is_view, tensors_in, why_foreign
 from .triage import Triage
 
 
@@ -52,7 +52,7 @@ def _sources(node: fx.Node, triage: Triage) -> set[fx.Node]:
     for source in pending:
         if source not in triage.free or not (is_ours or is_view(source)):
             found.add(source)
-        elif isinstance(source.meta.get("val"), torch.Tensor | list | tuple):
+        elif tensors_in(source.meta.get("val")) and not holds_nothing(source):
             pending += [each for each in source.all_input_nodes if each not in pending]
     return found
 
@@ -97,8 +97,8 @@ def _ordered(graph: fx.Graph, triage: Triage) -> list[Step]:
 
 
 def _needs_a_kernel(node: fx.Node) -> bool:
-    like = node.meta.get("val")
-    return isinstance(like, torch.Tensor) and not is_empty(like) and node.target not in EMPTY
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_tensor and not holds_nothing(node) and node.target not in EMPTY
 
 
 def _update_in_place(steps: list[Step], argument: fx.Node, copy: fx.Node, triage: Triage) -> None:

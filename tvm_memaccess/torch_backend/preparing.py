@@ -15,9 +15,10 @@ from .constants import fold_constants
 from .layouts import dense_order, have_same_layout
 from .operators.attention import FUSED
 from .sizes import expression_of, hint_of
-from .table import TABLE, aten, base_of
+from .table import TABLE, aten, base_of, new_node
 
 _ATTENTIONS = (*FUSED, aten.scaled_dot_product_attention.default)
+_WEIGHED = "memaccess.weighed"
 
 
 def prepare(module: fx.GraphModule) -> None:
@@ -28,6 +29,8 @@ def prepare(module: fx.GraphModule) -> None:
             _drop_dropout_state(node)
         if node.target is auto_functionalized_v2:
             _mutate_arguments(node)
+        if pixels := _interpolated(node):
+            _weigh_both(node, *pixels)
     fold_constants(module)
 
 
@@ -72,6 +75,25 @@ def _mutate_arguments(node: fx.Node) -> None:
 
 def mutating(custom: Any, cloned: tuple[int, ...], **named: Any) -> Any:
     return auto_functionalized_v2_dense(custom, cloned, **named)
+
+
+def _interpolated(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node] | None:
+    """`a`, `b` and `share`, if the node is `a + (b - a) * share` in PyTorch's decomposition of a resize."""
+    if node.target is not aten.add.Tensor or getattr(step := node.args[1], "target", None) is not aten.mul.Tensor:
+        return None
+    a, (difference, share) = node.args[0], step.args
+    if getattr(difference, "target", None) is not aten.sub.Tensor or difference.args[1] is not a:
+        return None
+    is_pixel = a.target is aten._unsafe_index.Tensor or _WEIGHED in a.meta
+    return (a, difference.args[0], share) if is_pixel and isinstance(share, fx.Node) else None
+
+
+def _weigh_both(node: fx.Node, a: fx.Node, b: fx.Node, share: fx.Node) -> None:
+    """As ATen's own kernels do. The difference would turn an infinity into NaN."""
+    with node.graph.inserting_before(node):
+        rest = new_node(node.graph, aten.add.Tensor, new_node(node.graph, aten.neg.default, share), 1)
+        node.args = tuple(new_node(node.graph, aten.mul.Tensor, *pair) for pair in ((a, rest), (b, share)))
+    node.meta[_WEIGHED] = True
 
 
 def give_strides(graph: fx.Graph, first: int, wanted: Sequence[Any]) -> None:

@@ -122,7 +122,10 @@ def scaled(a: ir.Expr, factor: ir.Expr | Number) -> ir.Expr:
 
 def divide(a: ir.Expr, b: ir.Expr | Number) -> ir.Expr:
     """Of floats. In float32 it is within two units of the last place."""
-    return tirx.Div(a, like(a, b))
+    b = like(a, b)
+    if isinstance(b, tirx.FloatImm) and not b.value:  # On meeting that quotient, TVM may end the process.
+        return multiply(a, math.copysign(math.inf, b.value))
+    return tirx.Div(a, b)
 
 
 def maximum(a: ir.Expr, b: ir.Expr | Number) -> ir.Expr:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from .function import current
+from .layouts import is_empty
 from .scalars import COMPUTED_TYPES, FP8, Unsupported, type_name
 from .sizes import Size
-from .values import Value, converted, filled, has_none, with_shape
+from .values import Value, converted, filled, with_shape
 
 TABLE: dict[Any, Callable[..., Any]] = {}
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -69,17 +71,31 @@ def is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
 
 
+def holds_nothing(node: fx.Node) -> bool:
+    """Whether the node's result is a tensor with no elements."""
+    return isinstance(like := node.meta.get("val"), torch.Tensor) and is_empty(like)
+
+
 def base_of(node: fx.Node) -> fx.Node:
     return base_of(node.args[0]) if is_view(node) else node
 
 
+def new_node(graph: fx.Graph, target: Any, *args: Any, **named: Any) -> fx.Node:
+    """Inserts a call of an operator, with a fake tensor for its result as every node has."""
+    node = graph.call_function(target, args, named)
+    examples = (each.meta.get("val") for each in graph.nodes)
+    with next(x for x in examples if isinstance(x, FakeTensor)).fake_mode:
+        node.meta["val"] = target(*fx.node.map_arg(args, lambda arg: arg.meta["val"]), **named)
+    return node
+
+
 def translated(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     """The node's value, or a list of them, in the current function."""
+    wanted = node.meta.get("val")
+    if holds_nothing(node):
+        return filled(list(map(current().sizes.of, wanted.shape)), 0, type_name(wanted.dtype))
     if node.target is operator.getitem:
         return value_of(node.args[0])[node.args[1]]
-    wanted = node.meta.get("val")
-    if isinstance(wanted, torch.Tensor) and has_none(shape := list(map(current().sizes.of, wanted.shape))):
-        return filled(shape, 0, type_name(wanted.dtype))
     if node.target not in TABLE:
         raise Unsupported("we have no kernel for it")
     if not tensors_in(wanted):
@@ -90,7 +106,7 @@ def translated(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     if isinstance(wanted, torch.Tensor):
         result = _result(wanted, True, node, value_of)
         return _fitted(TABLE[node.target](result, *args, **named), result)
-    used = {user.args[1] for user in node.users if user.users}
+    used = {user.args[1] for user in node.users if user.users and not holds_nothing(user)}
     results = [_result(each, i in used, node, value_of) for i, each in enumerate(wanted)]
     values = TABLE[node.target](results, *args, **named)
     return [_fitted(values[i], result) if result.is_used else None for i, result in enumerate(results)]
@@ -121,8 +137,6 @@ def _result(example: Any, is_used: bool, node: fx.Node, value_of: Callable[[fx.N
 
 
 def _fitted(value: Value | None, result: Result) -> Value:
-    if has_none(result.shape):
-        return filled(result.shape, 0, result.dtype)
     if value is None:
         raise Unsupported("we compute only some of its results")
     if value.rank != len(result.shape):

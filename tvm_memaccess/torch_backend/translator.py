@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from tvm import ir, relax
 
 from . import scalars
@@ -64,7 +65,8 @@ class Translator:
         if has_none(shape):
             return filled(shape, 0, dtype)
         if node.op == "get_attr" and like.numel() == 1:
-            return filled(shape, getattr(node.graph.owning_module, node.target).item(), dtype)
+            with unset_fake_temporarily():
+                return filled(shape, getattr(node.graph.owning_module, node.target).item(), dtype)
         if is_number(like, self.device) and node not in self.updated:
             return self._number(node, dtype)
         strides, order = list(map(sizes.of, like.stride())), dense_order(like)

@@ -21,7 +21,7 @@ from .operators.factories import EMPTY
 from .preparing import mutating
 from .scalars import Unsupported
 from .sizes import expression_of
-from .table import aten, is_view, tensors_in, why_foreign
+from .table import aten, holds_nothing, is_view, tensors_in, why_foreign
 from .translator import Translator, is_number
 from .values import Value, is_formula
 
@@ -86,8 +86,10 @@ class Triage:
             self.free.add(node)
         elif node.target is operator.getitem:
             source = node.args[0]
-            if isinstance(source, fx.Node) and (source in self.ours or source in self.free):
-                (self.ours if source in self.ours else self.free).add(node)
+            if source in self.free or (source in self.ours and holds_nothing(node)):
+                self.free.add(node)
+            elif source in self.ours:
+                self.ours.add(node)
         elif tensors_in(value) and node not in self.updates.values():
             try:
                 self._try(node)

@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..graph.elements import broadcast, reshaped, shape_of
+from ..graph.operators import INJECTIVE
 from ..ir.build import substitute
 from ..ir.nodes import constant, loads_in, nodes_in
 from ..kernels.computation import equal
@@ -212,7 +213,12 @@ def _stored_formula(name: str, shape: Sequence[Size], element: Element) -> Value
 
 def _stored_element(name: str, shape: Sequence[Size], at: Index, expr: ir.Expr) -> Value:
     output = current().new_buffer(name, shape, scalars.type_of(expr))
-    return Stored(current().call(name, [nest_storing([tirx.BufferLoad(output, at)], [expr])], [output]))
+    nest = nest_storing([tirx.BufferLoad(output, at)], [expr])
+    # Relax would not fuse a function whose indices use anything but its axes.
+    others = set(nodes_in([load.indices for load in loads_in(expr)], ir.Var)) - set(at)
+    has_reductions = any(load.source in current().inner for load in loads_in(expr))
+    attrs = {"op_pattern": INJECTIVE} if others and not has_reductions else {}
+    return Stored(current().call(name, [nest], [output], attrs=lambda _: attrs))
 
 
 def broadcast_at(x: Value | ir.Expr | Number, at: Index) -> Any:

@@ -142,7 +142,7 @@ def _exact_quotient(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return (
         arithmetic.divide(a, b)
         if type_of(a) == "float32" and not isinstance(b, tirx.FloatImm)
-        else tirx.Div(a, b)
+        else scalars.divide(a, b)
     )
 
 
@@ -177,8 +177,8 @@ def _floor_divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """As Python's `//`, which takes off the exact remainder before it divides."""
     if not is_float(type_of(a)):
         return _of_integers(tirx.FloorDiv, a, b)
-    rest, quotient = tirx.fmod(a, b), tirx.Div(a, b)
-    whole = tirx.Sub(tirx.nearbyint(tirx.Div(tirx.Sub(a, rest), b)), like(a, _has_other_sign(rest, b)))
+    rest, quotient = tirx.fmod(a, b), scalars.divide(a, b)
+    whole = tirx.Sub(tirx.nearbyint(scalars.divide(tirx.Sub(a, rest), b)), like(a, _has_other_sign(rest, b)))
     return tirx.Select(tirx.EQ(b, like(b, 0)), quotient, tirx.copysign(whole, quotient))
 
 
@@ -191,8 +191,8 @@ def _divide(out: Result, *operands: Any, rounding_mode: str | None = None) -> Va
         if rounding_mode == "floor":
             return _floor_divide(a, b)
         if rounding_mode:
-            return tirx.trunc(tirx.Div(a, b)) if is_float(out.dtype) else _of_integers(tirx.Div, a, b)
-        return tirx.Div(a, b) if out.dtype in HALVES else _exact_quotient(a, b)
+            return tirx.trunc(scalars.divide(a, b)) if is_float(out.dtype) else _of_integers(tirx.Div, a, b)
+        return scalars.divide(a, b) if out.dtype in HALVES else _exact_quotient(a, b)
 
     return computed("divide", out.shape, lambda at: cast(element(at), out.dtype))
 
@@ -269,7 +269,7 @@ def _round(x: ir.Expr, decimals: int = 0) -> ir.Expr:
 
 
 _AS_IN_TVM = (
-    "exp exp2 log log2 log10 log1p rsqrt erf sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
+    "exp exp2 log log2 log10 log1p rsqrt erf sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
 )
 for _word in _AS_IN_TVM.split():
     pointwise(getattr(aten, _word))(getattr(tirx, _word))
@@ -282,9 +282,31 @@ pointwise(aten.special_ndtri)(arithmetic.normcdfinv)
 pointwise(aten.gcd, operands=2)(arithmetic.gcd)
 
 
-@pointwise(aten.sigmoid)
-def _sigmoid(x: ir.Expr) -> ir.Expr:
-    return tirx.sigmoid(x)
+@pointwise(aten.lcm, operands=2)
+def _least_common_multiple(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    divisor = arithmetic.gcd(a, b)
+    divisor = tirx.Select(divisor.equal(like(a, 0)), like(a, 1), divisor)
+    return scalars.absolute(scalars.multiply(like(a, _of_integers(tirx.Div, a, divisor)), b))
+
+
+
+@translates(aten.nextafter.default)
+def _next_after(out: Result, x: Value, goal: Value) -> Value:
+    """Steps through a float's bits, which are in the order of its magnitude."""
+
+    def element(at: Index) -> ir.Expr:
+        a, b = (cast(broadcast_at(each, at), out.dtype) for each in (x, goal))
+        kind = f"int{a.ty.dtype.bits}"
+        bits, goal_bits = (tirx.reinterpret(kind, each) for each in (a, b))
+        a, b = (cast(each, widened(out.dtype)) for each in (a, b))
+        zero = like(a, 0)
+        grows = tirx.Select(tirx.GT(a, zero), tirx.GT(b, a), tirx.LT(b, a))
+        step = scalars.add(bits, tirx.Select(grows, like(bits, 1), like(bits, -1)))
+        step = tirx.Select(tirx.EQ(a, zero), goal_bits & scalars.least(kind) | like(bits, 1), step)
+        result = tirx.reinterpret(out.dtype, tirx.Select(tirx.EQ(a, b), goal_bits, step))
+        return tirx.Select(tirx.Or(scalars.is_nan(a), scalars.is_nan(b)), like(result, math.nan), result)
+
+    return computed("next_after", out.shape, element)
 
 
 @pointwise(aten.silu)

@@ -61,6 +61,8 @@ def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *sett
     }
     if is_transposed:
         how["output_padding"] = each(more)
+        if any(extra >= step for extra, step in zip(each(more), each(stride), strict=True)):
+            raise Unsupported("its output padding is not less than its stride")
     convolve = getattr(relax.op.nn, f"conv{rank}d_transpose" if is_transposed else f"conv{rank}d")
     y = Stored(current().emit(convolve(x.tensor, weight.tensor, **how, out_dtype=widened(out.dtype))))
     if bias is None:

@@ -48,7 +48,7 @@ def variance_of(x: Value, rows: Rows, mean: Value, correction: Any = 0) -> Value
 
     total = rows.reduced("sum", square)
     freedom = tirx.max(cast(count(rows.lengths), mean.dtype) - cast(correction, mean.dtype), 0)
-    return Value("variance", rows.shape, mean.dtype, lambda row: tirx.Div(total[row], freedom))
+    return Value("variance", rows.shape, mean.dtype, lambda row: scalars.divide(total[row], freedom))
 
 
 @translates(aten.mean.default, aten.mean.dim)

@@ -10,7 +10,7 @@ from tvm import ir, relax, tirx
 from ...kernels.top_k import KEYED_TYPES
 from .. import scalars
 from ..function import current
-from ..reducing import Rows, iterated, reduced, stored
+from ..reducing import Rows, iterated, position_of_best, reduced, stored
 from ..scalars import Unsupported, cast, index
 from ..sizes import Size
 from ..table import Result, aten, translates
@@ -30,6 +30,7 @@ from ..values import (
 )
 from .indexing import checked
 from .pointwise import common_type
+from .reductions import ordered
 from .views import sliced
 
 _SHORT_ROW = 256  # elements, up to which comparing every pair is faster than a sort in several passes
@@ -123,6 +124,43 @@ def _median(skips_nan: bool, outs: Any, x: Value, dim: int | None = None, _keepd
 
 translates(aten.median.default, aten.median.dim)(functools.partial(_median, False))
 translates(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
+
+
+def _short_rows(x: Value, dim: int) -> tuple[Value, int, int]:
+    x, dim = _as_rows(x, dim)
+    if not isinstance(length := x.shape[dim], int) or length > _SHORT_ROW:
+        raise Unsupported(f"its rows may be longer than {_SHORT_ROW}")
+    return x, dim, length
+
+
+@translates(aten.mode.default)
+def _mode(_: list[Result], x: Value, dim: int, _keepdim: bool) -> list[Value]:
+    """The least of the most frequent values, and its last position."""
+    x, dim, length = _short_rows(x, dim)
+    values, positions = _taken(x, dim, _order(x, dim))
+
+    def ends_a_run(at: Index, other: Index) -> ir.Expr:
+        is_equal = tirx.EQ(*(ordered(values[place]) for place in (at, replaced(at, dim, other[0]))))
+        return cast(tirx.And(other[0] <= at[dim], is_equal), "int32")
+
+    runs, rows = stored("runs", reduced("sum", x.shape, [length], ends_a_run)), Rows(x, dim, True)
+    longest = position_of_best(rows.shape, rows.lengths, lambda *at: runs[rows.place(*at)], largest=True)
+    return _taken(x, dim, _taken(positions, dim, stored("longest", longest))[0])
+
+
+def _running_best(largest: bool, _: list[Result], x: Value, dim: int) -> list[Value]:
+    """The best element so far, and of equal ones the last."""
+    x, dim, length = _short_rows(x, dim)
+
+    def backwards(at: Index, steps: Index) -> ir.Expr:
+        return ordered(x[replaced(at, dim, tirx.max(at[dim] - steps[0], 0))])
+
+    steps = position_of_best(x.shape, [length], backwards, largest)
+    return _taken(x, dim, computed("best_so_far", x.shape, lambda at: at[dim] - steps[at]))
+
+
+translates(aten.cummax.default)(functools.partial(_running_best, True))
+translates(aten.cummin.default)(functools.partial(_running_best, False))
 
 
 @translates(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
