@@ -23,12 +23,9 @@ def measure(part, parts, seed, device, texts, log):
     os.environ |= {headers.VARIABLE: headers.precompiling(), "TVM_MEMACCESS_CACHE": "off"}
     operators = [op for op in op_db.operators() if any(text in op_db.name_of(op) for text in texts)]
     for op in random.Random(seed).sample(operators, len(operators))[part::parts]:
-        import time; t0=time.time()
         for outcome in op_db.outcomes(op, seed, device):
             with open(log, "a") as file:
                 print(json.dumps([seed, *outcome]), file=file)
-            if time.time()-t0>6: print("SLOW",outcome[:2],time.time()-t0,flush=True)
-            t0=time.time()
     return {}
 
 

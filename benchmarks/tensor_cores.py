@@ -101,9 +101,16 @@ def _main_of(mod):
     return relax.VirtualMachine(ma.compile(mod, target()), tvm.cuda())["main"]
 
 
+def _spelled_out(operator):
+    """An attention as the matmuls and the softmax that PyTorch writes it in."""
+    with sdpa_kernel(SDPBackend.MATH):
+        program = torch.export.export(operator, tuple(operator.inputs("meta"))).run_decompositions()
+    return ma.from_torch(program.module(), *operator.inputs("meta"))
+
+
 def _on_tensors(main, inputs):
     tensors = list(map(tvm.runtime.from_dlpack, inputs))
-    return on_torchs_stream(lambda: torch.from_dlpack(main(*tensors)[0]))
+    return on_torchs_stream(lambda: torch.from_dlpack(main(*tensors)))
 
 
 def _back_ends(operator, inputs):
@@ -129,7 +136,7 @@ def _four_bits(rows, n, k, group=32):
     builder, params = relax.BlockBuilder(), [relax.Var("x", relax.TensorType(*kind)) for kind in kinds]
     with builder.function("main", params):
         with builder.dataflow():
-            result = builder.emit_output([relax.op.linear(params[0], builder.emit_te(unpacked, *params[1:]))])
+            result = builder.emit_output(relax.op.linear(params[0], builder.emit_te(unpacked, *params[1:])))
         builder.emit_func_output(result)
     x, scales = (torch.randn(kinds[i][0], dtype=HALF, device="cuda") for i in (0, 2))
     words = torch.randint(-(2**31), 2**31, kinds[1][0], dtype=torch.int32, device="cuda")
@@ -171,7 +178,7 @@ def _built(job):
     inputs = (operator := PARTS[part][0][name]).inputs("cuda")
     ours = {"ours": _on_tensors(_main_of(imported(operator)), inputs)}
     if part == "attention":
-        ours["ours, spelled out"] = _on_tensors(_main_of(imported(operator, whole_attention=False)), inputs)
+        ours["ours, spelled out"] = _on_tensors(_main_of(_spelled_out(operator)), inputs)
         return _back_ends(operator, inputs) | ours, functools.partial(_exact, operator, inputs)
     peers = {"PyTorch": operator} | (
         {"Triton": matmuls(by_triton, triton_matmul)[name]} if part == "matmul" else {}

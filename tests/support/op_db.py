@@ -26,6 +26,8 @@ NEEDS_ORDINARY_DATA = (
     *("searchsorted", "bucketize", "quantile", "histc", "histogram", "linspace", "logspace", "_segment_reduce"),
 )
 UNDEFINED_AT_EXTREMES = "byte", "char", "short", "int", "long", "to", "gcd", "lcm", "masked.logsumexp"
+# What an infinite filter, weight or coordinate does to padding differs among PyTorch's own kernels.
+ORDINARY_WEIGHTS = "conv", "grid_sample", "margin_loss"
 # PyTorch updates a running mean, which after an infinity is that or NaN, by where in the row it comes.
 RUNNING_MEANS = "var_mean", "std_mean", "layer_norm", "group_norm", "batch_norm", "instance_norm"
 
@@ -40,11 +42,9 @@ class Outcome(NamedTuple):
 
 
 def operators():
-    with torch.backends.__allow_nonbracketed_mutation():
-        torch.backends.cudnn.allow_tf32 = False
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # which undoes the import's freezing of the flags
+        from torch.testing._internal.common_methods_invocations import op_db
 
-    torch.backends.__dict__["__allow_nonbracketed_mutation_flag"] = True  # The import has turned it off.
     return [op for op in op_db if not any(word in op.name for word in UNDEFINED)]
 
 
@@ -60,7 +60,7 @@ def outcomes(op, seed, device):
     for dtype, count in counts.items():
         samples = list(op.sample_inputs(device, dtype))
         samples = draw.sample(samples, min(count, len(samples)))
-        with torch.no_grad():
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield Outcome(name_of(op), str(dtype)[6:], *_judged(op, samples, dtype, draw, device))
 
 
@@ -113,9 +113,10 @@ def _unusual_values(op, dtype):
 def _with_values(kind, values, op, samples, function, compiled, tensors, draw):
     """Compares with such values in a tenth of each first operand, and of other floats of its type."""
     before = [x.clone() for x in tensors]
+    takes_all = isinstance(values[0], float) and not any(word in op.name for word in ORDINARY_WEIGHTS)
     for sample in samples:
         dtypes = {x.dtype for x in tree_leaves(sample.input) if isinstance(x, torch.Tensor)}
-        operands = [sample.input, sample.args, sample.kwargs] if isinstance(values[0], float) else sample.input
+        operands = [sample.input, sample.args, sample.kwargs] if takes_all else sample.input
         for x in filter(_is_writable, tree_leaves(operands)):
             if x.dtype in dtypes and x.dtype != torch.bool and x.is_floating_point() == isinstance(values[0], float):
                 chosen = [draw.choice(values) if draw.random() < 0.1 else old for old in x.flatten().tolist()]

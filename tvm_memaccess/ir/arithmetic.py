@@ -148,6 +148,8 @@ power = _define("power", lambda _: ["return __nv_powf(a, b);"], tirx.power)
 expm1, erfc, lgamma = map(_from_the_library, ("expm1", "erfc", "lgamma"))
 # The next ones have no form for a CPU.
 erfinv, erfcx, normcdfinv = (_define(word, _calling(word)) for word in ("erfinv", "erfcx", "normcdfinv"))
+bessel_i0 = _define("bessel_i0", _calling("cyl_bessel_i0"))
+bessel_i1 = _define("bessel_i1", _calling("cyl_bessel_i1"))
 digamma = _define("digamma", lambda _: _DIGAMMA)
 integer_power = _define("integer_power", lambda _: _INTEGER_POWER)
 gcd = _define("gcd", lambda _: _GCD)

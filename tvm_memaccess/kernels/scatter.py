@@ -48,8 +48,8 @@ def update_kernel(nest: tirx.Stmt, operation: str, arch: Arch) -> tirx.Stmt:
     pointer = tirx.address_of(update.buffer[tuple(update.indices)])
     if operation != "assign":
         value = update.value.args[1] if isinstance(update.value, ir.Call) else update.value.b
-        update = ops.statement(ops.SCATTER, pointer, value, operation)
+        update = ops.statement(ops.SCATTER, pointer, value, operation, str(update.buffer.dtype))
     elif loads_in(update.indices):  # Two threads may have the same index.
-        update = ops.statement(ops.SCATTER, pointer, update.value, operation)
+        update = ops.statement(ops.SCATTER, pointer, update.value, operation, str(update.buffer.dtype))
     axes = {loop.loop_var: loop.extent for loop in loops}
     return launched(when(body.condition if is_guarded else True, update), axes, min(_THREADS, arch.threads))

@@ -49,8 +49,13 @@ def nest_storing(
     indices = [i if isinstance(i, ir.Var) else ir.Var("unit", i.ty) for i in first.indices]
     axes = dict(zip(indices, first.source.shape, strict=True)) | reduced
     own = {target.source for target in targets}
-    at_indices = (ir.TensorLoad, lambda load: load.source[tuple(indices)] if load.source in own else load)
-    values = mapped(list(values), at_indices) if reduced else values
+
+    def in_step(load: ir.TensorLoad) -> ir.Expr:
+        """Relax takes a load for element-wise only if it has the very indices of the store."""
+        is_same = tvm_ffi.structural_equal([load.indices, load.source.shape], [first.indices, first.source.shape])
+        return tirx.BufferLoad(load.source, indices) if is_same else load
+
+    values = mapped(list(values), (ir.TensorLoad, in_step))
     binds = []
     if len(values) > 1:  # Each may read both targets.
         binds = [tirx.Bind(ir.Var("next", value.ty), value) for value in values]

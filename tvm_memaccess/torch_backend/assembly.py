@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch._C._dynamo import guards
 
+from .layouts import dense_order, laid_out
 from .partition import Segment, Step
 from .segments import Interface, evaluator, layout_of, symbols_in
 from .sizes import expression_of
@@ -117,6 +118,9 @@ def assembled(
         numbers = list(map(writer.symbol, interface.symbols))
         outputs = writer.call(call, numbers, list(map(writer.fetch, interface.inputs)))
         writer.known |= {node: writer.item(outputs, i) for i, node in enumerate(step.outputs)}
+        for node in [node for node in step.outputs if dense_order(node.meta["val"]) is None]:
+            layout = writer.evaluated(layout_of(node.meta["val"]))
+            writer.known[node] = writer.call(laid_out, writer.known[node], layout)
         writer.guarded.update(step.outputs)
         for argument, node in step.updates.items():
             writer.known[node] = writer.known[triage.updates[argument]] = writer.known[argument]

@@ -16,8 +16,8 @@ from torch._C._dynamo import guards
 from ..arch import MAX_ACCESS_BYTES
 from ..errors import MemaccessError, SimulationError
 from ..runtime.launchers import Launcher
-from .layouts import span_of
-from .segments import Interface, Layout
+from .layouts import Layout, laid_out
+from .segments import Interface
 
 _address = torch.Tensor.data_ptr
 
@@ -122,11 +122,11 @@ class Call:
         if sized.is_empty or any(wrong):
             results = self.eager(numbers, tensors)
             outputs, new = results[: len(self.dtypes)], results[len(self.dtypes) :]
-            outputs = [_laid_out(x, layout) for x, layout in zip(outputs, sized.outputs, strict=True)]
+            outputs = [laid_out(x, layout) for x, layout in zip(outputs, sized.outputs, strict=True)]
             new = [x.clone() for x in new]
         else:
             copies = [
-                _laid_out(x, layout) if i in misfits or _address(x) % MAX_ACCESS_BYTES else x
+                laid_out(x, layout) if i in misfits or _address(x) % MAX_ACCESS_BYTES else x
                 for i, (x, layout) in enumerate(zip(tensors, sized.inputs, strict=True))
             ]
             outputs, new = list(self.segment(numbers, copies)), [copies[i] for i in self.updated]
@@ -148,17 +148,4 @@ def _fits(tensor: torch.Tensor, dtype: torch.dtype, layout: Layout) -> bool:
         return False
     return tensor.stride() == strides or all(
         n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)
-    )
-
-
-def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """A copy with those strides, which may repeat elements."""
-    shape, strides = layout
-    once = [min(n, 1) if not stride else n for n, stride in zip(shape, strides, strict=True)]
-    memory = tensor.new_empty(max(span_of(shape, strides), 0))
-    memory.as_strided(once, strides).copy_(tensor[tuple(map(slice, once))])
-    return (
-        torch._neg_view(memory.neg_().as_strided(shape, strides))
-        if tensor.is_neg()
-        else memory.as_strided(shape, strides)
     )

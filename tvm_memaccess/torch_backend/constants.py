@@ -52,7 +52,7 @@ def fold_constants(module: fx.GraphModule) -> None:
 
 
 class _Folder:
-    """Computes on the CPU the nodes in `fixed`, which depend on no input."""
+    """Computes the nodes in `fixed`, which depend on no input."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.module = module
@@ -72,9 +72,9 @@ class _Folder:
 
     def _computed(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
-            return getattr(self.module, node.target).cpu()
+            return getattr(self.module, node.target)
         args, named = fx.node.map_arg((node.args, node.kwargs), self.value)
-        args, named = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, dict(named)))
+        args, named = pytree.tree_map_only(torch.device, _with_memory, (args, dict(named)))
         return node.target(*args, **named)
 
 
@@ -89,10 +89,14 @@ def _may_be_folded(node: fx.Node) -> bool:
     return is_known and not (is_random(node.target) or node.target in EMPTY or node.target._schema.is_mutable)
 
 
+def _with_memory(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def _replace(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> None:
     """The node becomes a copy of a constant, since the caller may change a result."""
     like, name = node.meta["val"], f"_folded_{node.name}"
-    device = "cpu" if like.device.type == "meta" else like.device
+    device = _with_memory(like.device)
     with torch.inference_mode(False):
         constant = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
         module.register_buffer(name, constant.copy_(value))
@@ -114,7 +118,7 @@ def _is_mask(node: fx.Node) -> bool:
 
 def _band_of(mask: torch.Tensor) -> tuple[int, int] | None:
     """The least and the most by which a kept key follows its query, if the mask keeps just those between."""
-    queries, keys = (torch.arange(n, device="cpu", dtype=torch.int32) for n in mask.shape[-2:])
+    queries, keys = (torch.arange(n, device=mask.device, dtype=torch.int32) for n in mask.shape[-2:])
     distance = keys - queries[:, None]
     if not mask.numel() or not len(kept := distance[mask[(0,) * (mask.ndim - 2)]]):
         return None

@@ -8,21 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch.nn import functional as F
 
-from . import operators  # noqa: F401  # It fills the table.
+from .operators.sorting import SHORT_ROW
 from .table import TABLE, aten, tensors_in, why_foreign
 
 # PyTorch has decompositions for these, which its core set leaves out.
 _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
-    batch_norm_backward conj_physical dist elu grid_sampler_2d ldexp leaky_relu linalg_vector_norm
+    batch_norm_backward conj_physical dist elu ldexp leaky_relu
     narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
 """
-# Its decompositions of these turn into NaN what ATen's kernels skip.
-_INEXACT = (aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default)
 _PADDING = 1  # the kind of mask that has one row of keys for each sequence
 _SUM, _MEAN = 0, 1  # the modes of a bag of embeddings
 _OURS: dict[Any, Callable[..., Any]] = {}
@@ -36,7 +34,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         operator: functools.partial(_unless_foreign, decompose)
         for operator, decompose in known.items()
-        if operator not in TABLE and operator not in _INEXACT and (operator in _OURS or not is_random(operator))
+        if operator in _OURS or not (operator in TABLE or is_random(operator))
     }
 
 
@@ -184,6 +182,35 @@ def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
     sizes = bags.new_zeros(count).index_add(0, bags, is_counted.long())
     totals = totals / sizes.clamp(min=1).to(dtype)[:, None] if mode == _MEAN else totals
     return totals.to(table.dtype), bags, sizes, sizes
+
+
+@_decomposes(aten.linspace.default)
+def _evenly_spaced(*args: Any, **named: Any) -> Any:
+    """PyTorch's decomposition rounds otherwise, so constant steps stay whole and are computed once."""
+    is_constant = all(isinstance(arg, int | float) for arg in args)
+    return NotImplemented if is_constant else decomposition_table[aten.linspace.default](*args, **named)
+
+
+@_decomposes(aten.linalg_vector_norm.default)
+def _vector_norm(x: Any, order: Any = 2, dims: Any = None, *rest: Any, **named: Any) -> Any:
+    """PyTorch 2.11 traces a wrong shape for an axis of extent 1 that is counted from the end."""
+    if not x.ndim or min(dims or [0]) >= 0:
+        return NotImplemented
+    return aten.linalg_vector_norm(x, order, [dim % x.ndim for dim in dims], *rest, **named)
+
+
+@_decomposes(aten.polygamma.default)
+def _polygamma(order: int, x: Any) -> Any:
+    return NotImplemented if order else x.digamma()
+
+
+@_decomposes(aten.logcumsumexp.default)
+def _running_log_sum(x: Any, dim: int) -> Any:
+    """For short rows, as a sum over each prefix."""
+    if not x.ndim or not isinstance(length := x.shape[dim], int) or not 0 < length <= SHORT_ROW:
+        return NotImplemented
+    is_earlier = torch.ones(length, length, dtype=torch.bool, device=x.device).tril()
+    return x.movedim(dim, -1).unsqueeze(-2).where(is_earlier, -math.inf).logsumexp(-1).movedim(-1, dim)
 
 
 @_decomposes(aten.angle.default)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 import warnings
 from typing import Any
 
@@ -24,11 +24,11 @@ from .values import Stored, Value, extents, filled, has_none, with_shape
 
 
 class _Function(torch.nn.Module):
-    """`torch.export` matches `dynamic_shapes` with the signature of `forward`."""
+    """`torch.export` matches `dynamic_shapes` with the signature of `forward`, and a builtin has none."""
 
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = functools.wraps(function)(lambda *args, **named: function(*args, **named))
+        self.forward = function if inspect.isfunction(function) else lambda *args, **named: function(*args, **named)
 
 
 def exported(model: Any, inputs: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Any:

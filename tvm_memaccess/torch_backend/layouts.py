@@ -9,6 +9,8 @@ import torch
 
 from .sizes import expression_of
 
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
+
 
 def is_empty(tensor: torch.Tensor) -> bool:
     return any(expression_of(n) == 0 for n in tensor.shape)
@@ -53,3 +55,14 @@ def have_same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 def span_of(shape: Any, strides: Any) -> Any:
     """The number of elements from a tensor's first to its last."""
     return sum(((n - 1) * stride for n, stride in zip(shape, strides, strict=True)), 1)
+
+
+def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A copy with those strides, which may repeat elements. A lazy negation stays lazy."""
+    shape, strides = layout
+    if tensor.is_neg():
+        return torch._neg_view(laid_out(torch._neg_view(tensor), layout))
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[once].copy_(tensor[once])
+    return copy

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
+from torch.nn import functional as F
 
 from .constants import fold_constants
 from .layouts import dense_order, have_same_layout
@@ -31,6 +32,8 @@ def prepare(module: fx.GraphModule) -> None:
             _mutate_arguments(node)
         if pixels := _interpolated(node):
             _weigh_both(node, *pixels)
+        if node.target is aten.clamp.default and _is_in_a_margin_loss(node):
+            _skip_nan(node)
     fold_constants(module)
 
 
@@ -94,6 +97,19 @@ def _weigh_both(node: fx.Node, a: fx.Node, b: fx.Node, share: fx.Node) -> None:
         rest = new_node(node.graph, aten.add.Tensor, new_node(node.graph, aten.neg.default, share), 1)
         node.args = tuple(new_node(node.graph, aten.mul.Tensor, *pair) for pair in ((a, rest), (b, share)))
     node.meta[_WEIGHED] = True
+
+
+def _is_in_a_margin_loss(node: fx.Node) -> bool:
+    """PyTorch decomposes these losses whatever the table says."""
+    sources = [source for _, source in node.meta.get("source_fn_stack", ())]
+    return F.multi_margin_loss in sources or F.multilabel_margin_loss in sources
+
+
+def _skip_nan(clamp: fx.Node) -> None:
+    """ATen's kernels add only the terms that are above 0."""
+    with clamp.graph.inserting_before(clamp):
+        zero = new_node(clamp.graph, aten.full_like.default, clamp.args[0], 0)
+    clamp.target, clamp.args, clamp.kwargs = aten.fmax.default, (clamp.args[0], zero), {}
 
 
 def give_strides(graph: fx.Graph, first: int, wanted: Sequence[Any]) -> None:

@@ -151,7 +151,7 @@ def absolute(x: ir.Expr) -> ir.Expr:
         return tirx.abs(x)
     if type_of(x) in ("bool", "uint8"):
         return x
-    return tirx.Select(x < 0, subtract(like(x, 0), x), x)
+    return tirx.Max(x, subtract(like(x, 0), x))
 
 
 def select(test: ir.Expr, a: ir.Expr, b: ir.Expr | Number) -> ir.Expr:

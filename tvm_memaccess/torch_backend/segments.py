@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
@@ -15,13 +16,12 @@ from tvm import relax
 from ..graph.updates import UPDATES
 from ..ir.nodes import nodes_in
 from .function import Function
+from .layouts import Layout, dense_order
 from .partition import Segment
 from .sizes import expression_of
 from .translator import Translator
 from .triage import Triage
 from .values import Reshaped, Value
-
-Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,28 @@ class Interface:
     floats: list[int]
 
 
+class _Printer(PythonPrinter):
+    def _print_tuple(self, items: tuple[Any, ...]) -> str:
+        return "(" + "".join(f"{self._print(item)}, " for item in items) + ")"
+
+
 def evaluator(symbols: list[Any], expressions: Any) -> Callable[..., Any]:
     """A Python function of the symbols, for an expression or for nested tuples of them."""
-
-    class Printer(PythonPrinter):
-        def _print_tuple(self, items: tuple[Any, ...]) -> str:
-            return "(" + "".join(f"{self._print(item)}, " for item in items) + ")"
-
-        def doprint(self, expr: Any, **_: Any) -> str:
-            return str(self._print(expr))
-
-    source = f"lambda {', '.join(map(str, symbols))}: {Printer().doprint(expressions)}"
-    return eval(source, {"math": math, "torch": torch})  # It has only PyTorch's names for its symbols.
+    names: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
+    exec(f"def sizes({', '.join(map(str, symbols))}): return {_Printer()._print(expressions)}", names)
+    return names["sizes"]
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tuple(tuple(map(expression_of, each)) for each in (tensor.shape, tensor.stride()))
+
+
+def dense_layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Its own layout, or a contiguous one if it has gaps."""
+    shape, strides = layout_of(tensor)
+    if dense_order(tensor) is None:
+        strides = tuple(sympy.Mul(*shape[dim + 1 :]) for dim in range(len(shape)))
+    return shape, strides
 
 
 def symbols_in(expressions: Any) -> list[Any]:
@@ -97,7 +103,8 @@ def write_segment(
     extents = {expression_of(n) for x in examples if isinstance(x, torch.Tensor) for n in x.shape}
     measures = (
         tuple(variables),
-        *(tuple(layout_of(node.meta["val"]) for node in nodes) for nodes in (inputs, segment.outputs)),
+        tuple(layout_of(node.meta["val"]) for node in inputs),
+        tuple(dense_layout_of(node.meta["val"]) for node in segment.outputs),
         tuple(extent for extent in extents if extent.free_symbols),
     )
     symbols = symbols_in(measures)

@@ -56,8 +56,8 @@ class Translator:
         return self.values[node]
 
     def in_memory_order(self, node: fx.Node, like: torch.Tensor) -> Value:
-        """The node's value, with its axes in the order in which the dense tensor `like` has them in memory."""
-        return permuted(self.value_of(node), dense_order(like) or [])
+        """The node's value, with its axes in the order in which `like` has them in memory, if that is dense."""
+        return permuted(self.value_of(node), dense_order(like) or range(like.ndim))
 
     def _argument(self, node: fx.Node) -> Value:
         like, sizes = node.meta["val"], self.function.sizes

@@ -16,7 +16,6 @@ from tvm import relax
 
 from ..errors import describe
 from .function import Function
-from .layouts import dense_order, is_empty
 from .operators.factories import EMPTY
 from .preparing import mutating
 from .scalars import Unsupported
@@ -111,8 +110,6 @@ class Triage:
             raise Unsupported(f"a tensor is not on {self.device}")
         if not self._knows([results, [source.meta.get("val") for source in node.all_input_nodes]]):
             raise Unsupported("its result's size depends on data")
-        if not is_view(node) and any(dense_order(x) is None and not is_empty(x) for x in results):
-            raise Unsupported("its result has gaps")
         value = self._translator.translate(node)
         if is_view(node) or (isinstance(value, Value) and is_formula(value)):
             self.free.add(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tvm_ffi
 from tvm import ir
 
 from ..ptx import C_TYPES, helper
@@ -35,7 +36,7 @@ def _by_swapping(combined: str, dtype: str) -> list[str]:
 
 
 def _update(o: Operands) -> ir.Expr:
-    dtype = str(o.value.ty.dtype)
+    dtype = o.kind
     if o.operation == "assign":
         lines = ["*at = value;"]
     elif o.operation == "add" and dtype in _ADDED_IN_HARDWARE:
@@ -52,10 +53,11 @@ def _update(o: Operands) -> ir.Expr:
 
 
 # Updates of one element take effect whole, in any order. A maximum or minimum keeps a NaN.
+# The element's type is an operand, since TVM may narrow an int64 value.
 SCATTER = define(
     "scatter",
-    operands={"pointer": expression, "value": expression, "operation": one_of("assign", *_COMBINED)},
-    touches=lambda o: [Touch("atomic", o.pointer, o.value.ty.dtype.itemsize)],
+    operands={"pointer": expression, "value": expression, "operation": one_of("assign", *_COMBINED), "kind": one_of(*C_TYPES)},
+    touches=lambda o: [Touch("atomic", o.pointer, tvm_ffi.dtype(o.kind).itemsize)],
     ptx=_update,
     in_scripts=True,
 )

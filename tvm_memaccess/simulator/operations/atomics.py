@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import ir
 
 from .. import access
@@ -66,9 +67,11 @@ _SCATTERS = {
 
 @operation("tirx.memaccess.scatter")
 def _scatter(compiler: Compiler, call: ir.Call) -> Code:
-    address, operand, word = call.args
+    address, operand, word, kind = call.args
     at, site = compiler.pointer(address, writes=True), compiler.site_of_load(address)
-    value, change = compiler.value(operand), _SCATTERS[word.value]
+    dtype = numpy_type(tvm_ffi.dtype(str(kind.value)))
+    value = compiler.apply(lambda data: cast(data, dtype), operand)
+    change = _SCATTERS[word.value]
     mode = Mode(reach=Reach.DEVICE)
     return lambda threads: access.update(threads, at(threads), change, [value(threads)], site, mode)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from statistics import NormalDist
@@ -15,6 +16,7 @@ from ..faults import fault
 from ..threads import Threads
 from ..values import Value, cast, is_float, numpy_type, side_by_side
 
+_BESSEL_TERMS = 600  # enough for any result that float64 holds
 _AS_IN_NUMPY = "cos cosh sin sinh tan tanh exp exp2 log log2 log10 log1p sqrt floor ceil trunc"
 _AS_IN_NUMPY += " copysign fmod hypot nextafter isnan isinf isfinite"
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -91,6 +93,15 @@ def _digamma(x: float) -> float:
     )
 
 
+def _modified_bessel(order: int, x: float) -> float:
+    """By its power series, whose terms all have one sign."""
+    total = term = (x / 2) ** order
+    for k in range(1, _BESSEL_TERMS):
+        term *= x * x / (4 * k * (k + order))
+        total += term
+    return total
+
+
 def _integer_power(base: Any, exponent: Any) -> Any:
     """The reciprocal of any number but 1 and -1 is truncated to 0."""
     is_reciprocal = exponent < 0
@@ -108,6 +119,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "square_root": np.sqrt,
     "power": np.power,
     "integer_power": _integer_power,
+    "bessel_i0": _for_each(functools.partial(_modified_bessel, 0)),
+    "bessel_i1": _for_each(functools.partial(_modified_bessel, 1)),
     "gcd": np.gcd,
     "digamma": _for_each(_digamma),
     "expm1": np.expm1,

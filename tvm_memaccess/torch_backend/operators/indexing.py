@@ -32,6 +32,7 @@ from ..values import (
 from ..writes import Write, written
 
 _OPERATIONS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
+_GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default, aten.embedding.default)
 _UNSAFE = (aten._unsafe_index.Tensor, aten._unsafe_index_put.default)
 
 
@@ -129,10 +130,11 @@ def _embedding(out: Result, table: Value, indices: Value, *_: Any) -> Value:
 
 
 def _terms(out: Result, position: int, source: Any) -> Element:
-    """A scatter's values. If nothing else uses them, the scatter computes them itself."""
+    """A scatter's values. If they are gathered and nothing else uses them, the scatter gathers them itself."""
     if not isinstance(source, Value):
         return lambda _: cast(source, out.dtype)
-    if source.formula and len(out.node.args[position].users) == 1:
+    node = out.node.args[position]
+    if source.formula and node.target in _GATHERS and len(node.users) == 1:
         source = Value(source.name, source.shape, source.dtype, source.formula)
     return lambda at: broadcast_at(source, at)
 

@@ -12,7 +12,7 @@ from ..reducing import Rows, stored
 from ..scalars import cast, widened
 from ..sizes import Size
 from ..table import Result, aten, translates
-from ..values import Index, Value, computed, filled, with_shape
+from ..values import Index, Permuted, Stored, Value, computed, filled, is_formula, with_shape
 from .reductions import mean_of, variance_of
 
 
@@ -47,6 +47,8 @@ def _normalised(
 def _layer_norm(
     outs: list[Result], x: Value, shape: Sequence[Size], gain: Any, bias: Any, epsilon: Any
 ) -> list[Value]:
+    if isinstance(x, Permuted) and not is_formula(x):  # The kernel that makes it can transpose it for less.
+        x = Stored(x.tensor)
     rows = Rows(x, range(-len(shape), 0))
     return _normalised("layer_norm", outs, x, rows, (gain, bias), lambda at: at[-len(shape) :], epsilon)
 

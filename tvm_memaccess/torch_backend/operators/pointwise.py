@@ -182,7 +182,7 @@ def _floor_divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return tirx.Select(tirx.EQ(b, like(b, 0)), quotient, tirx.copysign(whole, quotient))
 
 
-@translates(aten.div, aten.reciprocal)
+@translates(aten.div, aten.true_divide, aten.reciprocal)
 def _divide(out: Result, *operands: Any, rounding_mode: str | None = None) -> Value:
     """A quotient that is rounded to 16 bits anyway may be approximate."""
 
@@ -277,6 +277,8 @@ for _word in ("atan2", "hypot", "copysign"):
     pointwise(getattr(aten, _word), operands=2)(getattr(tirx, _word))
 for _word in ("expm1", "erfc", "erfinv", "lgamma", "digamma"):
     pointwise(getattr(aten, _word))(arithmetic.FUNCTIONS[_word])
+pointwise(aten.i0, aten.special_modified_bessel_i0)(arithmetic.bessel_i0)
+pointwise(aten.special_i1, aten.special_modified_bessel_i1)(arithmetic.bessel_i1)
 pointwise(aten.special_erfcx)(arithmetic.erfcx)
 pointwise(aten.special_ndtri)(arithmetic.normcdfinv)
 pointwise(aten.gcd, operands=2)(arithmetic.gcd)
@@ -322,6 +324,26 @@ def _gelu(x: ir.Expr, approximate: str) -> ir.Expr:
     else:
         curve = tirx.erf(scalars.multiply(x, math.sqrt(0.5)))
     return tirx.Mul(x, curve * like(x, 0.5) + like(x, 0.5))
+
+
+@translates(aten.frexp.Tensor)
+def _mantissa_and_exponent(_: list[Result], x: Value) -> list[Value]:
+    """From the bits of a float64, in which no narrower float is subnormal."""
+    if x.dtype == "float64":
+        raise Unsupported("it takes float64")
+
+    def bits(element: ir.Expr) -> ir.Expr:
+        return tirx.reinterpret("int64", cast(element, "float64"))
+
+    def exponent(element: ir.Expr) -> ir.Expr:
+        field = bits(element) >> 52 & 2047
+        return cast(select(tirx.And(field > 0, field < 2047), field - 1022, 0), "int32")
+
+    def mantissa(element: ir.Expr, exponent: ir.Expr) -> ir.Expr:
+        return cast(tirx.reinterpret("float64", bits(element) - (cast(exponent, "int64") << 52)), x.dtype)
+
+    exponents = mapped("exponent", exponent, x)
+    return [mapped("mantissa", mantissa, x, exponents), exponents]
 
 
 @translates(aten.isnan)

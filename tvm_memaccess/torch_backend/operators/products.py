@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
 from .. import scalars
 from ..function import current
@@ -53,19 +55,77 @@ def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *sett
     def each(numbers: Sequence[int]) -> list[int]:
         return list(numbers) * (rank // len(numbers))
 
-    how = {
-        "strides": each(stride),
-        "padding": each(padding) * 2,
-        "dilation": each(dilation),
-        "groups": groups,
-    }
-    if is_transposed:
-        how["output_padding"] = each(more)
-        if any(extra >= step for extra, step in zip(each(more), each(stride), strict=True)):
-            raise Unsupported("its output padding is not less than its stride")
-    convolve = getattr(relax.op.nn, f"conv{rank}d_transpose" if is_transposed else f"conv{rank}d")
-    y = Stored(current().emit(convolve(x.tensor, weight.tensor, **how, out_dtype=widened(out.dtype))))
+    axes = list(map(_Axis, weight.shape[2:], *map(each, (stride, padding, dilation))))
+    if is_transposed and any(axis.has_holes for axis in axes):
+        y = _by_phases(out, x, weight, axes, groups)
+    else:
+        how = {"strides": each(stride), "padding": each(padding) * 2, "dilation": each(dilation)}
+        how |= {"output_padding": each(more)} if is_transposed else {}
+        y = _convolved(x, weight, "_transpose" if is_transposed else "", groups=groups, **how)
     if bias is None:
         return y
     y = converted(y, out.dtype)
     return computed("add_bias", y.shape, lambda at: scalars.add(y[at], bias[[at[1]]]))
+
+
+def _convolved(x: Value, weight: Value, suffix: str = "", **how: Any) -> Value:
+    convolve = getattr(relax.op.nn, f"conv{x.rank - 2}d{suffix}")
+    return Stored(current().emit(convolve(x.tensor, weight.tensor, **how, out_dtype=widened(x.dtype))))
+
+
+class _Axis(NamedTuple):
+    """A transposed convolution along one axis. An output's *phase* is its place modulo the stride."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether its phases differ in their taps, so that one filter for all of them would have zeros."""
+        return self.dilation > 1 or self.taps % self.stride > 0
+
+    def taps_of(self, phase: int) -> range:
+        """Those that reach the phase, from the last to the first."""
+        taps = [tap for tap in range(self.taps) if tap * self.dilation % self.stride == phase]
+        step = self.stride // math.gcd(self.stride, self.dilation)
+        return range(taps[-1], taps[0] - 1, -step) if taps else range(0)
+
+
+def _by_phases(out: Result, x: Value, weight: Value, axes: list[_Axis], groups: int) -> Value:
+    """A transposed convolution as an ordinary one for each phase. No zero of a filter meets an infinity."""
+    phases = itertools.product(*(range(axis.stride) for axis in axes))
+    parts = {own: _one_phase(out, x, weight, axes, groups, own) for own in phases}
+
+    def element(at: Index) -> ir.Expr:
+        places = [i + axis.padding for i, axis in zip(at[2:], axes, strict=True)]
+        pixel = [place // axis.stride for place, axis in zip(places, axes, strict=True)]
+        value = scalars.number(0, out.dtype)
+        for own, part in parts.items():
+            if part is not None:
+                tests = ((i % axis.stride).equal(n) for i, axis, n in zip(places, axes, own, strict=True))
+                value = tirx.if_then_else(tirx.all(*tests), part[[*at[:2], *pixel]], value)
+        return value
+
+    return computed("spread", out.shape, element)
+
+
+def _one_phase(
+    out: Result, x: Value, weight: Value, axes: list[_Axis], groups: int, phases: Sequence[int]
+) -> Value | None:
+    taps = [axis.taps_of(phase) for axis, phase in zip(axes, phases, strict=True)]
+    if not all(taps):
+        return None
+    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+
+    def tap(at: Index) -> ir.Expr:
+        own = (i * each.step + each.start for i, each in zip(at[2:], taps, strict=True))
+        return weight[[at[0] // outputs * inputs + at[1], at[0] % outputs, *own]]
+
+    filters = computed("phase", [groups * outputs, inputs, *map(len, taps)], tap)
+    before = [own.start * axis.dilation // axis.stride for own, axis in zip(taps, axes, strict=True)]
+    after = [-(-axis.taps * axis.dilation // axis.stride) for axis in axes]  # enough for any output padding
+    spacing = [axis.dilation // math.gcd(axis.stride, axis.dilation) for axis in axes]
+    y = _convolved(x, filters, padding=[*before, *after], dilation=spacing, groups=groups)
+    return converted(y, out.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,10 @@ from tvm import ir, relax, tirx
 from .. import scalars
 from ..function import current
 from ..reducing import Rows, position_of_best, stored
-from ..scalars import cast, widened
+from ..scalars import Unsupported, cast, widened
 from ..table import Result, aten, prims, translates
 from ..values import Index, Stored, Value, computed, converted, count, is_one
+from .pointwise import power
 
 Dims = int | Sequence[int] | None
 
@@ -72,6 +74,26 @@ def _variance_and_mean(
     rows = Rows(x, dims, keepdim)
     mean = stored("mean", mean_of(x, rows, widened(outs[0].dtype)))
     return [stored("variance", variance_of(x, rows, mean, 1 if correction is None else correction)), mean]
+
+
+@translates(aten.linalg_vector_norm.default)
+def _vector_norm(out: Result, x: Value, order: Any, dims: Dims, keepdim: bool, **_: Any) -> Value:
+    if not isinstance(order, int | float):
+        raise Unsupported("its order is symbolic")
+    rows, dtype = Rows(x, dims, keepdim), widened(out.dtype)
+
+    def size(at: Index) -> ir.Expr:
+        return tirx.abs(cast(x[at], dtype))
+
+    if all(map(is_one, rows.lengths)) and order:
+        return stored("norm", rows.reduced("sum", size), out.dtype)
+    if math.isinf(order):
+        return stored("norm", rows.reduced("maximum" if order > 0 else "minimum", size), out.dtype)
+    if not order:
+        return stored("norm", rows.reduced("sum", lambda at: cast(cast(x[at], "bool"), dtype)), out.dtype)
+    exponent, inverse = (scalars.number(n, dtype) for n in (order, 1 / order))
+    total = rows.reduced("sum", lambda at: power(cast(x[at], dtype) if order == 2 else size(at), exponent))
+    return computed("norm", rows.shape, lambda row: cast(power(total[row], inverse), out.dtype))
 
 
 def ordered(element: ir.Expr) -> ir.Expr:

@@ -33,7 +33,7 @@ from .pointwise import common_type
 from .reductions import ordered
 from .views import sliced
 
-_SHORT_ROW = 256  # elements, up to which comparing every pair is faster than a sort in several passes
+SHORT_ROW = 256  # elements, up to which comparing every pair is faster than a sort in several passes
 _MOST_SELECTED = 512  # by the top-k rule
 _SEARCH_STEPS = 32  # for a symbolic length
 _LOW_HALF = index((1 << 32) - 1)
@@ -56,9 +56,9 @@ def _order(x: Value, dim: int, descending: bool = False) -> Value:
     if is_one(length) or x.is_empty:
         return filled(x.shape, 0, "int64")
     keys = mapped("key", lambda element: ~_key(element) if descending else _key(element), x)
-    if not isinstance(length, int) or length > _SHORT_ROW:
+    if not isinstance(length, int) or length > SHORT_ROW:
         if current().has_fallback:
-            raise Unsupported(f"its rows may be longer than {_SHORT_ROW}")
+            raise Unsupported(f"its rows may be longer than {SHORT_ROW}")
         return Stored(current().emit(relax.op.argsort(keys.tensor, dim, dtype="int64")))
 
     def comes_before(at: Index, other: Index) -> ir.Expr:
@@ -128,8 +128,8 @@ translates(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median
 
 def _short_rows(x: Value, dim: int) -> tuple[Value, int, int]:
     x, dim = _as_rows(x, dim)
-    if not isinstance(length := x.shape[dim], int) or length > _SHORT_ROW:
-        raise Unsupported(f"its rows may be longer than {_SHORT_ROW}")
+    if not isinstance(length := x.shape[dim], int) or length > SHORT_ROW:
+        raise Unsupported(f"its rows may be longer than {SHORT_ROW}")
     return x, dim, length
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -250,6 +251,24 @@ def _pad(out: Result, x: Value, padding: Sequence[Size], fill: Any) -> Value:
         return tirx.if_then_else(tirx.all(*tests), x[place], cast(fill, x.dtype)) if tests else x[place]
 
     return computed("pad", out.shape, element)
+
+
+def _extended(reflects: bool, out: Result, x: Value, padding: Sequence[Size]) -> Value:
+    """Pads with the elements next to the edge, or with the one at the edge."""
+    befores = [*[None] * (x.rank - len(padding) // 2), *padding[-2::-2]]
+
+    def place(i: ir.Expr, before: Size | None, length: Size) -> ir.Expr:
+        if before is None:
+            return i
+        i, last = i - before, index(length - 1)
+        return tirx.min(tirx.max(i, 0 - i), 2 * last - i) if reflects else tirx.min(tirx.max(i, 0), last)
+
+    return computed("pad", out.shape, lambda at: x[list(map(place, at, befores, x.shape))])
+
+
+for _rank in "123":
+    translates(getattr(aten, f"reflection_pad{_rank}d").default)(functools.partial(_extended, True))
+    translates(getattr(aten, f"replication_pad{_rank}d").default)(functools.partial(_extended, False))
 
 
 @translates(aten.cat.default, prims.cat)
