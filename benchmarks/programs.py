@@ -120,7 +120,11 @@ def main():
         times = (f"{time:.0f}" for time in (theirs["eager"], theirs["micros"], ours["micros"]))
         firsts = (f"{row['first']:.0f} s, {row['compiles']}" for row in (theirs, ours))
         rows.append([name, *times, f"{ratio:.2f}", *firsts, f"{ours['error']:.0e}"])
-        if ratio < PROGRAMS[name][2] or ours["compiles"] > theirs["compiles"] or not ours["error"] <= TOLERANCE:
+        if (
+            ratio < PROGRAMS[name][2]
+            or ours["compiles"] > theirs["compiles"]
+            or not ours["error"] <= TOLERANCE
+        ):
             misses.append(f"{name} misses a target")
     times = "eager µs", "Inductor µs", "ours µs", "speed-up"
     table(["program", *times, "Inductor's first run and compiles", "ours", "our error"], rows)

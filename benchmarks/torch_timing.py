@@ -64,4 +64,6 @@ def slowest_kernels(run, count):
         run()
         torch.cuda.synchronize()
     events = (event for event in profiler.key_averages() if event.device_time_total)
-    return collections.Counter({f"{e.key[:90]} x{e.count}": round(e.device_time_total) for e in events}).most_common(count)
+    return collections.Counter(
+        {f"{e.key[:90]} x{e.count}": round(e.device_time_total) for e in events}
+    ).most_common(count)

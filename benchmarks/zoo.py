@@ -34,7 +34,9 @@ def _captured(run):
 
 
 def _in_float32(model, args, named):
-    args, named = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, named))
+    args, named = tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, named)
+    )
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -98,7 +100,10 @@ def report(results, plot):
             continue
         cells, device = [], ours["device"]
         for way in WAYS:
-            *peers, own = (row.get(f"{side} {way}") for row, side in ((theirs, "eager"), (theirs, INDUCTOR), (ours, OURS)))
+            *peers, own = (
+                row.get(f"{side} {way}")
+                for row, side in ((theirs, "eager"), (theirs, INDUCTOR), (ours, OURS))
+            )
             if own and any(peers):
                 ratios[way][name] = min(filter(None, peers)) / own
             cells += [f"{time:.0f}" if time else "" for time in (*peers, own)]
@@ -106,10 +111,14 @@ def report(results, plot):
         rows.append([name, *cells, *(f"{row.get('first', 0):.0f}" for row in (theirs, ours))])
         print(*(f"{name}: {message}\n" for message in ours["warned"]), sep="", end="")
     sides = "eager µs", "Inductor µs", "ours µs", "speed-up"
-    table(["model", *(f"{way}: {side}" for way in WAYS for side in sides), "first: Inductor s", "ours s"], rows)
+    table(
+        ["model", *(f"{way}: {side}" for way in WAYS for side in sides), "first: Inductor s", "ours s"], rows
+    )
     for way, each in ratios.items():
         if each:
-            print(f"{way}: a median of {statistics.median(each.values()):.2f}, and at least {min(each.values()):.2f}")
+            print(
+                f"{way}: a median of {statistics.median(each.values()):.2f}, and at least {min(each.values()):.2f}"
+            )
     if ratios["call"] and statistics.median(ratios["call"].values()) < MEDIAN_OF_CALLS:
         misses.append(f"the median of plain calls is under {MEDIAN_OF_CALLS}")
     print(device)

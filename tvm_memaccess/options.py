@@ -90,7 +90,11 @@ def without_repeated_options(mod: tvm.IRModule) -> tvm.IRModule:
     """The module, in which no function has options that are just the module's own. Those prevent fusion."""
     mod, shared = mod.clone(), mod.get_attr(_ATTRIBUTE)
     for name, func in mod.functions_items():
-        if shared is not None and isinstance(func, tvm.tirx.PrimFunc) and func.attrs.get(_ATTRIBUTE) == shared:
+        if (
+            shared is not None
+            and isinstance(func, tvm.tirx.PrimFunc)
+            and func.attrs.get(_ATTRIBUTE) == shared
+        ):
             mod[name] = func.without_attr(_ATTRIBUTE)
     return mod
 

@@ -15,13 +15,17 @@ def is_simulated():
 
 def compiled(function, *, strict=False, **how):
     """Leaving anything to PyTorch gives a warning, which fails a test that does not expect it."""
-    return torch.compile(function, backend=backend, options={"simulate": is_simulated(), "strict": strict}, **how)
+    return torch.compile(
+        function, backend=backend, options={"simulate": is_simulated(), "strict": strict}, **how
+    )
 
 
 def agrees(function, *inputs, **tolerances):
     """Compares the results and what became of the inputs with eager PyTorch. Returns the compiled function."""
     run, copies = compiled(function), [x.clone() for x in inputs]
-    torch.testing.assert_close((run(*inputs), inputs), (function(*copies), copies), equal_nan=True, **tolerances)
+    torch.testing.assert_close(
+        (run(*inputs), inputs), (function(*copies), copies), equal_nan=True, **tolerances
+    )
     return run
 
 

@@ -28,7 +28,10 @@ def test_pytorchs_modes_are_accepted():
         assert in_mode(lambda x: x + 1, mode)(torch.ones(1)) == 2
 
 
-@pytest.mark.parametrize(("how", "words"), [({"mode": "fastest"}, "no mode 'fastest'"), ({"options": {"fast": 1}}, "no option 'fast'")])
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [({"mode": "fastest"}, "no mode 'fastest'"), ({"options": {"fast": 1}}, "no option 'fast'")],
+)
 def test_other_settings_are_refused(how, words):
     with pytest.raises(RuntimeError, match=words):
         torch.compile(lambda x: x + 1, backend=backend, **how)(torch.ones(1))
@@ -75,7 +78,9 @@ def test_explain_lists_graphs_compiles_kernels_and_pytorchs_operators():
     other(torch.randn(4))
     text, data = str(report := ma.explain(run)), json.loads(report.to_json())
     assert f"graph 1, forward at {__file__}:{Broken.forward.__code__.co_firstlineno}: 2 compiles" in text
-    assert "compile 1, for (float32[2, 8])\n    inference: 1 kernel in 1 native call\n      1 x  softmax" in text
+    assert (
+        "compile 1, for (float32[2, 8])\n    inference: 1 kernel in 1 native call\n      1 x  softmax" in text
+    )
     assert f"PyTorch runs aten.special_airy_ai at {__file__}" in text
     assert [len(graph["compiles"]) for graph in data["graphs"]] == [2, 2]
     assert kernel_names(other) == ["tanh"]
@@ -88,7 +93,11 @@ def test_explain_finds_a_compiled_method_and_a_model_that_shares_anothers_code()
     third = nn.Sigmoid()
     third.forward = compiled(third.forward)
     third(torch.randn(4))
-    assert [kernel_names(each) for each in (models[1], third, third.forward)] == [["tanh"], ["sigmoid"], ["sigmoid"]]
+    assert [kernel_names(each) for each in (models[1], third, third.forward)] == [
+        ["tanh"],
+        ["sigmoid"],
+        ["sigmoid"],
+    ]
 
 
 def network():

@@ -161,5 +161,3 @@ def test_tensors_may_be_on_both_devices():
     with pytest.warns(ma.MemaccessWarning, match="not on cuda:0"):
         run = agrees(mixed, torch.randn(3, 4), torch.tensor(3, device="cpu"), torch.randn(4, device="cpu"))
     assert kernel_names(run)
-
-

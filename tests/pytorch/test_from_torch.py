@@ -22,7 +22,9 @@ def host_code(mod):
     def modules(module):
         return [module, *(each for inner in module.imports for each in modules(inner))]
 
-    return "".join(each.inspect_source("ll") for each in modules(ma.compile(mod, HOPPER).mod) if each.kind == "llvm")
+    return "".join(
+        each.inspect_source("ll") for each in modules(ma.compile(mod, HOPPER).mod) if each.kind == "llvm"
+    )
 
 
 class Scaled(nn.Module):
@@ -46,7 +48,9 @@ def test_a_function_is_planned_for_the_sizes_given():
     """A thread takes 16 bytes only if that leaves every SM some blocks."""
 
     def has_vectors(length):
-        mod = ma.from_torch(lambda x: x * 2, torch.randn(length), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+        mod = ma.from_torch(
+            lambda x: x * 2, torch.randn(length), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+        )
         return "float4" in "".join(kernels_of(mod).values())
 
     assert has_vectors(1 << 20) and not has_vectors(200)
@@ -67,7 +71,9 @@ def test_a_cpu_builds_it_too():
 def test_its_printed_form_is_read_back():
     mod = ma.from_torch(lambda x, ids: x[ids].relu().amax(0), torch.randn(4, 6), torch.tensor([3, 1]))
     for func in (func for func in mod.functions.values() if isinstance(func, tvm.tirx.PrimFunc)):
-        tvm.ir.assert_structural_equal(tvm.script.from_source(func.script()).body, func.body, map_free_vars=True)
+        tvm.ir.assert_structural_equal(
+            tvm.script.from_source(func.script()).body, func.body, map_free_vars=True
+        )
 
 
 def test_cond_runs_only_its_branch():
@@ -117,6 +123,8 @@ def test_what_it_cannot_import_raises(words):
 def test_a_model_may_be_on_the_gpu():
     layers = nn.Sequential(nn.Linear(6, 600), nn.BatchNorm1d(600)).eval()
     x = torch.randn(4, 6)
-    executable = ma.compile(ma.from_torch(lambda x: layers(x).sort().values, x), {"kind": "cuda", "arch": gpu.architecture()})
+    executable = ma.compile(
+        ma.from_torch(lambda x: layers(x).sort().values, x), {"kind": "cuda", "arch": gpu.architecture()}
+    )
     result = tvm.relax.VirtualMachine(executable, tvm.cuda())["main"](tvm.runtime.from_dlpack(x))
     torch.testing.assert_close(torch.from_dlpack(result), layers(x).sort().values)

@@ -51,8 +51,13 @@ def test_an_embedding_and_a_cross_entropy():
 
 def test_batch_norm_updates_its_statistics_and_pools_have_gradients():
     pools = nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.AdaptiveAvgPool2d(2)
-    with pytest.warns(ma.MemaccessWarning, match="convolution_backward"), torch.backends.cudnn.flags(True, allow_tf32=False):
-        theirs = trains_alike(nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), *pools), torch.randn(3, 2, 13, 13))
+    with (
+        pytest.warns(ma.MemaccessWarning, match="convolution_backward"),
+        torch.backends.cudnn.flags(True, allow_tf32=False),
+    ):
+        theirs = trains_alike(
+            nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), *pools), torch.randn(3, 2, 13, 13)
+        )
     assert theirs == {"aten.convolution_backward"}
 
 
@@ -63,15 +68,21 @@ class Attending(nn.Module):
 
     def forward(self, x, mask=None):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
+        return (
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
+        )
 
 
-@pytest.mark.parametrize(("dtype", "is_masked"), [(torch.float32, True), (torch.float16, False), (torch.float16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "is_masked"), [(torch.float32, True), (torch.float16, False), (torch.float16, True)]
+)
 def test_attention_gives_pytorchs_backward_operator_its_logarithms(dtype, is_masked):
     mask = [(torch.rand(2, 1, 70, 70) < 0.7)] if is_masked else []
     with pytest.warns(ma.MemaccessWarning, match="attention.*backward"):
         tolerance = 1e-4 if dtype == torch.float32 else 2e-2
-        theirs = trains_alike(Attending().to(dtype), torch.randn(2, 70, 16, dtype=dtype), *mask, tolerance=tolerance)
+        theirs = trains_alike(
+            Attending().to(dtype), torch.randn(2, 70, 16, dtype=dtype), *mask, tolerance=tolerance
+        )
     assert len(theirs) == 1
 
 

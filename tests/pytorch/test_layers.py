@@ -21,7 +21,9 @@ def test_a_model_takes_new_shapes_and_slices(dtype):
     model = nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.LayerNorm(8)).to(dtype)
     run = compiled(model)
     for x in torch.randn(3, 16).to(dtype), torch.randn(6, 17).to(dtype)[1:, 1:]:
-        torch.testing.assert_close(run(x), model(x), **FLOAT if dtype == torch.float32 else {"rtol": 3e-2, "atol": 3e-2})
+        torch.testing.assert_close(
+            run(x), model(x), **FLOAT if dtype == torch.float32 else {"rtol": 3e-2, "atol": 3e-2}
+        )
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -49,12 +51,16 @@ def test_attention_keeps_its_scale_and_gives_zeros_for_a_row_that_is_all_masked(
 
 def test_attention_that_pytorch_spells_out_stays_whole():
     """It does so for operands of three axes."""
-    run = agrees(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), torch.randn(2, 9, 16), **FLOAT)
+    run = agrees(
+        lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), torch.randn(2, 9, 16), **FLOAT
+    )
     assert kernel_names(run) == ["attention"]
 
 
 def test_attention_that_no_kernel_fuses_is_still_right():
-    agrees(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), torch.randn(1, 2, 5, 8).double())
+    agrees(
+        lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), torch.randn(1, 2, 5, 8).double()
+    )
 
 
 def test_left_padding_under_a_causal_mask_of_the_least_float():
@@ -96,6 +102,10 @@ def test_a_pretrained_sentence_encoder():
         words = transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {str(error)[:80]}")
-    inputs = words(["A cat sleeps.", "Prices rose"], padding=True, return_tensors="pt").to(torch.get_default_device())
+    inputs = words(["A cat sleeps.", "Prices rose"], padding=True, return_tensors="pt").to(
+        torch.get_default_device()
+    )
     model = model.to(torch.get_default_device()).eval()
-    torch.testing.assert_close(compiled(model)(**inputs).last_hidden_state, model(**inputs).last_hidden_state, **FLOAT)
+    torch.testing.assert_close(
+        compiled(model)(**inputs).last_hidden_state, model(**inputs).last_hidden_state, **FLOAT
+    )

@@ -75,13 +75,19 @@ SAME = {
 @pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", SAME)
 def test_the_results_are_pytorchs(name):
-    agrees(SAME[name], *arguments_of(SAME[name]), **{} if "narrow and" in name else {"rtol": 1e-5, "atol": 1e-5})
+    agrees(
+        SAME[name], *arguments_of(SAME[name]), **{} if "narrow and" in name else {"rtol": 1e-5, "atol": 1e-5}
+    )
 
 
 @pytest.mark.parametrize("scale", [30, 1e-4])
 def test_a_norm_of_float16_is_summed_in_float32(scale):
     def norms(x):
-        return F.normalize(x), F.cosine_similarity(x, x.flip(0)), torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
+        return (
+            F.normalize(x),
+            F.cosine_similarity(x, x.flip(0)),
+            torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32),
+        )
 
     agrees(norms, (torch.randn(4, 256) * scale).half(), rtol=1e-2, atol=1e-3)
 
@@ -97,7 +103,10 @@ def test_variances_are_stable_far_from_zero():
     def norms(x, flat):
         return F.group_norm(x, 2), F.layer_norm(x, [8]), x.var(-1), F.instance_norm(flat)
 
-    x, flat = torch.randn(2, 4, 8, 8) + 3000, (torch.rand(1, 32, 1, 1) * 255).expand(1, 32, 24, 24).contiguous()
+    x, flat = (
+        torch.randn(2, 4, 8, 8) + 3000,
+        (torch.rand(1, 32, 1, 1) * 255).expand(1, 32, 24, 24).contiguous(),
+    )
     *got, of_flat = compiled(norms)(x, flat)
     torch.testing.assert_close(got, [y.float() for y in norms(x.double(), flat)[:3]], rtol=0, atol=5e-3)
     assert of_flat.abs().max() < 0.05
@@ -119,7 +128,9 @@ def test_floored_division_of_floats_is_exact():
         return x // 0.1, x // tenths, large % math.tau, large % 6.25, halves % halves.flip(0)
 
     large = torch.tensor([2e5, 3e6, 1e9, 3.3e10, -7.7e8, 1.2345e12, 5e15])
-    agrees(divided, torch.arange(1, 41) * 0.5, torch.full((40,), 0.1), large, torch.tensor([60000, 0.5]).half())
+    agrees(
+        divided, torch.arange(1, 41) * 0.5, torch.full((40,), 0.1), large, torch.tensor([60000, 0.5]).half()
+    )
 
 
 def test_whole_logarithms_quotients_and_roots_are_exact():

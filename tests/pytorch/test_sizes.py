@@ -19,7 +19,9 @@ def compiles_for(function, calls, **how):
 
 def test_a_model_takes_any_batch_and_length():
     model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU())
-    run, count = compiles_for(model, [[torch.randn(b, n, 16)] for b, n in ((3, 5), (2, 9), (7, 40))], dynamic=True)
+    run, count = compiles_for(
+        model, [[torch.randn(b, n, 16)] for b, n in ((3, 5), (2, 9), (7, 40))], dynamic=True
+    )
     assert count == 1
     assert len(kernel_names(run)) == 2
 
@@ -45,9 +47,23 @@ def test_an_integer_may_vary_and_sizes_may_be_values():
         scaled = (x + n) * x.shape[0] ** -0.5
         return scaled[n:].mean(0), torch.arange(len(x) // 2) * n, x[-2:].var(0), x.shape[0] * 2
 
-    assert compiles_for(function, [(torch.randn(rows, 4), n) for rows, n in ((9, 2), (12, 3), (30, 7))], dynamic=True)[1] == 1
+    assert (
+        compiles_for(
+            function, [(torch.randn(rows, 4), n) for rows, n in ((9, 2), (12, 3), (30, 7))], dynamic=True
+        )[1]
+        == 1
+    )
 
 
 def test_an_image_may_have_any_size():
-    model = nn.Sequential(nn.Conv2d(2, 4, 3, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(2))
-    assert compiles_for(model, [[torch.randn(3, 2, h, w)] for h, w in ((13, 17), (20, 15))], dynamic=True)[1] == 1
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, 2),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Upsample(scale_factor=2),
+        nn.AdaptiveAvgPool2d(2),
+    )
+    assert (
+        compiles_for(model, [[torch.randn(3, 2, h, w)] for h, w in ((13, 17), (20, 15))], dynamic=True)[1]
+        == 1
+    )

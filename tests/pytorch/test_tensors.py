@@ -15,14 +15,26 @@ pytestmark = pytest.mark.anywhere
 
 
 def test_results_keep_their_structure_and_types():
-    agrees(lambda x, n: {"sum": x + n, "both": (x.T * 1e-9 * 1e9, n / 2), "size": len(x)}, torch.randn(3, 4), torch.arange(4))
+    agrees(
+        lambda x, n: {"sum": x + n, "both": (x.T * 1e-9 * 1e9, n / 2), "size": len(x)},
+        torch.randn(3, 4),
+        torch.arange(4),
+    )
 
 
 SHARING = {
     "views of an input": lambda x: (x[1], x.T[1:], *x.split(2, 1), x.detach()),
     "views of a result": lambda x: (y := x.T * 2, y[1], *y.unbind(1), x[0], (x + 1)[1:]),
     "a broadcast": lambda x: ((x[:1] * 2).expand(3, 4),),
-    "copies": lambda x: (x.clone(), x.T.reshape(-1), x + 1, x + 1, torch.ones(3), torch.ones(3), torch.tensor([1.0, 2])),
+    "copies": lambda x: (
+        x.clone(),
+        x.T.reshape(-1),
+        x + 1,
+        x + 1,
+        torch.ones(3),
+        torch.ones(3),
+        torch.tensor([1.0, 2]),
+    ),
 }
 
 
@@ -39,10 +51,17 @@ def test_results_share_memory_where_they_do_in_pytorch(name):
 
 def test_results_have_eager_strides():
     def function(q, image):
-        return F.scaled_dot_product_attention(q, q, q), image.flip(2), F.log_softmax(image, 1), F.pixel_shuffle(image, 2)
+        return (
+            F.scaled_dot_product_attention(q, q, q),
+            image.flip(2),
+            F.log_softmax(image, 1),
+            F.pixel_shuffle(image, 2),
+        )
 
     q, image = torch.randn(1, 16, 2, 32).transpose(1, 2), torch.randn(2, 3, 3, 4).permute(0, 3, 1, 2)
-    torch.testing.assert_close(compiled(function)(q, image), function(q, image), check_stride=True, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        compiled(function)(q, image), function(q, image), check_stride=True, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_result_has_pytorchs_own_storage_and_is_freed_when_dropped():
@@ -58,7 +77,12 @@ def test_a_result_has_pytorchs_own_storage_and_is_freed_when_dropped():
 
 def test_an_input_may_have_gaps_repeat_itself_start_anywhere_or_be_negated_lazily():
     run, memory = compiled(lambda x: x * 2 + x.sum(0), dynamic=False), torch.randn(200)
-    views = memory[:48].view(6, 8), memory[1:49].view(6, 8), memory.view(20, 10)[:6, 1:9], memory[3:11].expand(6, 8)
+    views = (
+        memory[:48].view(6, 8),
+        memory[1:49].view(6, 8),
+        memory.view(20, 10)[:6, 1:9],
+        memory[3:11].expand(6, 8),
+    )
     for x in (*views, torch._neg_view(views[0])):
         torch.testing.assert_close(run(x), x * 2 + x.sum(0))
 
@@ -89,7 +113,9 @@ def test_a_step_never_copies_its_cache(step):
     cache, position, key = torch.randn(2, 8, 16), torch.tensor([3]), torch.randn(2, 1, 16)
     run = agrees(step, cache, position, key, rtol=1e-4, atol=1e-4)
     assert not any(name.startswith("copy") for name in kernel_names(run))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profiler:
         run(cache, position, key)
     sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()]
     assert 0 < max(sizes) < cache.nbytes or "scatter" not in str(kernel_names(run))
@@ -103,7 +129,9 @@ def test_a_cache_is_written_in_place_on_both_sides_of_pytorchs_operator():
         return cache.sum(1)
 
     with pytest.warns(ma.MemaccessWarning, match="fft"):
-        run = agrees(step, torch.randn(2, 8, 16), torch.tensor([3]), torch.randn(2, 1, 16), rtol=1e-4, atol=1e-4)
+        run = agrees(
+            step, torch.randn(2, 8, 16), torch.tensor([3]), torch.randn(2, 1, 16), rtol=1e-4, atol=1e-4
+        )
     assert parts_of(run)[0].segments == 2
 
 
@@ -162,11 +190,17 @@ def deterministic():
 
 
 def test_a_deterministic_sum_does_not_depend_on_the_order(deterministic):
-    x, index, order = torch.randn(300, 16) * torch.randn(300, 1).exp() ** 4, torch.randint(6, (300,)), torch.randperm(300)
+    x, index, order = (
+        torch.randn(300, 16) * torch.randn(300, 1).exp() ** 4,
+        torch.randint(6, (300,)),
+        torch.randperm(300),
+    )
     x[0, 0], x[1, 1] = INF, 1e-30
     got = (run := compiled(add_rows))(x, index)
     assert torch.equal(got, run(x[order], index[order]))
-    torch.testing.assert_close(got, x.new_zeros(6, 16).double().index_add(0, index, x.double()).float(), rtol=2e-7, atol=0)
+    torch.testing.assert_close(
+        got, x.new_zeros(6, 16).double().index_add(0, index, x.double()).float(), rtol=2e-7, atol=0
+    )
 
 
 def test_a_deterministic_store_keeps_the_last_value(deterministic):

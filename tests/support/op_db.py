@@ -23,7 +23,16 @@ OTHER_TYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.boo
 # that is cast to an integer, or values that must be in order.
 NEEDS_ORDINARY_DATA = (
     *("binary_cross_entropy", "one_hot", "repeat_interleave", "bincount", "unravel_index", "ctc_loss"),
-    *("searchsorted", "bucketize", "quantile", "histc", "histogram", "linspace", "logspace", "_segment_reduce"),
+    *(
+        "searchsorted",
+        "bucketize",
+        "quantile",
+        "histc",
+        "histogram",
+        "linspace",
+        "logspace",
+        "_segment_reduce",
+    ),
 )
 UNDEFINED_AT_EXTREMES = "byte", "char", "short", "int", "long", "to", "gcd", "lcm", "masked.logsumexp"
 # What an infinite filter, weight or coordinate does to padding differs among PyTorch's own kernels.
@@ -102,12 +111,19 @@ class _EagerRaises(Exception):
 
 
 def _unusual_values(op, dtype):
-    if dtype == torch.bool or op.name in UNDEFINED_AT_EXTREMES or any(word in op.name for word in NEEDS_ORDINARY_DATA):
+    if (
+        dtype == torch.bool
+        or op.name in UNDEFINED_AT_EXTREMES
+        or any(word in op.name for word in NEEDS_ORDINARY_DATA)
+    ):
         return {}
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     if not dtype.is_floating_point:
         return {"extremes": [limits.max, limits.min]}
-    return {"NaN and infinities": [math.nan, math.inf, -math.inf], "extremes": [limits.max, limits.min, limits.tiny]}
+    return {
+        "NaN and infinities": [math.nan, math.inf, -math.inf],
+        "extremes": [limits.max, limits.min, limits.tiny],
+    }
 
 
 def _with_values(kind, values, op, samples, function, compiled, tensors, draw):
@@ -118,7 +134,11 @@ def _with_values(kind, values, op, samples, function, compiled, tensors, draw):
         dtypes = {x.dtype for x in tree_leaves(sample.input) if isinstance(x, torch.Tensor)}
         operands = [sample.input, sample.args, sample.kwargs] if takes_all else sample.input
         for x in filter(_is_writable, tree_leaves(operands)):
-            if x.dtype in dtypes and x.dtype != torch.bool and x.is_floating_point() == isinstance(values[0], float):
+            if (
+                x.dtype in dtypes
+                and x.dtype != torch.bool
+                and x.is_floating_point() == isinstance(values[0], float)
+            ):
                 chosen = [draw.choice(values) if draw.random() < 0.1 else old for old in x.flatten().tolist()]
                 x.copy_(torch.tensor(chosen, dtype=x.dtype, device="cpu").view(x.shape))
     try:
@@ -195,13 +215,17 @@ def _difference(got, wanted, exact, left_open):
             return f"{ours.dtype}{list(ours.shape)} in place of {theirs.dtype}{list(theirs.shape)}"
         ours, theirs, best = (x.to_dense().resolve_conj() for x in (ours, theirs, best))
         if theirs.is_complex():
-            ours, theirs, best = (torch.view_as_real(x.to(torch.cdouble)).to(theirs.real.dtype) for x in (ours, theirs, best))
+            ours, theirs, best = (
+                torch.view_as_real(x.to(torch.cdouble)).to(theirs.real.dtype) for x in (ours, theirs, best)
+            )
         is_right = _are_close(ours, theirs)
         if left_open:
             is_right |= left_open(ours.double(), theirs.double())
         if best.shape == ours.shape:
             is_right |= _are_close(ours, best.to(ours.dtype))
-            is_right |= (ours.double() - best.double()).abs() < (theirs.double() - best.double()).abs().nan_to_num(math.inf, math.inf)
+            is_right |= (ours.double() - best.double()).abs() < (
+                theirs.double() - best.double()
+            ).abs().nan_to_num(math.inf, math.inf)
         if not is_right.all():
             return f"{int((~is_right).sum())} of {ours.numel()} differ, such as {ours[~is_right][0].item()} for {theirs[~is_right][0].item()}"
     return None
@@ -209,7 +233,11 @@ def _difference(got, wanted, exact, left_open):
 
 def _are_close(ours, theirs):
     if not (tolerance := TOLERANCES.get(theirs.dtype)):
-        return ours == theirs if not theirs.is_floating_point() else ours.float().nan_to_num() == theirs.float().nan_to_num()
+        return (
+            ours == theirs
+            if not theirs.is_floating_point()
+            else ours.float().nan_to_num() == theirs.float().nan_to_num()
+        )
     ordinary = theirs[theirs.abs() < 1e4].abs()
     scale = max(ordinary.max().item(), 1) if ordinary.numel() else 1
     return torch.isclose(ours.double(), theirs.double(), tolerance, tolerance * scale / 4, equal_nan=True)

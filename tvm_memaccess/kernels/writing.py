@@ -52,7 +52,9 @@ def nest_storing(
 
     def in_step(load: ir.TensorLoad) -> ir.Expr:
         """Relax takes a load for element-wise only if it has the very indices of the store."""
-        is_same = tvm_ffi.structural_equal([load.indices, load.source.shape], [first.indices, first.source.shape])
+        is_same = tvm_ffi.structural_equal(
+            [load.indices, load.source.shape], [first.indices, first.source.shape]
+        )
         return tirx.BufferLoad(load.source, indices) if is_same else load
 
     values = mapped(list(values), (ir.TensorLoad, in_step))

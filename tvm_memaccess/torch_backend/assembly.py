@@ -50,7 +50,9 @@ class _Writer:
             return self.evaluated(expression_of(like))
         if holds_nothing(node) and base.op != "placeholder":
             layout = tuple(map(self.evaluated, layout_of(like)))
-            return self.graph.call_function(torch.empty_strided, layout, {"dtype": like.dtype, "device": like.device})
+            return self.graph.call_function(
+                torch.empty_strided, layout, {"dtype": like.dtype, "device": like.device}
+            )
         if is_view(node) and _is_tensor(node) and base in self.guarded and _is_plain(like, base.meta["val"]):
             offset = expression_of(like.storage_offset()) - expression_of(base.meta["val"].storage_offset())
             if all(symbol in self.triage.symbols for symbol in offset.free_symbols):

@@ -20,6 +20,8 @@ _FURTHER = """
     _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
     batch_norm_backward conj_physical dist elu ldexp leaky_relu
     narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
+    upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_bicubic2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 _PADDING = 1  # the kind of mask that has one row of keys for each sequence
 _SUM, _MEAN = 0, 1  # the modes of a bag of embeddings
@@ -138,11 +140,18 @@ def _trilinear(a: Any, b: Any, c: Any, *dims: Any) -> Any:
     )
 
 
+def _length(difference: Any, p: float) -> Any:
+    """Unlike a norm, a distance that counts the differences is NaN if one of them is."""
+    if p:
+        return torch.linalg.vector_norm(difference, p, dim=-1)
+    return difference.abs().ceil().clamp(max=1).sum(-1)
+
+
 @_decomposes(aten._cdist_forward.default)
 def _distances(a: Any, b: Any, p: float, mode: int | None) -> Any:
     if not a.numel() or not b.numel():
         return NotImplemented
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+    return _length(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
 @_decomposes(aten._pdist_forward.default)
@@ -150,7 +159,7 @@ def _pairwise_distances(x: Any, p: float = 2) -> Any:
     if not x.numel():
         return NotImplemented
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
+    return _length(x[first] - x[second], p)
 
 
 @_decomposes(aten.histc.default)

@@ -28,7 +28,9 @@ class _Function(torch.nn.Module):
 
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = function if inspect.isfunction(function) else lambda *args, **named: function(*args, **named)
+        self.forward = (
+            function if inspect.isfunction(function) else lambda *args, **named: function(*args, **named)
+        )
 
 
 def exported(model: Any, inputs: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Any:

@@ -82,7 +82,10 @@ def mutating(custom: Any, cloned: tuple[int, ...], **named: Any) -> Any:
 
 def _interpolated(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node] | None:
     """`a`, `b` and `share`, if the node is `a + (b - a) * share` in PyTorch's decomposition of a resize."""
-    if node.target is not aten.add.Tensor or getattr(step := node.args[1], "target", None) is not aten.mul.Tensor:
+    if (
+        node.target is not aten.add.Tensor
+        or getattr(step := node.args[1], "target", None) is not aten.mul.Tensor
+    ):
         return None
     a, (difference, share) = node.args[0], step.args
     if getattr(difference, "target", None) is not aten.sub.Tensor or difference.args[1] is not a:

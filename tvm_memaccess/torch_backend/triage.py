@@ -143,8 +143,7 @@ class Triage:
             is_view(node)
             or node.target in EMPTY
             or on_the_host
-            or (inspect.isfunction(node.target)
-            and node.target is not mutating)
+            or (inspect.isfunction(node.target) and node.target is not mutating)
         ):
             return
         wrappers = mutating, torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.with_effects

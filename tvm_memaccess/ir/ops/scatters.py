@@ -56,7 +56,12 @@ def _update(o: Operands) -> ir.Expr:
 # The element's type is an operand, since TVM may narrow an int64 value.
 SCATTER = define(
     "scatter",
-    operands={"pointer": expression, "value": expression, "operation": one_of("assign", *_COMBINED), "kind": one_of(*C_TYPES)},
+    operands={
+        "pointer": expression,
+        "value": expression,
+        "operation": one_of("assign", *_COMBINED),
+        "kind": one_of(*C_TYPES),
+    },
     touches=lambda o: [Touch("atomic", o.pointer, tvm_ffi.dtype(o.kind).itemsize)],
     ptx=_update,
     in_scripts=True,

@@ -89,7 +89,9 @@ def _attention(
     nests = [nest_storing([tirx.BufferLoad(buffer, index)], [value]) for buffer, index, value in results]
     attrs = {ATTENTION: {"scale": float(scale), "causal": is_causal}, "op_pattern": OPAQUE}
     inputs = [x.buffer for x in (q, k, v, *masks)]
-    call = current().call("scaled_dot_product", nests, [buffer for buffer, _, _ in results], inputs, lambda _: attrs)
+    call = current().call(
+        "scaled_dot_product", nests, [buffer for buffer, _, _ in results], inputs, lambda _: attrs
+    )
     return [Stored(current().emit(call[i])) for i in (0, 1)] if with_log_sum else [Stored(call)]
 
 

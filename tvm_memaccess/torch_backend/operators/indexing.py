@@ -10,6 +10,7 @@ from tvm import ir, tirx
 
 from ...graph.elements import reshaped
 from ...ir import arithmetic
+from ...ir.nodes import nodes_in
 from .. import scalars
 from ..function import current
 from ..scalars import Unsupported, cast, index
@@ -37,9 +38,13 @@ _UNSAFE = (aten._unsafe_index.Tensor, aten._unsafe_index_put.default)
 
 
 def checked(position: ir.Expr, length: Size, from_the_end: bool = False, is_trusted: bool = False) -> ir.Expr:
-    """The index along an axis. One that PyTorch's own code has computed is only clamped."""
+    """The index along an axis. One that PyTorch's own code has computed is only clamped.
+
+    That code never counts from the end where it scales a position, as a resize does.
+    """
     position, ranges = index(position), current().sizes.ranges
-    if from_the_end and not ranges.can_prove(position >= 0):
+    is_resized = is_trusted and any("float" in each.value.ty.dtype for each in nodes_in(position, tirx.Cast))
+    if from_the_end and not is_resized and not ranges.can_prove(position >= 0):
         position = tirx.Select(position < 0, position + length, position)
     if ranges.can_prove(tirx.And(position >= 0, position < length)):
         return position

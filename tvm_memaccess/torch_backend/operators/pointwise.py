@@ -268,20 +268,24 @@ def _round(x: ir.Expr, decimals: int = 0) -> ir.Expr:
     return divide(tirx.nearbyint(tirx.Mul(x, scale)), scale)
 
 
-_AS_IN_TVM = (
-    "exp exp2 log log2 log10 log1p rsqrt erf sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
-)
+_AS_IN_TVM = "exp exp2 log log2 log10 log1p rsqrt erf sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
 for _word in _AS_IN_TVM.split():
     pointwise(getattr(aten, _word))(getattr(tirx, _word))
 for _word in ("atan2", "hypot", "copysign"):
     pointwise(getattr(aten, _word), operands=2)(getattr(tirx, _word))
 for _word in ("expm1", "erfc", "erfinv", "lgamma", "digamma"):
     pointwise(getattr(aten, _word))(arithmetic.FUNCTIONS[_word])
-pointwise(aten.i0, aten.special_modified_bessel_i0)(arithmetic.bessel_i0)
-pointwise(aten.special_i1, aten.special_modified_bessel_i1)(arithmetic.bessel_i1)
 pointwise(aten.special_erfcx)(arithmetic.erfcx)
 pointwise(aten.special_ndtri)(arithmetic.normcdfinv)
 pointwise(aten.gcd, operands=2)(arithmetic.gcd)
+
+
+def _nan_at_infinity(function: Scalar) -> Scalar:
+    return lambda x: scalars.add(function(x), scalars.multiply(x, 0))
+
+
+pointwise(aten.i0, aten.special_modified_bessel_i0)(_nan_at_infinity(arithmetic.bessel_i0))
+pointwise(aten.special_i1, aten.special_modified_bessel_i1)(_nan_at_infinity(arithmetic.bessel_i1))
 
 
 @pointwise(aten.lcm, operands=2)
@@ -289,7 +293,6 @@ def _least_common_multiple(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     divisor = arithmetic.gcd(a, b)
     divisor = tirx.Select(divisor.equal(like(a, 0)), like(a, 1), divisor)
     return scalars.absolute(scalars.multiply(like(a, _of_integers(tirx.Div, a, divisor)), b))
-
 
 
 @translates(aten.nextafter.default)

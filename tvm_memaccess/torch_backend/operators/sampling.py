@@ -41,7 +41,9 @@ def _padded(place: ir.Expr, length: Size, padding: int, corners: bool) -> ir.Exp
 def _cubic_weight(distance: ir.Expr) -> ir.Expr:
     def polynomial(*factors: float) -> ir.Expr:
         start = like(distance, factors[0])
-        return functools.reduce(lambda total, factor: add(multiply(total, distance), factor), factors[1:], start)
+        return functools.reduce(
+            lambda total, factor: add(multiply(total, distance), factor), factors[1:], start
+        )
 
     near = polynomial(_SHARPNESS + 2, -_SHARPNESS - 3, 0, 1)
     far = polynomial(*(_SHARPNESS * factor for factor in (1, -5, 8, -4)))
