@@ -116,9 +116,8 @@ def report(results, plot):
     )
     for way, each in ratios.items():
         if each:
-            print(
-                f"{way}: a median of {statistics.median(each.values()):.2f}, and at least {min(each.values()):.2f}"
-            )
+            median, worst = statistics.median(each.values()), min(each.values())
+            print(f"{way}: a median of {median:.2f}, and at least {worst:.2f}")
     if ratios["call"] and statistics.median(ratios["call"].values()) < MEDIAN_OF_CALLS:
         misses.append(f"the median of plain calls is under {MEDIAN_OF_CALLS}")
     print(device)

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -18,6 +19,17 @@ def compiled(function, *, strict=False, **how):
     return torch.compile(
         function, backend=backend, options={"simulate": is_simulated(), "strict": strict}, **how
     )
+
+
+@contextlib.contextmanager
+def no_default_device():
+    """Under one, Dynamo breaks and repeats more graphs, with any back end."""
+    device = None if is_simulated() else "cuda"
+    torch.set_default_device(None)
+    try:
+        yield
+    finally:
+        torch.set_default_device(device)
 
 
 def agrees(function, *inputs, **tolerances):

@@ -73,7 +73,7 @@ def test_a_custom_operator_updates_the_callers_own_tensor():
 @pytest.mark.anywhere
 def test_random_numbers_are_those_of_eager_pytorch():
     def noisy(x):
-        return (x * 2 + torch.randn_like(x)).relu() * torch.rand(8)
+        return (x * 2 + torch.randn_like(x)).relu() * torch.rand(8, device=x.device)
 
     x, results = torch.randn(4, 8), []
     with pytest.warns(ma.MemaccessWarning, match="randn_like"):
@@ -132,7 +132,7 @@ def test_a_graph_that_fails_to_build_runs_in_pytorch(monkeypatch):
 
     monkeypatch.setattr(compiling, "_library", failing)
     with pytest.warns(ma.MemaccessWarning, match="runs in PyTorch instead. ValueError: no kernels today"):
-        agrees(lambda x: x.add_(1) * torch.arange(4).cumsum(0), torch.randn(4))
+        agrees(lambda x: x.add_(1) * torch.arange(4, device=x.device).cumsum(0), torch.randn(4))
 
 
 def test_tensors_on_the_cpu_run_in_pytorch_unless_simulated():

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import tvm_memaccess as ma
 
-from .support import compiled, parts_of
+from .support import compiled, no_default_device, parts_of
 
 pytestmark = pytest.mark.anywhere
 
@@ -19,9 +19,9 @@ def trains_alike(model, *inputs, tolerance=1e-4, **how):
     twin, results = copy.deepcopy(model), []
     run = compiled(model, **how)
     for each, own in (run, model), (twin, twin):
-        with torch.enable_grad():
+        with torch.enable_grad(), no_default_device():
             y = each(*inputs)
-            weights = torch.arange(y.numel()).view(y.shape).sin().to(y.dtype)
+            weights = torch.arange(y.numel()).view(y.shape).sin().to(y)
             results.append([y, torch.autograd.grad(y, own.parameters(), weights), list(own.buffers())])
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
     forward, backward = parts_of(run)
@@ -89,7 +89,7 @@ def test_attention_gives_pytorchs_backward_operator_its_logarithms(dtype, is_mas
 def test_a_result_may_be_changed_in_place_before_the_backward_pass():
     x = torch.randn(2, 3, 4, requires_grad=True)
     with torch.enable_grad():
-        compiled(lambda x: x @ torch.ones(4, 5))(x).mul_(2).sum().backward()
+        compiled(lambda x: x @ x.new_ones(4, 5))(x).mul_(2).sum().backward()
     assert (x.grad == 10).all()
 
 
@@ -107,9 +107,9 @@ def test_a_graph_may_turn_gradients_off_or_on():
         with torch.enable_grad():
             return (x * x).sum(), x.detach()
 
-    x = torch.randn(4, requires_grad=True)
-    with torch.enable_grad():
-        compiled(double)(x)
+    x, run = torch.randn(4, requires_grad=True), compiled(double)
+    with torch.enable_grad(), no_default_device():
+        run(x)
         assert not torch.is_grad_enabled()
     torch.testing.assert_close(compiled(forces)(x), 2 * x)
     assert [y.requires_grad for y in compiled(energy)(x)] == [True, False]

@@ -42,7 +42,7 @@ def test_attention_keeps_its_scale_and_gives_zeros_for_a_row_that_is_all_masked(
         q = x.view(1, 5, 2, 32).transpose(1, 2)
         return F.scaled_dot_product_attention(q, q, q, mask, scale=0.05).transpose(1, 2).reshape(5, 64)
 
-    x, mask = torch.randn(5, 64).half(), torch.ones(5, 5).tril(-1).bool()
+    x, mask = torch.randn(5, 64).half(), torch.full((5, 5), -INF).triu().half()
     got = (run := compiled(attend))(x, mask)
     torch.testing.assert_close(got[1:], attend(x, mask)[1:], **HALF)
     assert not got[0].any()

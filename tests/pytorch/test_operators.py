@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 
 import pytest
 import torch
@@ -52,22 +53,22 @@ SAME = {
     "joining with nothing": lambda cube, empty: (torch.cat([cube.new_empty(0), cube], -2), torch.cat([empty, empty], 2), torch.block_diag(cube[0], cube[1, 0])),
     "integers beside floats": lambda n, x: (n < 0.5, n == 0.5, n % 2.5, 2 / (n + 20), n.clamp(-0.5, 2.5), n.exp(), torch.cat([n, x])),
     "quotients": lambda n, x: (n // -2, n.div(2.5, rounding_mode="trunc"), n.div(3, rounding_mode="trunc"), x // 0.7, x / 0, x[0, 0].var()),
-    "powers": lambda x, n: (x**3, x.half() ** 3, n**3, n**3.0, (10.0 ** n.abs().clamp(max=4)).long()),
+    "powers": lambda x, n: (x**3, (n % 9).half() ** 3, n**3, n**3.0, (10.0 ** n.abs().clamp(max=4)).long()),
     "NaN": lambda nan: (nan.relu(), nan.clamp(-1, 1), F.relu6(nan), nan.clamp(2, 1), nan.maximum(-nan.flip(0)), nan == nan, nan * 0),
     "activations": lambda x: (F.selu(x), F.celu(x, 2), (x * 1e-6).expm1() * 1e6, (x / 30).expm1(), (x * 1e-6).log1p() * 1e6),
     "reductions": lambda x, n: ((-n.abs()).any(1), (x > 9).any(), x.amax(1), x.amin((0, 1)), x.logsumexp(0)),
     "the largest of hidden rows": lambda hidden, flags: (hidden.amax(1), hidden.argmax(1), hidden.argmin(1), flags.argmax(1), F.max_pool1d(hidden, 2, return_indices=True)),
     "a NaN among sorted values": lambda nan: (nan.sort(stable=True), nan.median(1).values, nan.nanmedian(0).values, nan.cummax(1)),
-    "searches": lambda nan, flags: (torch.bucketize(nan, torch.arange(3.0)), torch.bucketize(flags * 200, torch.tensor([-10, -7, 3], dtype=torch.int8))),
+    "searches": lambda nan, flags: (torch.bucketize(nan, torch.arange(3.0, device=nan.device)), torch.bucketize(flags * 200, flags.new_tensor([-10, -7, 3], dtype=torch.int8))),
     "resizing": lambda image: [F.interpolate(image, mode=mode, **how) for mode in ("nearest", "bilinear") for how in ({"scale_factor": 1.7}, {"size": (3, 7)})],
     "resizing an infinity": lambda hidden: F.interpolate(hidden[None, 1:2], scale_factor=2, mode="linear"),
     "pools": lambda image: (F.avg_pool2d(image, 2, divisor_override=3), F.avg_pool2d(image, 3, 2, 1, True, False), F.adaptive_max_pool2d(image, (3, 4), True)),
     "sampling": lambda image, cube: [F.grid_sample(image, cube[None, ..., :2], *how, False) for how in (("bilinear", "zeros"), ("bicubic", "reflection"))],
     "a transposed convolution of an infinity": lambda x, cube: F.conv_transpose1d(x.where(x < 3, INF)[None, :3], cube[:, :2, :3], stride=2),
     "padding": lambda image: [F.pad(image, (2, 1, -1, 3), mode) for mode in ("reflect", "replicate")],
-    "masks": lambda x: [x.where(test(torch.arange(6) - torch.arange(4)[:, None]), 0) for test in (lambda d: d >= 2, lambda d: d.abs() < 2, lambda d: d != 2)],
+    "masks": lambda x: [x.where(test(torch.arange(6, device=x.device) - torch.arange(4, device=x.device)[:, None]), 0) for test in (lambda d: d >= 2, lambda d: d.abs() < 2, lambda d: d != 2)],
     "strides counted from the storage": lambda x: (x * 2)[2:].as_strided((2, 3), (3, 1), 0) + 1,
-    "bags of embeddings": lambda x, n: F.embedding_bag(n.abs().flatten() % 4, x, torch.tensor([0, 0, 5, 9]), padding_idx=1),
+    "bags of embeddings": lambda x, n: F.embedding_bag(n.abs().flatten() % 4, x, n.new_tensor([0, 0, 5, 9]), padding_idx=1),
     "narrow and wide floats": lambda x: (x.bfloat16().norm(dim=-1), x.bfloat16().isinf(), F.layer_norm(x.double(), [6])),
 }  # fmt: skip
 
@@ -118,7 +119,7 @@ def test_variances_are_stable_far_from_zero():
 )
 def test_arange_keeps_its_step(start, end, step, dtype):
     def shifted(x):
-        return x + torch.arange(start, end, step, dtype=dtype)
+        return x + torch.arange(start, end, step, dtype=dtype, device=x.device)
 
     agrees(shifted, torch.zeros(1, dtype=dtype), rtol=0, atol=4 * end * torch.finfo(dtype).eps)
 
@@ -140,6 +141,11 @@ def test_whole_logarithms_quotients_and_roots_are_exact():
     agrees(whole, 2.0 ** torch.arange(-20, 40), torch.arange(1.0, 200))
 
 
+def test_subnormal_numbers_are_kept():
+    x = torch.tensor([3e38, 1e-38, 1e-42])
+    agrees(lambda x: (x.reciprocal() * x, x * 0.25, x[1:].sum()), x, rtol=1e-3, atol=0)
+
+
 @pytest.mark.parametrize("branch", [lambda x: x.add(x, alpha=3), lambda x: x * x[-1]], ids=["alpha", "index"])
 def test_a_branch_of_cond_is_compiled_like_the_rest(branch):
     def chosen(x):
@@ -154,7 +160,8 @@ def test_an_assert_is_checked_when_the_results_are_only_views():
         torch._assert_async((x > 0).all().cpu(), "not positive")
         return x.view(2, 2)
 
-    with pytest.raises(RuntimeError, match="not positive"):
+    with pytest.raises(RuntimeError, match="not positive"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ma.MemaccessWarning)  # From a GPU, PyTorch makes the copy.
         compiled(square)(-torch.ones(4))
 
 

@@ -5,15 +5,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from .support import compiled, compiles_of, kernel_names
+from .support import compiled, compiles_of, kernel_names, no_default_device
 
 pytestmark = pytest.mark.anywhere
 
 
 def compiles_for(function, calls, **how):
     run = compiled(function, **how)
-    for args in calls:
-        torch.testing.assert_close(run(*args), function(*args), rtol=1e-4, atol=1e-4)
+    with no_default_device():
+        for args in calls:
+            torch.testing.assert_close(run(*args), function(*args), rtol=1e-4, atol=1e-4)
     return run, len(compiles_of(run))
 
 
@@ -45,7 +46,12 @@ def test_a_float_may_vary():
 def test_an_integer_may_vary_and_sizes_may_be_values():
     def function(x, n):
         scaled = (x + n) * x.shape[0] ** -0.5
-        return scaled[n:].mean(0), torch.arange(len(x) // 2) * n, x[-2:].var(0), x.shape[0] * 2
+        return (
+            scaled[n:].mean(0),
+            torch.arange(len(x) // 2, device=x.device) * n,
+            x[-2:].var(0),
+            x.shape[0] * 2,
+        )
 
     assert (
         compiles_for(

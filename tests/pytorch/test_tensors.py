@@ -31,9 +31,9 @@ SHARING = {
         x.T.reshape(-1),
         x + 1,
         x + 1,
-        torch.ones(3),
-        torch.ones(3),
-        torch.tensor([1.0, 2]),
+        x.new_ones(3),
+        x.new_ones(3),
+        x.new_tensor([1.0, 2]),
     ),
 }
 
@@ -58,7 +58,7 @@ def test_results_have_eager_strides():
             F.pixel_shuffle(image, 2),
         )
 
-    q, image = torch.randn(1, 16, 2, 32).transpose(1, 2), torch.randn(2, 3, 3, 4).permute(0, 3, 1, 2)
+    q, image = torch.randn(1, 16, 2, 32).transpose(1, 2), torch.randn(2, 3, 3, 8).permute(0, 3, 1, 2)
     torch.testing.assert_close(
         compiled(function)(q, image), function(q, image), check_stride=True, rtol=1e-4, atol=1e-4
     )
@@ -175,7 +175,7 @@ def test_an_updated_input_may_start_anywhere_or_have_gaps():
 
 
 def add_rows(x, index):
-    return torch.zeros(6, 16).index_add_(0, index, x)
+    return x.new_zeros(6, 16).index_add_(0, index, x)
 
 
 def test_rows_are_added_by_index():
@@ -205,5 +205,5 @@ def test_a_deterministic_sum_does_not_depend_on_the_order(deterministic):
 
 def test_a_deterministic_store_keeps_the_last_value(deterministic):
     x, index = torch.randn(300, 16), torch.arange(300) % 7 % 6
-    got = compiled(lambda x, index: torch.zeros(6, 16).index_put((index,), x))(x, index)
+    got = compiled(lambda x, index: x.new_zeros(6, 16).index_put((index,), x))(x, index)
     assert torch.equal(got, x[[max((index == row).nonzero()).item() for row in range(6)]])

@@ -14,25 +14,18 @@ from tvm_memaccess.torch_backend.backend import backend
 # Their results are random, or are memory that nothing wrote.
 UNDEFINED = (
     *("empty", "rand", "dropout", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential"),
-    *("geometric", "rrelu", "jiterator", "resize"),
+    *("geometric", "rrelu", "jiterator", "resize", "_attention_forward"),
 )
 ANY_INDEX = "topk", "kthvalue", "median", "nanmedian", "mode"  # among equal values
+SORTS = "sort", "argsort"
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-6, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 OTHER_TYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool
 # PyTorch asserts that these have no extremes, or leaves the result open: an index, a probability, a float
-# that is cast to an integer, or values that must be in order.
+# that is cast to an integer, values that must be in order, or several values for one place.
 NEEDS_ORDINARY_DATA = (
     *("binary_cross_entropy", "one_hot", "repeat_interleave", "bincount", "unravel_index", "ctc_loss"),
-    *(
-        "searchsorted",
-        "bucketize",
-        "quantile",
-        "histc",
-        "histogram",
-        "linspace",
-        "logspace",
-        "_segment_reduce",
-    ),
+    *("searchsorted", "bucketize", "quantile", "histc", "histogram", "linspace", "logspace"),
+    *("_segment_reduce", "max_unpool"),
 )
 UNDEFINED_AT_EXTREMES = "byte", "char", "short", "int", "long", "to", "gcd", "lcm", "masked.logsumexp"
 # What an infinite filter, weight or coordinate does to padding differs among PyTorch's own kernels.
@@ -120,6 +113,8 @@ def _unusual_values(op, dtype):
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     if not dtype.is_floating_point:
         return {"extremes": [limits.max, limits.min]}
+    if op.name == "mode":  # PyTorch's CUDA kernel sorts by `<`, which gives a NaN no place.
+        return {"infinities": [math.inf, -math.inf]}
     return {
         "NaN and infinities": [math.nan, math.inf, -math.inf],
         "extremes": [limits.max, limits.min, limits.tiny],
@@ -160,6 +155,8 @@ def _left_open(op, kind, values):
     is_elementwise = "Ufunc" in type(op).__name__
     if kind == "extremes" and isinstance(values[0], float) and not is_elementwise:
         return after_an_overflow
+    if "rms_norm" in op.name:  # Beside an infinity, PyTorch gives 0 on a CPU, and at times NaN on a GPU.
+        return lambda ours, theirs: (ours == 0) & theirs.isnan()
     if any(word in op.name for word in RUNNING_MEANS):
         return lambda ours, theirs: ~ours.isfinite() & ~theirs.isfinite()
     return None
@@ -191,12 +188,19 @@ def _first_difference(op, samples, function, compiled, tensors, left_open=None):
     for number, (sample, ours, theirs) in enumerate(zip(samples, got, wanted, strict=True)):
         if op.name in ANY_INDEX and isinstance(theirs, tuple):
             ours, theirs = ours[0], theirs[0]
+        if op.name in SORTS and not sample.kwargs.get("stable"):  # Any order of ties is right, so take ours.
+            theirs = _sorted_stably(op, sample)
         if _difference(ours, theirs, theirs, left_open):
             exact = _in_float64(function, tensors)
             exact = theirs if exact is None else exact[number]
             if found := _difference(ours, theirs, exact, left_open):
                 return f"{found} for {sample.summary()[:300]}"
     return None
+
+
+def _sorted_stably(op, sample):
+    named = dict(zip(("dim", "descending"), sample.args, strict=False))
+    return op.op(sample.input, **named | sample.kwargs | {"stable": True})
 
 
 def _in_float64(function, tensors):

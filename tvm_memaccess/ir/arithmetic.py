@@ -19,15 +19,17 @@ Function = Callable[..., ir.Expr]
 
 FUNCTIONS: dict[str, Function] = {}
 _PURE = 1  # TVM's code for a call's effect
-_DECLARATIONS = {"power": '\nextern "C" __device__ float __nv_powf(float, float);'}
 
 
-def _define(word: str, lines: Callable[[str], list[str]], on_cpu: Function | None = None) -> Function:
+def _define(
+    word: str, lines: Callable[[str], list[str]], on_cpu: Function | None = None, declaration: str = ""
+) -> Function:
     """Registers a function whose operands `a` and `b` have its result's type.
 
     Args:
         lines: Gives its CUDA for that type, in which `T` is the C type.
         on_cpu: Gives the same in plain TensorIR.
+        declaration: CUDA that must come before the function.
     """
     name = PREFIX + word
 
@@ -40,7 +42,7 @@ def _define(word: str, lines: Callable[[str], list[str]], on_cpu: Function | Non
         parameters = ", ".join(f"{kind} {operand}" for operand in "ab"[: len(node.args)])
         body = [f"using T = {kind};", *lines(dtype)]
         function = helper(word, [dtype], f"{kind} {{}}({parameters})", body)
-        return Helper(function.name, _DECLARATIONS.get(word, "") + function.source)(*node.args, dtype=dtype)
+        return Helper(function.name, declaration + function.source)(*node.args, dtype=dtype)
 
     ir.register_op_attr(name, "TCallEffectKind", _PURE)
     ir.register_op_attr(name, "TScriptPrinterName", name.removeprefix("tirx."))
@@ -101,6 +103,13 @@ def _from_the_library(word: str) -> Function:
     )
 
 
+def _accurate(word: str, in_c: str, operands: str, on_cpu: Function) -> Function:
+    """A float32 function under its name in libdevice, which fast maths does not replace."""
+    parameters = ", ".join(f"float {operand}" for operand in operands)
+    declaration = f'\nextern "C" __device__ float __nv_{in_c}f({parameters});'
+    return _define(word, lambda _: [f"return __nv_{in_c}f({', '.join(operands)});"], on_cpu, declaration)
+
+
 def _clamped(index: ir.Expr, length: ir.Expr) -> ir.Expr:
     return tirx.max(tirx.min(index, length - 1), 0)
 
@@ -144,7 +153,12 @@ wrapping_multiply = _wrapping("multiply", "*", tirx.Mul)
 # Of float32, in place of the approximations that TVM's `--use_fast_math` selects.
 divide = _define("divide", lambda _: ["return __fdiv_rn(a, b);"], tirx.Div)
 square_root = _define("square_root", lambda _: ["return __fsqrt_rn(a);"], tirx.sqrt)
-power = _define("power", lambda _: ["return __nv_powf(a, b);"], tirx.power)
+power = _accurate("power", "pow", "ab", tirx.power)
+log, log2, log10 = (_accurate(word, word, "a", getattr(tirx, word)) for word in ("log", "log2", "log10"))
+# Of float32, in one instruction, which gives 0 in place of a subnormal result.
+flushing_exp2 = _define(
+    "flushing_exp2", lambda _: ['asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));', "return a;"], tirx.exp2
+)
 expm1, erfc, lgamma = map(_from_the_library, ("expm1", "erfc", "lgamma"))
 # The next ones have no form for a CPU.
 erfinv, erfcx, normcdfinv = (_define(word, _calling(word)) for word in ("erfinv", "erfcx", "normcdfinv"))

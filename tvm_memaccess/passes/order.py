@@ -54,7 +54,7 @@ from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.hoisted_offsets import restore_offsets
 from .workarounds.identifiers import identifiers
-from .workarounds.literal_bits import fold_literal_bits
+from .workarounds.literals import fold_literal_bits, widen_infinities
 from .workarounds.long_loops import hide_long_extents
 from .workarounds.lost_predicates import guard_write_backs
 from .workarounds.pointer_types import retype_pointers
@@ -182,6 +182,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         *([] if config.get("tirx.enable_fast_math") else [accurate_functions]),
         pin_contraction,
         fold_literal_bits,
+        widen_infinities,
         emit,
         reread,
         identifiers,

@@ -72,7 +72,7 @@ def explain_compiled(compiled: Any) -> ModelReport:
         graph.compiles.append(Compile(record.inputs, list(record.parts)))
     if not graphs:
         raise MemaccessError(
-            'Nothing has been compiled for this model. Call torch.compile(model, backend="memaccess") and run '
-            "the result once. For a TVM module, pass a target too."
+            'Nothing has been compiled for this model. Call torch.compile(model, backend="memaccess") and '
+            "run the result once. For a TVM module, pass a target too."
         )
     return ModelReport(list(graphs.values()))

@@ -8,8 +8,8 @@ from typing import Any
 def from_torch(model: Any, /, *inputs: Any, dynamic_shapes: Any = None, **keyword_inputs: Any) -> Any:
     """A torch module or function as a Relax module, for inputs of these shapes and types. It needs no GPU.
 
-    Its `main` takes the input tensors, first the positional ones and then the others in the order given. It has
-    the weights as constants, and returns one tensor or a tuple of them.
+    Its `main` takes the input tensors, first the positional ones and then the others in the order given.
+    It has the weights as constants, and returns one tensor or a tuple of them.
 
     Args:
         dynamic_shapes: The axes that are to be symbolic, as `torch.export.export` takes them. Kernels are

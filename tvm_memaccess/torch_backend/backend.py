@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="memaccess")`. AOTAutograd gives it forward and backward graphs to compile."""
+"""`torch.compile(model, backend="memaccess")`. AOTAutograd gives it forward and backward graphs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators that are written in others before translation: PyTorch's own decompositions, and a few more."""
+"""The operators that are written in others before translation, mostly by PyTorch's own decompositions."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _FURTHER = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _log_softmax _native_batch_norm_legit _native_batch_norm_legit_functional addmv as_strided_copy
     batch_norm_backward conj_physical dist elu ldexp leaky_relu
-    narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy view_copy
-    upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_bicubic2d
+    narrow_copy native_batch_norm new_empty_strided permute_copy tril_indices triu_indices unbind_copy
+    view_copy upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_bicubic2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 _PADDING = 1  # the kind of mask that has one row of keys for each sequence
@@ -57,6 +57,12 @@ def _decomposes(*overloads: Any) -> Callable[[Any], Any]:
         return function
 
     return register
+
+
+@_decomposes(aten.detach.default)
+def _detach(x: Any) -> Any:
+    """Autograd detaches each result that it saves. The partitioner recomputes one only through an alias."""
+    return aten.alias(x)
 
 
 def _kept_keys(mask: Any, kind: int | None, heads: int) -> Any:
@@ -140,26 +146,20 @@ def _trilinear(a: Any, b: Any, c: Any, *dims: Any) -> Any:
     )
 
 
-def _length(difference: Any, p: float) -> Any:
-    """Unlike a norm, a distance that counts the differences is NaN if one of them is."""
-    if p:
-        return torch.linalg.vector_norm(difference, p, dim=-1)
-    return difference.abs().ceil().clamp(max=1).sum(-1)
-
-
 @_decomposes(aten._cdist_forward.default)
 def _distances(a: Any, b: Any, p: float, mode: int | None) -> Any:
-    if not a.numel() or not b.numel():
+    """With p = 0, whether a NaN counts as a difference depends on PyTorch's version and device."""
+    if not (p and a.numel() and b.numel()):
         return NotImplemented
-    return _length(a.unsqueeze(-2) - b.unsqueeze(-3), p)
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
 
 
 @_decomposes(aten._pdist_forward.default)
 def _pairwise_distances(x: Any, p: float = 2) -> Any:
-    if not x.numel():
+    if not (p and x.numel()):
         return NotImplemented
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return _length(x[first] - x[second], p)
+    return torch.linalg.vector_norm(x[first] - x[second], p, dim=-1)
 
 
 @_decomposes(aten.histc.default)

@@ -120,7 +120,8 @@ def _translated(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
             ) from None
         where = f" at {line}" if (line := source_line(node)) else ""
         raise MemaccessError(
-            f'Cannot import {node.target}{where}: {why}. torch.compile(backend="memaccess") would run it in PyTorch.'
+            f"Cannot import {node.target}{where}: {why}. "
+            'torch.compile(backend="memaccess") would run it in PyTorch.'
         ) from None
 
 

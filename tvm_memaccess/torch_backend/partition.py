@@ -102,7 +102,7 @@ def _needs_a_kernel(node: fx.Node) -> bool:
 
 
 def _update_in_place(steps: list[Step], argument: fx.Node, copy: fx.Node, triage: Triage) -> None:
-    """Has segments store the argument's later states over it, as far as no later step reads an earlier one."""
+    """Has segments store the argument's later states over it, unless a later step reads an earlier one."""
     new, like = copy.args[1], argument.meta["val"]
     if why_foreign(like) or like.device != triage.device or like.is_neg() or dense_order(like) is None:
         return

@@ -56,7 +56,7 @@ class Translator:
         return self.values[node]
 
     def in_memory_order(self, node: fx.Node, like: torch.Tensor) -> Value:
-        """The node's value, with its axes in the order in which `like` has them in memory, if that is dense."""
+        """The node's value, with its axes in the order of `like`'s memory, if that is dense."""
         return permuted(self.value_of(node), dense_order(like) or range(like.ndim))
 
     def _argument(self, node: fx.Node) -> Value:
@@ -88,7 +88,7 @@ class Translator:
 
 
 def is_number(like: torch.Tensor, device: torch.device) -> bool:
-    """Whether the tensor stands for a Python number. In the simulator only PyTorch's floats are told apart."""
+    """Whether the tensor stands for a Python number. The simulator tells only PyTorch's floats apart."""
     return (
         not like.ndim and like.device.type == "cpu" and (device.type != "cpu" or like.dtype == torch.float64)
     )

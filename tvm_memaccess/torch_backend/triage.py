@@ -1,4 +1,4 @@
-"""Decides for each node of a graph whether our kernels compute it or PyTorch does, by trying to translate it."""
+"""Decides whether our kernels or PyTorch compute each node of a graph, by trying to translate it."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ def written(base: Value, write: Write) -> Value:
 
 
 def with_part(base: Value, region: View, part: Value) -> Value:
-    """`base` with `part` in place of its view `region`. If `part` is that view changed, only that is written."""
+    """`base` with `part` in place of its view `region`. Of a changed view, it writes only the change."""
     if part.write and _are_one_view(part.write[0], region):
         return _scattered(base, part.write[1].through(region))
     return _scattered(base, Write(region.shape, region.place, part.__getitem__))

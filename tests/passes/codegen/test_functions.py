@@ -64,6 +64,12 @@ def test_a_fast_instruction_that_is_right_stays(expression, dtype):
     assert not re.findall(r"\bma_(?!add|fma)\w+", source)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2"])
+def test_an_infinity_or_a_nan_of_a_narrow_type_compiles(dtype):
+    literals = f'T.Select(n > 0, T.{dtype}("-inf"), T.Select(n < 0, T.{dtype}("nan"), x))'
+    assert "st.global" in ptx(in_a_kernel(literals, dtype))
+
+
 def test_asking_tvm_for_fast_maths_keeps_it():
     with tvm.transform.PassContext(config={"tirx.enable_fast_math": True}):
         assert "__sinf(" in driver.cuda_source(ma.compile(in_a_kernel("T.sin(x)"), TARGET))

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir import ops
+from ...ir.arithmetic import flushing_exp2
 from ...ir.build import new_buffer, sequence, substitute, unrolled, when
 from ..tile.tiles import Fragment
 from .problem import RAW, Work
@@ -134,9 +135,11 @@ class Softmax:
                 self._each(self.scores, r, lambda score, _: assign(top, tirx.max(top, score))),
                 *across_lanes(top, self.lanes, tirx.max),
                 assign(base, or_zero(top)),
-                assign(rescale, tirx.exp2((rescale - base) * unit)),
+                assign(rescale, flushing_exp2((rescale - base) * unit)),
                 assign(total, total * rescale),
-                self._each(self.scores, r, lambda score, _: assign(score, tirx.exp2(exponent(score, base)))),
+                self._each(
+                    self.scores, r, lambda score, _: assign(score, flushing_exp2(exponent(score, base)))
+                ),
                 self._each(self.scores, r, lambda weight, _: assign(total, total + weight)),
             ]
 

@@ -118,6 +118,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "divide": np.divide,
     "square_root": np.sqrt,
     "power": np.power,
+    **{name: getattr(np, name) for name in ("log", "log2", "log10")},
+    "flushing_exp2": lambda x: np.where(x < -126, 0, np.exp2(x)),
     "integer_power": _integer_power,
     "bessel_i0": _for_each(functools.partial(_modified_bessel, 0)),
     "bessel_i1": _for_each(functools.partial(_modified_bessel, 1)),

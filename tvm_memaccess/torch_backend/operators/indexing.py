@@ -135,7 +135,7 @@ def _embedding(out: Result, table: Value, indices: Value, *_: Any) -> Value:
 
 
 def _terms(out: Result, position: int, source: Any) -> Element:
-    """A scatter's values. If they are gathered and nothing else uses them, the scatter gathers them itself."""
+    """A scatter's values. If they are gathered and nothing else uses them, the scatter gathers them."""
     if not isinstance(source, Value):
         return lambda _: cast(source, out.dtype)
     node = out.node.args[position]

@@ -268,7 +268,7 @@ def _round(x: ir.Expr, decimals: int = 0) -> ir.Expr:
     return divide(tirx.nearbyint(tirx.Mul(x, scale)), scale)
 
 
-_AS_IN_TVM = "exp exp2 log log2 log10 log1p rsqrt erf sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
+_AS_IN_TVM = "exp exp2 log1p rsqrt erf sigmoid sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
 for _word in _AS_IN_TVM.split():
     pointwise(getattr(aten, _word))(getattr(tirx, _word))
 for _word in ("atan2", "hypot", "copysign"):
@@ -278,6 +278,15 @@ for _word in ("expm1", "erfc", "erfinv", "lgamma", "digamma"):
 pointwise(aten.special_erfcx)(arithmetic.erfcx)
 pointwise(aten.special_ndtri)(arithmetic.normcdfinv)
 pointwise(aten.gcd, operands=2)(arithmetic.gcd)
+
+
+def _logarithm(word: str) -> Scalar:
+    """CUDA's own, since programs round a logarithm to find a bucket or a number of bits."""
+    return lambda x: (arithmetic.FUNCTIONS[word] if type_of(x) == "float32" else getattr(tirx, word))(x)
+
+
+for _word in ("log", "log2", "log10"):
+    pointwise(getattr(aten, _word))(_logarithm(_word))
 
 
 def _nan_at_infinity(function: Scalar) -> Scalar:

@@ -133,7 +133,7 @@ def strided(flat: Value, shape: Sequence[Size], strides: Sequence[Size], offset:
 
 
 def _storage(out: Result, offset: Size | None) -> tuple[Value, list[int], Size]:
-    """The tensor whose memory the first argument has, with its axes in that order, the order, and the offset."""
+    """The first argument's base, with its axes in memory order; that order; the offset."""
     source = out.node.args[0]
     base = base_of(source)
     own, whole, sizes = source.meta["val"], base.meta["val"], current().sizes
