@@ -116,7 +116,7 @@ class _Block:
                 self.users[var].append(binding.var)
 
     def fused(self) -> Any:
-        calls = {}
+        calls: dict[ir.Var, Any] = {}
         for var, call in self.made_by.items():
             try:
                 if _settings_of(call, self.mod):

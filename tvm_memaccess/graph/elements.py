@@ -60,8 +60,10 @@ def is_ours(func: Any) -> bool:
 
 
 def formulas_of(call: Any, mod: tvm.IRModule) -> list[Formula]:
-    """Those of the PrimFunc that a `call_tir` calls. None if it is anything but formulas with one output."""
-    func = mod[call.args[0]] if name_of(call) == "relax.call_tir" else None
+    """Those of the PrimFunc that a `call_tir` calls. Empty if it is anything but formulas with one output."""
+    if name_of(call) != "relax.call_tir":
+        return []
+    func = mod[call.args[0]]
     is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
     if not is_plain or len(func.params) != len(call.args[1].fields) + 1:
         return []

@@ -176,7 +176,7 @@ class _Rewriter(relax.PyExprMutator):
         if tensor in self.last:
             return self.last[tensor]
         tensor = self.visit_expr(tensor)
-        source = self.builder_.lookup_binding(tensor) if isinstance(tensor, ir.Var) else None
+        source: Any = self.builder_.lookup_binding(tensor) if isinstance(tensor, ir.Var) else None
         if name_of(source) == "relax.permute_dims" and permutation(source, tensor.ty.ndim) == _TO_FIRST:
             return source.args[0]
         return self.builder_.emit(self._permuted(tensor, _TO_LAST)) if tensor.ty.ndim else tensor

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -95,7 +95,8 @@ class MemoryPlan:
         self._deliver(results, updates)
         self.arena_bytes = self._lay_out()
 
-    def _read(self, value: ir.Expr, known: dict[ir.Var, Tensor], mod: tvm.IRModule) -> Tensor | list | None:
+    def _read(self, value: ir.Expr, known: dict[ir.Var, Any], mod: tvm.IRModule) -> Any:
+        """The value's tensor, or a list for a tuple. A call has no value, and is added to the plan."""
         if isinstance(value, ir.Var):
             return known[value]
         if isinstance(value, relax.Tuple):

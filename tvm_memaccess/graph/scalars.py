@@ -33,7 +33,7 @@ def without_scalars(mod: tvm.IRModule, fuse: Callable[[tvm.IRModule], tvm.IRModu
         func = mod[name]
         if not _may_fuse(func) or not (sizes := _hidden_sizes(func, len(calls[0].args[1].fields))):
             continue
-        values = [_values_at(call, func).get(size) for call in calls for size in sizes]
+        values: list[Any] = [_values_at(call, func).get(size) for call in calls for size in sizes]
         if all(value in given for value in values):
             for value in values:
                 carriers.setdefault(value, relax.Var(value.name, relax.TensorType([value], _CARRIED)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import tvm
 from tvm import ir, relax, tirx
@@ -14,7 +14,7 @@ Arguments = Callable[[ir.Call], list[ir.Expr]]  # the new ones, for a `call_tir`
 
 def with_signatures(
     mod: tvm.IRModule,
-    changed: dict[ir.GlobalVar, tuple[tirx.PrimFunc, Arguments]],
+    changed: Mapping[ir.GlobalVar, tuple[tirx.PrimFunc, Arguments]],
     params: Callable[[relax.Function], list[ir.Var]],
 ) -> tvm.IRModule:
     """The module with each changed PrimFunc under its old name, and with `params` of each Relax function."""

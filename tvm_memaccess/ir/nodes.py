@@ -117,18 +117,6 @@ def kernels_in(stmt: tirx.Stmt) -> list[tirx.Stmt]:
     return found
 
 
-def launches_in(stmt: tirx.Stmt) -> list[tirx.AttrStmt]:
-    """The same, once loops bound to threads have been lowered."""
-    found = []
-
-    def visit(inner: tirx.AttrStmt) -> tvm_ffi.WalkResult:
-        found.extend([inner] * is_launch(inner))
-        return tvm_ffi.WalkResult.SKIP if is_launch(inner) else tvm_ffi.WalkResult.ADVANCE
-
-    tvm_ffi.structural_walk(stmt, (tirx.AttrStmt, visit), order="pre")
-    return found
-
-
 def innermost(launch: tirx.AttrStmt) -> tirx.AttrStmt:
     """The thread binding whose body has the kernel's work."""
     return attributes_in(launch, "thread_extent")[0]

@@ -17,7 +17,7 @@ from ..arch import Arch, arch_of
 from ..choices import Choice
 from ..decisions import Decision, Lever, Refusal
 from ..errors import warn
-from ..ir.nodes import attributes_in, launches_in
+from ..ir.nodes import attributes_in, kernels_in
 from ..options import Options
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Context:
 
     def kernels(self, func: tirx.PrimFunc, least: Freedom = Freedom.ALL) -> list[Kernel]:
         """The kernels that allow at least that freedom. With `Freedom.NONE`, all that can be read."""
-        launches, found = launches_in(func.body), []
+        launches, found = kernels_in(func.body), []
         for stale in self._kernels.keys() - set(launches):
             del self._kernels[stale]
         for launch in (launch for launch in launches if self.freedom(launch) >= least):

@@ -7,7 +7,7 @@ from tvm import ir, tirx
 from ..decisions import Refusal
 from ..ir.build import with_body, without_attributes
 from ..ir.foreign_calls import ALLREDUCE
-from ..ir.nodes import calls_in, launches_in
+from ..ir.nodes import calls_in, kernels_in
 from .context import NO_NEW_BARRIERS, OBSTACLE, Context
 from .rewrite import map_launches
 from .sync.barriers_plan import unordered_global_exchange
@@ -16,7 +16,7 @@ _BUDGET = 50_000  # shared buffers times accesses, since the rewrite of each buf
 
 
 def check_eligibility(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    launches = launches_in(func.body)
+    launches = kernels_in(func.body)
 
     def mark(launch: tirx.AttrStmt) -> tirx.Stmt:
         if context.obstacle(launch) or not (why := _obstacle_in(func, launch, context)):

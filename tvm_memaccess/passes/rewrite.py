@@ -12,7 +12,7 @@ from ..analysis.values import to_expr
 from ..arch import WARP_SIZE
 from ..ir import ops
 from ..ir.build import FLATTEN, loop_like, mapped, mutated, sequence, with_body
-from ..ir.nodes import calls_in, is_launch, launches_in, name_of, nodes_in
+from ..ir.nodes import calls_in, is_launch, kernels_in, name_of, nodes_in
 
 Edit = Callable[[Node, tirx.Stmt], list[tirx.Stmt]]
 
@@ -46,7 +46,7 @@ def prepend(group: tirx.AttrStmt, stmts: list[tirx.Stmt]) -> tirx.Stmt:
 
 def map_launches(func: tirx.PrimFunc, change: Callable[[tirx.AttrStmt], tirx.Stmt]) -> tirx.PrimFunc:
     """Replaces each kernel. `change` runs outside TVM's C++, so its exceptions keep their types."""
-    changed = {launch: change(launch) for launch in launches_in(func.body)}
+    changed = {launch: change(launch) for launch in kernels_in(func.body)}
 
     def swap(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
         return changed[stmt] if is_launch(stmt) else mutator.default_mutate(stmt)

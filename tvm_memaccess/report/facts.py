@@ -24,7 +24,7 @@ from ..arch import (
 )
 from ..decisions import Refusal
 from ..ir import ops
-from ..ir.nodes import calls_in, launches_in, loads_in, name_of, nodes_in
+from ..ir.nodes import calls_in, kernels_in, loads_in, name_of, nodes_in
 from ..policy import Policy, decode
 
 _REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
@@ -88,7 +88,7 @@ def facts_of(
 ) -> KernelFacts:
     """The facts for one kernel. `listing` is the whole output of nvdisasm."""
     try:
-        (kernel,) = (read_kernel(func, launch) for launch in launches_in(func.body))
+        (kernel,) = (read_kernel(func, launch) for launch in kernels_in(func.body))
     except (Refusal, ValueError):
         return KernelFacts(function, name, None, None, (), (), _resources(name, None, device, listing))
     marks, uses, launch = _marks(func), uses_of_each_byte(kernel, device), kernel.launch

@@ -56,8 +56,8 @@ class _Writer:
         if is_view(node) and _is_tensor(node) and base in self.guarded and _is_plain(like, base.meta["val"]):
             offset = expression_of(like.storage_offset()) - expression_of(base.meta["val"].storage_offset())
             if all(symbol in self.triage.symbols for symbol in offset.free_symbols):
-                layout = map(self.evaluated, (*layout_of(like), offset))
-                return self.call(_reinterpreted, self.fetch(base), *layout)
+                view = map(self.evaluated, (*layout_of(like), offset))
+                return self.call(_reinterpreted, self.fetch(base), *view)
         return self.graph.node_copy(node, self.fetch)
 
     def symbol(self, symbol: Any) -> fx.Node:
@@ -80,7 +80,7 @@ class _Writer:
 
 def _reinterpreted(*args: Any) -> torch.Tensor:
     """A view that autograd does not know of, as it must not for the results of a compiled graph."""
-    return guards._reinterpret_tensor(*args)
+    return guards._reinterpret_tensor(*args)  # type: ignore[attr-defined]
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ..errors import MemaccessError, MemaccessWarning, describe
@@ -68,17 +69,16 @@ def _compiled(
     """`results` are the user's, as Dynamo traced them."""
     record.parts.append(built := Built(kind))
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-    is_forward = kind != "backward" and metadata is not None
     try:
-        if is_forward:
+        if kind == "backward" or metadata is None:
+            run = compile_graph(module, settings, built, fixed=(), are_inputs_guarded=False)
+        else:
             give_strides(module.graph, metadata.num_mutated_inp_runtime_indices, results)
-        run = compile_graph(
-            module, settings, built, metadata.static_input_indices if is_forward else (), is_forward
-        )
+            run = compile_graph(module, settings, built, metadata.static_input_indices, True)
     except Exception as error:
         built.problem = str(error) if isinstance(error, MemaccessError) else describe(error)
         module.recompile()
-        run = lambda args: module(*args)  # noqa: E731
+        run = make_boxed_func(module)
     return _Graph(run, record, _complaint(built), settings.options.strict)
 
 

@@ -20,6 +20,7 @@ from .layouts import Layout, laid_out
 from .segments import Interface
 
 _address = torch.Tensor.data_ptr
+_NO_ARENA = guards._empty_strided_cpu((0,), (1,), torch.uint8)  # type: ignore[attr-defined]
 
 
 class OutOfRange(MemaccessError, IndexError, RuntimeError):
@@ -61,7 +62,7 @@ class Call:
         self.eager = eager
         self.index = device.index
         self.device = tvm.cuda(device.index) if device.type == "cuda" else None
-        self.allocate = guards._empty_strided_cuda if self.device else guards._empty_strided_cpu
+        self.allocate = getattr(guards, f"_empty_strided_{device.type}")
         self.constant_sizes = None if interface.symbols else self._sized(())
 
     def segment(self, numbers: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -87,9 +88,8 @@ class Call:
         outputs = [
             self.allocate(*layout, dtype) for layout, dtype in zip(sized.outputs, self.dtypes, strict=True)
         ]
-        return outputs, self.allocate(
-            (sized.arena_bytes,), (1,), torch.uint8
-        ) if sized.arena_bytes else _NO_ARENA
+        arena = self.allocate((sized.arena_bytes,), (1,), torch.uint8) if sized.arena_bytes else _NO_ARENA
+        return outputs, arena
 
     def launch(self, sized: Sized, addresses: Sequence[int]) -> None:
         with tvm_ffi.use_raw_stream(self.device, torch._C._cuda_getCurrentRawStream(self.index)):
@@ -133,9 +133,6 @@ class Call:
         for i, content in zip(self.updated, new, strict=True):
             tensors[i].copy_(content)
         return outputs
-
-
-_NO_ARENA = guards._empty_strided_cpu((0,), (1,), torch.uint8)
 
 
 def _bits(number: float) -> int:

@@ -65,6 +65,10 @@ def _detach(x: Any) -> Any:
     return aten.alias(x)
 
 
+def _with_defaults(given: tuple[Any, ...], *defaults: Any) -> tuple[Any, ...]:
+    return given + defaults[len(given) :]
+
+
 def _kept_keys(mask: Any, kind: int | None, heads: int) -> Any:
     """PyTorch's fused layers hide a key wherever the mask is not 0, whatever its type."""
     if mask is None:
@@ -83,7 +87,8 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     """The arguments are in the order of the operator's schema."""
     qkv, out, (is_gelu, is_norm_first, epsilon) = rest[:2], rest[2:4], rest[4:7]
     first_norm, second_norm, up, down = (rest[i : i + 2] for i in range(7, 15, 2))
-    mask = _kept_keys(*(*rest[15:], None, None)[:2], heads)
+    mask, kind = _with_defaults(rest[15:], None, None)
+    mask = _kept_keys(mask, kind, heads)
 
     def attend(x: Any) -> Any:
         q, k, v = (_heads_of(y, heads) for y in F.linear(x, *qkv).chunk(3, -1))
@@ -103,7 +108,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
 @_decomposes(aten._native_multi_head_attention.default)
 def _multi_head_attention(*args: Any) -> Any:
     inputs, (_, heads, weights, biases, out_weight, out_bias) = args[:3], args[3:9]
-    mask, needs_weights, averages, kind = (*args[9:], *(None, True, True, None)[len(args) - 9 :])
+    mask, needs_weights, averages, kind = _with_defaults(args[9:], None, True, True, None)
     layers = zip(inputs, weights.chunk(3), biases.chunk(3), strict=True)
     q, k, v = (_heads_of(F.linear(*layer), heads) for layer in layers)
     mask = _kept_keys(mask, kind, heads)
@@ -177,7 +182,7 @@ def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
 @_decomposes(aten._embedding_bag_forward_only.default)
 def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
     """Sums or averages each bag by a scatter. The further results serve only a backward pass."""
-    _, mode, _, weights, has_end, padding = (*rest, *(False, 0, False, None, False, -1)[len(rest) :])
+    _, mode, _, weights, has_end, padding = _with_defaults(rest, False, 0, False, None, False, -1)
     if mode not in (_SUM, _MEAN) or not indices.numel():
         return NotImplemented
     count = offsets.shape[0] - has_end

@@ -57,7 +57,8 @@ def as_relax(program: Any) -> tvm.IRModule:
     function = Function(builder, "main", has_fallback=False)
     weights = program.state_dict | program.constants
     prepare(module := program.graph_module)
-    params, arguments = [], []
+    params: list[relax.Var] = []
+    arguments: list[Any] = []
     with function.as_current():
         placeholders = module.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):

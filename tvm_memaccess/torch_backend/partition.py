@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import torch
 from torch import fx
@@ -28,7 +29,7 @@ class Segment:
     updates: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
 
-Step = Segment | fx.Node
+Step: TypeAlias = Segment | fx.Node
 
 
 def steps_of(graph: fx.Graph, triage: Triage) -> list[Step]:

@@ -196,7 +196,7 @@ def computed(name: str, shape: Sequence[Size], element: Element) -> Value:
             expr, {axis: i for axis, i in zip(at, index, strict=True) if isinstance(axis, ir.Var)}
         )
 
-    value = Formula(name, shape, scalars.type_of(expr), formula)
+    value: Value = Formula(name, shape, scalars.type_of(expr), formula)
     if value.is_empty:
         return filled(shape, 0, value.dtype)
     if not loads_in(expr) and len(nodes_in(expr, ir.Expr)) <= _LARGEST_FORMULA:

@@ -12,7 +12,7 @@ from ...arch import Feature
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import without_attributes
-from ...ir.nodes import attributes_in, launches_in, nodes_in
+from ...ir.nodes import attributes_in, kernels_in, nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..context import Context, Mode, Retry
 from ..rewrite import replace_kernel
@@ -66,7 +66,7 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     cause = "it is not a loop that fills shared tiles from global memory and then reads them. "
     why = Refusal("not-staging", f"{cause}Stage them with cache_read and compute_at")
     for var, (name, request) in unmet.items():
-        around = (launch for launch in launches_in(func.body) if var in set(nodes_in(launch, ir.Var)))
+        around = (launch for launch in kernels_in(func.body) if var in set(nodes_in(launch, ir.Var)))
         _give_up(name, request, next(filter(None, map(context.obstacle, around)), why))
     context.put(Pipelined(not func.same_as(source)))
     return func

@@ -9,7 +9,7 @@ from tvm import tirx
 from ...decisions import Refusal
 from ...ir import ops
 from ...ir.build import buffer_like, substitute
-from ...ir.nodes import allocated_in, bytes_of, calls_in, launches_in, nodes_in
+from ...ir.nodes import allocated_in, bytes_of, calls_in, kernels_in, nodes_in
 from ..context import Context, Mode, Retry
 from ..rewrite import map_launches
 from .pipelines import Pipelined
@@ -37,7 +37,7 @@ def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Retries without pipelines if the buffers that TVM added later exceed the shared memory limit."""
     most = context.arch.opt_in_shared
-    for launch in launches_in(func.body) if context.get(Pipelined).any_loop else ():
+    for launch in kernels_in(func.body) if context.get(Pipelined).any_loop else ():
         if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:
             words = f"with its stages and TVM's own buffers, a block needs {size} bytes of shared memory"
             why = Refusal("no-room", f"{words} and may use {most}. Use fewer stages")

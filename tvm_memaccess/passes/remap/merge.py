@@ -16,7 +16,7 @@ from ...analysis.reader import read_kernel
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import renewed, serial, substitute, twin, without_attributes
-from ...ir.nodes import attributes_in, launches_in
+from ...ir.nodes import attributes_in, kernels_in
 from ...ir.requests import COARSEN
 from ..context import Context
 from ..pipeline.pipelines import Pipelined
@@ -36,7 +36,7 @@ def merge_blocks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         (why := switched_off(context))
         and not context.by_a_rule
         and not context.untouched
-        and launches_in(func.body)
+        and kernels_in(func.body)
     ):
         context.declined("remap", "kernel", why)
 

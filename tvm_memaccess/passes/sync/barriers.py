@@ -15,7 +15,7 @@ from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import in_register, mapped
 from ...ir.foreign_calls import ACTIVE_MASK
-from ...ir.nodes import RINGS, STORAGE_SYNC, attributes_in, calls_in, launches_in, loads_in, name_of
+from ...ir.nodes import RINGS, STORAGE_SYNC, attributes_in, calls_in, kernels_in, loads_in, name_of
 from ..context import NO_NEW_BARRIERS, Context, Freedom
 from ..rewrite import Edit, map_launches, rebuild, replace_kernel, warp_mask
 from .barriers_plan import BarrierPlan, hazards_within_steps, plan_barriers
@@ -76,7 +76,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after shared buffers are merged, so that it sees which of them use the same bytes."""
     if context.untouched:
         return func
-    for launch in launches_in(func.body):
+    for launch in kernels_in(func.body):
         _warn_of_missing(func, launch, context)
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))

@@ -21,7 +21,7 @@ from ...ir.nodes import (
     bytes_of,
     constant,
     innermost,
-    launches_in,
+    kernels_in,
     name_of,
     nodes_in,
     thread_axes,
@@ -35,7 +35,7 @@ _SMALL, _MOST_PREFETCHED = 64 << 10, 128 << 10  # bytes; the second is for each 
 
 
 def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if DEPENDENT not in func.attrs or context.untouched or not launches_in(func.body):
+    if DEPENDENT not in func.attrs or context.untouched or not kernels_in(func.body):
         return func
     if any(map(asks_for_nc, nodes_in(func.body, ir.Call))):  # The assembler would move it above the wait.
         return func

@@ -14,7 +14,7 @@ from ...analysis.values import to_expr
 from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir.build import loop_like, mutated, new_buffer, ramp, shuffle
-from ...ir.nodes import allocated_in, launches_in, nodes_in
+from ...ir.nodes import allocated_in, kernels_in, nodes_in
 from ..context import Context
 from ..requests import BufferRequests
 from ..rewrite import prepend, rebuild, replace_kernel, warp_mask
@@ -25,7 +25,7 @@ from .warp_buffers import WarpBuffers
 def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     forwarded = context.get(BufferRequests).forwarded
     unmet = dict.fromkeys(forwarded, "no kernel has a shared buffer of that name any more")
-    for launch in launches_in(func.body):
+    for launch in kernels_in(func.body):
         if why := context.obstacle(launch):
             for name in forwarded.intersection(buffer.name for buffer in allocated_in(launch)):
                 raise _not_forwarded(name, why.message)

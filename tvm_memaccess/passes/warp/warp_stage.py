@@ -15,7 +15,7 @@ from ...decisions import Refusal
 from ...errors import MemaccessError
 from ...ir import ops
 from ...ir.build import element_of, in_register, loop_like, mutated, new_buffer, ramp, shuffle, zero
-from ...ir.nodes import calls_in, launches_in, name_of
+from ...ir.nodes import calls_in, kernels_in, name_of
 from ..context import NO_NEW_BARRIERS, Context, Freedom
 from ..rewrite import rebuild, replace_kernel, warp_mask
 from .warp_stage_plan import Read, SharingPlan, index_of, plan_sharing
@@ -25,7 +25,7 @@ def warp_stages(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     while markers := calls_in(func.body, ops.STAGED):
         name = _load_in(markers[0]).source.name
         try:
-            for why in (context.obstacle(k) for k in launches_in(func.body) if calls_in(k, ops.STAGED)):
+            for why in (context.obstacle(k) for k in kernels_in(func.body) if calls_in(k, ops.STAGED)):
                 if why and why.code in NO_NEW_BARRIERS and why.code != "hand-synchronised":
                     raise why
             kernel, loads = _marked_loads(context.kernels(func, Freedom.NONE), markers)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tvm import ir, tirx
 
 from ...ir.build import mapped, sequence, without_variables
-from ...ir.nodes import launches_in, nodes_in
+from ...ir.nodes import kernels_in, nodes_in
 from ..context import Context
 from ..rewrite import map_launches
 
@@ -17,7 +17,7 @@ from ..rewrite import map_launches
 def restore_offsets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda:
         return func
-    inner = set(nodes_in(launches_in(func.body), tirx.Bind))
+    inner = set(nodes_in(kernels_in(func.body), tirx.Bind))
     binds = nodes_in(func.body, tirx.Bind)
     sums = [b for b in binds if ir.is_prim_expr(b.var) and not nodes_in(b.value, ir.TensorLoad, ir.Call)]
     if inner.issuperset(sums):

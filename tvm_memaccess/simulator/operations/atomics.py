@@ -56,7 +56,7 @@ def _atomic(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-_SCATTERS = {
+_SCATTERS: dict[str, Callable[..., Any]] = {
     "assign": UPDATES["exch"],
     "add": np.add,
     "multiply": np.multiply,

@@ -152,7 +152,7 @@ def _require_inside(view: View) -> None:
 
 
 @translates(aten.as_strided.default, prims.as_strided)
-def _as_strided(out: Result, _: Value, shape: list[Size], strides: list[Size], offset: Size | None) -> Value:
+def _as_strided(out: Result, _x: Value, shape: list[Size], strides: list[Size], offset: Size | None) -> Value:
     storage, _, first = _storage(out, offset)
     view = strided(with_shape(storage, [count(storage.shape)]), shape, strides, first)
     _require_inside(view)
