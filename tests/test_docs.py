@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator")),
-        *(f"docs/{name}.md" for name in ("hopper", "models")),
+        *(f"docs/{name}.md" for name in ("hopper", "models", "pytorch")),
     ],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys):
@@ -84,7 +84,7 @@ def test_the_extending_page_adds_a_pass_and_an_instruction(tmp_path):
 
 
 def test_every_path_and_link_in_the_docs_exists():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
         for path in re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", prose):
             assert (ROOT / path).exists() or any(ROOT.glob(f"tvm_memaccess/**/{path}")), (

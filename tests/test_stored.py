@@ -59,6 +59,16 @@ def test_what_a_rule_writes_can_be_printed_and_read(work):
     ma.check(parse(mod.script()), TARGET, *work.inputs(np), reference=reference)
 
 
+def test_a_model_from_pytorch():
+    """It adds the ReLU of some rows to those rows, and has them attend to each other."""
+    x, ids = np.random.default_rng(0).standard_normal((6, 8), "float32"), np.array([5, 1])
+    q = x.copy()
+    q[ids] += np.maximum(x[ids], 0)
+    weights = np.exp(q @ q.T / 8**0.5)
+    wanted = weights / weights.sum(1, keepdims=True) @ q
+    np.testing.assert_allclose(ma.simulate(opened("from_torch"), TARGET, x, ids)[0, 0], wanted, atol=1e-4)
+
+
 def test_a_request_to_forward():
     assert codes(opened("forward"), "shuffle", shuffles=False) == ["forwarded"]
 

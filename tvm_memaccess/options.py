@@ -30,7 +30,7 @@ class Options:
         remap: Merge blocks, widen accesses, issue loads ahead and remove bank conflicts. If off, each
             thread keeps the work and the accesses that the schedule gave it.
         dependent_launch: From sm_90 on, let each kernel of a Relax module start while the one before drains.
-        strict: Raise instead of falling back when the target lacks a cache hint.
+        strict: Raise if the target lacks a cache hint, or we lack a PyTorch operator.
         safe: Emit no .nc, __restrict__, L1::no_allocate, .lu or discard, and make unsafe loads coherent.
             It also turns `remap` and `dependent_launch` off.
             Setting the environment variable TVM_MEMACCESS_SAFE to 1 turns it on for every function.

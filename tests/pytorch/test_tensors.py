@@ -99,7 +99,7 @@ def write_a_slice(cache, position, key):
 
 def write_through_views(cache, position, key):
     for layer in range(2):
-        cache[layer].view(8, 2, 8)[position] = key[layer].view(1, 2, 8) + cache[0].sum()
+        cache[layer].view(-1, 2, 8)[position] = key[layer].view(1, 2, 8) + cache[0].sum()
     return cache[1].sum(0)
 
 
@@ -110,15 +110,15 @@ def write_transposed(cache, position, key):
 
 @pytest.mark.parametrize("step", [write_a_row, write_a_slice, write_through_views, write_transposed])
 def test_a_step_never_copies_its_cache(step):
-    cache, position, key = torch.randn(2, 8, 16), torch.tensor([3]), torch.randn(2, 1, 16)
-    run = agrees(step, cache, position, key, rtol=1e-4, atol=1e-4)
+    cache, position, key = torch.randn(2, 64, 16), torch.tensor([3]), torch.randn(2, 1, 16)
+    run = agrees(step, cache, position, key, rtol=1e-4, atol=1e-3)
     assert not any(name.startswith("copy") for name in kernel_names(run))
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profiler:
         run(cache, position, key)
     sizes = [max(event.cpu_memory_usage, event.device_memory_usage) for event in profiler.events()]
-    assert 0 < max(sizes) < cache.nbytes or "scatter" not in str(kernel_names(run))
+    assert 0 < max(sizes) < cache.nbytes
     assert not any(event.name == "aten::copy_" for event in profiler.events())
 
 
