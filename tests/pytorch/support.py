@@ -11,7 +11,7 @@ NAN, INF = float("nan"), float("inf")
 
 
 def is_simulated():
-    return torch.get_default_device().type == "cpu"
+    return torch.empty(0).is_cpu
 
 
 def compiled(function, *, strict=False, **how):

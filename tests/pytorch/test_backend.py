@@ -39,7 +39,7 @@ def test_other_settings_are_refused(how, words):
 
 @pytest.mark.anywhere
 def test_threads_may_compile_and_call_at_once():
-    model, device = compiled(lambda x: x.softmax(0) * 2 + x.sum(), dynamic=False), torch.get_default_device()
+    model, device = compiled(lambda x: x.softmax(0) * 2 + x.sum(), dynamic=False), torch.empty(0).device
 
     def serve(size):
         x = torch.randn(size, device=device)

@@ -80,7 +80,7 @@ def _sizes_at(call: ir.Call, func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr]) 
             values[param] = arg
     if not values.keys() >= set(nodes_in(list(sizes.values()), ir.Var)):
         return None
-    return [substitute(size, values) for size in sizes.values()]
+    return [tvm.sym.Analyzer().simplify(substitute(size, values)) for size in sizes.values()]
 
 
 @tvm.transform.module_pass(opt_level=0, name="memaccess.workspaces")
