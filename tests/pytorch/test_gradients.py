@@ -107,9 +107,10 @@ def test_a_graph_may_turn_gradients_off_or_on():
         with torch.enable_grad():
             return (x * x).sum(), x.detach()
 
-    x, run = torch.randn(4, requires_grad=True), compiled(double)
-    with torch.enable_grad(), no_default_device():
-        run(x)
-        assert not torch.is_grad_enabled()
+    x, modes = torch.randn(4, requires_grad=True), []
+    for run in compiled(double), torch.compile(double, backend="aot_eager"):  # Dynamo 2.11 restores the mode.
+        with torch.enable_grad():
+            modes.append((run(x).requires_grad, torch.is_grad_enabled()))
+    assert modes[0] == modes[1]
     torch.testing.assert_close(compiled(forces)(x), 2 * x)
     assert [y.requires_grad for y in compiled(energy)(x)] == [True, False]
