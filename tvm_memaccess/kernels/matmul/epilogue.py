@@ -6,9 +6,12 @@ put that in a ring, a chunk of columns at a time. The finishing warps do the res
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -18,7 +21,7 @@ from ...arch import WARP_SIZE
 from ...ir import ops
 from ...ir.arithmetic import function_of, maximum, minimum
 from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled
-from ...ir.nodes import constant, nodes_in
+from ...ir.nodes import constant, loads_in, nodes_in
 from ...ir.rings import Ring
 from ..computation import Formula, size_of
 from ..tile.panels import PanelTile, panel_tile, store_pairs
@@ -30,6 +33,7 @@ from .results import TOTALS
 
 _SHARED_BY = 8  # results, if they have a bias or a scale in common
 _BATCH = 64  # elements whose inputs a thread loads at once
+_FEW_TOTALS = 32  # in a thread, which then has the registers to load its biases before it multiplies
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,28 @@ class Handover:
         }
         self.ring = Ring([tile.buffer for tile in self.tiles.values()], config.slots)
 
-    def filled(self, totals: Sequence[Fragment], window: Window, thread: ir.Expr) -> tirx.Stmt:
-        """What the multiplying warps do with a tile."""
-        chunk, block, x = (ir.Var(name, "int32") for name in ("chunk", "block", "x"))
+    def filled(
+        self, loop: tirx.Stmt, totals: Sequence[Fragment], window: Window, thread: ir.Expr
+    ) -> tirx.Stmt:
+        """What the multiplying warps do with a tile, whose totals `loop` computes."""
         layout, code, width = totals[0].layout, VectorCode(), self.config.chunk
-        first = block * (self.config.columns // 2) + (chunk * width + x * 16) // 2
+        chunks, blocks, xs = self.config.columns // width, layout.own_shape[0] // 2, width // 16
+        stores = functools.partial(self._stores, totals, window, thread, code)
+        if layout.registers <= _FEW_TOTALS and loads_in(list(self.parts.rounded.values())):
+            places = list(itertools.product(range(blocks), range(xs)))
+            fills = [self.ring.filled([stores(chunk, *at) for at in places]) for chunk in range(chunks)]
+            return sequence([*code.stmts, loop, *fills])
+        chunk, block, x = (ir.Var(name, "int32") for name in ("chunk", "block", "x"))
+        stored = stores(chunk, block, x)
+        each = unrolled(block, blocks, unrolled(x, xs, sequence([*code.stmts, stored])))
+        return sequence([loop, unrolled(chunk, chunks, self.ring.filled([each]))])
+
+    def _stores(
+        self, totals: Sequence[Fragment], window: Window, thread: ir.Expr, code: VectorCode, *at: Any
+    ) -> tirx.Stmt:
+        """Rounds and stores 8 of a thread's totals. The loads that they need are added to `code`."""
+        (chunk, block, x), layout = at, totals[0].layout
+        first = block * (self.config.columns // 2) + (chunk * self.config.chunk + x * 16) // 2
         points = [
             {total: held.buffer[first + i] for total, held in zip(TOTALS, totals, strict=False)}
             for i in range(8)
@@ -81,20 +102,15 @@ class Handover:
             for i, point in enumerate(points):
                 index = corner[0] + i % 4 // 2 * 8, corner[1] + i // 4 * 8 + i % 2
                 point |= code.named(window.clamped([n.astype(window.corner[0].ty.dtype) for n in index]))
-        stores, row = (
-            [],
-            layout.element(thread // WARP_SIZE * WARP_SIZE, block * (self.config.columns // 2))[0],
-        )
+        row = layout.element(thread // WARP_SIZE * WARP_SIZE, block * (self.config.columns // 2))[0]
+        stores = []
         for var, value in self.parts.rounded.items():
             values = code.values(
                 value.value.astype("float32") if value.value.ty.dtype == "float32" else value, points
             )
             pairs = [ops.call(ops.PAIR, *values[i : i + 2], str(var.ty.dtype)) for i in range(0, 8, 2)]
             stores.append(store_pairs(self.tiles[var], (row, x * 16), thread % WARP_SIZE, pairs))
-        each = unrolled(
-            block, layout.own_shape[0] // 2, unrolled(x, width // 16, sequence([*code.stmts, *stores]))
-        )
-        return unrolled(chunk, self.config.columns // width, self.ring.filled([each]))
+        return sequence(stores)
 
     def finished(self, window: Window, thread: ir.Expr) -> tirx.Stmt:
         """What the finishing warps do with a tile."""

@@ -186,7 +186,7 @@ class HopperKernel:
             else:
                 loop = self._from_shared(totals, group * (config.rows // config.groups))
             if self.handover:
-                return sequence([loop, self.handover.filled(totals, window, self.thread)])
+                return self.handover.filled(loop, totals, window, self.thread)
             vector = (
                 math.gcd(2, constant(list(window.sides[1].values())[-1]) or 1) if not config.swapped else 1
             )
