@@ -141,6 +141,12 @@ def test_whole_logarithms_quotients_and_roots_are_exact():
     agrees(whole, 2.0 ** torch.arange(-20, 40), torch.arange(1.0, 200))
 
 
+def test_a_histogram_of_bytes_may_reach_below_zero():
+    if is_simulated():
+        pytest.skip("PyTorch has no histogram of integers on a CPU")
+    agrees(lambda x: x.histc(10, -10, 200), torch.arange(0, 250, 3, dtype=torch.uint8))
+
+
 def test_subnormal_numbers_are_kept():
     x = torch.tensor([3e38, 1e-38, 1e-42])
     agrees(lambda x: (x.reciprocal() * x, x * 0.25, x[1:].sum()), x, rtol=1e-3, atol=0)

@@ -16,7 +16,7 @@ UNDEFINED = (
     *("empty", "rand", "dropout", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential"),
     *("geometric", "rrelu", "jiterator", "resize", "_attention_forward"),
 )
-ANY_INDEX = "topk", "kthvalue", "median", "nanmedian", "mode"  # among equal values
+ANY_INDEX = "topk", "kthvalue", "median", "nanmedian"  # among equal values
 SORTS = "sort", "argsort"
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-6, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 OTHER_TYPES = torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool
@@ -113,8 +113,6 @@ def _unusual_values(op, dtype):
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     if not dtype.is_floating_point:
         return {"extremes": [limits.max, limits.min]}
-    if op.name == "mode":  # PyTorch's CUDA kernel sorts by `<`, which gives a NaN no place.
-        return {"infinities": [math.inf, -math.inf]}
     return {
         "NaN and infinities": [math.nan, math.inf, -math.inf],
         "extremes": [limits.max, limits.min, limits.tiny],

@@ -169,9 +169,11 @@ def _pairwise_distances(x: Any, p: float = 2) -> Any:
 
 @_decomposes(aten.histc.default)
 def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
+    flat = x.reshape(-1)
+    if not x.is_floating_point():
+        flat, low, high = flat.long(), int(low), int(high)
     if low >= high:  # The range then comes from the data.
         return NotImplemented
-    flat = x.reshape(-1)
     is_counted = (flat >= low) & (flat <= high)
     spread = (flat.where(is_counted, low) - low) * bins
     places = spread / x.new_full((), high - low) if x.is_floating_point() else spread // (high - low)

@@ -126,31 +126,11 @@ translates(aten.median.default, aten.median.dim)(functools.partial(_median, Fals
 translates(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, True))
 
 
-def _short_rows(x: Value, dim: int) -> tuple[Value, int, int]:
+def _running_best(largest: bool, _: list[Result], x: Value, dim: int) -> list[Value]:
+    """The best element so far, and of equal ones the last."""
     x, dim = _as_rows(x, dim)
     if not isinstance(length := x.shape[dim], int) or length > SHORT_ROW:
         raise Unsupported(f"its rows may be longer than {SHORT_ROW}")
-    return x, dim, length
-
-
-@translates(aten.mode.default)
-def _mode(_: list[Result], x: Value, dim: int, _keepdim: bool) -> list[Value]:
-    """The least of the most frequent values, and its last position."""
-    x, dim, length = _short_rows(x, dim)
-    values, positions = _taken(x, dim, _order(x, dim))
-
-    def ends_a_run(at: Index, other: Index) -> ir.Expr:
-        is_equal = tirx.EQ(*(ordered(values[place]) for place in (at, replaced(at, dim, other[0]))))
-        return cast(tirx.And(other[0] <= at[dim], is_equal), "int32")
-
-    runs, rows = stored("runs", reduced("sum", x.shape, [length], ends_a_run)), Rows(x, dim, True)
-    longest = position_of_best(rows.shape, rows.lengths, lambda *at: runs[rows.place(*at)], largest=True)
-    return _taken(x, dim, _taken(positions, dim, stored("longest", longest))[0])
-
-
-def _running_best(largest: bool, _: list[Result], x: Value, dim: int) -> list[Value]:
-    """The best element so far, and of equal ones the last."""
-    x, dim, length = _short_rows(x, dim)
 
     def backwards(at: Index, steps: Index) -> ir.Expr:
         return ordered(x[replaced(at, dim, tirx.max(at[dim] - steps[0], 0))])
