@@ -47,9 +47,8 @@ def _timed(name, build):
     inputs = operator.inputs("cuda")
     tensors = list(map(tvm.runtime.from_dlpack, inputs))
     returned = main(*tensors)
-    results = list(
-        map(torch.from_dlpack, [returned] if isinstance(returned, tvm.runtime.Tensor) else returned)
-    )
+    returned = [returned] if isinstance(returned, tvm.runtime.Tensor) else returned
+    results = list(map(torch.from_dlpack, returned))
     if (error := _error(operator, inputs, results)) > TOLERANCES[operator.dtype]:
         raise ma.MemaccessError(f"its error is {error:.0e}")
     launches = {key: functools.partial(peer, *inputs) for key, peer in peers.items()}

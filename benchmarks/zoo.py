@@ -122,7 +122,7 @@ def report(results, plot):
         misses.append(f"the median of plain calls is under {MEDIAN_OF_CALLS}")
     print(device)
     if plot:
-        plot_speed_ups(ratios["call"], device, plot)
+        plot_speed_ups(dict(sorted(ratios["call"].items(), key=lambda item: -item[1])), device, plot)
     sys.exit("\n".join(misses) or 0)
 
 
