@@ -19,7 +19,7 @@ from ..kernels.axes import simplified
 from ..kernels.computation import Axes, Formula, analyzer_over, equal
 from ..kernels.reading import read_formulas
 
-USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}  # of a PrimFunc that is free to be fused
+_USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}
 RESHAPES = tuple(f"relax.{name}" for name in ("reshape", "expand_dims", "squeeze", "flatten"))
 _ARITHMETIC: dict[str, Callable[..., ir.Expr]] = {
     "add": tirx.Add,
@@ -59,13 +59,17 @@ def is_ours(func: Any) -> bool:
     return isinstance(func, relax.Function) and "Codegen" not in func.attrs and "Composite" not in func.attrs
 
 
+def may_fuse(func: Any) -> bool:
+    """Whether it is a PrimFunc with no attribute that fusing would lose."""
+    return isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= _USUAL_ATTRIBUTES
+
+
 def formulas_of(call: Any, mod: tvm.IRModule) -> list[Formula]:
     """Those of the PrimFunc that a `call_tir` calls. Empty if it is anything but formulas with one output."""
     if name_of(call) != "relax.call_tir":
         return []
     func = mod[call.args[0]]
-    is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
-    if not is_plain or len(func.params) != len(call.args[1].fields) + 1:
+    if not may_fuse(func) or len(func.params) != len(call.args[1].fields) + 1:
         return []
     try:
         return read_formulas(func)

@@ -17,16 +17,17 @@ import tvm
 from tvm import ir, relax, s_tir, tirx
 
 from ..decisions import Refusal
-from ..ir.build import mapped, sequence, substitute
-from ..ir.nodes import NOALIAS, bodies_of, name_of, nodes_in, root_annotations
+from ..ir.build import mapped, substitute
+from ..ir.nodes import bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.computation import Computation
 from ..kernels.fusing import is_memory_bound, is_one_stream, only_casts, reuses
 from ..kernels.matmul.fusing import badly_read
 from ..kernels.matmul.match import own_axes
 from ..kernels.reading import read_computation
+from ..kernels.writing import function_of_nests
 from .dlight_checks import is_reshape
-from .elements import USUAL_ATTRIBUTES
+from .elements import may_fuse
 from .operators import OPAQUE
 
 _MOST_CALLS = 16
@@ -62,8 +63,7 @@ class _Functions:
 
     def _read(self, func: Any) -> Computation | None:
         """The function's computation, if it may be fused."""
-        is_plain = isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
-        if not is_plain or root_annotations(func) or not all(map(tirx.is_buffer_var, func.params)):
+        if not may_fuse(func) or root_annotations(func) or not all(map(tirx.is_buffer_var, func.params)):
             return None
         try:
             computation = read_computation(with_wide_sums(without_unit_reductions(func)), self.target)
@@ -316,6 +316,5 @@ def _merged(
         root = substitute(func.body.block, known)
         nests.append(root.body)
         own += root.alloc_buffers
-    root = s_tir.SBlock([], [], [], "root", sequence(nests), alloc_buffers=[*own, *map(buffers.get, inner)])
-    func = tirx.PrimFunc([buffers[x] for x in params], s_tir.SBlockRealize([], True, root))
-    return s_tir.renew_defs(func.with_attr({NOALIAS: True, "s_tir": True, "op_pattern": OPAQUE}))
+    merged = function_of_nests([buffers[x] for x in params], nests, [*own, *(buffers[x] for x in inner)])
+    return merged.with_attr("op_pattern", OPAQUE)

@@ -14,7 +14,7 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..ir.nodes import bodies_of, calls_in, nodes_in
-from .elements import USUAL_ATTRIBUTES
+from .elements import may_fuse
 from .signatures import with_signatures
 
 _CARRIED = "uint8"
@@ -31,7 +31,7 @@ def without_scalars(mod: tvm.IRModule, fuse: Callable[[tvm.IRModule], tvm.IRModu
     given = set(nodes_in([[[param, param.ty] for param in func.params] for func in graphs], ir.Var))
     for name, calls in _calls_by_callee(mod).items():
         func = mod[name]
-        if not _may_fuse(func) or not (sizes := _hidden_sizes(func, len(calls[0].args[1].fields))):
+        if not may_fuse(func) or not (sizes := _hidden_sizes(func, len(calls[0].args[1].fields))):
             continue
         values: list[Any] = [_values_at(call, func).get(size) for call in calls for size in sizes]
         if all(value in given for value in values):
@@ -57,10 +57,6 @@ def _calls_by_callee(mod: tvm.IRModule) -> dict[ir.GlobalVar, list[ir.Call]]:
         for call in calls_in(func.body, "relax.call_tir") if isinstance(func, relax.Function) else ():
             found.setdefault(call.args[0], []).append(call)
     return found
-
-
-def _may_fuse(func: Any) -> bool:
-    return isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= USUAL_ATTRIBUTES
 
 
 def _axes_of(params: list[ir.Var]) -> set[ir.Var]:

@@ -14,9 +14,9 @@ from torch._C._dynamo import guards
 from .layouts import dense_order, laid_out
 from .partition import Segment, Step
 from .segments import Interface, evaluator, layout_of, symbols_in
-from .sizes import expression_of
+from .sizes import SYMBOLIC, expression_of
 from .table import base_of, holds_nothing, is_view, why_foreign
-from .triage import SYMBOLIC, Triage
+from .triage import Triage
 
 
 class _Writer:

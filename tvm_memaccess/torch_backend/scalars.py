@@ -15,9 +15,8 @@ from tvm import ir, tirx
 
 from ..ir import arithmetic
 from ..ir.nodes import constant, loads_in
+from ..kernels.matmul.match import FP8, HALVES
 
-HALVES = ("float16", "bfloat16")
-FP8 = ("float8_e4m3fn", "float8_e5m2")
 COMPUTED_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", *HALVES, "float32", "float64")
 
 Number = bool | int | float

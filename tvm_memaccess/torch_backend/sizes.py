@@ -13,6 +13,7 @@ from torch.utils._sympy import functions as symbolic
 from tvm import ir, tirx
 
 Size = int | ir.Expr
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _OPERATIONS = {
     sympy.Add: operator.add,
@@ -29,7 +30,7 @@ _UNBOUNDED = 1 << 40
 
 def expression_of(x: Any) -> Any:
     """A symbolic number's sympy expression. Unlike the number, it can be compared without adding a guard."""
-    return x.node.expr if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.sympify(x)
+    return x.node.expr if isinstance(x, SYMBOLIC) else sympy.sympify(x)
 
 
 def hint_of(x: Any) -> int | None:
@@ -56,7 +57,7 @@ class Sizes:
 
     def of(self, x: Any) -> Any:
         """A symbolic number as TensorIR, or as a Python number if it is constant. Anything else stays."""
-        if not isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if not isinstance(x, SYMBOLIC):
             return x
         expr = x.node.expr
         if not expr.free_symbols:

@@ -12,9 +12,10 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
+from ..kernels.matmul.match import FP8
 from .function import current
 from .layouts import is_empty
-from .scalars import COMPUTED_TYPES, FP8, Unsupported, type_name
+from .scalars import COMPUTED_TYPES, Unsupported, type_name
 from .sizes import Size
 from .values import Value, converted, filled, with_shape
 

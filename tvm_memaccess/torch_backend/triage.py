@@ -19,14 +19,13 @@ from .function import Function
 from .operators.factories import EMPTY
 from .preparing import mutating
 from .scalars import Unsupported
-from .sizes import expression_of
+from .sizes import SYMBOLIC, expression_of
 from .table import aten, holds_nothing, is_view, tensors_in, why_foreign
 from .translator import Translator, is_number
 from .values import Value, is_formula
 
 _TORCHS_OWN = ("aten", "prims", "higher_order", "_c10d_functional", "c10d", "quantized", "rngprims")
 _LINE = re.compile(r'File "(.+)", line (\d+)')
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ..graph.operators import INJECTIVE
 from ..ir.build import substitute
 from ..ir.nodes import constant, loads_in, nodes_in
 from ..kernels.computation import equal
+from ..kernels.matmul.match import HALVES
 from ..kernels.writing import nest_storing
 from . import scalars
 from .function import current
@@ -234,9 +235,7 @@ def mapped(name: str, function: Callable[..., ir.Expr], x: Value, *others: Any) 
 def converted(x: Value, dtype: str) -> Value:
     if x.dtype == dtype:
         return x
-    if {x.dtype, dtype} in ({"float32", half} for half in scalars.HALVES) and not (
-        is_formula(x) or x.is_empty
-    ):
+    if {x.dtype, dtype} in ({"float32", half} for half in HALVES) and not (is_formula(x) or x.is_empty):
         return Stored(current().emit(relax.op.astype(x.tensor, dtype)))  # which an attention can absorb
     return mapped("cast", lambda element: scalars.cast(element, dtype), x)
 
