@@ -4,8 +4,6 @@ import pytest
 
 from tvm_memaccess.runtime import gpu
 
-from .support import headers
-
 os.environ |= {"TVM_MEMACCESS_CACHE": "off", "TVM_MEMACCESS_JOBS": "1"}  # pytest has a process on each core.
 
 
@@ -15,16 +13,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "machine", ["simulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
         )
-
-
-@pytest.fixture(autouse=True)
-def precompiled_headers(request, monkeypatch):
-    """Tests that start several compiling processes go without."""
-    if request.path.parent.name not in ("tuning", "cli") and request.path.stem not in (
-        "test_docs",
-        "test_compare_cuda",
-    ):
-        monkeypatch.setenv(headers.VARIABLE, headers.precompiling())
 
 
 @pytest.fixture

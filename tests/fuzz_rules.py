@@ -7,7 +7,6 @@ its launches checked.
 import argparse
 import itertools
 import multiprocessing
-import os
 import random
 import sys
 import warnings
@@ -20,7 +19,6 @@ import numpy as np
 import tvm_memaccess as ma  # isort: skip
 import tvm
 
-from tvm_memaccess import driver, toolchain
 from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.kernels.accumulators import with_wide_sums
@@ -31,7 +29,6 @@ from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
 from tvm_memaccess.simulator.size import TooLarge
 
-from .support import headers
 from .support.compiled import TINY
 from .support.computations import random_computation
 
@@ -87,8 +84,6 @@ def _judged(drawn, arch, options, on_gpu):
     with warnings.catch_warnings(), watching() as final_form:
         warnings.simplefilter("error", ma.MemaccessWarning)
         executable = ma.compile(drawn.func, target, options=options)
-    if not on_gpu and (source := driver.cuda_source(executable)):
-        toolchain.to_cubin(source, arch)
     mod = final_form()
     notes = [line.partition(" ") for line in str(mod["main"].attrs.get(SCHEDULE, "")).splitlines()]
     outcome = {words if code == BY_A_RULE else code for code, _, words in notes}
@@ -113,7 +108,6 @@ def _judged(drawn, arch, options, on_gpu):
 
 
 def _judge_seed(job):
-    os.environ[headers.VARIABLE] = headers.precompiling()
     try:
         return judge(*job)
     except Exception as error:

@@ -18,7 +18,6 @@ from tvm_memaccess.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
 from .support.compiled import TARGET
-from .support.headers import VARIABLE
 from .support.relax_graphs import graph, normal
 
 X = normal(8, 64, dtype="float16")
@@ -47,7 +46,11 @@ def fresh_python(tmp_path):
 
     Without a driver, one that finds no device stands in. TVM calls it only to launch a kernel.
     """
-    env = {name: value for name, value in os.environ.items() if name not in ("CUDA_PATH", VARIABLE)}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("CUDA_PATH", "TVM_CUDA_NVRTC_EXTRA_OPTS")
+    }
     folders = [env.get("LD_LIBRARY_PATH"), pip_cuda() and pip_cuda() / "lib"]
     if gpu.why_no_gpu() == "there is no NVIDIA driver":
         runtime = Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"

@@ -9,6 +9,7 @@ from .driver import compile
 from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
 from .graph.residency import keep_in_l2
 from .kernels import rules
+from .nvrtc import find_headers as _find_headers
 from .options import Options
 from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .relax_pipeline import relax_pass
@@ -27,7 +28,6 @@ from .script import namespace as _namespace  # noqa: F401  # It lets printed scr
 from .script.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
 from .script.rings import copy_tensor, ring, role
 from .script.warps import lane_id, shuffle, sync_warp, warp_reduce
-from .toolchain import find_headers as _find_headers
 from .torch_backend import from_torch
 from .tuning.search import Trial, builder, tune
 

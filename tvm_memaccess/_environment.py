@@ -14,7 +14,10 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 REQUIRED = {"apache-tvm-ffi": ">=0.1.14.post0,<0.1.15", "apache-tvm": "==0.27.*"}
-_HOOK, _NVRTC_OPTIONS = threading.RLock(), "TVM_CUDA_NVRTC_EXTRA_OPTS"
+_NVRTC_OPTIONS = "TVM_CUDA_NVRTC_EXTRA_OPTS"
+_HOOK = "tvm_callback_cuda_compile"
+_HOOK_LOCK = threading.Lock()
+_assemblers: dict[int, Callable[[str], bytes]] = {}  # by thread
 
 
 def _installed(name: str) -> str | None:
@@ -68,33 +71,28 @@ def use_headers_in(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def nvrtc_option(option: str) -> Iterator[None]:
-    """For a while, TVM passes NVRTC the option. The user's own come later, and so win."""
-    with _HOOK:
-        usual = os.environ.get(_NVRTC_OPTIONS)
-        os.environ[_NVRTC_OPTIONS] = f"{option} {usual or ''}"
-        try:
-            yield
-        finally:
-            del os.environ[_NVRTC_OPTIONS]
-            os.environ.update({} if usual is None else {_NVRTC_OPTIONS: usual})
+def assembling_through(assemble: Callable[[str], bytes]) -> Iterator[None]:
+    """For a while, TVM gets from `assemble` the cubins of the CUDA that this thread gives it.
 
-
-@contextlib.contextmanager
-def assembling_through(assemble: Callable[[str, Callable[[str], bytes]], bytes]) -> Iterator[None]:
-    """For a while, has the hook through which TVM compiles CUDA call `assemble`, with what the hook was."""
-    ffi, name, thread = import_module("tvm_ffi"), "tvm_callback_cuda_compile", threading.get_ident()
-    with _HOOK:
-        usual = ffi.get_global_func(name)
-        ffi.register_global_func(
-            name,
-            lambda code: assemble(code, usual) if threading.get_ident() == thread else usual(code),
-            override=True,
-        )
-        try:
-            yield
-        finally:
-            ffi.register_global_func(name, usual, override=True)
+    A hook of the user's own stays, and so does TVM's if the user has asked it for nvcc.
+    """
+    ffi, tvms = import_module("tvm_ffi"), import_module("tvm.support.nvcc").tvm_callback_cuda_compile
+    with _HOOK_LOCK:
+        is_usual = bool(_assemblers) or tvms.same_as(ffi.get_global_func(_HOOK, allow_missing=True))
+        is_ours = is_usual and os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
+        if is_ours:
+            _assemblers[thread := threading.get_ident()] = assemble
+            ffi.register_global_func(
+                _HOOK, lambda cuda: _assemblers.get(threading.get_ident(), tvms)(cuda), override=True
+            )
+    try:
+        yield
+    finally:
+        if is_ours:
+            with _HOOK_LOCK:
+                del _assemblers[thread]
+                if not _assemblers:
+                    ffi.register_global_func(_HOOK, tvms, override=True)
 
 
 def name_frozen_modules() -> None:

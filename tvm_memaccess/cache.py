@@ -6,13 +6,14 @@ import contextlib
 import functools
 import hashlib
 import os
+import stat
 import time
 import uuid
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from .errors import MemaccessError
+from .errors import MemaccessError, warn
 
 _FOLDER, _MEGABYTES = "TVM_MEMACCESS_CACHE", "TVM_MEMACCESS_CACHE_MB"
 _SEAL, _KEY_LENGTH = "seal", 64
@@ -45,8 +46,11 @@ def our_source() -> str:
 
 def read(where: Path, key: str) -> dict[str, bytes] | None:
     """An entry's parts. They and their names have a checksum, so a damaged entry counts as none."""
+    path = where / f"{key}.zip"
     try:
-        with zipfile.ZipFile(path := where / f"{key}.zip") as entry:
+        with path.open("rb") as file, zipfile.ZipFile(file) as entry:
+            if not _is_private(where.stat()) or not _is_private(os.fstat(file.fileno())):
+                return None
             parts = {name: entry.read(name) for name in entry.namelist()}
     except Exception:  # Damage shows as errors of many kinds.
         return None
@@ -60,7 +64,14 @@ def write(where: Path, key: str, parts: Mapping[str, bytes]) -> None:
     room, scratch = most_bytes(), where / f"{key}.{uuid.uuid4().hex}.part"
     with contextlib.suppress(OSError):
         where.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(where.stat()):
+            warn(
+                f"The disk cache is not used, since others can write to {where}, and its entries are code. "
+                f"Set {_FOLDER} to a folder that only you can write to, or to off."
+            )
+            return
         try:
+            scratch.touch(0o600)
             with zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as entry:
                 for name, data in {**parts, _SEAL: _seal(key, parts)}.items():
                     entry.writestr(name, data)
@@ -70,6 +81,11 @@ def write(where: Path, key: str, parts: Mapping[str, bytes]) -> None:
             scratch.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         _trim(where, room)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user, and root, can write to the file or the folder."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _seal(key: str, parts: Mapping[str, bytes]) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import warnings
@@ -13,7 +12,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from . import toolchain
+from . import nvrtc
 from .arch import arch_of, as_target
 from .decisions import SCHEDULE
 from .entries import Entry
@@ -59,19 +58,24 @@ def compile_for(
     make = make or functools.partial(executable_of, target=target, gpu=gpu)
 
     def assemble(built: Any) -> None:
-        require_assembled(cuda_source(built), entry.cubin)
+        if not tvm.get_global_func(
+            "ffi.Module.create.cuda", allow_missing=True
+        ):  # Else TVM has asked for it.
+            for module in cuda_modules(built.mod):
+                entry.cubin(module.inspect_source("cuda"))
 
     if (executable := entry.rebuilt(make)) is None:
-        with toolchain.on_several_cores() if is_relax(mod) else contextlib.nullcontext():
-            executable = build(
-                mod, target, options, functools.partial(entry.built, make=make), assemble, steps
-            )
+        finish = functools.partial(entry.built, make=make)
+        try:
+            executable = build(mod, target, options, finish, assemble, steps)
+        except Unassembled as error:
+            raise MemaccessError(str(error)) from error
         entry.store()
-    return exportable(executable, entry.cubin) if toolchain.knows(arch) else executable
+    return exportable(executable, entry.cubin) if nvrtc.knows(arch) else executable
 
 
 def executable_of(lowered: tvm.IRModule, target: Target, pipeline: str = PIPELINE, gpu: Any = None) -> Any:
-    toolchain.find_headers()
+    nvrtc.find_headers()
     with _assembled_for(gpu or target):  # TVM gives NVRTC the current target's architecture, or GPU 0's.
         return tvm.compile(lowered, target, relax_pipeline=None, tir_pipeline=pipeline)
 
@@ -105,40 +109,31 @@ def build(
     mod = automatic.fused(mod, target) if is_relax(mod) else automatic.protected(mod)
     first = automatic.scheduled(mod, target)
 
-    def finished(scheduled: tvm.IRModule) -> Built:
-        return finish(relax_steps(scheduled, target) if is_relax(scheduled) else scheduled)
+    assembles = assemble is not None and nvrtc.knows(arch)
 
-    if not any(SCHEDULE in func.attrs for _, func in prim_funcs(first)):
-        return finished(first)
-    assembles = assemble is not None and toolchain.knows(arch)
+    def finished(scheduled: tvm.IRModule) -> Built:
+        built = finish(relax_steps(scheduled, target) if is_relax(scheduled) else scheduled)
+        if assemble and assembles:
+            assemble(built)
+        return built
 
     def trial(func: tirx.PrimFunc) -> None:
         alone = tvm.IRModule({"main": func.with_attr("global_symbol", "main")}, attrs=mod.attrs)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MemaccessWarning)
             cuda = cuda_of_lowered(lower(bound(alone, target)).mod)
-        if assembles:
-            require_assembled(cuda, functools.partial(toolchain.to_cubin, arch=arch))
+        if assembles and cuda:
+            Entry(arch).cubin(cuda)
 
+    if not any(SCHEDULE in func.attrs for _, func in prim_funcs(first)):
+        return finished(first)
     try:
-        built = finished(first)
-        if assemble and assembles:
-            assemble(built)
-        return built
+        return finished(first)
     except (MemaccessError, MemaccessWarning):
         raise
     except Exception:
         pass  # If no schedule is at fault, the second build raises the same.
     return finished(automatic.scheduled(mod, target, trial))
-
-
-def require_assembled(cuda: str, assemble: Callable[[str], object]) -> None:
-    """Raises if NVRTC rejects the CUDA. With a GPU, TVM has called NVRTC already."""
-    try:
-        if cuda and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
-            assemble(cuda)
-    except MemaccessError as error:
-        raise Unassembled(str(error)) from error
 
 
 def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IRModule:

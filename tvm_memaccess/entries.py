@@ -16,17 +16,19 @@ import tvm
 from tvm import ir
 from tvm_ffi.serialization import from_json_graph_str
 
-from . import cache, records, toolchain
+from . import cache, nvrtc, records, toolchain
 from ._environment import assembling_through
 from .arch import arch_of
-from .errors import warnings_so_far
+from .errors import MemaccessError, warnings_so_far
 from .graph.automatic import is_relax
+from .graph.legalizations import legalized_samples
+from .graph.schedules import Unassembled
 from .ir.nodes import bodies_of, nodes_in, prim_funcs
 from .options import Options, as_module, module_options, options_of
 from .passes.lowering import MEMO
 
 _MOST_CONSTANT_BYTES = 64 << 20
-_VARIABLES = "TVM_CUDA_COMPILE_MODE", "TVM_CUDA_NVRTC_EXTRA_OPTS", "CUDA_PATH"
+_KERNELS_WORTH_THREADS = 8
 _MODULES = "relax.json", "kernels.json"
 
 
@@ -55,12 +57,13 @@ def _key(mod: tvm.IRModule, target: Any, *more: object) -> str | None:
         versions = (
             cache.our_source(),
             tvm.__version__,
-            toolchain.nvrtc_version(),
-            *map(os.environ.get, _VARIABLES),
+            nvrtc.version(),
+            *map(os.environ.get, nvrtc.VARIABLES),
         )
-        return cache.digest(
-            [ir.save_json(mod), str(target), repr((settings[0].safe, passes, versions, more)), *tuned]
-        )
+        with target:
+            modules = map(ir.save_json, (mod, legalized_samples(mod)))
+        rest = repr((settings[0].safe, passes, versions, more))
+        return cache.digest([*modules, str(target), rest, *tuned])
     except Exception:  # The build itself will say what is wrong, if anything is.
         return None
 
@@ -87,15 +90,19 @@ class Entry:
         is_kept = cache.folder() and is_relax(mod) and arch_of(target).is_cuda and cache.most_bytes()
         return Entry(arch, _key(as_module(mod, options), target, arch, *more) if is_kept else None)
 
-    def cubin(self, cuda: str, assemble: Callable[[str], bytes] | None = None) -> bytes:
+    def cubin(self, cuda: str) -> bytes:
         if (name := cache.digest([cuda])) not in self.cubins:
-            self.cubins[name] = bytes(assemble(cuda)) if assemble else toolchain.to_cubin(cuda, self.arch)
+            has_many = cuda.count("__global__") >= 2 * _KERNELS_WORTH_THREADS  # Each is declared first.
+            flags = [f"--split-compile={toolchain.jobs()}"] if has_many else []
+            try:
+                self.cubins[name] = toolchain.to_cubin(cuda, self.arch, *flags)
+            except MemaccessError as error:
+                raise Unassembled(str(error)) from error
         return self.cubins[name]
 
     def built(self, lowered: tvm.IRModule, make: Callable[[tvm.IRModule], Any]) -> Any:
-        if not self.key:
-            return make(lowered)
-        token = MEMO.set(kernels := self.lowered[1:] * self.is_hit)
+        kernels = self.lowered[1:] if self.is_hit else []
+        token = MEMO.set(kernels if self.key else None)
         try:
             with assembling_through(self.cubin):
                 executable = make(lowered)

@@ -101,7 +101,7 @@ def test_without_an_assembler(monkeypatch):
     def missing(*_, **__):
         raise ma.MemaccessError("nvdisasm is missing")
 
-    monkeypatch.setattr(toolchain, "to_sass", missing)
+    monkeypatch.setattr(toolchain, "disassembled", missing)
     text = str(ma.explain(staged_loop().func, TARGET))
     assert "coalesced" in text and "nvdisasm is missing" in text
 

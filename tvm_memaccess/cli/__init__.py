@@ -11,7 +11,7 @@ from rich.console import Console
 
 import tvm_memaccess as ma
 
-from .. import driver, toolchain
+from .. import driver, nvrtc, toolchain
 from ..arch import cuda_target
 from ..demo.run import run_demo
 from ..report.source import diff_of, kernels_in, lines_of
@@ -57,7 +57,7 @@ def _working(words: str) -> Any:
 
 def _target(arch: str | None) -> Any:
     target = cuda_target(arch := arch or ("sm_90" if gpu.why_no_gpu() else gpu.architecture()))
-    toolchain.require_known(arch)
+    nvrtc.require_known(arch)
     return target
 
 

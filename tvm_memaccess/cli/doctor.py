@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from .. import driver, toolchain
+from .. import driver, nvrtc, toolchain
 from ..arch import Feature, arch_of, cuda_target
 from ..demo.kernels import warp_exchange
 from ..errors import MemaccessError
@@ -39,7 +39,7 @@ def findings() -> Iterator[Finding]:
 
 def _compiler(arch: str) -> Iterator[Finding]:
     try:
-        version = toolchain.nvrtc_version()
+        version = nvrtc.version()
         source = driver.cuda_source(driver.compile(warp_exchange(1, 1).func, cuda_target(arch)))
         toolchain.to_cubin(source, arch)
     except MemaccessError as error:
@@ -59,7 +59,7 @@ def _card(arch: str) -> Iterator[Finding]:
     cupy = gpu.require_cupy("doctor")
     found, known = cupy.cuda.Device().attributes, arch_of(cuda_target(arch))
     yield "ok", "GPU", f"{gpu.device_name()}, {arch}, with CuPy {cupy.__version__}"
-    if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < toolchain.nvrtc_version()[0]:
+    if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < nvrtc.version()[0]:
         yield "problem", "driver", f"it is for CUDA {version}, too old for this NVRTC. Update it"
     if not known.has(Feature.CP_ASYNC):
         yield "note", "GPU", "before sm_80 there is no cp.async and no L2 policy, so those fall back"

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..arch import Feature, arch_of
@@ -35,6 +36,7 @@ Written = tuple[tirx.PrimFunc, list[str]]  # with its lines for the report: a re
 _FAILED = "schedule-failed"
 
 
+@tvm_ffi.register_error
 class Unassembled(RuntimeError):
     """The CUDA was generated, and NVRTC rejects it."""
 
@@ -132,7 +134,7 @@ class Scheduler:
             else:
                 self._warn(failures)
                 return written, [*failures, *notes]
-        if unassembled:  # Then the fault is not a schedule's, and shows as it does with stock TVM.
+        if unassembled:  # Then the fault is not a schedule's, and the whole build reports it.
             return unassembled
         raise MemaccessError(
             f"Cannot schedule {self.name} for a GPU ({describe(cause)}). Bind its loops to threads yourself."

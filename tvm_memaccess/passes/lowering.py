@@ -11,7 +11,7 @@ import tvm
 from tvm import ir, tirx
 from tvm.ir.transform import Pass
 
-from .. import toolchain
+from .. import nvrtc
 from ..arch import arch_of
 from ..choices import Choice, choice_of
 from ..decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
@@ -140,7 +140,7 @@ class _Run:
 
 
 def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:
-    toolchain.find_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
+    nvrtc.find_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
     _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
 
     def run(mod: tvm.IRModule) -> tvm.IRModule:

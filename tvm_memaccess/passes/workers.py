@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import os
+import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -72,6 +74,12 @@ def _start(mod: tvm.IRModule, lower: Lower) -> None:
     gc.freeze()  # The caller's garbage may hold GPU memory, which a fork cannot free.
     warnings.simplefilter("error")
     _task.append((mod, lower))
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
 
 
 def _lowered(name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from ..decisions import Decision
 from ..ir import ops
@@ -34,13 +35,30 @@ def sections(text: str, opening: str) -> dict[str, str]:
 def evidence_for(
     expected: Iterable[tuple[Decision, str]], kernels: dict[str, str], ptx: str, sass: str
 ) -> tuple[Evidence, ...]:
-    """Searches the code for each decision. `kernels` maps each kernel to the function that launches it."""
-    forms = sections(ptx, r"\.entry (\w+)\("), sections(sass, r"^\.text\.(\w+):")
-    patterns, found = {start: sass for op in ops.TABLE.values() for start, sass in op.sass.items()}, []
+    """Searches the code for each decision. Its SASS must come from the same line of CUDA as its PTX.
+
+    Args:
+        kernels: Maps each kernel to the function that launches it.
+        ptx: With line information, as `sass` has too.
+    """
+    files = dict(re.findall(r'^\s*\.file\s+(\d+) "([^"]*)"', ptx, re.M))
+    ptx_of, sass_of = sections(ptx, r"\.entry (\w+)\("), sections(sass, r"^\.text\.(\w+):")
+    patterns = {start: pattern for op in ops.TABLE.values() for start, pattern in op.sass.items()}
+    found = []
     for decision, wanted in expected:
         own = [name for name, function in kernels.items() if function == decision.function]
-        its_ptx, its_sass = ("".join(form.get(name, "") for name in own) for form in forms)
-        match = re.search(patterns[max(filter(wanted.startswith, patterns), key=len)], its_sass)
-        in_ptx, in_sass = wanted in its_ptx, match and match[0]
-        found.append(Evidence(decision.function, decision.subject, wanted, in_ptx, in_sass))
+        its_ptx = _by_line("".join(ptx_of.get(name, "") for name in own), r"\.loc\s+(\d+) (\d+)")
+        its_sass = _by_line(
+            "".join(sass_of.get(name, "") for name in own), r'//## File "([^"]*)", line (\d+)'
+        )
+        lines = {(PurePath(files[file]).name, line) for file, line, code in its_ptx if wanted in code}
+        from_there = "".join(code for file, line, code in its_sass if (PurePath(file).name, line) in lines)
+        match = re.search(patterns[max(filter(wanted.startswith, patterns), key=len)], from_there)
+        found.append(Evidence(decision.function, decision.subject, wanted, bool(lines), match and match[0]))
     return tuple(dict.fromkeys(found))
+
+
+def _by_line(code: str, opening: str) -> list[tuple[str, str, str]]:
+    """Each run of instructions, after the file and the line that `opening` captures."""
+    parts = re.split(opening, code)
+    return list(zip(parts[1::3], parts[2::3], parts[3::3], strict=True))

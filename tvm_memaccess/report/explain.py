@@ -90,8 +90,9 @@ class Report:
         try:
             if not self._kernels:
                 return _Assembled()
-            ptx = toolchain.to_ptx(self._cuda, self.architecture)
-            return _Assembled(ptx, toolchain.to_sass(self._cuda, self.architecture, whole=True))
+            ptx = toolchain.to_ptx(self._cuda, self.architecture, "-lineinfo")
+            cubin = toolchain.to_cubin(self._cuda, self.architecture, "-lineinfo")
+            return _Assembled(ptx, toolchain.disassembled(cubin, "--print-line-info"))
         except MemaccessError as error:
             return _Assembled(problem=f"The assembler's figures are missing. {error}")
 

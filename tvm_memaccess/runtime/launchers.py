@@ -19,7 +19,6 @@ from tvm import ir, tirx
 from tvm.target import Target
 
 from .. import driver
-from .._environment import nvrtc_option
 from ..decisions import SCHEDULE
 from ..graph.launchers import arena_function, kernels_and_launchers, with_launchers
 from ..ir.build import mapped
@@ -70,7 +69,6 @@ class Library:
 
 
 def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
-    """The kernels keep subnormal numbers, as PyTorch's do."""
     listed: list[Kernel] = []
 
     def make(lowered: tvm.IRModule) -> tvm.runtime.Executable:
@@ -80,7 +78,7 @@ def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
         host.import_module(driver.executable_of(kernels, target).mod)
         return tvm.runtime.Executable(host)
 
-    with _without_constants(), nvrtc_option("--ftz=false"):
+    with _without_constants():
         module = driver.compile_for(mod, target, options, steps=with_launchers, make=make).mod
     return Library(module.__getitem__, listed)
 

@@ -9,7 +9,7 @@ import tvm
 from torch import fx
 from tvm.target import Target
 
-from .. import toolchain
+from .. import nvrtc
 from ..arch import Device, cuda_target
 from ..errors import MemaccessError
 from .table import tensors_in
@@ -44,7 +44,7 @@ def card_of(device: torch.device) -> tuple[Target, Device]:
         )
     card = torch.cuda.get_device_properties(device)
     arch = f"sm_{card.major}{card.minor}"
-    toolchain.require_known(arch)
+    nvrtc.require_known(arch)
     if not tvm.runtime.enabled("cuda"):
         raise MemaccessError("TVM has not loaded CUDA. Import tvm_memaccess before tvm.")
     sizes = Device(
