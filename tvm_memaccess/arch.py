@@ -55,6 +55,12 @@ class Device:
             if type(value) is not int or value <= 0:
                 raise MemaccessError(f"Device({name}={value!r}): {name} must be a positive integer.")
 
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """How many blocks of that size run at once, unless their registers allow fewer."""
+        by_threads = self.threads_per_sm // (threads + -threads % WARP_SIZE)
+        by_memory = self.shared_bytes_per_sm // (shared_bytes + RESERVED_SHARED_BYTES)
+        return self.sm_count * max(min(by_threads, by_memory, BLOCKS_PER_SM), 1)
+
 
 @dataclass(frozen=True)
 class Arch:

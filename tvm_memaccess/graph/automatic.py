@@ -13,6 +13,8 @@ from .._environment import name_frozen_modules
 from ..arch import Feature, arch_of
 from ..decisions import SCHEDULE
 from ..ir.nodes import (
+    APART,
+    IN_PLACE,
     bodies_of,
     calls_in,
     has_kernels,
@@ -30,6 +32,7 @@ from .attention import DECLINED, with_fused_attention
 from .constants import with_special_values_kept
 from .dlight_checks import dlight_rules, for_dlight, is_reshape
 from .fusion import with_streams_fused
+from .in_place import safe_pairs
 from .kv_cache import with_our_body
 from .launches import with_dependent_launches
 from .layouts import with_channels_last
@@ -78,6 +81,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
         require_no_tirx_scopes(name, func)
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
         options, own = options_of(func, mod), func.attrs.get("target") or target
+        is_internal = in_relax and "global_symbol" not in func.attrs
         if options.rules and arch_of(own).is_cuda:
             func = with_our_body(func, own, options)
         # A function that another calls may run inside a kernel.
@@ -86,7 +90,11 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
             # Relax will turn a reshape into a view, if it still recognises it.
             use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
             func = func.with_attr(HINTS, hints) if hints else func
+            pairs = [] if is_internal or IN_PLACE in func.attrs else safe_pairs(func)
             func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))
+            func = func.with_attr(IN_PLACE, pairs) if pairs else func
+        if is_internal:
+            func = func.with_attr(APART, True)
         if declined and SCHEDULE in func.attrs and calls_in(func.body, "prim.exp", "tirx.exp"):  # a softmax
             func, declined = func.with_attr(SCHEDULE, f"{func.attrs[SCHEDULE]}\n{declined}"), None
         mod[name] = func.with_attr(_SCHEDULED, True)

@@ -13,20 +13,15 @@ from tvm import ir, s_tir, tirx
 from ..decisions import Refusal
 from ..ir import ops
 from ..ir.build import substitute, with_statements
-from ..ir.nodes import NOALIAS, loads_in, nodes_in
+from ..ir.nodes import IN_PLACE, NOALIAS, has_kernels, loads_in, nodes_in
 from ..kernels.computation import Formula, equal, may_be_one_array
 from ..kernels.elementwise import aligned_outputs
+from ..kernels.reading import read_nest
 from ..kernels.reduction.match import aligned_rows
 from .dlight_checks import flat_formulas
+from .elements import flat_index
 
 Pair = tuple[ir.Var, ir.Var]
-
-# A function's attribute: the positions of each input and output that may be one array, if no others may.
-IN_PLACE = "memaccess.in_place"
-
-
-def in_place_pairs(func: tirx.PrimFunc) -> list[tuple[int, int]]:
-    return [(int(source), int(output)) for source, output in func.attrs.get(IN_PLACE, ())]
 
 
 def may_run_in_place(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool:
@@ -38,7 +33,46 @@ def may_run_in_place(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> boo
 
 def same_array(a: ir.Var, b: ir.Var) -> ir.Expr:
     """Tests on the host whether two buffers start at the same address."""
-    return ops.call(ops.SAME_ARRAY, _start(a), _start(b))
+    return tirx.EQ(ops.address(a), ops.address(b))
+
+
+def safe_pairs(func: tirx.PrimFunc) -> list[tuple[int, int]]:
+    """The positions of each input and output that a call may pass one array for, once it is scheduled."""
+    params = {param: i for i, param in enumerate(func.params) if tirx.is_buffer_var(param)}
+    written = {store.buffer for store in nodes_in(func.body, tirx.BufferStore)}
+    pairs = [(a, b) for b in params if b in written for a in params if not a.same_as(b)]
+    if not isinstance(func.body, s_tir.SBlockRealize) or has_kernels(func.body):
+        pairs = [] if func.attrs.get(NOALIAS) else pairs
+    elif func.attrs.get(NOALIAS):
+        formulas = _over_the_same_axes(func)
+        is_elementwise = not any(formula.reduced for formula in formulas)
+        pairs = [
+            (a, b)
+            for a, b in pairs
+            if is_elementwise and a not in written and _is_read_where_written(formulas, a, b)
+        ]
+    else:
+        racing = {pair for nest in tirx.stmt_list(func.body.block.body) for pair in _racing(nest)}
+        pairs = [(a, b) for a, b in pairs if may_be_one_array(a, b) and racing.isdisjoint({(a, b), (b, a)})]
+    return [(params[a], params[b]) for a, b in pairs]
+
+
+def _racing(nest: tirx.Stmt) -> list[Pair]:
+    """The buffers that one nest reads elsewhere than where it writes another."""
+    try:
+        formulas = read_nest(nest, set())
+    except Refusal:
+        return []
+
+    def position(access: ir.TensorLoad) -> ir.Expr:
+        return flat_index([i.astype("int64") for i in access.indices], access.source.shape)
+
+    return [
+        (load.source, formula.target.source)
+        for formula in formulas
+        for load in loads_in(formula.value)
+        if not equal(position(load), position(formula.target), formula.axes | formula.reduced)
+    ]
 
 
 def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
@@ -88,10 +122,6 @@ def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pa
     arms = (s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "arm", x.body)) for x in (one, other))
     branch = tirx.IfThenElse(tirx.any(*tests), *arms)
     return with_statements(fused, [branch], [*one.alloc_buffers, *other.alloc_buffers])
-
-
-def _start(buffer: ir.Var) -> ir.Expr:
-    return tirx.address_of(buffer[tuple(n * 0 for n in buffer.shape)])
 
 
 def _defined_by(func: tirx.PrimFunc) -> list[ir.Var]:

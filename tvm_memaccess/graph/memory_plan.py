@@ -16,8 +16,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..ir.nodes import constant, name_of, nodes_in
-from .in_place import in_place_pairs
+from ..ir.nodes import constant, in_place_pairs, name_of, nodes_in
 from .updates import updates_of
 
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have

@@ -19,7 +19,7 @@ from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe, warn
 from ..ir import ops
 from ..ir.build import when, with_statements
-from ..ir.nodes import calls_in, has_kernels
+from ..ir.nodes import calls_in, has_kernels, in_place_pairs
 from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
@@ -28,7 +28,7 @@ from ..kernels.scatter import SCATTER, update_kernel
 from ..options import options_of
 from ..passes.codegen.launches import CannotLaunch
 from .dlight_checks import by_dlight, share_of_the_gpu
-from .in_place import in_place_pairs, pairs_at_risk, same_array, unless_in_place
+from .in_place import pairs_at_risk, same_array, unless_in_place
 
 Trial = Callable[[tirx.PrimFunc], None]  # raises if the function cannot be built
 Written = tuple[tirx.PrimFunc, list[str]]  # with its lines for the report: a reason code, and words

@@ -5,9 +5,9 @@ from __future__ import annotations
 import tvm
 from tvm import ir, relax
 
-from ..ir.nodes import NOALIAS, name_of, nodes_in
+from ..ir.nodes import IN_PLACE, NOALIAS, in_place_pairs, name_of, nodes_in
 from ..kernels.scatter import SCATTER
-from .in_place import IN_PLACE, in_place_pairs, may_run_in_place
+from .in_place import may_run_in_place
 
 # An attribute of a Relax function that returns a tuple. For each result that is the new content of an
 # argument, it has the position of the result and that of the parameter. Only launchers heed it.

@@ -11,6 +11,10 @@ from tvm import ir, s_tir, tirx
 STORAGE_SYNC = "tirx.tvm_storage_sync"
 ACCESS_PTR = "tirx.tvm_access_ptr"
 NOALIAS = "tirx.noalias"
+# A function's attribute: the positions of each input and output that may be one array, if no others may.
+IN_PLACE = "memaccess.in_place"
+# The attribute of a function that only Relax calls, with results that overlap nothing.
+APART = "memaccess.apart"
 COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 # An attribute around a kernel's work, until barriers are placed: all its dynamic shared memory is in rings.
 # Its value is the alignment that they need.
@@ -60,6 +64,10 @@ def attributes_in(node: Any, key: str) -> list[tirx.AttrStmt]:
 
 def root_annotations(func: tirx.PrimFunc) -> Any:
     return func.body.block.annotations if isinstance(func.body, s_tir.SBlockRealize) else {}
+
+
+def in_place_pairs(func: tirx.PrimFunc) -> list[tuple[int, int]]:
+    return [(int(source), int(output)) for source, output in func.attrs.get(IN_PLACE, ())]
 
 
 def prim_funcs(mod: ir.IRModule) -> list[tuple[str, tirx.PrimFunc]]:

@@ -12,6 +12,9 @@ from ..stored import from_json, to_json
 PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
 SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.
 COARSEN = "memaccess.coarsen"  # on a loop that is bound to blocks
+# Stock TVM ignores annotations that it does not know. These it takes for host code, which fails to compile.
+_NEEDS_US = 'This schedule orders memory. Pass tir_pipeline="memaccess" to tvm.compile, or call ma.compile.'
+TRIPWIRES = {"pragma_import_llvm": _NEEDS_US, "pragma_import_c": f"#error {_NEEDS_US}\n"}
 ROUTES = ("cp.async", "bulk", "tensor", "registers")
 
 
@@ -20,6 +23,11 @@ class Request:
     prefix: ClassVar[str]
     buffer: str
 
+    @property
+    def orders(self) -> bool:
+        """Whether results may be wrong if it is ignored."""
+        return False
+
 
 @dataclass(frozen=True)
 class HintRequest(Request):
@@ -27,6 +35,10 @@ class HintRequest(Request):
     direction: Direction
     block: str | None  # None means every block.
     policy: Policy
+
+    @property
+    def orders(self) -> bool:
+        return bool(self.policy.order)
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,10 @@ class ConcurrentRequest(Request):
     prefix = "memaccess.concurrent."
     scope: str
 
+    @property
+    def orders(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class SwizzleRequest(Request):
@@ -59,6 +75,10 @@ def annotation_for(request: Request, annotations: Mapping[str, Any]) -> tuple[st
     """A key that `annotations` lacks, and the value to store under it."""
     stored = to_json(vars(request), default=encode)
     return f"{request.prefix}{len(requests_in(annotations, type(request)))}", stored
+
+
+def without_tripwires(annotations: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in annotations.items() if key not in TRIPWIRES or x != TRIPWIRES[key]}
 
 
 def requests_in(annotations: Mapping[str, Any], kind: type[R]) -> list[R]:

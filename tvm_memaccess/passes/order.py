@@ -17,12 +17,14 @@ from .cache.aliasing import drop_restrict, find_aliasing
 from .cache.coherence import coherence
 from .cache.hints import choose_hints
 from .cache.unswitching import unswitch
+from .codegen.arguments import check_arguments, distrust_arguments, find_overlaps
 from .codegen.contraction import pin_contraction
 from .codegen.emit import emit
 from .codegen.fallbacks import apply_fallbacks
 from .codegen.instructions import choose_instructions
 from .codegen.launches import fit_launches, require_kernels
 from .codegen.mathematics import accurate_functions, widen_arithmetic
+from .codegen.workspaces import allocate_on_streams
 from .context import Context
 from .eligibility import check_eligibility, drop_obstacles
 from .pipeline.pipelines import collect_requests, pipelines
@@ -38,6 +40,7 @@ from .requests import attach_requests
 from .sync.barriers import mark_barriers, place_barriers
 from .sync.dependent_launch import launch_dependently
 from .sync.extra_warp import add_extra_warps
+from .sync.residency import report_waits
 from .sync.rings import lower_rings
 from .warp.broadcasts import broadcasts
 from .warp.forward_copies import forward_copies
@@ -53,7 +56,7 @@ from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
 from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.hoisted_offsets import restore_offsets
-from .workarounds.identifiers import identifiers
+from .workarounds.identifiers import identifiers, name_kernels, restore_name
 from .workarounds.literals import fold_literal_bits, widen_infinities
 from .workarounds.long_loops import hide_long_extents
 from .workarounds.lost_predicates import guard_write_backs
@@ -74,6 +77,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
 
     return [
         require_kernels,
+        find_overlaps,
         block_float_identities,
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
@@ -164,6 +168,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         release_bound_loads,
         release_copy_targets,
         verify_room,
+        report_waits,
         find_aliasing,
         choose_hints,
         place_barriers,
@@ -172,12 +177,17 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         add_extra_warps,
         drop_obstacles,
         fit_launches,
+        check_arguments,
+        name_kernels,
         t.SplitHostDevice(),
+        restore_name,
         drop_restrict,
         t.MakePackedAPI(),
+        distrust_arguments,
         t.FP8StorageLegalize(),
         t.BF16StorageLegalize(),
         choose_instructions,
+        allocate_on_streams,
         widen_arithmetic,
         *([] if config.get("tirx.enable_fast_math") else [accurate_functions]),
         pin_contraction,

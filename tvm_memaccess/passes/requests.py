@@ -10,7 +10,7 @@ from tvm import ir, s_tir, tirx
 from ..arch import Feature
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.build import block_like, loop_like, mapped, mutated
+from ..ir.build import block_like, loop_like, mapped, mutated, with_root_block
 from ..ir.nodes import name_of, root_annotations
 from ..ir.requests import (
     COARSEN,
@@ -24,6 +24,7 @@ from ..ir.requests import (
     SwizzleRequest,
     WarpStageRequest,
     requests_in,
+    without_tripwires,
 )
 from ..policy import Direction
 from .codegen.fallbacks import fall_back
@@ -46,7 +47,9 @@ class BufferRequests:
 
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs after TVM has lowered reductions, since a marker would break its pattern matching."""
-    notes = root_annotations(func)
+    notes = without_tripwires(root_annotations(func))
+    if len(notes) < len(root_annotations(func)):
+        func = with_root_block(func, annotations=notes)
     staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
     swizzled = requests_in(notes, SwizzleRequest)
     if not context.arch.is_cuda:

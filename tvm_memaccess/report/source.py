@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 
+from ..passes.workarounds.identifiers import kernel_prefix
 from .evidence import sections
 
 
@@ -17,7 +18,7 @@ def kernels_in(source: str) -> dict[str, list[str]]:
 
 def lines_of(kernels: dict[str, list[str]], function: str | None = None) -> list[str]:
     """The lines of one function's kernels, or of all kernels."""
-    pattern = r".*" if function is None else rf"{re.escape(function)}_kernel(_\d+)?"
+    pattern = r".*" if function is None else rf"{re.escape(kernel_prefix(function))}_kernel(_\d+)?"
     return [line for name, lines in kernels.items() if re.fullmatch(pattern, name) for line in lines]
 
 

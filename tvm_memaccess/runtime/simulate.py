@@ -16,7 +16,8 @@ from ..arch import arch_of
 from ..decisions import Decision
 from ..errors import MemaccessError
 from ..ir import ops
-from ..ir.nodes import is_kernel, nodes_in
+from ..ir.nodes import is_kernel, nodes_in, root_annotations
+from ..ir.requests import without_tripwires
 from ..options import Options, as_module
 from ..passes.codegen.fallbacks import without_hints
 from ..passes.codegen.instructions import choose_instructions
@@ -85,13 +86,17 @@ def final_form(functions: tvm.IRModule, stock: bool = False) -> tuple[tvm.IRModu
     with watching() as form:
         if stock:
             plain = {name: without_hints(func) for name, func in functions.functions_items()}
-            for call in nodes_in([func.body for func in plain.values()], ir.Call):
-                if (op := ops.definition_of(call)) and not op.in_stock_tvm:
-                    raise MemaccessError("Stock TVM lacks our orders and warp intrinsics. Drop stock=True.")
+            if any(map(_needs_our_passes, plain.values())):
+                raise MemaccessError("Stock TVM lacks our orders and warp intrinsics. Drop stock=True.")
             mod = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
         else:
             mod, decisions, _ = lower(functions, last=choose_instructions)
     return form(mod), decisions
+
+
+def _needs_our_passes(func: tirx.PrimFunc) -> bool:
+    notes, used = root_annotations(func), map(ops.definition_of, nodes_in(func.body, ir.Call))
+    return len(without_tripwires(notes)) < len(notes) or any(op and not op.in_stock_tvm for op in used)
 
 
 @contextlib.contextmanager

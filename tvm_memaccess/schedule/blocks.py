@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, s_tir
 
 from ..errors import MemaccessError
-from ..ir.requests import Request, annotation_for
+from ..ir.requests import TRIPWIRES, Request, annotation_for
 
 
 class Subject:
@@ -58,6 +58,9 @@ class Subject:
         handle = self.sch.get_sblock(self.root.name_hint)
         for request in requests:
             self.sch.annotate(handle, *annotation_for(request, self.sch.get(handle).annotations))
+        if any(request.orders for request in requests):
+            for key in (key for key in TRIPWIRES if key not in self.root.annotations):
+                self.sch.annotate(handle, key, TRIPWIRES[key])
 
 
 def _blocks_in(block: s_tir.SBlock) -> list[s_tir.SBlock]:

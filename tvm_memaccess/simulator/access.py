@@ -53,7 +53,8 @@ def locate(threads: Threads, at: Pointer, width: int, site: Site, alignment: int
         advice = f"{at.name} has {at.stop - at.start} bytes. Guard the access, or enlarge the buffer."
         refuse("out-of-bounds", (offsets < at.start) | (offsets + width > at.stop), "out of bounds", advice)
     bits = int(np.bitwise_or.reduce(offsets, None))
-    if bits % alignment and (wrong := offsets[:, :1] % alignment).any():
+    skew = at.memory.skew
+    if (bits | skew) % alignment and (wrong := (offsets[:, :1] + skew) % alignment).any():
         advice = f"The address must be a multiple of {alignment} bytes. Align it, or narrow the access."
         refuse("misaligned", wrong, "a misaligned access", advice)
     at.memory.refine(bits | width)
@@ -170,6 +171,8 @@ def _note_poll(threads: Threads, keys: Any, cells: Value, site: Site) -> None:
 
 def _synchronise(threads: Threads, at: Pointer, mode: Mode, reads: bool, writes: bool) -> None:
     order = threads.launch.order
+    threads.launch.polls += reads
+    threads.launch.signals += writes
     if not (mode.release or order.has_releases):
         return
     rows, offsets = threads.rows_in(at.memory), at.offset.spread(threads.count).data[:, 0]

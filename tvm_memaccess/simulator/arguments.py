@@ -19,11 +19,13 @@ from .memory import Memory, Pointer
 from .threads import Launch, Wave
 from .values import constant, numpy_type
 
+_WIDEST = 16  # bytes in one access. NumPy aligns its own arrays no further.
+
 
 class Arguments:
     """Copies of the caller's arrays, so that a fault leaves the originals as they were.
 
-    Arrays that overlap share one memory. Like a CUDA allocation, a memory starts well aligned.
+    Arrays that overlap share one memory. A contiguous view is as far off 16 bytes as the caller's is.
     """
 
     def __init__(self, func: tirx.PrimFunc, args: Sequence[Any]) -> None:
@@ -102,6 +104,7 @@ class Arguments:
         contents = functools.partial(_copied, arrays, spans, size)
         memory = Memory(group[0].name, "global", size, contents=contents)
         memory.span = origin, origin + size
+        memory.skew = origin % _WIDEST if arrays[0].flags.c_contiguous else 0
         for buffer, (start, stop) in zip(group, spans, strict=True):
             self.values[buffer] = Pointer(memory, constant(start, np.int64), buffer.name, start, stop)
 

@@ -29,6 +29,8 @@ class Site:
                 return f"if {text_of(self.stmt.condition)}"
             case tirx.While():
                 return f"while {text_of(self.stmt.condition)}"
+            case tirx.AssertStmt():
+                return f"assert {text_of(self.stmt.condition)}"
             case tirx.For():
                 return f"for {self.stmt.loop_var.name} in range({text_of(self.stmt.extent)})"
         return text_of(self.stmt)

@@ -14,21 +14,21 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
+from ..arch import Device, arch_of
 from ..errors import MemaccessError, RaceError, SimulationError
+from ..options import options_of
 from .arguments import Arguments
-from .faults import fault
-from .limits import require_launchable, require_whole_clusters
+from .delays import Delay, Signals
+from .limits import require_launchable, require_whole_clusters, static_shared_bytes
 from .memory import NEVER_WRITTEN, Pointer
-from .operations import MOST_MBARRIERS, why_waiting
+from .operations import MOST_MBARRIERS
 from .overlap import Use
 from .program import Program
-from .scheduler import Scheduler
 from .size import TooLarge, statements_a_thread
-from .threads import Dim3, Launch, Wave
+from .threads import Dim3, Launch
+from .turns import Turns
 
 MAX_THREADS, MAX_STATEMENTS = 1 << 24, 1 << 28
-_WAVE_THREADS, _WAVE_BLOCKS = 1 << 14, 256
-_IDLE_ROUNDS = 2000
 _LAUNCH, _DEPENDENT = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"
 
 Blocks = Sequence[int | Sequence[int]] | str | None
@@ -42,6 +42,7 @@ class Job:
     shape: Dim3
     blocks: Any
     cluster: int = 1
+    room: int = 1  # for blocks at once, on the device
 
 
 @contextlib.contextmanager
@@ -70,11 +71,18 @@ class Simulator:
         self._in_flight: list[Use] = []
 
     def run(self, name: str, args: Sequence[Any]) -> list[Any]:
-        """Call a host function, in place on NumPy arrays. Returns those that it wrote."""
-        arguments = Arguments(self.mod[name], args)
+        """Call a host function, in place on NumPy arrays. Returns those that it wrote.
+
+        If a kernel polls, the function is run again on copies, once for each other order of its signals.
+        """
+        arguments, earlier = Arguments(self.mod[name], args), self._in_flight
         with np.errstate(all="ignore"), _deep_recursion():
-            for job in self.jobs(name, arguments):
-                self._launch(job)
+            runs = [self._launch(job).signals for job in self.jobs(name, arguments)]
+            for number, signals in enumerate(runs):
+                for delay in signals.delays():
+                    self._in_flight = earlier
+                    for i, job in enumerate(self.jobs(name, Arguments(self.mod[name], args))):
+                        self._launch(job, delay if i == number else None, signals)
         return arguments.write_back()
 
     def synchronize(self) -> None:
@@ -84,14 +92,15 @@ class Simulator:
     def jobs(self, name: str, arguments: Arguments) -> list[Job]:
         """Runs the host function, and returns its launches. It never reads what a kernel computes."""
         host = self._launch(Job(self._program(name, False), arguments.values, (1, 1, 1), (1, 1, 1), [0]))
-        return [self._job(*call) for call in host.spawned]
+        device = options_of(self.mod[name], self.mod).device
+        return [self._job(kernel, args, device) for kernel, args in host.launch.spawned]
 
     def _program(self, name: str, is_kernel: bool) -> Program:
         if name not in self._programs:
             self._programs[name] = Program(name, self.mod[name], is_kernel)
         return self._programs[name]
 
-    def _job(self, name: str, args: list[Any]) -> Job:
+    def _job(self, name: str, args: list[Any], device: Device | None) -> Job:
         kernel: tirx.PrimFunc = self.mod[name]
         given = dict(zip(kernel.params, args, strict=False))
         for at in (at for at in given.values() if isinstance(at, Pointer) and at.memory.scope != "global"):
@@ -101,16 +110,19 @@ class Simulator:
         x, y, z, *block = (extents.get(f"{of}Idx.{a}") or 1 for of in ("block", "thread") for a in "xyz")
         grid, shape = (x, y, z), (block[0], block[1], block[2])  # TVM launches 1 for an extent of 0.
         require_whole_clusters(name, kernel, grid, cluster := extents.get("clusterCtaIdx.x") or 1)
+        dynamic = extents.get("tirx.use_dyn_shared_memory", 0)
         if not self.lockstep:  # The source's shared buffers are yet to be shrunk and merged.
-            require_launchable(name, kernel, grid, shape, extents.get("tirx.use_dyn_shared_memory", 0))
+            require_launchable(name, kernel, grid, shape, dynamic)
         if self.blocks is None:
             _require_small(name, kernel, given, grid, shape)
         blocks = _chosen(name, self.blocks, grid)
         if cluster > 1:
             blocks = (np.unique(blocks // cluster)[:, None] * cluster + np.arange(cluster)).ravel()
-        return Job(self._program(name, True), given, grid, shape, blocks, cluster)
+        device = arch_of(kernel.attrs["target"], device).device
+        room = device.resident_blocks(math.prod(shape), static_shared_bytes(kernel) + dynamic)
+        return Job(self._program(name, True), given, grid, shape, blocks, cluster, room)
 
-    def _launch(self, job: Job) -> Launch:
+    def _launch(self, job: Job, delay: Delay | None = None, known: Signals | None = None) -> Turns:
         program = job.program
         agents = MOST_MBARRIERS * program.compiler.has_mbarriers
         launch = Launch(
@@ -123,8 +135,10 @@ class Simulator:
             used = {at.memory for at in job.given.values() if isinstance(at, Pointer)}
             own = (Use(program.compiler.name, memory, memory in launch.written) for memory in used)
             self._in_flight = [*launch.in_flight, *own]
+        gated = known.statements if delay and known else ()
+        turns = Turns(launch, program, program.variables(job.given), job.room, delay, gated)
         try:
-            _finish(launch, _start(launch, job))
+            turns.run()
         except SimulationError as error:
             if isinstance(error, RaceError) or not launch.undefined:
                 raise
@@ -134,34 +148,7 @@ class Simulator:
             memory.watcher = None  # The end of a kernel orders everything.
             if len(job.blocks) < math.prod(job.grid) and memory.taint is not None:
                 memory.taint[memory.taint == NEVER_WRITTEN] = 0  # The other blocks may have written it.
-        return launch
-
-
-def _start(launch: Launch, job: Job) -> list[Scheduler]:
-    """Runs one wave after another, and returns those that are blocked."""
-    step, variables = min(_WAVE_THREADS // launch.size, _WAVE_BLOCKS), job.program.variables(job.given)
-    step, resident = step // job.cluster * job.cluster, []
-    for first in range(0, len(job.blocks), step):
-        wave = Wave(launch, first, min(step, len(job.blocks) - first), variables)
-        (scheduler := Scheduler(wave, job.program.instructions)).advance()
-        resident += [] if scheduler.finished else [scheduler]
-    return resident
-
-
-def _finish(launch: Launch, resident: list[Scheduler]) -> None:
-    """Lets the blocked waves take turns until they finish. Raises a deadlock if nothing changes."""
-    idle = 0
-    while resident:
-        before = launch.changes, len(resident)
-        for scheduler in resident:
-            scheduler.advance()
-        resident = [scheduler for scheduler in resident if not scheduler.finished]
-        idle = idle + 1 if before == (launch.changes, len(resident)) else 0
-        if idle > (_IDLE_ROUNDS if any(scheduler.spinning for scheduler in resident) else 0):
-            advice = why_waiting(resident[0].wave) or "No thread that is still running will release them."
-            if len(launch.blocks) < math.prod(launch.grid):
-                advice += " Add the block that they wait for to `blocks`."
-            raise fault("deadlock", "threads wait for ever", list(resident[0].stuck())[:2], advice)
+        return turns
 
 
 def _require_small(

@@ -23,10 +23,14 @@ def require_whole_clusters(name: str, kernel: tirx.PrimFunc, grid: Dim3, cluster
         )
 
 
+def static_shared_bytes(kernel: tirx.PrimFunc) -> int:
+    sizes = (bytes_of(buffer) for buffer in allocated_in(kernel.body) if buffer.scope() == "shared")
+    return sum(int(size) for size in sizes if size < math.inf)
+
+
 def require_launchable(name: str, kernel: tirx.PrimFunc, grid: Dim3, shape: Dim3, dynamic: int) -> None:
     """Raises if CUDA would refuse the launch. `dynamic` is its dynamic shared memory, in bytes."""
-    sizes = (bytes_of(buffer) for buffer in allocated_in(kernel.body) if buffer.scope() == "shared")
-    static = sum(size for size in sizes if size < math.inf)
+    static = static_shared_bytes(kernel)
     # TVM opts in to more only if the dynamic part alone needs it.
     opts_in = dynamic >= STATIC_SHARED_BYTES
     most = arch_of(kernel.attrs["target"]).most_shared if opts_in else STATIC_SHARED_BYTES

@@ -32,6 +32,7 @@ class Memory:
         self.written = False
         self.watcher: Any = None
         self.span: tuple[int, int] | None = None  # the addresses of the caller's array
+        self.skew = 0  # how far its start is past a multiple of 16 bytes
         self.guard: Any = None  # for registers that wgmma uses
         self.tensor_map: Any = None  # if that is what it holds
         self._contents = contents

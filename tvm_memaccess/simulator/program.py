@@ -33,6 +33,7 @@ class Instruction:
     code: Code | None
     target: int | None = None
     counted: bool = False  # It closes a loop that no thread can leave early, and so ends by itself.
+    may_wait: bool = False  # It is in any other loop.
 
 
 class Program:
@@ -54,6 +55,10 @@ class Program:
         self.written = [i for i, param in enumerate(func.params) if param in compiler.written]
         if is_kernel and func.attrs.get("tirx.noalias"):
             compiler.read_only = set(func.params) - compiler.written
+
+    @property
+    def may_wait(self) -> bool:
+        return any(instruction.may_wait for instruction in self.instructions)
 
     def variables(self, given: dict[ir.Var, Any]) -> list[Any]:
         return [given.get(key) if isinstance(key, ir.Var) else None for key in self.compiler.slots]
@@ -129,6 +134,9 @@ class Program:
             step = 1 if stmt.step is None else stmt.step
             self._add(compiler.binding(stmt.loop_var, stmt.loop_var + step))
         self._add(None, start).counted = isinstance(stmt, tirx.For) and len(self._exits[-1]) == 1
+        if not self.instructions[-1].counted:
+            for instruction in self.instructions[start:]:
+                instruction.may_wait = True
         for kind, jump in self._exits.pop():
             jump.target = end if kind is tirx.Continue else len(self.instructions)
 
@@ -160,11 +168,12 @@ class Program:
 
     def _assert(self, stmt: tirx.AssertStmt) -> None:
         condition, site = self.compiler.value(stmt.condition), self.compiler.site
+        advice = "".join(str(part.value) for part in stmt.message_parts) or "Check the arguments."
 
         def check(threads: Threads) -> None:
             holds: Value = condition(threads)
             for row in np.flatnonzero(holds.data[:, 0] == 0)[:1]:
                 party = threads.party(row, "fails it", site)
-                raise fault("assertion", "an assertion fails", [party], "Check the arguments.")
+                raise fault("assertion", "an assertion fails", [party], advice)
 
         self._add(check)

@@ -7,13 +7,14 @@ to sleep and those at a named barrier or an mbarrier wait, so that the others ca
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from .compiler import Gate
+from .delays import Delay, Signals
 from .faults import Party
 from .operations import require_landed, require_outlived, why_waiting
 from .program import Instruction
@@ -40,8 +41,12 @@ def _groups(threads: Threads, gate: Gate) -> tuple[Any, int]:
 
 
 class Scheduler:
-    def __init__(self, wave: Wave, instructions: list[Instruction]) -> None:
+    def __init__(
+        self, wave: Wave, instructions: list[Instruction], signals: Signals, gated: Collection[int]
+    ) -> None:
         self.wave, self.instructions = wave, instructions
+        self.signals, self.gated = signals, gated
+        self._held: Places = {}  # before a statement in `gated`
         self._ready: Places = {0: wave.everyone}
         self._asleep: Places = {}
         self._waiting: Places = {}  # past a barrier that has yet to complete
@@ -50,14 +55,33 @@ class Scheduler:
 
     @property
     def finished(self) -> bool:
-        return not (self._asleep or self._waiting or self._gathering)
+        return not (self._asleep or self._waiting or self._gathering or self._held)
 
     @property
     def spinning(self) -> bool:
-        return bool(self._asleep)
+        return bool(self._asleep or self._held)
+
+    @property
+    def blocks_running(self) -> int:
+        places = self._asleep, self._waiting, self._gathering, self._held
+        return len(
+            {block for place in places for threads in place.values() for block in np.unique(threads.block)}
+        )
+
+    def signal(self, delay: Delay | None) -> bool:
+        """Runs the signals that wait, but for those that the delay holds back. Returns whether any ran."""
+        has_run = False
+        for pc in sorted(self._held):
+            threads = self._held.pop(pc)
+            stays = delay.holds(pc, threads) if delay else np.zeros(threads.count, bool)
+            _put(self._held, pc, threads.where(stays))
+            if not stays.all():
+                self._run(pc, threads.where(~stays))
+                has_run = True
+        return has_run
 
     def stuck(self) -> Iterator[Party]:
-        for pc, threads in self._asleep.items():
+        for pc, threads in (*self._asleep.items(), *self._held.items()):
             yield threads.party(0, "spins", self.instructions[pc].site)
         for pc, threads in self._waiting.items():
             yield threads.party(0, "waits", self.instructions[pc - 1].site)
@@ -73,7 +97,10 @@ class Scheduler:
                 self.wave.in_step |= threads.whole
                 if self.instructions[pc].gate and not self.wave.in_step:
                     threads = self._gather(pc, threads)
-                if threads.count:
+                if pc in self.gated:
+                    _put(self._held, pc, threads)
+                    self.wave.in_step = False
+                elif threads.count:
                     self._run(pc, threads)
         if self.finished:
             require_outlived(self.wave)
@@ -81,7 +108,11 @@ class Scheduler:
 
     def _run(self, pc: int, threads: Threads) -> None:
         instruction, wave = self.instructions[pc], self.wave
+        signals, polls = wave.launch.signals, wave.launch.polls
         result = instruction.code and instruction.code(threads)
+        if wave.launch.signals != signals and not instruction.gate:
+            self.signals.note(pc, threads)
+        self.signals.polls |= instruction.may_wait and wave.launch.polls != polls
         if instruction.target is None:
             if instruction.gate and wave.waiting.any():
                 waits, wave.in_step = wave.waiting[threads.ids], False
@@ -137,7 +168,7 @@ class Scheduler:
         for pc in sorted(self._gathering, key=lambda pc: (self.instructions[pc].gate, pc)):
             threads, gate = self._gathering.pop(pc), self.instructions[pc].gate
             hopeful = np.zeros(threads.count, bool)
-            for sleepers in self._asleep.values():
+            for sleepers in (*self._asleep.values(), *self._held.values()):
                 hopeful |= np.isin(_groups(threads, gate)[0], _groups(sleepers, gate)[0])
             for waiters in self._waiting.values() if why_waiting(self.wave) else ():  # Blame those instead.
                 hopeful |= np.isin(_groups(threads, gate)[0], _groups(waiters, gate)[0])

@@ -33,6 +33,8 @@ class Launch:
         written: The global memories that the kernel has any way to change.
         in_flight: For a dependent launch, what the kernels that may still be running use.
         changes: Counts stores to shared and global memory, to tell waiting from progress.
+        signals: Counts ordered stores and atomics.
+        polls: Counts ordered loads and atomics.
         undefined: The fault for the first use of an undefined value.
     """
 
@@ -52,6 +54,8 @@ class Launch:
         self.written: set[Memory] = set()
         self.in_flight: list[Any] = []
         self.changes = 0
+        self.signals = 0
+        self.polls = 0
         self.undefined: Exception | None = None
         self.spawned: list[Any] = []  # The host function's launches.
 

@@ -10,9 +10,8 @@ import torch
 from tvm import ir, tirx
 
 from ..graph.elements import flat_index
-from ..graph.in_place import IN_PLACE
 from ..graph.operators import OPAQUE
-from ..ir.nodes import loads_in, nodes_in
+from ..ir.nodes import IN_PLACE, loads_in, nodes_in
 from ..kernels.computation import equal
 from ..kernels.scatter import SCATTER, update_nest
 from ..kernels.writing import nest_storing

@@ -7,7 +7,19 @@ from .clusters import CLUSTER_ARRIVE, CLUSTER_WAIT, REMOTE_LOAD
 from .copies import BULK_COPY, COMMIT, CP_ASYNC, PREFETCH_MAP, TENSOR_LOAD, WAIT
 from .definition import TABLE, call, definition_of, emitted, operands_of, statement
 from .grids import BULK_PREFETCH, GRID_TRIGGER, GRID_WAIT
-from .markers import ASYNC_COPY, BARRIER, CONCURRENT, LANDED, LOAD, PIN, SAME_ARRAY, STAGED, STORE, hinted
+from .markers import (
+    ADDRESS,
+    ASYNC_COPY,
+    BARRIER,
+    CONCURRENT,
+    LANDED,
+    LOAD,
+    PIN,
+    STAGED,
+    STORE,
+    address,
+    hinted,
+)
 from .matrices import LOAD_MATRICES, MULTIPLY, STORE_MATRICES
 from .pairs import NIBBLES, PAIR, PAIRWISE
 from .rings import EXTRA_WARP, RING, RING_STEP, ROLE, TENSOR_COPY

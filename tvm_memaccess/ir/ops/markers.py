@@ -45,15 +45,18 @@ CONCURRENT = define(
 )
 # Mentions a buffer, which keeps TVM from shrinking it or reusing its bytes.
 PIN = define("pin", operands={"pointer": expression}, touches=nothing)
-# Compares two addresses on the host. It is lowered late, since TVM's passes for bfloat16 and fp8 fail on a
-# pointer that is read as a number.
-SAME_ARRAY = define(
-    "same_array",
-    operands={"first": expression, "second": expression},
+# A pointer as a number, on the host. It is lowered late: TVM's passes for bfloat16 and fp8 fail on that.
+ADDRESS = define(
+    "address",
+    operands={"pointer": expression},
     touches=nothing,
-    result=lambda _: "bool",
-    on_host=lambda node: tirx.EQ(*(tirx.reinterpret("uint64", arg) for arg in node.args)),
+    result=lambda _: "int64",
+    on_host=lambda node: tirx.reinterpret("uint64", node.args[0]).astype("int64"),
 )
+
+
+def address(buffer: ir.Var) -> ir.Call:
+    return call(ADDRESS, buffer.data)
 
 
 def hinted(op: str, value: ir.Expr, hint: Policy, exact: bool = False) -> ir.Call:

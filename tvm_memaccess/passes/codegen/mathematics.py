@@ -97,7 +97,7 @@ def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:
         if element_type(node) != _WIDE or _function_of(node.b) != "pow":
             return node
         divisor = without_variables(node.b, func.body)
-        is_pure = all(map(_function_of, nodes_in(divisor, ir.Call)))
+        is_pure = all(_function_of(x) or name_of(x) == "tirx.reinterpret" for x in nodes_in(divisor, ir.Call))
         if not is_pure or loads_in(divisor) or set(nodes_in(divisor, ir.Var)) - fixed:
             return node
         if not (same := [var for known, var in hoisted if tvm_ffi.structural_equal(known, divisor)]):

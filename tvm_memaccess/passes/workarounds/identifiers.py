@@ -3,22 +3,64 @@
 from __future__ import annotations
 
 import re
+import zlib
+from dataclasses import dataclass
 
 from tvm import ir, tirx
 
 from ...ir.build import substitute
-from ...ir.nodes import is_kernel, nodes_in
+from ...ir.nodes import has_kernels, is_kernel, nodes_in
 from ..context import Context
 
+_SYMBOL = "global_symbol"
 _FOREIGN = re.compile(r"[^A-Za-z0-9_.]|^(?=\d)")  # TVM itself replaces a dot.
+# What C++ or CUDA has a use for, besides the keywords of C that TVM avoids.
+_TAKEN = re.compile(
+    "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|catch|class|compl|const|const_cast|constexpr"
+    "|decltype|delete|dynamic_cast|explicit|export|false|friend|inline|mutable|namespace|new|noexcept|not"
+    "|not_eq|nullptr|operator|or|or_eq|private|protected|public|reinterpret_cast|signed|sizeof|static"
+    "|static_assert|static_cast|template|this|thread_local|throw|true|try|typeid|typename|using|virtual"
+    "|volatile|wchar_t|xor|xor_eq|blockDim|blockIdx|gridDim|threadIdx|warpSize|INFINITY|NULL|max|min"
+    r"|(half|u?char|u?short|u?int|u?longlong|float|double|nv_bfloat16)\d?|u?int\d+_t|ma_\w+"
+)
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """The host function's own name, while it has another. Empty if it has kept it."""
+
+    name: str
+
+
+def kernel_prefix(name: str) -> str:
+    """What the names of a function's kernels start with. Different functions' differ."""
+    plain = re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)
+    return name if plain == name else f"{plain}_{zlib.crc32(name.encode()):08x}"
+
+
+def name_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Runs just before TVM splits off the kernels, which it names after the function."""
+    name = str(func.attrs.get(_SYMBOL, ""))
+    is_renamed = context.arch.is_cuda and kernel_prefix(name) != name and has_kernels(func.body)
+    context.put(Symbol(name if is_renamed else ""))
+    return func.with_attr(_SYMBOL, kernel_prefix(name)) if is_renamed else func
+
+
+def restore_name(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    name = context.get(Symbol).name
+    return func.with_attr(_SYMBOL, name) if name and not is_kernel(func) else func
 
 
 def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
-    variables = {*kernel.params, *nodes_in(kernel.body, ir.Var)}
-    renamed = {v: ir.Var(_FOREIGN.sub("_", v.name), v.ty) for v in variables if _FOREIGN.search(v.name)}
+    names = {var: _identifier(var.name) for var in {*kernel.params, *nodes_in(kernel.body, ir.Var)}}
+    renamed = {var: ir.Var(name, var.ty) for var, name in names.items() if name != var.name}
     if not renamed:
         return kernel
     params = [renamed.get(param, param) for param in kernel.params]
     return tirx.PrimFunc(params, substitute(kernel.body, renamed), kernel.ret_type, kernel.attrs)
+
+
+def _identifier(name: str) -> str:
+    return f"{name}_" if _TAKEN.fullmatch(name) else _FOREIGN.sub("_", name)

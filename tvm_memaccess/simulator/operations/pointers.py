@@ -14,6 +14,8 @@ from ..faults import unsupported
 from ..threads import Threads
 from ..values import Value, numpy_type
 
+_ADDRESS_BITS = 44  # within one memory
+
 
 @operation("tirx.buffer_data")
 def _data(compiler: Compiler, call: ir.Call) -> Code:
@@ -60,13 +62,14 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
     return lambda threads: address_of(threads, pointer(threads), dtype)
 
 
-@operation("tirx.memaccess.same_array")
-def _same_array(compiler: Compiler, call: ir.Call) -> Code:
-    first, second = map(compiler.value, call.args)
+@operation("tirx.memaccess.address")
+def _host_address(compiler: Compiler, call: ir.Call) -> Code:
+    pointer = compiler.value(call.args[0])
 
     def run(threads: Threads) -> Value:
-        a, b = first(threads), second(threads)
-        return Value((a.offset.data == b.offset.data) & (a.memory is b.memory))
+        at, memories = pointer(threads), threads.wave.state.setdefault("memories", {})
+        number = memories.setdefault(at.memory, len(memories) + 1)
+        return Value(at.offset.data + ((number << _ADDRESS_BITS) + at.memory.skew))
 
     return run
 

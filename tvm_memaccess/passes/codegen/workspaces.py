@@ -1,0 +1,120 @@
+"""Gives each call its own workspaces, from CUDA's allocator that is ordered on the call's stream.
+
+TVM's pool hands one block to calls on different streams, and may free one that a CUDA graph still uses.
+While a graph is captured, CUDA's allocator gives the graph memory of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...decisions import Refusal
+from ...ir.build import mapped, sequence, when, with_body
+from ...ir.nodes import allocated_in, attributes_in, is_kernel
+from ..context import Context
+
+_CUDA = 2  # DLPack's code
+_RTLD_NOW = 2
+_RELEASE_THRESHOLD, _RESERVED_BYTES = 4, 5  # CUDA's codes for two attributes of a pool
+# TensorIR cannot call through a pointer, and TVM loads the driver with its symbols hidden.
+_TRAMPOLINE = """define i32 @ma_call(i64 %address, i64 %a, i64 %b, i64 %c) {
+  %function = inttoptr i64 %address to ptr
+  %status = call i32 %function(i64 %a, i64 %b, i64 %c)
+  ret i32 %status
+}
+"""
+
+
+def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """Runs once a host function has TVM's calling convention, and so knows its device."""
+    if not context.arch.is_cuda or is_kernel(func) or not any(map(_is_workspace, allocated_in(func.body))):
+        return func
+    if not (devices := attributes_in(func.body, "device_id")):
+        return func
+    if func.attrs["target"].kind.name != "llvm":
+        words = "they come from TVM's pool, which all streams share. Use an llvm host"
+        context.warn("launch", "workspaces", Refusal("architecture", words))
+        return func
+
+    def replaced(stmts: tirx.SeqStmt) -> tirx.Stmt:
+        body, releases = [], list[tirx.Stmt]()
+        for stmt in stmts.seq:
+            if isinstance(stmt, tirx.AllocBuffer) and _is_workspace(stmt.buffer):
+                stmt, release = _allocated(stmt.buffer, devices[0].value)
+                releases.append(release)
+            body.append(stmt)
+        return sequence([*body, *reversed(releases)]) if releases else stmts
+
+    def in_scope(scope: tirx.AttrStmt) -> tirx.Stmt:
+        if scope.attr_key != "compute_scope":
+            return scope
+        body = mapped(scope.body, (tirx.SeqStmt, replaced))
+        return with_body(scope, tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_TRAMPOLINE), body))
+
+    return mapped(func, (tirx.AttrStmt, in_scope))
+
+
+def _is_workspace(buffer: ir.Var) -> bool:
+    return bool(buffer.scope() == "global")
+
+
+def _allocated(buffer: ir.Var, device: ir.Expr) -> tuple[tirx.Stmt, tirx.Stmt]:
+    """What declares the buffer in new memory, and what frees that once the stream has run its kernels."""
+    stream = ir.Var("stream", "int64")
+    memory, declared = _word("memory", tirx.tvm_stack_alloca("shape", 1))
+    size = math.prod((n.astype("int64") for n in buffer.shape), start=_number(buffer.dtype.itemsize))
+    allocate = [
+        tirx.Bind(stream, _number(tirx.call_extern("handle", "TVMFFIEnvGetStream", _CUDA, device))),
+        declared,
+        _driver("cuMemAllocAsync", memory.data, tirx.max(size, 1), stream),
+        _keep_in_the_pool(device, stream),
+        tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, memory[0].astype("uint64"))),
+    ]
+    return sequence(allocate), _driver("cuMemFreeAsync", memory[0], stream, 0)
+
+
+def _keep_in_the_pool(device: ir.Expr, stream: ir.Expr) -> tirx.Stmt:
+    """By default the pool gives its memory back at each synchronisation, and takes long to get it again."""
+    words = [_word(name, tirx.tvm_stack_alloca("shape", 1)) for name in ("capturing", "pool", "has", "keeps")]
+    capturing, pool, has, keeps = (word for word, _ in words)
+    grows = has[0].astype("uint64") > keeps[0].astype("uint64")
+    keep = [
+        _driver("cuDeviceGetMemPool", pool.data, device, 0),
+        _driver("cuMemPoolGetAttribute", pool[0], _RESERVED_BYTES, has.data),
+        _driver("cuMemPoolGetAttribute", pool[0], _RELEASE_THRESHOLD, keeps.data),
+        when(grows, _driver("cuMemPoolSetAttribute", pool[0], _RELEASE_THRESHOLD, has.data)),
+    ]
+    return sequence(
+        [
+            *(declared for _, declared in words),
+            tirx.BufferStore(capturing, _number(0), [0]),
+            _driver("cuStreamIsCapturing", stream, capturing.data, 0),
+            when(capturing[0].equal(0), sequence(keep)),
+        ]
+    )
+
+
+def _word(name: str, pointer: ir.Expr) -> tuple[ir.Var, tirx.Stmt]:
+    word = tirx.decl_buffer((1,), "int64", name, data_alignment=8)
+    return word, tirx.DeclBuffer(word, data=tirx.reinterpret(word.data.ty, pointer))
+
+
+def _number(value: Any) -> ir.Expr:
+    is_pointer = not isinstance(value, int) and not ir.is_prim_expr(value)
+    return (tirx.reinterpret("uint64", value) if is_pointer else tirx.convert(value)).astype("int64")
+
+
+def _driver(name: str, *args: Any) -> tirx.Stmt:
+    """Calls a function of CUDA's driver, which is looked up once, and raises if it fails."""
+    function, declared = _word(
+        "function", ir.Call("tirx.tvm_static_handle", [], ret_ty=ir.PointerType(ir.PrimType("void")))
+    )
+    library = tirx.call_extern("handle", "dlopen", "libcuda.so.1", _RTLD_NOW)
+    look_up = tirx.BufferStore(function, _number(tirx.call_extern("handle", "dlsym", library, name)), [0])
+    status = tirx.call_extern("int32", "ma_call", function[0], *map(_number, args))
+    message = f"{name} failed for a workspace. The GPU may be out of memory, or an earlier kernel has failed."
+    check = tirx.AssertStmt(status.equal(0), ir.StringImm("RuntimeError"), [ir.StringImm(message)])
+    return sequence([declared, when(function[0].equal(0), look_up), check])
