@@ -8,8 +8,8 @@ from tvm import tirx
 import tvm_memaccess as ma
 from tvm_memaccess.arch import cuda_target
 
-from .fuzz_graphs import main
 from .support.attention import whole
+from .support.fuzzing import main
 from .support.hopper import TWO_SMS, assert_close, result_of
 from .support.tensors import graph
 

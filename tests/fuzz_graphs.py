@@ -3,9 +3,7 @@
 Their tensors have several users and several are returned, which is what fusing can get wrong.
 """
 
-import argparse
 import random
-import sys
 import warnings
 
 import numpy as np
@@ -15,6 +13,7 @@ from tvm.relax import op
 import tvm_memaccess as ma
 
 from .support.compiled import TINY
+from .support.fuzzing import main
 from .support.relax_graphs import assert_right
 
 
@@ -76,21 +75,6 @@ def judge(seed):
         warnings.simplefilter("error", ma.MemaccessWarning)
         settings = {"symbolic": symbolic, "options": draw.choice([TINY, None]), "tolerance": 2e-3}
         assert_right(function, lambda *_: [values[i] for i in returned], *inputs, **settings)
-
-
-def main(judge, description):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    options, failures = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            judge(seed)
-        except Exception as error:
-            print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}", flush=True)
-            failures += 1
-    print(f"{failures} of {options.count} failed")
-    sys.exit(failures > 0)
 
 
 if __name__ == "__main__":

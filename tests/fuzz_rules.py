@@ -4,14 +4,8 @@ Each is assembled, and run in the simulator, or with --gpu on the GPU. One that 
 its launches checked.
 """
 
-import argparse
-import itertools
-import multiprocessing
 import random
-import sys
 import warnings
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -31,6 +25,7 @@ from tvm_memaccess.simulator.size import TooLarge
 
 from .support.compiled import TINY
 from .support.computations import random_computation
+from .support.fuzzing import main
 
 ARCHITECTURES = ("sm_90",) * 2 + ("sm_90a",) * 4 + ("sm_75", "sm_80", "sm_89", "sm_120")
 NO_CPU_BUILD, LAUNCHED = "left out: the CPU build fails", "too large to run: launches checked"
@@ -59,12 +54,13 @@ def run(executable, device, args):
     return [tensors[id(array)].numpy() for array in args]
 
 
-def judge(seed, on_gpu=False):
+def judge(seed):
     """Raises unless the computation compiles, launches and is right. Returns what happened.
 
     Under `rules=False` a 16-bit sum keeps its declared type, and a long one strays from the reference.
     """
     drawn, (arch, options) = random_computation(seed), settings(seed)
+    on_gpu = not gpu.why_no_gpu()
     try:
         return _judged(drawn, arch, options, on_gpu)
     except ma.CheckError:
@@ -107,29 +103,5 @@ def _judged(drawn, arch, options, on_gpu):
     return outcome
 
 
-def _judge_seed(job):
-    try:
-        return judge(*job)
-    except Exception as error:
-        print(f"seed {job[0]}: {type(error).__name__}: {' '.join(str(error).split())[:500]}", flush=True)
-        return {"FAILED"}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int)
-    parser.add_argument("--gpu", action="store_true")
-    options = parser.parse_args()
-    jobs = [(seed, options.gpu) for seed in range(options.first, options.first + options.count)]
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = map(_judge_seed, jobs) if options.jobs == 1 else pool.map(_judge_seed, jobs)
-        counts = Counter(itertools.chain.from_iterable(outcomes))
-    for name in sorted({*counts, "FAILED"}):
-        print(f"| {name} | {counts[name]} | {counts[name] / options.count:.0%} |")
-    sys.exit(counts["FAILED"] > 0)
-
-
 if __name__ == "__main__":
-    main()
+    main(judge, __doc__)

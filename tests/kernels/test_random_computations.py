@@ -22,12 +22,7 @@ SEEDS = [
 ]
 
 
+@pytest.mark.anywhere
 @pytest.mark.parametrize("seed", SEEDS)
-def test_in_the_simulator(seed):
+def test_a_drawn_computation(seed):
     assert judge(seed) != {NO_CPU_BUILD}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", SEEDS)
-def test_on_the_gpu(seed):
-    assert judge(seed, on_gpu=True) != {NO_CPU_BUILD}

@@ -9,6 +9,7 @@ from tvm import te, tirx
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET
 from tvm_memaccess.ir.build import mapped
+from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.workarounds.float_identities import block_float_identities
 
 INDICES = {
@@ -112,7 +113,7 @@ def test_floats_without_such_a_pattern_are_left_alone():
     x, y = (te.placeholder((n,), name=name) for name in "xy")
     z = te.compute((n,), lambda i: tirx.max(x[i], 0) * (x[i] - tirx.floor(x[i])) - y[i] / n.astype("float32"))
     func = te.create_prim_func([x, y, z])
-    assert block_float_identities(func, SimpleNamespace(is_automatic=True)).body.same_as(func.body)
+    assert block_float_identities(func, Context("main", TARGET, ma.Options())).body.same_as(func.body)
 
 
 @pytest.mark.anywhere

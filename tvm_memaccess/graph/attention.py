@@ -17,7 +17,6 @@ from tvm import ir, relax, s_tir, tirx
 
 from ..arch import Arch
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
-from ..errors import MemaccessError
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.attention.kernel import attention
@@ -26,6 +25,7 @@ from ..kernels.axes import simplified, stride_of
 from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type
 from ..kernels.matmul.match import HALVES
+from .edges import band_of
 from .elements import RESHAPES, Elements, broadcast, flat_index, is_ours, permutation, reshaped, shape_of
 from .operators import OPAQUE
 from .scores import Band, in_float32, number_in, with_band, without_factor
@@ -172,25 +172,13 @@ class _Block:
             *[[sequence_, key, head // (heads // shared), column]] * 2,
         ]
         operands = list(map(elements.load, call.args, places))
-        scale, mask, window = call.attrs.scale, call.attrs.causal_mask, call.attrs.window_size
+        scale = call.attrs.scale
         score = RAW * (float(scale.value) if scale is not None else (constant(width) or 1) ** -0.5)
         if len(call.args) > 3:
             score += elements.traced(elements.load(call.args[3], broadcast(shapes[3], axes[:4]))).astype(
                 "float32"
             )
-        if mask not in (None, "TopLeft", "BottomRight") or (window is not None and mask is None):
-            raise MemaccessError(
-                f'{var.name}: attention takes the causal_mask "TopLeft" or "BottomRight", '
-                "and a window only with one."
-            )
-        high = (
-            None
-            if mask is None
-            else tirx.max(keys - queries, queries - keys)
-            if mask == "BottomRight"
-            else keys * 0
-        )
-        band = None if window is None or high is None else high - int(window) + 1, high
+        band = band_of(call, queries, keys)
         return _Found(elements, axes, (width, value_width), operands, score, places[0], band)
 
     def _spelled(self, var: ir.Var, call: Any) -> _Found | None:

@@ -24,13 +24,15 @@ from ..ir.nodes import (
     stores_on_host,
 )
 from ..kernels.computation import HINTS
+from ..kernels.host_sorts import without_host_sorts
 from ..kernels.scan.forms import as_running, needs_rules
 from ..options import module_options, options_of, without_repeated_options
+from ..passes.codegen.host_memory import require_not_for_a_cpu
 from ..passes.codegen.launches import require_no_tirx_scopes
 from ..records import tuned
 from .attention import DECLINED, with_fused_attention
-from .constants import with_special_values_kept
 from .dlight_checks import dlight_rules, for_dlight, is_reshape
+from .edges import with_exact_edges
 from .fusion import with_streams_fused
 from .in_place import safe_pairs
 from .kv_cache import with_our_body
@@ -39,6 +41,7 @@ from .layouts import with_channels_last
 from .operators import OPAQUE, with_our_operators
 from .scalars import without_scalars
 from .schedules import Scheduler, Trial
+from .sorts import with_keyed_sorts
 from .updates import with_updates_in_place
 from .workspaces import with_workspaces_in_relax
 
@@ -84,6 +87,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
         is_internal = in_relax and "global_symbol" not in func.attrs
         if options.rules and arch_of(own).is_cuda:
             func = with_our_body(func, own, options)
+        func = without_host_sorts(func) if _is_open(func) else func
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
             func = as_running(func, arch_of(own)) if options.rules else func
@@ -130,14 +134,16 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """A Relax module with a PrimFunc for each kernel."""
     options = module_options(mod := without_repeated_options(mod))
     name_frozen_modules()
+    for extern in nodes_in(bodies_of(mod), relax.ExternFunc):
+        require_not_for_a_cpu(str(extern.global_symbol), "The module")
     if not options.rules:
-        mod = _legalized(with_special_values_kept(mod), target)
+        mod = _legalized(with_keyed_sorts(with_exact_edges(mod)), target)
         return with_updates_in_place(without_scalars(mod, lambda mod: _fused_by_tvm(mod, target)))
     arch, may_use_rings = arch_of(target, options.device), options.barriers and options.pipelines
     with target:
         mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
-        mod = with_special_values_kept(with_fused_attention(mod, arch, may_use_rings))
-        mod = with_our_operators(mod, arch)
+        mod = with_exact_edges(with_fused_attention(mod, arch, may_use_rings))
+        mod = with_keyed_sorts(with_our_operators(mod, arch))
 
     def fuse(mod: tvm.IRModule) -> tvm.IRModule:
         return with_streams_fused(_fused_by_tvm(mod, target), target, may_use_rings)

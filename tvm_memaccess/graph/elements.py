@@ -13,6 +13,7 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..decisions import Refusal
+from ..ir import arithmetic
 from ..ir.build import mapped
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.axes import simplified
@@ -30,8 +31,8 @@ _ARITHMETIC: dict[str, Callable[..., ir.Expr]] = {
     "tanh": tirx.tanh,
     "sqrt": tirx.sqrt,
     "abs": tirx.abs,
-    "maximum": tirx.Max,
-    "minimum": tirx.Min,
+    "maximum": lambda a, b: arithmetic.maximum(a, b) if "float" in a.ty.dtype else tirx.Max(a, b),
+    "minimum": lambda a, b: arithmetic.minimum(a, b) if "float" in a.ty.dtype else tirx.Min(a, b),
     "equal": tirx.EQ,
     "not_equal": tirx.NE,
     "less": tirx.LT,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,20 +13,23 @@ from ..arch import Arch
 from ..decisions import BY_A_RULE, SCHEDULE
 from ..ir.build import mapped, substitute
 from ..ir.nodes import constant, name_of, nodes_in
-from ..kernels.reducers import is_nan
+from ..kernels.matmul.match import HALVES
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
+from .edges import best
 from .elements import is_ours, reshaped, shape_of
+from .legalizations import is_overridden
 from .transposed import TRANSPOSED, as_convolution, with_narrow_results
 
 # Relax's codes for an operator that only moves or maps elements, and for one that it must not fuse.
 INJECTIVE, OPAQUE = 2, 8
 
 _SCANS = {"relax.cumsum": False, "relax.cumprod": True}  # whether it is a product
-_NORMS = {f"relax.nn.{kind}_norm": getattr(topi.nn, f"{kind}_norm") for kind in ("layer", "rms", "instance")}
+_NORMS = {f"relax.nn.{kind}_norm": getattr(topi.nn, f"{kind}_norm") for kind in ("layer", "rms")}
 _WIDENED = {
     *(f"relax.{name}" for name in ("mean", "variance", "std", "nn.softmax", "nn.log_softmax")),
-    *(f"relax.nn.adaptive_avg_pool{rank}d" for rank in "123"),
+    *(f"relax.nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in "123"),
+    *(f"relax.nn.{name}" for name in ("batch_norm", "cross_entropy_with_logits", "nll_loss")),
 }
 _OURS = {*_SCANS, *_NORMS, *_WIDENED, *TRANSPOSED, "relax.topk", "relax.split", "relax.reshape"}
 _VIEWS = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
@@ -41,8 +43,8 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
     used = {name_of(call) for call in nodes_in([func.body for func in graphs().values()], ir.Call)}
     if used & _SCANS.keys():  # Our form of a scan would take quadratic time to fold.
         mod = tvm.transform.Sequential([relax.transform.FoldConstant()])(mod)
-    if used & _OURS:
-        rewriter = _Rewriter(mod, arch)
+    if ours := {name for name in _OURS & used if not is_overridden(name)}:
+        rewriter = _Rewriter(mod, arch, ours)
         for name, func in graphs().items():
             if is_ours(func):
                 rewriter.builder_.update_func(name, rewriter.rewritten(with_narrow_results(func)))
@@ -70,26 +72,27 @@ def _without_packing(func: relax.Function, *_: Any) -> relax.Function:
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule, arch: Arch) -> None:
+    def __init__(self, mod: tvm.IRModule, arch: Arch, names: set[str]) -> None:
         super().__init__(mod)
-        self.arch, self.absorbed = arch, set[ir.Call]()
+        self.arch = arch
+        self.names = names
+        self.absorbed: set[ir.Call] = set()
 
     def rewritten(self, func: relax.Function) -> relax.Function:
         self.absorbed = _absorbed_splits(func)
         return self.visit_expr(func)
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
-        call, name = self.visit_expr_post_order(old), name_of(old)
-        if name not in _OURS or not (shape := shape_of(call.args[0])):
+        call, name = self.visit_expr_post_order(old), name_of(old) or ""
+        if name not in self.names or not (shape := shape_of(call.args[0])):
             return call
         data, attrs, call_te = call.args[0], call.attrs, self.builder_.call_te
         vdevice, dtype = data.ty.vdevice, str(data.ty.dtype.dtype)
         if name in _NORMS and dtype == "bfloat16":
-            channels = {"channel_axis": attrs.channel_axis} if hasattr(attrs, "channel_axis") else {}
-            norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon, **channels)
+            norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon)
             return call_te(_in_float32(norm), *call.args, primfunc_name_hint=name.rpartition(".")[2])
-        if name in _WIDENED and dtype in ("float16", "bfloat16"):  # Its sum may not fit, nor even its count.
-            return relax.op.astype(ir.Call(call.op, [relax.op.astype(data, "float32")], attrs), dtype)
+        if name in _WIDENED and dtype in HALVES and getattr(attrs, "training", True):
+            return self._in_float32(call, dtype)
         if name == "relax.reshape":
             return self._reshape(call, old, shape)
         if old in self.absorbed:
@@ -104,6 +107,14 @@ class _Rewriter(relax.PyExprMutator):
         if name == "relax.topk" and dtype in KEYED_TYPES and not self.arch.emulates(dtype):
             return self._top_k(call, old.ty, shape, dtype)
         return call
+
+    def _in_float32(self, call: ir.Call, dtype: str) -> ir.Expr:
+        """In 16 bits its sum may not fit, nor even its count."""
+        args = [relax.op.astype(x, "float32") if x.ty.dtype.dtype == dtype else x for x in call.args]
+        wide = self.builder_.emit(ir.Call(call.op, args, call.attrs))
+        if isinstance(wide.ty, relax.TensorType):
+            return relax.op.astype(wide, dtype)
+        return relax.Tuple([relax.op.astype(wide[i], dtype) for i in range(len(wide.ty.fields))])
 
     def _reshape(self, call: ir.Call, old: ir.Call, shape: list[ir.Expr]) -> ir.Expr:
         """TVM divides by every symbolic size, and then neither fuses the reshape nor takes it for a view."""
@@ -147,29 +158,9 @@ def _in_float32(norm: Callable[..., te.Tensor]) -> Callable[..., te.Tensor]:
 
 def _best(data: te.Tensor, axis: int, largest: bool, index: str) -> list[te.Tensor]:
     """The first largest or least value with its index. NaN counts as the largest."""
-    is_float, k = "float" in str(data.dtype), te.reduce_axis((data.shape[axis] * 0, data.shape[axis]), "k")
-
-    def merge(a: Any, b: Any) -> tuple[ir.Expr, ...]:
-        keeps = a[0] >= b[0] if largest else a[0] <= b[0]
-        if is_float:
-            keeps = tirx.Or(keeps, is_nan(a[0] if largest else b[0]))
-        return tuple(tirx.Select(keeps, x, y) for x, y in zip(a, b, strict=True))
-
-    def start(dtype: Any, index: Any) -> tuple[ir.Expr, ir.Expr]:
-        end = tirx.min_value if largest else tirx.max_value
-        return tirx.const(-math.inf if largest else math.inf, dtype) if is_float else end(dtype), tirx.const(
-            0, index
-        )
-
-    def at(point: Any, i: ir.Expr) -> ir.Expr:
-        return data(*point[:axis], i, *point[axis + 1 :])
-
-    shape = [*data.shape[:axis], data.shape[axis] * 0 + 1, *data.shape[axis + 1 :]]
-    value, place = te.compute(
-        shape, lambda *p: te.comm_reducer(merge, start)((at(p, k), k.var), axis=k), "best"
-    )
-    if is_float and not largest:  # A row of NaN alone has no least value but those.
-        value = te.compute(shape, lambda *p: at(p, place[p]), "least")
+    value, place = best(data, [axis], True, largest, nan_wins=largest)
+    if "float" in str(data.dtype) and not largest:  # A row of NaN alone has no least value but those.
+        value = te.compute(value.shape, lambda *p: data(*p[:axis], place[p], *p[axis + 1 :]), "least")
     return [value, topi.cast(place, index) if index != "int64" else place]
 
 

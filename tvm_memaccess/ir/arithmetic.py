@@ -58,6 +58,23 @@ def function_of(expr: ir.Expr) -> Function | None:
     return FUNCTIONS.get((name_of(expr) or "").removeprefix(PREFIX))
 
 
+def is_nan(value: ir.Expr) -> ir.Expr:
+    """TVM's own refuses bfloat16, and would simplify `x != x` away."""
+    return tirx.isnan(value.astype("float32") if value.ty.dtype.bits < 32 else value)
+
+
+def order_key(value: ir.Expr) -> ir.Expr:
+    """An integer that has the value's order. NaN is the largest, and the two zeros are equal."""
+    dtype = value.ty.dtype
+    if "float" not in dtype:
+        return value.astype("int32") if dtype.bits < 32 else value
+    wide = value.astype("float32") if dtype.bits < 32 else value
+    largest = tirx.max_value(kind := f"int{wide.ty.dtype.bits}")
+    bits = tirx.reinterpret(kind, wide)
+    size = bits & largest
+    return tirx.Select(is_nan(wide), largest, tirx.Select(bits < 0, 0 - size, size))
+
+
 def _extremum_lines(word: str, dtype: str) -> list[str]:
     if dtype in ("float16", "bfloat16"):
         return [f"return __h{word}_nan(a, b);"]

@@ -7,7 +7,7 @@ subnormal operands, which fast maths would flush.
 
 from __future__ import annotations
 
-from .ptx import Helper
+from .ptx import C_TYPES, Helper, helper
 
 
 def _instruction(spelled: str, *operands: str) -> list[str]:
@@ -112,6 +112,27 @@ def angles() -> Helper:
     """A helper that reduces a float, or a vector, to about [-pi, pi]. A vector takes only one branch."""
     own = _defined("V ma_angles(V x)", _ANGLES)
     return Helper("ma_angles", f"{function('far_angle').source}\ntemplate <class V>\n{own}")
+
+
+def narrow_extremum(word: str, element: str, lanes: int) -> Helper:
+    """The "max" or "min" of 16-bit floats, or of vectors of them. Like that of float32, it skips a NaN."""
+    step = 2 if lanes % 2 == 0 else 1
+    kind = C_TYPES[element] + ("2" if step == 2 else "")
+    function = f"__h{word}{'2' if step == 2 else ''}"
+    if lanes == 1:
+        return helper(word, [element], f"{kind} {{}}({kind} a, {kind} b)", [f"return {function}(a, b);"])
+    lines = [
+        *(f"{kind} {name}s[{lanes // step}]; memcpy({name}s, &{name}, sizeof {name}s);" for name in "ab"),
+        f"for (int i = 0; i < {lanes // step}; ++i) as[i] = {function}(as[i], bs[i]);",
+        "memcpy(&a, as, sizeof as);",
+        "return a;",
+    ]
+    return helper(word, [element, f"x{lanes}"], "template <class V>\nV {}(V a, V b)", lines)
+
+
+def wrap(dtype: str) -> Helper:
+    """Cuts an `int` to a smaller integer type."""
+    return helper("wrap", [dtype], f"{dtype}_t {{}}(int x)", ["return x;"])
 
 
 def _defined(signature: str, lines: list[str]) -> str:

@@ -73,7 +73,9 @@ def _declared_scatters(body: tirx.Stmt) -> Declared:
     for realize in nodes_in(body, s_tir.SBlockRealize):
         axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
         spatial = {value for axis, value in axes if int(axis.iter_type) == SPATIAL}
-        for store in tirx.stmt_list(realize.block.body):
+        for stmt in tirx.stmt_list(realize.block.body):
+            is_guard = isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None
+            store = stmt.then_case if is_guard else stmt
             if isinstance(store, tirx.BufferStore) and loads_in(store.indices):
                 found[store.buffer] = found.get(store.buffer, spatial) & spatial
                 stores = [other for other in stores if not other.same_as(store)]

@@ -12,15 +12,11 @@ from typing import Literal
 
 from tvm import ir, tirx
 
+from ..ir.arithmetic import is_nan
 from ..ir.build import in_register
 from .computation import Formula
 
 Values = Sequence[ir.Expr]
-
-
-def is_nan(value: ir.Expr) -> ir.Expr:
-    """TVM's own refuses bfloat16, and would simplify `x != x` away."""
-    return tirx.isnan(value.astype("float32") if value.ty.dtype.bits < 32 else value)
 
 
 class Pair:

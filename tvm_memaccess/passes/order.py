@@ -21,9 +21,10 @@ from .codegen.arguments import check_arguments, distrust_arguments, find_overlap
 from .codegen.contraction import pin_contraction
 from .codegen.emit import emit
 from .codegen.fallbacks import apply_fallbacks
+from .codegen.host_memory import keep_host_buffers
 from .codegen.instructions import choose_instructions
 from .codegen.launches import fit_launches, require_kernels
-from .codegen.mathematics import accurate_functions, widen_arithmetic
+from .codegen.mathematics import accurate_functions, exact_narrow_types, widen_arithmetic
 from .codegen.workspaces import allocate_on_streams
 from .context import Context
 from .eligibility import check_eligibility, drop_obstacles
@@ -177,6 +178,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         add_extra_warps,
         drop_obstacles,
         fit_launches,
+        keep_host_buffers,
         check_arguments,
         name_kernels,
         t.SplitHostDevice(),
@@ -189,6 +191,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         choose_instructions,
         allocate_on_streams,
         widen_arithmetic,
+        exact_narrow_types,
         *([] if config.get("tirx.enable_fast_math") else [accurate_functions]),
         pin_contraction,
         fold_literal_bits,

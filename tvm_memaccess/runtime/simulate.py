@@ -70,9 +70,10 @@ def simulate(
         given = signature.completed(np, given)
     build = functools.partial(driver.build, mod, target, options, finish)
     lowered, final = finish(driver.as_stock(mod, target)) if stock else build()
+    simulator = Simulator(final, blocks, flushes=stock)
     if signature.returns:
-        return run_relax(lowered, entry, Simulator(final, blocks), given)
-    written = Simulator(final, blocks).run(entry, given)
+        return run_relax(lowered, entry, simulator, given)
+    written = simulator.run(entry, given)
     for array, values in zip(args, given, strict=False):
         if array is not values and any(values is each for each in written):
             overwrite(array, values)

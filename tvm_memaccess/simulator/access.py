@@ -14,7 +14,7 @@ from .memory import NEVER_WRITTEN, Pointer
 from .overlap import require_waited
 from .races import Kind, Touches
 from .threads import Threads
-from .values import Value
+from .values import Value, flushing
 
 
 class Mode(NamedTuple):
@@ -136,6 +136,8 @@ def update(
 ) -> Value:
     """Atomically replace each element by `change(element, *args)`, thread after thread. Returns the old."""
     memory, dtype = at.memory, args[0].data.dtype
+    if change is np.add and memory.scope == "global":  # There the instruction always has .ftz.
+        change = flushing(change)
     width = dtype.itemsize * args[0].data.shape[1]
     keys = locate(threads, at, width, site, width)
     _synchronise(threads, at, mode, reads=True, writes=True)

@@ -19,7 +19,7 @@ from .faults import Site, unsupported
 from .happens_before import Reach
 from .memory import Pointer
 from .threads import Threads
-from .values import ARITHMETIC, Value, cast, computed, constant, numpy_type, selected, side_by_side
+from .values import ARITHMETIC, Value, cast, computed, constant, flushing, numpy_type, selected, side_by_side
 
 Code = Callable[[Threads], Any]
 OPERATIONS: dict[str, Callable[[Compiler, ir.Call], Code]] = {}
@@ -68,6 +68,7 @@ class Compiler:
     """Compiles the expressions of one function.
 
     Attributes:
+        flushes: Arithmetic takes subnormal float32 numbers for zero, as it does in stock TVM's build.
         site: The statement that is being compiled.
         gate: The threads that the statement needs together.
         written: The parameters and allocations that the function has any way to change.
@@ -78,8 +79,9 @@ class Compiler:
 
     site: Site
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, flushes: bool = False) -> None:
         self.name, self.gate = name, Gate.NONE
+        self.flushes = flushes
         self.sites: list[Site] = []
         self.slots: dict[Any, int] = {}
         self.roots: dict[ir.Var, set[ir.Var]] = {}
@@ -166,6 +168,10 @@ class Compiler:
 
         return binary
 
+    def compute(self, function: Callable[..., Any], *exprs: Any) -> Code:
+        """`apply`, for an arithmetic instruction."""
+        return self.apply(flushing(function) if self.flushes else function, *exprs)
+
     def value(self, expr: Any) -> Code:
         kind = type(expr)
         if kind is ir.Var:
@@ -181,7 +187,7 @@ class Compiler:
             value = constant(expr.value, numpy_type(expr.ty.dtype))
             return lambda _: value
         if kind in ARITHMETIC:
-            return self.apply(ARITHMETIC[kind], *([expr.a, expr.b] if hasattr(expr, "b") else [expr.a]))
+            return self.compute(ARITHMETIC[kind], *([expr.a, expr.b] if hasattr(expr, "b") else [expr.a]))
         return self._other(expr)
 
     def _other(self, expr: Any) -> Code:

@@ -63,10 +63,14 @@ class Simulator:
         mod: Host functions as they are before MakePackedAPI, and the kernels that they launch.
         blocks: Those to run, as `ma.simulate` takes them.
         lockstep: Give the values that the source means, whatever barriers it has for shared memory.
+        flushes: Take subnormal float32 numbers for zero in kernels, as stock TVM's build does.
     """
 
-    def __init__(self, mod: tvm.IRModule, blocks: Blocks = None, lockstep: bool = False) -> None:
+    def __init__(
+        self, mod: tvm.IRModule, blocks: Blocks = None, lockstep: bool = False, flushes: bool = False
+    ) -> None:
         self.mod, self.blocks, self.lockstep = mod, blocks, lockstep
+        self.flushes = flushes
         self._programs: dict[str, Program] = {}
         self._in_flight: list[Use] = []
 
@@ -97,7 +101,7 @@ class Simulator:
 
     def _program(self, name: str, is_kernel: bool) -> Program:
         if name not in self._programs:
-            self._programs[name] = Program(name, self.mod[name], is_kernel)
+            self._programs[name] = Program(name, self.mod[name], is_kernel, is_kernel and self.flushes)
         return self._programs[name]
 
     def _job(self, name: str, args: list[Any], device: Device | None) -> Job:

@@ -43,9 +43,9 @@ class Program:
         written: Positions of the parameters through which it may store.
     """
 
-    def __init__(self, name: str, func: tirx.PrimFunc, is_kernel: bool) -> None:
+    def __init__(self, name: str, func: tirx.PrimFunc, is_kernel: bool, flushes: bool = False) -> None:
         self.func, self.is_kernel = func, is_kernel
-        self.compiler = compiler = Compiler(name)
+        self.compiler = compiler = Compiler(name, flushes)
         self.instructions: list[Instruction] = []
         self._exits: list[list[tuple[Any, Instruction]]] = [[]]  # for the function, and each open loop
         self._polled = {load.source for load in loads_in(nodes_in(func.body, tirx.While))}

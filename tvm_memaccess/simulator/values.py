@@ -34,6 +34,18 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind not in "iub"
 
 
+def flushed(data: Any) -> Any:
+    """With a zero of the same sign for each subnormal float32."""
+    if data.dtype != np.float32:
+        return data
+    return np.where(np.abs(data) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), data), data)
+
+
+def flushing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as an instruction with .ftz computes it."""
+    return lambda *args: flushed(function(*map(flushed, args)))
+
+
 class Value:
     """The value of an expression in some threads.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import tvm_ffi
@@ -70,7 +70,7 @@ def find_overlaps(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def check_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs last before the kernels are split off, when their accesses have their widths."""
-    if not context.arch.is_cuda or not _is_entry(func):
+    if not context.arch.is_cuda or not is_entry(func):
         return func
     checks = [_aligned(param, size) for param, size in _alignments(func).items()]
     for (source, output), may_be_one in context.get(Overlaps).pairs.items():
@@ -85,17 +85,17 @@ def distrust_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func.with_body(without_attributes(func.body, "storage_alignment")).without_attr(NOALIAS)
 
 
-def _is_entry(func: tirx.PrimFunc) -> bool:
+def is_entry(func: tirx.PrimFunc) -> bool:
     return "global_symbol" in func.attrs and func.attrs["target"].host is not None and has_kernels(func.body)
 
 
 def _is_called_by_users(func: tirx.PrimFunc, context: Context) -> bool:
-    return context.arch.is_cuda and _is_entry(func) and not func.attrs.get(APART)
+    return context.arch.is_cuda and is_entry(func) and not func.attrs.get(APART)
 
 
-def _roots(func: tirx.PrimFunc) -> dict[ir.Var, ir.Var]:
-    """For each parameter that is a buffer, and each view of one, that parameter."""
-    roots = {param: param for param in func.params if tirx.is_buffer_var(param)}
+def roots_of(func: tirx.PrimFunc, buffers: Iterable[ir.Var]) -> dict[ir.Var, ir.Var]:
+    """For each of the buffers and each view of one, that buffer."""
+    roots = {buffer: buffer for buffer in buffers if tirx.is_buffer_var(buffer)}
     for stmt in nodes_in(func.body, tirx.DeclBuffer, tirx.Bind):
         view, data = (stmt.var, stmt.value) if isinstance(stmt, tirx.Bind) else (stmt.buffer, stmt.data)
         sources = [] if ir.is_prim_expr(view) else [roots[x] for x in nodes_in(data, ir.Var) if x in roots]
@@ -108,14 +108,15 @@ def _written(func: tirx.PrimFunc) -> set[ir.Var]:
     buffers = [store.buffer for store in nodes_in(func.body, tirx.BufferStore)]
     buffers += (region.source for block in nodes_in(func.body, s_tir.SBlock) for region in block.writes)
     buffers += (loads_in(call.args[0])[-1].source for call in calls_in(func.body, ops.SCATTER))
-    roots = _roots(func)
+    roots = roots_of(func, func.params)
     return {roots[buffer] for buffer in buffers if buffer in roots}
 
 
 def _is_elementwise(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool:
     """Whether `source` is read only by the stores to `output`, and only at the element that they store."""
     is_viewed = any(
-        root in {source, output} and view not in {source, output} for view, root in _roots(func).items()
+        root in {source, output} and view not in {source, output}
+        for view, root in roots_of(func, func.params).items()
     )
     stores = [store for store in nodes_in(func.body, tirx.BufferStore) if store.buffer.same_as(output)]
     if is_viewed or len(stores) != 1 or source.dtype.itemsize != output.dtype.itemsize:
@@ -132,7 +133,7 @@ def _is_elementwise(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool
 
 def _alignments(func: tirx.PrimFunc) -> dict[ir.Var, int]:
     """The bytes that each parameter's address must be a multiple of, where that is more than an element's."""
-    roots, needs = _roots(func), dict[ir.Var, int]()
+    roots, needs = roots_of(func, func.params), dict[ir.Var, int]()
     for buffer, size in _wide_uses(func):
         if (param := roots.get(buffer)) is not None:
             needs[param] = max(needs.get(param, 1), math.gcd(size, param.data_alignment))

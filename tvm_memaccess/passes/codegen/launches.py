@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...arch import MAX_GRID, STATIC_SHARED_BYTES
+from ...decisions import SCHEDULE
 from ...errors import MemaccessError
 from ...ir.build import mapped, sequence, serial, substitute, without_variables
 from ...ir.nodes import allocated_in, attributes_in, is_launch, nodes_in, stores_on_host
@@ -59,7 +60,9 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
     extents = {str(stmt.node.thread_tag): without_variables(stmt.value, launch) for stmt in bindings}
     grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
     if context.is_automatic:
-        _require_room(launch, extents, context)
+        if not str(func.attrs[SCHEDULE]).startswith("plain "):  # That keeps the function's own kernels.
+            _require_threads(extents, context)
+        _require_room(launch, context)
         if long := {tag: n for tag, n in grid.items() if not _is_short(n, tag, func)}:
             stmt = _in_slices(launch, long)
     doubts = [n > 0 for n in grid.values() if tvm.sym.Analyzer().const_int_bound(n).min_value < 1]
@@ -91,13 +94,16 @@ def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
     return largest(extent) <= MAX_GRID[tag]
 
 
-def _require_room(launch: tirx.Stmt, extents: dict[str, ir.Expr], context: Context) -> None:
+def _require_threads(extents: dict[str, ir.Expr], context: Context) -> None:
     block = [extents.get(f"threadIdx.{axis}", tirx.const(1)) for axis in "xyz"]
     if not all(isinstance(n, tirx.IntImm) for n in block):
         raise CannotLaunch("its blocks have a symbolic number of threads")
     threads, most = math.prod(map(int, block)), context.arch.threads
     if threads > most or int(block[2]) > _MAX_DEPTH:
         raise CannotLaunch(f"its blocks have {threads} threads, and the target allows {most}")
+
+
+def _require_room(launch: tirx.Stmt, context: Context) -> None:
     for buffer in allocated_in(launch):
         if not all(isinstance(n, tirx.IntImm) for n in buffer.shape):
             raise CannotLaunch(f"it keeps {buffer.name}, whose size is symbolic, on the chip")

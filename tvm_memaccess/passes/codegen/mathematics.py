@@ -1,7 +1,7 @@
 """Makes arithmetic mean on the GPU what it means in the simulator.
 
 TVM always compiles with `--use_fast_math`, and spells some operations on narrow floats as CUDA that does
-not exist. Both passes run last, so that no analysis or simplification meets their helpers.
+not exist. These passes run last, so that no analysis or simplification meets their helpers.
 """
 
 from __future__ import annotations
@@ -25,6 +25,17 @@ _IN_BFLOAT16 |= {"floor", "ceil", "trunc", "round"}
 _NATIVE = {"bfloat16": _IN_BFLOAT16, "float16": _IN_BFLOAT16 | {"sin", "cos", "tanh", "erf"}}
 _FUNCTIONS = _NATIVE["float16"] | {"nearbyint", "tan", "pow", "log1p", "fmod", "hypot", "copysign"}
 _FUNCTIONS |= {"sinh", "cosh", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"}
+_SMALL_INTEGERS = ("int8", "uint8", "int16", "uint16")
+_SEE_HIGH_BITS = (
+    tirx.Div,
+    tirx.Mod,
+    tirx.FloorDiv,
+    tirx.FloorMod,
+    tirx.Min,
+    tirx.Max,
+    tirx.RShift,
+    *COMPARISONS,
+)
 _POWERS = {2.0: "square", 3.0: "cube"}
 
 
@@ -72,6 +83,44 @@ def widen_arithmetic(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         )
 
     callbacks = [((*_ARITHMETIC, *COMPARISONS), binary), (tirx.Cast, cast), (ir.Call, call)]
+    return mapped(func, callbacks) if _is_kernel(func, context) else func
+
+
+def _may_overflow(expr: ir.Expr) -> bool:
+    """Whether C's `int` may hold a value for it that its own type cannot."""
+    if isinstance(expr, tirx.Select):
+        return _may_overflow(expr.true_value) or _may_overflow(expr.false_value)
+    if isinstance(expr, tirx.BitwiseAnd | tirx.BitwiseOr | tirx.BitwiseXor):
+        return _may_overflow(expr.a) or _may_overflow(expr.b)
+    return isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul | tirx.LShift | tirx.BitwiseNot)
+
+
+def exact_narrow_types(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """TVM's maximum of 16-bit floats keeps a NaN on one side only, and C computes small integers as `int`."""
+
+    def extremum(node: tirx.Min | tirx.Max) -> ir.Expr:
+        if element_type(node) not in ("float16", "bfloat16") or context.arch.emulates(node.ty.dtype):
+            return node
+        word = "max" if isinstance(node, tirx.Max) else "min"
+        return functions.narrow_extremum(word, element_type(node), node.ty.dtype.lanes)(
+            node.a, node.b, dtype=node.ty.dtype
+        )
+
+    def wrapped(operand: ir.Expr) -> ir.Expr:
+        if operand.ty.dtype not in _SMALL_INTEGERS or not _may_overflow(operand):
+            return operand
+        return functions.wrap(str(operand.ty.dtype))(operand, dtype=operand.ty.dtype)
+
+    def binary(node: Any) -> ir.Expr:
+        a, b = wrapped(node.a), wrapped(node.b)
+        node = node if a.same_as(node.a) and b.same_as(node.b) else type(node)(a, b)
+        return extremum(node) if isinstance(node, tirx.Min | tirx.Max) else node
+
+    def cast(node: tirx.Cast) -> ir.Expr:
+        value = wrapped(node.value)
+        return node if value.same_as(node.value) else tirx.Cast(node.ty.dtype, value)
+
+    callbacks = [(_SEE_HIGH_BITS, binary), (tirx.Cast, cast)]
     return mapped(func, callbacks) if _is_kernel(func, context) else func
 
 

@@ -13,8 +13,9 @@ from tvm import ir, tirx
 
 from ...decisions import Refusal
 from ...ir.build import mapped, sequence, when, with_body
-from ...ir.nodes import allocated_in, attributes_in, is_kernel
+from ...ir.nodes import attributes_in, is_kernel, nodes_in
 from ..context import Context
+from .host_memory import ON_THE_STACK
 
 _CUDA = 2  # DLPack's code
 _RTLD_NOW = 2
@@ -30,7 +31,11 @@ _TRAMPOLINE = """define i32 @ma_call(i64 %address, i64 %a, i64 %b, i64 %c) {
 
 def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs once a host function has TVM's calling convention, and so knows its device."""
-    if not context.arch.is_cuda or is_kernel(func) or not any(map(_is_workspace, allocated_in(func.body))):
+    if (
+        not context.arch.is_cuda
+        or is_kernel(func)
+        or not any(map(_is_workspace, nodes_in(func.body, tirx.AllocBuffer)))
+    ):
         return func
     if not (devices := attributes_in(func.body, "device_id")):
         return func
@@ -42,7 +47,7 @@ def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def replaced(stmts: tirx.SeqStmt) -> tirx.Stmt:
         body, releases = [], list[tirx.Stmt]()
         for stmt in stmts.seq:
-            if isinstance(stmt, tirx.AllocBuffer) and _is_workspace(stmt.buffer):
+            if _is_workspace(stmt):
                 stmt, release = _allocated(stmt.buffer, devices[0].value)
                 releases.append(release)
             body.append(stmt)
@@ -57,8 +62,8 @@ def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return mapped(func, (tirx.AttrStmt, in_scope))
 
 
-def _is_workspace(buffer: ir.Var) -> bool:
-    return bool(buffer.scope() == "global")
+def _is_workspace(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.AllocBuffer) and ON_THE_STACK not in stmt.annotations
 
 
 def _allocated(buffer: ir.Var, device: ir.Expr) -> tuple[tirx.Stmt, tirx.Stmt]:

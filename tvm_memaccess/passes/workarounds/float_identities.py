@@ -6,6 +6,9 @@
 | `x * 0`, `0 / x`, and `x / 0`, on which it raises   | infinity, NaN, zero      | an opaque zero   |
 | `x == x`, `x != x`                                  | NaN                      | `b * -1 * -1`    |
 | `not x < y`, `x < y or y <= x`, `x < y or y < x`    | NaN                      | `a != False`     |
+| `y <= x`, of variables, in the `else` of `x < y`    | NaN                      | `a != False`     |
+| `x + 0`                                             | a negative zero          | an opaque zero   |
+| a cast of a constant, which it does not round       | narrow types             | the rounded one  |
 
 Fusing brings such terms together, and more appear once TVM knows an index or a condition. TVM simplifies
 again after our last pass, so what we write stays in the CUDA.
@@ -15,9 +18,12 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 import operator
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  # It gives NumPy the narrow floats.
+import numpy as np
 from tvm import ir, tirx
 
 from ...ir.build import mapped
@@ -27,6 +33,7 @@ from ..context import Context
 _ORDERS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 _BINARY = (*_ARITHMETIC, *_ORDERS, tirx.Min, tirx.Max, tirx.EQ, tirx.NE, tirx.And, tirx.Or)
+_LITERALS = (tirx.IntImm, tirx.FloatImm)
 _COMPOUND = (*_BINARY, tirx.Not, tirx.Cast, tirx.Broadcast, tirx.Select, ir.Call)
 
 
@@ -48,6 +55,7 @@ class _Value(NamedTuple):
         summands: Their forms, if it is a sum.
         may_change: Whether TVM may simplify it to another form.
         orders: Whether it is a condition on the order of floats.
+        loads: Whether it has a load. TVM draws no conclusions from a condition that has one.
         nonzero: An equal value that TVM cannot fold to zero, if it might fold this one.
     """
 
@@ -57,6 +65,7 @@ class _Value(NamedTuple):
     summands: tuple[int, ...] = ()
     may_change: bool = False
     orders: bool = False
+    loads: bool = False
     nonzero: ir.Expr | None = None
 
     def may_cancel(self, other: _Value) -> bool:
@@ -85,25 +94,45 @@ def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFu
         if isinstance(node, tirx.FloatImm):
             return leaf(str(node.value), _Needs.NOTHING)
         if not isinstance(node, ir.Var):
-            return leaf(node.source if isinstance(node, ir.TensorLoad) else type(node), _Needs.DATA)
+            is_load = isinstance(node, ir.TensorLoad)
+            return leaf(node.source if is_load else type(node), _Needs.DATA)._replace(loads=is_load)
         if isinstance(node.ty, ir.PrimType) and not _is_float(node):
             return _Value(hash(node), 0, _Needs.SIZES if node in sizes else _Needs.POSITION)
         return leaf(node, _Needs.DATA)
 
     def rewritten(node: Any) -> ir.Expr:
+        if isinstance(node, tirx.Cast) and _is_float(node) and isinstance(node.value, _LITERALS):
+            return _rounded(node.value, node.ty.dtype)
         operands = [value_of(operand) for operand in _operands(node)]
         result = _blocked(node, operands)
         known[result] = _summary(node, result, operands)
         return result
 
     def bound(bind: tirx.Bind) -> tirx.Bind:
-        known[bind.var] = value_of(bind.value)._replace(nonzero=None)
+        known[bind.var] = value_of(bind.value)._replace(nonzero=None, loads=False)
         return bind
 
-    return mapped(func, [(_COMPOUND, rewritten), (tirx.Bind, bound)])
+    return mapped(func, [(tirx.FloatImm, _narrow_rounded), (_COMPOUND, rewritten), (tirx.Bind, bound)])
+
+
+def _rounded(literal: tirx.IntImm | tirx.FloatImm, dtype: Any) -> ir.Expr:
+    """The literal as its own type holds it, and then as the float type does."""
+    if not {str(literal.ty.dtype), str(dtype)} <= np.sctypeDict.keys():
+        return tirx.Cast(dtype, literal) if literal.ty.dtype != dtype else literal
+    with np.errstate(over="ignore"):
+        value = float(np.array(literal.value, str(literal.ty.dtype)).astype(str(dtype)))
+    if dtype.startswith("float8") and not math.isfinite(value) and math.isfinite(literal.value):
+        value = math.copysign(tirx.max_value(dtype).value, literal.value)  # CUDA saturates.
+    return literal if literal.ty.dtype == dtype and value == literal.value else tirx.FloatImm(dtype, value)
+
+
+def _narrow_rounded(literal: tirx.FloatImm) -> ir.Expr:
+    return _rounded(literal, literal.ty.dtype) if literal.ty.dtype.bits < 32 else literal
 
 
 def _blocked(node: Any, operands: list[_Value]) -> ir.Expr:
+    if isinstance(node, tirx.Cast) and _may_skip_rounding(node, operands[0]):
+        return tirx.Sub(node, _opaque_zero(node))
     if isinstance(node, tirx.Not) and operands[0].orders:
         return tirx.Not(tirx.NE(node.a, _like(node, False)))
     if not isinstance(node, _BINARY):
@@ -111,7 +140,11 @@ def _blocked(node: Any, operands: list[_Value]) -> ir.Expr:
     a, b = operands
     if isinstance(node, tirx.Or) and a.orders and b.orders and a.leaves & b.leaves in (a.leaves, b.leaves):
         return tirx.Or(node.a, tirx.NE(node.b, _like(node, False)))
+    if isinstance(node, _ORDERS) and _is_float(node.a) and not (a.loads or b.loads):
+        return tirx.NE(node, _like(node, False))
     if isinstance(node, tirx.Mul | tirx.Div):
+        return _without_zeros(node, operands)
+    if isinstance(node, tirx.Add) and any(x.needs == _Needs.NOTHING for x in operands):
         return _without_zeros(node, operands)
     if not (isinstance(node, tirx.Sub | tirx.EQ | tirx.NE) and _is_float(node.a) and a.may_cancel(b)):
         return node
@@ -119,6 +152,12 @@ def _blocked(node: Any, operands: list[_Value]) -> ir.Expr:
     if isinstance(node, tirx.Sub):
         return tirx.Add(node.a, negated)
     return type(node)(node.a, tirx.Mul(negated, _like(node.b, -1)))
+
+
+def _may_skip_rounding(cast: tirx.Cast, operand: _Value) -> bool:
+    """Whether it makes a narrow float of a number that TVM may come to know, such as a loop's counter."""
+    is_narrowing = _is_float(cast) and cast.ty.dtype.bits < min(cast.value.ty.dtype.bits, 32)
+    return is_narrowing and operand.needs < _Needs.DATA and not operand.loads
 
 
 def _summary(node: Any, result: ir.Expr, operands: list[_Value]) -> _Value:
@@ -147,6 +186,7 @@ def _summary(node: Any, result: ir.Expr, operands: list[_Value]) -> _Value:
         summands=forms if isinstance(node, tirx.Add) else (),
         may_change=is_choice or is_trivial or any(operand.may_change for operand in operands),
         orders=is_order or (passes_orders and any(operand.orders for operand in operands)),
+        loads=any(operand.loads for operand in operands),
         nonzero=nonzero,
     )
 
@@ -183,7 +223,8 @@ def _without_zeros(node: Any, operands: list[_Value]) -> ir.Expr:
 
 
 def _opaque_zero(like: ir.Expr) -> ir.Expr:
-    return _like(like, tirx.reinterpret("float32", tirx.const(0, "uint32")))
+    is_negative = isinstance(like, tirx.FloatImm) and math.copysign(1, like.value) < 0
+    return _like(like, tirx.reinterpret("float32", tirx.const(is_negative << 31, "uint32")))
 
 
 def _like(expr: ir.Expr, scalar: Any) -> ir.Expr:

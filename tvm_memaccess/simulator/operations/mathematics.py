@@ -151,7 +151,7 @@ def _function(compiler: Compiler, call: ir.Call) -> Code:
         widened = (a.astype(np.float32) if is_float(a.dtype) and a.itemsize < 4 else a for a in args)
         return cast(function(*widened), dtype)
 
-    code = compiler.apply(run, *arguments(call))
+    code = compiler.compute(run, *arguments(call))
     return code if call.ty.dtype.lanes > 1 else lambda threads: _as_scalar(code(threads))
 
 

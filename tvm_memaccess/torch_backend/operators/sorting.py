@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import ir, relax, tirx
 
+from ...ir.arithmetic import order_key
 from ...kernels.top_k import KEYED_TYPES
 from .. import scalars
 from ..function import current
@@ -39,23 +40,12 @@ _SEARCH_STEPS = 32  # for a symbolic length
 _LOW_HALF = index((1 << 32) - 1)
 
 
-def _key(element: ir.Expr) -> ir.Expr:
-    """An integer that has the element's order."""
-    dtype = scalars.type_of(element)
-    if not scalars.is_float(dtype):
-        return cast(element, "int64" if dtype == "int64" else "int32")
-    wide = cast(element, scalars.widened(dtype))
-    bits = tirx.reinterpret(kind := f"int{wide.ty.dtype.bits}", wide)
-    size = bits & scalars.largest(kind)
-    return tirx.Select(scalars.is_nan(wide), scalars.largest(kind), tirx.Select(bits < 0, 0 - size, size))
-
-
 def _order(x: Value, dim: int, descending: bool = False) -> Value:
     """The positions that sort each row."""
     length = x.shape[dim]
     if is_one(length) or x.is_empty:
         return filled(x.shape, 0, "int64")
-    keys = mapped("key", lambda element: ~_key(element) if descending else _key(element), x)
+    keys = mapped("key", lambda element: ~order_key(element) if descending else order_key(element), x)
     if not isinstance(length, int) or length > SHORT_ROW:
         if current().has_fallback:
             raise Unsupported(f"its rows may be longer than {SHORT_ROW}")
