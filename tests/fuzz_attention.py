@@ -7,8 +7,9 @@ from tvm import tirx
 
 import tvm_memaccess as ma
 from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.runtime import gpu
 
-from .support.attention import whole
+from .support.attention import FILLS, MASKS, WAYS, masked_twice, whole
 from .support.fuzzing import main
 from .support.hopper import TWO_SMS, assert_close, result_of
 from .support.tensors import graph
@@ -22,6 +23,20 @@ def judge(seed):
     )
     queries, width = pick([1, 3, 17, 64, 130]), pick([32, 40, 64, 80, 96, 128, 256])
     keys, heads, sequences = queries + pick([0, 0, 1, 70, 200]), pick([(1, 1), (2, 1), (6, 2)]), pick([1, 2])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ma.MemaccessWarning)
+        target, device = cuda_target(arch), pick([TWO_SMS, None])
+        if not gpu.why_no_gpu():
+            target = cuda_target("sm_90a" if arch == "sm_90a" else gpu.architecture())
+        if pick([False, True]):
+            mod, arrays, wanted = _whole(pick, queries, keys, width, heads, dtype, sequences)
+        else:
+            masks = [(pick(sorted(MASKS)), pick(FILLS), pick(WAYS)) for _ in range(2)]
+            mod, arrays, wanted = masked_twice(masks, queries, pick([queries, keys]), width, dtype, seed)
+        assert_close(result_of(mod, arrays, target, device), wanted)
+
+
+def _whole(pick, queries, keys, width, heads, dtype, sequences):
     mask = pick([None, "TopLeft", "BottomRight"])
     body, arrays, wanted = whole(
         *(queries, keys, width, heads, dtype, pick([None, None, 64])),
@@ -35,9 +50,7 @@ def judge(seed):
     if len(arrays) == 3 and pick([False, True]):
         kinds[0][0][1], kinds[1][0][1] = (tirx.Var(name, "int64") for name in "mn")
         kinds[2][0][1] = kinds[1][0][1]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ma.MemaccessWarning)
-        assert_close(result_of(graph(body, *kinds), arrays, cuda_target(arch), pick([TWO_SMS, None])), wanted)
+    return graph(body, *kinds), arrays, wanted
 
 
 if __name__ == "__main__":

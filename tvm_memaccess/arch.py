@@ -14,6 +14,7 @@ from .errors import MemaccessError
 _KIB, _MIB = 1 << 10, 1 << 20
 WARP_SIZE, WARPGROUP, MAX_CLUSTER = 32, 128, 8
 MAX_ACCESS_BYTES, ASYNC_BYTES = 16, (16, 8, 4)  # of one load or store, and of one cp.async
+MOST_PARAMETERS = 4000  # of 8 bytes each, in the 32,764 that a kernel may have
 MAX_GRID = {"blockIdx.x": (1 << 31) - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 STATIC_SHARED_BYTES, RESERVED_SHARED_BYTES = 48 * _KIB, _KIB  # for each block; CUDA takes the second itself
 REGISTER_BYTES_PER_SM, BLOCKS_PER_SM, MOST_SHARED_BYTES_PER_SM = 256 * _KIB, 32, 228 * _KIB

@@ -21,6 +21,7 @@ from .exporting import cuda_modules, exportable
 from .graph import automatic
 from .graph.automatic import is_relax
 from .graph.schedules import Unassembled
+from .ir.depth import deep_recursion
 from .ir.nodes import prim_funcs
 from .options import Options, as_module
 from .passes.codegen.fallbacks import without_hints
@@ -89,6 +90,7 @@ def _assembled_for(target: Target) -> Target:
     return Target({**target.export(), "arch": "sm_90a"}) if is_hopper else target
 
 
+@deep_recursion()
 def build(
     mod: Any,
     target: Target,

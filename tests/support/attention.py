@@ -1,9 +1,10 @@
 """Attention as one Relax operator, with its inputs and its result in float64."""
 
+import ml_dtypes
 import numpy as np
 from tvm import relax, tirx
 
-from .hopper import draws
+from .hopper import draws, graph_of
 
 R, F16, F32 = relax.op, "float16", "float32"
 
@@ -45,3 +46,67 @@ def whole(
         arrays,
         wanted.swapaxes(1, 2),
     )
+
+
+# By name, which keys are kept. A function is of the query's and the key's positions, and a word is data.
+MASKS = {
+    "causal": lambda xp, i, j, far: xp.less_equal(j, i),
+    "causal from the end": lambda xp, i, j, far: xp.less_equal(j, xp.add(i, far)),
+    "before the diagonal": lambda xp, i, j, far: xp.less(j, i),
+    "after": lambda xp, i, j, far: xp.greater_equal(j, i),
+    "left padding": "left",
+    "right padding": "right",
+    "scattered": "scattered",
+}
+FILLS = "infinity", "least", -1e9, -1e4
+WAYS = "chosen", "added", "given"  # by `where` on the scores, as a sum with `where`, or as a tensor of floats
+
+
+def masked_twice(masks, queries, keys, width, dtype, seed=0):
+    """Attention that is spelled out, with float32 scores under each (mask, fill, way), and what it gives.
+
+    The reference adds the masks in float32 too, since a large fill swallows a score, and two overflow.
+    """
+    rng, sequences, heads = np.random.default_rng(seed), 3, 2
+    arrays = draws(dtype, *((sequences, heads, n, width) for n in (queries, keys, keys)))
+    # Scores are then exact, so rounding them beside a large fill gives the same in any order of sums.
+    arrays[:2] = ((x.astype(F32) * 2).round().astype(dtype) for x in arrays[:2])
+    scale, i, j = 1 / 32, np.arange(queries)[:, None], np.arange(keys)
+    scores = (arrays[0].astype(F32) @ arrays[1].astype(F32).swapaxes(2, 3)) * np.float32(scale)
+    steps = []
+    for name, fill, way in masks:
+        fill = np.float32({"infinity": -np.inf, "least": ml_dtypes.finfo(F32).min}.get(fill, fill))
+        if callable(test := MASKS[name]):
+            kept = test(np, i, j, keys - queries)
+        else:
+            hidden = np.array([0, keys // 2, keys])[:, None, None, None]
+            scattered = rng.random((sequences, 1, queries, keys)) < 0.5
+            kept = {"left": j >= hidden, "right": j < keys - hidden, "scattered": scattered}[test]
+        added = np.where(kept, np.float32(0), fill)
+        with np.errstate(over="ignore"):
+            scores = np.where(kept, scores, fill) if way == "chosen" else scores + added
+        is_data = way == "given" or not callable(test)
+        steps.append((len(arrays) if is_data else test, fill, way))
+        if is_data:
+            arrays.append(np.ascontiguousarray(added if way == "given" else kept))
+
+    def body(*xs):
+        x = R.matmul(xs[0], R.permute_dims(xs[1], [0, 1, 3, 2]), F32) * relax.const(scale, F32)
+        rows, columns = R.expand_dims(R.arange(queries), 1), R.arange(keys)
+        for source, fill, way in steps:
+            mask = (
+                source(R, rows, columns, relax.const(keys - queries, "int64"))
+                if callable(source)
+                else xs[source]
+            )
+            if way == "chosen":
+                x = R.where(mask, x, relax.const(fill, F32))
+            else:
+                x = x + (
+                    mask if way == "given" else R.where(mask, relax.const(0, F32), relax.const(fill, F32))
+                )
+        return R.matmul(R.astype(R.nn.softmax(x), dtype), xs[2])
+
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores.astype("f8") - scores.max(3, keepdims=True))
+    return graph_of(body, arrays), arrays, weights / weights.sum(3, keepdims=True) @ arrays[2].astype("f8")

@@ -41,7 +41,7 @@ def assert_close(got, wanted):
     """To within a few roundings of the result's type, measured against its largest element."""
     tolerance = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-3}[str(got.dtype)]
     assert got.shape == wanted.shape
-    np.testing.assert_allclose(got.astype("f8"), wanted, 0, tolerance * np.nanmax(abs(wanted)))
+    np.testing.assert_allclose(got.astype("f8"), wanted, 0, tolerance * np.nan_to_num(abs(wanted)).max())
 
 
 def kernels_of(mod, arch="sm_90a", device=TWO_SMS):

@@ -10,8 +10,10 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
 from .._environment import name_frozen_modules
-from ..arch import Feature, arch_of
+from ..arch import MOST_PARAMETERS, Feature, arch_of
 from ..decisions import SCHEDULE
+from ..errors import MemaccessError
+from ..ir.depth import require_shallow, with_balanced_choices
 from ..ir.nodes import (
     APART,
     IN_PLACE,
@@ -82,6 +84,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
     hints = mod.get_attr(HINTS)
     for name, func in prim_funcs(mod):
         require_no_tirx_scopes(name, func)
+        _require_within_limits(name, func)
         func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
         options, own = options_of(func, mod), func.attrs.get("target") or target
         is_internal = in_relax and "global_symbol" not in func.attrs
@@ -90,6 +93,7 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
         func = without_host_sorts(func) if _is_open(func) else func
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
+            func = with_balanced_choices(func)
             func = as_running(func, arch_of(own)) if options.rules else func
             # Relax will turn a reshape into a view, if it still recognises it.
             use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
@@ -103,6 +107,15 @@ def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm
             func, declined = func.with_attr(SCHEDULE, f"{func.attrs[SCHEDULE]}\n{declined}"), None
         mod[name] = func.with_attr(_SCHEDULED, True)
     return mod
+
+
+def _require_within_limits(name: str, func: tirx.PrimFunc) -> None:
+    require_shallow(name, func)
+    if needs_schedule(func) and len(func.params) > MOST_PARAMETERS:
+        raise MemaccessError(
+            f"{name} has {len(func.params)} parameters, and a kernel may have {MOST_PARAMETERS}. "
+            "Join or split its tensors in groups."
+        )
 
 
 def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:

@@ -19,7 +19,8 @@ from ..arch import Device
 from ..ir.nodes import buffer_of, constant, has_kernels, loads_in, nodes_in, stores_on_host
 from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
-from ..kernels.reading import inlined, read_formulas
+from ..kernels.inlining import inlined, require_small_trees
+from ..kernels.reading import read_formulas
 from ..kernels.reduction.match import aligned_rows
 from ..kernels.scatter import SCATTER
 from ..kernels.tile.vector_code import certain_loads
@@ -43,6 +44,7 @@ def for_dlight(target: Any) -> Any:
 def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
     """The function as dlight schedules it. Raises Refusal if there is no schedule, or it may be wrong."""
     formulas = read_formulas(func)
+    require_small_trees(formulas)
     _require_forward_indices(func)
     if _inlining_may_abort(func):
         raise unsuited("it may abort on an unsigned index into a reversed tensor")
@@ -131,7 +133,7 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
 def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
     """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
     stores = nodes_in(func.body, tirx.BufferStore)
-    if SCATTER in func.attrs:
+    if SCATTER in func.attrs or len({store.buffer for store in stores} & set(func.params)) > 1:
         return False
     if not all(isinstance(store.value, ir.TensorLoad) for store in stores) or _inlining_may_abort(func):
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +53,7 @@ _CHEAP_CALLS = [
     *(f"{space}.{name}" for space in ("tirx", "prim") for name in ("tanh", "sqrt", "fabs")),
     *(f"tirx.memaccess.{name}" for name in ("maximum", "minimum", "divide", "wrapping_add")),
 ]
+_MOST_STEPS = 256
 _FILLS = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1}
 
 
@@ -125,11 +127,12 @@ class Elements:
         return self.made_by.get(self.tensors[load.source])
 
     def traced(self, expr: ir.Expr, stops: Callable[[ir.TensorLoad], bool] = lambda _: False) -> ir.Expr:
-        """The expression with each load written out as far as it can be."""
+        """The expression with each load written out as far as it can be, in a bounded number of steps."""
+        steps = itertools.count()
 
         def expand(load: ir.TensorLoad) -> ir.Expr:
-            value = None if stops(load) else self.one_step(load)
-            return load if value is None else self.traced(value, stops)
+            value = None if stops(load) or next(steps) >= _MOST_STEPS else self.one_step(load)
+            return load if value is None else mapped(value, (ir.TensorLoad, expand))
 
         return mapped(expr, (ir.TensorLoad, expand))
 

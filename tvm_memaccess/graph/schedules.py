@@ -1,10 +1,11 @@
 """Tries the schedules that an unscheduled function can get, from the fastest to the safest.
 
-They are our rules, then dlight's, then each loop nest by itself, and last the plain schedule.
+They are our rules, then dlight's, then each half or each loop nest by itself, and last the plain schedule.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,14 +13,14 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..arch import Feature, arch_of
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe, warn
 from ..ir import ops
 from ..ir.build import when, with_statements
-from ..ir.nodes import calls_in, has_kernels, in_place_pairs
+from ..ir.nodes import calls_in, has_kernels, in_place_pairs, nodes_in
 from ..kernels import rules, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
@@ -34,6 +35,7 @@ Trial = Callable[[tirx.PrimFunc], None]  # raises if the function cannot be buil
 Written = tuple[tirx.PrimFunc, list[str]]  # with its lines for the report: a reason code, and words
 
 _FAILED = "schedule-failed"
+_MANY_NESTS = 8  # Above this, a function that no one schedule takes is first cut in two.
 
 
 @tvm_ffi.register_error
@@ -73,7 +75,7 @@ class Scheduler:
         def fused(write: Callable[[], Written]) -> Written:
             written, notes = write()
             if pairs := pairs_at_risk(func):
-                unfused, others = self._nest_by_nest(wide)
+                unfused, others = self._in_pieces(wide, 1)
                 names = ", ".join(f"{source.name} is {output.name}" for source, output in pairs)
                 note = f"in-place a call in which {names} runs unfused. Set tirx.noalias if there is none"
                 return unless_in_place(written, unfused, pairs), [*notes, note, *others]
@@ -103,8 +105,14 @@ class Scheduler:
         for rule in rules() if self.use_rules else ():
             yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
         yield "dlight", partial(fused, by_stock)
+        nests = len(tirx.stmt_list(wide.body.block.body))
+        if nests > _MANY_NESTS and not names_a_block(func):
+            yield (
+                "scheduling each half by itself",
+                partial(fused, partial(self._in_pieces, wide, (nests + 1) // 2)),
+            )
         if len(tirx.stmt_list(func.body.block.body)) > 1 and not names_a_block(func):
-            yield "scheduling each nest by itself", partial(self._nest_by_nest, wide)
+            yield "scheduling each nest by itself", partial(self._in_pieces, wide, 1)
         yield "the plain schedule", partial(self._plain, wide)
 
     def _first_that_works(self, func: tirx.PrimFunc) -> Written:
@@ -161,18 +169,25 @@ class Scheduler:
         note = "plain each loop nest is a kernel, with a thread for each independent iteration"
         return plain(func, arch_of(self.target, options_of(func, tvm.IRModule()).device)), [note]
 
-    def _nest_by_nest(self, func: tirx.PrimFunc) -> Written:
-        """Each nest is scheduled as a function whose parameters include the intermediate buffers."""
+    def _in_pieces(self, func: tirx.PrimFunc, size: int) -> Written:
+        """Each run of that many nests is scheduled as a function. What they pass on is a parameter."""
         root = func.body.block
-        nests, shared = tirx.stmt_list(root.body), list(root.alloc_buffers)
+        nests = tirx.stmt_list(root.body)
         is_row = all(isinstance(nest, tirx.For | s_tir.SBlockRealize) for nest in nests)
-        if not is_row or root.match_buffers or any(buffer.scope() != "global" for buffer in shared):
+        if not is_row or root.match_buffers or any(x.scope() != "global" for x in root.alloc_buffers):
             return self._plain(func)
+        pieces = [nests[first : first + size] for first in range(0, len(nests), size)]
+        uses = [set(nodes_in(piece, ir.Var)) for piece in pieces]
+        users = Counter(var for used in uses for var in used)
+        shared = [buffer for buffer in root.alloc_buffers if users[buffer] > 1 or size == 1]
         stmts, own = list(map(tirx.AllocBuffer, shared)), []
-        notes = ["unfused its loop nests are scheduled one by one"]
-        for nest in nests:
-            body = with_statements(func, [nest]).body
-            piece = tirx.PrimFunc([*func.params, *shared], body, func.ret_type, func.attrs)
+        notes = [f"unfused its loop nests are scheduled {'one by one' if size == 1 else 'in groups'}"]
+        for nests, used in zip(pieces, uses, strict=True):
+            inner = [buffer for buffer in root.alloc_buffers if buffer in used and users[buffer] == 1 < size]
+            body = with_statements(func, nests, inner).body
+            piece = tirx.PrimFunc(
+                [*func.params, *(x for x in shared if x in used)], body, func.ret_type, func.attrs
+            )
             written, lines = self._first_that_works(piece)
             stmts.append(written.body.block.body)
             own += written.body.block.alloc_buffers

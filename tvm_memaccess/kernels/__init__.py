@@ -21,6 +21,7 @@ from ..ir.nodes import STORAGE_SYNC, name_of
 from .accumulators import with_wide_sums, without_unit_reductions
 from .computation import Computation
 from .elementwise import elementwise
+from .inlining import expanded
 from .matmul.kernel import matmul
 from .reading import read_computation
 from .reduction.kernel import rows
@@ -55,7 +56,7 @@ class Rule(dlight.base.ScheduleRule):
         The flags are fields of `Computation` that need our passes.
         """
         computation = replace(self.read(func, target), may_cluster=may_cluster, may_use_rings=may_use_rings)
-        kernel = self.write(computation)
+        kernel = expanded(self.write(computation), computation.routines)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
         return with_statements(func, [*views, kernel])
 
@@ -83,5 +84,17 @@ def rules() -> list[Any]:
     They take element-wise, broadcast and gathering kernels, transposes, scans, matmuls, windows and
     reductions along any axes, with whatever is fused around them. A last one takes any sequence of those.
     """
-    read = functools.lru_cache(1)(read_computation)
+
+    @functools.lru_cache(1)
+    def read_once(func: tirx.PrimFunc, target: Any) -> Computation | Refusal:
+        try:
+            return read_computation(func, target)
+        except Refusal as refusal:
+            return refusal
+
+    def read(func: tirx.PrimFunc, target: Any) -> Computation:
+        if isinstance(result := read_once(func, target), Refusal):
+            raise result
+        return result
+
     return [Rule(read, write) for write in (*_writers(), general)]

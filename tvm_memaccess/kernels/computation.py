@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class Computation:
         index: The type that every index fits in.
         may_alias: An output may be passed the same array as an input.
         hints: What the attribute `HINTS` holds.
+        routines: Each `inlining.Routine` that the formulas call.
         may_cluster: Our passes will lower its reductions. TVM's own lowering refuses a launch in clusters.
         may_use_rings: Our passes will lower it, and may place barriers and make pipelines.
     """
@@ -58,6 +59,7 @@ class Computation:
     choice: Choice
     may_alias: bool
     hints: dict[str, int]
+    routines: Sequence[Any] = ()
     may_cluster: bool = False
     may_use_rings: bool = False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from tvm import ir, s_tir, tirx
 from ..arch import arch_of
 from ..choices import choice_of
 from ..ir import arithmetic
-from ..ir.build import mapped, substitute
+from ..ir.build import substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
@@ -20,6 +21,7 @@ from ..options import options_of
 from .computation import HINTS, Axes, Computation, Formula, equal, unsuited
 from .extrema import as_extremum
 from .flattening import flattened, index_type
+from .inlining import Routine, inlined
 
 SPATIAL, REDUCED = 0, 2  # TVM's codes for the axes of a block
 
@@ -41,10 +43,13 @@ def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
             raise unsuited(f"{buffer.name} is no compact array of numbers")
     if any(formula.reduced and not formula.combine for formula in formulas):
         raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
-    formulas = inlined(formulas, _MAX_LOADS)
+    routines: list[Routine] = []
+    formulas = inlined(formulas, _MAX_LOADS, routines)
     index, may_alias = index_type(buffers, formulas), not func.attrs.get(NOALIAS)
     hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
-    return Computation(*flattened(formulas, params, index), index, arch, choice_of(func), may_alias, hints)
+    return Computation(
+        *flattened(formulas, params, index), index, arch, choice_of(func), may_alias, hints, routines
+    )
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
@@ -58,15 +63,16 @@ def read_formulas(func: tirx.PrimFunc) -> list[Formula]:
     root = getattr(func.body, "block", None)
     if root is None or root.match_buffers:
         raise unsuited("it has no root block")
-    nests = [read_nest(nest, set(func.params)) for nest in tirx.stmt_list(root.body)]
-    pending = [formula.target.source for nest in nests for formula in nest]
+    params = set(func.params)
+    nests = [read_nest(nest, params) for nest in tirx.stmt_list(root.body)]
+    pending = Counter(formula.target.source for nest in nests for formula in nest)
     for nest in nests:
         own = [formula.target for formula in nest if formula.reduced]
         for formula in nest:
             buffer = formula.target.source
-            pending = pending[1:]
+            pending[buffer] -= 1
             read = {x.source for x in loads_in(formula.value) if not any(_same(x, total) for total in own)}
-            if not is_whole(formula) or buffer in set(pending) or {buffer, *pending} & read:
+            if not is_whole(formula) or pending[buffer] or buffer in read or any(pending[x] for x in read):
                 raise unsuited(f"{buffer.name} is not simply computed")
     return [formula for nest in nests for formula in nest]
 
@@ -149,22 +155,3 @@ def _as_reduction(formula: Formula, start: ir.Expr, own: set[ir.Var]) -> Formula
             if _same(total, formula.target) and own.isdisjoint(x.source for x in loads_in(value)):
                 return replace(formula, value=value, combine=kind, start=start)
     return formula
-
-
-def inlined(formulas: list[Formula], most_loads: int) -> list[Formula]:
-    """The reductions and the outputs, with every other formula computed where it is used."""
-    producers: dict[ir.Var, Formula] = {}
-
-    def expand(load: ir.TensorLoad) -> ir.Expr:
-        producer = producers.get(load.source)
-        if producer is None or producer.reduced:
-            return load
-        pairs = zip(producer.target.indices, load.indices, strict=True)
-        return substitute(producer.value, {v: i.astype(v.ty.dtype) for v, i in pairs if type(v) is ir.Var})
-
-    for formula in formulas:
-        value = mapped(formula.value, (ir.TensorLoad, expand))
-        if len(loads_in(value)) > most_loads:
-            raise unsuited(f"each element of {formula.target.source.name} takes over {most_loads} loads")
-        producers[formula.target.source] = replace(formula, value=value)
-    return [formula for formula in producers.values() if formula.is_output or formula.reduced]

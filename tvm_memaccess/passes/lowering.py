@@ -16,6 +16,7 @@ from ..arch import arch_of
 from ..choices import Choice, choice_of
 from ..decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
 from ..errors import MemaccessError, MemaccessWarning, describe
+from ..ir.depth import deep_recursion
 from ..ir.nodes import calls_in, prim_funcs
 from ..options import options_of
 from ..records import tuned
@@ -38,6 +39,7 @@ class Lowered(NamedTuple):
     expected: dict[Decision, str]
 
 
+@deep_recursion()
 def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = None) -> Lowered:
     """Lowers a module whose functions have targets, up to and including the pass `last` if one is given.
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +14,7 @@ from tvm import ir, tirx
 
 from ..arch import Device, arch_of
 from ..errors import MemaccessError, RaceError, SimulationError
+from ..ir.depth import deep_recursion
 from ..options import options_of
 from .arguments import Arguments
 from .delays import Delay, Signals
@@ -45,17 +44,6 @@ class Job:
     room: int = 1  # for blocks at once, on the device
 
 
-@contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """Raises Python's recursion limit, since each level of an expression takes a few frames."""
-    before = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(before, 100_000))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(before)
-
-
 class Simulator:
     """Runs the functions of one lowered module.
 
@@ -80,7 +68,7 @@ class Simulator:
         If a kernel polls, the function is run again on copies, once for each other order of its signals.
         """
         arguments, earlier = Arguments(self.mod[name], args), self._in_flight
-        with np.errstate(all="ignore"), _deep_recursion():
+        with np.errstate(all="ignore"), deep_recursion():
             runs = [self._launch(job).signals for job in self.jobs(name, arguments)]
             for number, signals in enumerate(runs):
                 for delay in signals.delays():

@@ -12,6 +12,7 @@ from ...arch import MAX_GRID, STATIC_SHARED_BYTES
 from ...decisions import SCHEDULE
 from ...errors import MemaccessError
 from ...ir.build import mapped, sequence, serial, substitute, without_variables
+from ...ir.depth import require_shallow
 from ...ir.nodes import allocated_in, attributes_in, is_launch, nodes_in, stores_on_host
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
@@ -41,6 +42,7 @@ def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Raises for a store outside any kernel. TVM would run it on the host, which would crash."""
     if context.arch.is_cuda:
         require_no_tirx_scopes(context.name, func)
+        require_shallow(context.name, func)
     if context.arch.is_cuda and context.target.host is not None and "global_symbol" in func.attrs:
         for buffer in set(func.params).intersection(stores_on_host(func.body)):
             raise MemaccessError(

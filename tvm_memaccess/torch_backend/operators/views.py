@@ -34,7 +34,7 @@ from ..values import (
 from ..writes import Write, with_part, written
 
 _RESHAPES = (aten.view.default, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias)
-_MOST_JOINED = 256  # parts
+_MOST_JOINED = 2048  # parts
 
 
 @translates(*_RESHAPES, aten.detach, prims.view_of, prims.squeeze, prims.collapse_view, prims.split_dim)
