@@ -32,7 +32,9 @@ def judge(seed):
             mod, arrays, wanted = _whole(pick, queries, keys, width, heads, dtype, sequences)
         else:
             masks = [(pick(sorted(MASKS)), pick(FILLS), pick(WAYS)) for _ in range(2)]
-            mod, arrays, wanted = masked_twice(masks, queries, pick([queries, keys]), width, dtype, seed)
+            mod, arrays, wanted = masked_twice(
+                masks, queries, pick([queries, keys]), width, dtype, seed, pick(["float32", dtype])
+            )
         assert_close(result_of(mod, arrays, target, device), wanted)
 
 

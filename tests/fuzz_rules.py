@@ -1,9 +1,10 @@
-"""Compiles drawn computations, and judges each by a CPU build: python -m tests.fuzz_rules COUNT
+"""Compiles drawn computations, and judges each by a CPU build and by NumPy: python -m tests.fuzz_rules COUNT
 
 Each is assembled, and run in the simulator, or with --gpu on the GPU. One that is too large to run has
 its launches checked.
 """
 
+import contextlib
 import random
 import warnings
 from dataclasses import replace
@@ -25,10 +26,12 @@ from tvm_memaccess.simulator.size import TooLarge
 
 from .support.compiled import TINY
 from .support.computations import random_computation
+from .support.evaluation import TooManyTerms, evaluate
 from .support.fuzzing import main
 
 ARCHITECTURES = ("sm_90",) * 2 + ("sm_90a",) * 4 + ("sm_75", "sm_80", "sm_89", "sm_120")
-NO_CPU_BUILD, LAUNCHED = "left out: the CPU build fails", "too large to run: launches checked"
+NO_REFERENCE = "left out: the CPU build fails, and it is too large for NumPy"
+LAUNCHED = "too large to run: launches checked"
 NARROW_SUM = "right only with its sums declared in float32, under rules=False"
 
 
@@ -72,11 +75,9 @@ def judge(seed):
 def _judged(drawn, arch, options, on_gpu):
     is_another = on_gpu and arch.removesuffix("a") != gpu.architecture()
     target = cuda_target(arch := gpu.architecture() if is_another else arch)
-    try:
-        reference = tvm.compile(drawn.reference, "llvm")
-        wanted = drawn.inputs is not None and run(reference, tvm.cpu(), arguments(drawn, "float32"))
-    except (RuntimeError, ValueError):
-        return {NO_CPU_BUILD}
+    references = _references(drawn)
+    if drawn.inputs is not None and not references:
+        return {NO_REFERENCE}
     with warnings.catch_warnings(), watching() as final_form:
         warnings.simplefilter("error", ma.MemaccessWarning)
         executable = ma.compile(drawn.func, target, options=options)
@@ -85,7 +86,7 @@ def _judged(drawn, arch, options, on_gpu):
     outcome = {words if code == BY_A_RULE else code for code, _, words in notes}
     outcome |= set() if outcome - {"left-to-dlight", "in-place"} else {"dlight"}
     try:
-        if not wanted:
+        if not references:
             raise TooLarge
         got = arguments(drawn)
         if on_gpu:
@@ -98,9 +99,21 @@ def _judged(drawn, arch, options, on_gpu):
         views = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in drawn.shapes]
         Simulator(mod, "corners").jobs("main", Arguments(mod["main"], views))
         return {*outcome, LAUNCHED}
-    for number, pair in enumerate(zip(got, wanted, strict=True)):
-        compare(np, f"argument {number}", *pair, drawn.tolerance)
-    return outcome
+    for judged_by, wanted in references.items():
+        for number, pair in enumerate(zip(got, wanted, strict=True)):
+            compare(np, f"argument {number}, by {judged_by}", *pair, drawn.tolerance)
+    return {*outcome, *(f"judged by {name}" for name in references)}
+
+
+def _references(drawn):
+    found = {}
+    if drawn.inputs is not None:
+        with contextlib.suppress(RuntimeError, ValueError):
+            built = tvm.compile(drawn.reference, "llvm")
+            found["a CPU build"] = run(built, tvm.cpu(), arguments(drawn, "float32"))
+        with contextlib.suppress(TooManyTerms):
+            found["NumPy"] = evaluate(drawn.reference, arguments(drawn, "float32"))
+    return found
 
 
 if __name__ == "__main__":

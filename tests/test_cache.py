@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, te
 
 import tvm_memaccess as ma
 from tvm_memaccess import cache, driver, errors, records, toolchain
@@ -184,3 +187,46 @@ def test_what_a_killed_writer_left_is_removed_in_time(folder):
     os.utime(old, (0, 0))
     cache.write(folder, KEY, {})
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_a_legalization_of_your_own_is_heeded(tmp_path):
+    """It changes the whole process. We have one of our own for this operator."""
+    program = """
+import tvm_memaccess as ma, tvm
+from tests.support.compiled import TARGET
+from tests.support.relax_graphs import graph, normal
+from tvm_memaccess.driver import cuda_source
+
+mod = graph(tvm.relax.op.nn.relu, normal(64))
+assert "erf" not in cuda_source(ma.compile(mod, TARGET))
+for level, name in (20, "erf"), (21, "asinh"):
+    def legalize(builder, call, name=name):
+        return builder.call_te(getattr(tvm.topi, name), call.args[0])
+    tvm.ir.register_op_attr("relax.nn.relu", "FLegalize", legalize, level=level)
+    assert name in cuda_source(ma.compile(mod, TARGET))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_what_others_can_write_is_not_read(folder):
+    cache.write(folder, KEY, parts := {"part": b"code"})
+    (entry,) = folder.iterdir()
+    for path in folder, entry:
+        mode = path.stat().st_mode
+        path.chmod(mode | 0o002)
+        assert cache.read(folder, KEY) is None
+        path.chmod(mode)
+    assert cache.read(folder, KEY) == parts
+    folder.chmod(0o777)
+    with pytest.warns(ma.MemaccessWarning, match="others can write"):
+        cache.write(folder, "b" * 64, parts)
+    assert list(folder.iterdir()) == [entry]
+
+
+def test_a_build_that_nvrtc_rejects_is_neither_returned_nor_kept(folder):
+    def unknown(x):
+        return te.compute(x.shape, lambda *at: tvm.tirx.call_pure_extern("float32", "unheard_of", x[at]))
+
+    with pytest.raises(ma.MemaccessError, match="unheard_of"):
+        ma.compile(graph(lambda x: relax.BlockBuilder.current().emit_te(unknown, x), X), TARGET)
+    assert not folder.exists()

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, te
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
@@ -13,7 +13,7 @@ from tvm_memaccess import driver
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes.warp import shuffles
 
-from .support.compiled import TARGET, barriers, cuda, kernel, parse, stock_cuda
+from .support.compiled import TARGET, barriers, cuda, kernel, parse, ptx, stock_cuda
 
 TEN, DLIGHT = dlight_kernels.small(), ma.Options(rules=False)
 EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"
@@ -206,3 +206,23 @@ def test_the_report_as_text_and_json():
 def test_bad_input(call, message):
     with pytest.raises(ma.MemaccessError, match=message):
         call()
+
+
+@pytest.mark.anywhere
+def test_subnormal_numbers_are_kept():
+    x, tiny = te.placeholder((8,)), np.full(8, 1e-39, "float32")
+    func = te.create_prim_func([x, te.compute((8,), lambda i: x[i] * 2)])
+    ma.check(func, TARGET, tiny, reference=lambda _: 2 * tiny)
+    assert ".ftz" not in ptx(func)
+    assert not ma.simulate(func, TARGET, tiny, stock=True).any()
+
+
+@pytest.mark.anywhere
+def test_any_names_give_valid_cuda():
+    x = te.placeholder((8,), name="class")
+    func = te.create_prim_func([x, te.compute((8,), lambda this: x[this] * 2, name="new")])
+    names = "<lambda>", "a-b", "a_b", "größe", "1st"
+    mod = tvm.IRModule({name: func.with_attr("global_symbol", name) for name in names})
+    assert driver.cuda_source(ma.compile(mod, TARGET)).count("__global__") == 2 * len(names)
+    ma.check(mod, TARGET, np.ones(8, "float32"), reference=lambda a: 2 * a, function="a-b")
+    assert ma.explain(mod, TARGET).diff("<lambda>")

@@ -1,4 +1,4 @@
-"""Zeros, infinities and NaN that a Relax module has as constants mean what they do in NumPy."""
+"""Relax's operators mean what NumPy's do for zeros, infinities, NaN and large values."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,9 @@ from tvm import relax
 from tvm.relax import op
 
 import tvm_memaccess as ma
+from tests.support.attention import whole
+from tests.support.edges import CHOICES, SUMS, assert_right_at_the_edges, rows
+from tests.support.hopper import assert_close, graph_of, result_of
 from tests.support.relax_graphs import assert_right
 
 pytestmark = pytest.mark.anywhere
@@ -41,3 +44,58 @@ def test_a_choice_may_be_between_numbers(rules):
         X,
         options=ma.Options(rules=rules),
     )
+
+
+def edge_rows(dtype, scale, length=40):
+    return rows(np.random.default_rng(0), (4, 4, length), dtype, scale)
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_choice_is_exact(name):
+    assert_right_at_the_edges(name, edge_rows("float32", "extreme"), 2)
+
+
+@pytest.mark.parametrize("name", ["max", "argmin", "topk", "max_pool"])
+def test_a_choice_is_exact_without_the_rules(name):
+    assert_right_at_the_edges(name, edge_rows("float16", "usual"), 1, options=ma.Options(rules=False))
+
+
+@pytest.mark.parametrize("name", ["variance", "layer_norm", "instance_norm", "group_norm", "log_add_exp"])
+def test_far_from_zero(name):
+    x = np.random.default_rng(0).standard_normal((2, 4, 64)).astype("float32") + 3000
+    assert_right_at_the_edges(name, x, 2)
+
+
+@pytest.mark.parametrize("name", ["avg_pool", "instance_norm", "group_norm", "batch_norm"])
+def test_16_bit_values_are_summed_in_float32(name):
+    x = np.random.default_rng(0).uniform(100, 900, (2, 4, 512)).astype("float16")
+    assert_right_at_the_edges(name, x, 2)
+
+
+@pytest.mark.parametrize("name", ["softmax", "softplus", "floor_mod", "selu"])
+def test_special_values_in_arithmetic(name):
+    assert name in SUMS
+    assert_right_at_the_edges(name, edge_rows("float16", "offset") - np.float16(15), 2)
+
+
+def test_argmax_of_the_least_integers_is_an_index():
+    assert_right(lambda x: op.argmax(x, 1), lambda x: x.argmax(1), np.full((2, 5), -128, "int8"))
+
+
+def test_a_median_over_several_axes():
+    x = np.random.default_rng(0).standard_normal((3, 4, 5)).astype("float32")
+    assert_right(lambda x: op.median(x, [0, 2]), lambda x: np.median(x, (0, 2)), x)
+
+
+def test_a_sort_along_a_symbolic_first_axis():
+    assert_right(
+        lambda x: op.sort(x, 0),
+        lambda x: np.sort(x, 0),
+        edge_rows("float32", "usual", 3)[:3, 0, :2].copy(),
+        symbolic=[3],
+    )
+
+
+def test_an_attention_that_is_not_fused_keeps_its_window_and_its_low_scores():
+    body, arrays, wanted = whole(5, 9, 264, (4, 2), scale=-3.0, mask="BottomRight", window=2)
+    assert_close(result_of(graph_of(body, arrays), arrays), wanted)

@@ -6,7 +6,7 @@ from tvm import relax, tirx
 
 import tvm_memaccess as ma
 from tests import fuzz_attention
-from tests.support.attention import attended, whole
+from tests.support.attention import attended, masked_twice, whole
 from tests.support.compiled import cuda
 from tests.support.hopper import HOPPER, assert_close, draws, graph_of, kernels_of, result_of
 from tests.support.tensors import graph
@@ -132,3 +132,18 @@ def test_the_report_names_the_operator_in_the_way(body, words):
         d for d in ma.explain(graph_of(body, QKV), HOPPER).decisions if d.code == "unfused-attention"
     )
     assert words in decision.message
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("masks", "kind"),
+    [
+        ([("left padding", "least", "given"), ("causal", "least", "added")], "float32"),
+        ([("left padding", "least", "given"), ("causal", "least", "added")], "float16"),
+        ([("after", "least", "chosen"), ("before the diagonal", "infinity", "chosen")], "float32"),
+    ],
+)
+def test_two_masks_together(masks, kind):
+    mod, arrays, wanted = masked_twice(masks, 20, 20, 32, "float16", kind=kind)
+    assert list(kernels_of(mod)) == ["attention_kernel"]
+    assert_close(result_of(mod, arrays), wanted)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz_rules import NO_CPU_BUILD, judge
+from tests.fuzz_rules import NO_REFERENCE, judge
 
 SEEDS = [
     *range(10, 30),
@@ -25,4 +25,4 @@ SEEDS = [
 @pytest.mark.anywhere
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_computation(seed):
-    assert judge(seed) != {NO_CPU_BUILD}
+    assert judge(seed) != {NO_REFERENCE}

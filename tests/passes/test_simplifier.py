@@ -7,7 +7,7 @@ import pytest
 from tvm import te, tirx
 
 import tvm_memaccess as ma
-from tests.support.compiled import TARGET
+from tests.support.compiled import TARGET, parse
 from tvm_memaccess.ir.build import mapped
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.workarounds.float_identities import block_float_identities
@@ -123,3 +123,31 @@ def test_an_unsigned_index_into_a_reversed_tensor():
     func = te.create_prim_func([x, ids, te.compute((3,), lambda i: turned[ids[i]])])
     args = np.arange(14, dtype="float32"), np.array([0, 13, 4], "uint32")
     ma.check(func, TARGET, *args, reference=lambda a, at: a[::-1][at], options=ma.Options(rules=False))
+
+
+NAN = float("nan")
+# A statement of a scheduled kernel, and what it stores for A = [1, NaN, -0.0, 4], u = NaN and v = 1.
+SCHEDULED = {
+    "x == x": ("B[t] = T.if_then_else(A[t] == A[t], A[t], T.float32(7))", [1, 7, 0, 4]),
+    "not less": ("B[t] = T.Select(T.Not(A[t] < 2), T.float32(1), T.float32(0))", [0, 1, 0, 1]),
+    "else": ("B[t] = T.if_then_else(u < v, T.float32(1), T.Select(v <= u, T.float32(2), T.float32(3)))", [3] * 4),
+    "x + 0": ("B[t] = 1 / T.Add(A[t], T.float32(0))", [1, NAN, np.inf, 0.25]),
+    "a constant": ("B[t] = T.Cast('float32', T.Cast('float16', T.int32(2049)))", [2048] * 4),
+    "a counter": ("for i in T.unroll(2049, 2050):\n            B[t] = T.Cast('float32', T.Cast('float16', i))", [2048] * 4),
+    "a 16-bit maximum": ("B[t] = T.max(T.float16(2), T.Cast('float16', A[t]))", [2, 2, 2, 4]),
+    "a small integer": ("B[t] = T.Cast('float32', T.Cast('int8', t) * T.int8(100))", [0, 100, -56, 44]),
+}  # fmt: skip
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("name", SCHEDULED)
+def test_a_kernel_that_you_scheduled_keeps_its_arithmetic(name):
+    statement, wanted = SCHEDULED[name]
+    func = parse(f"""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((4,), "float32"), u: T.float32, v: T.float32, B: T.Buffer((4,), "float32")):
+    for t in T.thread_binding(4, "threadIdx.x"):
+        {statement}
+""")
+    a = np.array([1, NAN, -0.0, 4], "float32")
+    ma.check(func, TARGET, a, NAN, 1.0, reference=lambda *_: np.array(wanted, "float32"))

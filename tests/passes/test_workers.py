@@ -1,7 +1,10 @@
 """A large module is lowered in several processes, to the same result."""
 
 import os
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import tvm
@@ -71,3 +74,17 @@ def test_a_bad_number_of_cores_is_refused(monkeypatch, text):
     monkeypatch.setenv(JOBS, text)
     with pytest.raises(ma.MemaccessError, match=f"{JOBS}='{text}' must be a number of cores"):
         ma.compile(model(), TARGET)
+
+
+def test_workers_end_with_their_parent():
+    program = """
+import os, time
+from tests.passes.test_workers import functions, lowered_side_by_side
+lowered_side_by_side(functions(), lambda _: os.write(1, b"%d\\n" % os.getpid()) and time.sleep(600))
+"""
+    how = {"env": os.environ | {JOBS: "2"}, "cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **how) as parent:
+        workers = {int(parent.stdout.readline()) for _ in range(2)}
+        parent.kill()
+        assert len(workers) == 2
+        assert parent.communicate(timeout=30)[0] == b""  # The pipe ends only with its last writer.

@@ -138,3 +138,15 @@ def test_the_page_is_self_contained_and_names_stay_text():
 def test_such_names_compile():
     assert ma.explain(hostile(), TARGET).problem is None
     ma.check(hostile(), TARGET, np.arange(1024, dtype="float32"), reference=lambda x: x * 2)
+
+
+def test_it_quotes_the_machine_code_of_the_access_that_it_names():
+    func = kernel(
+        """
+        S[t] = ma.load(A[0, t], ma.STREAM)
+        B[b, t] = S[127 - t]
+        B[b, t] = B[b, t] + ma.load(A[1, t], ma.Policy(order="acquire"))
+        """
+    )
+    quoted = {found.ptx.split(".")[1]: found.in_sass for found in ma.explain(func, TARGET).evidence}
+    assert quoted["acquire"].startswith("LDG.E.STRONG") and quoted["global"].startswith("LDG.E.EF")

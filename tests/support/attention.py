@@ -62,27 +62,29 @@ FILLS = "infinity", "least", -1e9, -1e4
 WAYS = "chosen", "added", "given"  # by `where` on the scores, as a sum with `where`, or as a tensor of floats
 
 
-def masked_twice(masks, queries, keys, width, dtype, seed=0):
-    """Attention that is spelled out, with float32 scores under each (mask, fill, way), and what it gives.
+def masked_twice(masks, queries, keys, width, dtype, seed=0, kind=F32):
+    """Attention that is spelled out, with scores of type `kind` under each (mask, fill, way), and what it gives.
 
-    The reference adds the masks in float32 too, since a large fill swallows a score, and two overflow.
+    The reference adds the masks in that type too, since a large fill swallows a score, and two overflow.
     """
     rng, sequences, heads = np.random.default_rng(seed), 3, 2
     arrays = draws(dtype, *((sequences, heads, n, width) for n in (queries, keys, keys)))
     # Scores are then exact, so rounding them beside a large fill gives the same in any order of sums.
-    arrays[:2] = ((x.astype(F32) * 2).round().astype(dtype) for x in arrays[:2])
+    arrays[:2] = (x.astype(F32).round().astype(dtype) for x in arrays[:2])
     scale, i, j = 1 / 32, np.arange(queries)[:, None], np.arange(keys)
     scores = (arrays[0].astype(F32) @ arrays[1].astype(F32).swapaxes(2, 3)) * np.float32(scale)
+    scores, number = scores.astype(kind), np.dtype(kind).type
     steps = []
     for name, fill, way in masks:
-        fill = np.float32({"infinity": -np.inf, "least": ml_dtypes.finfo(F32).min}.get(fill, fill))
+        least = float(ml_dtypes.finfo(kind).min)
+        fill = number(-np.inf if fill == "infinity" else least if fill == "least" else max(fill, least))
         if callable(test := MASKS[name]):
             kept = test(np, i, j, keys - queries)
         else:
             hidden = np.array([0, keys // 2, keys])[:, None, None, None]
             scattered = rng.random((sequences, 1, queries, keys)) < 0.5
             kept = {"left": j >= hidden, "right": j < keys - hidden, "scattered": scattered}[test]
-        added = np.where(kept, np.float32(0), fill)
+        added = np.where(kept, number(0), fill)
         with np.errstate(over="ignore"):
             scores = np.where(kept, scores, fill) if way == "chosen" else scores + added
         is_data = way == "given" or not callable(test)
@@ -90,8 +92,11 @@ def masked_twice(masks, queries, keys, width, dtype, seed=0):
         if is_data:
             arrays.append(np.ascontiguousarray(added if way == "given" else kept))
 
+    def constant(value):
+        return relax.const(np.array(value, kind))
+
     def body(*xs):
-        x = R.matmul(xs[0], R.permute_dims(xs[1], [0, 1, 3, 2]), F32) * relax.const(scale, F32)
+        x = R.matmul(xs[0], R.permute_dims(xs[1], [0, 1, 3, 2]), kind) * constant(scale)
         rows, columns = R.expand_dims(R.arange(queries), 1), R.arange(keys)
         for source, fill, way in steps:
             mask = (
@@ -100,13 +105,11 @@ def masked_twice(masks, queries, keys, width, dtype, seed=0):
                 else xs[source]
             )
             if way == "chosen":
-                x = R.where(mask, x, relax.const(fill, F32))
+                x = R.where(mask, x, constant(fill))
             else:
-                x = x + (
-                    mask if way == "given" else R.where(mask, relax.const(0, F32), relax.const(fill, F32))
-                )
+                x = x + (mask if way == "given" else R.where(mask, constant(0), constant(fill)))
         return R.matmul(R.astype(R.nn.softmax(x), dtype), xs[2])
 
     with np.errstate(invalid="ignore"):
-        weights = np.exp(scores.astype("f8") - scores.max(3, keepdims=True))
+        weights = np.exp(scores.astype("f8") - scores.astype("f8").max(3, keepdims=True))
     return graph_of(body, arrays), arrays, weights / weights.sum(3, keepdims=True) @ arrays[2].astype("f8")

@@ -3,12 +3,13 @@
 To fuzz a new rule, add a method that draws what it takes to `Chain`, and its name to `STEPS`.
 """
 
+import itertools
 import math
 import random
 import re
 from dataclasses import dataclass
 
-import ml_dtypes  # noqa: F401  # It gives NumPy the names of bfloat16 and fp8.
+import ml_dtypes
 import numpy as np
 import tvm
 from tvm import te, tirx, topi
@@ -173,12 +174,31 @@ class Chain:
                 values = rng.integers(*fill, shape, dtype)
             elif is_float(dtype):
                 values = np.asarray(rng.integers(-4, 7, shape) / 2)
+                self.at_the_edges(values, dtype)
                 if self.specials and values.size and "float8" not in dtype:
                     values.flat[rng.integers(0, values.size, 2)] = rng.choice(self.specials, 2)
             else:
                 values = rng.integers(0 if dtype[0] in "ub" else -3, 2 if dtype == "bool" else 5, shape)
             arrays.append(np.asarray(values).astype(dtype))
         return arrays
+
+    def at_the_edges(self, values, dtype):
+        """Makes some rows constant, wholly hidden, offset or extreme, as far as the steps keep those exact."""
+        draw, names = (
+            random.Random(f"edges {self.seed} {values.shape}"),
+            {step.split()[0] for step in self.steps},
+        )
+        if not values.size or not values.ndim or "float8" in dtype or draw.random() < 0.5:
+            return
+        lined_up = np.moveaxis(values, draw.choice([-1, draw.randrange(values.ndim)]), -1)
+        rows = (lined_up[tuple(map(draw.randrange, lined_up.shape[:-1]))] for _ in itertools.count())
+        next(rows)[:] = draw.choice([0, 1.5])
+        if self.specials:
+            next(rows)[:] = -np.inf
+        if names <= {*MOVES, *CHOICES}:
+            next(rows)[:] = draw.choice([-1, 1]) * float(ml_dtypes.finfo(dtype).max)
+        elif names <= {*MOVES, *CHOICES, "sum", "scan", "softmax", "statistics", "normalise"}:
+            next(rows)[:] += 1000 if self.tolerance <= TOLERANCES["float32"] else 0
 
     def compute(self, shape, function, name="T"):
         return te.compute(shape, lambda *at: function(*at), name=f"{name}{len(self.steps)}")
@@ -556,6 +576,7 @@ MOVES = (
     "mask",
     "resize",
 )
+CHOICES = "clamp", "comparison", "extremum", "argmax", "argmax_of_any", "pool"
 VARIANTS = {"sum": "scan", "window": "pool", "repeat": "resize", "extremum": "argmax_of_any"}
 STEPS = (
     *MOVES[:-1],

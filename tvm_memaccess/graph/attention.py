@@ -28,7 +28,7 @@ from ..kernels.matmul.match import HALVES
 from .edges import band_of
 from .elements import RESHAPES, Elements, broadcast, flat_index, is_ours, permutation, reshaped, shape_of
 from .operators import OPAQUE
-from .scores import Band, in_float32, number_in, with_band, without_factor
+from .scores import Band, in_float32, number_in, rounded_if_masked, with_band, without_factor
 
 DECLINED = "memaccess.attention"  # a module's attribute: lines for the report
 # The attribute of a PrimFunc that computes attention, with its "scale" and whether it is "causal". It takes
@@ -324,6 +324,7 @@ class _Block:
         score = mapped(
             score, (tirx.Mul, lambda x: RAW * bare[1] if (bare := without_factor(x))[0].same_as(RAW) else x)
         )
+        score = rounded_if_masked(score, found.score)
         bare, scale = without_factor(score)
         score, unit = (RAW, scale * LOG2_E) if bare.same_as(RAW) and scale > 0 else (score, LOG2_E)
         output = tirx.decl_buffer(shape_of(result), result.ty.dtype.dtype, "output", layout=None)

@@ -12,9 +12,11 @@ from ..ir.build import substitute
 from ..ir.nodes import loads_in, nodes_in
 from ..kernels.attention.problem import Axes
 from ..kernels.axes import stride_of
+from ..kernels.matmul.match import HALVES
 
 Band = tuple[Any, Any]
 _AS_GOOD_AS_INFINITE = -1e30  # beside any score that is not masked
+_MASKED = -256.0  # Below this, a score counts as masked.
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min
 _OPPOSITES = {tirx.LT: tirx.GE, tirx.LE: tirx.GT, tirx.GT: tirx.LE, tirx.GE: tirx.LT}
 
@@ -30,6 +32,18 @@ def in_float32(expr: ir.Expr) -> ir.Expr:
     if isinstance(expr, ir.Call):
         return ir.Call(expr.op, list(map(in_float32, expr.args)), ret_ty="float32")
     return tirx.const(expr.value, "float32") if isinstance(expr, tirx.FloatImm) else expr.astype("float32")
+
+
+def rounded_if_masked(score: ir.Expr, source: ir.Expr) -> ir.Expr:
+    """Where the source adds masks in 16 bits, a masked score is rounded as it is there.
+
+    The fill then swallows the product, which decides a row that has no other keys, and two fills overflow.
+    """
+    sums = (x for x in nodes_in(source, tirx.Add, tirx.Sub) if x.ty.dtype in HALVES)
+    dtype = next((x.ty.dtype for x in sums if nodes_in(x, ir.TensorLoad, tirx.Select)), None)
+    if dtype is None or not nodes_in(score, ir.TensorLoad, tirx.Select):
+        return score
+    return tirx.Select(score < _MASKED, score.astype(dtype).astype("float32"), score)
 
 
 def number_in(expr: ir.Expr) -> float | None:
@@ -58,7 +72,14 @@ def with_band(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Ban
     rest, band = _without_masks(score, axes, is_square)
     if loads_in(rest) or nodes_in(rest, tirx.Select):  # These may put a row's kept keys below a finite fill.
         return _without_masks(score, axes, False)
+    if not _has_diagonal(band):  # One mask may hide just the keys that another keeps.
+        return _without_masks(score, axes, False)
     return rest, band
+
+
+def _has_diagonal(band: Band) -> bool:
+    pairs = zip(band, (-1, 1), strict=True)
+    return all(n is None or tvm.sym.Analyzer().can_prove(n * sign >= 0) for n, sign in pairs)
 
 
 def _without_masks(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
@@ -67,14 +88,7 @@ def _without_masks(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr
     while found := _mask_in(score):
         rest, kept, fill = found
         limits = _limits(_plain(kept), axes)
-        has_diagonal = (
-            limits
-            and is_square
-            and all(
-                n is None or tvm.sym.Analyzer().can_prove(n * sign >= 0)
-                for n, sign in zip(limits, (-1, 1), strict=True)
-            )
-        )
+        has_diagonal = limits and is_square and _has_diagonal(limits)
         # A finite fill decides a row that has nothing else.
         if not limits or not (fill == -math.inf or has_diagonal):
             break

@@ -14,7 +14,7 @@ SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be pa
 COARSEN = "memaccess.coarsen"  # on a loop that is bound to blocks
 # Stock TVM ignores annotations that it does not know. These it takes for host code, which fails to compile.
 _NEEDS_US = 'This schedule orders memory. Pass tir_pipeline="memaccess" to tvm.compile, or call ma.compile.'
-TRIPWIRES = {"pragma_import_llvm": _NEEDS_US, "pragma_import_c": f"#error {_NEEDS_US}\n"}
+TRIPWIRES = {"pragma_import_llvm": _NEEDS_US, "pragma_import_c": f"#error {_NEEDS_US}"}
 ROUTES = ("cp.async", "bulk", "tensor", "registers")
 
 

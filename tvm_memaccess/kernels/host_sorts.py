@@ -10,7 +10,7 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from ..ir.arithmetic import order_key
-from ..ir.build import block_like, mapped, with_statements
+from ..ir.build import block_like, mapped, substitute, twin, with_statements
 from ..ir.nodes import calls_in, constant, name_of, nodes_in
 from .writing import nest_storing
 
@@ -29,7 +29,7 @@ def without_host_sorts(func: tirx.PrimFunc) -> tirx.PrimFunc:
         )
         is_sort = isinstance(stmt, tirx.Evaluate) and _is_sort(stmt.value)
         nests += _sorting(stmt.value, buffers) if is_sort else [nest]
-    return s_tir.renew_defs(with_statements(func, nests, buffers))
+    return with_statements(func, nests, buffers)
 
 
 def _is_sort(call: Any) -> bool:
@@ -70,7 +70,7 @@ def _sorting(call: ir.Call, buffers: list[ir.Var]) -> list[tirx.Stmt]:
     sources = {"values": [data[tuple(at)]], "indices": [here]}.get(wanted, [data[tuple(at)], here])
     for output, source in zip(outputs, sources, strict=True):
         nests.append(_placed(rank, output[along(rank)], source.astype(output.dtype), output.shape[axis]))
-    return nests
+    return [substitute(nest, {i: twin(i) for i in at}) for nest in nests]
 
 
 def _placed(rank: ir.TensorLoad, target: ir.TensorLoad, value: ir.Expr, count: ir.Expr) -> tirx.Stmt:

@@ -124,7 +124,8 @@ def compare(xp: Any, name: str, got: Any, wanted: Any, tolerance: float | None) 
         exact = "float64" if got.dtype.itemsize == 8 else "float32"
         got, wanted = got.astype(exact), wanted.astype(exact)
         finite = xp.where(xp.isfinite(wanted), wanted, 0).astype("float64")
-        scale = float(xp.sqrt(xp.mean(finite * finite))) if tolerance and wanted.size else 0
+        most = float(xp.abs(finite).max()) if tolerance and wanted.size else 0  # Its square may overflow.
+        scale = most * float(xp.sqrt(xp.mean((finite / most) ** 2))) if most else 0
         wrong = ~xp.isclose(got, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
     if count := int(wrong.sum()):
         at = tuple(int(i) for i in xp.argwhere(wrong)[0]) if wrong.ndim else ()

@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 import tvm
+from tvm import te
 
 import tvm_memaccess as ma
 from schedules import pipelined_matmul, split_k_reduce
@@ -210,3 +211,27 @@ def test_a_fixed_test_leaves_a_loop_that_rereads_an_address(body, moves):
     assert bool(re.search(r"if \(.*threadIdx.*\n *for \(int j", cuda(func))) == moves
     a, n, _ = arguments(func)
     assert_keeps_meaning(func, [a, n, a])
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        lambda sch: ma.concurrent(sch, "X"),
+        lambda sch: ma.cache_hint(sch, "Y", "X", ma.Policy(order="acquire")),
+    ],
+    ids=["concurrent", "ordered"],
+)
+def test_stock_tvm_refuses_a_schedule_that_orders_memory(request_):
+    x = te.placeholder((64,), name="X")
+    func = te.create_prim_func([x, te.compute((64,), lambda i: x[i] * 2, name="Y")])
+    sch = tvm.s_tir.Schedule(func)
+    sch.bind(*sch.get_loops("Y"), "threadIdx.x")
+    ma.cache_hint(sch, "Y", "Y", ma.STREAM)
+    tvm.compile(sch.mod, TARGET)  # It ignores a speed hint.
+    request_(sch)
+    replayed = tvm.s_tir.Schedule(func)
+    tvm.s_tir.schedule.Trace.apply_json_to_schedule(sch.trace.as_json(), replayed)
+    for mod in sch.mod, replayed.mod, parse(sch.mod.script()):
+        with pytest.raises(RuntimeError, match='tir_pipeline="memaccess"'):
+            tvm.compile(mod, TARGET)
+        assert ".gpu.global" in cuda(mod)
