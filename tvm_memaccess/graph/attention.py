@@ -17,10 +17,11 @@ from tvm import ir, relax, s_tir, tirx
 
 from ..arch import Arch
 from ..decisions import BY_A_RULE, SCHEDULE, Refusal
+from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.attention.kernel import attention
-from ..kernels.attention.problem import LOG2_E, RAW, Attention, Axes, new_axes
+from ..kernels.attention.problem import RAW, Attention, Axes, new_axes
 from ..kernels.axes import simplified, stride_of
 from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type

@@ -18,10 +18,11 @@ from tvm import ir, tirx
 
 from ..arch import arch_of
 from ..decisions import Refusal
+from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, new_buffer, substitute
 from ..ir.nodes import NOALIAS, constant, name_of, root_annotations
 from ..kernels.attention.kernel import attention
-from ..kernels.attention.problem import LOG2_E, RAW, Attention, Ragged, new_axes
+from ..kernels.attention.problem import RAW, Attention, Ragged, new_axes
 from ..options import Options
 from .attention import as_function
 

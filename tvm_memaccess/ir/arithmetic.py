@@ -7,6 +7,7 @@ them. Any pipeline can lower them for CUDA, and most of them for a CPU too.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from tvm import ir, tirx
@@ -17,6 +18,7 @@ from .ptx import C_TYPES, Helper, helper
 
 Function = Callable[..., ir.Expr]
 
+LOG2_E = math.log2(math.e)
 FUNCTIONS: dict[str, Function] = {}
 _PURE = 1  # TVM's code for a call's effect
 

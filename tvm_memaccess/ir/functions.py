@@ -58,6 +58,8 @@ _POWER = [
     "if (truncf(y) == y) return truncf(0.5f * y) == 0.5f * y ? r : -r;",
     "return bits == 0x80000000 || bits == 0xff800000 ? r : __uint_as_float(0x7fffffff);",
 ]
+# The square keeps a subnormal result, in two instructions fewer than expf takes for that.
+_EXP = [*_instruction("ex2.approx.ftz.f32", "x * 0.721347520f"), "return __fmul_rn(r, r);"]
 # tanh.approx has 11 bits.
 _TANH = [
     "float r = 1.f - __fdividef(2.f, __expf(2.f * x) + 1.f);",
@@ -71,6 +73,7 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
     "sin": ("float x", (), ["return fabsf(x) < 0.015f ? x : __sinf(x);"]),
     "cos": ("float x", (), ["return __cosf(x);"]),
     "tan": ("float x", (), ["return tan((double)x);"]),
+    "exp": ("float x", (), _EXP),
     "tanh": ("float x", (), _TANH),
     "log2": ("float x", (), _LOG2),
     "log": ("float x", ("log2",), ["return 0.693147181f * ma_log2(x);"]),

@@ -12,7 +12,7 @@ from typing import Literal
 
 from tvm import ir, tirx
 
-from ..ir.arithmetic import is_nan
+from ..ir.arithmetic import LOG2_E, flushing_exp2, is_nan
 from ..ir.build import in_register
 from .computation import Formula
 
@@ -87,14 +87,19 @@ class OnlineSoftmax(Pair):
 
     def merge(self, a: Values, b: Values) -> Values:
         top = tirx.max(a[0], b[0])
-        return [top, a[1] * tirx.exp(a[0] - top) + b[1] * tirx.exp(b[0] - top)]
+        return [top, a[1] * _weight(a[0] - top) + b[1] * _weight(b[0] - top)]
 
     def update(self, total: Values, terms: Sequence[Values]) -> list[tirx.Stmt]:
         """Rescales the sum once for all the terms."""
         stmts: list[tirx.Stmt] = []
         top = in_register("top", functools.reduce(tirx.max, (x for x, _ in terms), total[0]), stmts)
-        scaled = (count * tirx.exp(x - top) for x, count in (total, *terms))
+        scaled = (count * _weight(x - top) for x, count in (total, *terms))
         return [*stmts, _stored(total[1], functools.reduce(tirx.Add, scaled)), _stored(total[0], top)]
+
+
+def _weight(exponent: ir.Expr) -> ir.Expr:
+    """The exponential, for a sum that is at least 1, in which a subnormal term would be lost anyway."""
+    return flushing_exp2(exponent * LOG2_E) if exponent.ty.dtype == "float32" else tirx.exp(exponent)
 
 
 def _stored(register: ir.TensorLoad, value: ir.Expr) -> tirx.Stmt:

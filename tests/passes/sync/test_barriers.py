@@ -257,11 +257,11 @@ def test_a_barrier_that_happens_to_order_global_memory_stays():
     assert codes(func, "compile") == ["global-exchange"]
 
 
-def test_a_hazard_after_an_early_exit_warns():
+def test_a_hazard_after_an_early_exit_is_refused():
     func = kernel(
         "for k in range(4):\n    if t == k:\n        break\n    S[t] = 0\n    S[127 - t] = k\nB[b, t] = S[t]"
     )
-    with pytest.warns(ma.MemaccessWarning, match="write after write on S.*leave early"):
+    with pytest.raises(ma.MemaccessError, match="write after write on S.*leave early"):
         cuda(func)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from ...ir.nodes import constant
 from ..tile.vector_code import VectorCode
 from ..tile.walk import below, in_bands
 
-LOG2_E = math.log2(math.e)
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
 _SHARED_IN_L2 = 12 << 20  # bytes of keys and values that the blocks of one wave should stay within
 

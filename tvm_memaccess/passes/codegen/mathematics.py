@@ -127,7 +127,13 @@ def exact_narrow_types(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def accurate_functions(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not _is_kernel(func, context):
         return func
-    return func.with_body(without_fast_maths(_with_divisors_hoisted(func)))
+    func = func.with_body(without_fast_maths(_with_divisors_hoisted(func)))
+    return mapped(func, (ir.Call, _quicker_exp)) if context.by_a_rule else func
+
+
+def _quicker_exp(call: ir.Call) -> ir.Expr:
+    """Its last bit may differ from stock TVM's, as a rule's sums do anyway."""
+    return _helper("exp", *call.args) if _function_of(call) == "exp" and element_type(call) == _WIDE else call
 
 
 def _with_divisors_hoisted(func: tirx.PrimFunc) -> tirx.Stmt:

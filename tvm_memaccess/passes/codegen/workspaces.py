@@ -18,6 +18,7 @@ from ..context import Context
 from .host_memory import ON_THE_STACK
 
 _CUDA = 2  # DLPack's code
+_MOST_DEVICES = 256
 _RTLD_NOW = 2
 _RELEASE_THRESHOLD, _RESERVED_BYTES = 4, 5  # CUDA's codes for two attributes of a pool
 # TensorIR cannot call through a pointer, and TVM loads the driver with its symbols hidden.
@@ -75,31 +76,41 @@ def _allocated(buffer: ir.Var, device: ir.Expr) -> tuple[tirx.Stmt, tirx.Stmt]:
         tirx.Bind(stream, _number(tirx.call_extern("handle", "TVMFFIEnvGetStream", _CUDA, device))),
         declared,
         _driver("cuMemAllocAsync", memory.data, tirx.max(size, 1), stream),
-        _keep_in_the_pool(device, stream),
+        _keep_in_the_pool(device, stream, size),
         tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, memory[0].astype("uint64"))),
     ]
     return sequence(allocate), _driver("cuMemFreeAsync", memory[0], stream, 0)
 
 
-def _keep_in_the_pool(device: ir.Expr, stream: ir.Expr) -> tirx.Stmt:
-    """By default the pool gives its memory back at each synchronisation, and takes long to get it again."""
+def _keep_in_the_pool(device: ir.Expr, stream: ir.Expr, size: ir.Expr) -> tirx.Stmt:
+    """By default the pool gives its memory back at each synchronisation, and takes long to get it again.
+
+    A call with the same size and device as the last has nothing to do.
+    """
     words = [_word(name, tirx.tvm_stack_alloca("shape", 1)) for name in ("capturing", "pool", "has", "keeps")]
     capturing, pool, has, keeps = (word for word, _ in words)
+    last, declared = _static_word("last")
+    this = size * _MOST_DEVICES + _number(device)
     grows = has[0].astype("uint64") > keeps[0].astype("uint64")
     keep = [
         _driver("cuDeviceGetMemPool", pool.data, device, 0),
         _driver("cuMemPoolGetAttribute", pool[0], _RESERVED_BYTES, has.data),
         _driver("cuMemPoolGetAttribute", pool[0], _RELEASE_THRESHOLD, keeps.data),
         when(grows, _driver("cuMemPoolSetAttribute", pool[0], _RELEASE_THRESHOLD, has.data)),
+        tirx.BufferStore(last, this, [0]),
     ]
-    return sequence(
-        [
-            *(declared for _, declared in words),
-            tirx.BufferStore(capturing, _number(0), [0]),
-            _driver("cuStreamIsCapturing", stream, capturing.data, 0),
-            when(capturing[0].equal(0), sequence(keep)),
-        ]
-    )
+    unless_capturing = [
+        *(declaration for _, declaration in words),
+        tirx.BufferStore(capturing, _number(0), [0]),
+        _driver("cuStreamIsCapturing", stream, capturing.data, 0),
+        when(capturing[0].equal(0), sequence(keep)),
+    ]
+    return sequence([declared, when(tirx.NE(last[0], this), sequence(unless_capturing))])
+
+
+def _static_word(name: str) -> tuple[ir.Var, tirx.Stmt]:
+    """One that starts as 0, and keeps its value from call to call."""
+    return _word(name, ir.Call("tirx.tvm_static_handle", [], ret_ty=ir.PointerType(ir.PrimType("void"))))
 
 
 def _word(name: str, pointer: ir.Expr) -> tuple[ir.Var, tirx.Stmt]:
@@ -114,9 +125,7 @@ def _number(value: Any) -> ir.Expr:
 
 def _driver(name: str, *args: Any) -> tirx.Stmt:
     """Calls a function of CUDA's driver, which is looked up once, and raises if it fails."""
-    function, declared = _word(
-        "function", ir.Call("tirx.tvm_static_handle", [], ret_ty=ir.PointerType(ir.PrimType("void")))
-    )
+    function, declared = _static_word("function")
     library = tirx.call_extern("handle", "dlopen", "libcuda.so.1", _RTLD_NOW)
     look_up = tirx.BufferStore(function, _number(tirx.call_extern("handle", "dlsym", library, name)), [0])
     status = tirx.call_extern("int32", "ma_call", function[0], *map(_number, args))

@@ -53,9 +53,9 @@ def _with_stock_barriers(func: tirx.PrimFunc, has_rings: bool = False) -> tirx.P
 def _without_any_added(context: Context, why: Refusal) -> None:
     """Handles a kernel to which no barrier can be added: warns if it has its own, else raises."""
     if why.code != "hand-synchronised":
-        raise MemaccessError(
-            f"Cannot order the shared memory of {context.name}: {why.message}, and stock TVM places no "
-            'barrier under a condition. Write T.tvm_storage_sync("shared") where threads exchange data.'
+        advice = 'Write T.tvm_storage_sync("shared") where threads exchange data'
+        raise _cannot_order(
+            context, f"{why.message}, and stock TVM places no barrier under a condition. {advice}"
         )
     advice = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
     context.warn("barrier", "kernel", Refusal("unordered", advice))
@@ -77,7 +77,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.untouched:
         return func
     for launch in kernels_in(func.body):
-        _warn_of_missing(func, launch, context)
+        _check_for_missing(func, launch, context)
     if not context.options.barriers:
         context.declined("barrier", "stock barriers", Refusal("switched-off", "Options(barriers=False)"))
     func = map_launches(func, lambda launch: _labelled(launch, "tvm") if context.freedom(launch) else launch)
@@ -86,8 +86,9 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
             kernel = context.kernels(func, Freedom.ADD_BARRIERS)[number]
             for hazard in hazards_within_steps(kernel).values():
-                words = f"{hazard} inside one call. Load the operand in a statement before it"
-                context.warn("barrier", hazard.first.name, Refusal("unordered", words))
+                raise _cannot_order(
+                    context, f"{hazard} inside one call. Load the operand in a statement before it"
+                )
         keeps = _keeps_stock_barriers(kernel.root.stmt, context)
         _record(context, kernel, plan := plan_barriers(kernel, keeps, context.arch.device), keeps)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
@@ -97,19 +98,25 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
-def _warn_of_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
-    """Warns if a kernel to which no barrier may be added seems to need one."""
+def _check_for_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
+    """For a kernel to which no barrier may be added. Its own synchronisation may order what we cannot see."""
     code = getattr(context.obstacle(launch), "code", None)
-    if code == "early-exit":
-        advice = "threads that leave early could miss a barrier. Use a condition instead"
-    elif code == "hand-synchronised" and calls_in(launch, ops.ASYNC_COPY):
-        advice = "none is added to a kernel that synchronises by hand. Write the barrier"
-    else:
+    if code != "early-exit" and not (code == "hand-synchronised" and calls_in(launch, ops.ASYNC_COPY)):
         return
     kernel = context.read(func, launch)
     added = plan_barriers(kernel, True, context.arch.device).added
     for hazard in [*added.values(), *hazards_within_steps(kernel).values()][:1]:
+        if code == "early-exit":
+            advice = "Use a condition in place of the jump, or write the barrier"
+            raise _cannot_order(
+                context, f"{hazard}, and threads that leave early could miss a barrier. {advice}"
+            )
+        advice = "none is added to a kernel that synchronises by hand. Write the barrier"
         context.warn("barrier", hazard.first.name, Refusal("unordered", f"{hazard}, and {advice}"))
+
+
+def _cannot_order(context: Context, why: str) -> MemaccessError:
+    return MemaccessError(f"Cannot order the shared memory of {context.name}: {why}.")
 
 
 def _splitter(steps: Container[Node]) -> Edit:
