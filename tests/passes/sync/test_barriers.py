@@ -261,7 +261,7 @@ def test_a_hazard_after_an_early_exit_is_refused():
     func = kernel(
         "for k in range(4):\n    if t == k:\n        break\n    S[t] = 0\n    S[127 - t] = k\nB[b, t] = S[t]"
     )
-    with pytest.raises(ma.MemaccessError, match="write after write on S.*leave early"):
+    with pytest.raises(ma.MemaccessError, match=r"write after write on S.*leave early"):
         cuda(func)
 
 
