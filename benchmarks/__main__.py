@@ -9,8 +9,8 @@ from pathlib import Path
 import tvm
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.demo import kernels
 from tvm_memaccess.ir.nodes import STORAGE_SYNC, calls_in
 from tvm_memaccess.passes.codegen.fallbacks import without_hints

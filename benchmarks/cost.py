@@ -13,8 +13,8 @@ import numpy as np
 import tvm
 from tvm.support import nvcc
 
-from tvm_memaccess import driver, toolchain
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver, toolchain
+from tvm_memaccess.core.arch import cuda_target
 
 from .llama import Shape, llama
 from .measure import table

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import tvm
 import tvm_ffi
 
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu, timer
 from tvm_memaccess.runtime.check import compare
 from tvm_memaccess.runtime.program import Program

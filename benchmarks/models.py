@@ -9,7 +9,7 @@ import time
 
 import tvm
 
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare
 

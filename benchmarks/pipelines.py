@@ -7,7 +7,7 @@ import sys
 
 import tvm_memaccess as ma
 from schedules import convolution
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
 from .measure import built, table, target, timed, torch_peer

@@ -14,8 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.choices import KEY, Choice
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare
 from tvm_memaccess.runtime.program import Program

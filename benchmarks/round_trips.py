@@ -7,7 +7,7 @@ import statistics
 import sys
 
 import tvm_memaccess as ma
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu, timer
 from tvm_memaccess.runtime.program import Program
 

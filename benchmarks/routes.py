@@ -2,7 +2,7 @@
 
 from tvm.script import tirx as T
 
-from tvm_memaccess.choices import KEY, Choice
+from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.runtime import gpu
 
 from .measure import built, table, target, timed

@@ -3,8 +3,8 @@
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_memaccess._environment import name_frozen_modules
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build.environment import name_frozen_modules
+from tvm_memaccess.core.arch import cuda_target
 
 OPERATORS = {
     "matmul 1024x1024x1024": (topi.nn.matmul, [(1024, 1024), (1024, 1024)], lambda a, b: a @ b),

@@ -22,7 +22,7 @@ from pathlib import Path
 import tvm_memaccess as ma
 from benchmarks import choices, dlight_kernels, llama, pipelines, remap, round_trips, routes, searched, sweep
 from schedules import gemv_chain
-from tvm_memaccess.choices import KEY, Choice
+from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import LEVERS
 
 from .cases import CASES

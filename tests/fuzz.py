@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 

@@ -6,7 +6,7 @@ import warnings
 from tvm import tirx
 
 import tvm_memaccess as ma
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
 from .support.attention import FILLS, MASKS, WAYS, masked_twice, whole

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 import tvm_memaccess as ma
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.simulator.size import TooLarge
 
 from .support.compiled import TINY

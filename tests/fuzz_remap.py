@@ -14,7 +14,7 @@ import numpy as np
 import tvm
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 

@@ -14,8 +14,8 @@ import numpy as np
 import tvm_memaccess as ma  # isort: skip
 import tvm
 
-from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
+from tvm_memaccess.core.arch import cuda_target
+from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.kernels.accumulators import with_wide_sums
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare

@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tvm_memaccess import toolchain
+from tvm_memaccess.build import toolchain
 from tvm_memaccess.passes.codegen.emit import emit
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator

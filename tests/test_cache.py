@@ -10,9 +10,10 @@ import tvm
 from tvm import relax, te
 
 import tvm_memaccess as ma
-from tvm_memaccess import cache, driver, errors, records, toolchain
-from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.entries import Entry
+from tvm_memaccess.build import cache, driver, toolchain
+from tvm_memaccess.build.entries import Entry
+from tvm_memaccess.core import errors, records
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.graph import automatic
 from tvm_memaccess.passes import lowering
 from tvm_memaccess.runtime import gpu
@@ -195,7 +196,7 @@ def test_a_legalization_of_your_own_is_heeded(tmp_path):
 import tvm_memaccess as ma, tvm
 from tests.support.compiled import TARGET
 from tests.support.relax_graphs import graph, normal
-from tvm_memaccess.driver import cuda_source
+from tvm_memaccess.build.driver import cuda_source
 
 mod = graph(tvm.relax.op.nn.relu, normal(64))
 assert "erf" not in cuda_source(ma.compile(mod, TARGET))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tvm_memaccess as ma
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime.program import entry_of
 
 from .cases import CASES, launches

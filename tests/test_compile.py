@@ -9,7 +9,7 @@ from tvm import relax, te
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes.warp import shuffles
 

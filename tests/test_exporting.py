@@ -12,9 +12,9 @@ from tvm import relax
 from tvm.support import cc
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver, toolchain
-from tvm_memaccess._environment import pip_cuda
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver, toolchain
+from tvm_memaccess.build.environment import pip_cuda
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
 from .support.compiled import TARGET

@@ -8,8 +8,8 @@ import pytest
 from cuda.bindings import nvrtc
 
 import tvm_memaccess as ma
-from tvm_memaccess import policy as policies
-from tvm_memaccess.arch import Feature, arch_of, cuda_target
+from tvm_memaccess.core import policy as policies
+from tvm_memaccess.core.arch import Feature, arch_of, cuda_target
 from tvm_memaccess.ir.ops import accesses, copies
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100]

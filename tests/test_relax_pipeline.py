@@ -4,8 +4,8 @@ import tvm
 from tvm import relax, tirx
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.ir.nodes import calls_in, nodes_in, prim_funcs
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.relax import run_relax

@@ -11,7 +11,7 @@ from tvm.s_tir import dlight
 import tvm_memaccess as ma
 from benchmarks.products import Matmul
 from benchmarks.sweep import Entry
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 
 from .support.compiled import TARGET, codes, cuda, parse
 

@@ -1,18 +1,18 @@
 """Cache hints, cp.async pipelines and minimal barriers for Apache TVM's CUDA kernels."""
 
-from . import _environment  # noqa: F401  # It must run before TVM is imported.
+from .build import environment  # noqa: F401  # It must run before TVM is imported.
 
 # isort: split
-from .arch import Device
-from .decisions import Decision
-from .driver import compile
-from .errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
+from .build.driver import compile
+from .build.nvrtc import find_headers as _find_headers
+from .build.relax_pipeline import relax_pass
+from .core.arch import Device
+from .core.decisions import Decision
+from .core.errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
+from .core.options import Options
+from .core.policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
 from .graph.residency import keep_in_l2
 from .kernels import rules
-from .nvrtc import find_headers as _find_headers
-from .options import Options
-from .policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
-from .relax_pipeline import relax_pass
 from .report.compiled_model import ModelReport
 from .report.explain import Report, explain
 from .runtime.benchmark import Benchmark, Measurement, benchmark

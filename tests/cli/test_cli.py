@@ -17,7 +17,7 @@ import tvm_memaccess as ma
 from benchmarks.sweep import Entry
 from tests.support.compiled import TARGET, kernel
 from tests.support.tensors import function, graph, normal, over, tensor
-from tvm_memaccess import _environment
+from tvm_memaccess.build import environment
 from tvm_memaccess.cli import app, main
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.runtime import gpu
@@ -180,7 +180,7 @@ def test_a_wrong_version_is_refused_at_import(tmp_path, package, version):
 
 def test_the_version_check_matches_the_pins():
     pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {name + pin for name, pin in _environment.REQUIRED.items()} <= set(pins)
+    assert {name + pin for name, pin in environment.REQUIRED.items()} <= set(pins)
 
 
 def test_it_reads_a_script_with_constants(tmp_path):

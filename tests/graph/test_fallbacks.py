@@ -12,8 +12,8 @@ from tvm.s_tir import dlight
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, TINY, barriers, codes, cuda, kernel, parse, ptx
 from tests.support.tensors import assert_gives, column_sum, function, graph, normal, over, tensor
-from tvm_memaccess import driver, toolchain
 from tvm_memaccess import kernels as our_rules
+from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.ir.build import sequence
 from tvm_memaccess.passes import order
 

@@ -9,9 +9,9 @@ from tvm.relax.frontend.nn.llm.position_embedding import llama_rope_with_positio
 import tvm_memaccess as ma
 from benchmarks.attention import Attention
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.decisions import SCHEDULE
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
+from tvm_memaccess.core.decisions import SCHEDULE
 from tvm_memaccess.ir.build import mapped
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.program import Program

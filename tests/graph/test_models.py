@@ -9,8 +9,8 @@ import tvm_memaccess as ma
 from benchmarks.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET
 from tests.support.tensors import graph
-from tvm_memaccess import driver
-from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph.automatic import fused, scheduled
 from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
 from tvm_memaccess.runtime.check import compare

@@ -2,7 +2,7 @@ import pytest
 
 import tvm_memaccess as ma
 from tests.support.compiled import cuda, kernel
-from tvm_memaccess.arch import Feature, arch_of, cuda_target
+from tvm_memaccess.core.arch import Feature, arch_of, cuda_target
 from tvm_memaccess.ir import ops
 from tvm_memaccess.simulator.compiler import OPERATIONS
 

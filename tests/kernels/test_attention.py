@@ -10,8 +10,8 @@ from tests.support.attention import attended, masked_twice, whole
 from tests.support.compiled import cuda
 from tests.support.hopper import HOPPER, assert_close, draws, graph_of, kernels_of, result_of
 from tests.support.tensors import graph
-from tvm_memaccess import toolchain
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import toolchain
+from tvm_memaccess.core.arch import cuda_target
 
 R, F16, BF16, F32 = relax.op, "float16", "bfloat16", "float32"
 HEADS_FIRST = [0, 2, 1, 3]

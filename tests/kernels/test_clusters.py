@@ -11,7 +11,7 @@ import tvm_memaccess as ma
 from benchmarks.sweep import Entry
 from tests.support.compiled import TARGET, TINY, cuda, ptx
 from tests.support.relax_graphs import assert_right, normal
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import launch, new_buffer, sequence, sync_block, when
 

@@ -9,7 +9,7 @@ from tvm import relax
 import tvm_memaccess as ma
 from tests.support.compiled import cuda
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
-from tvm_memaccess import toolchain
+from tvm_memaccess.build import toolchain
 
 R, F16 = relax.op, "float16"
 

@@ -11,9 +11,9 @@ import tvm_memaccess as ma
 from benchmarks.products import Matmul
 from tests.support.compiled import codes, cuda
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
-from tvm_memaccess import toolchain
-from tvm_memaccess.arch import cuda_target
-from tvm_memaccess.choices import KEY, MMA_TILES, VALUES, Choice
+from tvm_memaccess.build import toolchain
+from tvm_memaccess.core.arch import cuda_target
+from tvm_memaccess.core.choices import KEY, MMA_TILES, VALUES, Choice
 from tvm_memaccess.kernels.matmul.hopper_config import TILES
 
 R, F16, BF16 = relax.op, "float16", "bfloat16"

@@ -19,8 +19,8 @@ from tests.kernels.test_hopper import quantised
 from tests.kernels.test_rules import rule_for
 from tests.passes.test_random_kernels import SEEDED
 from tests.support.compiled import TARGET, barriers, codes, cuda, ptx
-from tvm_memaccess import driver, toolchain
-from tvm_memaccess.choices import KEY, MMA_TILES, Choice
+from tvm_memaccess.build import driver, toolchain
+from tvm_memaccess.core.choices import KEY, MMA_TILES, Choice
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator import access
 from tvm_memaccess.simulator.function import Simulator

@@ -15,7 +15,7 @@ from benchmarks import dlight_kernels
 from benchmarks.sweep import OPERATORS, SWEEP, Entry
 from tests.passes.test_random_kernels import SEEDED
 from tests.support.compiled import TARGET, TINY, barriers, cuda, parse, ptx
-from tvm_memaccess.choices import KEY, VALUES, Choice
+from tvm_memaccess.core.choices import KEY, VALUES, Choice
 
 
 def rule_for(func):

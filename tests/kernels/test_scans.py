@@ -124,7 +124,7 @@ def test_top_k_gives_only_what_is_asked_for():
 def test_two_runs_give_the_same_bits():
     import tvm
 
-    from tvm_memaccess.arch import cuda_target
+    from tvm_memaccess.core.arch import cuda_target
     from tvm_memaccess.runtime import gpu
 
     x = normal(3, 1 << 20)

@@ -7,7 +7,7 @@ from tvm import te, tirx, topi
 import tvm_memaccess as ma
 from tests.support.compiled import cuda, ptx
 from tests.support.tensors import assert_gives, function, normal, over, tensor
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 
 IDS = np.random.default_rng(1).integers(0, 1 << 40, 64)
 

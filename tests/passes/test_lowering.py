@@ -3,7 +3,7 @@ import tvm
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, barriers, cuda, kernel, parse
-from tvm_memaccess.decisions import Refusal
+from tvm_memaccess.core.decisions import Refusal
 from tvm_memaccess.passes import order
 from tvm_memaccess.passes.context import Mode, Retry
 from tvm_memaccess.passes.pipeline import shared_limit

@@ -13,8 +13,8 @@ from tvm import tirx
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET
 from tests.support.hopper import HOPPER, draws, graph_of
-from tvm_memaccess import driver
-from tvm_memaccess.errors import warn
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.errors import warn
 from tvm_memaccess.passes.workers import lowered_side_by_side
 
 JOBS = "TVM_MEMACCESS_JOBS"

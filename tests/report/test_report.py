@@ -11,7 +11,7 @@ import tvm_memaccess as ma
 from benchmarks.products import Matmul
 from schedules import pipelined_matmul
 from tests.support.compiled import TARGET, codes, kernel
-from tvm_memaccess import toolchain
+from tvm_memaccess.build import toolchain
 from tvm_memaccess.demo.kernels import staged_loop
 
 BENCHMARK = ma.Benchmark(

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 from tvm_memaccess.graph import automatic
 from tvm_memaccess.ir.nodes import prim_funcs
 from tvm_memaccess.report import page, text

@@ -17,8 +17,8 @@ from tvm.s_tir import meta_schedule as ms
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, cuda
 from tests.support.tensors import column_sum, function, graph, normal, tensor
-from tvm_memaccess import records
-from tvm_memaccess.choices import Choice
+from tvm_memaccess.core import records
+from tvm_memaccess.core.choices import Choice
 from tvm_memaccess.runtime import gpu
 
 

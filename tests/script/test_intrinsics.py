@@ -13,8 +13,8 @@ import tvm_memaccess as ma
 from schedules import pipelined_matmul
 from tests.support.compiled import TARGET, arguments, barriers, codes, cuda, kernel, parse, ptx
 from tests.support.generator import SYNC
-from tvm_memaccess import toolchain
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import toolchain
+from tvm_memaccess.core.arch import cuda_target
 
 DTYPES = ["int8", "float8_e4m3fn", "int16", "float16", "bfloat16", "int32", "float32", "int64", "float64"]
 SHAPES = {1: "u8", 2: "b16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}

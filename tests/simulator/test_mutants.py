@@ -17,7 +17,7 @@ from tests.passes.warp import test_reductions, test_shuffles
 from tests.support.compiled import arguments, kernel
 from tests.support.hopper import TWO_SMS
 from tests.support.mutants import mutants, verdict
-from tvm_memaccess.choices import KEY, Choice
+from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.runtime.program import entry_of
 
 

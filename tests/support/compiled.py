@@ -10,12 +10,12 @@ import tvm
 from cuda.bindings import nvjitlink
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver, toolchain
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver, toolchain
+from tvm_memaccess.core.arch import cuda_target
+from tvm_memaccess.core.options import as_module
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import new_buffer, substitute
 from tvm_memaccess.ir.nodes import nodes_in
-from tvm_memaccess.options import as_module
 from tvm_memaccess.passes.codegen.fallbacks import unmarked, without_hints
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.lowering import lower

@@ -6,8 +6,8 @@ import numpy as np
 import tvm
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
 from .compiled import cuda

@@ -6,8 +6,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.nodes import STORAGE_SYNC, name_of
 from tvm_memaccess.runtime.simulate import final_form

@@ -6,8 +6,8 @@ import tvm
 from tvm import ir, relax
 
 import tvm_memaccess as ma
-from tvm_memaccess import driver
-from tvm_memaccess.decisions import BY_A_RULE, SCHEDULE
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph import automatic
 from tvm_memaccess.ir.nodes import calls_in, prim_funcs
 

@@ -14,8 +14,9 @@ import tvm_memaccess as ma
 from benchmarks.sweep import Entry
 from schedules import gemv_chain, pipelined_matmul
 from tests.support.compiled import TARGET, codes, cuda, parse, stock_cuda
-from tvm_memaccess import driver, records
-from tvm_memaccess.choices import STOCK, Choice
+from tvm_memaccess.build import driver
+from tvm_memaccess.core import records
+from tvm_memaccess.core.choices import STOCK, Choice
 from tvm_memaccess.demo.kernels import staged_loop
 from tvm_memaccess.graph.automatic import fused
 from tvm_memaccess.ir.nodes import prim_funcs

@@ -12,12 +12,12 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
+from ..core.policy import decode
 from ..ir import foreign_calls, ops
 from ..ir.foreign_calls import Effect
 from ..ir.nodes import ACCESS_PTR, COMPARISONS, name_of
 from ..ir.ops.definition import Touch
-from ..policy import decode
 from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
 from .terms import Symbol, Term, apply, conjuncts, negate, recombined, term
 from .values import RULES, checked, function_of, is_integer, unknown

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 from ..ir.nodes import ACCESS_PTR, buffer_of, bytes_of, calls_in, name_of
 from .terms import Symbol, Term, flat_index, substitute
 

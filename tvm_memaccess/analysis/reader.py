@@ -11,7 +11,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir import ops
 from ..ir.nodes import (
     NOALIAS,

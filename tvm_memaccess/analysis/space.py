@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 from .kernel import Launch, Pattern, Scope
 from .terms import Apply, Atom, Symbol, Term, apply, drift, evaluate, slack, substitute, symbols_of, term
 

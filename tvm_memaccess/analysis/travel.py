@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 from .families import Families
 from .kernel import ANY_GLOBAL, Access, Kernel, Loop, Pattern, Scope
 from .space import Space, common_part

@@ -11,8 +11,8 @@ from rich.console import Console
 
 import tvm_memaccess as ma
 
-from .. import driver, nvrtc, toolchain
-from ..arch import cuda_target
+from ..build import driver, nvrtc, toolchain
+from ..core.arch import cuda_target
 from ..demo.run import run_demo
 from ..report.source import diff_of, kernels_in, lines_of
 from ..runtime import gpu

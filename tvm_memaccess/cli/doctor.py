@@ -6,10 +6,10 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from .. import driver, nvrtc, toolchain
-from ..arch import Feature, arch_of, cuda_target
+from ..build import driver, nvrtc, toolchain
+from ..core.arch import Feature, arch_of, cuda_target
+from ..core.errors import MemaccessError
 from ..demo.kernels import warp_exchange
-from ..errors import MemaccessError
 from ..runtime import gpu
 
 Finding = tuple[str, str, str]  # "ok", "note" or "problem"; the subject; the words

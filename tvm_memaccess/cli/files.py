@@ -16,7 +16,7 @@ from typing import Any
 import tvm
 from tvm.script import ir, relax, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..runtime.program import with_entry
 
 _OLDER = re.compile(

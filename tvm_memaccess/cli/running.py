@@ -8,12 +8,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from .. import driver
-from ..errors import MemaccessError
+from ..build import driver
+from ..core.errors import MemaccessError
+from ..core.options import Options
 from ..graph import automatic
 from ..ir.nodes import NOALIAS, has_kernels, prim_funcs
 from ..kernels.accumulators import with_wide_sums
-from ..options import Options
 from ..passes.codegen.mathematics import without_fast_maths
 from ..runtime import gpu
 from ..runtime.arrays import private_copies, to_array

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tvm.script import tirx as T
 
-from ..policy import STREAM
+from ..core.policy import STREAM
 from ..script.accesses import load, store
 
 

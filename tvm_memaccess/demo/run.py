@@ -10,8 +10,8 @@ import numpy as np
 from rich.console import Console
 from rich.syntax import Syntax
 
-from .. import driver, toolchain
-from ..arch import cuda_target
+from ..build import driver, toolchain
+from ..core.arch import cuda_target
 from ..report.explain import explain
 from ..report.source import diff_of, kernels_in, lines_of
 from ..runtime import gpu

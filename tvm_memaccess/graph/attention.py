@@ -15,8 +15,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
-from ..arch import Arch
-from ..decisions import BY_A_RULE, SCHEDULE, Refusal
+from ..core.arch import Arch
+from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in

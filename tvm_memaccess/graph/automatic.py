@@ -9,10 +9,11 @@ from tvm import ir, relax, s_tir, tirx
 from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 
-from .._environment import name_frozen_modules
-from ..arch import MOST_PARAMETERS, Feature, arch_of
-from ..decisions import SCHEDULE
-from ..errors import MemaccessError
+from ..core.arch import MOST_PARAMETERS, Feature, arch_of
+from ..core.decisions import SCHEDULE
+from ..core.errors import MemaccessError
+from ..core.options import module_options, options_of, without_repeated_options
+from ..core.records import tuned
 from ..ir.depth import require_shallow, with_balanced_choices
 from ..ir.nodes import (
     APART,
@@ -28,10 +29,8 @@ from ..ir.nodes import (
 from ..kernels.computation import HINTS
 from ..kernels.host_sorts import without_host_sorts
 from ..kernels.scan.forms import as_running, needs_rules
-from ..options import module_options, options_of, without_repeated_options
 from ..passes.codegen.host_memory import require_not_for_a_cpu
 from ..passes.codegen.launches import require_no_tirx_scopes
-from ..records import tuned
 from .attention import DECLINED, with_fused_attention
 from .dlight_checks import dlight_rules, for_dlight, is_reshape
 from .edges import with_exact_edges
@@ -68,7 +67,6 @@ def needs_schedule(func: tirx.PrimFunc) -> bool:
 
 def protected(mod: tvm.IRModule) -> tvm.IRModule:
     """The module with Relax's fusion turned off for functions that carry requests, which it would lose."""
-    name_frozen_modules()
     mod, in_relax = mod.clone(), is_relax(mod)
     for name, func in prim_funcs(mod):
         if in_relax and any(key.startswith("memaccess.") for key in root_annotations(func)):
@@ -146,7 +144,6 @@ def _fused_by_tvm(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """A Relax module with a PrimFunc for each kernel."""
     options = module_options(mod := without_repeated_options(mod))
-    name_frozen_modules()
     for extern in nodes_in(bodies_of(mod), relax.ExternFunc):
         require_not_for_a_cpu(str(extern.global_symbol), "The module")
     if not options.rules:

@@ -15,7 +15,7 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
-from ..arch import Device
+from ..core.arch import Device
 from ..ir.nodes import buffer_of, constant, has_kernels, loads_in, nodes_in, stores_on_host
 from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, te, tirx, topi
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir import arithmetic
 from ..ir.arithmetic import is_nan
 from ..ir.build import mapped

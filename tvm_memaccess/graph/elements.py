@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir import arithmetic
 from ..ir.build import mapped
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in

@@ -16,7 +16,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, s_tir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.build import mapped, substitute
 from ..ir.nodes import bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions

@@ -10,7 +10,7 @@ import contextlib
 
 from tvm import ir, s_tir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir import ops
 from ..ir.build import substitute, with_statements
 from ..ir.nodes import IN_PLACE, NOALIAS, has_kernels, loads_in, nodes_in

@@ -16,14 +16,14 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..arch import arch_of
-from ..decisions import Refusal
+from ..core.arch import arch_of
+from ..core.decisions import Refusal
+from ..core.options import Options
 from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, new_buffer, substitute
 from ..ir.nodes import NOALIAS, constant, name_of, root_annotations
 from ..kernels.attention.kernel import attention
 from ..kernels.attention.problem import RAW, Attention, Ragged, new_axes
-from ..options import Options
 from .attention import as_function
 
 _NO_KEYS = -5e4  # the logarithm that TVM's kernels give a row without keys

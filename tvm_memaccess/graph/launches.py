@@ -7,10 +7,10 @@ from collections import defaultdict
 import tvm
 from tvm import ir, relax
 
-from ..arch import Feature, arch_of
-from ..decisions import DEPENDENT, SCHEDULE
+from ..core.arch import Feature, arch_of
+from ..core.decisions import DEPENDENT, SCHEDULE
+from ..core.options import options_of
 from ..ir.nodes import calls_in, nodes_in, prim_funcs
-from ..options import options_of
 
 
 def with_dependent_launches(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -9,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import ir, relax, te, tirx, topi
 
-from ..arch import Arch
-from ..decisions import BY_A_RULE, SCHEDULE
+from ..core.arch import Arch
+from ..core.decisions import BY_A_RULE, SCHEDULE
 from ..ir.build import mapped, substitute
 from ..ir.nodes import constant, name_of, nodes_in
 from ..kernels.matmul.match import HALVES

@@ -10,14 +10,14 @@ from typing import Any
 import tvm
 from tvm import ir, relax, s_tir, tirx
 
-from ..arch import arch_of, as_target
-from ..errors import MemaccessError
+from ..core.arch import arch_of, as_target
+from ..core.errors import MemaccessError
+from ..core.options import Options, as_module, options_of
+from ..core.policy import KEEP, Policy
+from ..core.records import with_root
 from ..ir.build import mapped, with_root_block
 from ..ir.nodes import bytes_of, calls_in, loads_in, name_of, prim_funcs, root_annotations
 from ..ir.requests import HintRequest, annotation_for
-from ..options import Options, as_module, options_of
-from ..policy import KEEP, Policy
-from ..records import with_root
 from .automatic import fused, is_relax, protected
 
 _BUDGET = 0.45  # of L2

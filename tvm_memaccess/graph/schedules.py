@@ -15,9 +15,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..arch import Feature, arch_of
-from ..decisions import BY_A_RULE, SCHEDULE, Refusal
-from ..errors import MemaccessError, MemaccessWarning, describe, warn
+from ..core.arch import Feature, arch_of
+from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
+from ..core.errors import MemaccessError, MemaccessWarning, describe, warn
+from ..core.options import options_of
 from ..ir import ops
 from ..ir.build import when, with_statements
 from ..ir.nodes import calls_in, has_kernels, in_place_pairs, nodes_in
@@ -26,7 +27,6 @@ from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
 from ..kernels.scatter import SCATTER, update_kernel
-from ..options import options_of
 from ..passes.codegen.launches import CannotLaunch
 from .dlight_checks import by_dlight, share_of_the_gpu
 from .in_place import pairs_at_risk, same_array, unless_in_place

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.backend.cuda.op import cuda_mov_sreg
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 from .nodes import STORAGE_SYNC, name_of, nodes_in
 
 

@@ -1,37 +1,23 @@
-"""Deeply nested expressions: their limit, room on Python's stack for them, and flatter chains of choices."""
+"""Deeply nested expressions: their limit, and flatter chains of choices."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from .build import mutated
 from .nodes import calls_in, constant, name_of, nodes_in
 
 MOST_LEVELS = 2000
-_FRAMES = 100_000
 _CHOICE = "prim.if_then_else"
 _LONGEST_CHAIN = 16
 
 Arm = tuple[ir.Expr, ir.Expr]  # a test, and the value if it is the first that holds
-
-
-@contextlib.contextmanager
-def deep_recursion() -> Iterator[None]:
-    """Raises Python's recursion limit, since each level of an expression takes a few frames."""
-    before = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(before, _FRAMES))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(before)
 
 
 def levels_of(node: Any) -> int:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from tvm import ir
 
-from ..policy import decode
+from ..core.policy import decode
 from . import ops
 from .nodes import name_of
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 
 
 class Digit(NamedTuple):

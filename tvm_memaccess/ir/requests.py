@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from ..policy import Direction, Policy, decode, encode
-from ..stored import from_json, to_json
+from ..core.policy import Direction, Policy, decode, encode
+from ..core.stored import from_json, to_json
 
 PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
 SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.

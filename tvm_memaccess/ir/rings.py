@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import ir, tirx
 
-from ..decisions import Refusal
-from ..policy import Policy
+from ..core.decisions import Refusal
+from ..core.policy import Policy
 from . import ops
 from .build import sequence
 from .nodes import constant

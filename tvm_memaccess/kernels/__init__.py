@@ -14,8 +14,8 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from ..arch import arch_of
-from ..decisions import Refusal
+from ..core.arch import arch_of
+from ..core.decisions import Refusal
 from ..ir.build import mapped, sequence, with_statements
 from ..ir.nodes import STORAGE_SYNC, name_of
 from .accumulators import with_wide_sums, without_unit_reductions

@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.build import block_like, loop_like, mapped, sequence, serial, substitute, with_root_block
 from ..ir.nodes import constant, loads_in
 from .computation import Formula

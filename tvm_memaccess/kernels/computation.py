@@ -11,9 +11,9 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ..arch import MAX_ACCESS_BYTES, Arch, Feature
-from ..choices import Choice
-from ..decisions import Refusal
+from ..core.arch import MAX_ACCESS_BYTES, Arch, Feature
+from ..core.choices import Choice
+from ..core.decisions import Refusal
 from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.nodes import loads_in, nodes_in
 from .axes import in_memory_order
 from .computation import Axes, Computation, Formula

@@ -15,7 +15,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.build import FLATTEN, in_register, mapped, mutated, new_buffer, sequence, substitute
 from ..ir.depth import levels_of
 from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in

@@ -13,7 +13,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..arch import Arch
+from ..core.arch import Arch
+from ..core.records import with_root
 from ..ir import ops
 from ..ir.build import (
     block_like,
@@ -40,7 +41,6 @@ from ..ir.nodes import (
     nodes_in,
     stores_on_host,
 )
-from ..records import with_root
 from .computation import Axes, size_of, unravel
 from .invariants import SHARED_BY, hoisted
 from .reading import REDUCED, SPATIAL

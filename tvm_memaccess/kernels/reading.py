@@ -10,14 +10,14 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..arch import arch_of
-from ..choices import choice_of
+from ..core.arch import arch_of
+from ..core.choices import choice_of
+from ..core.options import options_of
 from ..ir import arithmetic
 from ..ir.build import substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
-from ..options import options_of
 from .computation import HINTS, Axes, Computation, Formula, equal, unsuited
 from .extrema import as_extremum
 from .flattening import flattened, index_type

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
-from ..arch import Arch
+from ..core.arch import Arch
 from ..ir import arithmetic, ops
 from ..ir.build import serial, when
 from ..ir.nodes import loads_in

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.build import sequence
 from ..ir.nodes import loads_in
 from .computation import Computation, unsuited

@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm import ir, s_tir, te, tirx
 
-from ..arch import WARP_SIZE, Arch
+from ..core.arch import WARP_SIZE, Arch
 from ..ir.build import in_register, launch, new_buffer, sequence, serial, sync_block, when
 from ..ir.nodes import NOALIAS, constant
 from .computation import power_of_two, unravel

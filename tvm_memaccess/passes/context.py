@@ -13,12 +13,12 @@ from tvm import tirx
 
 from ..analysis.kernel import Kernel
 from ..analysis.reader import read_kernel
-from ..arch import Arch, arch_of
-from ..choices import Choice
-from ..decisions import Decision, Lever, Refusal
-from ..errors import warn
+from ..core.arch import Arch, arch_of
+from ..core.choices import Choice
+from ..core.decisions import Decision, Lever, Refusal
+from ..core.errors import warn
+from ..core.options import Options
 from ..ir.nodes import attributes_in, kernels_in
-from ..options import Options
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ..decisions import Refusal
+from ..core.decisions import Refusal
 from ..ir.build import with_body, without_attributes
 from ..ir.foreign_calls import ALLREDUCE
 from ..ir.nodes import calls_in, kernels_in

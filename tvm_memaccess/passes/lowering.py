@@ -11,15 +11,15 @@ import tvm
 from tvm import ir, tirx
 from tvm.ir.transform import Pass
 
-from .. import nvrtc
-from ..arch import arch_of
-from ..choices import Choice, choice_of
-from ..decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
-from ..errors import MemaccessError, MemaccessWarning, describe
-from ..ir.depth import deep_recursion
+from ..build import nvrtc
+from ..core.arch import arch_of
+from ..core.choices import Choice, choice_of
+from ..core.decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
+from ..core.errors import MemaccessError, MemaccessWarning, describe
+from ..core.options import options_of
+from ..core.records import tuned
+from ..core.recursion import deep_recursion
 from ..ir.nodes import calls_in, prim_funcs
-from ..options import options_of
-from ..records import tuned
 from .codegen.launches import CannotLaunch
 from .context import Context, Mode, Retry
 from .order import Rewrite, steps

@@ -7,8 +7,9 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from ..arch import Feature
-from ..errors import MemaccessError
+from ..core.arch import Feature
+from ..core.errors import MemaccessError
+from ..core.policy import Direction
 from ..ir import ops
 from ..ir.build import block_like, loop_like, mapped, mutated, with_root_block
 from ..ir.nodes import name_of, root_annotations
@@ -26,7 +27,6 @@ from ..ir.requests import (
     requests_in,
     without_tripwires,
 )
-from ..policy import Direction
 from .codegen.fallbacks import fall_back
 from .context import Context
 

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from ..analysis.kernel import Branch, Group, Kernel, Launch, Loop, Node, Step
 from ..analysis.values import to_expr
-from ..arch import WARP_SIZE
+from ..core.arch import WARP_SIZE
 from ..ir import ops
 from ..ir.build import FLATTEN, loop_like, mapped, mutated, sequence, with_body
 from ..ir.nodes import calls_in, is_launch, kernels_in, name_of, nodes_in

@@ -18,9 +18,9 @@ import tvm
 from tvm import ir
 from tvm_ffi.serialization import from_json_graph_str
 
-from ..errors import warnings_so_far
+from ..build.toolchain import jobs
+from ..core.errors import warnings_so_far
 from ..ir.nodes import nodes_in, prim_funcs
-from ..toolchain import jobs
 
 Lower = Callable[[tvm.IRModule], tvm.IRModule]
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from .text import aligned
 
 if TYPE_CHECKING:

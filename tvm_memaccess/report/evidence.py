@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from ..decisions import Decision
+from ..core.decisions import Decision
 from ..ir import ops
 
 

@@ -11,12 +11,12 @@ from typing import Any, overload
 
 import tvm
 
-from .. import driver, toolchain
-from ..arch import arch_of
-from ..decisions import Decision
-from ..errors import MemaccessError
+from ..build import driver, toolchain
+from ..core.arch import arch_of
+from ..core.decisions import Decision
+from ..core.errors import MemaccessError
+from ..core.options import Options
 from ..ir.nodes import is_kernel, prim_funcs
-from ..options import Options
 from ..passes.cache.aliasing import drop_restrict
 from ..passes.context import Context
 from ..passes.lowering import lower

@@ -14,7 +14,7 @@ from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
 from ..analysis.estimates.reuse import uses_of_each_byte
 from ..analysis.kernel import Access, Kernel, Kind, base_alignment
 from ..analysis.reader import read_kernel
-from ..arch import (
+from ..core.arch import (
     BLOCKS_PER_SM,
     MAX_ACCESS_BYTES,
     REGISTER_BYTES_PER_SM,
@@ -22,10 +22,10 @@ from ..arch import (
     WARP_SIZE,
     Device,
 )
-from ..decisions import Refusal
+from ..core.decisions import Refusal
+from ..core.policy import Policy, decode
 from ..ir import ops
 from ..ir.nodes import calls_in, kernels_in, loads_in, name_of, nodes_in
-from ..policy import Policy, decode
 
 _REGISTER_STEP = 8  # A thread's registers are rounded up to a multiple of this.
 

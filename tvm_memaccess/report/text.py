@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..decisions import Decision
+from ..core.decisions import Decision
 from .evidence import Evidence
 from .facts import GlobalAccess, KernelFacts, SharedAccess
 

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 
 _DLPACK_CPU = 1
 

@@ -8,12 +8,12 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .. import driver
-from ..arch import as_target
-from ..errors import MemaccessError
+from ..build import driver
+from ..core.arch import as_target
+from ..core.errors import MemaccessError
+from ..core.options import Options, as_module
 from ..graph import automatic
 from ..ir.nodes import prim_funcs
-from ..options import Options, as_module
 from . import gpu, kernel_times, timer
 from .arrays import arrays_in, private_copies
 from .kernel_times import Call, KernelTime

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import driver
-from ..arch import as_target
-from ..errors import CheckError, MemaccessError
-from ..options import Options
+from ..build import driver
+from ..core.arch import as_target
+from ..core.errors import CheckError, MemaccessError
+from ..core.options import Options
 from . import gpu
 from .arrays import private_copies, to_array
 from .program import Program, Signature, with_entry

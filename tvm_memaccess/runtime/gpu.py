@@ -9,8 +9,8 @@ from typing import Any
 
 import tvm
 
-from ..arch import arch_of, cuda_target
-from ..errors import MemaccessError
+from ..core.arch import arch_of, cuda_target
+from ..core.errors import MemaccessError
 from .arrays import arrays_in
 
 

@@ -18,12 +18,12 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
 
-from .. import driver
-from ..decisions import SCHEDULE
+from ..build import driver
+from ..core.decisions import SCHEDULE
+from ..core.options import Options
 from ..graph.launchers import arena_function, kernels_and_launchers, with_launchers
 from ..ir.build import mapped
 from ..ir.nodes import calls_in, name_of, prim_funcs
-from ..options import Options
 from ..simulator.function import Simulator
 from .relax import as_array
 from .simulate import final_form

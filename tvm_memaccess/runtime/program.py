@@ -10,10 +10,10 @@ import numpy as np
 import tvm
 from tvm import ir, relax, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
+from ..core.options import as_module
 from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
-from ..options import as_module
 from . import gpu
 from .arrays import arrays_in, map_arrays
 

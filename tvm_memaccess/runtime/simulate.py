@@ -11,14 +11,14 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from .. import driver
-from ..arch import arch_of
-from ..decisions import Decision
-from ..errors import MemaccessError
+from ..build import driver
+from ..core.arch import arch_of
+from ..core.decisions import Decision
+from ..core.errors import MemaccessError
+from ..core.options import Options, as_module
 from ..ir import ops
 from ..ir.nodes import is_kernel, nodes_in, root_annotations
 from ..ir.requests import without_tripwires
-from ..options import Options, as_module
 from ..passes.codegen.fallbacks import without_hints
 from ..passes.codegen.instructions import choose_instructions
 from ..passes.lowering import PIPELINE, lower

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from ..errors import MemaccessError, MemaccessWarning
+from ..core.errors import MemaccessError, MemaccessWarning
 from . import gpu
 
 _LARGE_SET_ASIDE = 1 / 3  # of L2. Up to a fifth changed nothing; 62% made other kernels three times slower.

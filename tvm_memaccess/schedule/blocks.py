@@ -7,7 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir.requests import TRIPWIRES, Request, annotation_for
 
 

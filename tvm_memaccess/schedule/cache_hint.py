@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import s_tir
 
+from ..core.policy import STREAM, Direction, Policy, require_legal
 from ..ir.requests import HintRequest
-from ..policy import STREAM, Direction, Policy, require_legal
 from .blocks import Subject
 
 

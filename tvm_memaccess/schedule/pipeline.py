@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir.requests import PIPELINE, ROUTES, SAMPLED_STAGES, PipelineRequest
 
 

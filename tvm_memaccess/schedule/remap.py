@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir.requests import COARSEN, CoarsenRequest, SwizzleRequest
 from .blocks import Subject
 

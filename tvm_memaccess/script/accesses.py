@@ -9,12 +9,12 @@ from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent
 
-from ..arch import ASYNC_BYTES
-from ..errors import MemaccessError
+from ..core.arch import ASYNC_BYTES
+from ..core.errors import MemaccessError
+from ..core.policy import SCOPES, Policy, Use, for_copy, require_legal
 from ..ir import ops
 from ..ir.build import ramp
 from ..ir.ops.definition import expression
-from ..policy import SCOPES, Policy, Use, for_copy, require_legal
 
 _WIDTHS = (1, 2, 4, 8, 16)
 _PLAIN = Policy()

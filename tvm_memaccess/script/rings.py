@@ -7,11 +7,11 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ..decisions import Refusal
-from ..errors import MemaccessError
+from ..core.decisions import Refusal
+from ..core.errors import MemaccessError
+from ..core.policy import Policy
 from ..ir import ops, rings
 from ..ir.nodes import constant
-from ..policy import Policy
 
 _PLAIN = Policy()
 

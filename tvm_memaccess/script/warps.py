@@ -10,8 +10,8 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.backend.cuda import op as cuda
 
-from ..arch import MAX_ACCESS_BYTES
-from ..errors import MemaccessError
+from ..core.arch import MAX_ACCESS_BYTES
+from ..core.errors import MemaccessError
 from ..ir import ops
 from ..ir.ops.definition import expression
 from ..ir.ops.warps import BITWISE, COMBINERS

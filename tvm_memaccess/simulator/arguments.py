@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from tvm import ir, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir.nodes import nodes_in
 from .compiler import Compiler
 from .memory import Memory, Pointer

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from ..errors import MemaccessError, RaceError, SimulationError
+from ..core.errors import MemaccessError, RaceError, SimulationError
 
 _RACES = ("race", "in-flight", "stale-read")
 _MAX_TEXT = 200

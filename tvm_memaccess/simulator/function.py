@@ -12,10 +12,10 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from ..arch import Device, arch_of
-from ..errors import MemaccessError, RaceError, SimulationError
-from ..ir.depth import deep_recursion
-from ..options import options_of
+from ..core.arch import Device, arch_of
+from ..core.errors import MemaccessError, RaceError, SimulationError
+from ..core.options import options_of
+from ..core.recursion import deep_recursion
 from .arguments import Arguments
 from .delays import Delay, Signals
 from .limits import require_launchable, require_whole_clusters, static_shared_bytes

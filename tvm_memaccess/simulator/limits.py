@@ -6,8 +6,8 @@ import math
 
 from tvm import tirx
 
-from ..arch import MAX_CLUSTER, STATIC_SHARED_BYTES, Feature, arch_of
-from ..errors import MemaccessError
+from ..core.arch import MAX_CLUSTER, STATIC_SHARED_BYTES, Feature, arch_of
+from ..core.errors import MemaccessError
 from ..ir.nodes import allocated_in, bytes_of
 from .threads import Dim3
 

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ..errors import MemaccessError
+from ..core.errors import MemaccessError
 from ..ir.nodes import nodes_in
 
 _SMALL, _UNKNOWN = 64, 1 << 30

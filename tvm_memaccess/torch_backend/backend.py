@@ -13,8 +13,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from ..errors import MemaccessError, MemaccessWarning, describe
-from ..options import Options
+from ..core.errors import MemaccessError, MemaccessWarning, describe
+from ..core.options import Options
 from .compiling import Boxed, Settings, compile_graph
 from .decompositions import decompositions
 from .history import Built, Compile, new_compile

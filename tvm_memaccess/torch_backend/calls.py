@@ -13,8 +13,8 @@ import tvm
 import tvm_ffi
 from torch._C._dynamo import guards
 
-from ..arch import MAX_ACCESS_BYTES
-from ..errors import MemaccessError, SimulationError
+from ..core.arch import MAX_ACCESS_BYTES
+from ..core.errors import MemaccessError, SimulationError
 from ..runtime.launchers import Launcher
 from .layouts import Layout, laid_out
 from .segments import Interface

@@ -12,9 +12,9 @@ import tvm
 from torch import fx
 from tvm import relax
 
-from ..arch import cuda_target
+from ..core.arch import cuda_target
+from ..core.options import Options
 from ..kernels.computation import HINTS
-from ..options import Options
 from ..runtime import launchers
 from . import devices
 from .assembly import assembled

@@ -9,9 +9,9 @@ import tvm
 from torch import fx
 from tvm.target import Target
 
-from .. import nvrtc
-from ..arch import Device, cuda_target
-from ..errors import MemaccessError
+from ..build import nvrtc
+from ..core.arch import Device, cuda_target
+from ..core.errors import MemaccessError
 from .table import tensors_in
 
 SIMULATED = "sm_90a"

@@ -14,7 +14,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import relax
 
-from ..errors import describe
+from ..core.errors import describe
 from .function import Function
 from .operators.factories import EMPTY
 from .preparing import mutating

@@ -12,13 +12,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from .. import driver
-from ..choices import KEY, STOCK, VALUES, Choice
-from ..errors import MemaccessError, MemaccessWarning
+from ..build import driver
+from ..core.choices import KEY, STOCK, VALUES, Choice
+from ..core.errors import MemaccessError, MemaccessWarning
+from ..core.records import MARGIN
 from ..ir.build import substitute
 from ..ir.nodes import nodes_in
 from ..passes.lowering import lower
-from ..records import MARGIN
 from ..simulator.values import numpy_type
 
 

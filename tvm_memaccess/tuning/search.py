@@ -20,13 +20,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from tvm import tirx
 
-from ..arch import arch_of, as_target
-from ..choices import STOCK, Choice
-from ..errors import MemaccessError
+from ..core.arch import arch_of, as_target
+from ..core.choices import STOCK, Choice
+from ..core.errors import MemaccessError
+from ..core.options import Options, as_module, options_of
+from ..core.records import FAILED, Record, Writer, best_of, records_for
 from ..graph.automatic import fused, is_relax
 from ..ir.nodes import prim_funcs
-from ..options import Options, as_module, options_of
-from ..records import FAILED, Record, Writer, best_of, records_for
 from ..runtime import gpu
 from ..runtime.arrays import to_array
 from ..runtime.program import Signature, entry_name

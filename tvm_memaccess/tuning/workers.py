@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .. import driver
-from ..options import Options
+from ..build import driver
+from ..core.options import Options
 from ..runtime import gpu, timer
 from ..runtime.check import compare
 

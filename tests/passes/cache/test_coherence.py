@@ -11,7 +11,7 @@ from tvm import te
 import tvm_memaccess as ma
 from schedules import pipelined_matmul, split_k_reduce
 from tests.support.compiled import TARGET, arguments, assert_keeps_meaning, codes, cuda, kernel, parse, ptx
-from tvm_memaccess import toolchain
+from tvm_memaccess.build import toolchain
 
 DEEP_EP = 'ma.Policy(nc="unsafe", l1="no_allocate", prefetch=256)'
 NC = "ma.Policy(nc=True)"

@@ -8,7 +8,7 @@ from tvm import te
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, arguments, codes, cuda, kernel, parse, ptx
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 
 
 def copy(dtype="float32", lanes=1, policy="ma.STREAM", at=None, store_policy=None, **keywords):

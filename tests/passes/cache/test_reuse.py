@@ -11,7 +11,7 @@ from benchmarks import dlight_kernels
 from benchmarks.sweep import Entry
 from schedules import lookup_table
 from tests.support.compiled import TARGET, cuda, parse, ptx
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 
 MB, LONG = 1 << 18, 1 << 26  # in float32
 SMALL_CACHE = ma.Options(device=ma.Device(sm_count=1, l2_bytes=256 << 10, shared_bytes_per_sm=1 << 17))

@@ -11,7 +11,7 @@ from tvm import te, tirx
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, cuda, kernel, ptx
 from tests.support.tensors import assert_gives, function, tensor
-from tvm_memaccess import driver
+from tvm_memaccess.build import driver
 
 SPECIAL = [0, 1, 2, 3, 0.5, 2.5, 1e-40, 1.2e-38, 1e5, 1e6, 2**24, 1e38, 3.4e38, np.inf, np.nan]
 UNARY = {

@@ -7,8 +7,8 @@ from tvm import relax, te, topi
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, codes, kernel, parse
 from tests.support.tensors import assert_gives, function, graph, normal, over, tensor
-from tvm_memaccess import driver
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.arguments import Arguments

@@ -11,7 +11,7 @@ from tvm import te
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, cuda, kernel, ptx
 from tests.support.tensors import assert_gives, function
-from tvm_memaccess.arch import cuda_target
+from tvm_memaccess.core.arch import cuda_target
 
 
 @pytest.mark.anywhere

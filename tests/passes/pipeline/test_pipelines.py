@@ -21,7 +21,7 @@ from tests.support.compiled import (
     ptx,
 )
 from tests.support.generator import SYNC
-from tvm_memaccess.choices import KEY, Choice
+from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import staged_loop
 from tvm_memaccess.ir.requests import PipelineRequest
 

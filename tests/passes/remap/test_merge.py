@@ -8,8 +8,8 @@ from benchmarks.dlight_kernels import softmax
 from schedules import short_rows
 from tests.fuzz_remap import TINY
 from tests.support.compiled import TARGET, barriers, cuda
-from tvm_memaccess import driver
-from tvm_memaccess.choices import Choice
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.choices import Choice
 from tvm_memaccess.tuning.candidates import Candidates
 
 from .support import applied, assert_keeps_meaning, decisions, grid, refusal

@@ -10,8 +10,8 @@ import tvm_memaccess as ma
 from tests.support.compiled import cuda, parse, ptx
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
 from tests.support.tensors import graph
-from tvm_memaccess import driver
-from tvm_memaccess.decisions import DEPENDENT
+from tvm_memaccess.build import driver
+from tvm_memaccess.core.decisions import DEPENDENT
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import mapped
 from tvm_memaccess.ir.nodes import is_kernel, name_of, prim_funcs

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ..kernel import Access, Launch
 from ..space import Points, axes_of
 from ..terms import Symbol, Term, evaluate, substitute, term

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...arch import BLOCKS_PER_SM, REGISTER_BYTES_PER_SM, WARP_SIZE, Device
+from ...core.arch import BLOCKS_PER_SM, REGISTER_BYTES_PER_SM, WARP_SIZE, Device
 from ..kernel import Kernel, Launch
 
 _SPARE_BYTES = 96  # of registers, for a thread's addresses and counters

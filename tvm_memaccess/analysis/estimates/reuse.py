@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...arch import Device
+from ...core.arch import Device
 from ...ir.nodes import bytes_of, is_launch
 from ..kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
 from ..terms import Symbol, Term, substitute, term

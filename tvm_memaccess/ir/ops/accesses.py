@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from tvm import ir
 
-from ...arch import Feature
-from ...policy import Policy
+from ...core.arch import Feature
+from ...core.policy import Policy
 from ..ptx import Helper, dotted, helper, vector
 from .definition import Operands, Touch, cache_policy, count, define, expression, flag, nothing
 

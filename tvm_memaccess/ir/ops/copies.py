@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import Feature
-from ...policy import Policy
+from ...core.arch import Feature
+from ...core.policy import Policy
 from ..nodes import constant
 from ..ptx import SHARED, Helper, bare, dotted, helper
 from .accesses import L2Operand, l2_qualifiers

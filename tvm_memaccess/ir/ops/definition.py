@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from tvm import ir, tirx
 
-from ...arch import Arch, Feature
-from ...errors import MemaccessError
-from ...policy import Policy, decode, encode
+from ...core.arch import Arch, Feature
+from ...core.errors import MemaccessError
+from ...core.policy import Policy, decode, encode
 from ..build import ramp
 from ..nodes import name_of
 

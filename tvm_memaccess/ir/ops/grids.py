@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir
 
-from ...arch import Feature
+from ...core.arch import Feature
 from ..ptx import bare, helper
 from .definition import Operands, count, define, expression, nothing
 

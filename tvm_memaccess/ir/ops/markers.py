@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...policy import SCOPES, Policy
+from ...core.policy import SCOPES, Policy
 from .definition import cache_policy, call, define, expression, flag, needs_our_pipeline, nothing, one_of
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ...arch import Feature
+from ...core.arch import Feature
 from ..build import element_of
 from ..nodes import element_type
 from ..ptx import SHARED, dotted, helper

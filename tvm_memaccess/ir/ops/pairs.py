@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from tvm import ir
 
-from ...arch import Feature
+from ...core.arch import Feature
 from ..ptx import helper
 from .definition import Operands, define, expression, nothing, one_of
 from .warpgroups import PTX_TYPES

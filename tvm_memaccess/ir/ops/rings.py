@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...arch import Feature
+from ...core.arch import Feature
 from .definition import cache_policy, count, define, expression, one_of
 
 # Its further operands point at the starts of its tiles. Each tile is declared with the size of one stage.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE, Feature
+from ...core.arch import WARP_SIZE, Feature
 from ..nodes import constant
 from ..ptx import Helper, helper
 from .definition import Operands, define, expression, nothing, one_of

@@ -13,12 +13,12 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import WARPGROUP, Arch
+from ...core.arch import WARPGROUP, Arch
+from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import in_register, launch, mapped, new_buffer, ramp, sequence, shuffle, unrolled, when
 from ...ir.nodes import constant, loads_in
 from ...ir.rings import Ring, role
-from ...policy import Policy
 from ..computation import power_of_two
 from ..tile.fetch import Matrix, as_matrix, by_cp_async, by_tma
 from ..tile.panels import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE, Arch, Feature
+from ...core.arch import WARP_SIZE, Arch, Feature
 from ...ir.build import first_of, sequence, when
 from ...ir.nodes import constant
 from ..computation import may_be_at_most, power_of_two, unsuited

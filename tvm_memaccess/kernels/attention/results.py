@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.build import in_register, launch, new_buffer, ramp, sequence, substitute, unrolled, when, zero
 from ...ir.nodes import constant

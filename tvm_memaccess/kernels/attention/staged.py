@@ -11,13 +11,13 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
+from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import in_register, launch, loop_like, sequence, serial, substitute, unrolled
 from ...ir.layout import MMA_A, MMA_B, MMA_C, Layout, coalesced, register, thread
 from ...ir.nodes import constant
 from ...ir.requests import PIPELINE, PipelineRequest
-from ...policy import Policy
 from ..computation import power_of_two
 from ..tile.copy import Source, copy
 from ..tile.mma import mma

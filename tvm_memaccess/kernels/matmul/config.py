@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant
 from ..computation import Computation, may_be_at_most
 from .match import Matmul

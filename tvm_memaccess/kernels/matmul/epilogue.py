@@ -17,7 +17,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.arithmetic import function_of, maximum, minimum
 from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled

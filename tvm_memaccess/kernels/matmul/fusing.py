@@ -6,7 +6,7 @@ import contextlib
 
 from tvm import ir
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.nodes import constant, loads_in
 from ..computation import Computation, advances
 from .hopper_plan import plan_for_hopper

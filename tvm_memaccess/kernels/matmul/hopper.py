@@ -11,7 +11,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE, WARPGROUP
+from ...core.arch import WARP_SIZE, WARPGROUP
+from ...core.policy import Policy
 from ...ir.build import (
     in_register,
     launch,
@@ -23,7 +24,6 @@ from ...ir.build import (
 )
 from ...ir.nodes import constant
 from ...ir.rings import Ring, role
-from ...policy import Policy
 from ..computation import Computation, Formula, size_of, unravel
 from ..tile.fetch import Matrix, by_cp_async, by_tma
 from ..tile.map import map_

@@ -9,9 +9,9 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 
-from ...arch import REGISTER_BYTES_PER_SM, WARPGROUP
-from ...choices import MMA_TILES, Choice
-from ...decisions import Refusal
+from ...core.arch import REGISTER_BYTES_PER_SM, WARPGROUP
+from ...core.choices import MMA_TILES, Choice
+from ...core.decisions import Refusal
 from ..computation import Computation, unsuited
 
 # Rows, columns, and whether the rows run along N. A tuning record names a tile by its position.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES
+from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import constant
 from ..axes import merged_within
 from ..computation import Computation, Formula, size_of, unsuited

@@ -10,9 +10,9 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import Feature
-from ...choices import MMA_TILES
-from ...decisions import Refusal
+from ...core.arch import Feature
+from ...core.choices import MMA_TILES
+from ...core.decisions import Refusal
 from ...ir.build import first_of, new_buffer, sequence, substitute
 from ...ir.nodes import constant
 from ..computation import Computation, Formula, size_of, unsuited

@@ -14,11 +14,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES
+from ...core.arch import MAX_ACCESS_BYTES
+from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import mapped, new_buffer, ramp, sequence, substitute
 from ...ir.nodes import constant, loads_in, nodes_in
-from ...policy import Policy
 from ..computation import Axes
 from ..tile.fetch import Matrix, as_matrix, by_tma
 from ..tile.panels import PanelTile, panel_tile

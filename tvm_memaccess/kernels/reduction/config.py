@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
 from ...ir.layout import Layout, register
 from ...ir.nodes import constant, loads_in, nodes_in
 from ..computation import Computation, Formula, advances, may_be_at_most, power_of_two, size_of, unsuited

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant, loads_in
 from ..computation import Computation, may_be_at_most, power_of_two, size_of
 from .match import Scan

@@ -9,7 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx, topi
 
-from ...arch import Arch
+from ...core.arch import Arch
 from ...ir.nodes import constant, nodes_in, root_annotations
 
 _MARK = "memaccess_scan"

@@ -12,7 +12,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir.build import (
     first_of,
     in_register,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
 from ...ir.build import ramp, sequence, serial, substitute, unrolled, when, zero
 from ...ir.layout import Layout

@@ -10,12 +10,12 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ...arch import WARPGROUP
+from ...core.arch import WARPGROUP
+from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import ramp, sequence, substitute, unrolled, when
 from ...ir.nodes import constant, loads_in, name_of, nodes_in
 from ...ir.rings import MOST_BOX, TENSOR_ALIGNMENT, Axis, tensor_copy
-from ...policy import Policy
 from ..computation import Axes, is_awkward
 from .panels import PanelTile
 from .tiles import Window

@@ -9,7 +9,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES, WARPGROUP
+from ...core.arch import MAX_ACCESS_BYTES, WARPGROUP
 from ...ir import ops
 from ...ir.build import new_buffer, sequence, unrolled
 from ...ir.layout import Layout, register, thread

@@ -10,7 +10,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import MAX_ACCESS_BYTES
+from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 from ..axes import stride_of, uses_of
 from ..computation import Formula, size_of

@@ -7,11 +7,11 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from ...errors import MemaccessError
+from ...core.errors import MemaccessError
+from ...core.policy import SCOPES, Policy, decode, made_safe
 from ...ir import ops
 from ...ir.build import mutated
 from ...ir.nodes import calls_in, loads_in, name_of, nodes_in
-from ...policy import SCOPES, Policy, decode, made_safe
 from ..context import Context
 from ..requests import BufferRequests
 

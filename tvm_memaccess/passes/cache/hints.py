@@ -9,11 +9,11 @@ from tvm import ir, tirx
 from ...analysis.estimates.banks_and_sectors import coalescing
 from ...analysis.estimates.reuse import find_reuse, usable_l2
 from ...analysis.kernel import Kernel, Storage
-from ...choices import STREAM_POLICIES
+from ...core.choices import STREAM_POLICIES
+from ...core.policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ...ir import ops
 from ...ir.build import mapped, mutated
 from ...ir.nodes import bytes_of, calls_in, loads_in, name_of
-from ...policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ..context import Context
 from ..rewrite import replace_kernel
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ...arch import MAX_ACCESS_BYTES
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import MAX_ACCESS_BYTES
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import mapped, sequence, without_attributes
 from ...ir.nodes import (

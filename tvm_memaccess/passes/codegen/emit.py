@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import ir, tirx
 
-from ...arch import arch_of
+from ...core.arch import arch_of
 from ...ir import ops
 from ...ir.build import mapped
 from ...ir.ptx import repeat

@@ -6,13 +6,13 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import Feature
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import Feature
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
+from ...core.policy import Policy, decode, supported
 from ...ir import ops
 from ...ir.build import element_of, mapped, sequence, zero
 from ...ir.nodes import loads_in, name_of
-from ...policy import Policy, decode, supported
 from ..context import Context
 
 _FENCE = "tirx.ptx.fence"

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...errors import MemaccessError
+from ...core.errors import MemaccessError
 from ...ir.build import mapped, mutated
 from ...ir.nodes import allocated_in, buffer_of, bytes_of, calls_in, kernels_in, name_of, nodes_in
 from ..context import Context

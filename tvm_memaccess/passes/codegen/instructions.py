@@ -11,16 +11,16 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Kernel
-from ...arch import MAX_ACCESS_BYTES
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import MAX_ACCESS_BYTES
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
+from ...core.policy import Policy, Use, decode, made_safe, ordering_of, require_legal, supported
 from ...ir import ops
 from ...ir.build import element_of, mutated, new_buffer, ramp, sequence
 from ...ir.foreign_calls import waits_for_a_grid
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ...ir.ops.accesses import instruction, prefetch_instruction
 from ...ir.ops.copies import copy_instruction
-from ...policy import Policy, Use, decode, made_safe, ordering_of, require_legal, supported
 from ..cache.aliasing import Aliasing
 from ..cache.coherence import Concurrent
 from ..context import Context, Freedom

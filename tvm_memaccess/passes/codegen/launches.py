@@ -8,9 +8,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arch import MAX_GRID, STATIC_SHARED_BYTES
-from ...decisions import SCHEDULE
-from ...errors import MemaccessError
+from ...core.arch import MAX_GRID, STATIC_SHARED_BYTES
+from ...core.decisions import SCHEDULE
+from ...core.errors import MemaccessError
 from ...ir.build import mapped, sequence, serial, substitute, without_variables
 from ...ir.depth import require_shallow
 from ...ir.nodes import allocated_in, attributes_in, is_launch, nodes_in, stores_on_host

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.build import mapped, sequence, when, with_body
 from ...ir.nodes import attributes_in, is_kernel, nodes_in
 from ..context import Context

@@ -10,11 +10,11 @@ from tvm import ir, tirx
 
 from ...analysis.definitions import definition_of, inline
 from ...analysis.kernel import Access, Branch, Control, Group, Kernel, Kind, Loop, Node, Step, Storage, walk
-from ...decisions import Refusal
+from ...core.decisions import Refusal
+from ...core.policy import Policy, decode, for_copy, takes
 from ...ir import ops
 from ...ir.foreign_calls import Effect, effect_of
 from ...ir.nodes import global_loads_in, name_of, nodes_in
-from ...policy import Policy, decode, for_copy, takes
 from .width_plan import Piece, widest_piece
 
 

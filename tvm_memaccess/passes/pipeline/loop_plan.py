@@ -27,7 +27,7 @@ from ...analysis.kernel import (
 from ...analysis.space import Space
 from ...analysis.terms import Term
 from ...analysis.travel import Timing, Travel
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from .copy_plan import Copy, is_staging_store, read_copies
 
 _STAGE_ALIGNMENT = 128

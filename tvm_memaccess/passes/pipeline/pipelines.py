@@ -8,9 +8,9 @@ from tvm import ir, tirx
 
 from ...analysis.estimates.occupancy import blocks_per_sm
 from ...analysis.kernel import Kernel, Loop, Storage
-from ...arch import Feature
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import Feature
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir.build import without_attributes
 from ...ir.nodes import attributes_in, kernels_in, nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest

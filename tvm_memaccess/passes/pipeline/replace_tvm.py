@@ -12,8 +12,8 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from ...arch import Feature
-from ...decisions import Refusal
+from ...core.arch import Feature
+from ...core.decisions import Refusal
 from ...ir.build import block_like, loop_like, mapped
 from ...ir.nodes import nodes_in
 from ...ir.requests import PIPELINE, PipelineRequest

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...analysis.kernel import Access, Branch, Kernel, Loop, accesses_in, base_alignment, walk
 from ...analysis.space import MAX_POINTS, Points
-from ...decisions import Refusal
+from ...core.decisions import Refusal
+from ...core.policy import Policy
 from ...ir.nodes import global_loads_in
-from ...policy import Policy
 from .copy_plan import Copy, input_for, source_of
 from .loop_plan import StagingPlan
 

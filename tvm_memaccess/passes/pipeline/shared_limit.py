@@ -6,7 +6,7 @@ import math
 
 from tvm import tirx
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.build import buffer_like, substitute
 from ...ir.nodes import allocated_in, bytes_of, calls_in, kernels_in, nodes_in

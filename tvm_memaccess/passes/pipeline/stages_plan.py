@@ -6,8 +6,8 @@ import math
 
 from ...analysis.estimates.occupancy import blocks_by_registers, blocks_per_sm
 from ...analysis.kernel import Kernel, Storage, accesses_in, most_trips
-from ...arch import RESERVED_SHARED_BYTES, Arch
-from ...decisions import Refusal
+from ...core.arch import RESERVED_SHARED_BYTES, Arch
+from ...core.decisions import Refusal
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import calls_in
 from .loop_plan import StagingPlan

@@ -15,8 +15,8 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import loop_like, mapped, renewed, sequence, serial, substitute, twin, when, with_body
 from ...ir.nodes import attributes_in, bytes_of, innermost

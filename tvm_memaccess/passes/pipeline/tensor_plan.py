@@ -14,7 +14,8 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
+from ...core.policy import Policy, decode
 from ...ir import ops
 from ...ir.nodes import (
     allocated_in,
@@ -27,7 +28,6 @@ from ...ir.nodes import (
     thread_axes,
 )
 from ...ir.rings import Axis, axes_of_box, l2_policy
-from ...policy import Policy, decode
 
 _OTHERWISE = 'Pass via="cp.async"'
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, base_alignment, ungrouped, walk
 from ...analysis.terms import Symbol, Term, apply, conjuncts, slack, term
-from ...arch import ASYNC_BYTES
-from ...decisions import Refusal
+from ...core.arch import ASYNC_BYTES
+from ...core.decisions import Refusal
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Kernel, Node
 from ...analysis.values import to_index
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.build import mutated, new_buffer, ramp, renewed, sequence, when
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel

@@ -28,7 +28,7 @@ from ...analysis.kernel import (
 )
 from ...analysis.terms import Term, substitute
 from ...analysis.values import is_expressible, is_integer
-from ...arch import MAX_ACCESS_BYTES, Arch
+from ...core.arch import MAX_ACCESS_BYTES, Arch
 from ...ir.nodes import loads_in, nodes_in
 from .independence import is_arithmetic, read_only
 from .movable import is_joinable, movable

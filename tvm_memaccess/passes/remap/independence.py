@@ -11,8 +11,8 @@ from tvm import ir
 from ...analysis.kernel import ANY_GLOBAL, FENCE, Access, Kernel, Kind, Loop, Scope, Storage
 from ...analysis.terms import Symbol, Term, term
 from ...analysis.travel import Timing, Travel
-from ...arch import MAX_GRID
-from ...decisions import Refusal
+from ...core.arch import MAX_GRID
+from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.foreign_calls import POINTER_OPS, Effect, effect_of, label_of, orders_memory
 from ...ir.nodes import STORAGE_SYNC, name_of, nodes_in

@@ -13,8 +13,8 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel
 from ...analysis.reader import read_kernel
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir.build import renewed, serial, substitute, twin, without_attributes
 from ...ir.nodes import attributes_in, kernels_in
 from ...ir.requests import COARSEN

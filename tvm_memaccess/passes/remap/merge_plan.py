@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ...analysis.estimates.banks_and_sectors import active_share
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Storage, most_trips, walk
 from ...analysis.terms import Symbol, drift
-from ...arch import BLOCKS_PER_SM, Device
-from ...decisions import Refusal
+from ...core.arch import BLOCKS_PER_SM, Device
+from ...core.decisions import Refusal
 
 _IN_FLIGHT = 64 << 10  # bytes on an SM, with which a kernel reaches the speed of a copy
 _MOST_BLOCKS = 16

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Kernel
-from ...arch import Arch
+from ...core.arch import Arch
 from ...ir import ops
 from ...ir.nodes import name_of
 from .independence import is_arithmetic

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...analysis.kernel import Kernel
-from ...arch import Arch
-from ...decisions import Refusal
+from ...core.arch import Arch
+from ...core.decisions import Refusal
 from ..warp.reductions_plan import plan_reduction, reductions_in
 
 _GRANULE = 128

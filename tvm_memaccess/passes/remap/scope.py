@@ -6,7 +6,7 @@ from tvm import tirx
 
 from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Kernel
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ..context import Context
 
 

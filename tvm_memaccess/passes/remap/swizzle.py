@@ -10,9 +10,9 @@ from ...analysis.estimates.occupancy import blocks_per_sm
 from ...analysis.kernel import Kernel, Storage
 from ...analysis.terms import Symbol, term
 from ...analysis.values import to_expr
-from ...arch import RESERVED_SHARED_BYTES
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import RESERVED_SHARED_BYTES
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir.build import at_index, buffer_like, mutated, substitute
 from ...ir.nodes import allocated_in, buffer_of
 from ..context import Context

@@ -24,8 +24,8 @@ from ...analysis.estimates.banks_and_sectors import (
 )
 from ...analysis.kernel import Access, Kernel, Storage, counters
 from ...analysis.terms import Apply, Symbol, Term, apply, evaluate, term
-from ...arch import MAX_ACCESS_BYTES, WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.nodes import name_of
 

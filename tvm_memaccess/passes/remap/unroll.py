@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from ...analysis.kernel import Node
 from ...analysis.terms import Symbol, Term, term
 from ...analysis.values import to_index
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.build import loop_like, renewed, sequence, serial, substitute, unrolled, when
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel

@@ -11,7 +11,7 @@ from ...analysis.estimates.occupancy import blocks_per_sm
 from ...analysis.kernel import Access, Barrier, Branch, Kernel, Loop, Node, Step, base_alignment, walk
 from ...analysis.terms import Symbol, Term, conjuncts, slack, substitute, term
 from ...analysis.values import is_expressible
-from ...arch import MAX_ACCESS_BYTES, Arch
+from ...core.arch import MAX_ACCESS_BYTES, Arch
 from ...ir.nodes import nodes_in
 from .batch_plan import HELD_BYTES
 from .independence import is_arithmetic

@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from ...analysis.kernel import Kernel, Loop, Node
 from ...analysis.terms import Symbol, term
 from ...analysis.values import to_expr
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.build import serial, substitute, twin, when
 from ...ir.nodes import attributes_in
 from ...ir.requests import COARSEN

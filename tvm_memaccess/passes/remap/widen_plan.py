@@ -9,8 +9,8 @@ from tvm import tirx
 
 from ...analysis.kernel import Access, Group, Kernel, Loop, Step, base_alignment, most_trips, ungrouped
 from ...analysis.terms import Symbol, Term, apply, drift, substitute, term
-from ...arch import MAX_ACCESS_BYTES, Arch
-from ...decisions import Refusal
+from ...core.arch import MAX_ACCESS_BYTES, Arch
+from ...core.decisions import Refusal
 from .independence import has_independent_iterations, require_independent_threads
 from .movable import is_joinable, movable
 

@@ -10,8 +10,8 @@ from tvm import ir, s_tir, tirx
 
 from ...analysis.kernel import Barrier, Group, Kernel, Node, Scope, Step, walk
 from ...analysis.travel import BUDGET
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import in_register, mapped
 from ...ir.foreign_calls import ACTIVE_MASK

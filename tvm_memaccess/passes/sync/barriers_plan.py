@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...analysis.hazards import ExchangeSearch, GlobalSearch, Hazard, Search, conflicts
 from ...analysis.kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters
 from ...analysis.travel import Timing, Travel
-from ...arch import Device
+from ...core.arch import Device
 from .named_barriers_plan import Teams, plan_teams
 
 _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make warp barriers needless.

@@ -10,7 +10,7 @@ import math
 
 from tvm import ir, tirx
 
-from ...decisions import DEPENDENT
+from ...core.decisions import DEPENDENT
 from ...ir import ops
 from ...ir.build import mapped, sequence, when, with_body
 from ...ir.foreign_calls import asks_for_nc

@@ -16,7 +16,7 @@ from tvm.backend.cuda import op as cuda
 from ...analysis.kernel import Branch, Group, Kernel, Loop, Node, Scope
 from ...analysis.terms import Term, apply
 from ...analysis.values import to_expr
-from ...arch import WARP_SIZE
+from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.build import new_buffer, sequence, sync_block, zero
 from ..rewrite import Edit, rebuild, warp_mask, with_bodies

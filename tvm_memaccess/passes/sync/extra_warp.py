@@ -11,8 +11,8 @@ import math
 
 from tvm import ir, tirx
 
-from ...arch import WARP_SIZE
-from ...errors import MemaccessError
+from ...core.arch import WARP_SIZE
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import mapped, sequence, substitute, when, without_attributes
 from ...ir.nodes import RINGS, STORAGE_SYNC, allocated_in, attributes_in, is_launch, name_of, thread_axes

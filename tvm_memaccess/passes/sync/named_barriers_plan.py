@@ -14,7 +14,7 @@ from ...analysis.kernel import Access, Barrier, Branch, Control, Kind, Launch, N
 from ...analysis.space import Points
 from ...analysis.terms import negate, symbols_of
 from ...analysis.travel import Timing, Travel
-from ...arch import WARP_SIZE, Device
+from ...core.arch import WARP_SIZE, Device
 
 _NAMED_BARRIERS = 15
 _BARRIERS_PER_SM = 64

@@ -6,7 +6,7 @@ import math
 
 from tvm import ir, tirx
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
 from ...ir.foreign_calls import Effect, effect_of, orders_memory
 from ...ir.nodes import attributes_in, constant, kernels_in, nodes_in
 from ..context import Context

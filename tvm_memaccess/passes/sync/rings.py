@@ -13,9 +13,9 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...arch import STATIC_SHARED_BYTES, WARP_SIZE, Feature
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import STATIC_SHARED_BYTES, WARP_SIZE, Feature
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import (
     buffer_like,

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
-from ...arch import REGISTER_BYTES_PER_SM, WARP_SIZE, WARPGROUP
-from ...decisions import Refusal
+from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE, WARPGROUP
+from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.foreign_calls import ALLREDUCE, Effect, effect_of
 from ...ir.nodes import ACCESS_PTR, NOALIAS, STORAGE_SYNC, allocated_in, calls_in, constant, name_of, nodes_in

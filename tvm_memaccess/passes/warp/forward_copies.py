@@ -11,12 +11,12 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...decisions import Refusal
+from ...core.decisions import Refusal
+from ...core.policy import Policy, decode
 from ...ir import ops
 from ...ir.build import FLATTEN, mapped, mutated, ramp, zero
 from ...ir.nodes import ACCESS_PTR, attributes_in, buffer_of, calls_in, constant, loads_in, name_of
 from ...ir.tvm_ptx import CP_ASYNC_FORMS, PREFIX, Instruction
-from ...policy import Policy, decode
 from ..codegen.fallbacks import synchronous
 from ..context import Context
 from ..eligibility import check_eligibility

@@ -6,9 +6,9 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Branch, Kernel, Node, Scope, Step, walk
 from ...analysis.space import agreement
-from ...arch import WARP_SIZE
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import mapped
 from ...ir.nodes import calls_in, name_of, nodes_in

@@ -9,8 +9,8 @@ from tvm import ir, tirx
 from ...analysis.kernel import Kernel, Node, Scope
 from ...analysis.terms import Term, apply, term
 from ...analysis.values import to_expr
-from ...arch import WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
 from ...ir.build import new_buffer, sequence, shuffle, stores_at, substitute, when
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import calls_in

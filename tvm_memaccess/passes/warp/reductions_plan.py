@@ -10,8 +10,8 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Launch, Loop, Scope, Step, walk
 from ...analysis.terms import Symbol, Term, flat_index
-from ...arch import WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import name_of
 from .shuffles_plan import is_shuffled

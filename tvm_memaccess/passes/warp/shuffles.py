@@ -11,8 +11,8 @@ from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
 from ...analysis.terms import Term, substitute
 from ...analysis.values import to_expr
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir.build import loop_like, mutated, new_buffer, ramp, shuffle
 from ...ir.nodes import allocated_in, kernels_in, nodes_in
 from ..context import Context

@@ -30,8 +30,8 @@ from ...analysis.space import Points, Space
 from ...analysis.terms import Symbol, Term, apply, substitute, term
 from ...analysis.travel import Timing, Travel
 from ...analysis.values import is_expressible
-from ...arch import REGISTER_BYTES_PER_SM, WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE
+from ...core.decisions import Refusal
 
 _MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.

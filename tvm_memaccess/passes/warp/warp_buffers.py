@@ -15,8 +15,8 @@ from ...analysis.kernel import Kernel, Scope, Storage
 from ...analysis.terms import Term, apply
 from ...analysis.travel import Timing, Travel
 from ...analysis.values import to_expr
-from ...arch import WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
 from ...ir.build import at_index, mapped, new_buffer, shifted, substitute
 from ...ir.nodes import buffer_of
 from ..context import Context, Freedom

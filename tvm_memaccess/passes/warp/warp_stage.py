@@ -11,8 +11,8 @@ from tvm import ir, tirx
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step
 from ...analysis.terms import Term, apply, substitute, symbols_of
 from ...analysis.values import is_expressible, to_expr
-from ...decisions import Refusal
-from ...errors import MemaccessError
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
 from ...ir import ops
 from ...ir.build import element_of, in_register, loop_like, mutated, new_buffer, ramp, shuffle, zero
 from ...ir.nodes import calls_in, kernels_in, name_of

@@ -16,8 +16,8 @@ from ...analysis.kernel import FENCE, Access, Branch, Kernel, Loop, Node, Scope,
 from ...analysis.space import MAX_POINTS, Points, axes_of, common_part, domain_of
 from ...analysis.terms import Term, apply, substitute, symbols_of
 from ...analysis.values import is_expressible
-from ...arch import WARP_SIZE
-from ...decisions import Refusal
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
 from .shuffles_plan import is_shuffled, register_budget, whole_warp_anchor
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ...arch import MOST_SHARED_BYTES_PER_SM
+from ...core.arch import MOST_SHARED_BYTES_PER_SM
 from ...ir import ops
 from ...ir.build import block_like, mapped, sequence
 from ...ir.nodes import allocated_in, buffer_of, bytes_of, calls_in, name_of, nodes_in

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import ir
 
-from ...errors import MemaccessError
+from ...core.errors import MemaccessError
 from .. import access
 from ..compiler import Code, Compiler, operation
 from ..faults import Site, fault, unsupported

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
-from ...policy import decode
+from ...core.policy import decode
 from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, operation

@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from ..core.errors import MemaccessError
 from . import nvrtc
-from ._environment import pip_cuda
-from .errors import MemaccessError
+from .environment import pip_cuda
 
 _JOBS = "TVM_MEMACCESS_JOBS"
 

@@ -14,7 +14,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from .errors import MemaccessError
+from ..core.errors import MemaccessError
 
 Assemble = Callable[[str], bytes]
 

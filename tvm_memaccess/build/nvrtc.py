@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from tvm.support import nvcc
 
-from ._environment import pip_cuda, use_headers_in
-from .errors import MemaccessError
+from ..core.errors import MemaccessError
+from .environment import pip_cuda, use_headers_in
 
 # The environment variables with which TVM's users steer its compiler.
 VARIABLES = (

@@ -8,16 +8,16 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
+from ..core.arch import arch_of, as_target
+from ..core.decisions import BY_A_RULE, SCHEDULE
+from ..core.errors import MemaccessError
+from ..core.options import Options
+from ..graph import automatic
+from ..ir import ops
+from ..ir.build import with_statements
+from ..ir.nodes import prim_funcs
+from ..passes.lowering import PIPELINE, lower
 from . import driver
-from .arch import arch_of, as_target
-from .decisions import BY_A_RULE, SCHEDULE
-from .errors import MemaccessError
-from .graph import automatic
-from .ir import ops
-from .ir.build import with_statements
-from .ir.nodes import prim_funcs
-from .options import Options
-from .passes.lowering import PIPELINE, lower
 
 
 def relax_pass(target: Any = None, *, options: Options | None = None) -> Any:

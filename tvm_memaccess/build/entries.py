@@ -16,16 +16,17 @@ import tvm
 from tvm import ir
 from tvm_ffi.serialization import from_json_graph_str
 
-from . import cache, nvrtc, records, toolchain
-from ._environment import assembling_through
-from .arch import arch_of
-from .errors import MemaccessError, warnings_so_far
-from .graph.automatic import is_relax
-from .graph.legalizations import legalized_samples
-from .graph.schedules import Unassembled
-from .ir.nodes import bodies_of, nodes_in, prim_funcs
-from .options import Options, as_module, module_options, options_of
-from .passes.lowering import MEMO
+from ..core import records
+from ..core.arch import arch_of
+from ..core.errors import MemaccessError, warnings_so_far
+from ..core.options import Options, as_module, module_options, options_of
+from ..graph.automatic import is_relax
+from ..graph.legalizations import legalized_samples
+from ..graph.schedules import Unassembled
+from ..ir.nodes import bodies_of, nodes_in, prim_funcs
+from ..passes.lowering import MEMO
+from . import cache, nvrtc, toolchain
+from .environment import assembling_through
 
 _MOST_CONSTANT_BYTES = 64 << 20
 _KERNELS_WORTH_THREADS = 8

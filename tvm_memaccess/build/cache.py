@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from .errors import MemaccessError, warn
+from ..core.errors import MemaccessError, warn
 
 _FOLDER, _MEGABYTES = "TVM_MEMACCESS_CACHE", "TVM_MEMACCESS_CACHE_MB"
 _SEAL, _KEY_LENGTH = "seal", 64
@@ -41,7 +41,7 @@ def digest(parts: Iterable[str | bytes]) -> str:
 
 @functools.cache
 def our_source() -> str:
-    return digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return digest(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 def read(where: Path, key: str) -> dict[str, bytes] | None:

@@ -12,20 +12,21 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
+from ..core.arch import arch_of, as_target
+from ..core.decisions import SCHEDULE
+from ..core.errors import MemaccessError, MemaccessWarning
+from ..core.options import Options, as_module
+from ..core.recursion import deep_recursion
+from ..graph import automatic
+from ..graph.automatic import is_relax
+from ..graph.schedules import Unassembled
+from ..ir.nodes import prim_funcs
+from ..passes.codegen.fallbacks import without_hints
+from ..passes.lowering import PIPELINE, lower
 from . import nvrtc
-from .arch import arch_of, as_target
-from .decisions import SCHEDULE
 from .entries import Entry
-from .errors import MemaccessError, MemaccessWarning
+from .environment import name_frozen_modules
 from .exporting import cuda_modules, exportable
-from .graph import automatic
-from .graph.automatic import is_relax
-from .graph.schedules import Unassembled
-from .ir.depth import deep_recursion
-from .ir.nodes import prim_funcs
-from .options import Options, as_module
-from .passes.codegen.fallbacks import without_hints
-from .passes.lowering import PIPELINE, lower
 
 Built = TypeVar("Built")
 
@@ -105,6 +106,7 @@ def build(
         assemble: Raises if the CUDA of what `finish` returns cannot be assembled. Without it none is.
         relax_steps: What a scheduled Relax module goes through before `finish`.
     """
+    name_frozen_modules()
     if not arch_of(target).is_cuda:
         return finish(as_stock(mod, target, options))
     mod, arch = as_module(mod, options), str(_assembled_for(target).attrs.get("arch"))
@@ -140,6 +142,7 @@ def build(
 
 def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IRModule:
     """The module with the user's schedules, or else dlight's, as stock TVM would hand it to the lowering."""
+    name_frozen_modules()
     mod = as_module(mod, options)
     if is_relax(mod) and not arch_of(target).is_cuda:
         with target:

@@ -1,0 +1,1 @@
+"""From a module to an executable: the driver, the cache, the workers and NVRTC."""
