@@ -14,7 +14,7 @@ from ...core.arch import MAX_ACCESS_BYTES
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import ops
-from ...ir.build import mapped, sequence, without_attributes
+from ...ir.build import sequence, without_attributes
 from ...ir.nodes import (
     APART,
     NOALIAS,
@@ -24,7 +24,6 @@ from ...ir.nodes import (
     in_place_pairs,
     is_kernel,
     loads_in,
-    name_of,
     nodes_in,
 )
 from ..context import Context
@@ -150,8 +149,21 @@ def _wide_uses(func: tirx.PrimFunc) -> Iterator[tuple[ir.Var, int]]:
         lanes = index.ty.dtype.lanes if isinstance(index, tirx.Ramp) else 1
         yield buffer, math.gcd(buffer.dtype.itemsize * lanes, MAX_ACCESS_BYTES)
     for call in calls_in(func.body, *_THROUGH_POINTERS):
-        looked_up = set(nodes_in(mapped(call, (ir.TensorLoad, lambda load: load.source.data)), ir.Var))
-        yield from ((buffer, _THROUGH_POINTERS[name_of(call) or ""]) for buffer in looked_up)
+        for buffer in _pointed_at(call):
+            yield buffer, _THROUGH_POINTERS[call.op.name]
+
+
+def _pointed_at(call: ir.Call) -> list[ir.Var]:
+    """The variables in the call's pointer operands, but for those in an element's index."""
+    found: list[ir.Var] = []
+
+    def visit(node: ir.Var | ir.TensorLoad) -> tvm_ffi.WalkResult:
+        found.append(node.source if isinstance(node, ir.TensorLoad) else node)
+        return tvm_ffi.WalkResult.SKIP
+
+    pointers = [arg for arg in call.args if not ir.is_prim_expr(arg)]
+    tvm_ffi.structural_walk(pointers, ((ir.Var, ir.TensorLoad), visit), order="pre")
+    return found
 
 
 def _require(condition: ir.Expr, message: str) -> tirx.Stmt:

@@ -76,7 +76,7 @@ def pin_sizes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if context.by_a_rule and not any(block.alloc_buffers for block in nodes_in(func.body, s_tir.SBlock)):
         hidden.body = func.body
         return func.with_body(sequence([]))
-    buffers = _misjudged(func.body) | _addressed(func.body) if not context.untouched else set()
+    buffers = _misjudged(func.body) | _addressed(func.body) if context.arch.is_cuda else set()
     if context.is_automatic:
         buffers |= {buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
     if not buffers:
