@@ -9,11 +9,9 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import tvm_memaccess as ma
-from tvm_memaccess.build import driver
-from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 
-from .support.compiled import TARGET, assert_same, copies, meaning, parse
+from .support.compiled import TARGET, assert_same, copies, meaning, parse, simulated
 from .support.generator import random_kernel
 
 # name: whether a decision and the script show it
@@ -48,7 +46,7 @@ def judge(kernel):
         return {ILL_DEFINED}
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        mod, decisions = final_form(driver.tir_of(func, TARGET, None))
+        mod, decisions = simulated(func, TARGET, None)
     if any(decision.code == "hand-synchronised" for decision in decisions):
         return {BY_HAND}
     assert [str(w.message) for w in warned if w.category is ma.MemaccessWarning] == []

@@ -14,11 +14,9 @@ import numpy as np
 import tvm
 
 import tvm_memaccess as ma
-from tvm_memaccess.build import driver
-from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 
-from .support.compiled import TARGET, copies, parse
+from .support.compiled import TARGET, copies, parse, simulated
 from .support.streams import random_stream
 
 # So small a card is filled by a few blocks.
@@ -28,7 +26,7 @@ REFUSED = "left out: its request to merge blocks is refused"
 
 
 def in_the_simulator(func, args, options):
-    mod, decisions = final_form(driver.tir_of(func, TARGET, options))
+    mod, decisions = simulated(func, TARGET, options)
     Simulator(mod).run("main", results := copies(args))
     return results, decisions
 
@@ -36,7 +34,7 @@ def in_the_simulator(func, args, options):
 def on_the_gpu(func, args, options):
     arrays = {id(arg): tvm.runtime.tensor(arg, tvm.cuda()) for arg in args if isinstance(arg, np.ndarray)}
     ma.compile(func, TARGET, options=options)(*(results := [arrays.get(id(arg), arg) for arg in args]))
-    decisions = final_form(driver.tir_of(func, TARGET, options))[1]
+    decisions = simulated(func, TARGET, options)[1]
     return [arg if isinstance(arg, int) else arg.numpy() for arg in results], decisions
 
 

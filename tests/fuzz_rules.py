@@ -19,7 +19,7 @@ from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.kernels.accumulators import with_wide_sums
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.check import compare
-from tvm_memaccess.runtime.simulate import watching
+from tvm_memaccess.runtime.simulate import runnable
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
 from tvm_memaccess.simulator.size import TooLarge
@@ -72,16 +72,29 @@ def judge(seed):
         return {*_judged(replace(drawn, func=wide), arch, options, on_gpu), NARROW_SUM}
 
 
+def _built(func, target, options):
+    """The executable, and what the simulator runs, from one build."""
+    seen = {}
+
+    @tvm.instrument.pass_instrument
+    class Keep:
+        def run_after_pass(self, mod, info):
+            seen[info.name] = mod.clone()
+
+    with tvm.transform.PassContext(instruments=[Keep()]):
+        executable = ma.compile(func, target, options=options)
+    return executable, runnable(seen["memaccess.choose_instructions"], seen["memaccess.drop_restrict"])
+
+
 def _judged(drawn, arch, options, on_gpu):
     is_another = on_gpu and arch.removesuffix("a") != gpu.architecture()
     target = cuda_target(arch := gpu.architecture() if is_another else arch)
     references = _references(drawn)
     if drawn.inputs is not None and not references:
         return {NO_REFERENCE}
-    with warnings.catch_warnings(), watching() as final_form:
+    with warnings.catch_warnings():
         warnings.simplefilter("error", ma.MemaccessWarning)
-        executable = ma.compile(drawn.func, target, options=options)
-    mod = final_form()
+        executable, mod = _built(drawn.func, target, options)
     notes = [line.partition(" ") for line in str(mod["main"].attrs.get(SCHEDULE, "")).splitlines()]
     outcome = {words if code == BY_A_RULE else code for code, _, words in notes}
     outcome |= set() if outcome - {"left-to-dlight", "in-place"} else {"dlight"}

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relax, te
+from tvm_memaccess.build.entries import Entry
 
 import tvm_memaccess as ma
 from tvm_memaccess.build import cache, driver, toolchain
-from tvm_memaccess.build.entries import Entry
 from tvm_memaccess.core import errors, records
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.graph import automatic

@@ -10,6 +10,8 @@ from tvm import relax, te
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import bound
+from tvm_memaccess.core.options import as_module
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes.warp import shuffles
 
@@ -131,7 +133,7 @@ def test_the_stock_passes_run_in_the_installed_order(config):
                 names.append(info.name)
 
         with tvm.transform.PassContext(config=config, instruments=[Recorder()]):
-            tvm.tirx.get_tir_pipeline(pipeline)[0](tvm.IRModule())
+            tvm.tirx.get_tir_pipeline(pipeline)[0](bound(as_module(kernel(EXCHANGE), None), TARGET))
         return [name for name in names if name.startswith(("tirx.", "s_tir."))]
 
     stock = passes_of("s_tir")
@@ -140,7 +142,7 @@ def test_the_stock_passes_run_in_the_installed_order(config):
 
 
 def test_other_targets_are_lowered_as_stock():
-    mod = driver.tir_of(kernel(EXCHANGE, noalias=False), tvm.target.Target("opencl"), None)
+    mod = bound(as_module(kernel(EXCHANGE, noalias=False), None), tvm.target.Target("opencl"))
     ours, stock = (tvm.tirx.get_tir_pipeline(name)[0](mod).script() for name in ("memaccess", "s_tir"))
     assert ours == stock
 

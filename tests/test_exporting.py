@@ -14,6 +14,7 @@ from tvm.support import cc
 import tvm_memaccess as ma
 from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.build.environment import pip_cuda
+from tvm_memaccess.build.stock import as_stock
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
 
@@ -72,7 +73,7 @@ def fresh_python(tmp_path):
 
 @pytest.mark.usefixtures("no_driver")
 def test_libraries_hold_cubins_and_load_without_a_compiler(tmp_path, fresh_python):
-    func = driver.as_stock(MODEL, TARGET)["add"].with_attr("global_symbol", "add")
+    func = as_stock(MODEL, TARGET)["add"].with_attr("global_symbol", "add")
     (odd := tmp_path / 'a "földer"').mkdir()
     paths = [tmp_path / name for name in ("function.so", "model.so", "archive.tar")]
     for path, mod in zip(paths, (func, MODEL), strict=False):

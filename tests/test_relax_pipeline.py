@@ -5,6 +5,8 @@ from tvm import relax, tirx
 
 import tvm_memaccess as ma
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import Goal, bound
+from tvm_memaccess.build.units import build_functions
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.ir.nodes import calls_in, nodes_in, prim_funcs
 from tvm_memaccess.runtime import gpu
@@ -73,7 +75,8 @@ def test_the_pass_gives_workspaces_to_relax():
 
 def test_the_pass_in_ones_own_pipeline_in_the_simulator():
     lowered = own_pipeline(TARGET)(SPLIT)
-    got = run_relax(lowered, "main", Simulator(final_form(driver.bound(lowered, TARGET))[0], None), [X, W])
+    builts = build_functions(bound(lowered, TARGET), Goal(is_simulated=True, keeps_split=True))
+    got = run_relax(lowered, "main", Simulator(final_form(builts), None), [X, W])
     np.testing.assert_allclose(got, WANTED, atol=0.02)
 
 

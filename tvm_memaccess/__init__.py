@@ -3,8 +3,9 @@
 from .build import environment  # noqa: F401  # It must run before TVM is imported.
 
 # isort: split
+from .build import pipeline as _pipeline  # noqa: F401  # It registers tir_pipeline="memaccess".
 from .build.driver import compile
-from .build.nvrtc import find_headers as _find_headers
+from .build.nvrtc import show_tvm_the_headers as _show_tvm_the_headers
 from .build.relax_pipeline import relax_pass
 from .core.arch import Device
 from .core.decisions import Decision
@@ -31,7 +32,7 @@ from .script.warps import lane_id, shuffle, sync_warp, warp_reduce
 from .torch_backend import from_torch
 from .tuning.search import Trial, builder, tune
 
-_find_headers()  # A library that holds CUDA source is compiled as it is loaded.
+_show_tvm_the_headers()  # A library that holds CUDA source is compiled as it is loaded.
 
 __all__ = [
     "COHERENT",

@@ -54,7 +54,7 @@ def test_they_give_what_tvms_kernels_give(kind, lengths, arch, rotary):
             ] = np.nan
         if lengths[-1] >= 16:
             args["page_numbers"][args["page_starts"][-2]] = args["page_numbers"][0]
-    assert SCHEDULE in driver.tir_of(func, target, None)["main"].attrs
+    assert SCHEDULE in scheduled(func, target, None)["main"].attrs
     output, sums = results(func, target, args)
     assert_close(output, work.reference(np, args).astype("f8"))
     if kind == "decode" or not gpu.why_no_gpu():  # TVM's prefill takes minutes in the simulator.
@@ -66,11 +66,11 @@ def test_they_give_what_tvms_kernels_give(kind, lengths, arch, rotary):
 def test_a_kernel_is_known_by_its_structure():
     sizes = 2, 4, 32, "float16"
     renamed = kv_cache._attention_decode(*sizes, False, {}, HOPPER).with_attr("global_symbol", "anything")
-    assert SCHEDULE in driver.tir_of(renamed, HOPPER, None)["anything"].attrs
+    assert SCHEDULE in scheduled(renamed, HOPPER, None)["anything"].attrs
     changed = mapped(
         renamed, (tirx.FloatImm, lambda x: tirx.const(-6e4, "float32") if x.value == -5e4 else x)
     )
-    assert SCHEDULE not in driver.tir_of(changed, HOPPER, None)["anything"].attrs
+    assert SCHEDULE not in scheduled(changed, HOPPER, None)["anything"].attrs
 
 
 @pytest.mark.anywhere
@@ -80,7 +80,7 @@ def test_another_rotation_keeps_its_own_kernel(rotary):
         "global_symbol", "main"
     )
     args = Attention("decode", (20,), kv_heads=2, heads=4, width=32).arguments(np, rotary)
-    assert SCHEDULE in driver.tir_of(func, HOPPER, None)["main"].attrs
+    assert SCHEDULE in scheduled(func, HOPPER, None)["main"].attrs
     assert_close(results(func, HOPPER, args)[0], results(func, HOPPER, args, rules=False)[0].astype("f8"))
 
 

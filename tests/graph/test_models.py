@@ -7,9 +7,9 @@ from tvm import relax
 
 import tvm_memaccess as ma
 from benchmarks.llama import Session, Shape, llama, random_weights
-from tests.support.compiled import TARGET
+from tests.support.compiled import TARGET, scheduled
 from tests.support.tensors import graph
-from tvm_memaccess.build import driver
+from tvm_memaccess.build.stock import compile_baseline
 from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph.automatic import fused, scheduled
 from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
@@ -40,7 +40,7 @@ def product(rows, depth):
 def test_relax_allocates_the_workspaces(rows, depth):
     """One from TVM's pool could be freed while a CUDA graph still points at it."""
     mod, rng = product(rows, depth), np.random.default_rng(0)
-    func = driver.tir_of(mod, TARGET, None)["fused_matmul_relu"]
+    func = scheduled(mod, TARGET, None)["fused_matmul_relu"]
     assert len(func.params) > 3
     assert all(stmt.buffer.scope() != "global" for stmt in nodes_in(func.body, tvm.tirx.AllocBuffer))
     x, w = (rng.standard_normal(shape, np.float32).astype("float16") for shape in ((8, depth), (depth, 264)))
@@ -65,7 +65,7 @@ def test_a_reshape_that_became_a_view_is_not_compiled():
         ((32, 32), "float32"),
     )
     assert "reshape" in dict(prim_funcs(fused(mod, TARGET)))
-    assert "reshape" not in dict(prim_funcs(driver.tir_of(mod, TARGET, None)))
+    assert "reshape" not in dict(prim_funcs(scheduled(mod, TARGET, None)))
 
 
 @pytest.mark.gpu
@@ -79,7 +79,7 @@ def test_a_decoder_matches_stock():
         for s in ((1, 70), (2, 1))
     )
     outputs = []
-    for build in (driver.compile_baseline, ma.compile):
+    for build in (compile_baseline, ma.compile):
         session = Session(build(mod, TARGET), weights, 2, 128)
         logits = [session.run("prefill", [i], prompt, keep=True).numpy() for i in (0, 1)]
         outputs.append(np.concatenate([*logits, session.run("decode_batch", [0, 1], step).numpy()]))

@@ -18,10 +18,9 @@ from schedules import convolution
 from tests.kernels.test_hopper import quantised
 from tests.kernels.test_rules import rule_for
 from tests.passes.test_random_kernels import SEEDED
-from tests.support.compiled import TARGET, barriers, codes, cuda, ptx
+from tests.support.compiled import TARGET, barriers, codes, cuda, ptx, simulated
 from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.core.choices import KEY, MMA_TILES, Choice
-from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator import access
 from tvm_memaccess.simulator.function import Simulator
 
@@ -121,9 +120,7 @@ def test_no_bank_conflicts(dtype, layout, tile, monkeypatch):
         return locate(threads, at, width, site, alignment)
 
     work = Matmul(128, 128, 128, dtype, layout)
-    mod = final_form(
-        driver.tir_of(work.func.with_attr(KEY, Choice(tile=tile, parts=1).encode()), TARGET, None)
-    )[0]
+    mod = simulated(work.func.with_attr(KEY, Choice(tile=tile, parts=1).encode()), TARGET, None)[0]
     monkeypatch.setattr(access, "locate", spy)
     Simulator(mod).run("main", [*work.inputs(np), np.zeros((1, 128, 128), dtype)])
     assert set(worst) == {0}

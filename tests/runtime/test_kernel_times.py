@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 import tvm_memaccess as ma
-from tvm_memaccess.build import driver
+from tvm_memaccess.build.stock import as_stock
 from tvm_memaccess.graph import automatic
 from tvm_memaccess.ir.nodes import prim_funcs
 from tvm_memaccess.report import page, text
@@ -87,7 +87,7 @@ def test_the_text_and_the_page_have_the_table():
 
 def test_calls_are_kept_with_their_own_weights_and_indices():
     arrays = np.arange(4, dtype="int32"), normal(100, 8), normal(8, 8), normal(8, 8) + 1
-    mod = driver.as_stock(graph(layers, *arrays), tvm.target.Target("llvm"))
+    mod = as_stock(graph(layers, *arrays), tvm.target.Target("llvm"))
     executable, tensors = tvm.compile(mod, "llvm", relax_pipeline=None), list(map(tvm.runtime.tensor, arrays))
     calls = calls_in_a_run(executable, tvm.cpu(), "main", tensors, ["take", "matmul"])
     assert [call.args[1].data_ptr() for call in calls["matmul"]] == [x.data_ptr() for x in tensors[2:]]

@@ -1,6 +1,5 @@
 """Shorthand for compiling a kernel and looking at the result."""
 
-import functools
 import re
 import textwrap
 from typing import TypeVar
@@ -11,8 +10,12 @@ from cuda.bindings import nvjitlink
 
 import tvm_memaccess as ma
 from tvm_memaccess.build import driver, toolchain
+from tvm_memaccess.build.kernel import bound, cuda_of
+from tvm_memaccess.build.linking import kernels_of
+from tvm_memaccess.build.stock import compile_baseline
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.core.options import as_module
+from tvm_memaccess.graph import automatic
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import new_buffer, substitute
 from tvm_memaccess.ir.nodes import nodes_in
@@ -23,6 +26,7 @@ from tvm_memaccess.passes.warp.forward_copies import forward_copies
 from tvm_memaccess.passes.warp.masks import exact_masks
 from tvm_memaccess.passes.warp.warp_buffers import share_warp_buffers
 from tvm_memaccess.runtime.program import entry_name
+from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 
 TARGET = cuda_target("sm_90")
@@ -36,13 +40,26 @@ def parse(text):
 
 
 def cuda(mod, arch="sm_90", **options):
-    """What `ma.compile` generates, without the second that it spends in NVRTC."""
-    finish = functools.partial(driver.executable_of, target=cuda_target(arch))
-    return driver.cuda_source(driver.build(mod, cuda_target(arch), ma.Options(**options), finish))
+    """What `ma.compile` generates, without its calls of NVRTC and LLVM."""
+    return cuda_of(kernels_of(driver.build(mod, cuda_target(arch), ma.Options(**options))[1]))
+
+
+def scheduled(mod, target=TARGET, options=None):
+    """The functions that `ma.compile` would first hand to the lowering, with their targets bound."""
+    mod = as_module(mod, options)
+    in_relax = automatic.is_relax(mod)
+    mod = automatic.with_kernel_calls(mod, target) if in_relax else mod
+    return bound(automatic.scheduled(automatic.with_records(mod, target), target, in_relax), target)
+
+
+def simulated(mod, target=TARGET, options=None):
+    """What the simulator runs for the module, and the passes' decisions."""
+    builts = driver.build(mod, target, options, is_simulated=True, keeps_split=True)[1]
+    return final_form(builts), [decision for built in builts for decision in built.decisions]
 
 
 def stock_cuda(mod):
-    return driver.cuda_source(driver.compile_baseline(mod, TARGET))
+    return driver.cuda_source(compile_baseline(mod, TARGET))
 
 
 def assemble(text, arch):
@@ -85,7 +102,7 @@ def copies(args):
 
 def source_of(mod):
     """The module as written, in a form that the simulator runs: flattened, but not optimised."""
-    flat = lower(driver.tir_of(mod, TARGET, ma.Options(shuffles=False)), last=forward_copies).mod
+    flat = lower(scheduled(mod, TARGET, ma.Options(shuffles=False)), last=forward_copies).lowered
     for name, func in flat.functions_items():
         context = Context("main", TARGET, ma.Options())
         func = without_hints(exact_masks(share_warp_buffers(func, context), context))

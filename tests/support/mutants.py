@@ -6,14 +6,12 @@ import tvm_ffi
 from tvm import ir, tirx
 
 import tvm_memaccess as ma
-from tvm_memaccess.build import driver
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.nodes import STORAGE_SYNC, name_of
-from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
 
-from .compiled import copies
+from .compiled import copies, simulated
 
 NOTHING = tirx.const(0)
 SHUFFLES = ("tirx.tvm_warp_shuffle", "tirx.tvm_warp_shuffle_down")
@@ -64,7 +62,7 @@ def _changes(call):
 
 def mutants(func, arch="sm_90", **options):
     """Yields (name, module in its final form). The number in a name counts such mutants along the kernel."""
-    mod = final_form(driver.tir_of(func, cuda_target(arch), ma.Options(**options)))[0]
+    mod = simulated(func, cuda_target(arch), ma.Options(**options))[0]
     kernel, counts = mod["main_kernel"], {}
     for place, call in enumerate(_calls(kernel.body)):
         for name, replacement in _changes(call).items():

@@ -6,12 +6,11 @@ import tvm
 from tvm import ir, relax
 
 import tvm_memaccess as ma
-from tvm_memaccess.build import driver
 from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph import automatic
-from tvm_memaccess.ir.nodes import calls_in, prim_funcs
+from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
 
-from .compiled import TARGET, TINY
+from .compiled import TARGET, TINY, scheduled
 
 
 def normal(*shape, dtype="float32"):
@@ -33,13 +32,13 @@ def graph(function, *arrays, symbolic=()):
 
 def calls(mod, options=TINY):
     """How many functions `main` calls, once its reshapes have become views."""
-    mod = automatic.scheduled(automatic.fused(options.attach(mod), TARGET), TARGET)
-    return len(calls_in(tvm.relax.transform.RewriteDataflowReshape()(mod)["main"].body, "relax.call_tir"))
+    mod = automatic.with_kernel_calls(options.attach(mod), TARGET)
+    return sum(isinstance(call.op, tvm.ir.GlobalVar) for call in nodes_in(mod["main"].body, tvm.ir.Call))
 
 
 def rules_of(mod, options=TINY):
     """The rules that schedule its functions, and the code of any other choice."""
-    mod = driver.tir_of(mod, TARGET, options)
+    mod = scheduled(mod, TARGET, options)
     notes = [line.split() for _, f in prim_funcs(mod) for line in str(f.attrs.get(SCHEDULE, "")).splitlines()]
     return {words[-2] if words[0] == BY_A_RULE else words[0] for words in notes}
 

@@ -1,4 +1,4 @@
-"""Everything that we change for the whole process. Importing this checks versions and loads CUDA."""
+"""What building changes for the whole process. Importing this checks versions and loads CUDA."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,7 @@ _NVRTC_OPTIONS = "TVM_CUDA_NVRTC_EXTRA_OPTS"
 _HOOK = "tvm_callback_cuda_compile"
 _HOOK_LOCK = threading.Lock()
 _assemblers: dict[int, Callable[[str], bytes]] = {}  # by thread
+_outer_hook: list[Callable[[str], bytes]] = []  # the one that those stand in for
 
 
 def _installed(name: str) -> str | None:
@@ -70,29 +71,37 @@ def use_headers_in(root: Path) -> None:
     os.environ.update({"CUDA_PATH": str(root), _NVRTC_OPTIONS: extra})
 
 
+def has_own_assembler() -> bool:
+    """Whether the user has a hook in place of TVM's call of NVRTC, or has asked TVM for nvcc."""
+    with _HOOK_LOCK:
+        hook = (
+            _outer_hook[0] if _assemblers else import_module("tvm").get_global_func(_HOOK, allow_missing=True)
+        )
+    is_tvms = import_module("tvm.support.nvcc").tvm_callback_cuda_compile.same_as(hook)
+    return not is_tvms or os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() != "nvrtc"
+
+
 @contextlib.contextmanager
 def assembling_through(assemble: Callable[[str], bytes]) -> Iterator[None]:
-    """For a while, TVM gets from `assemble` the cubins of the CUDA that this thread gives it.
-
-    A hook of the user's own stays, and so does TVM's if the user has asked it for nvcc.
-    """
-    ffi, tvms = import_module("tvm_ffi"), import_module("tvm.support.nvcc").tvm_callback_cuda_compile
+    """For a while, TVM gets from `assemble` the cubins of the CUDA that this thread gives it."""
+    tvm = import_module("tvm")
+    thread = threading.get_ident()
     with _HOOK_LOCK:
-        is_usual = bool(_assemblers) or tvms.same_as(ffi.get_global_func(_HOOK, allow_missing=True))
-        is_ours = is_usual and os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
-        if is_ours:
-            _assemblers[thread := threading.get_ident()] = assemble
-            ffi.register_global_func(
-                _HOOK, lambda cuda: _assemblers.get(threading.get_ident(), tvms)(cuda), override=True
-            )
+        if not _assemblers:
+            _outer_hook[:] = [tvm.get_global_func(_HOOK)]
+            tvm.register_global_func(_HOOK, _assemble_for_this_thread, override=True)
+        _assemblers[thread] = assemble
     try:
         yield
     finally:
-        if is_ours:
-            with _HOOK_LOCK:
-                del _assemblers[thread]
-                if not _assemblers:
-                    ffi.register_global_func(_HOOK, tvms, override=True)
+        with _HOOK_LOCK:
+            del _assemblers[thread]
+            if not _assemblers:
+                tvm.register_global_func(_HOOK, _outer_hook[0], override=True)
+
+
+def _assemble_for_this_thread(cuda: str) -> bytes:
+    return _assemblers.get(threading.get_ident(), _outer_hook[0])(cuda)
 
 
 def name_frozen_modules() -> None:

@@ -18,17 +18,16 @@ from ..core.errors import MemaccessError
 
 Assemble = Callable[[str], bytes]
 
-_OCTAL, _LINE = [f"\\{byte:03o}" for byte in range(256)], 4096
+CREATE_MODULE = "ffi.Module.create.cuda"  # TVM has this function only if it has loaded CUDA's driver.
+_OCTAL = [f"\\{byte:03o}" for byte in range(256)]
+_LINE = 4096
 _NO_EXECUTABLE_STACK = '.section .note.GNU-stack,"",%progbits'
 
 
-def _modules(module: Any, kind: str) -> list[Any]:
-    imported = [each for inner in module.imports for each in _modules(inner, kind)]
-    return [module] * (module.kind == kind) + imported
-
-
-def cuda_modules(module: Any) -> list[Any]:
-    return _modules(module, "cuda")
+def modules_of(module: tvm.runtime.Module, kind: str) -> list[tvm.runtime.Module]:
+    """Those of that kind among the module and all that it imports."""
+    imported = [each for inner in module.imports for each in modules_of(inner, kind)]
+    return [module, *imported] if module.kind == kind else imported
 
 
 def _sized(data: bytes) -> bytes:
@@ -74,7 +73,7 @@ class _Assembling:
     def export_library(self, file_name: Any, **how: Any) -> Any:
         def pack(module: Any, _is_system: bool, _prefix: str, folder: str) -> str:
             blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
-            sources = [each.inspect_source("cuda") for each in cuda_modules(module)]
+            sources = [each.inspect_source("cuda") for each in modules_of(module, "cuda")]
             is_linked_later = str(file_name).endswith(".tar")
             return str(
                 _as_assembly(_with_cubins(blob, sources, self.assemble), Path(folder), is_linked_later)
@@ -93,9 +92,9 @@ class VMExecutable(_Assembling, relax.VMExecutable):
 
 def exportable(executable: Any, assemble: Assemble) -> Any:
     """The same executable, whose `export_library` stores cubins. A system library keeps TVM's way."""
-    if tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True) or not cuda_modules(executable.mod):
+    if tvm.get_global_func(CREATE_MODULE, allow_missing=True) or not modules_of(executable.mod, "cuda"):
         return executable
-    if any(host["__tvm_is_system_module"]() for host in _modules(executable.mod, "llvm")):
+    if any(host["__tvm_is_system_module"]() for host in modules_of(executable.mod, "llvm")):
         return executable
     result = (VMExecutable if isinstance(executable, relax.VMExecutable) else Executable)(executable.mod)
     result.assemble = assemble

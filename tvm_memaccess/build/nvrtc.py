@@ -17,14 +17,6 @@ from tvm.support import nvcc
 from ..core.errors import MemaccessError
 from .environment import pip_cuda, use_headers_in
 
-# The environment variables with which TVM's users steer its compiler.
-VARIABLES = (
-    "CUDA_PATH",
-    "TVM_CUDA_COMPILE_MODE",
-    "TVM_CUDA_NVRTC_EXTRA_OPTS",
-    "TVM_CUDA_PTXAS_EXTRA_OPTS",
-    "TVM_CUDA_PTXAS_REG_LEVEL",
-)
 _KEEP_SUBNORMALS = "--ftz=false"
 
 # The lines with which TVM's CUDA starts. They are replaced by as many, so that line numbers stay.
@@ -54,24 +46,29 @@ template <class A> constexpr bool is_same_v<A, A> = true;
 """
 
 
-def _header_folders() -> list[Path]:
-    root = Path(nvcc.find_cuda_path())
-    return [root / "include", *root.glob("targets/*/include"), *root.glob("targets/*/include/cccl")]
-
-
-def _tvm_finds_headers() -> bool:
+def _toolkit_headers() -> list[Path]:
+    """The folders in which TVM looks for headers. None if they lack some."""
     try:
-        folders = _header_folders()
+        root = Path(nvcc.find_cuda_path())
     except RuntimeError:
-        return False
-    return all(any((f / name).exists() for f in folders) for name in ("cuda_runtime.h", "cuda/std/cstdint"))
+        return []
+    folders = [root / "include", *root.glob("targets/*/include"), *root.glob("targets/*/include/cccl")]
+    needed = "cuda_runtime.h", "cuda/std/cstdint"
+    return folders if all(any((f / name).exists() for f in folders) for name in needed) else []
 
 
 @functools.cache
-def find_headers() -> None:
-    """Points TVM at pip's CUDA headers, but only where it would otherwise fail for lack of any."""
+def _headers() -> list[Path]:
+    """The toolkit's folders, or else pip's."""
     root = pip_cuda()
-    if root and (root / "include" / "cccl").exists() and not _tvm_finds_headers():
+    return _toolkit_headers() or ([root / "include", root / "include" / "cccl"] if root else [])
+
+
+@functools.cache
+def show_tvm_the_headers() -> None:
+    """Points TVM's own calls of NVRTC at pip's CUDA headers, if they would fail for lack of any."""
+    root = pip_cuda()
+    if root and (root / "include" / "cccl").exists() and not _toolkit_headers():
         use_headers_in(root)
 
 
@@ -108,24 +105,21 @@ def knows(arch: str) -> bool:
 
 def compiled(cuda: str, arch: str, form: Literal["ptx", "cubin"], *flags: str) -> bytes:
     """Raises MemaccessError, with NVRTC's last errors, if it rejects the CUDA."""
-    find_headers()
     start = _TVMS_START.search(cuda)
     try:
         if start is None or _NEEDS_THE_LIBRARY.search(cuda.replace(start[0], "")):
-            options = [_KEEP_SUBNORMALS, *flags]
-            return bytes(nvcc.compile_cuda(cuda, form, arch, options, compiler="nvrtc"))
+            return bytes(nvcc.compile_cuda(cuda, form, arch, [_KEEP_SUBNORMALS, *flags], compiler="nvrtc"))
         padding = "\n" * (start[0].count("\n") - _OUR_START.count("\n"))
         source = cuda.replace(start[0], _OUR_START + padding)
-        return _run(
-            source, form, [*flags, *_flags(arch if form == "cubin" else arch.replace("sm", "compute"))]
-        )
+        arch_flags = flags_for(arch if form == "cubin" else arch.replace("sm", "compute"))
+        return _run(source, form, [*flags, *arch_flags])
     except RuntimeError as error:
         causes = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
         raise MemaccessError(f"NVRTC cannot compile for {arch}: {' '.join(causes[-3:]) or error}") from error
 
 
-def _flags(arch: str) -> list[str]:
-    """The user's own come last, and so win."""
+def flags_for(arch: str) -> list[str]:
+    """NVRTC's flags. Those that the user gives TVM come last, and so win."""
     level = os.environ.get("TVM_CUDA_PTXAS_REG_LEVEL", "10")
     for_ptxas = [f"--register-usage-level={level}", *shlex.split(os.getenv("TVM_CUDA_PTXAS_EXTRA_OPTS", ""))]
     return [
@@ -134,7 +128,7 @@ def _flags(arch: str) -> list[str]:
         "--device-int128",
         "--use_fast_math",
         _KEEP_SUBNORMALS,
-        *(f"-I{folder}" for folder in _header_folders()),
+        *(f"-I{folder}" for folder in _headers()),
         *(f"--ptxas-options={flag}" for flag in for_ptxas),
         *shlex.split(os.environ.get("TVM_CUDA_NVRTC_EXTRA_OPTS", "")),
     ]

@@ -16,7 +16,7 @@ from ..graph import automatic
 from ..ir import ops
 from ..ir.build import with_statements
 from ..ir.nodes import prim_funcs
-from ..passes.lowering import PIPELINE, lower
+from ..passes.lowering import PIPELINE
 from . import driver
 
 
@@ -32,14 +32,7 @@ def relax_pass(target: Any = None, *, options: Options | None = None) -> Any:
 
     @tvm.transform.module_pass(opt_level=0, name=PIPELINE)
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        own = _cuda_target(target)
-
-        def tried(lowered: tvm.IRModule) -> tvm.IRModule:
-            # As it will be lowered: without a symbol, a function's host code is not told from its kernels.
-            lower(driver.bound(relax.transform.AttachGlobalSymbol()(lowered), own))
-            return _only_for_our_lowering(lowered)
-
-        return driver.build(mod, own, options, tried, relax_steps=automatic.with_explicit_calls)
+        return _only_for_our_lowering(driver.build(mod, _cuda_target(target), options)[0])
 
     return run
 

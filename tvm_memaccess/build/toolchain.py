@@ -1,32 +1,21 @@
 """From CUDA source to PTX and SASS, with a CUDA toolkit or with pip's packages alone."""
 
-import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from ..core.errors import MemaccessError
-from . import nvrtc
 from .environment import pip_cuda
-
-_JOBS = "TVM_MEMACCESS_JOBS"
-
-
-def jobs() -> int:
-    """How many cores a build may use."""
-    given = os.environ.get(_JOBS, "").strip() or str(len(os.sched_getaffinity(0)))
-    if not given.isdecimal() or not int(given):
-        raise MemaccessError(f"{_JOBS}={given!r} must be a number of cores, such as 1 or 8.")
-    return int(given)
+from .nvrtc import compiled
 
 
 def to_ptx(cuda: str, arch: str, *flags: str) -> str:
-    return nvrtc.compiled(cuda, arch, "ptx", *flags).decode().rstrip("\0")
+    return compiled(cuda, arch, "ptx", *flags).decode().rstrip("\0")
 
 
 def to_cubin(cuda: str, arch: str, *flags: str) -> bytes:
-    return nvrtc.compiled(cuda, arch, "cubin", *flags)
+    return compiled(cuda, arch, "cubin", *flags)
 
 
 def to_sass(cuda: str, arch: str) -> str:

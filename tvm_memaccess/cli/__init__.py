@@ -12,6 +12,7 @@ from rich.console import Console
 import tvm_memaccess as ma
 
 from ..build import driver, nvrtc, toolchain
+from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..demo.run import run_demo
 from ..report.source import diff_of, kernels_in, lines_of
@@ -126,7 +127,7 @@ def show(
     with _working("Compiling"):
         output = text(ma.compile(mod, target, options=_options(records)))
         if diff:
-            lines = diff_of(text(driver.compile_baseline(mod, target)).splitlines(), output.splitlines())
+            lines = diff_of(text(compile_baseline(mod, target)).splitlines(), output.splitlines())
             output = "\n".join(lines) or "It is the same as stock TVM's."
     print(output)
 

@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from ..build import driver
+from ..build.stock import compile_baseline
 from ..core.errors import MemaccessError
 from ..core.options import Options
 from ..graph import automatic
@@ -74,7 +75,7 @@ def _trustworthy(mod: tvm.IRModule, target: Any, on_gpu: bool) -> tvm.IRModule:
     for name, func in prim_funcs(mod):
         if automatic.needs_schedule(func):  # Its arguments are private copies.
             mod[name] = with_wide_sums(func).with_attr(NOALIAS, True)
-    mod = automatic.scheduled(mod, target)
+    mod = automatic.scheduled(mod, target, driver.is_relax(mod))
     for name, func in prim_funcs(mod):
         body = without_fast_maths(func.body) if on_gpu and has_kernels(func.body) else func.body
         mod[name] = func.with_body(body).with_attr("op_pattern", automatic.OPAQUE)
@@ -89,9 +90,7 @@ def _as_stock(mod: tvm.IRModule, target: Any, args: list[Any]) -> Any:
             result = simulate(_trustworthy(mod, target, on_gpu=False), target, *args, stock=True)
         else:
             stock = _trustworthy(mod, target, on_gpu=True)
-            result = Program(
-                mod, driver.compile_baseline(stock, target, gpu.instead_of(target))
-            ).through_host(*args)
+            result = Program(mod, compile_baseline(stock, target, gpu.instead_of(target))).through_host(*args)
     except TooLarge:
         raise
     except (MemaccessError, RuntimeError):

@@ -1,6 +1,9 @@
 """What the package raises and warns."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import tvm_ffi
 
@@ -8,16 +11,25 @@ import tvm_ffi
 tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
 
 
-_warnings = [0]
+_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
 def warn(message: str) -> None:
-    _warnings[0] += 1
-    warnings.warn(message, MemaccessWarning, stacklevel=3)
+    if (held := _held.get()) is None:
+        warnings.warn(message, MemaccessWarning, stacklevel=3)
+    else:
+        held.append(message)
 
 
-def warnings_so_far() -> int:
-    return _warnings[0]
+@contextlib.contextmanager
+def holding_warnings() -> Iterator[list[str]]:
+    """Yields a list that gets this thread's warnings, in place of Python's filters."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 def describe(error: BaseException | None) -> str:

@@ -13,7 +13,7 @@ from .choices import choice_of
 from .errors import MemaccessError
 from .stored import from_json, to_json
 
-_ATTRIBUTE = "memaccess.options"
+OPTIONS = "memaccess.options"  # the attribute of a module or a function
 _SAFE = "TVM_MEMACCESS_SAFE"
 
 
@@ -65,9 +65,9 @@ class Options:
         """A copy of a PrimFunc or IRModule that carries these options into `tir_pipeline="memaccess"`."""
         text = to_json(asdict(self), default=os.fspath)
         if not isinstance(mod, tvm.IRModule):
-            return mod.with_attr(_ATTRIBUTE, text)
+            return mod.with_attr(OPTIONS, text)
         # The module's own attribute reaches the functions that Relax has yet to generate.
-        mod = mod.clone().with_attr(_ATTRIBUTE, text)
+        mod = mod.clone().with_attr(OPTIONS, text)
         for name, func in mod.functions_items():
             if isinstance(func, tvm.tirx.PrimFunc):
                 mod[name] = self.attach(func)
@@ -88,14 +88,10 @@ def as_module(mod: Any, options: Options | None) -> tvm.IRModule:
 
 def without_repeated_options(mod: tvm.IRModule) -> tvm.IRModule:
     """The module, in which no function has options that are just the module's own. Those prevent fusion."""
-    mod, shared = mod.clone(), mod.get_attr(_ATTRIBUTE)
+    mod, shared = mod.clone(), mod.get_attr(OPTIONS)
     for name, func in mod.functions_items():
-        if (
-            shared is not None
-            and isinstance(func, tvm.tirx.PrimFunc)
-            and func.attrs.get(_ATTRIBUTE) == shared
-        ):
-            mod[name] = func.without_attr(_ATTRIBUTE)
+        if shared is not None and isinstance(func, tvm.tirx.PrimFunc) and func.attrs.get(OPTIONS) == shared:
+            mod[name] = func.without_attr(OPTIONS)
     return mod
 
 
@@ -105,7 +101,7 @@ def module_options(mod: tvm.IRModule) -> Options:
 
 
 def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
-    options, choice = _stored(func.attrs.get(_ATTRIBUTE) or mod.get_attr(_ATTRIBUTE)), choice_of(func)
+    options, choice = _stored(func.attrs.get(OPTIONS) or mod.get_attr(OPTIONS)), choice_of(func)
     options = replace(options, **{name: False for name, value in choice.settings.items() if value is False})  # type: ignore[arg-type]
     safe = os.environ.get(_SAFE, "").strip().lower() not in ("", "0", "false", "no", "off")
     return replace(options, safe=True) if safe else options
@@ -114,6 +110,6 @@ def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
 def _stored(text: Any) -> Options:
     if text is None:
         return Options()
-    with from_json(str(text), f"attribute {_ATTRIBUTE}=", "Set it with ma.Options(...).attach(mod).") as kept:
+    with from_json(str(text), f"attribute {OPTIONS}=", "Set it with ma.Options(...).attach(mod).") as kept:
         device = kept.pop("device", None)
         return Options(**kept, device=device and Device(**device))

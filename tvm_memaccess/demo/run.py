@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 
 from ..build import driver, toolchain
+from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..report.explain import explain
 from ..report.source import diff_of, kernels_in, lines_of
@@ -55,7 +56,7 @@ def run_demo(arch: str) -> None:
         console.rule(f"{lever}: {example.name}")
         say(f"{example.summary}\n\n{explain(example.func, target)}\n")
         sources = {
-            "stock TVM": driver.cuda_source(driver.compile_baseline(example.func, target)),
+            "stock TVM": driver.cuda_source(compile_baseline(example.func, target)),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
         diff = diff_of(*(lines_of(kernels_in(source)) for source in sources.values()))

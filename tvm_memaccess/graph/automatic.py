@@ -8,9 +8,10 @@ import tvm
 from tvm import ir, relax, s_tir, tirx
 from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
+from tvm.target import Target
 
 from ..core.arch import MOST_PARAMETERS, Feature, arch_of
-from ..core.decisions import SCHEDULE
+from ..core.decisions import DEPENDENT, SCHEDULE
 from ..core.errors import MemaccessError
 from ..core.options import module_options, options_of, without_repeated_options
 from ..core.records import tuned
@@ -44,7 +45,7 @@ from .scalars import without_scalars
 from .schedules import Scheduler, Trial
 from .sorts import with_keyed_sorts
 from .updates import with_updates_in_place
-from .workspaces import with_workspaces_in_relax
+from .workspaces import with_workspaces_allowed
 
 _SCHEDULED = "tirx.is_scheduled"
 _FUSING = -3  # The last of TVM's passes that legalise are FuseOps, FuseTIR and dlight.
@@ -67,43 +68,48 @@ def needs_schedule(func: tirx.PrimFunc) -> bool:
 
 def protected(mod: tvm.IRModule) -> tvm.IRModule:
     """The module with Relax's fusion turned off for functions that carry requests, which it would lose."""
-    mod, in_relax = mod.clone(), is_relax(mod)
+    mod = mod.clone()
     for name, func in prim_funcs(mod):
-        if in_relax and any(key.startswith("memaccess.") for key in root_annotations(func)):
+        if any(key.startswith("memaccess.") for key in root_annotations(func)):
             mod[name] = func.with_attr("op_pattern", OPAQUE)
     return mod
 
 
-def scheduled(mod: tvm.IRModule, target: Any, trial: Trial | None = None) -> tvm.IRModule:
+def with_records(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """The module with each function's best tuning record applied."""
+    mod = mod.clone()
+    for name, func in prim_funcs(mod):
+        mod[name] = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
+    return mod
+
+
+def scheduled(mod: tvm.IRModule, target: Target, in_relax: bool, trial: Trial | None = None) -> tvm.IRModule:
     """The module with a kernel for every loop that stores on the host. Relax's operators must be fused."""
-    mod, in_relax = mod.clone(), is_relax(mod)
+    mod = mod.clone()
     called = {var.name_hint for var in nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar)}
-    declined = mod.get_attr(DECLINED)
-    hints = mod.get_attr(HINTS)
     for name, func in prim_funcs(mod):
         require_no_tirx_scopes(name, func)
         _require_within_limits(name, func)
-        func = tuned(func, target, options_of(func, mod).records, needs_schedule(func))
-        options, own = options_of(func, mod), func.attrs.get("target") or target
-        is_internal = in_relax and "global_symbol" not in func.attrs
-        if options.rules and arch_of(own).is_cuda:
-            func = with_our_body(func, own, options)
+        options = options_of(func, mod)
+        own_target = func.attrs.get("target") or target
+        if options.rules and arch_of(own_target).is_cuda:
+            func = with_our_body(func, own_target, options)
         func = without_host_sorts(func) if _is_open(func) else func
         # A function that another calls may run inside a kernel.
         if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
             func = with_balanced_choices(func)
-            func = as_running(func, arch_of(own)) if options.rules else func
-            # Relax will turn a reshape into a view, if it still recognises it.
-            use_rules = (options.rules or needs_rules(func)) and not (in_relax and is_reshape(func, own))
-            func = func.with_attr(HINTS, hints) if hints else func
-            pairs = [] if is_internal or IN_PLACE in func.attrs else safe_pairs(func)
-            func = Scheduler(name, own, in_relax, use_rules, trial).scheduled(options.attach(func))
+            func = as_running(func, arch_of(own_target)) if options.rules else func
+            pairs = [] if APART in func.attrs or IN_PLACE in func.attrs else safe_pairs(func)
+            scheduler = Scheduler(name, own_target, in_relax, options.rules or needs_rules(func), trial)
+            func = scheduler.scheduled(options.attach(func))
             func = func.with_attr(IN_PLACE, pairs) if pairs else func
-        if is_internal:
-            func = func.with_attr(APART, True)
-        if declined and SCHEDULE in func.attrs and calls_in(func.body, "prim.exp", "tirx.exp"):  # a softmax
-            func, declined = func.with_attr(SCHEDULE, f"{func.attrs[SCHEDULE]}\n{declined}"), None
-        mod[name] = func.with_attr(_SCHEDULED, True)
+        if SCHEDULE in func.attrs and DECLINED in func.attrs:
+            func = func.with_attr(SCHEDULE, f"{func.attrs[SCHEDULE]}\n{func.attrs[DECLINED]}")
+        if (
+            in_relax and SCHEDULE not in func.attrs
+        ):  # The user's own kernels are launched as they were written.
+            func = func.without_attr(DEPENDENT)
+        mod[name] = func.without_attr(DECLINED).with_attr(_SCHEDULED, True)
     return mod
 
 
@@ -116,7 +122,7 @@ def _require_within_limits(name: str, func: tirx.PrimFunc) -> None:
         )
 
 
-def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+def scheduled_as_stock(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The module as dlight schedules it, unchecked. Functions that have a schedule keep it."""
     mod = mod.clone()
     for name, func in prim_funcs(mod):
@@ -125,23 +131,23 @@ def scheduled_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
         return dlight.ApplyDefaultSchedule(*dlight_rules(is_relax(mod)))(mod)
 
 
-def fused_as_stock(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+def fused_as_stock(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The passes of Relax's CUDA pipeline that come before dlight."""
     return _fused_by_tvm(_legalized(mod, target), target)
 
 
-def _legalized(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+def _legalized(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     passes = [*parts.library_dispatch_passes(target), *parts.legalize_passes(target)[:_FUSING]]
     with target:
         return tvm.transform.Sequential(passes)(protected(mod))
 
 
-def _fused_by_tvm(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+def _fused_by_tvm(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     with target:
         return tvm.transform.Sequential(parts.legalize_passes(target)[_FUSING:-1])(mod)
 
 
-def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+def fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """A Relax module with a PrimFunc for each kernel."""
     options = module_options(mod := without_repeated_options(mod))
     for extern in nodes_in(bodies_of(mod), relax.ExternFunc):
@@ -149,7 +155,8 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     if not options.rules:
         mod = _legalized(with_keyed_sorts(with_exact_edges(mod)), target)
         return with_updates_in_place(without_scalars(mod, lambda mod: _fused_by_tvm(mod, target)))
-    arch, may_use_rings = arch_of(target, options.device), options.barriers and options.pipelines
+    arch = arch_of(target, options.device)
+    may_use_rings = options.barriers and options.pipelines
     with target:
         mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
         mod = with_exact_edges(with_fused_attention(mod, arch, may_use_rings))
@@ -161,26 +168,57 @@ def fused(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     return with_updates_in_place(without_scalars(_legalized(mod, target), fuse))
 
 
-def with_explicit_calls(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
-    """A fused and scheduled Relax module, in which tensors and workspaces are allocated and then passed."""
+def with_kernel_calls(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """A Relax module, fused, in which tensors are allocated and then passed to a PrimFunc for each kernel.
+
+    Each PrimFunc gets as attributes all that it needs to know of the module, so that it can be built alone.
+    """
+    mod = with_dependent_launches(fused(mod, target), target)
     with target:
-        passes = [*parts.dataflow_lower_passes(target), with_workspaces_in_relax]
-        explicit = tvm.transform.Sequential(passes)(with_dependent_launches(mod, target))
-    private = {name for name, func in prim_funcs(explicit) if "global_symbol" not in func.attrs}
-    for name in (private & _called(mod)) - _called(explicit):  # These reshapes have become views.
-        del explicit[name]
-    return explicit
+        explicit = tvm.transform.Sequential(parts.dataflow_lower_passes(target)[1:])(_with_views(mod, target))
+    views = _called(mod) - _called(explicit)
+    declined = mod.get_attr(DECLINED)
+    hints = dict(mod.get_attr(HINTS) or {})
+    for name, func in prim_funcs(explicit):
+        if "global_symbol" not in func.attrs:
+            if name in views:
+                del explicit[name]
+                continue
+            func = func.with_attr(APART, True)
+        if hints and (sizes := sorted(hints.keys() & {var.name for var in nodes_in(func, ir.Var)})):
+            func = func.with_attr(HINTS, {size: hints[size] for size in sizes})
+        if declined and needs_schedule(func) and calls_in(func.body, "prim.exp", "tirx.exp"):  # a softmax
+            func = func.with_attr(DECLINED, declined)
+            declined = None
+        explicit[name] = func
+    return with_workspaces_allowed(explicit)
+
+
+def _with_views(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Has Relax turn reshapes into views. It is shown only the bodies that it cannot mistake for one."""
+    shown = mod.clone()
+    for name, func in prim_funcs(mod):
+        if needs_schedule(func) and is_reshape(func, target):
+            shown[name] = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({name: func}))[name]
+        elif needs_schedule(func):
+            shown[name] = func.with_body(tirx.Evaluate(0))
+    result = relax.transform.RewriteDataflowReshape()(shown)
+    for name, func in prim_funcs(mod):
+        result[name] = func
+    return result
 
 
 def _called(mod: tvm.IRModule) -> set[str]:
     return {var.name_hint for var in nodes_in(bodies_of(mod), ir.GlobalVar)}
 
 
-def for_the_machine(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
-    """Such a module, lowered for the virtual machine."""
+def for_the_machine(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """A module whose calls are explicit, lowered for Relax's virtual machine."""
     with target:
         return tvm.transform.Sequential(parts.finalize_passes(target))(mod)
 
 
-def finished(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
-    return for_the_machine(with_explicit_calls(mod, target), target)
+def finished_as_stock(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """The passes of Relax's CUDA pipeline that come after dlight."""
+    with target:
+        return for_the_machine(tvm.transform.Sequential(parts.dataflow_lower_passes(target))(mod), target)

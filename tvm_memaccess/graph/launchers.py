@@ -10,14 +10,10 @@ from __future__ import annotations
 
 import tvm
 from tvm import ir, relax, te, tirx
-from tvm.target import Target
 
 from ..ir.build import sequence, substitute
-from ..ir.nodes import prim_funcs
-from . import automatic
 from .memory_plan import Call, Memory, MemoryPlan, Tensor, copier
 
-_LAUNCHER = "memaccess.launcher"  # a function's attribute
 _CUDA = 2  # DLPack's code for the device
 
 
@@ -25,28 +21,20 @@ def arena_function(name: str) -> str:
     return f"{name}_arena_bytes"
 
 
-def with_launchers(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """A fused and scheduled Relax module, with launchers in place of its Relax functions."""
-    mod = automatic.with_explicit_calls(mod, target)
-    graphs = {v.name_hint: func for v, func in mod.functions_items() if isinstance(func, relax.Function)}
-    plans = {name: MemoryPlan(func, mod) for name, func in graphs.items()}
-    calls = [call for plan in plans.values() for call in plan.calls]
-    kernels = dict(prim_funcs(mod))
-    copiers = {call.callee: _copying(call.args[0].dtype) for call in calls if call.callee not in kernels}
-    kernels |= prim_funcs(automatic.scheduled(tvm.IRModule(copiers, attrs=mod.attrs), target))
-    functions = {call.callee: kernels[call.callee] for call in calls}
-    for name, plan in plans.items():
-        functions[name] = _launcher(plan)
-        functions[arena_function(name)] = _arena_size(plan)
-    named = {name: func.with_attr("global_symbol", name) for name, func in functions.items()}
-    return tvm.IRModule(named, attrs=mod.attrs)
-
-
-def kernels_and_launchers(mod: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
-    """The two parts of what `with_launchers` returned."""
-    kernels = {name: func for name, func in prim_funcs(mod) if _LAUNCHER not in func.attrs}
-    launchers = {name: func for name, func in prim_funcs(mod) if _LAUNCHER in func.attrs}
-    return tvm.IRModule(kernels, attrs=mod.attrs), tvm.IRModule(launchers)
+def launchers_of(mod: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
+    """The launchers of a module whose calls are explicit, and the unscheduled copies that they also call."""
+    launchers = {}
+    copiers = {}
+    for var, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            plan = MemoryPlan(func, mod)
+            launchers[var.name_hint] = _launcher(plan)
+            launchers[arena_function(var.name_hint)] = _arena_size(plan)
+            copiers |= {
+                call.callee: _copying(call.args[0].dtype) for call in plan.calls if call.callee not in mod
+            }
+    named = {name: func.with_attr("global_symbol", name) for name, func in launchers.items()}
+    return tvm.IRModule(named), tvm.IRModule(copiers, attrs=mod.attrs)
 
 
 def _copying(dtype: str) -> tirx.PrimFunc:
@@ -74,7 +62,7 @@ class _Table:
 
     def function(self, body: tirx.Stmt, returns: ir.Type | None = None) -> tirx.PrimFunc:
         body = sequence([*self.stmts, substitute(body, self.sizes)])
-        return tirx.PrimFunc([self.address], body, returns).with_attr(_LAUNCHER, True)
+        return tirx.PrimFunc([self.address], body, returns)
 
 
 def _arena_size(plan: MemoryPlan) -> tirx.PrimFunc:

@@ -1,46 +1,59 @@
-"""Runs the passes of `order.py` over a module, and registers them as `tir_pipeline="memaccess"`."""
+"""Runs the passes of `order.py` over a module."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm import ir, tirx
 from tvm.ir.transform import Pass
 
-from ..build import nvrtc
 from ..core.arch import arch_of
 from ..core.choices import Choice, choice_of
 from ..core.decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
 from ..core.errors import MemaccessError, MemaccessWarning, describe
 from ..core.options import options_of
-from ..core.records import tuned
 from ..core.recursion import deep_recursion
 from ..ir.nodes import calls_in, prim_funcs
+from .cache.aliasing import drop_restrict
 from .codegen.launches import CannotLaunch
 from .context import Context, Mode, Retry
 from .order import Rewrite, steps
-from .workers import ENTRY, lowered_side_by_side
 
 PIPELINE = "memaccess"
 _APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")  # the codes of schedules that were used
-# If it is set, the pipeline returns the module in this list, or else puts its result there.
-MEMO: ContextVar[list[tvm.IRModule] | None] = ContextVar("memo", default=None)
-
-Watch = tuple[Rewrite, Callable[[str, tirx.PrimFunc, Context], None]]  # sees each function after that pass
+ENTRY = "tirx.is_entry_func"
 
 
 class Lowered(NamedTuple):
-    mod: tvm.IRModule
+    """What `lower` returns.
+
+    Attributes:
+        split: The module just after its kernels were split off, if the lowering came that far.
+        kernels: What TVM makes of the kernels for its code generator, if the lowering was whole.
+        expected: For a decision, how the PTX that it should leave starts.
+    """
+
+    lowered: tvm.IRModule
+    split: tvm.IRModule | None
+    kernels: tvm.IRModule | None
     decisions: list[Decision]
     expected: dict[Decision, str]
 
 
+def is_on_host(func: tirx.PrimFunc) -> bool:
+    return "target" not in func.attrs or func.attrs["target"].kind.name in ("llvm", "c", "cuda_host")
+
+
+def finished_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    """The device's functions, after the passes that TVM runs on them once a pipeline has returned."""
+    kernels = {mod.get_global_var(name): func for name, func in prim_funcs(mod) if not is_on_host(func)}
+    return tirx.get_tir_pipeline("s_tir")[2]()(tvm.IRModule(kernels))
+
+
 @deep_recursion()
-def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = None) -> Lowered:
+def lower(mod: tvm.IRModule, last: Rewrite | None = None) -> Lowered:
     """Lowers a module whose functions have targets, up to and including the pass `last` if one is given.
 
     If a pass crashes, the function at fault (or, if that is unknown, every function) is lowered once more
@@ -49,9 +62,9 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = 
     """
     crashes: dict[str, Retry] = {}
     while True:
-        run = _Run(mod, crashes, watch)
+        run = _Run(mod, crashes)
         try:
-            return Lowered(run.lower(last), run.decisions, run.expected)
+            return run.lower(last)
         except (MemaccessError, MemaccessWarning, CannotLaunch):
             raise
         except Exception as error:
@@ -64,8 +77,10 @@ def lower(mod: tvm.IRModule, last: Rewrite | None = None, watch: Watch | None = 
 
 
 class _Run:
-    def __init__(self, mod: tvm.IRModule, crashes: dict[str, Retry], watch: Watch | None) -> None:
-        self.source, self.crashes, self.watch = mod, crashes, watch
+    def __init__(self, mod: tvm.IRModule, crashes: dict[str, Retry]) -> None:
+        self.source = mod
+        self.crashes = crashes
+        self.split: tvm.IRModule | None = None
         self.steps = steps(tvm.transform.PassContext.current().config)
         self.decisions: list[Decision] = []
         self.expected: dict[Decision, str] = {}
@@ -78,7 +93,6 @@ class _Run:
         """Gives the function a fresh context, and forgets what an earlier attempt decided for it."""
         func = self.source[name]
         target = func.attrs.get("target") or tvm.target.Target("llvm")
-        func = tuned(func, target, options_of(func, self.source).records, may_schedule=False)
         if not arch_of(target).is_cuda:
             retries = (Retry(Mode.STOCK, Refusal("stock", "its target is not CUDA")),)
         notes = [line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines()]
@@ -91,15 +105,12 @@ class _Run:
         if context.choice != Choice():
             context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
 
-    def lower(self, last: Rewrite | None) -> tvm.IRModule:
+    def lower(self, last: Rewrite | None) -> Lowered:
         mod = self._through(self.source, next((i + 1 for i, s in enumerate(self.steps) if s is last), None))
-        if last is None and any(decision.applied for decision in self.decisions):
-            # TVM finishes device code after the pipeline returns. Try that while we can still retry.
-            on_device = tirx.transform.Filter(lambda func: "gpu" in func.attrs["target"].keys)
-            tirx.get_tir_pipeline("s_tir")[2]()(on_device(mod))
+        kernels = None if last else finished_kernels(mod)  # If TVM fails there, we can still retry.
         for name, crash in self.crashes.items():
             self.contexts[name].warn("compile", "kernel", Refusal("internal-error", crash.why.message))
-        return mod
+        return Lowered(mod, self.split, kernels, self.decisions, self.expected)
 
     def _through(self, mod: tvm.IRModule, end: int | None) -> tvm.IRModule:
         for is_stock, run in itertools.groupby(enumerate(self.steps[:end]), lambda s: isinstance(s[1], Pass)):
@@ -120,8 +131,8 @@ class _Run:
             except Retry as retry:
                 func = self._again(name, func, retry, position)
             result[mod.get_global_var(name)] = func
-            if self.watch and self.watch[0] is rewrite:
-                self.watch[1](name, func, self.contexts[name])
+        if rewrite is drop_restrict:
+            self.split = result
         self.current, label = outer, f"{PIPELINE}.{rewrite.__name__}"
         return tvm.transform.module_pass(lambda *_: result, opt_level=0, name=label)(mod)
 
@@ -139,18 +150,3 @@ class _Run:
         for name, func in prim_funcs(mod):
             for call in calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
                 self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
-
-
-def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:
-    nvrtc.find_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
-    _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
-
-    def run(mod: tvm.IRModule) -> tvm.IRModule:
-        memo = [] if (kept := MEMO.get()) is None else kept
-        memo[:] = memo or [lowered_side_by_side(mod, lambda part: lower(part).mod)]
-        return memo[0]
-
-    return run, finish_host, finish_device
-
-
-tirx.register_tir_pipeline(PIPELINE, _factory)

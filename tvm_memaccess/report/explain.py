@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, overload
 
 import tvm
+from tvm import tirx
 
 from ..build import driver, toolchain
-from ..core.arch import arch_of
+from ..build.kernel import Goal, bound, cuda_of
+from ..build.linking import joined, kernels_of
+from ..build.stock import as_stock, assembled_for, compile_baseline
+from ..build.units import build_functions
+from ..core.arch import Device, arch_of, as_target
 from ..core.decisions import Decision
 from ..core.errors import MemaccessError
-from ..core.options import Options
-from ..ir.nodes import is_kernel, prim_funcs
-from ..passes.cache.aliasing import drop_restrict
-from ..passes.context import Context
-from ..passes.lowering import lower
+from ..core.options import Options, options_of
+from ..ir.nodes import calls_in, prim_funcs
 from ..runtime.benchmark import Benchmark
 from . import page, source, text
 from .compiled_model import ModelReport, explain_compiled
@@ -36,6 +37,13 @@ class _Assembled:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class _Kernel:
+    owner: str  # the function that launches it
+    func: tirx.PrimFunc
+    device: Device
+
+
 class Report:
     """What compiling a module would do. `str(report)` is the text form, and a notebook shows the page.
 
@@ -48,19 +56,17 @@ class Report:
 
     def __init__(self, mod: Any, target: Any, options: Options | None) -> None:
         self._target = target
-        self._stock: Callable[[], Any] = lambda: driver.compile_baseline(mod, target)
-        self._kernels: dict[str, tuple[Any, Context]] = {}
-
-        def finish(scheduled: Any) -> list[Decision]:
-            self._functions, self._kernels = driver.bound(scheduled, target), {}
-            watch = drop_restrict, self._keep
-            self._lowered, decisions, self._expected = lower(self._functions, watch=watch)
-            vars(self).pop("_cuda", None)
-            return decisions
-
-        decisions = driver.build(mod, target, options, finish, lambda _: self._cuda)
-        self.functions = tuple(sorted(str(name.name_hint) for name in self._functions.get_global_vars()))
-        self.decisions: tuple[Decision, ...] = tuple(decisions)
+        self._source = mod
+        if arch_of(target).is_cuda:
+            arch = driver.assemblable(assembled_for(target))
+            _, self._builts = driver.build_for_the_machine(mod, target, options, arch=arch, keeps_split=True)
+        else:
+            self._builts = build_functions(
+                bound(as_stock(mod, target, options), target), Goal(keeps_split=True)
+            )
+        self._functions = joined(built.scheduled for built in self._builts)
+        self.functions = tuple(sorted(name for name, _ in prim_funcs(self._functions)))
+        self.decisions: tuple[Decision, ...] = tuple(d for built in self._builts for d in built.decisions)
         self.architecture = str(target.attrs.get("arch", target.kind.name))
 
     def __eq__(self, other: object) -> bool:
@@ -70,18 +76,33 @@ class Report:
     def __hash__(self) -> int:
         return hash((self.functions, self.decisions))
 
-    def _keep(self, name: str, func: Any, context: Context) -> None:
-        if context.arch.is_cuda and is_kernel(func):
-            self._kernels[name] = func, context
+    @cached_property
+    def _kernels(self) -> dict[str, _Kernel]:
+        found = {}
+        for built in self._builts:
+            split = dict(prim_funcs(built.split))
+            for owner, func in prim_funcs(built.scheduled):
+                for launch in calls_in(split[owner].body, "tirx.call_ffi_kernel"):
+                    kernel = split.get(name := str(launch.args[0].value))
+                    arch = kernel and arch_of(
+                        kernel.attrs["target"], options_of(func, built.scheduled).device
+                    )
+                    if arch and arch.is_cuda:
+                        found[name] = _Kernel(owner, kernel, arch.device)
+        return found
 
     @cached_property
     def _cuda(self) -> str:
-        return driver.cuda_of_lowered(self._lowered) if self._kernels else ""
+        return cuda_of(kernels_of(self._builts)) if self._kernels else ""
 
     @cached_property
     def _stock_cuda(self) -> str | None:
         try:
-            return driver.cuda_source(self._stock()) if arch_of(self._target).is_cuda else ""
+            return (
+                driver.cuda_source(compile_baseline(self._source, self._target))
+                if arch_of(self._target).is_cuda
+                else ""
+            )
         except Exception:  # dlight raises errors of every kind.
             return None
 
@@ -104,14 +125,17 @@ class Report:
     @cached_property
     def kernels(self) -> tuple[KernelFacts, ...]:
         """Each kernel's accesses, bank conflicts and resources, with the same fields as in the JSON."""
-        listing, kernels = self._assembled.listing, sorted(self._kernels.items())
-        return tuple(facts_of(c.name, name, func, c.arch.device, listing) for name, (func, c) in kernels)
+        listing = self._assembled.listing
+        return tuple(
+            facts_of(k.owner, name, k.func, k.device, listing) for name, k in sorted(self._kernels.items())
+        )
 
     @cached_property
     def evidence(self) -> tuple[Evidence, ...]:
         """For each hint, pipeline and shuffle, whether the PTX and the SASS have it."""
-        found, owners = self._assembled, {name: context.name for name, (_, context) in self._kernels.items()}
-        expected = ((d, self._expected[d]) for d in self.decisions if d in self._expected)
+        found = self._assembled
+        owners = {name: kernel.owner for name, kernel in self._kernels.items()}
+        expected = [(d, b.expected[d]) for b in self._builts for d in b.decisions if d in b.expected]
         return evidence_for(expected, owners, found.ptx, found.listing) if found.listing else ()
 
     @cached_property
@@ -174,4 +198,4 @@ def explain(mod: Any, target: Any = None, *, options: Options | None = None) -> 
         and not isinstance(mod, tvm.runtime.Object)
     ):
         return explain_compiled(mod)
-    return Report(mod, driver.as_target(target), options)
+    return Report(mod, as_target(target), options)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..build import driver
+from ..build.stock import compile_baseline
 from ..core.arch import as_target
 from ..core.errors import MemaccessError
 from ..core.options import Options, as_module
@@ -100,7 +101,7 @@ def benchmark(
         executable = driver.compile_for(mod, target, options, gpu.instead_of(target))
         programs = [Program(mod, executable)]
         with contextlib.suppress(RuntimeError, ValueError, MemaccessError):
-            programs.append(Program(mod, driver.compile_baseline(mod, target, gpu.instead_of(target))))
+            programs.append(Program(mod, compile_baseline(mod, target, gpu.instead_of(target))))
         xp = programs[0].arrays_for(args, gpu.require_cupy("ma.benchmark"))
         given = programs[0].completed(xp, private_copies(xp, args))
         launches = [program.bind(given) for program in programs]

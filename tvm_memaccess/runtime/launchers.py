@@ -4,34 +4,37 @@ from __future__ import annotations
 
 import array
 import functools
-import importlib
 import threading
 import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
+from tvm.tirx.build import codegen_build
 
 from ..build import driver
+from ..build.kernel import Built
+from ..build.linking import joined, linked
+from ..build.stock import assembled_for
 from ..core.decisions import SCHEDULE
 from ..core.options import Options
-from ..graph.launchers import arena_function, kernels_and_launchers, with_launchers
-from ..ir.build import mapped
+from ..graph.launchers import arena_function, launchers_of
+from ..ir.build import mapped, mutated, sequence
 from ..ir.nodes import calls_in, name_of, prim_funcs
+from ..passes.lowering import is_on_host
 from ..simulator.function import Simulator
 from .relax import as_array
 from .simulate import final_form
 
 _CALL = "tirx.tvm_call_packed"
-_HOST = Target(
-    {"kind": "llvm", "opt-level": 0}
-)  # Optimising a long list of calls takes seconds, for nothing.
+# Optimising a long list of calls takes seconds, for nothing.
+_HOST = Target({"kind": "llvm", "opt-level": 0})
 
 
 @dataclass(frozen=True)
@@ -69,30 +72,18 @@ class Library:
 
 
 def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
-    listed: list[Kernel] = []
-
-    def make(lowered: tvm.IRModule) -> tvm.runtime.Executable:
-        kernels, launchers = kernels_and_launchers(lowered)
-        listed[:] = _listed(kernels, launchers)
-        host = _host_module(launchers)
-        host.import_module(driver.executable_of(kernels, target).mod)
-        return tvm.runtime.Executable(host)
-
-    with _without_constants():
-        module = driver.compile_for(mod, target, options, steps=with_launchers, make=make).mod
-    return Library(module.__getitem__, listed)
+    gpu = assembled_for(target)
+    launchers, builts = _built(mod, target, options, arch=driver.assemblable(gpu))
+    unchecked = [replace(built, lowered=_without_argument_checks(built.lowered)) for built in builts]
+    host = _host_module(launchers)
+    host.import_module(linked(tvm.IRModule(), unchecked, target, gpu).mod)
+    return Library(host.__getitem__, _listed(builts, launchers))
 
 
 def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     """The launchers are real, and take addresses on the CPU. The simulator runs their kernels."""
-
-    def finish(lowered: tvm.IRModule) -> tuple[tvm.IRModule, ...]:
-        kernels, launchers = kernels_and_launchers(lowered)
-        return final_form(driver.bound(kernels, target))[0], kernels, launchers
-
-    with _without_constants():
-        final, kernels, launchers = driver.build(mod, target, options, finish, relax_steps=with_launchers)
-    simulation = _Simulation(Simulator(final))
+    launchers, builts = _built(mod, target, options, is_simulated=True, keeps_split=True)
+    simulation = _Simulation(Simulator(final_form(builts)))
     symbol = f"memaccess.simulate.{uuid.uuid4().hex}"
     tvm_ffi.register_global_func(symbol, functools.partial(_Simulation.call, weakref.proxy(simulation)))
     weakref.finalize(simulation, tvm_ffi.remove_global_func, symbol)
@@ -102,10 +93,39 @@ def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Li
 
     functions = {name: mapped(func, (ir.Call, redirected)) for name, func in prim_funcs(launchers)}
     host = _host_module(tvm.IRModule(functions))
-    return Library(lambda name: functools.partial(simulation.launch, host[name]), _listed(kernels, launchers))
+    return Library(lambda name: functools.partial(simulation.launch, host[name]), _listed(builts, launchers))
 
 
-def _listed(kernels: tvm.IRModule, launchers: tvm.IRModule) -> list[Kernel]:
+def _built(
+    mod: tvm.IRModule, target: Target, options: Options, **how: Any
+) -> tuple[tvm.IRModule, list[Built]]:
+    """The module's launchers, and the functions that they call."""
+    with _without_constants():
+        mod, builts = driver.build(mod, target, options, **how)
+        launchers, copiers = launchers_of(mod)
+        return launchers, builts + driver.build(copiers, target, options, **how)[1]
+
+
+def _without_argument_checks(mod: tvm.IRModule) -> tvm.IRModule:
+    """Drops TVM's checks of types and shapes. A launcher cannot fail them, and LLVM is slow on them.
+
+    Our own checks, of what depends on the caller's memory, are inside the scope of the function's work.
+    """
+
+    def keep_the_work(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        return stmt if stmt.attr_key == "compute_scope" else mutator.default_mutate(stmt)
+
+    mod = mod.clone()
+    for name, func in prim_funcs(mod):
+        if is_on_host(func):
+            mod[name] = mutated(
+                func, [(tirx.AttrStmt, keep_the_work), (tirx.AssertStmt, lambda *_: sequence([]))]
+            )
+    return mod
+
+
+def _listed(builts: list[Built], launchers: tvm.IRModule) -> list[Kernel]:
+    kernels = joined(built.scheduled for built in builts)
     bodies = [func.body for _, func in sorted(prim_funcs(launchers), key=lambda item: item[0])]
     counts = Counter(str(call.args[0].value) for call in calls_in(bodies, _CALL))
     notes = {name: str(func.attrs.get(SCHEDULE, "")).splitlines() for name, func in prim_funcs(kernels)}
@@ -142,7 +162,7 @@ def _host_module(launchers: tvm.IRModule) -> Any:
     passes = tirx.transform
     steps = [passes.BindTarget(_HOST.with_host(_HOST)), passes.MakePackedAPI()]
     lowered = tvm.transform.Sequential([*steps, passes.LowerTVMBuiltin(), passes.LowerIntrin()])(launchers)
-    return importlib.import_module("tvm.tirx.build").codegen_build(lowered, _HOST)
+    return codegen_build(lowered, _HOST)
 
 
 def _without_constants() -> tvm.transform.PassContext:

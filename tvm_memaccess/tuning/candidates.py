@@ -18,7 +18,6 @@ from ..core.errors import MemaccessError, MemaccessWarning
 from ..core.records import MARGIN
 from ..ir.build import substitute
 from ..ir.nodes import nodes_in
-from ..passes.lowering import lower
 from ..simulator.values import numpy_type
 
 
@@ -46,9 +45,6 @@ class Candidates:
             sums.append(replace(win, **sums[-1].settings))
         return self._distinct(sums[1:])
 
-    def _lowered(self, mod: tvm.IRModule) -> tvm.IRModule:
-        return lower(driver.bound(mod, self.target)).mod
-
     def _distinct(self, choices: Iterable[Choice]) -> list[Choice]:
         """The choices whose code differs from that of every choice tried so far."""
         found = []
@@ -56,15 +52,16 @@ class Candidates:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", MemaccessWarning)
                 try:
-                    lowered = driver.build(module_for(self.func, choice), self.target, None, self._lowered)
+                    _, (built,) = driver.build(module_for(self.func, choice), self.target, None)
                 except MemaccessError:
                     if choice == Choice():
                         raise
                     continue  # It cannot honour a request of the user's.
-            kernels = [f.body for f in lowered.functions.values()]
+            kernels = [f.body for f in built.lowered.functions.values()]
             code = hash(tuple(sorted(tvm_ffi.structural_hash(body, map_free_vars=True) for body in kernels)))
-            found += [choice] * (code not in self._seen)
-            self._seen.add(code)
+            if code not in self._seen:
+                found.append(choice)
+                self._seen.add(code)
         return found
 
 

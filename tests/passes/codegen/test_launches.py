@@ -5,12 +5,10 @@ import pytest
 from tvm import relax, te, topi
 
 import tvm_memaccess as ma
-from tests.support.compiled import TARGET, codes, kernel, parse
+from tests.support.compiled import TARGET, codes, kernel, parse, simulated
 from tests.support.tensors import assert_gives, function, graph, normal, over, tensor
-from tvm_memaccess.build import driver
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
-from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.arguments import Arguments
 from tvm_memaccess.simulator.function import Simulator
 
@@ -47,7 +45,7 @@ def test_such_a_batch_on_the_gpu():
 
 def test_more_rows_than_a_grid_has_blocks():
     x, rows = tensor(("m", "n")), (1 << 31) + 5
-    mod = final_form(driver.tir_of(function(x, topi.sum(x, 1)), TARGET, None))[0]
+    mod = simulated(function(x, topi.sum(x, 1)), TARGET, None)[0]
     args = [np.broadcast_to(np.zeros((), "float32"), shape) for shape in ((rows, 1), rows)]
     jobs = Simulator(mod, "corners").jobs("main", Arguments(mod["main"], args))
     assert [job.grid for job in jobs] == [((1 << 31) - 1, 1, 1), (6, 1, 1)]

@@ -33,6 +33,4 @@ def test_drawn_kernels_on_the_gpu(seed):
 )
 def test_only_a_product_written_inside_a_sum_is_fused(body, wanted, remap):
     """The assembler may fuse a `mul` with an `add` that names no rounding, and with no other."""
-    assert (
-        set(re.findall(r"\b((?:fma|mul|add|sub)(?:\.rn)?)\.f32", ptx(grid(body), remap=remap))) == wanted
-    )
+    assert set(re.findall(r"\b((?:fma|mul|add|sub)(?:\.rn)?)\.f32", ptx(grid(body), remap=remap))) == wanted

@@ -8,7 +8,7 @@ from benchmarks.dlight_kernels import softmax
 from schedules import short_rows
 from tests.fuzz_remap import TINY
 from tests.support.compiled import TARGET, barriers, cuda
-from tvm_memaccess.build import driver
+from tvm_memaccess.build.stock import as_stock
 from tvm_memaccess.core.choices import Choice
 from tvm_memaccess.tuning.candidates import Candidates
 
@@ -97,7 +97,7 @@ def test_a_block_may_update_its_own_elements():
 
 def test_only_blocks_with_few_bytes_in_flight_and_many_waves_merge():
     def codes(rows, columns):
-        mod = driver.as_stock(softmax(rows, columns).func, TARGET)
+        mod = as_stock(softmax(rows, columns).func, TARGET)
         return {d.code for d in ma.explain(mod, TARGET).decisions if d.subject.startswith("blocks")}
 
     assert codes(8192, 128) == {"merged"}

@@ -46,11 +46,9 @@ def model(name):
 
 def lowered(mod):
     """The module for the virtual machine, and its functions for the simulator."""
-
-    def finish(mod):
-        return mod, final_form(driver.bound(mod, HOPPER))[0]
-
-    return driver.build(mod, HOPPER, ma.Options(device=TWO_SMS), finish)
+    options = ma.Options(device=TWO_SMS)
+    mod, builts = driver.build_for_the_machine(mod, HOPPER, options, is_simulated=True, keeps_split=True)
+    return mod, final_form(builts)
 
 
 @pytest.mark.anywhere
