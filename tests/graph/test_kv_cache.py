@@ -8,6 +8,7 @@ from tvm.relax.frontend.nn.llm.position_embedding import llama_rope_with_positio
 
 import tvm_memaccess as ma
 from benchmarks.attention import Attention
+from tests.support.compiled import scheduled
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws
 from tvm_memaccess.build import driver
 from tvm_memaccess.core.arch import cuda_target

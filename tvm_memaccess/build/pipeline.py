@@ -26,7 +26,8 @@ def _lowered(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _factory() -> tuple[Callable[[tvm.IRModule], tvm.IRModule], Callable[[], Any], Callable[[], Any]]:
     nvrtc.show_tvm_the_headers()  # With a GPU, TVM calls NVRTC as soon as the pipeline has run.
-    return _lowered, *tirx.get_tir_pipeline("s_tir")[1:]
+    _, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
+    return _lowered, finish_host, finish_device
 
 
 tirx.register_tir_pipeline(PIPELINE, _factory)

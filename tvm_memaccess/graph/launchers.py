@@ -24,7 +24,7 @@ def arena_function(name: str) -> str:
 def launchers_of(mod: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
     """The launchers of a module whose calls are explicit, and the unscheduled copies that they also call."""
     launchers = {}
-    copiers = {}
+    copiers: dict[str, tirx.PrimFunc] = {}
     for var, func in mod.functions_items():
         if isinstance(func, relax.Function):
             plan = MemoryPlan(func, mod)
