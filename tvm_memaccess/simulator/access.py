@@ -1,7 +1,5 @@
 """Loads, stores and atomic updates through pointers, with checks of bounds, alignment and races."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,7 +38,7 @@ PLAIN = Mode()
 
 
 def locate(threads: Threads, at: Pointer, width: int, site: Site, alignment: int = 1) -> Any:
-    """The keys of `width` bytes at each of the pointer's offsets, a row for each thread."""
+    """Checks bounds and alignment. Returns the keys of `width` bytes at each offset, a row a thread."""
     offsets = at.offset.data
     threads.require_defined(at.offset, "an address", site)
 
@@ -86,8 +84,9 @@ def in_block(threads: Threads, at: Pointer, keys: Any, ranks: Any) -> Any:
 
 
 def fetch(threads: Threads, at: Pointer, keys: Any, site: Site) -> Value:
-    """Reads the cells, with no check."""
-    memory, taint = at.memory, None
+    """Reads the cells at `keys`, with no check."""
+    memory = at.memory
+    taint = None
     if memory.taint is not None and (found := memory.taint.take(keys)).any():
         taint = np.where(found == NEVER_WRITTEN, threads.taint(site, memory.byte_of(keys) - at.start), found)
     return Value(memory.data.take(keys), taint)
@@ -95,17 +94,18 @@ def fetch(threads: Threads, at: Pointer, keys: Any, site: Site) -> Value:
 
 def deposit(at: Pointer, keys: Any, cells: Value) -> None:
     memory = at.memory
-    memory.data[keys], memory.written = cells.data, True
+    memory.data[keys] = cells.data
+    memory.written = True
     if memory.taint is not None:
         memory.taint[keys] = 0 if cells.taint is None else cells.taint
 
 
 def load(threads: Threads, at: Pointer, dtype: Any, site: Site, mode: Mode = PLAIN, count: int = 1) -> Value:
-    """`count` adjacent elements at each offset."""
+    """Loads `count` adjacent elements at each offset."""
     keys = locate(threads, at, dtype.itemsize * count, site, max(mode.alignment, dtype.itemsize))
     watch(threads, at, keys, site, mode)
-    if at.memory.guard:
-        at.memory.guard.access(threads, at, keys, site, writes=False)
+    if at.memory.wgmma_uses:
+        at.memory.wgmma_uses.access(threads, at, keys, site, writes=False)
     cells = fetch(threads, at, keys, site)
     if mode.reach:
         _note_poll(threads, keys, cells, site)
@@ -124,8 +124,8 @@ def store(threads: Threads, at: Pointer, value: Value, site: Site, mode: Mode = 
             threads.require_defined(value, "a global store", site)
         watch(threads, at, keys, site, mode, cells.spread(threads.count).data.ravel())
         threads.launch.changes += 1
-    elif memory.guard:
-        memory.guard.access(threads, at, keys, site, writes=True)
+    elif memory.wgmma_uses:
+        memory.wgmma_uses.access(threads, at, keys, site, writes=True)
     deposit(at, keys, cells)
     if mode.reach:
         _synchronise(threads, at, mode, reads=False, writes=True)
@@ -134,7 +134,7 @@ def store(threads: Threads, at: Pointer, value: Value, site: Site, mode: Mode = 
 def update(
     threads: Threads, at: Pointer, change: Callable[..., Any], args: list[Value], site: Site, mode: Mode
 ) -> Value:
-    """Atomically replace each element by `change(element, *args)`, thread after thread. Returns the old."""
+    """Atomically sets each element to `change(element, *args)`, thread by thread. Returns the old values."""
     memory, dtype = at.memory, args[0].data.dtype
     if change is np.add and memory.scope == "global":  # There the instruction always has .ftz.
         change = flushing(change)
@@ -145,18 +145,19 @@ def update(
     before = fetch(threads, at, keys, site)
     for value in (before, *args):
         threads.require_defined(value, "an atomic update", site)
-    old, operands = before.data.copy(), [arg.spread(threads.count).data for arg in args]
-    for turn in _turns(keys[:, 0]):
-        old[turn] = cells = memory.data[keys[turn]]
-        new = change(cells.view(dtype), *(operand[turn] for operand in operands))
-        memory.data[keys[turn]] = new.astype(dtype).view(cells.dtype)
+    old = before.data.copy()
+    operands = [arg.spread(threads.count).data for arg in args]
+    for batch in _batches(keys[:, 0]):
+        old[batch] = cells = memory.data[keys[batch]]
+        new = change(cells.view(dtype), *(operand[batch] for operand in operands))
+        memory.data[keys[batch]] = new.astype(dtype).view(cells.dtype)
     memory.written = True
     threads.launch.changes += not np.array_equal(memory.data[keys], before.data)
     _note_poll(threads, keys, Value(old), site)
     return Value(old.view(dtype))
 
 
-def _turns(keys: Any) -> list[Any]:
+def _batches(keys: Any) -> list[Any]:
     """Splits the positions into batches in which no key occurs twice."""
     by_key = np.argsort(keys, kind="stable")
     rank = np.arange(len(keys)) - np.searchsorted(keys[by_key], keys[by_key])

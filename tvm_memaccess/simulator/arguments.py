@@ -1,7 +1,5 @@
 """Gives a function's parameters the caller's numbers and arrays."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -12,20 +10,20 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from tvm import ir, tirx
 
+from ..core.arch import MAX_ACCESS_BYTES
 from ..core.errors import MemaccessError
 from ..ir.nodes import nodes_in
 from .compiler import Compiler
 from .memory import Memory, Pointer
 from .threads import Launch, Wave
-from .values import constant, numpy_type
-
-_WIDEST = 16  # bytes in one access. NumPy aligns its own arrays no further.
+from .values import Value, constant, numpy_type
 
 
 class Arguments:
     """Copies of the caller's arrays, so that a fault leaves the originals as they were.
 
-    Arrays that overlap share one memory. A contiguous view is as far off 16 bytes as the caller's is.
+    Arrays that overlap share one memory. A contiguous copy keeps its array's address modulo 16, since
+    no access is wider and NumPy aligns no further.
     """
 
     def __init__(self, func: tirx.PrimFunc, args: Sequence[Any]) -> None:
@@ -60,7 +58,8 @@ class Arguments:
         return [array for buffer, array in self._arrays.items() if self.values[buffer].memory.written]
 
     def _learn_sizes(self, buffer: ir.Var, array: Any) -> None:
-        rank, lanes = len(buffer.shape), (buffer.dtype.lanes,) * (buffer.dtype.lanes > 1)
+        rank = len(buffer.shape)
+        lanes = (buffer.dtype.lanes,) if buffer.dtype.lanes > 1 else ()
         fits = isinstance(array, np.ndarray) and array.dtype == numpy_type(buffer.dtype)
         if not fits or array.ndim < rank or array.shape[rank:] != lanes:
             raise self._mismatch(buffer, array)
@@ -76,7 +75,8 @@ class Arguments:
         if not all(var in self.values for var in nodes_in(expr, ir.Var)):
             return None
         compiler = Compiler("a shape")
-        code, launch = compiler.value(expr), Launch((1, 1, 1), (1, 1, 1), [0], [], False)
+        code = compiler.value(expr)
+        launch = Launch((1, 1, 1), (1, 1, 1), [0], [], False)
         return int(code(Wave(launch, 0, 1, [self.values[var] for var in compiler.slots]).everyone).data[0, 0])
 
     def _mismatch(self, buffer: ir.Var, array: Any) -> MemaccessError:
@@ -99,12 +99,13 @@ class Arguments:
         if len(set(map(id, arrays))) > 1 and not all(array.flags.c_contiguous for array in arrays):
             raise MemaccessError(f"{group[0].name} overlaps {group[1].name}, so both must be contiguous.")
         origin = min(byte_bounds(array)[0] for array in arrays)
-        spans = [(start := byte_bounds(array)[0] - origin, start + array.nbytes) for array in arrays]
+        starts = [byte_bounds(array)[0] - origin for array in arrays]
+        spans = [(start, start + array.nbytes) for start, array in zip(starts, arrays, strict=True)]
         size = max(stop for _, stop in spans)
         contents = functools.partial(_copied, arrays, spans, size)
         memory = Memory(group[0].name, "global", size, contents=contents)
         memory.span = origin, origin + size
-        memory.skew = origin % _WIDEST if arrays[0].flags.c_contiguous else 0
+        memory.skew = origin % MAX_ACCESS_BYTES if arrays[0].flags.c_contiguous else 0
         for buffer, (start, stop) in zip(group, spans, strict=True):
             self.values[buffer] = Pointer(memory, constant(start, np.int64), buffer.name, start, stop)
 
@@ -116,7 +117,7 @@ def _copied(arrays: list[Any], spans: list[tuple[int, int]], size: int) -> Any:
     return data
 
 
-def _number(var: ir.Var, number: Any) -> Any:
+def _number(var: ir.Var, number: Any) -> Value:
     value = constant(number, numpy_type(var.ty.dtype))
     if value.data.dtype.kind in "iub" and value.data[0, 0] != number:
         raise MemaccessError(f"{var.name} is {var.ty.dtype}, which cannot hold {number}.")

@@ -29,7 +29,8 @@ class Clock:
         while todo:
             clock = todo.pop()
             times.update({actor: t for actor, t in clock._times.items() if t > times.get(actor, 0)})
-            todo += (new := set(clock._parents) - seen)
+            new = set(clock._parents) - seen
+            todo += new
             seen |= new
         self._times, self._parents = times, []
 

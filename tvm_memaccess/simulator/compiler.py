@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any
@@ -52,11 +52,11 @@ def label_of(call: ir.Call) -> str:
 
 
 def arguments(call: ir.Call) -> list[Any]:
-    return list(call.args)[name_of(call) in _EXTERNAL :]
+    return list(call.args[1:] if name_of(call) in _EXTERNAL else call.args)
 
 
 def either(threads: Threads, condition: Any, then: Code, orelse: Code) -> Any:
-    """Evaluate each arm in just the threads that take it."""
+    """Evaluates each arm in just the threads that take it."""
     taken = condition[:, 0].astype(bool, copy=False)
     if taken.all() or not taken.any():
         return (then if taken[0] else orelse)(threads)
@@ -74,21 +74,22 @@ class Compiler:
         written: The parameters and allocations that the function has any way to change.
         read_only: The parameters whose plain loads CUDA may make through .nc.
         polled: The volatile allocations whose accesses are coherent.
-        guarded: The registers that wgmma uses.
+        wgmma_registers: The allocations that a wgmma reads or accumulates in.
     """
 
     site: Site
 
     def __init__(self, name: str, flushes: bool = False) -> None:
-        self.name, self.gate = name, Gate.NONE
+        self.name = name
+        self.gate = Gate.NONE
         self.flushes = flushes
         self.sites: list[Site] = []
-        self.slots: dict[Any, int] = {}
+        self.slots: dict[ir.Var, int] = {}
         self.roots: dict[ir.Var, set[ir.Var]] = {}
         self.written: set[ir.Var] = set()
         self.read_only: set[ir.Var] = set()
         self.polled: set[ir.Var] = set()
-        self.guarded: set[ir.Var] = set()
+        self.wgmma_registers: set[ir.Var] = set()
         self.has_mbarriers = False
         self.fragment_shapes: dict[int, tuple[int, int]] = {}
 
@@ -96,7 +97,7 @@ class Compiler:
         self.site, self.gate = Site(self.name, len(self.sites), stmt), Gate.NONE
         self.sites.append(self.site)
 
-    def site_of_load(self, address: Any) -> Site:
+    def site_of_load(self, address: ir.Expr) -> Site:
         """A new site for a load in the current statement, to blame if it reads undefined bytes."""
         buffers = [var for var in nodes_in(address, ir.Var) if not ir.is_prim_expr(var)]
         name = buffers[0].name if buffers else "memory"
@@ -106,11 +107,11 @@ class Compiler:
     def needs(self, gate: Gate) -> None:
         self.gate = max(self.gate, gate)
 
-    def slot(self, key: Any) -> int:
+    def slot(self, key: ir.Var) -> int:
         return self.slots.setdefault(key, len(self.slots))
 
-    def roots_of(self, pointer: Any) -> set[ir.Var]:
-        """What the pointer may point into."""
+    def roots_of(self, pointer: ir.Expr) -> set[ir.Var]:
+        """The parameters and allocations that the pointer may point into."""
         if isinstance(pointer, ir.TensorLoad):
             pointer = pointer.source
         if isinstance(pointer, ir.Var):
@@ -120,12 +121,17 @@ class Compiler:
             args = pointer.args
         return {root for arg in args for root in self.roots_of(arg)}
 
-    def pointer(self, expr: Any, writes: bool) -> Code:
-        self.written |= self.roots_of(expr) if writes else set()
+    def pointer(self, expr: ir.Expr, writes: bool) -> Code:
+        if writes:
+            self.written |= self.roots_of(expr)
         code = self.value(expr)
-        return (lambda threads: pointer_at(threads, code(threads))) if ir.is_prim_expr(expr) else code
+        return (lambda threads: as_pointer(threads, code(threads))) if ir.is_prim_expr(expr) else code
 
-    def element(self, buffer: ir.Var, indices: Any) -> Code:
+    def source(self, address: ir.Expr, writes: bool = False) -> tuple[Code, Site]:
+        """The code for a pointer that the statement loads through, and that load's site."""
+        return self.pointer(address, writes), self.site_of_load(address)
+
+    def element(self, buffer: ir.Var, indices: Sequence[ir.Expr]) -> Code:
         """Code that gives a pointer to the element, with one offset for each element of a vector index."""
         if len(indices) != 1 or buffer.scope().startswith("wmma"):
             raise unsupported(f"this access to the elements of {buffer.name}: {self.site}")
@@ -149,12 +155,12 @@ class Compiler:
         reach = Reach.DEVICE if self.roots_of(buffer) & self.polled else Reach.WEAK
         return Mode(min(size & -size, 16), reach)
 
-    def assignment(self, buffer: ir.Var, indices: Any) -> Callable[[Threads, Value], None]:
+    def assignment(self, buffer: ir.Var, indices: Sequence[ir.Expr]) -> Callable[[Threads, Value], None]:
         self.written |= self.roots_of(buffer)
         at, mode, site = self.element(buffer, indices), self.mode(buffer, indices[0], True), self.site
         return lambda threads, value: access.store(threads, at(threads), value, site, mode)
 
-    def apply(self, function: Callable[..., Any], *exprs: Any) -> Code:
+    def apply(self, function: Callable[..., Any], *exprs: ir.Expr) -> Code:
         """Code that applies a NumPy function to the expressions' values."""
         args = [self.value(expr) for expr in exprs]
         if len(args) != 2:
@@ -168,11 +174,11 @@ class Compiler:
 
         return binary
 
-    def compute(self, function: Callable[..., Any], *exprs: Any) -> Code:
-        """`apply`, for an arithmetic instruction."""
+    def compute(self, function: Callable[..., Any], *exprs: ir.Expr) -> Code:
+        """Like `apply`, but flushes subnormal numbers if the kernel's arithmetic does."""
         return self.apply(flushing(function) if self.flushes else function, *exprs)
 
-    def value(self, expr: Any) -> Code:
+    def value(self, expr: ir.Expr) -> Code:
         kind = type(expr)
         if kind is ir.Var:
             slot = self.slot(expr)
@@ -190,7 +196,7 @@ class Compiler:
             return self.compute(ARITHMETIC[kind], *([expr.a, expr.b] if hasattr(expr, "b") else [expr.a]))
         return self._other(expr)
 
-    def _other(self, expr: Any) -> Code:
+    def _other(self, expr: ir.Expr) -> Code:
         match expr:
             case tirx.Cast():
                 return self.apply(functools.partial(cast, dtype=numpy_type(expr.ty.dtype)), expr.value)
@@ -213,14 +219,14 @@ class Compiler:
                 return lambda threads: bind(threads) or body(threads)
         raise unsupported(f"{type(expr).__name__} expressions, which {self.name} has")
 
-    def binding(self, var: ir.Var, expr: Any) -> Code:
+    def binding(self, var: ir.Var, expr: ir.Expr) -> Code:
         if not ir.is_prim_expr(var):
             self.roots[var] = self.roots_of(expr)
         slot, value = self.slot(var), self.value(expr)
         return lambda threads: threads.set(slot, value(threads))
 
     def _select(self, condition: ir.Expr, *arms: ir.Expr, decided: bool = False) -> Code:
-        """As in C, only the chosen arm loads. With `decided`, the condition is also one of the arms."""
+        """Compiles a choice, in which only the chosen arm loads. With `decided`, one arm is the condition."""
         test = self.value(condition)
         codes = [None if decided and arm.same_as(condition) else self.value(arm) for arm in arms]
         others = [arm for arm, code in zip(arms, codes, strict=True) if code]
@@ -240,13 +246,14 @@ class Compiler:
     def _load(self, load: ir.TensorLoad) -> Code:
         buffer, site = load.source, self.site_of_load(load.source)
         at, mode = self.element(buffer, load.indices), self.mode(buffer, load.indices[0], False)
-        dtype, count, roots = numpy_type(load.ty.dtype), buffer.dtype.lanes, self.roots_of(buffer)
+        dtype, count = numpy_type(load.ty.dtype), buffer.dtype.lanes
+        roots = self.roots_of(buffer)
         # Which parameters are read-only is known only once the whole function is compiled.
         final = functools.cache(lambda: mode._replace(cached=bool(roots) and roots <= self.read_only))
         return lambda threads: access.load(threads, at(threads), dtype, site, final(), count)
 
 
-def address_of(threads: Threads, at: Pointer, dtype: Any) -> Value:
+def as_number(threads: Threads, at: Pointer, dtype: Any) -> Value:
     """A pointer as a number. Shared memory lies in the low 32 bits."""
     regions = threads.wave.state.setdefault("regions", {})
     fresh = len(regions) + 1 << (24 if at.memory.scope == "shared" else 40)
@@ -254,7 +261,7 @@ def address_of(threads: Threads, at: Pointer, dtype: Any) -> Value:
     return computed(lambda offset: (offset + base).astype(dtype), at.offset)
 
 
-def pointer_at(threads: Threads, address: Value) -> Pointer:
+def as_pointer(threads: Threads, address: Value) -> Pointer:
     first = int(address.data[0, 0])
     regions = threads.wave.state.get("regions", {})
     if not regions:

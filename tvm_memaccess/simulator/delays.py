@@ -4,8 +4,6 @@ A *signal* is an ordered store or an atomic. What a poll sees, and so which acce
 on the order of signals. Each order here holds some threads' signals back for as long as the others can go on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -14,12 +12,13 @@ import numpy as np
 from .threads import Threads
 
 _SAMPLES = 2  # from each end of the blocks, of the warps and of the statements that signal
+Trait = Callable[[int, Threads], Any]  # gives each thread's block, warp or statement
 
 
 class Delay(NamedTuple):
     """Holds back the signals for which `trait` is `value`, or if `leads`, all others."""
 
-    trait: Callable[[int, Threads], Any]
+    trait: Trait
     value: int
     leads: bool
 
@@ -44,9 +43,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.polls = False
-        self._seen: dict[Callable[[int, Threads], Any], set[int]] = {
-            trait: set() for trait in (_statement, _block, _warp)
-        }
+        self._seen: dict[Trait, set[int]] = {trait: set() for trait in (_statement, _block, _warp)}
 
     @property
     def statements(self) -> Collection[int]:

@@ -1,12 +1,11 @@
 """The simulator's errors, and the statements and threads that they name."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tvm import tirx
+import numpy as np
+from tvm import ir, tirx
 
 from ..core.errors import MemaccessError, RaceError, SimulationError
 
@@ -20,7 +19,7 @@ class Site:
 
     kernel: str
     number: int
-    stmt: Any
+    stmt: tirx.Stmt
     buffer: str | None = None
 
     def __str__(self) -> str:
@@ -36,7 +35,7 @@ class Site:
         return text_of(self.stmt)
 
 
-def text_of(node: Any) -> str:
+def text_of(node: ir.Expr | tirx.Stmt) -> str:
     text = str(node.script()).strip().splitlines()[-1].strip()  # Free variables are declared before it.
     return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
 
@@ -66,6 +65,12 @@ def fault(
     error.threads = tuple((p.block, p.warp * 32 if p.thread is None else p.thread) for p in parties)
     error.statements = tuple(str(party.site) for party in parties)
     return error
+
+
+def first_true(flags: Any) -> int | None:
+    """The flat position of the first nonzero element, if there is one."""
+    positions = np.flatnonzero(flags)
+    return int(positions[0]) if positions.size else None
 
 
 def unsupported(what: str) -> MemaccessError:

@@ -1,7 +1,5 @@
 """Runs a host function and the kernels that it launches."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,7 +19,7 @@ from .delays import Delay, Signals
 from .limits import require_launchable, require_whole_clusters, static_shared_bytes
 from .memory import NEVER_WRITTEN, Pointer
 from .operations import MOST_MBARRIERS
-from .overlap import Use
+from .overlap import MemoryUse
 from .program import Program
 from .size import TooLarge, statements_a_thread
 from .threads import Dim3, Launch
@@ -41,7 +39,7 @@ class Job:
     shape: Dim3
     blocks: Any
     cluster: int = 1
-    room: int = 1  # for blocks at once, on the device
+    room: int = 1  # how many blocks the device holds at once
 
 
 class Simulator:
@@ -57,17 +55,17 @@ class Simulator:
     def __init__(
         self, mod: tvm.IRModule, blocks: Blocks = None, lockstep: bool = False, flushes: bool = False
     ) -> None:
-        self.mod, self.blocks, self.lockstep = mod, blocks, lockstep
-        self.flushes = flushes
+        self.mod, self.blocks, self.lockstep, self.flushes = mod, blocks, lockstep, flushes
         self._programs: dict[str, Program] = {}
-        self._in_flight: list[Use] = []
+        self._in_flight: list[MemoryUse] = []
 
     def run(self, name: str, args: Sequence[Any]) -> list[Any]:
-        """Call a host function, in place on NumPy arrays. Returns those that it wrote.
+        """Calls a host function, in place on NumPy arrays. Returns those that it wrote.
 
         If a kernel polls, the function is run again on copies, once for each other order of its signals.
         """
-        arguments, earlier = Arguments(self.mod[name], args), self._in_flight
+        arguments = Arguments(self.mod[name], args)
+        earlier = self._in_flight
         with np.errstate(all="ignore"), deep_recursion():
             runs = [self._launch(job).signals for job in self.jobs(name, arguments)]
             for number, signals in enumerate(runs):
@@ -95,13 +93,14 @@ class Simulator:
     def _job(self, name: str, args: list[Any], device: Device | None) -> Job:
         kernel: tirx.PrimFunc = self.mod[name]
         given = dict(zip(kernel.params, args, strict=False))
-        for at in (at for at in given.values() if isinstance(at, Pointer) and at.memory.scope != "global"):
-            raise MemaccessError(f"TVM allocates {at.name} on the host, and {name} cannot reach it there.")
+        on_host = [p.name for p in given.values() if isinstance(p, Pointer) and p.memory.scope != "global"]
+        if on_host:
+            raise MemaccessError(f"TVM allocates {on_host[0]} on the host, and {name} cannot reach it there.")
         tags = [str(tag) for tag in kernel.attrs[_LAUNCH] if tag != _DEPENDENT]
         extents = {tag: int(n.data[0, 0]) for tag, n in zip(tags, args[len(given) :], strict=False)}
-        x, y, z, *block = (extents.get(f"{of}Idx.{a}") or 1 for of in ("block", "thread") for a in "xyz")
-        grid, shape = (x, y, z), (block[0], block[1], block[2])  # TVM launches 1 for an extent of 0.
-        require_whole_clusters(name, kernel, grid, cluster := extents.get("clusterCtaIdx.x") or 1)
+        grid, shape = _dimensions(extents, "blockIdx"), _dimensions(extents, "threadIdx")
+        cluster = extents.get("clusterCtaIdx.x") or 1
+        require_whole_clusters(name, kernel, grid, cluster)
         dynamic = extents.get("tirx.use_dyn_shared_memory", 0)
         if not self.lockstep:  # The source's shared buffers are yet to be shrunk and merged.
             require_launchable(name, kernel, grid, shape, dynamic)
@@ -115,17 +114,15 @@ class Simulator:
         return Job(self._program(name, True), given, grid, shape, blocks, cluster, room)
 
     def _launch(self, job: Job, delay: Delay | None = None, known: Signals | None = None) -> Turns:
-        program = job.program
-        agents = MOST_MBARRIERS * program.compiler.has_mbarriers
-        launch = Launch(
-            job.grid, job.shape, job.blocks, program.compiler.sites, self.lockstep, job.cluster, agents
-        )
+        program, compiler = job.program, job.program.compiler
+        agents = MOST_MBARRIERS if compiler.has_mbarriers else 0
+        launch = Launch(job.grid, job.shape, job.blocks, compiler.sites, self.lockstep, job.cluster, agents)
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
         if program.is_kernel:  # The last ordinary launch waited for all before it.
-            launch.in_flight = self._in_flight * (_DEPENDENT in program.func.attrs[_LAUNCH])
+            launch.in_flight = self._in_flight if _DEPENDENT in program.func.attrs[_LAUNCH] else []
             used = {at.memory for at in job.given.values() if isinstance(at, Pointer)}
-            own = (Use(program.compiler.name, memory, memory in launch.written) for memory in used)
+            own = (MemoryUse(compiler.name, memory, memory in launch.written) for memory in used)
             self._in_flight = [*launch.in_flight, *own]
         gated = known.statements if delay and known else ()
         turns = Turns(launch, program, program.variables(job.given), job.room, delay, gated)
@@ -141,6 +138,11 @@ class Simulator:
             if len(job.blocks) < math.prod(job.grid) and memory.taint is not None:
                 memory.taint[memory.taint == NEVER_WRITTEN] = 0  # The other blocks may have written it.
         return turns
+
+
+def _dimensions(extents: dict[str, int], tag: str) -> Dim3:
+    x, y, z = (extents.get(f"{tag}.{axis}") or 1 for axis in "xyz")  # TVM launches 1 for an extent of 0.
+    return x, y, z
 
 
 def _require_small(

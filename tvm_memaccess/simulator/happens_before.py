@@ -36,7 +36,7 @@ class Path(IntEnum):
 
 
 class Arrival(NamedTuple):
-    """What a warp knows when it arrives at a barrier."""
+    """A warp's arrival at a barrier, with all that is ordered before it."""
 
     warp: int
     time: int
@@ -58,10 +58,12 @@ class Order:
     """
 
     def __init__(self, blocks: int, warps: int, cluster: int = 1, agents: int = 0) -> None:
-        self.warps, self.agents, self.real = warps, agents, blocks * warps  # The first is for one block.
+        self.warps, self.agents = warps, agents  # in one block
+        self.real = blocks * warps
         self.sites: list[Site | None] = [None]
         self.starters: dict[int, int] = {}
-        near, real, others = cluster if agents else 1, np.arange(self.real), np.arange(blocks * agents)
+        near = cluster if agents else 1
+        real, others = np.arange(self.real), np.arange(blocks * agents)
         self.column = np.r_[real % (near * warps), near * warps + others % max(near * agents, 1)]
         self._group = np.r_[real // (near * warps), others // max(near * agents, 1)]
         self.known = np.zeros((self.real, len(Path) if agents else 1, near * (warps + agents)), np.int32)
@@ -82,7 +84,7 @@ class Order:
     def unordered(
         self, earlier: Any, times: Any, later: Any, in_shared: bool = False, path: Path = Path.ANY
     ) -> Any:
-        """Positions at which what `earlier` did at `times` need not precede what `later` does now."""
+        """The positions at which `earlier`'s access at `times` is not ordered before `later`'s access now."""
         at = np.flatnonzero(((earlier != later) | bool(path)) & (times > 0))
         if at.size:
             warp, here = earlier[at] >> 6, later[at] >> 6
@@ -114,8 +116,9 @@ class Order:
         """Orders the lanes within each of the warps."""
         self.known[warps, Path.ANY, self.column[warps]] = self.tick()
         for ledger in self._ledgers:
-            for warp in ledger.warps.keys() & warps if ledger.warps else ():
-                ledger.pool([warp])
+            if ledger.warps:
+                for warp in ledger.warps.keys() & warps:
+                    ledger.pool([warp])
 
     def sync_lanes(self, actors: list[int]) -> None:
         times = dict.fromkeys(actors, self.tick())
@@ -127,7 +130,9 @@ class Order:
 
     def fence_proxies(self, warps: Any, path: Path) -> None:
         """Orders all that the warps did or know of before their later accesses through the other proxy."""
-        for each in range(Path.SHARED_FENCE, path + 1) if self.agents else ():
+        if not self.agents:
+            return
+        for each in range(Path.SHARED_FENCE, path + 1):
             self.known[warps, each] = np.maximum(self.known[warps, each], self.known[warps, Path.ANY])
             self.known[warps, each, self.column[warps]] = self.tick()
 
@@ -146,8 +151,9 @@ class Order:
             ledger.pool(warps, joined(arrival.clocks[i] for arrival in arrivals))
 
     def snapshots(self, actors: list[int]) -> list[Clock]:
-        """All that happens before each actor's next step."""
-        time, by_warp = self.tick(), {}
+        """For each actor, a clock of all that happens before its next step."""
+        time = self.tick()
+        by_warp = {}
         for warp in {actor >> 6 for actor in actors}:
             first = warp - warp % self.warps
             own = self.known[warp, Path.ANY, self.column[first] :][: self.warps]
@@ -157,11 +163,13 @@ class Order:
 
     def fence(self, actors: list[int], reach: Reach, acquire: bool = True, release: bool = True) -> None:
         reaches = [r for r in _REACHES if r <= reach]
-        for actor in actors if acquire else ():
-            self._learned.add(actor, *(clock for r in reaches for clock in self._observed[r].of(actor)))
-        for actor, clock in zip(actors, self.snapshots(actors) if release else (), strict=False):
-            for r in reaches:
-                self._fenced[r].add(actor, clock)
+        if acquire:
+            for actor in actors:
+                self._learned.add(actor, *(clock for r in reaches for clock in self._observed[r].of(actor)))
+        if release:
+            for actor, clock in zip(actors, self.snapshots(actors), strict=True):
+                for r in reaches:
+                    self._fenced[r].add(actor, clock)
 
     @property
     def has_releases(self) -> bool:

@@ -1,17 +1,16 @@
 """Refuses the launches that a GPU would refuse."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import tirx
 
-from ..core.arch import MAX_CLUSTER, STATIC_SHARED_BYTES, Feature, arch_of
+from ..core.arch import MAX_CLUSTER, MAX_GRID, STATIC_SHARED_BYTES, Feature, arch_of
 from ..core.errors import MemaccessError
 from ..ir.nodes import allocated_in, bytes_of
 from .threads import Dim3
 
-_GRID, _BLOCK, _THREADS = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64), 1024
+_GRID, _BLOCK = tuple(MAX_GRID.values()), (1024, 1024, 64)  # the most along x, y and z
+_THREADS = 1024
 
 
 def require_whole_clusters(name: str, kernel: tirx.PrimFunc, grid: Dim3, cluster: int) -> None:

@@ -33,8 +33,8 @@ class Memory:
         self.watcher: Any = None
         self.span: tuple[int, int] | None = None  # the addresses of the caller's array
         self.skew = 0  # how far its start is past a multiple of 16 bytes
-        self.guard: Any = None  # for registers that wgmma uses
-        self.tensor_map: Any = None  # if that is what it holds
+        self.wgmma_uses: Any = None  # a WgmmaUses, if a wgmma uses these registers
+        self.tensor_map: Any = None  # a TensorMap, if it holds one
         self._contents = contents
 
     @property
@@ -49,12 +49,13 @@ class Memory:
 
     @cached_property
     def taint(self) -> Any:
-        """As in a Value, or NEVER_WRITTEN. None if all of it is defined."""
+        """Each cell's taint as in a Value, or NEVER_WRITTEN. None if all cells are defined."""
         return None if self._contents else np.full(self.cells, NEVER_WRITTEN)
 
     def keys(self, rows: Any, offsets: Any, width: int) -> Any:
         """The cells of `width` bytes at each offset, as an array with a row for each of `rows`."""
-        cells, count = offsets >> self.cell.bit_length() - 1, width // self.cell
+        cells = offsets >> self.cell.bit_length() - 1
+        count = width // self.cell
         if count > 1:
             cells = (cells[:, :, None] + np.arange(count)).reshape(len(cells), -1)
         if self.scope == "local":  # The threads' copies of a register lie side by side.
@@ -66,10 +67,11 @@ class Memory:
         return cells * self.cell
 
     def refine(self, size: int) -> None:
-        """Make the cells narrow enough to divide `size`."""
+        """Makes the cells narrow enough to divide `size`."""
         if (cell := size & -size) >= self.cell:
             return
-        factor, rows = self.cell // cell, self.rows if self.scope == "local" else 1
+        factor = self.cell // cell
+        rows = self.rows if self.scope == "local" else 1
 
         def arranged(parts: Any) -> Any:
             return np.ascontiguousarray(parts.reshape(-1, rows, factor).swapaxes(1, 2)).ravel()
@@ -100,6 +102,10 @@ class Pointer:
     def moved(self, count: Value, size: int, name: str | None = None) -> Pointer:
         offset = computed(lambda base, n: n.astype(np.int64) * size + base, self.offset, count)
         return Pointer(self.memory, offset, name or self.name, self.start, self.stop)
+
+    def first(self) -> Pointer:
+        """The pointer to the first element of each thread's vector."""
+        return replace(self, offset=self.offset.map(lambda offsets: offsets[:, :1]))
 
     def take(self, rows: Any) -> Pointer:
         return self if len(self.offset.data) == 1 else replace(self, offset=self.offset.take(rows))

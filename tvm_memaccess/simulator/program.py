@@ -1,18 +1,15 @@
 """Compiles a function to a flat list of instructions, so that each thread can have its own position."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tvm import ir, tirx
 
 from ..ir.nodes import loads_in, name_of, nodes_in
 from . import operations
 from .compiler import Code, Compiler, Gate
-from .faults import Site, fault, unsupported
+from .faults import Site, fault, first_true, unsupported
 from .memory import Memory, Pointer
 from .threads import Threads
 from .values import Value, numpy_type
@@ -26,7 +23,7 @@ _JUMPS = {
 
 @dataclass
 class Instruction:
-    """Runs `code`. With a `target`, the threads for which it gives false go there; without code, all do."""
+    """One step. It runs `code`, and threads jump to `target` if that gives false, or if there is no code."""
 
     site: Site
     gate: Gate
@@ -61,7 +58,7 @@ class Program:
         return any(instruction.may_wait for instruction in self.instructions)
 
     def variables(self, given: dict[ir.Var, Any]) -> list[Any]:
-        return [given.get(key) if isinstance(key, ir.Var) else None for key in self.compiler.slots]
+        return [given.get(var) for var in self.compiler.slots]
 
     def _add(self, code: Code | None, target: int | None = None) -> Instruction:
         self.instructions.append(Instruction(self.compiler.site, self.compiler.gate, code, target))
@@ -116,7 +113,8 @@ class Program:
         self._statement(stmt.then_case)
         if stmt.else_case is not None:
             over = self._add(None)
-            skip.target, skip = len(self.instructions), over
+            skip.target = len(self.instructions)
+            skip = over
             self._statement(stmt.else_case)
         skip.target = len(self.instructions)
 
@@ -158,8 +156,8 @@ class Program:
                 size = element * math.prod(int(extent(threads).data.max()) for extent in extents)
                 memory = Memory(name, scope, size, {"local": wave.count, "shared": wave.blocks}.get(scope, 1))
                 wave.variables[slot] = Pointer.to(memory)
-                if buffer in compiler.guarded:
-                    memory.guard = operations.Guard(memory)
+                if buffer in compiler.wgmma_registers:
+                    memory.wgmma_uses = operations.WgmmaUses(memory)
                 if scope == "shared":
                     wave.shared.append(memory)
                     wave.launch.watch(memory)
@@ -167,12 +165,13 @@ class Program:
         self._add(allocate)
 
     def _assert(self, stmt: tirx.AssertStmt) -> None:
-        condition, site = self.compiler.value(stmt.condition), self.compiler.site
+        condition = self.compiler.value(stmt.condition)
+        site = self.compiler.site
         advice = "".join(str(part.value) for part in stmt.message_parts) or "Check the arguments."
 
         def check(threads: Threads) -> None:
             holds: Value = condition(threads)
-            for row in np.flatnonzero(holds.data[:, 0] == 0)[:1]:
+            if (row := first_true(holds.data[:, 0] == 0)) is not None:
                 party = threads.party(row, "fails it", site)
                 raise fault("assertion", "an assertion fails", [party], advice)
 

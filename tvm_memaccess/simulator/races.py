@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .faults import Party, fault
+from .faults import Party, fault, first_true
 from .happens_before import Order, Path, Reach
 from .memory import Memory
 
@@ -39,7 +39,7 @@ READ, WRITE = Kind(), Kind(writes=True)
 
 
 class Touches(NamedTuple):
-    """Flat arrays of one length."""
+    """Accesses to cells, as three flat arrays of one length: which cell, by whom, and when."""
 
     keys: Any
     actors: Any
@@ -76,7 +76,8 @@ class _Log:
     def replace(self, touches: Touches | None) -> None:
         for part in self.parts[: self._marked]:
             self._seen[part.keys] = False
-        self.parts, self._marked = [touches] if touches and len(touches.keys) else [], 0
+        self.parts = [touches] if touches and len(touches.keys) else []
+        self._marked = 0
         self._size = sum(len(part.keys) for part in self.parts)
 
 
@@ -95,7 +96,8 @@ class Watcher:
         self._logs: dict[Kind, _Log] = {}
         self._writers, self._times, self._slots = (np.zeros(memory.cells, np.int32) for _ in range(3))
         self._flying, self._by_proxy = (np.zeros(memory.cells, bool) for _ in range(2))
-        self._settled, self._copying = 0, False
+        self._settled = 0
+        self._copying = False
 
     def refine(self, factor: int) -> None:
         logs = {kind: log.whole() for kind, log in self._logs.items() if log.parts}
@@ -115,7 +117,7 @@ class Watcher:
             log.replace(None)
 
     def access(self, now: Touches, kind: Kind, at: Any, new: Any = None, proxy: bool = False) -> None:
-        """Check and record an access through the pointer `at`. `new` has the cells about to be stored."""
+        """Checks and records an access through the pointer `at`. `new` has the cells about to be stored."""
         if self._copying and (flying := np.flatnonzero(self._flying[now.keys])).size:
             self._in_flight(now, kind, at, flying, new)
         repeats = None
@@ -129,9 +131,9 @@ class Watcher:
         unfenced = self._unfenced(now, kind) if proxy and self.ordering else None
         if kind.reach == Reach.BLOCK:  # It may race with itself, in another block.
             self._log(kind).add(now)
-        for logged, log in self._logs.items() if self.ordering else ():
+        for logged, log in self._logs.items():
             coherent = min(kind.reach, logged.reach) == Reach.DEVICE
-            if (kind.writes or logged.writes) and not coherent and log.has_any(now.keys):
+            if self.ordering and (kind.writes or logged.writes) and not coherent and log.has_any(now.keys):
                 self._compare_log(log, logged, now, kind, at, repeats if logged == WRITE else None)
         if unfenced:
             self._raise_unfenced(*unfenced, kind, at)
@@ -142,15 +144,14 @@ class Watcher:
             self._log(kind).add(now)
 
     def _unfenced(self, now: Touches, kind: Kind) -> tuple[Touches, Kind, Touches] | None:
-        """An ordinary access that no proxy fence orders before this one of the asynchronous proxy."""
+        """Finds an ordinary access that no proxy fence orders before this asynchronous-proxy access."""
         path = Path.SHARED_FENCE if self.memory.scope == "shared" else Path.GLOBAL_FENCE
         times = np.where(self._by_proxy[now.keys], 0, self._times[now.keys])
         cases = [(Touches(now.keys, self._writers[now.keys], times), WRITE, now)]
         if kind.writes and READ in self._logs and self._logs[READ].has_any(now.keys):
             old = self._logs[READ].whole()
-            cases += [
-                (old.at(met), READ, now.at(partners)) for met, partners in self._pairs(old.keys, now.keys)
-            ]
+            for met, partners in self._pairs(old.keys, now.keys):
+                cases.append((old.at(met), READ, now.at(partners)))
         for old, was, new in cases:
             for i in self.order.unordered(old.actors, old.times, new.actors, path=path)[:1]:
                 return old.at(i), was, new.at(i)
@@ -162,7 +163,7 @@ class Watcher:
         what = f"a bulk copy, tensor copy or wgmma is not ordered after an ordinary {earlier}"
         raise fault("race", what, parties, "Put a proxy fence between the two.", *self._place(now.keys, at))
 
-    def take_off(self, keys: Any) -> None:
+    def mark_in_flight(self, keys: Any) -> None:
         self._flying[keys] = self._copying = True
 
     def land(self, now: Touches) -> None:
@@ -171,15 +172,14 @@ class Watcher:
 
     def require_unchanged(self, read: Touches, at: Any, reader: str = "copy") -> None:
         """Raises if what an asynchronous copy or wgmma reads was stored to since that began."""
-        for i in np.flatnonzero(self._times[read.keys] > read.times)[:1]:
+        if (i := first_true(self._times[read.keys] > read.times)) is not None:
             key = read.keys[i]
             parties = [
                 self.party(read.actors[i], f"starts a {reader} that reads it", read.times[i]),
                 self.party(self._writers[key], WRITE.verb, self._times[key]),
             ]
-            what = (
-                f"{'the source' if reader == 'copy' else 'an operand'} of a {reader} in flight is overwritten"
-            )
+            operand = "the source" if reader == "copy" else "an operand"
+            what = f"{operand} of a {reader} in flight is overwritten"
             advice = f"Wait for the {reader} first."
             raise fault("in-flight", what, parties, advice, *self._place(key, at))
 
@@ -189,13 +189,15 @@ class Watcher:
         return self._logs[kind]
 
     def _repeats(self, last: Touches, now: Touches, new: Any) -> Any:
-        """Where another thread has stored the same value by the same statement, which is harmless."""
+        """Marks the stores that repeat another thread's value from the same statement, and are harmless."""
         repeats = (last.times > 0) & (last.actors != now.actors)
-        if repeats.any() and (repeats := repeats & (self.memory.data[now.keys] == new)).any():
-            site = self.order.sites[now.times[0]]
-            times = [time for time in np.unique(last.times[repeats]) if self.order.sites[time] is site]
-            return repeats & np.isin(last.times, times)
-        return None
+        if repeats.any():  # This test spares most stores the comparison of values.
+            repeats = repeats & (self.memory.data[now.keys] == new)
+        if not repeats.any():
+            return None
+        site = self.order.sites[now.times[0]]
+        times = [time for time in np.unique(last.times[repeats]) if self.order.sites[time] is site]
+        return repeats & np.isin(last.times, times)
 
     def _store(self, now: Touches, at: Any, new: Any) -> None:
         positions = np.arange(len(now.keys), dtype=np.int32)
@@ -203,7 +205,7 @@ class Watcher:
         if (shared := np.flatnonzero(self._slots[now.keys] != positions)).size:
             others = self._slots[now.keys[shared]]
             rivals = now.actors[shared] != now.actors[others]
-            for i in np.flatnonzero(rivals & (new[shared] != new[others]))[:1] if at else ():
+            if at and (i := first_true(rivals & (new[shared] != new[others]))) is not None:
                 self._race(now.at(shared[i]), WRITE, now.at(others[i]), WRITE, at)
             self._log(WRITE).add(now.at(shared[rivals]))
         self._writers[now.keys], self._times[now.keys] = now.actors, now.times
@@ -229,7 +231,7 @@ class Watcher:
         log.replace(old.at(~superseded))
 
     def _pairs(self, old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
-        """Positions in `old` and in `new` that hold one key; every such pair, in batches."""
+        """Yields, in batches, every pair of positions in `old` and `new` that hold the same key."""
         left, met = np.arange(len(new)), np.arange(len(old))
         while left.size and met.size:
             self._slots[old[met]] = -1

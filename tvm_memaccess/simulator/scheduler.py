@@ -4,8 +4,6 @@ Those furthest back in the program go first, which keeps a block in lockstep. Th
 to sleep and those at a named barrier or an mbarrier wait, so that the others can overtake them.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -64,12 +62,11 @@ class Scheduler:
     @property
     def blocks_running(self) -> int:
         places = self._asleep, self._waiting, self._gathering, self._held
-        return len(
-            {block for place in places for threads in place.values() for block in np.unique(threads.block)}
-        )
+        running = (threads for place in places for threads in place.values())
+        return len({block for threads in running for block in np.unique(threads.block)})
 
     def signal(self, delay: Delay | None) -> bool:
-        """Runs the signals that wait, but for those that the delay holds back. Returns whether any ran."""
+        """Runs the waiting signals, except those that `delay` holds back. Returns whether any ran."""
         has_run = False
         for pc in sorted(self._held):
             threads = self._held.pop(pc)
@@ -87,7 +84,7 @@ class Scheduler:
             yield threads.party(0, "waits", self.instructions[pc - 1].site)
 
     def advance(self) -> None:
-        """Run until every thread has ended or is held up."""
+        """Runs until every thread has ended or is held up."""
         while self._asleep:
             _put(self._ready, *self._asleep.popitem())
         while self._ready or self._release():
@@ -115,7 +112,8 @@ class Scheduler:
         self.signals.polls |= instruction.may_wait and wave.launch.polls != polls
         if instruction.target is None:
             if instruction.gate and wave.waiting.any():
-                waits, wave.in_step = wave.waiting[threads.ids], False
+                waits = wave.waiting[threads.ids]
+                wave.in_step = False
                 _put(self._waiting, pc + 1, threads.where(waits))
                 threads = threads.where(~waits)
             _put(self._ready, pc + 1, threads)
@@ -153,7 +151,7 @@ class Scheduler:
             _put(self._ready, pc, threads.where(~waits))
 
     def _gather(self, pc: int, threads: Threads) -> Threads:
-        """Hold back the threads whose warp or block is not all here."""
+        """Holds back the threads whose warp or block is not all here, and returns the rest."""
         threads = threads.united(self._gathering.pop(pc, None))
         if (gate := self.instructions[pc].gate) == Gate.WARP:
             complete = threads.lanes_present == threads.lanes_existing
@@ -164,14 +162,16 @@ class Scheduler:
         return threads.where(complete)
 
     def _release(self) -> bool:
-        """Runs the earliest threads that wait for others who cannot come, so the statement reports it."""
+        """Runs the earliest threads that wait for others in vain, so that their statement reports it."""
         for pc in sorted(self._gathering, key=lambda pc: (self.instructions[pc].gate, pc)):
-            threads, gate = self._gathering.pop(pc), self.instructions[pc].gate
+            threads = self._gathering.pop(pc)
+            gate = self.instructions[pc].gate
             hopeful = np.zeros(threads.count, bool)
-            for sleepers in (*self._asleep.values(), *self._held.values()):
-                hopeful |= np.isin(_groups(threads, gate)[0], _groups(sleepers, gate)[0])
-            for waiters in self._waiting.values() if why_waiting(self.wave) else ():  # Blame those instead.
-                hopeful |= np.isin(_groups(threads, gate)[0], _groups(waiters, gate)[0])
+            may_come = [*self._asleep.values(), *self._held.values()]
+            if why_waiting(self.wave):  # Blame the mbarrier instead.
+                may_come += self._waiting.values()
+            for others in may_come:
+                hopeful |= np.isin(_groups(threads, gate)[0], _groups(others, gate)[0])
             _put(self._gathering, pc, threads.where(hopeful))
             if not hopeful.all():
                 self._run(pc, threads.where(~hopeful))

@@ -49,7 +49,8 @@ class Launch:
         agents: int = 0,
     ) -> None:
         self.grid, self.shape, self.blocks, self.sites, self.lockstep = grid, shape, blocks, sites, lockstep
-        self.size, self.cluster = math.prod(shape), cluster
+        self.size = math.prod(shape)
+        self.cluster = cluster
         self.order = Order(len(blocks), -(-self.size // 32), cluster, agents)
         self.written: set[Memory] = set()
         self.in_flight: list[Any] = []
@@ -64,7 +65,7 @@ class Launch:
         memory.watcher = Watcher(memory, self.order, self.party, ordering)
 
     def party(self, actor: Any, verb: str, site: Any) -> Party:
-        """`site` may be the time of an event."""
+        """Describes an actor for a fault's message. `site` may instead be the time of an event."""
         actor = self.order.starters.get(int(actor) >> 6, actor)
         block, warp = divmod(int(actor) >> 6, self.order.warps)
         z, y, x = (int(i) for i in np.unravel_index(self.blocks[block], self.grid[::-1]))
@@ -94,7 +95,8 @@ class Wave:
         self.state: dict[Any, Any] = {}
 
     def wake(self, ids: Any) -> None:
-        self.waiting[ids], self.woken = False, True
+        self.waiting[ids] = False
+        self.woken = True
 
 
 class Threads:
@@ -138,7 +140,9 @@ class Threads:
         return (1 << np.minimum(self.launch.size - self.index // 32 * 32, 32)) - 1
 
     def rows_in(self, memory: Memory) -> Any:
-        return self.ids if memory.scope == "local" else self.block * (memory.scope == "shared")
+        if memory.scope == "local":
+            return self.ids
+        return self.block if memory.scope == "shared" else np.zeros_like(self.ids)
 
     def where(self, chosen: Any) -> Threads:
         return Threads(self.wave, self.ids[chosen])
@@ -155,7 +159,8 @@ class Threads:
         return value if self.whole else value.take(self.ids)
 
     def set(self, slot: int, value: Value | Pointer) -> None:
-        wave, rows = self.wave, len((value.offset if isinstance(value, Pointer) else value).data)
+        wave = self.wave
+        rows = len((value.offset if isinstance(value, Pointer) else value).data)
         if not self.whole and not (wave.in_step and rows == 1):
             value = value.put(self.ids, None if wave.in_step else wave.variables[slot], wave.count)
         wave.variables[slot] = value
@@ -164,7 +169,7 @@ class Threads:
         return self.launch.party(self.actor[row], verb, site)
 
     def taint(self, site: Site, byte: Any = 0) -> Any:
-        """The code of an undefined value that each thread gets at `site`."""
+        """Each thread's taint for an undefined value, which encodes the site, the byte and the thread."""
         return ((site.number + 1 << _BYTE_BITS) + byte << _THREAD_BITS) + self.index[:, None]
 
     def require_defined(self, value: Value, use: str, site: Site) -> None:
@@ -180,5 +185,6 @@ class Threads:
             what, advice = "a value from outside a shuffle's mask", "Read a lane that takes part."
         else:
             what, advice = "an uninitialised value", "Store to it first, or guard its use."
-        parties, place = [source, user], (origin.buffer, origin.buffer and byte)
+        parties = [source, user]
+        place = (origin.buffer, origin.buffer and byte)
         self.launch.undefined = fault("uninitialised", f"{what} reaches {use}", parties, advice, *place)

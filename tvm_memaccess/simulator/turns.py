@@ -1,7 +1,5 @@
 """Runs the waves of one launch in turns, with no more blocks at once than the device holds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from typing import Any
@@ -20,7 +18,8 @@ _LONGEST_LEAD = 2000  # rounds
 
 
 class Turns:
-    """
+    """Runs one launch: starts waves as the device has room, and advances each in turn.
+
     Args:
         room: How many blocks the device holds at once.
         gated: The statements before which threads stop until `delay` lets them signal.
@@ -44,7 +43,7 @@ class Turns:
         self._lead = 0
 
     def run(self) -> None:
-        """Raises a deadlock if nothing changes."""
+        """Runs all blocks to their end. Raises a deadlock fault if they stop making progress."""
         idle = 0
         self._start_more()
         while self._resident:
@@ -57,9 +56,8 @@ class Turns:
             idle = idle + 1 if before == (self.launch.changes, self._started, len(self._resident)) else 0
             may_go_on = has_signalled or any(scheduler.spinning for scheduler in self._resident)
             if idle > (_IDLE_ROUNDS if may_go_on else 0):
-                raise fault(
-                    "deadlock", "threads wait for ever", list(self._resident[0].stuck())[:2], self._advice()
-                )
+                parties = list(self._resident[0].stuck())[:2]
+                raise fault("deadlock", "threads wait for ever", parties, self._advice())
 
     def _start_more(self) -> None:
         launch, cluster = self.launch, self.launch.cluster

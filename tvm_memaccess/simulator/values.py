@@ -35,7 +35,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def flushed(data: Any) -> Any:
-    """With a zero of the same sign for each subnormal float32."""
+    """Replaces each subnormal float32 by a zero of the same sign."""
     if data.dtype != np.float32:
         return data
     return np.where(np.abs(data) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), data), data)
@@ -60,7 +60,7 @@ class Value:
         self.data, self.taint = data, taint
 
     def map(self, move: Callable[[Any], Any]) -> Value:
-        """Rearrange the elements."""
+        """Rearranges the elements, and their taints in the same way."""
         taint = None if self.taint is None else move(np.broadcast_to(self.taint, self.data.shape))
         return Value(move(self.data), taint)
 
@@ -68,14 +68,15 @@ class Value:
         return self if len(self.data) == 1 else self.map(lambda array: array[rows])
 
     def spread(self, count: int) -> Value:
-        """With a row for each thread."""
+        """The value with a row for each of `count` threads."""
         if len(self.data) == count:
             return self
         return self.map(lambda array: np.repeat(array, count, 0))
 
     def put(self, rows: Any, into: Value | None, count: int) -> Value:
         """A copy of `into`, a value of `count` threads, with these rows replaced."""
-        data, taint = np.zeros((count, self.data.shape[1]), self.data.dtype), None
+        data = np.zeros((count, self.data.shape[1]), self.data.dtype)
+        taint = None
         if self.taint is not None or (into and into.taint is not None):
             taint = np.zeros(data.shape, np.int64)
         for where, part in ((slice(None), into), (rows, self)):
@@ -124,7 +125,7 @@ def selected(condition: Value, then: Value, orelse: Value) -> Value:
 
 
 def cast(data: Any, dtype: np.dtype[Any]) -> Any:
-    """As CUDA converts: floats saturate on their way to integers and to fp8."""
+    """Converts as CUDA does: floats saturate on their way to integers and to fp8."""
     if is_float(data.dtype) and dtype.kind in "iu":
         limits = np.iinfo(dtype if dtype.itemsize >= 4 else np.int32)
         wide = np.nan_to_num(data.astype(np.float64))

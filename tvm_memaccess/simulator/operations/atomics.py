@@ -1,7 +1,5 @@
 """Atomic updates and fences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,7 @@ from .. import access
 from ..access import Mode
 from ..compiler import Code, Compiler, arguments, label_of, operation
 from ..happens_before import Reach
-from ..values import Value, cast, numpy_type
+from ..values import cast, numpy_type
 
 UPDATES: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -43,17 +41,14 @@ def _reach(call: ir.Call) -> Reach:
 @operation(*_NAMES)
 def _atomic(compiler: Compiler, call: ir.Call) -> Code:
     address, *operands = arguments(call)
-    at, site = compiler.pointer(address, writes=True), compiler.site_of_load(address)
+    at, site = compiler.source(address, writes=True)
     element = getattr(address.ty, "element_type", None)
     typed = getattr(element, "dtype", "") not in ("", "void")
     dtype = numpy_type(element.dtype if typed else operands[0].ty.dtype)  # type: ignore[union-attr]
     args = [compiler.apply(lambda data: cast(data, dtype), operand) for operand in operands]
-    change, mode = UPDATES[_NAMES[label_of(call)]], Mode(reach=_reach(call))
-
-    def run(threads: Any) -> Value:
-        return access.update(threads, at(threads), change, [arg(threads) for arg in args], site, mode)
-
-    return run
+    change = UPDATES[_NAMES[label_of(call)]]
+    mode = Mode(reach=_reach(call))
+    return lambda threads: access.update(threads, at(threads), change, [a(threads) for a in args], site, mode)
 
 
 _SCATTERS: dict[str, Callable[..., Any]] = {
@@ -68,7 +63,7 @@ _SCATTERS: dict[str, Callable[..., Any]] = {
 @operation("tirx.memaccess.scatter")
 def _scatter(compiler: Compiler, call: ir.Call) -> Code:
     address, operand, word, kind = call.args
-    at, site = compiler.pointer(address, writes=True), compiler.site_of_load(address)
+    at, site = compiler.source(address, writes=True)
     dtype = numpy_type(tvm_ffi.dtype(str(kind.value)))
     value = compiler.apply(lambda data: cast(data, dtype), operand)
     change = _SCATTERS[word.value]

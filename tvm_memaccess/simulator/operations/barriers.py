@@ -1,7 +1,5 @@
 """Barriers of a block, of some of its warps, and of lanes in a warp."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +8,7 @@ from tvm import ir
 
 from ...ir.nodes import STORAGE_SYNC
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
-from ..faults import Party, Site, fault, unsupported
+from ..faults import Party, Site, fault, first_true, unsupported
 from ..happens_before import Arrival
 from ..threads import Threads
 from ..values import Value, numpy_type
@@ -28,13 +26,14 @@ def sync_block(threads: Threads, site: Site) -> None:
     wave, launch = threads.wave, threads.launch
     if threads.whole:
         blocks = np.arange(wave.blocks)
-        # Other blocks may be reading it, and no barrier orders a copy that an mbarrier awaits.
-        for memory in wave.shared if launch.cluster == 1 and not launch.order.agents else ():
-            memory.watcher.settle()
+        # In a cluster other blocks may read shared memory, and no barrier orders an mbarrier's copies.
+        if launch.cluster == 1 and not launch.order.agents:
+            for memory in wave.shared:
+                memory.watcher.settle()
     else:
         counts = np.bincount(threads.block)
         blocks = np.flatnonzero(counts)
-        for row in np.flatnonzero(counts[threads.block] < launch.size)[:1]:
+        if (row := first_true(counts[threads.block] < launch.size)) is not None:
             absent = np.setdiff1d(np.arange(launch.size), threads.index[threads.block == threads.block[row]])
             raise _divergent(threads, row, int(absent[0]), site, "block")
     launch.order.sync_blocks(blocks + wave.first)
@@ -42,14 +41,15 @@ def sync_block(threads: Threads, site: Site) -> None:
 
 def require_whole_warps(threads: Threads, site: Site) -> None:
     missing = threads.lanes_existing & ~threads.lanes_present
-    for row in np.flatnonzero(missing)[:1]:
+    if (row := first_true(missing)) is not None:
         lane = int(missing[row] & -missing[row]).bit_length() - 1
         raise _divergent(threads, row, int(threads.index[row]) // 32 * 32 + lane, site, "warp")
 
 
 @operation(STORAGE_SYNC, "tirx.cuda.cta_sync", "__syncthreads")
 def _block_barrier(compiler: Compiler, call: ir.Call) -> Code:
-    scope, site = call.args[0].value if label_of(call) == STORAGE_SYNC else "shared", compiler.site
+    scope = call.args[0].value if label_of(call) == STORAGE_SYNC else "shared"
+    site = compiler.site
     if scope == "warp":  # TVM emits nothing for it.
         return lambda _: None
     if not scope.startswith("shared"):
@@ -61,11 +61,14 @@ def _block_barrier(compiler: Compiler, call: ir.Call) -> Code:
 @operation("tirx.cuda.syncthreads_or", "tirx.cuda.syncthreads_and")
 def _block_vote(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.BLOCK)
-    operand, site, dtype = compiler.value(call.args[0]), compiler.site, numpy_type(call.ty.dtype)
+    operand = compiler.value(call.args[0])
+    site = compiler.site
+    dtype = numpy_type(call.ty.dtype)
     count = np.any if label_of(call).endswith("or") else np.all
 
     def run(threads: Threads) -> Value:
-        value, size = operand(threads).spread(threads.count), threads.launch.size
+        value = operand(threads).spread(threads.count)
+        size = threads.launch.size
         threads.require_defined(value, "a vote", site)
         sync_block(threads, site)
         return Value(np.repeat(count(value.data.reshape(-1, size), 1), size).astype(dtype)[:, None])
@@ -74,18 +77,21 @@ def _block_vote(compiler: Compiler, call: ir.Call) -> Code:
 
 
 def sync_lanes(threads: Threads, mask: Value, site: Site) -> None:
-    masks, order = members(threads, mask, site), threads.launch.order
+    masks = members(threads, mask, site)
+    order = threads.launch.order
     whole = masks == threads.lanes_existing
     order.sync_warps(threads.actor[whole & (threads.lane == 0)] >> 6)
     groups = threads.warp << 32 | masks
-    for group in () if whole.all() else np.unique(groups[~whole]):
-        order.sync_lanes(threads.actor[groups == group].tolist())
+    if not whole.all():
+        for group in np.unique(groups[~whole]):
+            order.sync_lanes(threads.actor[groups == group].tolist())
 
 
 @operation("tirx.memaccess.sync_warp", "tirx.cuda.warp_sync", "__syncwarp")
 def _warp_barrier(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    given, site = [compiler.value(arg) for arg in arguments(call)], compiler.site
+    given = [compiler.value(arg) for arg in arguments(call)]
+    site = compiler.site
 
     def run(threads: Threads) -> None:
         sync_lanes(threads, given[0](threads) if given else Value(threads.lanes_existing[:, None]), site)
@@ -94,8 +100,8 @@ def _warp_barrier(compiler: Compiler, call: ir.Call) -> Code:
 
 
 @dataclass
-class _Named:
-    """One block's barrier of one number: its last round, and the round that is filling."""
+class _NamedBarrier:
+    """One named barrier of one block: the arrivals of its previous round, and of the current one."""
 
     passed: list[tuple[Arrival, Party]] = field(default_factory=list)
     arrived: list[tuple[Arrival, Party]] = field(default_factory=list)
@@ -110,8 +116,9 @@ def arrive_at(threads: Threads, number: Value, count: Value | None, waits: bool,
     numbers = number.spread(threads.count).data[:, 0]
     counts = count.spread(threads.count).data[:, 0] if count else np.full(threads.count, order.warps * 32)
     for row in np.flatnonzero(threads.lane == 0):
-        warp, party = int(threads.actor[row]) >> 6, threads.party(row, "arrives", site)
-        barrier = wave.state.setdefault(("barrier", threads.block[row], numbers[row]), _Named())
+        warp = int(threads.actor[row]) >> 6
+        party = threads.party(row, "arrives", site)
+        barrier = wave.state.setdefault(("barrier", threads.block[row], numbers[row]), _NamedBarrier())
         if not (0 <= numbers[row] < 16 and counts[row] > 0 and counts[row] % 32 == 0):
             advice = "Barriers are numbered 0 to 15, and count threads in multiples of 32."
             raise fault("divergent-barrier", "an illegal named barrier", [party], advice)
@@ -137,6 +144,7 @@ def arrive_at(threads: Threads, number: Value, count: Value | None, waits: bool,
 @operation("tirx.memaccess.sync_named", "tirx.cuda.warpgroup_sync")
 def _named_barrier(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    (number, *count), site = map(compiler.value, call.args), compiler.site
+    number, *count = map(compiler.value, call.args)
+    site = compiler.site
     warpgroup = Value(np.array([[128]]))
     return lambda t: arrive_at(t, number(t), count[0](t) if count else warpgroup, True, site)

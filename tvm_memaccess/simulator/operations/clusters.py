@@ -1,7 +1,5 @@
 """The barrier of a thread-block cluster, and loads from another block's shared memory."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,7 @@ from tvm import ir
 
 from .. import access
 from ..compiler import Code, Compiler, Gate, operation
-from ..faults import Site, fault
+from ..faults import Site, fault, first_true
 from ..happens_before import Path
 from ..memory import Pointer
 from ..threads import Threads, Wave
@@ -22,7 +20,7 @@ def _whole_clusters(threads: Threads, site: Site) -> list[int]:
     """The clusters that the threads make up, counted through the launch."""
     launch = threads.launch
     cluster = (threads.block + threads.wave.first) // launch.cluster
-    for row in np.flatnonzero(np.bincount(cluster)[cluster] < launch.size * launch.cluster)[:1]:
+    if (row := first_true(np.bincount(cluster)[cluster] < launch.size * launch.cluster)) is not None:
         advice = "Every thread of every block in the cluster must reach it together."
         party = threads.party(row, "reaches it without the rest", site)
         raise fault("divergent-barrier", "a divergent cluster barrier", [party], advice)
@@ -30,7 +28,7 @@ def _whole_clusters(threads: Threads, site: Site) -> list[int]:
 
 
 def _fenced(threads: Threads, cluster: int) -> Any:
-    """A view of what proxy fences order before each warp of the cluster, in shared memory."""
+    """A view of `Order.known` for the cluster's warps, along paths through a shared-memory proxy fence."""
     order = threads.launch.order
     warps = order.warps * threads.launch.cluster
     return order.known[cluster * warps : (cluster + 1) * warps, Path.SHARED_FENCE : Path.GLOBAL_FENCE]
@@ -39,14 +37,14 @@ def _fenced(threads: Threads, cluster: int) -> Any:
 def note_remote(threads: Threads, at: Pointer, ranks: Any, site: Site) -> None:
     """Notes that the threads reach into the blocks of those ranks, which must not have ended by then."""
     size = threads.launch.cluster
-    for row in np.flatnonzero((ranks < 0) | (ranks >= size) | (at.memory.scope != "shared"))[:1]:
+    if (row := first_true((ranks < 0) | (ranks >= size) | (at.memory.scope != "shared"))) is not None:
         advice = f"Access shared memory, at a rank below the cluster's {size} blocks."
         party = threads.party(row, "makes it", site)
         raise fault("out-of-bounds", "an access outside the cluster", [party], advice)
     blocks = threads.block // size * size + ranks
     away = blocks != threads.block
-    access = threads.actor[away], threads.launch.order.tick(site), blocks[away], at.name
-    threads.wave.state.setdefault(_READS, []).append(access)
+    read = threads.actor[away], threads.launch.order.tick(site), blocks[away], at.name
+    threads.wave.state.setdefault(_READS, []).append(read)
 
 
 def _out_of_turn(threads: Threads, what: str, site: Site) -> Exception:
@@ -79,7 +77,8 @@ def _wait(compiler: Compiler, call: ir.Call) -> Code:
         for cluster in _whole_clusters(threads, site):
             if cluster not in arrived:
                 raise _out_of_turn(threads, "a wait at a cluster barrier with no arrival", site)
-            (time, fenced), own = arrived.pop(cluster), _fenced(threads, cluster)
+            time, fenced = arrived.pop(cluster)
+            own = _fenced(threads, cluster)
             threads.launch.order.cluster_known.reshape(-1, threads.launch.cluster)[cluster] = time
             np.maximum(own, fenced, out=own)
 
@@ -88,14 +87,16 @@ def _wait(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.memaccess.remote_load")
 def _remote_load(compiler: Compiler, call: ir.Call) -> Code:
-    pointer, rank = compiler.pointer(call.args[0], writes=False), compiler.value(call.args[1])
-    site, dtype = compiler.site_of_load(call.args[0]), numpy_type(call.ty.dtype)
+    pointer, site = compiler.source(call.args[0])
+    rank = compiler.value(call.args[1])
+    dtype = numpy_type(call.ty.dtype)
 
     def run(threads: Threads) -> Value:
         at, ranks = pointer(threads), rank(threads).spread(threads.count).data[:, 0]
         note_remote(threads, at, ranks, site)
         keys = access.locate(threads, at, dtype.itemsize, site, dtype.itemsize)
-        access.watch(threads, at, keys := access.in_block(threads, at, keys, ranks), site, access.PLAIN)
+        keys = access.in_block(threads, at, keys, ranks)
+        access.watch(threads, at, keys, site, access.PLAIN)
         return access.fetch(threads, at, keys, site).reinterpreted(dtype)
 
     return run
@@ -107,9 +108,7 @@ def require_outlived(wave: Wave) -> None:
     for actors, time, blocks, name in wave.state.get(_READS, ()):
         owners: Any = ((blocks + wave.first) * launch.order.warps * 64).astype(np.int32)
         for i in launch.order.unordered(actors, np.full(len(actors), time), owners, in_shared=True)[:1]:
-            parties = [
-                launch.party(actors[i], "accesses it", time),
-                launch.party(owners[i], "may have ended", time),
-            ]
+            reader = launch.party(actors[i], "accesses it", time)
+            parties = [reader, launch.party(owners[i], "may have ended", time)]
             advice = "End the kernel with a cluster barrier, after the last access to another block."
             raise fault("race", "a block may end while its shared memory is read", parties, advice, name, 0)

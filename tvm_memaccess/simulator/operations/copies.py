@@ -20,7 +20,7 @@ _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint32)
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _CopyEnd:
     """The source or target of copies that began at `time`. `groups` is each thread's commit count then."""
 
     threads: Threads
@@ -31,23 +31,23 @@ class _Flight:
     time: int
     is_source: bool
 
-    def of(self, chosen: Any) -> _Flight:
+    def of(self, chosen: Any) -> _CopyEnd:
         threads, groups = self.threads.where(chosen), self.groups[chosen]
         return replace(self, threads=threads, groups=groups, at=self.at.take(chosen))
 
 
-def _queue(threads: Threads) -> tuple[Any, list[_Flight]]:
+def _queue(threads: Threads) -> tuple[Any, list[_CopyEnd]]:
     state = threads.wave.state
     if "copies" not in state:
         state["copies"] = np.zeros(threads.wave.count, np.int64), []
     return state["copies"]
 
 
-def _take_off(threads: Threads, at: Pointer, size: int, site: Site, is_source: bool) -> None:
+def _track(threads: Threads, at: Pointer, size: int, site: Site, is_source: bool) -> None:
     committed, flights = _queue(threads)
     time = threads.launch.order.tick(site)
     if at.memory.watcher:
-        flights.append(_Flight(threads, committed[threads.ids], at, size, site, time, is_source))
+        flights.append(_CopyEnd(threads, committed[threads.ids], at, size, site, time, is_source))
 
 
 def start_copy(threads: Threads, to: Pointer, source: Pointer, size: int, read: Any, site: Site) -> None:
@@ -56,22 +56,24 @@ def start_copy(threads: Threads, to: Pointer, source: Pointer, size: int, read: 
         advice = "cp.async moves 4, 8 or 16 bytes from global to shared memory."
         party = threads.party(0, "starts it", site)
         raise fault("misaligned", "an illegal copy", [party], advice, to.name, 0)
-    read, mode = np.broadcast_to(read, threads.count), access.Mode(size)
+    read = np.broadcast_to(read, threads.count)
+    mode = access.Mode(size)
     value = Value(np.zeros((threads.count, size // 4), _WORD))
     for count in map(int, np.unique(read[read > 0])):
         if count > size:
-            advice, party = f"It may read at most {size} bytes.", threads.party(0, f"reads {count}", site)
+            advice = f"It may read at most {size} bytes."
+            party = threads.party(0, f"reads {count}", site)
             raise fault("out-of-bounds", "a copy reads more than it writes", [party], advice, source.name, 0)
         chosen = read == count
         readers, at = (threads, source) if chosen.all() else (threads.where(chosen), source.take(chosen))
         part = access.load(readers, at, _BYTE, site, mode, count)
         part = part.map(lambda data, n=count: np.pad(data, ((0, 0), (0, size - n))))  # type: ignore[misc]
         value = part.reinterpreted(_WORD).put(chosen, value, threads.count)
-        _take_off(readers, at, count, site, is_source=True)
+        _track(readers, at, count, site, is_source=True)
     # Nothing may look before the wait, so the bytes can be put in place now.
     access.store(threads, to, value, site, mode)
-    to.memory.watcher.take_off(access.locate(threads, to, size, site))
-    _take_off(threads, to, size, site, is_source=False)
+    to.memory.watcher.mark_in_flight(access.locate(threads, to, size, site))
+    _track(threads, to, size, site, is_source=False)
 
 
 def commit_copies(threads: Threads) -> None:
@@ -96,20 +98,24 @@ def wait_code(pending: int) -> Code:
 
 
 def hand_over(threads: Threads) -> list[tuple[Threads, Pointer, int]]:
-    """The targets of all the threads' copies in flight. An mbarrier now awaits them."""
-    flights, targets, still = _queue(threads)[1], [], []
+    """Takes the threads' copies in flight off their queue, for an mbarrier to await. Returns the targets."""
+    _, flights = _queue(threads)
+    targets, still = [], []
     for flight in flights:
         taken = np.isin(flight.threads.ids, threads.ids)
-        still += [flight.of(~taken)] * (not taken.all())
-        if taken.any() and not (own := flight.of(taken)).is_source:
-            targets.append((own.threads, own.at, own.size))
-        elif taken.any():
-            _land(own)
+        if not taken.all():
+            still.append(flight.of(~taken))
+        if taken.any():
+            own = flight.of(taken)
+            if own.is_source:
+                _land(own)
+            else:
+                targets.append((own.threads, own.at, own.size))
     flights[:] = still
     return targets
 
 
-def _land(flight: _Flight) -> None:
+def _land(flight: _CopyEnd) -> None:
     threads, at, watcher = flight.threads, flight.at, flight.at.memory.watcher
     keys = access.locate(threads, at, flight.size, flight.site)
     now = access.touches(threads, keys, flight.site)
@@ -120,32 +126,32 @@ def _land(flight: _Flight) -> None:
         watcher.land(now)
 
 
-def _copy(compiler: Compiler, to: Code, source: Code, size: ir.Expr, condition: Any, origin: Any) -> Code:
-    test, site, width = compiler.value(condition), compiler.site_of_load(origin), int(size)
+def _copy(compiler: Compiler, to: Code, source: Code, size: int, condition: ir.Expr, origin: ir.Expr) -> Code:
+    test, site = compiler.value(condition), compiler.site_of_load(origin)
 
     def run(threads: Threads) -> None:
-        read = computed(lambda holds: (holds != 0) * width, test(threads))
+        read = computed(lambda holds: (holds != 0) * size, test(threads))
         threads.require_defined(read, "a branch", site)
-        start_copy(threads, to(threads), source(threads), width, read.data[:, 0], site)
+        start_copy(threads, to(threads), source(threads), size, read.data[:, 0], site)
 
     return run
 
 
 @operation("tirx.memaccess.cp_async")
-def _ours(compiler: Compiler, call: ir.Call) -> Code:
+def _cp_async(compiler: Compiler, call: ir.Call) -> Code:
     to, source, size, condition, *_ = call.args
     ends = compiler.pointer(to, writes=True), compiler.pointer(source, writes=False)
-    return _copy(compiler, *ends, size, condition, source)
+    return _copy(compiler, *ends, int(size), condition, source)
 
 
 @operation("tirx.s_tir.cp_async_raw")
-def _stock(compiler: Compiler, call: ir.Call) -> Code:
+def _stock_cp_async(compiler: Compiler, call: ir.Call) -> Code:
     args = list(call.args)
     to, source = (
         moved(compiler, args[i], args[i + 1], max(args[i].ty.element_type.dtype.bits // 8, 1), writes=i == 0)
         for i in (0, 2)
     )
-    return _copy(compiler, to, source, args[4], args[5] if len(args) > 5 else args[4], args[2])
+    return _copy(compiler, to, source, int(args[4]), args[5] if len(args) > 5 else args[4], args[2])
 
 
 @operation("tirx.memaccess.commit")

@@ -1,7 +1,5 @@
 """Dependent launch. Until a thread has waited, the kernels before its own may still be running."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from ..compiler import Code, Compiler, operation
@@ -15,11 +13,6 @@ def _wait(threads: Threads) -> None:
 @operation(
     "tirx.memaccess.griddepcontrol_wait", "tirx.memaccess.launch_dependents", "tirx.ptx.griddepcontrol"
 )
-def _control(compiler: Compiler, call: ir.Call) -> Code:
+def _griddepcontrol(compiler: Compiler, call: ir.Call) -> Code:
     words = [str(call.op.name), *(arg.value for arg in call.args if isinstance(arg, ir.StringImm))]
     return _wait if any(word.endswith("wait") for word in words) else lambda _: None
-
-
-@operation("tirx.memaccess.bulk_prefetch")
-def _prefetch(compiler: Compiler, call: ir.Call) -> Code:
-    return compiler.pointer(call.args[0], writes=False)

@@ -1,6 +1,4 @@
-"""Functions of values alone, and choices between values."""
-
-from __future__ import annotations
+"""Functions of values alone, choices between values, and calls that have no effect here."""
 
 import functools
 import math
@@ -85,16 +83,12 @@ def _digamma(x: float) -> float:
         is_pole = math.isinf(x) or x.is_integer()
         return math.nan if is_pole else _digamma(1 - x) - math.pi / math.tan(math.pi * math.fmod(x, 1))
     far = x + 100
-    return (
-        math.log(far)
-        - 0.5 / far
-        - (1 - 0.1 / far / far) / 12 / far / far
-        - sum(1 / (x + i) for i in range(100))
-    )
+    series = math.log(far) - 0.5 / far - (1 - 0.1 / far / far) / 12 / far / far
+    return series - sum(1 / (x + i) for i in range(100))
 
 
 def _modified_bessel(order: int, x: float) -> float:
-    """By its power series, whose terms all have one sign."""
+    """The modified Bessel function of the first kind, by its power series, whose terms all have one sign."""
     total = term = (x / 2) ** order
     for k in range(1, _BESSEL_TERMS):
         term *= x * x / (4 * k * (k + order))
@@ -103,7 +97,7 @@ def _modified_bessel(order: int, x: float) -> float:
 
 
 def _integer_power(base: Any, exponent: Any) -> Any:
-    """The reciprocal of any number but 1 and -1 is truncated to 0."""
+    """An integer's power. A negative exponent gives 0 for any base but 1 and -1."""
     is_reciprocal = exponent < 0
     power = np.power(base, np.where(is_reciprocal, exponent & 1, exponent))
     return np.where(is_reciprocal & (np.abs(base) != 1), 0, power)
@@ -145,7 +139,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @operation(*_FUNCTIONS)
 def _function(compiler: Compiler, call: ir.Call) -> Code:
-    function, dtype = _FUNCTIONS[label_of(call)], numpy_type(call.ty.dtype)
+    function = _FUNCTIONS[label_of(call)]
+    dtype = numpy_type(call.ty.dtype)
 
     def run(*args: Any) -> Any:
         widened = (a.astype(np.float32) if is_float(a.dtype) and a.itemsize < 4 else a for a in args)
@@ -165,7 +160,8 @@ def _checked_index(compiler: Compiler, call: ir.Call) -> Code:
     index, length = map(compiler.value, call.args)
 
     def run(threads: Threads) -> Value:
-        given, end = np.broadcast_arrays((value := index(threads)).data, length(threads).data)
+        value = index(threads)
+        given, end = np.broadcast_arrays(value.data, length(threads).data)
         for row, lane in np.argwhere((given < 0) | (given >= end)):
             what = f"index {given[row, lane]} is out of range for an axis of size {end[row, lane]}"
             raise fault("index", what, [threads.party(row, "looks it up", site)], "Correct the indices.")
@@ -174,19 +170,21 @@ def _checked_index(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation("prim.likely", "tirx.tvm_thread_invariant", "tirx.ignore_loop_partition")
-def _unchanged(compiler: Compiler, call: ir.Call) -> Code:
+@operation("prim.likely", "tirx.buffer_data", "tirx.tvm_thread_invariant", "tirx.ignore_loop_partition")
+def _first_argument(compiler: Compiler, call: ir.Call) -> Code:
     return compiler.value(call.args[0])
 
 
 @operation("tirx.assume", "tirx.cuda.nano_sleep", "tirx.prefetch", "tirx.cuda.printf")
+@operation("tirx.memaccess.hold", "tirx.memaccess.prefetch_map")
 def _nothing(compiler: Compiler, call: ir.Call) -> Code:
     return lambda _: None
 
 
 @operation("prim.if_then_else")
 def _if_then_else(compiler: Compiler, call: ir.Call) -> Code:
-    site, (test, then, orelse) = compiler.site, map(compiler.value, call.args)
+    site = compiler.site
+    test, then, orelse = map(compiler.value, call.args)
 
     def run(threads: Threads) -> Any:
         condition = test(threads)
@@ -198,6 +196,7 @@ def _if_then_else(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.vectorlow", "tirx.vectorhigh", "tirx.vectorcombine", "tirx.memaccess.pack")
 def _elements(compiler: Compiler, call: ir.Call) -> Code:
-    parts, lanes = [compiler.value(arg) for arg in call.args], call.ty.dtype.lanes
+    parts = [compiler.value(arg) for arg in call.args]
+    lanes = call.ty.dtype.lanes
     wanted = slice(-lanes, None) if label_of(call) == "tirx.vectorhigh" else slice(lanes)
     return lambda threads: side_by_side([part(threads) for part in parts]).map(lambda data: data[:, wanted])

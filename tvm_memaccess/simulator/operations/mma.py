@@ -1,9 +1,5 @@
 """ldmatrix, stmatrix and mma, whose layouts over a warp's lanes PTX defines."""
 
-from __future__ import annotations
-
-from dataclasses import replace
-
 import numpy as np
 from tvm import ir
 
@@ -14,6 +10,8 @@ from ..values import Value, numpy_type, side_by_side
 from .shuffles import FULL_MASK, members
 from .wmma import multiply_add
 
+_MODE = access.Mode(alignment=16, collective=True)
+
 
 def arranged(value: Value, shape: tuple[int, ...], order: tuple[int, ...], *result: int) -> Value:
     """Reshapes each warp's elements to `shape`, permutes those axes, and reshapes to `result`."""
@@ -22,18 +20,17 @@ def arranged(value: Value, shape: tuple[int, ...], order: tuple[int, ...], *resu
 
 
 @operation("tirx.memaccess.load_matrices")
-def _load(compiler: Compiler, call: ir.Call) -> Code:
+def _ldmatrix(compiler: Compiler, call: ir.Call) -> Code:
     """Eight lanes name the rows of each of four 8x8 matrices. A lane gets two elements of each."""
     compiler.needs(Gate.WARP)
     row, transposed = call.args
     element, site = compiler.element(row.source, row.indices), compiler.site_of_load(row)
-    dtype, mode = numpy_type(row.source.dtype), access.Mode(alignment=16, collective=True)
+    dtype = numpy_type(row.source.dtype)
 
     def run(threads: Threads) -> Value:
         members(threads, FULL_MASK, site)
-        at = element(threads)
-        at = replace(at, offset=at.offset.map(lambda lanes: lanes[:, :1]))
-        rows = access.load(threads, at, np.dtype("u2"), site, mode, 8).spread(threads.count)
+        at = element(threads).first()
+        rows = access.load(threads, at, np.dtype("u2"), site, _MODE, 8).spread(threads.count)
         if transposed:
             return arranged(rows, (4, 4, 2, 8), (3, 1, 0, 2), 8).reinterpreted(dtype)
         return arranged(rows, (4, 8, 4, 2), (1, 2, 0, 3), 8).reinterpreted(dtype)
@@ -42,34 +39,29 @@ def _load(compiler: Compiler, call: ir.Call) -> Code:
 
 
 @operation("tirx.memaccess.store_matrices")
-def _store(compiler: Compiler, call: ir.Call) -> Code:
+def _stmatrix(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     row, transposed, *registers = call.args
-    pointer, pairs, site = (
-        compiler.pointer(row, writes=True),
-        list(map(compiler.value, registers)),
-        compiler.site,
-    )
-    mode = access.Mode(alignment=16, collective=True)
+    pointer = compiler.pointer(row, writes=True)
+    pairs = list(map(compiler.value, registers))
+    site = compiler.site
 
     def run(threads: Threads) -> None:
         members(threads, FULL_MASK, site)
-        held = (
-            side_by_side([pair(threads) for pair in pairs])
-            .spread(threads.count)
-            .reinterpreted(np.dtype("u2"))
-        )
+        words = side_by_side([pair(threads) for pair in pairs])
+        held = words.spread(threads.count).reinterpreted(np.dtype("u2"))
         rows = arranged(held, (8, 4, 4, 2), (2, 1, 3, 0) if transposed else (2, 0, 1, 3), 8)
-        access.store(threads, pointer(threads), rows, site, mode)
+        access.store(threads, pointer(threads), rows, site, _MODE)
 
     return run
 
 
 @operation("tirx.memaccess.multiply")
-def _multiply(compiler: Compiler, call: ir.Call) -> Code:
-    """A lane's number is 4 times its row (for B, its column) plus its pair along the other axis."""
+def _mma(compiler: Compiler, call: ir.Call) -> Code:
+    """Of each 8x8 part, lane 4r + q holds row r (for B, column r), and pair q along the other axis."""
     compiler.needs(Gate.WARP)
-    operands, site = [compiler.value(arg) for arg in call.args], compiler.site
+    operands = [compiler.value(arg) for arg in call.args]
+    site = compiler.site
     each = call.args[0].ty.dtype.lanes // 4  # elements in a register
 
     def run(threads: Threads) -> Value:

@@ -1,7 +1,5 @@
 """Two 16-bit floats in one register."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -39,9 +37,11 @@ def _pairwise(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.memaccess.nibbles")
 def _nibbles(compiler: Compiler, call: ir.Call) -> Code:
-    word, byte, zero, _ = call.args
-    kind, zero = _kind(call), int(zero)
-    both = compiler.apply(
-        lambda w, b: ((w.astype("i8") >> b * 8 + [0, 4] & 15) - zero).astype("f4").astype(kind), word, byte
-    )
+    kind, zero = _kind(call), int(call.args[2])
+
+    def unpack(word: Any, byte: Any) -> Any:
+        nibbles = (word.astype("i8") >> (byte * 8 + [0, 4])) & 15
+        return (nibbles - zero).astype("f4").astype(kind)
+
+    both = compiler.apply(unpack, *call.args[:2])
     return lambda threads: both(threads).reinterpreted(_WORD)

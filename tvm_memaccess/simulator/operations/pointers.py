@@ -1,15 +1,12 @@
 """Pointers, reinterpretation, the indices of threads, and launches."""
 
-from __future__ import annotations
-
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import ir
 
 from ...ir.nodes import ACCESS_PTR
-from ..compiler import Code, Compiler, address_of, operation
+from ..compiler import Code, Compiler, as_number, operation
 from ..faults import unsupported
 from ..threads import Threads
 from ..values import Value, numpy_type
@@ -17,20 +14,15 @@ from ..values import Value, numpy_type
 _ADDRESS_BITS = 44  # within one memory
 
 
-@operation("tirx.buffer_data")
-def _data(compiler: Compiler, call: ir.Call) -> Code:
-    return compiler.value(call.args[0])
-
-
 @operation("tirx.address_of")
 def _address(compiler: Compiler, call: ir.Call) -> Code:
     if not isinstance(call.args[0], ir.TensorLoad):
         return compiler.value(call.args[0])
     element = compiler.element(call.args[0].source, call.args[0].indices)
-    return lambda threads: replace(at := element(threads), offset=at.offset.map(lambda lanes: lanes[:, :1]))
+    return lambda threads: element(threads).first()
 
 
-def moved(compiler: Compiler, pointer: Any, count: ir.Expr, size: int, writes: bool = False) -> Code:
+def moved(compiler: Compiler, pointer: ir.Expr, count: ir.Expr, size: int, writes: bool = False) -> Code:
     base, distance = compiler.pointer(pointer, writes), compiler.value(count)
     return lambda threads: base(threads).moved(distance(threads), size)
 
@@ -59,7 +51,7 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
         value = compiler.value(arg)
         return lambda threads: value(threads).reinterpreted(dtype)
     pointer = compiler.pointer(arg, writes=True)  # Nothing says what the number will be used for.
-    return lambda threads: address_of(threads, pointer(threads), dtype)
+    return lambda threads: as_number(threads, pointer(threads), dtype)
 
 
 @operation("tirx.memaccess.address")
@@ -67,7 +59,8 @@ def _host_address(compiler: Compiler, call: ir.Call) -> Code:
     pointer = compiler.value(call.args[0])
 
     def run(threads: Threads) -> Value:
-        at, memories = pointer(threads), threads.wave.state.setdefault("memories", {})
+        at = pointer(threads)
+        memories = threads.wave.state.setdefault("memories", {})
         number = memories.setdefault(at.memory, len(memories) + 1)
         return Value(at.offset.data + ((number << _ADDRESS_BITS) + at.memory.skew))
 
@@ -97,7 +90,8 @@ def index_code(tag: str, dtype: Any) -> Code:
 
 @operation("tirx.cuda.mov_sreg", "tirx.cuda.thread_rank")
 def _special_register(compiler: Compiler, call: ir.Call) -> Code:
-    name, dtype = str(call.args[1].value) if call.args else "rank", numpy_type(call.ty.dtype)
+    name = str(call.args[1].value) if call.args else "rank"
+    dtype = numpy_type(call.ty.dtype)
     if name not in ("laneid", "rank"):
         raise unsupported(f"the register %{name}")
     return lambda threads: Value((threads.index if name == "rank" else threads.lane).astype(dtype)[:, None])

@@ -1,7 +1,5 @@
 """The memory, barrier and shuffle instructions of TVM's own table, `T.ptx`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +21,7 @@ _KINDS = {"b": "uint", "u": "uint", "s": "int", "f": "float"}
 
 
 def _instruction(*names: str) -> Callable[[Callable[[Compiler, Instruction], Code]], None]:
-    """Register a function that compiles these entries of the table. It need not heed their predicate."""
+    """Registers the model of these entries of the table, and applies their predicates for it."""
 
     def register(compile_: Callable[[Compiler, Instruction], Code]) -> None:
         @operation(*(f"tirx.ptx.{name}" for name in names))
@@ -31,13 +29,15 @@ def _instruction(*names: str) -> Callable[[Callable[[Compiler, Instruction], Cod
             instruction = Instruction(call)
             if instruction.has_sinks:
                 raise unsupported(f"T.ptx.SINK, which {compiler.name} uses")
-            code, site = compile_(compiler, instruction), compiler.site
+            code = compile_(compiler, instruction)
+            site = compiler.site
             if instruction.predicate is None:
                 return code
             test = compiler.value(instruction.predicate)
 
             def run(threads: Threads) -> None:
-                threads.require_defined(holds := test(threads).spread(threads.count), "a branch", site)
+                holds = test(threads).spread(threads.count)
+                threads.require_defined(holds, "a branch", site)
                 if holds.data.any():
                     code(threads.where(holds.data[:, 0] != 0))
 
@@ -72,12 +72,12 @@ def _converted(value: Value, dtype: Any) -> Value:
     return computed(lambda data: cast(data, dtype), value)
 
 
-def _source(compiler: Compiler, registers: list[Any], dtype: Any) -> Code:
+def _reader(compiler: Compiler, registers: list[ir.Expr], dtype: Any) -> Code:
     parts = [compiler.value(register) for register in registers]
     return lambda threads: side_by_side([_converted(part(threads), dtype) for part in parts])
 
 
-def _destination(compiler: Compiler, registers: list[Any]) -> Callable[[Threads, Value], None]:
+def _writer(compiler: Compiler, registers: list[ir.Expr]) -> Callable[[Threads, Value], None]:
     targets = [(compiler.assignment(r.source, r.indices), numpy_type(r.ty.dtype)) for r in registers]
 
     def assign(threads: Threads, value: Value) -> None:
@@ -90,26 +90,29 @@ def _destination(compiler: Compiler, registers: list[Any]) -> Callable[[Threads,
 @_instruction("ld", "ld_vec")
 def _load(compiler: Compiler, instruction: Instruction) -> Code:
     (address,), registers = instruction.operands["addr"], instruction.operands["d"]
-    at, site = compiler.pointer(address, writes=False), compiler.site_of_load(address)
-    assign, count = _destination(compiler, registers), len(registers)
+    at, site = compiler.source(address)
+    assign, count = _writer(compiler, registers), len(registers)
     dtype, mode = _type(instruction), _mode(instruction, count)
     return lambda threads: assign(threads, access.load(threads, at(threads), dtype, site, mode, count))
 
 
 @_instruction("st", "st_vec")
 def _store(compiler: Compiler, instruction: Instruction) -> Code:
-    (address,), registers, site = instruction.operands["addr"], instruction.operands["value"], compiler.site
-    at, value = compiler.pointer(address, writes=True), _source(compiler, registers, _type(instruction))
+    (address,), registers = instruction.operands["addr"], instruction.operands["value"]
+    site = compiler.site
+    at, value = compiler.pointer(address, writes=True), _reader(compiler, registers, _type(instruction))
     mode = _mode(instruction, len(registers))
     return lambda threads: access.store(threads, at(threads), value(threads), site, mode)
 
 
 @_instruction("atom", "atom_cas", "atom_exch", "red")
 def _atomic(compiler: Compiler, instruction: Instruction) -> Code:
-    operands, mode = instruction.operands, _mode(instruction, default="relaxed")
-    at, site = compiler.pointer(operands["addr"][0], writes=True), compiler.site_of_load(operands["addr"][0])
-    args = [_source(compiler, operands[k], _type(instruction)) for k in ("compare", "value") if k in operands]
-    assign, change = _destination(compiler, operands.get("d", [])), UPDATES[instruction.modifiers["op"]]
+    operands = instruction.operands
+    mode = _mode(instruction, default="relaxed")
+    at, site = compiler.source(operands["addr"][0], writes=True)
+    args = [_reader(compiler, operands[k], _type(instruction)) for k in ("compare", "value") if k in operands]
+    assign = _writer(compiler, operands.get("d", []))
+    change = UPDATES[instruction.modifiers["op"]]
     return lambda t: assign(t, access.update(t, at(t), change, [arg(t) for arg in args], site, mode))
 
 
@@ -127,7 +130,7 @@ def _hint(compiler: Compiler, instruction: Instruction) -> Code:
 
 @_instruction("createpolicy_fractional", "createpolicy_fraction", "createpolicy_range")
 def _policy(compiler: Compiler, instruction: Instruction) -> Code:
-    assign = _destination(compiler, instruction.operands["cache_policy"])
+    assign = _writer(compiler, instruction.operands["cache_policy"])
     return lambda threads: assign(threads, constant(0, np.uint64))
 
 
@@ -135,14 +138,16 @@ def _policy(compiler: Compiler, instruction: Instruction) -> Code:
 def _copy(compiler: Compiler, instruction: Instruction) -> Code:
     operands = {name: args[0] for name, args in instruction.operands.items() if args}
     to, source = compiler.pointer(operands["dst_mem"], True), compiler.pointer(operands["src_mem"], False)
-    size, site = int(operands["cp_size"]), compiler.site_of_load(operands["src_mem"])
+    size = int(operands["cp_size"])
+    site = compiler.site_of_load(operands["src_mem"])
     if "ignore_src" in operands:
         read = compiler.apply(lambda ignored: (ignored == 0) * size, operands["ignore_src"])
     else:
         read = compiler.value(operands.get("src_size", operands["cp_size"]))
 
     def run(threads: Threads) -> None:
-        threads.require_defined(count := read(threads), "a branch", site)
+        count = read(threads)
+        threads.require_defined(count, "a branch", site)
         copies.start_copy(threads, to(threads), source(threads), size, count.data[:, 0], site)
 
     return run
@@ -162,26 +167,31 @@ def _groups(compiler: Compiler, instruction: Instruction) -> Code:
 def _barrier(compiler: Compiler, instruction: Instruction) -> Code:
     compiler.needs(Gate.WARP)
     number, *count = (compiler.value(args[0]) for args in instruction.operands.values())
-    waits, site = "sync" in instruction.name, compiler.site
+    waits = "sync" in instruction.name
+    site = compiler.site
     return lambda t: barriers.arrive_at(t, number(t), count[0](t) if count else None, waits, site)
 
 
 @_instruction("bar_warp_sync")
 def _warp_barrier(compiler: Compiler, instruction: Instruction) -> Code:
     compiler.needs(Gate.WARP)
-    mask, site = compiler.value(instruction.operands["membermask"][0]), compiler.site
+    mask = compiler.value(instruction.operands["membermask"][0])
+    site = compiler.site
     return lambda threads: barriers.sync_lanes(threads, mask(threads), site)
 
 
 @_instruction("shfl_sync")
 def _shuffle(compiler: Compiler, instruction: Instruction) -> Code:
     compiler.needs(Gate.WARP)
-    names, site, mode = ("a", "b", "c", "membermask"), compiler.site, instruction.modifiers["mode"]
-    value, operand, packed, mask = (_source(compiler, instruction.operands[k], np.dtype("u4")) for k in names)
-    assign = _destination(compiler, instruction.operands["d"])
+    names = ("a", "b", "c", "membermask")
+    site = compiler.site
+    mode = instruction.modifiers["mode"]
+    value, operand, packed, mask = (_reader(compiler, instruction.operands[k], np.dtype("u4")) for k in names)
+    assign = _writer(compiler, instruction.operands["d"])
 
     def run(threads: Threads) -> None:
-        lane, b, c = threads.lane, *(code(threads).data[:, 0].astype(np.int64) for code in (operand, packed))
+        lane = threads.lane
+        b, c = (code(threads).data[:, 0].astype(np.int64) for code in (operand, packed))
         b, segment = b & 31, c >> 8 & 31
         limit = lane & segment | c & 31 & ~segment
         source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b}.get(mode, lane & segment | b & ~segment)

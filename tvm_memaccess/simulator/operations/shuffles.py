@@ -1,7 +1,5 @@
 """What the lanes of a warp do together: shuffles, votes and reductions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 from tvm import ir
 
 from ..compiler import Code, Compiler, Gate, arguments, label_of, operation
-from ..faults import Site, fault
+from ..faults import Site, fault, first_true
 from ..threads import Threads
 from ..values import Value, computed, constant, numpy_type, selected
 from .atomics import UPDATES
@@ -25,14 +23,14 @@ _SHUFFLES = {
 
 
 def members(threads: Threads, mask: Value, site: Site) -> Any:
-    """Each thread's mask. Raises unless it names exactly the lanes that run the statement with that mask."""
+    """Returns each thread's mask. Raises unless it names exactly the lanes that run here with that mask."""
     threads.require_defined(mask, "a mask", site)
     masks = mask.spread(threads.count).data[:, 0].astype(np.int64) & 0xFFFFFFFF
     if np.array_equal(masks, threads.lanes_present):
         return masks
     _, group = np.unique(threads.warp << 32 | masks, return_inverse=True)
     agreeing = np.bincount(group, 2.0**threads.lane).astype(np.int64)[group]
-    for row in np.flatnonzero(masks != agreeing)[:1]:
+    if (row := first_true(masks != agreeing)) is not None:
         wrong = int(masks[row] ^ agreeing[row])
         lane = (wrong & -wrong).bit_length() - 1
         first = threads.party(row, f"gives the mask {masks[row]:#010x}", site)
@@ -73,7 +71,8 @@ def source_lanes(mode: str, lane: Any, operand: Any, width: Any) -> Any:
 @operation(*_SHUFFLES, "tirx.memaccess.shuffle")
 def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    args, site = arguments(call), compiler.site
+    args = arguments(call)
+    site = compiler.site
     label = label_of(call)
     mode = _SHUFFLES[label] if label in _SHUFFLES else f"_{args.pop().value}".replace("_lane", "")
     mask, value, operand, *rest = map(compiler.value, args)
@@ -116,8 +115,10 @@ _VOTES: dict[str, Callable[[Threads, Any, Any], Any]] = {
 @operation(*(prefix + name for name in _VOTES for prefix in ("tirx.cuda.", "__")))
 def _vote(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    count, site = _VOTES[label_of(call).removeprefix("tirx.cuda.").lstrip("_")], compiler.site
-    (mask, operand), dtype = map(compiler.value, arguments(call)), numpy_type(call.ty.dtype)
+    count = _VOTES[label_of(call).removeprefix("tirx.cuda.").lstrip("_")]
+    site = compiler.site
+    mask, operand = map(compiler.value, arguments(call))
+    dtype = numpy_type(call.ty.dtype)
 
     def run(threads: Threads) -> Value:
         masks, value = members(threads, mask(threads), site), operand(threads).spread(threads.count)
@@ -132,11 +133,15 @@ def _vote(compiler: Compiler, call: ir.Call) -> Code:
 @operation("tirx.cuda.warp_reduce", "tirx.memaccess.reduce")
 def _warp_reduce(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    if skips_absent_lanes := label_of(call) == "tirx.memaccess.reduce":
-        (mask, operand), name = map(compiler.value, call.args[:2]), call.args[3].value
+    skips_absent_lanes = label_of(call) == "tirx.memaccess.reduce"
+    if skips_absent_lanes:
+        mask, operand = map(compiler.value, call.args[:2])
+        name = call.args[3].value
     else:
-        mask, operand, name = lambda _: FULL_MASK, compiler.value(call.args[0]), call.args[1].value
-    combine, width, site = UPDATES["add" if name == "sum" else name], int(call.args[2]), compiler.site
+        mask, operand = lambda _: FULL_MASK, compiler.value(call.args[0])
+        name = call.args[1].value
+    combine, width = UPDATES["add" if name == "sum" else name], int(call.args[2])
+    site = compiler.site
 
     def run(threads: Threads) -> Value:
         masks, value = members(threads, mask(threads), site), operand(threads)

@@ -1,7 +1,5 @@
 """Models WMMA. CUDA does not define a fragment's layout, so each warp holds it as a whole matrix."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,7 @@ from tvm import ir
 
 from .. import access
 from ..compiler import Code, Compiler, Gate, operation
-from ..faults import Site, fault
+from ..faults import Site, fault, first_true
 from ..memory import Pointer
 from ..threads import Threads
 from ..values import Value, cast, computed, is_float, numpy_type
@@ -21,11 +19,12 @@ _MODE = access.Mode(alignment=32, collective=True)
 class _Fragment:
     """A fragment operand. Its values have a row for each warp, with the matrix flattened along it."""
 
-    def __init__(self, compiler: Compiler, pointer: Any, index: ir.Expr, mnk: Any = None) -> None:
+    def __init__(self, compiler: Compiler, pointer: ir.Expr, index: ir.Expr, mnk: Any = None) -> None:
         compiler.needs(Gate.WARP)
         (self.buffer,) = compiler.roots_of(pointer)
         self.key, self.index = compiler.slot(self.buffer), compiler.value(index)
-        self.dtype, self.site = numpy_type(self.buffer.dtype), compiler.site_of_load(self.buffer)
+        self.dtype = numpy_type(self.buffer.dtype)
+        self.site = compiler.site_of_load(self.buffer)
         if mnk:
             m, n, k = map(int, mnk)
             shape = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}.get(self.buffer.scope(), (m, n))
@@ -39,13 +38,15 @@ class _Fragment:
     def _places(self, warps: Threads) -> Any:
         index = self.index(warps)
         warps.require_defined(index, "an address", self.site)
-        numbers, size = index.spread(warps.count).data[:, 0], self.shape[0] * self.shape[1]
+        numbers = index.spread(warps.count).data[:, 0]
+        size = self.shape[0] * self.shape[1]
         if (self.key, "fragments") not in warps.wave.state:
             shape = warps.wave.blocks * warps.launch.order.warps, int(self.buffer.shape[0]) // size, size
             warps.wave.state[self.key, "fragments"] = np.zeros(shape, self.dtype), np.full(shape, -1)
         data, taint = warps.wave.state[self.key, "fragments"]
-        for row in np.flatnonzero((numbers < 0) | (numbers >= data.shape[1]))[:1]:
-            party, advice = warps.party(row, "accesses it", self.site), f"It has {data.shape[1]} fragments."
+        if (row := first_true((numbers < 0) | (numbers >= data.shape[1]))) is not None:
+            party = warps.party(row, "accesses it", self.site)
+            advice = f"It has {data.shape[1]} fragments."
             byte = numbers[row] * size * self.dtype.itemsize
             raise fault("out-of-bounds", "out of bounds", [party], advice, self.buffer.name, byte)
         return data, taint, (warps.warp, numbers)
@@ -68,7 +69,8 @@ def _leaders(threads: Threads, site: Site) -> Threads:
 def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) -> Code:
     """Code that gives each warp's first lane, and a pointer to every element of the warp's matrix."""
     pointer, stride = compiler.pointer(call.args[5], writes), compiler.value(call.args[6])
-    site, size = compiler.site, fragment.dtype.itemsize
+    site = compiler.site
+    size = fragment.dtype.itemsize
     order = 1 if call.args[7].value == "row_major" else -1
     outer, inner = np.indices(fragment.shape).reshape(2, -1)[::order]
 
@@ -76,12 +78,13 @@ def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) 
         warps, at, step = _leaders(threads, site), pointer(threads), stride(threads)
         for value in (at.offset, step):
             lanes = value.spread(threads.count).data.reshape(-1, 32)
-            for row in np.flatnonzero(lanes != lanes[:, :1])[:1]:
+            if (row := first_true(lanes != lanes[:, :1])) is not None:
                 parties = [threads.party(r, "gives its own", site) for r in (row // 32 * 32, row)]
                 raise fault("mask", "lanes disagree on a matrix's address", parties, "Give all the same.")
         at, step = at.take(slice(None, None, 32)), step.take(slice(None, None, 32))
-        for row in np.flatnonzero(step.data * size % 16)[:1]:
-            party, advice = warps.party(row, "accesses it", site), "Pad its rows to a multiple of 16 bytes."
+        if (row := first_true(step.data * size % 16)) is not None:
+            party = warps.party(row, "accesses it", site)
+            advice = "Pad its rows to a multiple of 16 bytes."
             raise fault("misaligned", "a misaligned row", [party], advice, at.name, step.data[row, 0] * size)
         return warps, at.moved(computed(lambda n: n * outer + inner, step), size)
 
@@ -92,7 +95,12 @@ def _tile(compiler: Compiler, call: ir.Call, fragment: _Fragment, writes: bool) 
 def _fill(compiler: Compiler, call: ir.Call) -> Code:
     fragment = _Fragment(compiler, call.args[0], call.args[4], call.args[1:4])
     value = compiler.value(call.args[5])
-    return lambda threads: fragment.set(warps := _leaders(threads, fragment.site), value(warps))
+
+    def run(threads: Threads) -> None:
+        warps = _leaders(threads, fragment.site)
+        fragment.set(warps, value(warps))
+
+    return run
 
 
 @operation("tirx.tvm_load_matrix_sync")
@@ -110,7 +118,8 @@ def _load(compiler: Compiler, call: ir.Call) -> Code:
 @operation("tirx.tvm_store_matrix_sync")
 def _store(compiler: Compiler, call: ir.Call) -> Code:
     fragment = _Fragment(compiler, call.args[0], call.args[4], call.args[1:4])
-    tile, site = _tile(compiler, call, fragment, writes=True), compiler.site
+    tile = _tile(compiler, call, fragment, writes=True)
+    site = compiler.site
 
     def run(threads: Threads) -> None:
         warps, at = tile(threads)
