@@ -4,8 +4,6 @@ They are pure calls, so rules and passes move them like any arithmetic, and TVM'
 them. Any pipeline can lower them for CUDA, and most of them for a CPU too.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -61,17 +59,18 @@ def function_of(expr: ir.Expr) -> Function | None:
 
 
 def is_nan(value: ir.Expr) -> ir.Expr:
-    """TVM's own refuses bfloat16, and would simplify `x != x` away."""
+    """Tests for NaN. `tirx.isnan` refuses bfloat16, and TVM would simplify `x != x` away."""
     return tirx.isnan(value.astype("float32") if value.ty.dtype.bits < 32 else value)
 
 
 def order_key(value: ir.Expr) -> ir.Expr:
-    """An integer that has the value's order. NaN is the largest, and the two zeros are equal."""
+    """Maps a value to an integer that sorts the same way. NaN is the largest, and the two zeros are equal."""
     dtype = value.ty.dtype
     if "float" not in dtype:
         return value.astype("int32") if dtype.bits < 32 else value
     wide = value.astype("float32") if dtype.bits < 32 else value
-    largest = tirx.max_value(kind := f"int{wide.ty.dtype.bits}")
+    kind = f"int{wide.ty.dtype.bits}"
+    largest = tirx.max_value(kind)
     bits = tirx.reinterpret(kind, wide)
     size = bits & largest
     return tirx.Select(is_nan(wide), largest, tirx.Select(bits < 0, 0 - size, size))
@@ -87,13 +86,11 @@ def _extremum_lines(word: str, dtype: str) -> list[str]:
     return ["#if __CUDA_ARCH__ >= 800", instruction, "return a;", "#else", by_comparison, "#endif"]
 
 
-def _extremum_on_cpu(beats: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return tirx.Select(tirx.Or(beats(a, b), tirx.isnan(a.astype("float64"))), a, b)
-
-
 def _extremum(word: str, beats: type) -> Function:
-    lines = functools.partial(_extremum_lines, word[:3])
-    return _define(word, lines, functools.partial(_extremum_on_cpu, beats))
+    def on_cpu(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        return tirx.Select(tirx.Or(beats(a, b), tirx.isnan(a.astype("float64"))), a, b)
+
+    return _define(word, functools.partial(_extremum_lines, word[:3]), on_cpu)
 
 
 def _wrapping(word: str, symbol: str, node: type) -> Function:
@@ -107,23 +104,23 @@ def _wrapping(word: str, symbol: str, node: type) -> Function:
     return _define(f"wrapping_{word}", lines, on_cpu)
 
 
-def _in_c(word: str, dtype: str) -> str:
+def _c_name(word: str, dtype: str) -> str:
     return f"{word}f" if dtype == "float32" else word
 
 
 def _calling(word: str) -> Callable[[str], list[str]]:
-    return lambda dtype: [f"return {_in_c(word, dtype)}(a);"]
+    return lambda dtype: [f"return {_c_name(word, dtype)}(a);"]
 
 
 def _from_the_library(word: str) -> Function:
-    """A function that CUDA and the C library both have, for float32 and float64."""
+    """Registers a function that CUDA and the C library both have, for float32 and float64."""
     return _define(
-        word, _calling(word), lambda a: tirx.call_pure_extern(a.ty.dtype, _in_c(word, a.ty.dtype), a)
+        word, _calling(word), lambda a: tirx.call_pure_extern(a.ty.dtype, _c_name(word, a.ty.dtype), a)
     )
 
 
 def _accurate(word: str, in_c: str, operands: str, on_cpu: Function) -> Function:
-    """A float32 function under its name in libdevice, which fast maths does not replace."""
+    """Registers a float32 function that calls libdevice by name, which fast maths does not replace."""
     parameters = ", ".join(f"float {operand}" for operand in operands)
     declaration = f'\nextern "C" __device__ float __nv_{in_c}f({parameters});'
     return _define(word, lambda _: [f"return __nv_{in_c}f({', '.join(operands)});"], on_cpu, declaration)
@@ -133,12 +130,13 @@ def _clamped(index: ir.Expr, length: ir.Expr) -> ir.Expr:
     return tirx.max(tirx.min(index, length - 1), 0)
 
 
-_CHECK = [
+_CHECK_INDEX = [
     "if (__builtin_expect((unsigned long long)a >= (unsigned long long)b, 0))",
     '  __assertfail("index out of range", "tvm-memaccess", 0, "a kernel", 1);',
     "return a;",
 ]
 
+_EX2_FTZ = ['asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));', "return a;"]
 _INTEGER_POWER = [
     "unsigned long long result = 1, base = a;",
     "if (b < 0) return a == 1 || a == (T)-1 ? (b & 1 ? a : 1) : 0;",
@@ -175,9 +173,7 @@ square_root = _define("square_root", lambda _: ["return __fsqrt_rn(a);"], tirx.s
 power = _accurate("power", "pow", "ab", tirx.power)
 log, log2, log10 = (_accurate(word, word, "a", getattr(tirx, word)) for word in ("log", "log2", "log10"))
 # Of float32, in one instruction, which gives 0 in place of a subnormal result.
-flushing_exp2 = _define(
-    "flushing_exp2", lambda _: ['asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));', "return a;"], tirx.exp2
-)
+flushing_exp2 = _define("flushing_exp2", lambda _: _EX2_FTZ, tirx.exp2)
 expm1, erfc, lgamma = map(_from_the_library, ("expm1", "erfc", "lgamma"))
 # The next ones have no form for a CPU.
 erfinv, erfcx, normcdfinv = (_define(word, _calling(word)) for word in ("erfinv", "erfcx", "normcdfinv"))
@@ -187,4 +183,4 @@ digamma = _define("digamma", lambda _: _DIGAMMA)
 integer_power = _define("integer_power", lambda _: _INTEGER_POWER)
 gcd = _define("gcd", lambda _: _GCD)
 # The index `a`, if it is from 0 to below `b`. Otherwise a kernel fails an assertion, and a CPU clamps it.
-checked_index = _define("checked_index", lambda _: _CHECK, _clamped)
+checked_index = _define("checked_index", lambda _: _CHECK_INDEX, _clamped)

@@ -1,7 +1,5 @@
 """What a call that is not ours may do to memory, judged by its name."""
 
-from __future__ import annotations
-
 import functools
 import re
 from enum import Enum, auto
@@ -59,38 +57,41 @@ def label_of(call: ir.Call) -> str:
     return name or str(getattr(call.op, "name_hint", "a function"))
 
 
+def _strings_in(call: ir.Call) -> list[str]:
+    return [arg.value for arg in call.args if isinstance(arg, ir.StringImm)]
+
+
 def orders_memory(call: ir.Call) -> bool:
-    """Whether it is a fence, an access with an order, or a wait for the previous grid."""
+    """Whether the call is a fence, an access with an order, or a wait for the previous grid."""
     name = name_of(call) or ""
     if name in (ops.LOAD, ops.STORE):
         return bool(decode(call.args[1].value).order)
-    words = (arg.value for arg in call.args if isinstance(arg, ir.StringImm))
-    in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(words)
+    in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(_strings_in(call))
     return in_ptx or effect_of(call) is Effect.FENCE or waits_for_a_grid(call)
 
 
 def waits_for_a_grid(call: ir.Call) -> bool:
-    """In a dependent launch, the previous kernel may write until this call returns."""
-    words = [name_of(call) or "", *(arg.value for arg in call.args if isinstance(arg, ir.StringImm))]
+    """Whether the call is a dependent launch's wait. The previous kernel may write until it returns."""
+    words = [name_of(call) or "", *_strings_in(call)]
     return bool(re.search(r"griddepcontrol.*wait|GridDependencySynchronize", " ".join(words), re.S))
 
 
 def asks_for_nc(call: ir.Call) -> bool:
-    """Whether it is a load through .nc, even without `__restrict__`."""
+    """Whether the call is a load through .nc, even without `__restrict__`."""
     name = name_of(call) or ""
     if name == ops.LOAD:
         return bool(decode(call.args[1].value).nc)
-    words = (arg.value for arg in call.args if isinstance(arg, ir.StringImm))
-    return name in ("tirx.cuda.ldg", "tirx.s_tir.ldg32") or (name.startswith("tirx.ptx.") and "nc" in words)
+    in_ptx = name.startswith("tirx.ptx.") and "nc" in _strings_in(call)
+    return in_ptx or name in ("tirx.cuda.ldg", "tirx.s_tir.ldg32")
 
 
 def effect_of(call: ir.Call) -> Effect:
-    name, label = name_of(call), label_of(call)
+    name = name_of(call)
     if op := ops.definition_of(call):  # The analysis reads its `touches` instead, if it has any.
         return Effect.UNKNOWN if op.touches else Effect.SYNCHRONISES
     if name == "tirx.cuda.func_call" and _SYNCHRONISES.search(call.args[-1].value):
         return Effect.SYNCHRONISES
-    return _effect(name, label)
+    return _effect(name, label_of(call))
 
 
 @functools.cache

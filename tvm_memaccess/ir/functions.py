@@ -5,8 +5,6 @@ cos are within 1e-6 of it. They build on the same hardware approximations. PTX w
 subnormal operands, which fast maths would flush.
 """
 
-from __future__ import annotations
-
 from .ptx import C_TYPES, Helper, helper
 
 
@@ -93,14 +91,15 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
 def function(name: str, length: int = 1) -> Helper:
     """The CUDA helper for a function. TVM emits helpers in any order, so each includes its callees."""
     parameters, callees, lines = _FUNCTIONS[name]
-    own, guard = _defined(f"float ma_{name}({parameters})", lines), f"MA_{name.upper()}"
+    own = _defined(f"float ma_{name}({parameters})", lines)
     if name == "far_angle":  # It is long and rarely runs.
         own = own.replace("__forceinline__", "__noinline__ __attribute__((const))")
     source = "".join(function(callee).source for callee in callees)
-    source += f"\n#ifndef {guard}\n#define {guard}\n{own}#endif\n"
+    source += f"\n#ifndef MA_{name.upper()}\n#define MA_{name.upper()}\n{own}#endif\n"
     if length == 1:
         return Helper(f"ma_{name}", source)
-    names, vector = [parameter.split()[1] for parameter in parameters.split(", ")], f"ma_{name}_x{length}"
+    names = [parameter.split()[1] for parameter in parameters.split(", ")]
+    vector = f"ma_{name}_x{length}"
     lines = [
         *(f"float {n}s[{length}]; memcpy({n}s, &{n}, sizeof(V));" for n in names),
         f"for (int i = 0; i < {length}; ++i) xs[i] = ma_{name}({', '.join(f'{n}s[i]' for n in names)});",
@@ -118,10 +117,9 @@ def angles() -> Helper:
 
 
 def narrow_extremum(word: str, element: str, lanes: int) -> Helper:
-    """The "max" or "min" of 16-bit floats, or of vectors of them. Like that of float32, it skips a NaN."""
-    step = 2 if lanes % 2 == 0 else 1
-    kind = C_TYPES[element] + ("2" if step == 2 else "")
-    function = f"__h{word}{'2' if step == 2 else ''}"
+    """A helper for the "max" or "min" of 16-bit floats or their vectors. Like float32's, it skips a NaN."""
+    step, suffix = (2, "2") if lanes % 2 == 0 else (1, "")
+    kind, function = C_TYPES[element] + suffix, f"__h{word}{suffix}"
     if lanes == 1:
         return helper(word, [element], f"{kind} {{}}({kind} a, {kind} b)", [f"return {function}(a, b);"])
     lines = [
@@ -134,7 +132,7 @@ def narrow_extremum(word: str, element: str, lanes: int) -> Helper:
 
 
 def wrap(dtype: str) -> Helper:
-    """Cuts an `int` to a smaller integer type."""
+    """A helper that truncates an `int` to a smaller integer type."""
     return helper("wrap", [dtype], f"{dtype}_t {{}}(int x)", ["return x;"])
 
 

@@ -16,7 +16,7 @@ from ..core.arch import WARP_SIZE
 
 
 class Digit(NamedTuple):
-    """`number // stride % extent`, where the number is the thread's or the register's."""
+    """One digit of an index: `number // stride % extent`, of the thread's number or the register's."""
 
     of_thread: bool
     extent: int
@@ -42,7 +42,7 @@ def _split(number: Any, digits: Sequence[Digit]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Layout:
-    """The digits of each axis, and the number of threads. Threads that no digit tells apart hold copies.
+    """A layout: each axis's digits, and the thread count. Threads with equal digits hold the same elements.
 
     A thread's elements form a small tile of their own, of shape `own_shape`. An "own" index is one into that.
     """
@@ -131,7 +131,7 @@ class Layout:
 
 
 def coalesced(shape: Sequence[int], threads: int, contiguous: int, vector: int = 1) -> Layout:
-    """Neighbouring threads hold neighbouring vectors along the axis that is contiguous in memory."""
+    """The layout in which adjacent threads hold adjacent vectors along the `contiguous` axis."""
     return Layout(((), ()), 1).over_registers(contiguous, vector).covering(shape, threads, contiguous)
 
 
@@ -145,7 +145,7 @@ MMA_C_X4 = Layout((MMA_C.axes[0], (thread(4), register(4, 4), register(2))))
 
 
 def for_bytes(operand: Layout) -> Layout:
-    """An operand of mma.m16n8k32, which has two 8-bit elements along K for each one of 16 bits."""
+    """Converts an m16n8k16 operand's layout to m16n8k32's: each 16-bit element becomes two bytes along K."""
     doubled = [
         tuple(d if d.of_thread else d._replace(stride=2 * d.stride) for d in axis) for axis in operand.axes
     ]

@@ -1,7 +1,5 @@
 """Writes the CUDA helper functions that hold our inline PTX. No text of the user's reaches them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

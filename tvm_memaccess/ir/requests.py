@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 from ..core.policy import Direction, Policy, decode, encode
 from ..core.stored import from_json, to_json
 
-PIPELINE = "memaccess.pipeline"  # It stands on a loop, as does the next.
-SAMPLED_STAGES = "memaccess.stages"  # A number that a search draws cannot be part of a string.
+PIPELINE = "memaccess.pipeline"  # on a loop
+SAMPLED_STAGES = "memaccess.stages"  # on the same loop, since a sampled number cannot be part of the JSON
 COARSEN = "memaccess.coarsen"  # on a loop that is bound to blocks
 # Stock TVM ignores annotations that it does not know. These it takes for host code, which fails to compile.
 _NEEDS_US = 'This schedule orders memory. Pass tir_pipeline="memaccess" to tvm.compile, or call ma.compile.'
@@ -25,7 +25,7 @@ class Request:
 
     @property
     def orders(self) -> bool:
-        """Whether results may be wrong if it is ignored."""
+        """Whether the request orders memory, so that ignoring it could give wrong results."""
         return False
 
 
@@ -91,7 +91,7 @@ def _read(kind: type[R], key: str, text: str) -> R:
     with from_json(text, f"annotation {key}=") as stored:
         if stored.get("direction", "load") not in ("load", "store"):
             raise ValueError("unknown direction")
-        Policy(order="relaxed", scope=stored.get("scope"))
+        Policy(order="relaxed", scope=stored.get("scope"))  # Raises for an unknown scope.
         return kind(**{name: decode(value) if name == "policy" else value for name, value in stored.items()})  # type: ignore[arg-type]
 
 
@@ -107,7 +107,8 @@ class CoarsenRequest:
     @staticmethod
     def decode(text: str) -> CoarsenRequest:
         with from_json(text, f"annotation {COARSEN}=") as stored:
-            if type((request := CoarsenRequest(**stored)).factor) is not int or request.factor < 1:
+            request = CoarsenRequest(**stored)
+            if type(request.factor) is not int or request.factor < 1:
                 raise ValueError("the factor is no positive integer")
             return request
 
@@ -130,14 +131,13 @@ class PipelineRequest:
     own_warp: bool = False
 
     def encode(self) -> str:
-        unsaid = ("number", None), ("own_warp", False)
-        return to_json({name: v for name, v in vars(self).items() if (name, v) not in unsaid})
+        omitted = ("number", None), ("own_warp", False)
+        return to_json({name: v for name, v in vars(self).items() if (name, v) not in omitted})
 
     @staticmethod
     def decode(text: str) -> PipelineRequest:
         with from_json(text, f"annotation {PIPELINE}=") as stored:
-            if (request := PipelineRequest(**stored)).via not in (None, *ROUTES) or int(
-                request.stages or 2
-            ) < 2:
+            request = PipelineRequest(**stored)
+            if request.via not in (None, *ROUTES) or int(request.stages or 2) < 2:
                 raise ValueError("unknown route or too few stages")
             return request

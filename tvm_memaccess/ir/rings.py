@@ -4,23 +4,23 @@ A ring passes tiles in shared memory from the warps that fill them to those that
 only the tile. Which stage that means, and every mbarrier, parity, byte count and proxy fence, is derived.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm import ir, tirx
 
 from ..core.decisions import Refusal
-from ..core.policy import Policy
+from ..core.policy import Policy, for_copy
 from . import ops
 from .build import sequence
 from .nodes import constant
+from .ops.definition import Operands
 
-MOST_AXES, MOST_BOX, TENSOR_ALIGNMENT = 5, 256, 16  # TMA's limits; the last is in bytes
+MOST_AXES, MOST_BOX = 5, 256  # TMA's limits on a box: its axes, and its elements along each
+TENSOR_ALIGNMENT = 16  # bytes
 
 
 def start_of(buffer: ir.Var) -> ir.Expr:
@@ -29,7 +29,7 @@ def start_of(buffer: ir.Var) -> ir.Expr:
 
 @dataclass(frozen=True)
 class Ring:
-    """In a `cluster` above 1, a stage is filled again only once all its blocks have released it."""
+    """Builds a ring's statements. In a `cluster` above 1, every block must release a stage to free it."""
 
     tiles: Sequence[ir.Var]
     stages: int
@@ -49,7 +49,7 @@ class Ring:
         return sequence([self.step("fill"), *stmts, self.step("commit")])
 
     def use(self) -> tirx.Stmt:
-        """Waits for the next stage to be full. The tiles then mean that stage."""
+        """Waits for the next stage to be full. The tiles then refer to that stage."""
         return self.step("use")
 
     def release(self, keep: int = 0) -> tirx.Stmt:
@@ -63,10 +63,10 @@ def role(first: int, warps: int, body: tirx.Stmt, registers: int = 0) -> tirx.St
 class Axis(NamedTuple):
     """One axis of a tensor copy. The stride counts elements."""
 
-    size: Any
-    stride: Any
+    size: ir.Expr
+    stride: ir.Expr
     box: int
-    start: Any
+    start: ir.Expr
 
 
 def tensor_copy(
@@ -77,21 +77,20 @@ def tensor_copy(
     swizzle: int = 0,
     multicast: bool = False,
 ) -> tirx.Stmt:
-    """`to` and `source` are pointers. The axes come innermost first."""
+    """A TMA copy of a box. `to` and `source` are pointers, and the axes come innermost first."""
     numbers = (number for axis in axes for number in axis)
     return ops.statement(ops.TENSOR_COPY, to, source, policy, swizzle, int(multicast), *numbers)
 
 
-def axes_of(copy: Any) -> list[Axis]:
+def axes_of(copy: Operands) -> list[Axis]:
     """The axes in a tensor copy's operands."""
-    return [
-        Axis(size, stride, int(box), at) for size, stride, box, at in zip(*[iter(copy.rest)] * 4, strict=True)
-    ]
+    groups = (copy.rest[i : i + 4] for i in range(0, len(copy.rest), 4))
+    return [Axis(size, stride, int(box), start) for size, stride, box, start in groups]
 
 
 def l2_policy(policy: Policy) -> Policy | None:
     """The policy as a tensor copy takes it, which is an L2 priority alone. None if it has more."""
-    l2 = policy.l2 or {"cs": "evict_first"}.get(policy.cache or "")
+    l2 = for_copy(policy).l2
     kept = Policy(cache=policy.cache, l2=policy.l2, fraction=policy.fraction, rest=policy.rest)
     if policy != kept or policy.cache not in (None, "cg", "cs"):
         return None
@@ -100,10 +99,11 @@ def l2_policy(policy: Policy) -> Policy | None:
 
 def axes_of_box(array: ir.Var, corner: Sequence[ir.Expr], box: Sequence[int]) -> list[Axis]:
     """The axes for a box of the array, given outermost first. Raises Refusal if TMA cannot copy it."""
-    analyzer, step, shape = tvm.sym.Analyzer(), TENSOR_ALIGNMENT * 8 // array.dtype.bits, list(array.shape)
-    strides = list(array.strides) or [
-        math.prod(shape[i + 1 :], start=tirx.const(1)) for i in range(len(shape))
-    ]
+    analyzer = tvm.sym.Analyzer()
+    step = TENSOR_ALIGNMENT * 8 // array.dtype.bits
+    shape = list(array.shape)
+    compact = (math.prod(shape[i + 1 :], start=tirx.const(1)) for i in range(len(shape)))
+    strides = list(array.strides) or list(compact)
     axes = [Axis(*axis) for axis in zip(shape, strides, box, corner, strict=True)][::-1]
 
     def is_aligned(number: ir.Expr) -> bool:
@@ -111,17 +111,15 @@ def axes_of_box(array: ir.Var, corner: Sequence[ir.Expr], box: Sequence[int]) ->
         return not (known.coeff % step or known.base % step)
 
     is_plain = array.scope() == "global" and array.dtype.lanes == 1 and array.dtype.bits >= 8
-    rules = {
-        "it must be a global array of scalars, with 1 to 5 axes": is_plain and 0 < len(axes) <= MOST_AXES,
-        f"a box has at most {MOST_BOX} elements along an axis. Use a smaller tile": max(box) <= MOST_BOX,
-        f"the box must be a multiple of {step} elements wide, and start at one": box[-1] % step == 0
-        and is_aligned(corner[-1]),
-        f"its rows must be contiguous, and start at multiples of {TENSOR_ALIGNMENT} bytes. Pad them": (
-            constant(strides[-1]) == 1
-            and all(map(is_aligned, [array.elem_offset, *strides[:-1]]))
-            and array.data_alignment % TENSOR_ALIGNMENT == 0
-        ),
-    }
-    for rule in (rule for rule, holds in rules.items() if not holds):
-        raise Refusal("not-tensor", f"TMA cannot copy from {array.name}: {rule}")
-    return axes
+    rows_are_aligned = all(map(is_aligned, [array.elem_offset, *strides[:-1]]))
+    if not is_plain or not 0 < len(axes) <= MOST_AXES:
+        rule = "it must be a global array of scalars, with 1 to 5 axes"
+    elif max(box) > MOST_BOX:
+        rule = f"a box has at most {MOST_BOX} elements along an axis. Use a smaller tile"
+    elif box[-1] % step or not is_aligned(corner[-1]):
+        rule = f"the box must be a multiple of {step} elements wide, and start at one"
+    elif constant(strides[-1]) != 1 or not rows_are_aligned or array.data_alignment % TENSOR_ALIGNMENT:
+        rule = f"its rows must be contiguous, and start at multiples of {TENSOR_ALIGNMENT} bytes. Pad them"
+    else:
+        return axes
+    raise Refusal("not-tensor", f"TMA cannot copy from {array.name}: {rule}")

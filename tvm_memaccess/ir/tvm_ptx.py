@@ -1,9 +1,5 @@
 """Reads the calls that a script makes through TVM's own table of instructions, `T.ptx`."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from tvm import ir
 from tvm.backend.cuda.ptx import table
 
@@ -29,7 +25,7 @@ class Instruction:
         self.modifiers: dict[str, str] = table.mods(entry, [str(token.value) for token in tokens])
         self.predicate: ir.Expr | None = args[-1] if "pred" in flags else None
         self.has_sinks = any(flag.startswith("s") for flag in flags)
-        self.operands: dict[str, list[Any]] = {
+        self.operands: dict[str, list[ir.Expr]] = {
             slot.name: args[first : first + count]
             for slot, first, count in table.operand_layout(entry, self.modifiers)
         }

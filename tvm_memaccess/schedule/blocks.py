@@ -1,26 +1,27 @@
 """What the primitives have in common: finding a block and its buffers, and recording a request."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import TypeAlias
 
 import tvm_ffi
-from tvm import ir, s_tir
+from tvm import ir, s_tir, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..core.errors import MemaccessError
 from ..ir.requests import TRIPWIRES, Request, annotation_for
 
+Block: TypeAlias = SBlockRV | str  # a block of a schedule, or its name
+
 
 class Subject:
-    """The block that a primitive is applied to; None is the function. `call` opens each error message."""
+    """The block that a primitive applies to, or with None the whole function. `call` starts each error."""
 
-    def __init__(self, sch: s_tir.Schedule, block: Any, call: str) -> None:
+    def __init__(self, sch: s_tir.Schedule, block: Block | None, call: str) -> None:
         self.sch, self.call = sch, call
         if not isinstance(sch, s_tir.Schedule):
             raise self.error(f"it takes a tvm.s_tir.Schedule, and got a {type(sch).__name__}.")
         if sch.func_working_on is None:
             raise self.error("the schedule has several functions. Call sch.work_on first.")
-        self.root: Any = getattr(sch.mod[sch.func_working_on].body, "block", None)
+        self.root: s_tir.SBlock = getattr(sch.mod[sch.func_working_on].body, "block", None)
         if self.root is None:
             raise self.error("the function has no blocks. Use the script intrinsics in it.")
         blocks = _blocks_in(self.root)
@@ -40,7 +41,7 @@ class Subject:
         return list(dict.fromkeys(b for block in self._within for b in _buffers(block, direction)))
 
     def find(self, name: str, direction: str) -> tuple[ir.Var, str | None] | None:
-        """The buffer of that name, with this block's name if other blocks access it that way too."""
+        """Returns the named buffer, and this block's name if other blocks access it that way too."""
         users = [(leaf, b) for leaf in self._leaves for b in _buffers(leaf, direction) if b.name == name]
         inside = [any(leaf.same_as(own) for own in self._within) for leaf, _ in users]
         if not any(inside):
@@ -59,8 +60,16 @@ class Subject:
         for request in requests:
             self.sch.annotate(handle, *annotation_for(request, self.sch.get(handle).annotations))
         if any(request.orders for request in requests):
-            for key in (key for key in TRIPWIRES if key not in self.root.annotations):
-                self.sch.annotate(handle, key, TRIPWIRES[key])
+            for key, text in TRIPWIRES.items():
+                if key not in self.root.annotations:
+                    self.sch.annotate(handle, key, text)
+
+
+def loop_of(sch: s_tir.Schedule, loop: LoopRV, primitive: str) -> tirx.For:
+    stmt = sch.get(loop) if isinstance(loop, LoopRV) else None
+    if not isinstance(stmt, tirx.For):
+        raise MemaccessError(f"{primitive} takes a loop from sch.get_loops, and got a {type(loop).__name__}.")
+    return stmt
 
 
 def _blocks_in(block: s_tir.SBlock) -> list[s_tir.SBlock]:

@@ -1,18 +1,14 @@
 """`ma.cache_hint`: gives a block's accesses to a buffer a cache policy."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from tvm import s_tir
 
 from ..core.policy import STREAM, Direction, Policy, require_legal
 from ..ir.requests import HintRequest
-from .blocks import Subject
+from .blocks import Block, Subject
 
 
 def cache_hint(
-    sch: s_tir.Schedule, block: Any, buffer: str, policy: Policy, *, direction: Direction | None = None
+    sch: s_tir.Schedule, block: Block, buffer: str, policy: Policy, *, direction: Direction | None = None
 ) -> None:
     """Give a block's accesses to a global buffer a cache policy.
 
@@ -26,7 +22,8 @@ def cache_hint(
         buffer: The name of a global buffer that the block reads or writes.
         direction: "load" or "store". By default, every direction in which the block accesses it.
     """
-    subject, requests = Subject(sch, block, f"cache_hint on {buffer}"), []
+    subject = Subject(sch, block, f"cache_hint on {buffer}")
+    requests = []
     if direction not in (None, "load", "store"):
         raise subject.error(f'direction must be "load" or "store", not {direction!r}.')
     ways: tuple[Direction, ...] = ("load", "store") if direction is None else (direction,)

@@ -1,10 +1,8 @@
 """`ma.concurrent`: declares that others may write a buffer while a kernel reads it."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..core.errors import MemaccessError
 from ..ir import ops
@@ -39,7 +37,7 @@ def concurrent(subject: Any, buffer: str | None = None, *, scope: str = "gpu") -
     return ops.call(ops.CONCURRENT, subject.data, scope)
 
 
-def _require_global(buffer: Any) -> None:
+def _require_global(buffer: ir.Var) -> None:
     if buffer.scope() != "global":
         raise MemaccessError(
             f"concurrent on {buffer.name}: it is in {buffer.scope()} memory, which only its own block can "

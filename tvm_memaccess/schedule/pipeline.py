@@ -1,17 +1,17 @@
 """`ma.pipeline`: asks for a loop to fetch its shared tiles ahead of time."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, s_tir, tirx
+from tvm.s_tir.schedule import LoopRV
 
 from ..core.errors import MemaccessError
 from ..ir.requests import PIPELINE, ROUTES, SAMPLED_STAGES, PipelineRequest
+from .blocks import loop_of
 
 
 def pipeline(
-    sch: s_tir.Schedule, loop: Any, stages: Any = None, *, via: str | None = None, own_warp: bool = False
+    sch: s_tir.Schedule, loop: LoopRV, stages: Any = None, *, via: str | None = None, own_warp: bool = False
 ) -> None:
     """Have a loop fetch its shared tiles ahead of time, or else make compilation raise.
 
@@ -25,9 +25,7 @@ def pipeline(
             for every copy of the loop. By default each copy takes the fastest route that it can.
         own_warp: With via="tensor", the block gets one more warp, which does nothing but start the copies.
     """
-    stmt = sch.get(loop) if isinstance(loop, s_tir.schedule.LoopRV) else None
-    if not isinstance(stmt, tirx.For):
-        raise MemaccessError(f"pipeline takes a loop from sch.get_loops, and got a {type(loop).__name__}.")
+    stmt = loop_of(sch, loop, "pipeline")
     start = f"pipeline({stmt.loop_var.name}, stages={stages!r})"
     sampled = isinstance(stages, ir.Var)
     number = sch.get(stages) if sampled else stages
@@ -41,8 +39,7 @@ def pipeline(
         raise MemaccessError(f"{start}: its iterations do not run one after another. Name a serial loop.")
     for key in sorted({PIPELINE, SAMPLED_STAGES}.intersection(stmt.annotations)):
         sch.unannotate(loop, key)
-    sch.annotate(
-        loop, PIPELINE, PipelineRequest(None if sampled else stages, via, own_warp=bool(own_warp)).encode()
-    )
+    request = PipelineRequest(None if sampled else stages, via, own_warp=bool(own_warp))
+    sch.annotate(loop, PIPELINE, request.encode())
     if sampled:
         sch.annotate(loop, SAMPLED_STAGES, stages)

@@ -1,17 +1,13 @@
 """`ma.warp_stage` and `ma.forward`: ask for data to be kept in a warp's registers."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from tvm import s_tir
 
 from ..ir.requests import ForwardRequest, WarpStageRequest
 from ..passes.warp.shuffles_plan import is_shuffled
-from .blocks import Subject
+from .blocks import Block, Subject
 
 
-def warp_stage(sch: s_tir.Schedule, block: Any, buffer: str) -> None:
+def warp_stage(sch: s_tir.Schedule, block: Block, buffer: str) -> None:
     """Have each warp load what a block reads of a global buffer once, and pass it around by shuffles.
 
     The lanes load a run of the buffer between them, whatever order they then read it in. The split among
@@ -32,7 +28,7 @@ def warp_stage(sch: s_tir.Schedule, block: Any, buffer: str) -> None:
     subject.record(WarpStageRequest(buffer, found[1]))
 
 
-def forward(sch: s_tir.Schedule, block: Any) -> None:
+def forward(sch: s_tir.Schedule, block: Block) -> None:
     """Keep in registers what a block stages in shared memory, predicates and all.
 
     That is done unasked wherever it is expected to pay. This asks for it in any case, and compilation

@@ -1,19 +1,16 @@
-"""`ma.coarsen` and `ma.swizzle`: ask for the same arithmetic to be placed anew."""
+"""`ma.coarsen` and `ma.swizzle`: ask for blocks to be merged, or for a shared buffer to be laid out anew."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from tvm import s_tir, tirx
+from tvm import s_tir
+from tvm.s_tir.schedule import LoopRV
 
 from ..core.errors import MemaccessError
 from ..ir.requests import COARSEN, CoarsenRequest, SwizzleRequest
-from .blocks import Subject
+from .blocks import Block, Subject, loop_of
 
 _MOST_BLOCKS = 64
 
 
-def coarsen(sch: s_tir.Schedule, loop: Any, factor: int) -> None:
+def coarsen(sch: s_tir.Schedule, loop: LoopRV, factor: int) -> None:
     """Have one block do the work of `factor` neighbours, or else make compilation raise.
 
     That is done unasked wherever it is legal and expected to pay. The grid need not be a multiple of the
@@ -23,9 +20,7 @@ def coarsen(sch: s_tir.Schedule, loop: Any, factor: int) -> None:
         loop: A loop that is bound to blockIdx.x, y or z. Several axes of one grid may each get a call.
         factor: From 1 to 64. With 1, the kernel's blocks stay as they are.
     """
-    stmt = sch.get(loop) if isinstance(loop, s_tir.schedule.LoopRV) else None
-    if not isinstance(stmt, tirx.For):
-        raise MemaccessError(f"coarsen takes a loop from sch.get_loops, and got a {type(loop).__name__}.")
+    stmt = loop_of(sch, loop, "coarsen")
     start = f"coarsen({stmt.loop_var.name}, {factor!r})"
     if type(factor) is not int or not 1 <= factor <= _MOST_BLOCKS:
         raise MemaccessError(f"{start}: factor must be an integer from 1 to {_MOST_BLOCKS}.")
@@ -36,7 +31,7 @@ def coarsen(sch: s_tir.Schedule, loop: Any, factor: int) -> None:
     sch.annotate(loop, COARSEN, CoarsenRequest(factor).encode())
 
 
-def swizzle(sch: s_tir.Schedule, block: Any, buffer: str | None = None) -> None:
+def swizzle(sch: s_tir.Schedule, block: Block, buffer: str | None = None) -> None:
     """Lay out a shared buffer with as few bank conflicts as can be found, by padding or by XOR.
 
     That is done unasked where it saves a fifth of the buffer's cost. This asks for it in any case, and
@@ -52,4 +47,4 @@ def swizzle(sch: s_tir.Schedule, block: Any, buffer: str | None = None) -> None:
         if names := [name for name in shared if buffer in (None, name)]:
             subject.record(*map(SwizzleRequest, names))
             return
-    raise subject.lacks(f"access to a shared buffer{' of that name' * bool(buffer)}")
+    raise subject.lacks("access to a shared buffer of that name" if buffer else "access to a shared buffer")

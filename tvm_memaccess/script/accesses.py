@@ -1,7 +1,5 @@
 """The script intrinsics that touch memory: loads, stores, asynchronous copies, L2 control and fences."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -74,7 +72,7 @@ def _like(value: Any, element: ir.TensorLoad, verb: str) -> ir.Expr:
 
 def load(
     element: Any, policy: Policy = _PLAIN, *, width: int | None = None, when: Any = None, otherwise: Any = 0
-) -> Any:
+) -> ir.Expr:
     """The value of an element of a global or shared buffer: ``B[i] = ma.load(A[i], ma.STREAM) * 2``.
 
     In a ``T.vectorized`` loop it becomes a vector instruction wherever a plain load would.
@@ -94,7 +92,7 @@ def load(
 
 def store(
     element: Any, value: Any, policy: Policy = _PLAIN, *, width: int | None = None, when: Any = None
-) -> Any:
+) -> tirx.Stmt | None:
     """A statement that stores to an element of a global or shared buffer: ``ma.store(B[i], x, ma.STREAM)``.
 
     Args:
@@ -107,10 +105,10 @@ def store(
         width = value.ty.dtype.itemsize
     element = element if width is None else _widened(element, width)
     marked = ops.hinted(ops.STORE, _like(value, element, "store {} to"), policy, exact=width is not None)
-    return _only(when, element.source, tirx.BufferStore(element.source, marked, element.indices))
+    return _guarded(when, element.source, tirx.BufferStore(element.source, marked, element.indices))
 
 
-def _only(when: Any, buffer: ir.Var, store: tirx.BufferStore) -> tirx.Stmt | None:
+def _guarded(when: Any, buffer: ir.Var, store: tirx.BufferStore) -> tirx.Stmt | None:
     if when is None:
         return store
     branch = tirx.IfThenElse(_condition(when, buffer), store, None)
@@ -126,7 +124,7 @@ def copy_async(
     width: int | None = None,
     when: Any = None,
     zero_fill: bool = False,
-) -> Any:
+) -> tirx.Stmt | None:
     """A statement that starts a `cp.async` from a global element to a shared one.
 
     The bytes may be read once `ma.commit` has closed the copy's group and `ma.wait` has seen it land.
@@ -154,15 +152,15 @@ def copy_async(
         raise MemaccessError(f"{start}: zero_fill is for where `when` fails. Give `when` too.")
     in_bounds = _condition(when if zero_fill else True, source.source)
     stmt = tirx.BufferStore(to.source, ops.call(ops.ASYNC_COPY, source, in_bounds, policy, True), to.indices)
-    return _only(None if zero_fill else when, source.source, stmt)
+    return _guarded(None if zero_fill else when, source.source, stmt)
 
 
-def commit() -> Any:
+def commit() -> ir.Expr:
     """A statement that closes the calling thread's group of copies. An empty group counts too."""
     return ops.call(ops.COMMIT)
 
 
-def wait(pending: int = 0) -> Any:
+def wait(pending: int = 0) -> ir.Expr:
     """A statement that waits until at most `pending` of the calling thread's latest groups are in flight."""
     count = pending.value if isinstance(pending, tirx.IntImm) else pending
     if type(count) is not int or count < 0:
@@ -170,7 +168,7 @@ def wait(pending: int = 0) -> Any:
     return ops.call(ops.WAIT, count)
 
 
-def next_stage(stage: Any, stages: int) -> Any:
+def next_stage(stage: ir.Expr | int, stages: int) -> ir.Expr:
     """The stage after `stage` in a ring of `stages`, with no division: ``s = ma.next_stage(s, 3)``."""
     if type(stages) is not int or stages < 1:
         raise MemaccessError(f"ma.next_stage: stages must be a constant of at least 1, and is {stages}.")
@@ -185,14 +183,14 @@ def _in_global(element: Any, call: str) -> ir.Expr:
     return tirx.address_of(element)
 
 
-def prefetch(element: Any, policy: Policy = _PLAIN) -> Any:
+def prefetch(element: Any, policy: Policy = _PLAIN) -> ir.Expr:
     """A statement that starts to bring a global element's line into L2. `ma.KEEP` asks that it stay."""
     address = _in_global(element, "prefetch")
     require_legal(policy, "prefetch", element.source.name)
     return ops.call(ops.PREFETCH, address, policy)
 
 
-def discard(element: Any) -> Any:
+def discard(element: Any) -> ir.Expr:
     """A statement that lets L2 drop the 128 bytes from a global element on, without writing them back.
 
     Their values become undefined. The address must be a multiple of 128, so declare the buffer `align=128`.
@@ -205,7 +203,7 @@ def require_scope(scope: Any, call: str) -> None:
         raise MemaccessError(f"{call}: scope must be one of {list(SCOPES)}, and is {scope!r}.")
 
 
-def fence(scope: str = "gpu", order: str = "acq_rel") -> Any:
+def fence(scope: str = "gpu", order: str = "acq_rel") -> ir.Expr:
     """A statement that orders the calling thread's accesses, as the threads in `scope` see them.
 
     Args:

@@ -1,7 +1,5 @@
 """`T.memaccess`, through which a printed script is read back."""
 
-from __future__ import annotations
-
 import functools
 from types import SimpleNamespace
 

@@ -1,7 +1,5 @@
 """The script intrinsics for Hopper's copy engine: rings, the roles of warps, and tensor copies."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -17,17 +15,15 @@ _PLAIN = Policy()
 
 
 def _at_least(least: int, number: Any, what: str) -> int:
-    if type(value := constant(number)) is not int or value < least:
+    value = constant(number)
+    if type(value) is not int or value < least:
         raise MemaccessError(f"{what} must be a constant of at least {least}, and is {number}.")
     return value
 
 
 def _tile(tile: Any, call: str) -> ir.Var:
-    if (
-        not tirx.is_buffer_var(tile)
-        or not tile.scope().startswith("shared")
-        or not all(map(constant, tile.shape))
-    ):
+    is_shared = tirx.is_buffer_var(tile) and tile.scope().startswith("shared")
+    if not is_shared or not all(map(constant, tile.shape)):
         name = getattr(tile, "name", tile)
         raise MemaccessError(f"ma.{call} takes a whole shared buffer of constant shape, and got {name}.")
     return tile
@@ -39,37 +35,36 @@ class Ring:
     def __init__(self, ring: rings.Ring) -> None:
         self._ring = ring
 
-    def fill(self) -> Any:
-        """Waits until the next stage is free. Until `commit`, the tiles mean it, and may be written."""
+    def fill(self) -> ir.Expr:
+        """Waits until the next stage is free. Until `commit`, the tiles refer to it, and may be written."""
         return self._ring.step("fill").value
 
-    def commit(self) -> Any:
+    def commit(self) -> ir.Expr:
         """Hands the stage to the warps that use it. It counts as full once its copies have landed."""
         return self._ring.step("commit").value
 
-    def use(self) -> Any:
-        """Waits until the next stage is full. Until `release`, the tiles mean that stage, and may be read."""
+    def use(self) -> ir.Expr:
+        """Waits until the next stage is full. Until `release`, the tiles refer to it, and may be read."""
         return self._ring.use().value
 
-    def release(self) -> Any:
+    def release(self) -> ir.Expr:
         """Lets the stage be filled again."""
         return self._ring.release().value
 
 
-def ring(*tiles: Any, stages: int) -> Any:
+def ring(*tiles: ir.Var, stages: int) -> Any:
     """Gives shared buffers `stages` copies, which some warps fill in turn and others use. It needs sm_90.
 
     Write ``ring = ma.ring(A_tile, B_tile, stages=4)``, and then call its `fill`, `commit`, `use` and
     `release`. Compiling raises unless it is proved that a tile is only accessed while its stage is held.
     """
-    made = rings.Ring(
-        [_tile(tile, "ring") for tile in tiles or [None]], _at_least(1, stages, "ma.ring: stages")
-    )
+    buffers = [_tile(tile, "ring") for tile in tiles or [None]]
+    made = rings.Ring(buffers, _at_least(1, stages, "ma.ring: stages"))
     T.evaluate(made.declared().value)
     return T.meta_var(Ring(made))
 
 
-def role(first: int, warps: int = 1) -> Any:
+def role(first: int, warps: int = 1) -> ir.Expr:
     """The condition for what only some warps do: ``if ma.role(0):`` and then ``if ma.role(1, 4):``.
 
     Such branches end the kernel. They run at once, and pass data to one another through rings.
@@ -77,7 +72,7 @@ def role(first: int, warps: int = 1) -> Any:
     return ops.call(ops.ROLE, _at_least(0, first, "ma.role: first"), _at_least(1, warps, "ma.role: warps"), 0)
 
 
-def copy_tensor(tile: Any, corner: Any, policy: Policy = _PLAIN) -> Any:
+def copy_tensor(tile: ir.Var, corner: ir.TensorLoad, policy: Policy = _PLAIN) -> ir.Expr:
     """A statement that fills a ring's tile by TMA: ``ma.copy_tensor(A_tile, A[i * 64, k * 32])``.
 
     It copies a box of the tile's shape, from the element `corner` on, over the array's last axes. What lies

@@ -3,8 +3,6 @@
 Without a `mask`, all the lanes that exist in the warp take part, and compilation raises where only some can.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -38,12 +36,12 @@ def _operand(value: Any, width: Any, call: str) -> ir.Expr:
     return value
 
 
-def lane_id() -> Any:
+def lane_id() -> ir.Expr:
     """The calling thread's place in its warp, from 0 to 31."""
     return cuda.cuda_mov_sreg(32, "laneid")
 
 
-def sync_warp(mask: Any = None) -> Any:
+def sync_warp(mask: Any = None) -> ir.Expr:
     """A statement at which the lanes in `mask` wait for each other. It orders their memory accesses."""
     return cuda.cuda_warp_sync() if mask is None else ops.call(ops.SYNC_WARP, _mask(mask, "sync_warp"))
 
@@ -57,7 +55,7 @@ def shuffle(
     xor: Any = None,
     width: int = 32,
     mask: Any = None,
-) -> Any:
+) -> ir.Expr:
     """The `value` of another lane in the caller's group of `width` lanes. Name it in one of four ways.
 
     Args:
@@ -77,7 +75,7 @@ def shuffle(
     return ops.call(ops.SHUFFLE, _mask(mask, "shuffle"), value, operand, width, mode)
 
 
-def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: Any = None) -> Any:
+def warp_reduce(value: Any, operation: str = "sum", *, width: int = 32, mask: Any = None) -> ir.Expr:
     """Gives each lane the "sum", "max", "min", "and", "or" or "xor" of its group of `width` lanes.
 
     With a `mask`, only the lanes in it count.

@@ -3,8 +3,6 @@
 `piece` is the bytes that each instruction moves. A policy with a span adds the buffer's address and size.
 """
 
-from __future__ import annotations
-
 from tvm import ir
 
 from ...core.arch import Feature
@@ -36,7 +34,7 @@ def l2_qualifiers(policy: Policy) -> str:
 
 
 def instruction(verb: str, policy: Policy, piece: int, space: str = "global") -> str:
-    """`verb` is "ld" or "st"."""
+    """The full PTX name of an "ld" or "st" of `piece` bytes with this policy."""
     scope = policy.order not in (None, "volatile") and (policy.scope or "gpu")
     caches = policy.cache, policy.nc and "nc", policy.l1 and f"L1::{policy.l1}", l2_qualifiers(policy)
     return dotted(verb, policy.order, scope, space, *caches, _shape(policy, piece)[0])
@@ -67,7 +65,7 @@ class L2Operand:
         return f", %{number}" if self.input else ""
 
 
-class _Access:
+class _AccessText:
     """The text that a load and a store of `size` bytes, in pieces of `piece`, have in common."""
 
     def __init__(self, policy: Policy, size: int, piece: int, space: str) -> None:
@@ -91,7 +89,8 @@ class _Access:
 
 def load(policy: Policy, size: int, piece: int, movable: bool, space: str = "global") -> Helper:
     """The helper for a load. NVRTC may hoist a `movable` one: read-only data that every thread loads."""
-    spelled, text = instruction("ld", policy, piece, space), _Access(policy, size, piece, space)
+    spelled = instruction("ld", policy, piece, space)
+    text = _AccessText(policy, size, piece, space)
     start = f'asm{"" if movable else " volatile"}("{spelled} {text.registers}, {text.address}{text.hint};"'
     clobber = "" if policy.nc is True else ' : "memory"'
     lines = [*text.opening, "V value;"]
@@ -104,7 +103,8 @@ def load(policy: Policy, size: int, piece: int, movable: bool, space: str = "glo
 
 
 def store(policy: Policy, size: int, piece: int, space: str = "global") -> Helper:
-    spelled, text = instruction("st", policy, piece, space), _Access(policy, size, piece, space)
+    spelled = instruction("st", policy, piece, space)
+    text = _AccessText(policy, size, piece, space)
     start = f'asm volatile("{spelled} {text.address}, {text.registers}{text.hint};"'
     lines = [*text.opening, "V value = given;"]
     for offset in range(0, size, piece):

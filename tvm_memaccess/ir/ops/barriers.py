@@ -1,7 +1,5 @@
 """Warp barriers, named barriers, mbarriers and proxy fences."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...core.arch import Feature
@@ -21,7 +19,7 @@ _MBARRIER_STEPS = {
 }
 
 
-def _named(o: Operands) -> ir.Expr:
+def _barrier_sync(o: Operands) -> ir.Expr:
     line = 'asm volatile("barrier.sync %0, %1;" :: "r"(number), "r"(threads) : "memory");'
     return helper("barrier.sync", [], "void {}(int number, int threads)", [line])(o.number, o.threads)
 
@@ -45,12 +43,12 @@ SYNC_NAMED = define(
     "sync_named",
     operands={"number": expression, "threads": expression},
     touches=None,
-    ptx=_named,
+    ptx=_barrier_sync,
     sass={"barrier.sync": r"\bBAR\S*"},
 )
-# The operand of "init" is the arrivals in a phase, and that of "wait" the phase's parity. The others but
-# "inval" arrive: "expect" with the bytes to come, "arrive_at" in the block of that rank, and "copies" once
-# the thread's cp.async have landed. They are atomic, so only "init" and "inval" need barriers around them.
+# The operand of "init" is a phase's arrival count, and that of "wait" is the phase's parity. "expect" arrives
+# with the bytes to come, "arrive_at" arrives in the block of that rank, and "copies" arrives once the
+# thread's cp.async have landed. Only "init" and "inval" are not atomic, and need barriers around them.
 MBARRIER = define(
     "mbarrier",
     operands={"mbarrier": expression, "step": one_of(*_MBARRIER_STEPS), "operand": expression},
@@ -63,6 +61,6 @@ PROXY_FENCE = define(
     "proxy_fence",
     operands={"only_shared": flag},
     touches=nothing,
-    ptx=lambda o: bare("fence.proxy.async" + ".shared::cta" * o.only_shared),
+    ptx=lambda o: bare("fence.proxy.async.shared::cta" if o.only_shared else "fence.proxy.async"),
     needs=Feature.BULK_COPY,
 )

@@ -1,7 +1,5 @@
 """Thread-block clusters: their barrier, and loads from another block's shared memory."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from ...core.arch import Feature

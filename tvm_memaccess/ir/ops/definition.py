@@ -16,6 +16,7 @@ from ..build import ramp
 from ..nodes import name_of
 
 PREFIX = "tirx.memaccess."
+_READS_STATE, _OPAQUE = 2, 3  # TVM's codes for a call's effect
 TABLE: dict[str, OpDef] = {}
 
 Operands = SimpleNamespace  # by name, as their readers give them; `rest` has any further ones
@@ -29,7 +30,7 @@ class Touch(NamedTuple):
     """
 
     kind: str
-    at: Any
+    at: ir.Expr
     size: int = 0
     collective: bool = False
 
@@ -69,8 +70,9 @@ class OpDef:
 
 def define(word: str, **fields: Any) -> str:
     """Adds an `OpDef` to the table and registers it with TVM. Returns the operation's name."""
-    TABLE[name := PREFIX + word] = op = OpDef(**fields)
-    ir.register_op_attr(name, "TCallEffectKind", 2 if op.is_marker else 3)  # "reads state", or "opaque"
+    name = PREFIX + word
+    TABLE[name] = op = OpDef(**fields)
+    ir.register_op_attr(name, "TCallEffectKind", _READS_STATE if op.is_marker else _OPAQUE)
     ir.register_op_attr(name, "TVectorizable", op.is_marker)
     ir.register_op_attr(name, "TScriptPrinterName", name.removeprefix("tirx."))
     tirx.register_intrin_lowering(name, "default", f=op.on_host or needs_our_pipeline)
@@ -85,7 +87,7 @@ def needs_our_pipeline(call: ir.Call) -> ir.Expr:
     )
 
 
-def definition_of(node: Any) -> OpDef | None:
+def definition_of(node: ir.Expr | tirx.Stmt) -> OpDef | None:
     return TABLE.get(name_of(node) or "")
 
 
@@ -103,7 +105,8 @@ def operands_of(name: str, args: Sequence[Any]) -> Operands:
 
 def call(name: str, *args: Any, dtype: Any = None) -> ir.Call:
     """A call of one of our operations. Arguments may be expressions, policies or Python values."""
-    *named, rest = vars(operands := operands_of(name, args)).values()
+    operands = operands_of(name, args)
+    *named, rest = vars(operands).values()
     return ir.Call(name, [*map(_in_ir, named), *rest], ret_ty=dtype or TABLE[name].result(operands))
 
 
@@ -132,7 +135,7 @@ def nothing(_: Operands) -> list[Touch]:
     return []
 
 
-def expression(arg: Any) -> Any:
+def expression(arg: Any) -> ir.Expr:
     """Reads any expression. The script parser passes `a == b` as a wrapper, and a vector as a region."""
     if isinstance(arg, int | float):
         return tirx.const(arg)
@@ -143,7 +146,8 @@ def expression(arg: Any) -> Any:
 
 
 def count(arg: Any) -> int:
-    if type(number := _in_python(arg)) is not int or number < 0:
+    number = _in_python(arg)
+    if type(number) is not int or number < 0:
         raise ValueError(f"{arg} is not a constant of at least 0")
     return number
 
@@ -158,7 +162,8 @@ def cache_policy(arg: Any) -> Policy:
 
 def one_of(*choices: str | int) -> Reader:
     def read(arg: Any) -> Any:
-        if not isinstance(value := _in_python(arg), str | int) or value not in choices:
+        value = _in_python(arg)
+        if not isinstance(value, str | int) or value not in choices:
             raise ValueError(f"{value!r} is not one of {list(choices)}")
         return value
 

@@ -1,7 +1,5 @@
 """Dependent launch, in which a kernel may start before the one before it has ended."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from ...core.arch import Feature
@@ -9,7 +7,7 @@ from ..ptx import bare, helper
 from .definition import Operands, count, define, expression, nothing
 
 
-def _prefetch(o: Operands) -> ir.Expr:
+def _cp_async_bulk_prefetch(o: Operands) -> ir.Expr:
     line = f'asm volatile("cp.async.bulk.prefetch.L2.global [%0], {o.size};" :: "l"(from));'
     return helper("prefetch_bytes", [str(o.size)], "void {}(const void* from)", [line])(o.source)
 
@@ -28,5 +26,5 @@ GRID_TRIGGER = define(
     "launch_dependents", operands={}, ptx=lambda _: bare("griddepcontrol.launch_dependents"), **_COMMON
 )
 BULK_PREFETCH = define(
-    "bulk_prefetch", operands={"source": expression, "size": count}, ptx=_prefetch, **_COMMON
+    "bulk_prefetch", operands={"source": expression, "size": count}, ptx=_cp_async_bulk_prefetch, **_COMMON
 )

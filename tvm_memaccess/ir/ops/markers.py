@@ -4,8 +4,6 @@ A hinted access or an asynchronous copy stays an ordinary load or store with a m
 that TVM's passes keep seeing, vectorising and moving it. `codegen/instructions` later replaces the marker.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -32,7 +30,7 @@ ASYNC_COPY = define(
     result=lambda o: o.source.ty,
     in_scripts=True,
 )
-# The value of a store that stands for a pipeline's copy arriving at its wait, until barriers are placed.
+# The value of a placeholder store that marks where a pipeline's copy lands, until barriers are placed.
 LANDED = define("landed", operands={}, touches=nothing)
 # A barrier that may yet be narrowed or removed. `analysis.kernel.Barrier` explains the origins.
 BARRIER = define(
@@ -60,4 +58,4 @@ def address(buffer: ir.Var) -> ir.Call:
 
 
 def hinted(op: str, value: ir.Expr, hint: Policy, exact: bool = False) -> ir.Call:
-    return call(op, value, hint, *[True] * exact)
+    return call(op, value, hint, True) if exact else call(op, value, hint)

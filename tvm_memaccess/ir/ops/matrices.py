@@ -1,7 +1,5 @@
 """The tensor-core instructions for 8-bit and 16-bit matrices. `ir/layout.py` has their layouts."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...core.arch import Feature
@@ -15,15 +13,13 @@ _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", 
 
 def _ldmatrix(o: Operands) -> ir.Expr:
     spelled = dotted("ldmatrix.sync.aligned.m8n8.x4", o.transposed and "trans", "shared.b16")
-    outputs, row = ", ".join(f'"=r"(r.{x})' for x in "xyzw"), SHARED.format("row")
+    outputs = ", ".join(f'"=r"(r.{x})' for x in "xyzw")
+    row = SHARED.format("row")
     line = f'asm volatile("{spelled} {{%0, %1, %2, %3}}, [%4];" : {outputs} : {row} : "memory");'
     kind = "int4" if o.dtype == "int8x16" else "uint4"  # as TVM spells the vector
-    function = helper(
-        spelled,
-        [kind] * (kind == "int4"),
-        f"{kind} {{}}(const volatile void* row)",
-        [f"{kind} r;", line, "return r;"],
-    )
+    variant = [kind] if kind == "int4" else []
+    lines = [f"{kind} r;", line, "return r;"]
+    function = helper(spelled, variant, f"{kind} {{}}(const volatile void* row)", lines)
     return function(tirx.address_of(o.row.source[element_of(o.row.indices[0], 0)]), dtype=o.dtype)
 
 
@@ -40,10 +36,8 @@ def _mma(o: Operands) -> ir.Expr:
     spelled = f"mma.sync.aligned.m16n8k{o.a.ty.dtype.lanes * 2}.row.col.{c}.{a}.{b}.{c}"
     letter, vector = ("f", "float4") if c == "f32" else ("r", "int4")
     operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
-    outputs, inputs = (
-        ", ".join(f'"+{letter}"(c.{x})' for x in "xyzw"),
-        ", ".join(f'"r"(r[{i}])' for i in range(6)),
-    )
+    outputs = ", ".join(f'"+{letter}"(c.{x})' for x in "xyzw")
+    inputs = ", ".join(f'"r"(r[{i}])' for i in range(6))
     lines = ["unsigned r[6];", "memcpy(r, &a, 16);", "memcpy(r + 4, &b, 8);"]
     lines += [f'asm volatile("{spelled} {operands};" : {outputs} : {inputs});', "return c;"]
     function = helper(spelled, [], f"template <class A, class B>\n{vector} {{}}(A a, B b, {vector} c)", lines)

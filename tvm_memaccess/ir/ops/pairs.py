@@ -1,7 +1,5 @@
 """Arithmetic on two 16-bit floats in one 32-bit register, which is how tensor cores take them."""
 
-from __future__ import annotations
-
 import numpy as np
 from tvm import ir
 
@@ -48,7 +46,7 @@ def _nibbles(o: Operands) -> ir.Expr:
 
 
 _PAIR = {"touches": nothing, "result": lambda _: "uint32", "needs": Feature.MMA}
-# From two numbers of that kind, or two float32, which it rounds.
+# Packs two numbers of type `kind` into a register, or rounds two float32 to that type and packs them.
 PAIR = define("pair", operands={"low": expression, "high": expression, "kind": _HALVES}, ptx=_pair, **_PAIR)
 PAIRWISE = define(
     "pairwise",
@@ -56,7 +54,7 @@ PAIRWISE = define(
     ptx=_pairwise,
     **_PAIR | {"needs": Feature.WGMMA},
 )
-# The two 4-bit numbers in one byte of a word, each less `zero`.
+# Converts the two 4-bit numbers in one byte of a word to a pair of floats, and subtracts `zero` from each.
 NIBBLES = define(
     "nibbles",
     operands={"word": expression, "byte": expression, "zero": one_of(*range(16)), "kind": _HALVES},

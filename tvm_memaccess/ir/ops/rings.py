@@ -1,7 +1,5 @@
 """Rings, roles and tensor copies as a kernel states them. `passes/sync/rings` proves and lowers them."""
 
-from __future__ import annotations
-
 from ...core.arch import Feature
 from .definition import cache_policy, count, define, expression, one_of
 

@@ -1,7 +1,5 @@
 """The update of an element in global memory that other threads may update too."""
 
-from __future__ import annotations
-
 import tvm_ffi
 from tvm import ir
 
@@ -17,8 +15,8 @@ _COMBINED = {
 _ADDED_IN_HARDWARE = ("float16", "bfloat16", "float32", "float64", "int32")
 
 
-def _by_swapping(combined: str, dtype: str) -> list[str]:
-    """Replaces the word that holds the element, until no other thread has come between."""
+def _atomic_cas_loop(combined: str, dtype: str) -> list[str]:
+    """CUDA that updates the word holding the element by atomicCAS, and retries if another thread wrote it."""
     return [
         f"using Word = {'unsigned long long' if dtype.endswith('64') else 'unsigned'};",
         "Word* word = (Word*)((unsigned long long)at / sizeof(Word) * sizeof(Word));",
@@ -35,7 +33,7 @@ def _by_swapping(combined: str, dtype: str) -> list[str]:
     ]
 
 
-def _update(o: Operands) -> ir.Expr:
+def _scatter(o: Operands) -> ir.Expr:
     dtype = o.kind
     if o.operation == "assign":
         lines = ["*at = value;"]
@@ -46,7 +44,7 @@ def _update(o: Operands) -> ir.Expr:
     elif o.operation in ("maximum", "minimum") and dtype in ("int32", "int64"):
         lines = [f"atomic{o.operation[:3].title()}(at, value);"]
     else:
-        lines = _by_swapping(_COMBINED[o.operation], dtype)
+        lines = _atomic_cas_loop(_COMBINED[o.operation], dtype)
     start = [f"using T = {C_TYPES[dtype]};", "T* at = (T*)pointer;"]
     signature = f"void {{}}(void* pointer, {C_TYPES[dtype]} value)"
     return helper(f"scatter_{o.operation}", [dtype], signature, [*start, *lines])(o.pointer, o.value)
@@ -63,6 +61,6 @@ SCATTER = define(
         "kind": one_of(*C_TYPES),
     },
     touches=lambda o: [Touch("atomic", o.pointer, tvm_ffi.dtype(o.kind).itemsize)],
-    ptx=_update,
+    ptx=_scatter,
     in_scripts=True,
 )

@@ -1,7 +1,5 @@
 """What a warpgroup of four warps does together on sm_90a: wgmma, and changing its share of the registers."""
 
-from __future__ import annotations
-
 from tvm import ir
 
 from ...core.arch import Feature
@@ -9,29 +7,35 @@ from ..ptx import bare, helper
 from .definition import Operands, Touch, count, define, expression, flag, nothing, one_of
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_SPANS, _MODES = one_of(0, 32, 64, 128), {128: 1, 64: 2, 32: 3}
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # a descriptor's code for each span
 
 
 def _descriptor(name: str, span: int, panel: int) -> str:
     """C for a matrix descriptor. Its address and strides count 16 bytes, and 8 lines are 8 spans apart."""
     start = f"((unsigned)__cvta_generic_to_shared((const void*){name}) & 0x3FFFF) / 16 + {name}_offset / 16"
-    high = _MODES[span] << 30 | span // 2
+    high = _SWIZZLE_MODES[span] << 30 | span // 2
     return f"unsigned long long {name}_at = {high:#x}ull << 32 | ({start} + {max(panel // 16, 1) << 16:#x});"
 
 
 def _wgmma(o: Operands) -> ir.Expr:
-    is_fp8, results = o.b_type.startswith("float8"), o.n // 2
+    is_fp8 = o.b_type.startswith("float8")
+    results = o.n // 2
     shape, types = f"m64n{o.n}k{32 if is_fp8 else 16}", f"f32.{PTX_TYPES[o.a_type]}.{PTX_TYPES[o.b_type]}"
-    lines, inputs = [_descriptor("b", o.b_span, o.b_panel)], ['"r"(accumulate)', '"l"(b_at)']
+    lines = [_descriptor("b", o.b_span, o.b_panel)]
+    inputs = ['"r"(accumulate)', '"l"(b_at)']
     if o.a_span:
         lines.append(_descriptor("a", o.a_span, o.a_panel))
-        a, inputs = f"%{results + 2}", [*inputs, '"l"(a_at)']
+        a = f"%{results + 2}"
+        inputs.append('"l"(a_at)')
     else:
         a = "{" + ", ".join(f"%{results + 2 + i}" for i in range(4)) + "}"
         inputs += [f'"r"(((const unsigned*)a)[{i}])' for i in range(4)]
-    transposed = [] if is_fp8 else [o.a_panel] * bool(o.a_span) + [o.b_panel]
-    d, outputs = (", ".join(form.format(i) for i in range(results)) for form in ("%{}", '"+f"(d[{}])'))
-    operands = ", ".join([f"{{{d}}}, {a}, %{results + 1}, p, 1, 1", *(str(int(t > 0)) for t in transposed)])
+    d = ", ".join(f"%{i}" for i in range(results))
+    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(results))
+    operands = f"{{{d}}}, {a}, %{results + 1}, p, 1, 1"
+    if not is_fp8:  # Each operand in shared memory has a flag for whether it is transposed.
+        panels = [o.a_panel, o.b_panel] if o.a_span else [o.b_panel]
+        operands += "".join(", 1" if panel else ", 0" for panel in panels)
     text = f".reg .pred p; setp.ne.b32 p, %{results}, 0; wgmma.mma_async.sync.aligned.{shape}.{types}"
     lines.append(f'asm volatile("{{ {text} {operands}; }}" : {outputs} : {", ".join(inputs)} : "memory");')
     signature = (
@@ -42,22 +46,23 @@ def _wgmma(o: Operands) -> ir.Expr:
     return helper("wgmma", variant, signature, lines)(o.d, o.a, o.a_offset, o.b, o.b_offset, o.accumulate)
 
 
-def _step(o: Operands) -> ir.Expr:
-    words = {"fence": "fence", "commit": "commit_group", "wait": "wait_group"}[o.step]
-    return bare(f"wgmma.{words}.sync.aligned" + f" {o.pending}" * (o.step == "wait"))
+def _wgmma_step(o: Operands) -> ir.Expr:
+    if o.step == "wait":
+        return bare(f"wgmma.wait_group.sync.aligned {o.pending}")
+    return bare("wgmma.fence.sync.aligned" if o.step == "fence" else "wgmma.commit_group.sync.aligned")
 
 
 def _hold(o: Operands) -> ir.Expr:
     kind, letter = ("float", "f") if o.is_float else ("unsigned", "r")
     line = f'for (int i = 0; i < {o.count}; ++i) asm volatile("" : "+{letter}"(r[i]) :: "memory");'
-    return helper("hold", [kind, str(o.count)], f"void {{}}({kind}* r)", ["#pragma unroll", line])(
-        o.registers
-    )
+    function = helper("hold", [kind, str(o.count)], f"void {{}}({kind}* r)", ["#pragma unroll", line])
+    return function(o.registers)
 
 
 def _matrix(name: str) -> dict[str, object]:
-    kinds = {"": expression, "_offset": expression, "_type": one_of(*PTX_TYPES), "_span": _SPANS}
-    return {name + suffix: read for suffix, read in (kinds | {"_panel": count}).items()}
+    readers = {"": expression, "_offset": expression, "_type": one_of(*PTX_TYPES)}
+    readers |= {"_span": one_of(0, 32, 64, 128), "_panel": count}
+    return {name + suffix: read for suffix, read in readers.items()}
 
 
 # Starts `d = a @ b.T`, plus `d` if `accumulate`, for 64 rows, `n` columns and 32 bytes along K. A matrix lies
@@ -76,7 +81,7 @@ WGMMA_STEP = define(
     "wgmma_step",
     operands={"step": one_of("fence", "commit", "wait"), "pending": count},
     touches=nothing,
-    ptx=_step,
+    ptx=_wgmma_step,
     needs=Feature.WGMMA,
 )
 # No instruction. It keeps the compiler from moving accesses to the registers across a fence or a wait.

@@ -1,7 +1,5 @@
 """Shuffles and reductions among the lanes of a warp."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -31,7 +29,7 @@ BITWISE = {"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"}
 
 
 def _warp_reduce(operation: str, width: int, in_hardware: bool, whole_groups: bool) -> Helper:
-    """A butterfly, or `redux.sync` for 32-bit integers over a whole warp.
+    """A helper that reduces by shuffles in a butterfly, or by `redux.sync` for a warp's 32-bit integers.
 
     Unless the mask is known to have `whole_groups`, a lane whose partner is not in it asks another lane that
     holds the same partial result, or skips the step.
@@ -54,14 +52,15 @@ def _warp_reduce(operation: str, width: int, in_hardware: bool, whole_groups: bo
             f"  if (partners) value = {combined};",
             *end,
         ]
-    variant = [operation, "redux" if in_hardware else str(width) + " masked" * (not whole_groups)]
-    return helper("warp", variant, "template <class V>\nV {}(unsigned mask, V value)", lines)
+    variant = "redux" if in_hardware else str(width) if whole_groups else f"{width} masked"
+    return helper("warp", [operation, variant], "template <class V>\nV {}(unsigned mask, V value)", lines)
 
 
 def _has_whole_groups(mask: ir.Expr, width: int) -> bool:
     if isinstance(mask, tirx.Select):
         return _has_whole_groups(mask.true_value, width) and _has_whole_groups(mask.false_value, width)
-    group, bits = (1 << width) - 1, constant(mask)
+    group = (1 << width) - 1
+    bits = constant(mask)
     return bits is not None and all(bits >> i & group in (0, group) for i in range(0, 32, width))
 
 
