@@ -1,7 +1,5 @@
 """What each CUDA architecture can do, and the limits that all of them share."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
@@ -12,12 +10,15 @@ import tvm
 from .errors import MemaccessError
 
 _KIB, _MIB = 1 << 10, 1 << 20
-WARP_SIZE, WARPGROUP, MAX_CLUSTER = 32, 128, 8
-MAX_ACCESS_BYTES, ASYNC_BYTES = 16, (16, 8, 4)  # of one load or store, and of one cp.async
+WARP_SIZE, WARPGROUP = 32, 128  # threads
+MAX_CLUSTER = 8  # blocks
+MAX_ACCESS_BYTES = 16  # of one load or store
+ASYNC_BYTES = (16, 8, 4)  # of one cp.async
 MOST_PARAMETERS = 4000  # of 8 bytes each, in the 32,764 that a kernel may have
 MAX_GRID = {"blockIdx.x": (1 << 31) - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 STATIC_SHARED_BYTES, RESERVED_SHARED_BYTES = 48 * _KIB, _KIB  # for each block; CUDA takes the second itself
-REGISTER_BYTES_PER_SM, BLOCKS_PER_SM, MOST_SHARED_BYTES_PER_SM = 256 * _KIB, 32, 228 * _KIB
+REGISTER_BYTES_PER_SM, MOST_SHARED_BYTES_PER_SM = 256 * _KIB, 228 * _KIB
+BLOCKS_PER_SM = 32
 
 
 class Feature(Enum):
@@ -97,7 +98,7 @@ class Arch:
 
     @property
     def power_of_two_threads(self) -> int:
-        """The largest power of two that a block's threads may be."""
+        """The largest block size that is a power of two."""
         return 1 << self.threads.bit_length() - 1
 
     @property
@@ -109,9 +110,9 @@ class Arch:
         return max(min(self.portable_shared, on_device), STATIC_SHARED_BYTES)
 
 
-def _row(sm: int, count: int, l2: int, threads: int, shared: int, portable: int, most: int) -> Arch:
+def _row(sm: int, sms: int, l2: int, threads: int, shared: int, portable: int, most: int) -> Arch:
     sizes = {"l2_bytes": l2 * _MIB, "shared_bytes_per_sm": shared * _KIB}
-    return Arch(sm, Device(sm_count=count, threads_per_sm=threads, **sizes), portable * _KIB, most * _KIB)
+    return Arch(sm, Device(sm_count=sms, threads_per_sm=threads, **sizes), portable * _KIB, most * _KIB)
 
 
 # A typical card's SMs, MB of L2, and threads and KB of shared memory on an SM; then the two opt-in limits.
@@ -132,7 +133,8 @@ _ARCHITECTURES = (
 
 def arch_of(target: tvm.target.Target, device: Device | None = None) -> Arch:
     """The newest known architecture that is not newer than the target, with the target's own limits."""
-    attrs, is_cuda = target.attrs, target.kind.name == "cuda"
+    attrs = target.attrs
+    is_cuda = target.kind.name == "cuda"
     name = str(attrs.get("arch", "sm_50")) if is_cuda else f"a {target.kind.name} target"
     sm = int(re.sub(r"\D", "", name) or 50) if is_cuda else 0
     row = next(row for row in reversed(_ARCHITECTURES) if row.sm <= sm)

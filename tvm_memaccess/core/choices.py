@@ -1,16 +1,16 @@
 """What `ma.tune` may vary in one function. Every choice gives right results."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+from tvm import tirx
 
 from .policy import L2_ONLY, STREAM, Policy
 from .stored import from_json, to_json
 
 KEY = "memaccess.choice"  # of a function's attribute, and of the annotation in a tuning record's trace
 
-# What the loads and the stores of data that is used once get.
+# The (load, store) policies for data that is used once.
 STREAM_POLICIES = {
     "plain": (Policy(), Policy()),
     "evict_first": (STREAM, STREAM),
@@ -89,5 +89,5 @@ def decode(text: str) -> Choice:
         return STOCK if replace(choice, remap=False) == STOCK else choice  # Older records do not name remap.
 
 
-def choice_of(func: Any) -> Choice:
+def choice_of(func: tirx.PrimFunc) -> Choice:
     return decode(str(func.attrs[KEY])) if KEY in func.attrs else Choice()

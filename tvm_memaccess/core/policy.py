@@ -1,7 +1,5 @@
 """`ma.Policy`: how an access uses the caches, which instructions take it, and how it is stored."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -50,7 +48,7 @@ LEGAL: dict[tuple[str, Any], tuple[Feature, tuple[str, ...]]] = {
     ("scope", "gpu"): (Feature.ORDERS, _BOTH),
     ("scope", "sys"): (Feature.ORDERS, _BOTH),
 }
-_PART_OF_L2 = ("fraction", "span")  # They have no list of values, and go wherever ("rest", ...) goes.
+_PART_OF_L2 = ("fraction", "span")  # Not in LEGAL, since any number will do. They are legal where `rest` is.
 _ORDERING = ("order", "scope")
 
 
@@ -100,22 +98,22 @@ def _settings(policy: Policy) -> list[tuple[str, Any]]:
 
 
 def _broken_rule(p: Policy) -> str | None:
-    partial = (p.fraction is not None) + (p.span is not None)
-    fraction = type(p.fraction) in (int, float) and 0 < (p.fraction or 0) <= 1
+    is_partial = p.fraction is not None or p.span is not None
+    is_fraction = type(p.fraction) in (int, float) and 0 < (p.fraction or 0) <= 1
     is_pair = type(p.span) is tuple and list(map(type, p.span)) == [int, int]
-    span = is_pair and p.span and 0 <= p.span[0] < p.span[1] < 1 << 32
+    is_span = is_pair and p.span and 0 <= p.span[0] < p.span[1] < 1 << 32
+    is_volatile = p.order == "volatile"
     rules = {
         "PTX takes a cache operator or an L1 priority, not both. Drop one of them": p.cache and p.l1,
-        "fraction must be above 0 and at most 1": p.fraction is not None and not fraction,
-        "span must be a tuple (start, stop) of bytes, below 4 GiB": p.span is not None and not span,
-        "give fraction or span, not both": partial > 1,
-        "fraction and span say where an L2 priority applies. Give l2 too": partial and not p.l2,
-        "rest is for what a fraction or span leaves out. Give one of those too": p.rest and not partial,
+        "fraction must be above 0 and at most 1": p.fraction is not None and not is_fraction,
+        "span must be a tuple (start, stop) of bytes, below 4 GiB": p.span is not None and not is_span,
+        "give fraction or span, not both": p.fraction is not None and p.span is not None,
+        "fraction and span say where an L2 priority applies. Give l2 too": is_partial and not p.l2,
+        "rest is for what a fraction or span leaves out. Give one of those too": p.rest and not is_partial,
         f"PTX has no .nc with .{p.cache}. Drop one of them": p.nc and p.cache in ("lu", "cv"),
         ".nc is outside the memory model, so it cannot be ordered. Drop nc": p.nc and p.order,
         "PTX takes no cache operator on an ordered access. Use l1 or l2 instead": p.order and p.cache,
-        "a volatile access takes only prefetch. Use relaxed": p.order == "volatile"
-        and (p.l1 or p.l2 or p.scope),
+        "a volatile access takes only prefetch. Use relaxed": is_volatile and (p.l1 or p.l2 or p.scope),
         "scope says among whom an order holds. Give order too": p.scope and not p.order,
     }
     return next((rule for rule, broken in rules.items() if broken), None)
@@ -139,7 +137,7 @@ def _entry(name: str, value: Any) -> tuple[Feature, tuple[str, ...]]:
 
 
 def require_legal(policy: object, use: Use, buffer: str, scope: str = "global") -> None:
-    """Raise unless `policy` is one that some architecture takes on such an access."""
+    """Raises unless some architecture accepts `policy` on this kind of access."""
     start = f"Cannot hint the {use} of {buffer}"
     if not isinstance(policy, Policy):
         raise MemaccessError(
@@ -153,9 +151,8 @@ def require_legal(policy: object, use: Use, buffer: str, scope: str = "global") 
         )
     for name, value in _settings(policy):
         if use not in _entry(name, value)[1]:
-            raise MemaccessError(
-                f"{start}: PTX has no {name}={value!r} on a {use}. Leave {name} out of the policy."
-            )
+            advice = f"Leave {name} out of the policy."
+            raise MemaccessError(f"{start}: PTX has no {name}={value!r} on a {use}. {advice}")
 
 
 def takes(policy: Policy, use: Use) -> bool:

@@ -4,8 +4,6 @@ A record of `ma.tune` has a trace that only annotates the root block with a choi
 schedule that the user's own search found, and is replayed.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -17,13 +15,14 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.target import Target
 
 from .choices import KEY, Choice, decode
 from .errors import MemaccessError
 
 FILES = ("database_workload.json", "database_tuning_record.json")
 FAILED = 1e10  # MetaSchedule's seconds for a candidate that did not run
-_DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError)
+_READ_ERRORS = (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError)
 MARGIN = 1.02  # by which another choice must beat the default, since less may be noise
 
 
@@ -41,25 +40,25 @@ def with_root(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body)))
 
 
-def _key(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def _function_key(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function as records identify it: without its name and its options."""
     return tirx.PrimFunc(func.params, with_root(func).body, func.ret_type)
 
 
-def _kind_of(target: Any) -> tuple[str, str]:
+def _target_key(target: Target) -> tuple[str, str]:
     """The target as records identify it. sm_90a only adds instructions to sm_90, so they share records."""
     return target.kind.name, re.sub(r"^(sm_\d+)[af]$", r"\1", str(target.attrs.get("arch", "")))
 
 
-def records_for(folder: str | Path, func: tirx.PrimFunc, target: Any) -> list[Record]:
+def records_for(folder: str | Path, func: tirx.PrimFunc, target: Target) -> list[Record]:
     try:
         stamps = tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in _paths(folder))
     except OSError as error:
         raise MemaccessError(
             f"There are no tuning records in {folder}: {error}. Give the work_dir of ma.tune."
         ) from None
-    key = _key(func)
-    found = _read(str(folder), stamps).get((tvm_ffi.structural_hash(key), _kind_of(target)), [])
+    key = _function_key(func)
+    found = _read(str(folder), stamps).get((tvm_ffi.structural_hash(key), _target_key(target)), [])
     return [record for workload, record in found if tvm_ffi.structural_equal(workload, key)]
 
 
@@ -68,7 +67,7 @@ def best_of(records: list[Record]) -> Record | None:
     return min(ran, key=lambda r: r.seconds * (1 if r.choice == Choice() else MARGIN), default=None)
 
 
-def tuned(func: tirx.PrimFunc, target: Any, folder: Any, may_schedule: bool) -> tirx.PrimFunc:
+def tuned(func: tirx.PrimFunc, target: Target, folder: Any, may_schedule: bool) -> tirx.PrimFunc:
     """The function with its best record applied: a choice attached, or a schedule replayed."""
     if folder is None or KEY in func.attrs:
         return func
@@ -77,7 +76,7 @@ def tuned(func: tirx.PrimFunc, target: Any, folder: Any, may_schedule: bool) -> 
         sch = s_tir.Schedule(func)
         try:
             s_tir.schedule.Trace.apply_json_to_schedule(best.trace, sch)
-        except _DAMAGE as error:
+        except _READ_ERRORS as error:
             raise _damaged(folder, error) from error
         func = sch.mod["main"]
     return func.with_attr(KEY, ((best and best.choice) or Choice()).encode())
@@ -97,6 +96,10 @@ def _whole_lines(path: Path) -> bytes:
     return head + newline + last + b"\n"
 
 
+def _json_lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in _whole_lines(path).splitlines() if line.strip()]
+
+
 @functools.lru_cache(8)
 def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Record]]]:
     """The folder's records, by function and target. TVM's JSONDatabase would replay every trace."""
@@ -104,20 +107,17 @@ def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Recor
 
     found: dict[Any, list[tuple[tirx.PrimFunc, Record]]] = {}
     try:
-        workloads, rows = (
-            [json.loads(line) for line in _whole_lines(path).splitlines() if line.strip()]
-            for path in _paths(folder)
-        )
-        keys = [_key(*Workload.from_json(row).mod.functions.values()) for row in workloads]
+        workloads, rows = map(_json_lines, _paths(folder))
+        keys = [_function_key(*Workload.from_json(row).mod.functions.values()) for row in workloads]
         hashes = [tvm_ffi.structural_hash(key) for key in keys]
         for number, (trace, seconds, target, _) in rows:
             record = Record(_choice_in(trace), trace, statistics.median(map(float, seconds or [FAILED])))
             if not record.seconds >= 0 or number < 0:
                 raise ValueError(f"a record has the time {record.seconds} and the workload {number}")
             if target is not None:  # Without one, nothing says which GPU it suits.
-                entry = hashes[number], _kind_of(tvm.target.Target(target))
+                entry = hashes[number], _target_key(Target(target))
                 found.setdefault(entry, []).append((keys[number], record))
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise _damaged(folder, error) from error
     return found
 
@@ -138,7 +138,7 @@ def _choice_in(trace: Any) -> Choice | None:
 
 
 class Writer:
-    """Appends each record at once, so that a run that is killed loses nothing."""
+    """Writes tuning records. It appends each at once, so that a run that is killed loses nothing."""
 
     def __init__(self, folder: str | Path) -> None:
         from tvm.s_tir.meta_schedule import database
@@ -150,15 +150,17 @@ class Writer:
             _read.__wrapped__(str(folder), None)
             for path in _paths(folder):
                 with path.open("r+b") as file:
-                    file.truncate(len(whole := _whole_lines(path)))
+                    whole = _whole_lines(path)
+                    file.truncate(len(whole))
                     file.seek(max(len(whole) - 1, 0))
                     file.write(whole[-1:])
         except OSError as error:
             raise MemaccessError(f"Cannot keep tuning records in {folder}: {error}.") from None
-        self._record, self._database = database.TuningRecord, database.JSONDatabase(work_dir=str(folder))
+        self._record_type, self._database = database.TuningRecord, database.JSONDatabase(work_dir=str(folder))
 
-    def add(self, func: tirx.PrimFunc, target: Any, choice: Choice, seconds: list[float]) -> None:
-        key = _key(func)
-        workload, sch = self._database.commit_workload(tvm.IRModule({"main": key})), s_tir.Schedule(key)
+    def add(self, func: tirx.PrimFunc, target: Target, choice: Choice, seconds: list[float]) -> None:
+        key = _function_key(func)
+        workload = self._database.commit_workload(tvm.IRModule({"main": key}))
+        sch = s_tir.Schedule(key)
         sch.annotate(sch.get_sblock(key.body.block.name_hint), KEY, choice.encode())
-        self._database.commit_tuning_record(self._record(sch.trace, workload, seconds, target, []))
+        self._database.commit_tuning_record(self._record_type(sch.trace, workload, seconds, target, []))

@@ -1,7 +1,5 @@
 """The versioned JSON in which options, tuned choices and schedule requests are stored."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -18,9 +16,10 @@ def to_json(fields: Mapping[str, Any], default: Callable[[Any], Any] | None = No
 
 @contextlib.contextmanager
 def from_json(text: str, subject: str, fix: str = "") -> Iterator[dict[str, Any]]:
-    """Yields the fields. A failure to read them, here or in the caller's block, names the subject."""
+    """Yields the stored fields. An error here or in the `with` block is raised as damage to `subject`."""
     try:
-        if (fields := json.loads(text)).pop("version") != _VERSION:
+        fields = json.loads(text)
+        if fields.pop("version") != _VERSION:
             raise ValueError("unknown version")
         yield fields
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 from tvm.script import tirx as T
 
 from ..core.policy import STREAM
@@ -13,11 +14,11 @@ from ..script.accesses import load, store
 
 @dataclass(frozen=True)
 class Example:
-    """`reference` takes one NumPy or CuPy array for each of `shapes`, all float32."""
+    """A demo kernel. `reference` computes its result from one float32 array for each of `shapes`."""
 
     name: str
     summary: str
-    func: Any
+    func: tirx.PrimFunc
     shapes: tuple[tuple[int, ...], ...]
     reference: Callable[..., Any]
 

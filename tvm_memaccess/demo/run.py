@@ -1,14 +1,12 @@
 """Shows what changes in each example's CUDA and checks it; with a GPU, times it too."""
 
-from __future__ import annotations
-
 import re
 import textwrap
-from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.syntax import Syntax
+from tvm.target import Target
 
 from ..build import driver, toolchain
 from ..core.arch import cuda_target
@@ -23,33 +21,33 @@ from .kernels import LEVERS, SMALL, Example
 _INSTRUCTIONS = re.compile(r"\b(?:bar\.|shfl\.|cp\.async\.|(?:ld|st)\.(?:global|shared))[\w.:]*")
 
 
-def _simulate(example: Example, target: Any) -> None:
+def _simulate(example: Example, target: Target) -> None:
     inputs = example.inputs(np)
     wanted = example.reference(*inputs)
-    simulate(example.func, target, *inputs, got := np.full(wanted.shape, np.nan, np.float32))
+    got = np.full(wanted.shape, np.nan, np.float32)
+    simulate(example.func, target, *inputs, got)
     np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
 def wrapped(text: str, width: int) -> str:
-    """Breaks long lines at spaces, and indents the rest of each beyond its start."""
+    """Breaks long lines at spaces, and indents each continuation by four more than its line."""
     lines = []
     for line in text.split("\n"):
-        indent = " " * (len(line) - len(line.lstrip()) + 4)
-        lines += textwrap.wrap(
-            line, width, subsequent_indent=indent[: width // 2], break_on_hyphens=False
-        ) or [""]
+        indent = " " * min(len(line) - len(line.lstrip()) + 4, width // 2)
+        lines += textwrap.wrap(line, width, subsequent_indent=indent, break_on_hyphens=False) or [""]
     return "\n".join(lines)
 
 
 def run_demo(arch: str) -> None:
-    console, absent = Console(highlight=False, markup=False), gpu.why_no_gpu()
+    console = Console(highlight=False, markup=False)
+    why_untimed = gpu.why_no_gpu()
     target = cuda_target(arch)
 
     def say(text: str) -> None:
         console.print(wrapped(text, console.width))
 
-    if not absent and arch != gpu.architecture():
-        absent = f"the GPU is an {gpu.architecture()}"
+    if not why_untimed and arch != gpu.architecture():
+        why_untimed = f"the GPU is an {gpu.architecture()}"
     for lever, make in LEVERS.items():
         example = make()
         console.rule(f"{lever}: {example.name}")
@@ -64,7 +62,7 @@ def run_demo(arch: str) -> None:
         for name, source in sources.items():
             used = dict.fromkeys(_INSTRUCTIONS.findall(toolchain.to_ptx(source, arch)))
             say(f"PTX, {name}: {'  '.join(used)}")
-        if absent:
+        if why_untimed:
             _simulate(make(*SMALL[lever]), target)
             say("\nIn the simulator, a smaller launch has no race and matches NumPy.")
         else:
@@ -72,5 +70,5 @@ def run_demo(arch: str) -> None:
             check(example.func, target, *inputs, reference=example.reference)
             say(f"\nThe results match CuPy.\n{benchmark(example.func, target, *inputs)}")
         console.print()
-    if absent:
-        say(f"Compiled for {arch}. Nothing was timed: {absent}.")
+    if why_untimed:
+        say(f"Compiled for {arch}. Nothing was timed: {why_untimed}.")

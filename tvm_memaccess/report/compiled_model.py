@@ -25,7 +25,7 @@ class Compile:
 
 @dataclass(frozen=True)
 class Graph:
-    """What Dynamo traced of one Python function, or of its rest after a graph break."""
+    """What Dynamo traced of one Python function, or of the part of it that follows a graph break."""
 
     source: str
     compiles: list[Compile]
@@ -33,7 +33,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class ModelReport:
-    """`str(report)` is the text form."""
+    """The graphs that were compiled for a model. `str(report)` is the text form."""
 
     graphs: list[Graph]
 

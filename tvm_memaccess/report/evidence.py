@@ -1,7 +1,5 @@
 """Looks in the PTX and the SASS for what each decision should have left there."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +7,8 @@ from pathlib import PurePath
 
 from ..core.decisions import Decision
 from ..ir import ops
+
+_PTX_LINE, _SASS_LINE = r"\.loc\s+(\d+) (\d+)", r'//## File "([^"]*)", line (\d+)'
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ def evidence_for(
     found = []
     for decision, wanted in expected:
         own = [name for name, function in kernels.items() if function == decision.function]
-        its_ptx = _by_line("".join(ptx_of.get(name, "") for name in own), r"\.loc\s+(\d+) (\d+)")
-        its_sass = _by_line(
-            "".join(sass_of.get(name, "") for name in own), r'//## File "([^"]*)", line (\d+)'
-        )
+        its_ptx = _by_line("".join(ptx_of.get(name, "") for name in own), _PTX_LINE)
+        its_sass = _by_line("".join(sass_of.get(name, "") for name in own), _SASS_LINE)
         lines = {(PurePath(files[file]).name, line) for file, line, code in its_ptx if wanted in code}
         from_there = "".join(code for file, line, code in its_sass if (PurePath(file).name, line) in lines)
         match = re.search(patterns[max(filter(wanted.startswith, patterns), key=len)], from_there)
@@ -59,6 +57,6 @@ def evidence_for(
 
 
 def _by_line(code: str, opening: str) -> list[tuple[str, str, str]]:
-    """Each run of instructions, after the file and the line that `opening` captures."""
+    """Splits code into (file, line, instructions) at each `opening`, which captures the first two."""
     parts = re.split(opening, code)
     return list(zip(parts[1::3], parts[2::3], parts[3::3], strict=True))

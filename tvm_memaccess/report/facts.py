@@ -1,27 +1,18 @@
 """What the report says of one kernel, from its final IR and from the assembler."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from ..analysis.estimates.banks_and_sectors import bank_conflicts, coalescing
 from ..analysis.estimates.reuse import uses_of_each_byte
 from ..analysis.kernel import Access, Kernel, Kind, base_alignment
 from ..analysis.reader import read_kernel
-from ..core.arch import (
-    BLOCKS_PER_SM,
-    MAX_ACCESS_BYTES,
-    REGISTER_BYTES_PER_SM,
-    RESERVED_SHARED_BYTES,
-    WARP_SIZE,
-    Device,
-)
+from ..core import arch
 from ..core.decisions import Refusal
 from ..core.policy import Policy, decode
 from ..ir import ops
@@ -84,16 +75,21 @@ class KernelFacts:
 
 
 def facts_of(
-    function: str, name: str, func: tirx.PrimFunc, device: Device, listing: str | None
+    function: str, name: str, func: tirx.PrimFunc, device: arch.Device, listing: str | None
 ) -> KernelFacts:
-    """The facts for one kernel. `listing` is the whole output of nvdisasm."""
+    """Gathers one kernel's facts. `listing` is the whole output of nvdisasm."""
     try:
         (kernel,) = (read_kernel(func, launch) for launch in kernels_in(func.body))
     except (Refusal, ValueError):
-        return KernelFacts(function, name, None, None, (), (), _resources(name, None, device, listing))
-    marks, uses, launch = _marks(func), uses_of_each_byte(kernel, device), kernel.launch
-    in_global, in_shared = Counter[Any](), Counter[Any]()
-    for access in (access for access in kernel.accesses if access.node is not None):
+        return KernelFacts(function, name, None, None, (), (), _resources(name, None, device, listing or ""))
+    launch = kernel.launch
+    marks = _marks(func)
+    uses = uses_of_each_byte(kernel, device)
+    in_global: Counter[tuple[Any, ...]] = Counter()
+    in_shared: Counter[tuple[Any, ...]] = Counter()
+    for access in kernel.accesses:
+        if access.node is None:
+            continue
         kind, policy = marks.get(access.node, ("load" if access.kind is Kind.READ else "store", None))
         if access.storage.is_global:
             share, times = coalescing(launch, access), uses.get(access.storage)
@@ -101,26 +97,27 @@ def facts_of(
             in_global[access.name, kind, _width(access), *figures, policy] += 1
         elif access.storage.shared:
             in_shared[access.name, kind, _width(access), bank_conflicts(launch, access)] += 1
-    far = tuple(GlobalAccess(*row, count) for row, count in in_global.items())  # type: ignore[call-arg]
-    near = tuple(SharedAccess(*row, count) for row, count in in_shared.items())  # type: ignore[call-arg]
-    resources = _resources(name, kernel, device, listing)
-    return KernelFacts(function, name, launch.blocks, launch.size, far, near, resources)
+    of_global = tuple(GlobalAccess(*row, count) for row, count in in_global.items())  # type: ignore[call-arg]
+    of_shared = tuple(SharedAccess(*row, count) for row, count in in_shared.items())  # type: ignore[call-arg]
+    resources = _resources(name, kernel, device, listing or "")
+    return KernelFacts(function, name, launch.blocks, launch.size, of_global, of_shared, resources)
 
 
 def _width(access: Access) -> int:
-    pattern = access.pattern
-    aligned = math.gcd(pattern.width, pattern.address.divisor, base_alignment([access]), MAX_ACCESS_BYTES)
+    width, address = access.pattern.width, access.pattern.address
+    aligned = math.gcd(width, address.divisor, base_alignment([access]), arch.MAX_ACCESS_BYTES)
     is_copy = calls_in(access.step.stmt, ops.ASYNC_COPY)  # It may have tested its alignment.
-    return min(pattern.width, MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
+    return min(width, arch.MAX_ACCESS_BYTES) if is_copy else max(aligned, access.elements.width)
 
 
-def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
+def _marks(func: tirx.PrimFunc) -> dict[ir.TensorLoad | tirx.BufferStore, tuple[str, str | None]]:
     """The kind and the policy of each load or store that has a marker."""
 
-    def words(text: Any) -> str | None:
-        return None if (policy := decode(text.value)) == Policy() else repr(policy)[len("Policy(") : -1]
+    def words(text: ir.StringImm) -> str | None:
+        policy = decode(text.value)
+        return None if policy == Policy() else repr(policy)[len("Policy(") : -1]
 
-    found: dict[Any, tuple[str, str | None]] = {}
+    found: dict[ir.TensorLoad | tirx.BufferStore, tuple[str, str | None]] = {}
     for call in calls_in(func.body, ops.LOAD, ops.ASYNC_COPY):
         mark = ("load", words(call.args[1])) if name_of(call) == ops.LOAD else ("copy", words(call.args[2]))
         found |= dict.fromkeys(loads_in(call.args[0])[-1:], mark)
@@ -131,27 +128,28 @@ def _marks(func: tirx.PrimFunc) -> dict[Any, tuple[str, str | None]]:
     return found
 
 
-def _resources(name: str, kernel: Kernel | None, device: Device, listing: str | None) -> Resources | None:
+def _resources(name: str, kernel: Kernel | None, device: arch.Device, listing: str) -> Resources | None:
     def attribute(code: str) -> int | None:
         pattern = rf"{code}\s(?:(?!nvinfo).)*?index@\({re.escape(name)}\)\s+/\*\w+\*/\s+\.word\s+0x(\w+)"
-        return int(found[1], 16) if (found := re.search(pattern, listing or "", re.S)) else None
+        found = re.search(pattern, listing, re.S)
+        return int(found[1], 16) if found else None
 
     if (registers := attribute("EIATTR_REGCOUNT")) is None:
         return None
-    section = re.search(rf"^\.nv\.shared\.{re.escape(name)}:(.*?)^//-", listing or "", re.S | re.M)
+    section = re.search(rf"^\.nv\.shared\.{re.escape(name)}:(.*?)^//-", listing, re.S | re.M)
     shared = sum(map(int, re.findall(r"\.zero\s+(\d+)", section[1]))) if section else 0
-    if "reservedSmem" in (listing or ""):  # From sm_90 on, the section includes what the system takes.
-        shared = max(shared - RESERVED_SHARED_BYTES, 0)
+    if "reservedSmem" in listing:  # From sm_90 on, the section includes what the system takes.
+        shared = max(shared - arch.RESERVED_SHARED_BYTES, 0)
     local = attribute("EIATTR_FRAME_SIZE") or 0
     if kernel is None:
         return Resources(registers, local, shared, None, None, None)
     shared += sum(size for storage, size in kernel.sizes.items() if storage.scope == "shared.dyn")
-    threads = -(-kernel.launch.size // WARP_SIZE) * WARP_SIZE
+    threads = -(-kernel.launch.size // arch.WARP_SIZE) * arch.WARP_SIZE
     limits = {
         "threads": device.threads_per_sm // threads,
-        "the number of blocks": BLOCKS_PER_SM,
-        "registers": REGISTER_BYTES_PER_SM // (4 * threads * (registers + -registers % _REGISTER_STEP)),
-        "shared memory": device.shared_bytes_per_sm // (shared + RESERVED_SHARED_BYTES),
+        "the number of blocks": arch.BLOCKS_PER_SM,
+        "registers": arch.REGISTER_BYTES_PER_SM // (4 * threads * (registers + -registers % _REGISTER_STEP)),
+        "shared memory": device.shared_bytes_per_sm // (shared + arch.RESERVED_SHARED_BYTES),
     }
     cause = min(limits, key=limits.__getitem__)
     occupancy = limits[cause] * threads / device.threads_per_sm

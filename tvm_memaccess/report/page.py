@@ -1,7 +1,5 @@
 """The report as HTML that needs no script and no other file. Every text passes through `_tag`."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,6 +28,7 @@ _STYLE = """
 .memaccess svg { max-width: 46em; width: 100% }
 """
 _MAX_DIFF_LINES = 2000
+_FOLD_LINES = 150  # A diff of this length starts folded.
 
 Diff = Callable[[str], list[str]]  # from a function's name
 
@@ -46,7 +45,9 @@ def _tag(name: str, *children: Any, **attributes: Any) -> _Markup:
 
 def _table(header: str, rows: Iterable[tuple[list[str], bool]]) -> _Markup | None:
     """A table, or None if it has no rows. Each row comes with whether to mark it as a warning."""
-    lines = [_tag("tr", *(_tag("td", cell) for cell in row), class_="warning" * warns) for row, warns in rows]
+    lines = []
+    for row, warns in rows:
+        lines.append(_tag("tr", *(_tag("td", cell) for cell in row), class_="warning" if warns else None))
     heads = _tag("tr", *(_tag("th", cell) for cell in header.split(",")))
     return _tag("div", _tag("table", heads, *lines), class_="scroll") if lines else None
 
@@ -55,7 +56,8 @@ def _plot(benchmark: Benchmark) -> _Markup:
     builds = {"stock TVM": (benchmark.stock, "#8c8c8c"), "memaccess": (benchmark.ours, "#0072b2")}
     bars = [(name, m.gb_per_s, f", {m.micros:.1f} µs", colour) for name, (m, colour) in builds.items() if m]
     bars.append(("a copy", benchmark.copy_gb_per_s, "", "#c9ced3"))
-    shapes, scale = [], 400 / max(bar[1] for bar in bars)
+    shapes = []
+    scale = 400 / max(bar[1] for bar in bars)
     for number, (name, speed, note, colour) in enumerate(bars):
         top, width = 4 + number * 30, round(speed * scale, 1)
         shapes += [
@@ -72,12 +74,13 @@ def _plot(benchmark: Benchmark) -> _Markup:
 def _diff(lines: list[str]) -> _Markup:
     if not lines:
         return _tag("p", "The CUDA is the same as stock TVM's.")
-    kinds, rest = {"+": "added", "-": "removed"}, len(lines) - _MAX_DIFF_LINES
+    kinds = {"+": "added", "-": "removed"}
+    rest = len(lines) - _MAX_DIFF_LINES
     spans = [_tag("span", line, class_=kinds.get(line[0])) for line in lines[:_MAX_DIFF_LINES]]
     if rest > 0:
         spans.append(_tag("span", f"... and {rest} more lines, which `tvm-memaccess show --diff` prints"))
     summary = _tag("summary", "The CUDA, before and after")
-    return _tag("details", summary, _tag("pre", *spans), open="open" * (len(lines) < 150))
+    return _tag("details", summary, _tag("pre", *spans), open="open" if len(lines) < _FOLD_LINES else None)
 
 
 def _function(section: text.Section, diff: Diff) -> _Markup:
@@ -88,7 +91,8 @@ def _function(section: text.Section, diff: Diff) -> _Markup:
         accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))
         parts += [_tag("h3", kernel.name), _tag("p", text.launch_words(kernel)), accesses]
     items = [_tag("li", text.evidence_words(e), class_=None if e.confirmed else "warning") for e in evidence]
-    parts += [_tag("h3", "In the generated code"), _tag("ul", *items)] if items else []
+    if items:
+        parts += [_tag("h3", "In the generated code"), _tag("ul", *items)]
     return _tag("section", _tag("h2", function), *parts, _diff(diff(function)))
 
 

@@ -1,7 +1,5 @@
 """Extracts each kernel from generated CUDA, for diffs and barrier counts."""
 
-from __future__ import annotations
-
 import difflib
 import re
 

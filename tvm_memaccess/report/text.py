@@ -1,7 +1,5 @@
 """The report's wording, which the text form and the HTML page share."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,6 +7,9 @@ from typing import Any, NamedTuple
 from ..core.decisions import Decision
 from .evidence import Evidence
 from .facts import GlobalAccess, KernelFacts, SharedAccess
+
+_POOR_COALESCING = 0.8  # The report warns of an access that uses no more of its sectors.
+_REUSED = 1.5  # uses of each byte
 
 
 class Section(NamedTuple):
@@ -29,7 +30,9 @@ def in_plain_text(contents: Contents) -> str:
     lines = []
     for function, decisions, barriers, kernels, evidence in contents.sections:
         rows = [f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in decisions]
-        lines += [f"{function}:", *(rows or ["  nothing to do"]), *[f"  {barriers}"] * bool(barriers)]
+        lines += [f"{function}:", *(rows or ["  nothing to do"])]
+        if barriers:
+            lines.append(f"  {barriers}")
         for kernel in kernels:
             lines.append(f"  {kernel.name}: {launch_words(kernel)}")
             lines += aligned([row for row, _ in access_rows(kernel)], 4)
@@ -38,12 +41,12 @@ def in_plain_text(contents: Contents) -> str:
 
 
 def _times(count: int) -> str:
-    return f" (in {count} places)" * (count > 1)
+    return f" (in {count} places)" if count > 1 else ""
 
 
 def decision_rows(decisions: Iterable[Decision]) -> list[list[str]]:
-    counted = Counter(decisions).items()
-    return [["-+"[d.applied], d.lever, d.subject, d.message + _times(n), d.code] for d, n in counted]
+    rows = Counter(decisions).items()
+    return [["+" if d.applied else "-", d.lever, d.subject, d.message + _times(n), d.code] for d, n in rows]
 
 
 def barrier_words(counts: dict[str, Any]) -> str | None:
@@ -80,14 +83,14 @@ def access_rows(kernel: KernelFacts) -> list[tuple[list[str], bool]]:
     rows = []
     for access in kernel.global_accesses:
         share, uses = access.coalescing, access.uses or 0
-        is_poor = share is not None and share <= 0.8
+        is_poor = share is not None and share <= _POOR_COALESCING
         sectors = f"uses {share:.0%} of its sectors" if is_poor else "coalesced" if share else "looked up"
-        reuse = f"each byte used about {uses:.0f} times" if uses >= 1.5 else "used once" * bool(uses)
-        rows.append((row("global", access, [sectors, reuse, access.policy]), is_poor))
-    for near in kernel.shared_accesses:
+        reuse = f"each byte used about {uses:.0f} times" if uses >= _REUSED else "used once"
+        rows.append((row("global", access, [sectors, reuse if uses else None, access.policy]), is_poor))
+    for shared in kernel.shared_accesses:
         fine = {None: "looked up", 1: "no bank conflict"}
-        conflict = f"{near.ways}-way bank conflict: pad or swizzle"
-        rows.append((row("shared", near, [fine.get(near.ways, conflict)]), near.ways not in fine))
+        conflict = f"{shared.ways}-way bank conflict: pad or swizzle"
+        rows.append((row("shared", shared, [fine.get(shared.ways, conflict)]), shared.ways not in fine))
     return rows
 
 

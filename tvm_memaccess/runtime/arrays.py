@@ -1,7 +1,5 @@
 """Converts arguments from CuPy, NumPy, torch or TVM to `xp`, which is CuPy or NumPy."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from numbers import Number
@@ -17,7 +15,7 @@ _DLPACK_CPU = 1
 
 
 def map_arrays(change: Callable[[Any], Any], args: Sequence[Any]) -> list[Any]:
-    """Applies `change` to each array, also inside lists and tuples. One that is passed twice stays one."""
+    """Applies `change` to each array, also inside lists and tuples. A repeated array is changed once."""
     changed: dict[int, tuple[Any, Any]] = {}
 
     def visit(arg: Any) -> Any:
@@ -59,7 +57,7 @@ def to_array(xp: Any, array: Any) -> Any:
 
 
 def overwrite(array: Any, values: Any) -> None:
-    """Copy a NumPy array into one of CuPy, torch or TVM."""
+    """Copies a NumPy array into one of CuPy, torch or TVM."""
     if isinstance(array, tvm_ffi.Tensor):
         array.copyfrom(values)
     elif hasattr(array, "detach"):
@@ -69,5 +67,5 @@ def overwrite(array: Any, values: Any) -> None:
 
 
 def private_copies(xp: Any, args: Sequence[Any]) -> list[Any]:
-    """Contiguous, aligned copies."""
+    """The arguments, with a contiguous, aligned copy of each array."""
     return map_arrays(lambda array: to_array(xp, array).copy(order="C"), args)

@@ -1,7 +1,5 @@
 """Finding the GPU."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from importlib import util
@@ -43,13 +41,12 @@ def holding(args: Sequence[Any], what: str) -> Any:
     places = (array.__dlpack_device__() for array in arrays_in(args) if hasattr(array, "__dlpack_device__"))
     numbers = sorted({int(number) for kind, number in places if kind == tvm.cuda().dlpack_device_type()})
     if len(numbers) > 1:
-        raise MemaccessError(
-            f"{what} runs on one GPU, and the arguments are on GPUs {numbers}. Move them to one."
-        )
+        advice = "Move them to one."
+        raise MemaccessError(f"{what} runs on one GPU, and the arguments are on GPUs {numbers}. {advice}")
     return cupy.cuda.Device(*numbers)
 
 
-def current() -> Any:
+def current() -> tvm.runtime.Device:
     """CUDA's current device, as TVM names it."""
     import cupy
 
@@ -60,8 +57,8 @@ def architecture() -> str:
     return "sm_" + str(current().compute_version).replace(".", "")
 
 
-def instead_of(target: Any) -> Any:
-    """The current GPU's target if it is of another architecture, since a cubin runs only on its own."""
+def instead_of(target: tvm.target.Target) -> tvm.target.Target | None:
+    """The current GPU's target if `target` is for another architecture, whose cubins it cannot run."""
     arch, own = arch_of(target), cuda_target(architecture())
     return own if arch.is_cuda and arch.sm != arch_of(own).sm else None
 

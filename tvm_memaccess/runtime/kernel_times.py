@@ -1,7 +1,5 @@
 """Each kernel's time, its share of the card's bandwidth and arithmetic, and what limits it."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections import Counter, defaultdict
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import relax
+from tvm import relax, tirx
 
 from . import gpu, timer
 from .work import Work, flops_per_clock, work_of
@@ -54,9 +52,10 @@ class Call(NamedTuple):
 
 
 def rated(name: str, works: Sequence[Work], micros: float, card: Card) -> KernelTime:
-    bandwidth, arithmetic = sum(work.bytes for work in works) / micros / 1e3 / card.copy_gb_per_s, None
+    bandwidth = sum(work.bytes for work in works) / micros / 1e3 / card.copy_gb_per_s
+    arithmetic = None
     if all(work.flops is not None for work in works):
-        flops = sum((work.flops for work in works if work.flops), Counter[int]())
+        flops: Counter[int] = sum((work.flops for work in works if work.flops), Counter())
         clocks = sum(count / flops_per_clock(card.sm, bits) for bits, count in flops.items())
         arithmetic = clocks / card.clocks_per_micro / micros
     share, limit = max((bandwidth, "bandwidth"), (arithmetic or 0, "arithmetic"))
@@ -79,7 +78,7 @@ def rows_of(kernels: Sequence[KernelTime]) -> list[list[str]]:
 
 
 def table_of(kernels: Sequence[KernelTime]) -> list[str]:
-    """Lines of text. Names come last, since fused functions have long ones."""
+    """The kernels' times as lines of a table. Names come last, since fused functions have long ones."""
     rows = [list(HEADER), *rows_of(kernels)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -89,7 +88,7 @@ def table_of(kernels: Sequence[KernelTime]) -> list[str]:
 
 
 def calls_in_a_run(
-    executable: Any, device: Any, entry: str, args: Sequence[Any], names: Collection[str]
+    executable: Any, device: tvm.runtime.Device, entry: str, args: Sequence[Any], names: Collection[str]
 ) -> dict[str, list[Call]]:
     """Runs a Relax function, and keeps each call of the named PrimFuncs so that it can be made again.
 
@@ -114,13 +113,13 @@ def calls_in_a_run(
 
 
 def timed(
-    functions: dict[str, Any], calls: dict[str, list[Call]], rounds: int, cold: bool
+    functions: dict[str, tirx.PrimFunc], calls: dict[str, list[Call]], rounds: int, cold: bool
 ) -> tuple[KernelTime, ...]:
-    """The slowest first. A function's calls run in turn, so that each reads its own layer's weights."""
+    """Times each function, slowest first. All its calls run in turn, so each reads its own weights."""
     device = gpu.current()
     clocks = device.multi_processor_count * device.max_clock_rate / 1e3
     card = Card(int(gpu.architecture().removeprefix("sm_")), clocks, timer.copy_speed())
-    launches = [functools.partial(_again, each) for each in calls.values()]
+    launches = [functools.partial(_replay, each) for each in calls.values()]
     medians = map(statistics.median, timer.sample(launches, rounds, cold, graph=True))
     found = (
         rated(name, [work_of(functions[name], call.args) for call in each], max(micros, 1e-3), card)
@@ -129,6 +128,6 @@ def timed(
     return tuple(sorted(found, key=lambda kernel: -kernel.micros))
 
 
-def _again(calls: Sequence[Call]) -> None:
+def _replay(calls: Sequence[Call]) -> None:
     for function, args in calls:
         function(*args)

@@ -1,7 +1,5 @@
 """The function to run in a module: its parameters, and its compiled form."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +14,13 @@ from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
 from . import gpu
 from .arrays import arrays_in, map_arrays
+from .work import sizes_in
 
 _ENTRY = "memaccess.entry"  # a module's attribute
 
 
 def with_entry(mod: Any, function: str | None) -> Any:
-    """A module in which `function` is the one to run, and can be called. Without one, `mod` itself."""
+    """Marks `function` as the module's entry, and makes it callable. Returns `mod` if that is None."""
     if function is None:
         return mod
     mod = as_module(mod, None)
@@ -41,11 +40,13 @@ def with_entry(mod: Any, function: str | None) -> Any:
 def entry_name(mod: tvm.IRModule) -> str:
     """The function to run: the one chosen, or `main`, or the only one that a caller can reach."""
     functions = {str(name.name_hint): func for name, func in mod.functions_items()}
-    if (name := str((mod.attrs or {}).get(_ENTRY, "main"))) in functions:
+    name = str((mod.attrs or {}).get(_ENTRY, "main"))
+    if name in functions:
         return name
     graphs = {name: func for name, func in functions.items() if isinstance(func, relax.Function)}
     public = [name for name, func in (graphs or functions).items() if "global_symbol" in func.attrs]
-    if len(names := sorted(public or graphs or functions)) != 1:
+    names = sorted(public or graphs or functions)
+    if len(names) != 1:
         raise MemaccessError(
             f"The module has the functions {names}. Name the one to run `main`, or choose it with function= "
             "or --function."
@@ -53,12 +54,12 @@ def entry_name(mod: tvm.IRModule) -> str:
     return names[0]
 
 
-def entry_of(mod: Any) -> Any:
+def entry_of(mod: tvm.IRModule | tirx.PrimFunc) -> tirx.PrimFunc | relax.Function:
     return mod[entry_name(mod)] if isinstance(mod, tvm.IRModule) else mod
 
 
 class Signature:
-    def __init__(self, mod: Any) -> None:
+    def __init__(self, mod: tvm.IRModule | tirx.PrimFunc) -> None:
         self.func = entry_of(mod)
         self.params: list[ir.Var] = list(self.func.params)
         self.returns = isinstance(self.func, relax.Function)
@@ -71,38 +72,33 @@ class Signature:
     def completed(self, xp: Any, args: Sequence[Any]) -> list[Any]:
         """The arguments, and zeros for the buffers after them."""
         missing = self.missing(args)
-        for param in (param for param, shape in missing if shape is None):
-            raise MemaccessError(
-                f"The shape of {param.name} does not follow from the arguments given. Pass it too."
-            )
+        for param, shape in missing:
+            if shape is None:
+                problem = f"The shape of {param.name} does not follow from the arguments given"
+                raise MemaccessError(f"{problem}. Pass it too.")
         return [*args, *(xp.zeros(shape, str(param.dtype)) for param, shape in missing)]
 
     def missing(self, args: Sequence[Any]) -> list[tuple[ir.Var, tuple[int, ...] | None]]:
-        """Check `args` against the leading parameters. Returns the others, with their shapes if known."""
+        """Checks `args` against the leading parameters. Returns the others, with their shapes if known."""
         if len(args) > len(self.params) or (self.returns and len(args) < len(self.params)):
             names = ", ".join(param.name for param in self.params)
             raise MemaccessError(f"The function takes ({names}), and {len(args)} arguments were given.")
         if self.returns:
             return []
-        sizes: dict[ir.Var, ir.Expr] = {}
         for param, arg in zip(self.params, args, strict=False):
             if tirx.is_buffer_var(param):
                 _require_match(param, arg)
-                pairs = [(n, m) for n, m in zip(param.shape, arg.shape, strict=True) if type(n) is ir.Var]
-            else:
-                pairs = [(param, arg)] if isinstance(arg, int) else []
-            sizes |= {var: tirx.const(size, var.ty.dtype) for var, size in pairs}
+        sizes = sizes_in(self.params, args)
         rest = self.params[len(args) :]
         for param in rest:
             if not tirx.is_buffer_var(param):
-                raise MemaccessError(
-                    f"{param.name} is not a buffer, so it must be passed, with all before it."
-                )
+                problem = f"{param.name} is not a buffer"
+                raise MemaccessError(f"{problem}, so it must be passed, with all before it.")
         return [(param, _shape_of(param, sizes)) for param in rest]
 
 
 class Program(Signature):
-    def __init__(self, mod: Any, executable: Any) -> None:
+    def __init__(self, mod: tvm.IRModule | tirx.PrimFunc, executable: Any) -> None:
         super().__init__(mod)
         self.name = name = str(self.func.attrs.get("global_symbol", "main"))
         self._call = (relax.VirtualMachine(executable, gpu.current()) if self.returns else executable)[name]
@@ -114,7 +110,7 @@ class Program(Signature):
         return self.bind(args)()
 
     def through_host(self, *args: Any) -> Any:
-        """Call it in place on NumPy arrays."""
+        """Calls the function on GPU copies of NumPy arrays, and copies them back."""
         tensors = map_arrays(_on_the_gpu, args)
         result = self._call(*tensors)
         for array, tensor in zip(arrays_in(args), arrays_in(tensors), strict=True):

@@ -1,7 +1,5 @@
 """Runs a Relax function in TVM's virtual machine on the CPU, with the simulator in place of the GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math
@@ -21,7 +19,8 @@ from .arrays import map_arrays
 
 def run_relax(lowered: tvm.IRModule, entry: str, simulator: Simulator, args: Sequence[Any]) -> Any:
     """Calls `entry`. `lowered` must have been through Relax's pipeline, which allocates its tensors."""
-    prefix, errors = f"memaccess.simulate.{uuid.uuid4().hex}.", []
+    prefix = f"memaccess.simulate.{uuid.uuid4().hex}."
+    errors = []
     kernels = {
         name: prefix + name.name_hint
         for name, func in lowered.functions_items()

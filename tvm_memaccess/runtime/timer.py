@@ -1,7 +1,5 @@
 """Times launches with device events."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time
@@ -30,9 +28,9 @@ def sample(
     graph: bool = False,
     stream: Any = None,
 ) -> list[list[float]]:
-    """Microseconds a launch, `rounds` times for each. They take turns, so that drift hits all alike.
+    """Times each launch `rounds` times, in microseconds. They take turns, so that drift hits all alike.
 
-    `graph` replays even long ones from a CUDA graph, for a chain of short kernels.
+    With `graph`, even a long launch is replayed from a CUDA graph, since it may be a chain of short kernels.
     """
     import cupy
 

@@ -1,7 +1,5 @@
 """`ma.l2_window`: keeps an array in L2 through a stream's access-policy window."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings
@@ -67,7 +65,8 @@ def l2_window(
         )
     cuda = _runtime()
     device, address, size = _extent_of(array)
-    if device != (current := _ok(cuda.cudaGetDevice(), "find the device")):
+    current = _ok(cuda.cudaGetDevice(), "find the device")
+    if device != current:
         raise MemaccessError(f"l2_window: the array is on GPU {device}, and the current one is {current}.")
     names = "L2CacheSize", "MaxPersistingL2CacheSize", "MaxAccessPolicyWindowSize"
     keys = (getattr(cuda.cudaDeviceAttr, f"cudaDevAttr{name}") for name in names)
@@ -89,7 +88,8 @@ def l2_window(
         )
     limit = cuda.cudaLimit.cudaLimitPersistingL2CacheSize
     key = cuda.cudaStreamAttrID.cudaLaunchAttributeAccessPolicyWindow
-    value, kinds = cuda.cudaStreamAttrValue(), cuda.cudaAccessProperty
+    value = cuda.cudaStreamAttrValue()
+    kinds = cuda.cudaAccessProperty
     window = value.accessPolicyWindow
     window.base_ptr, window.num_bytes, window.hitRatio = address, size, fraction
     window.hitProp, window.missProp = kinds.cudaAccessPropertyPersisting, kinds.cudaAccessPropertyStreaming
