@@ -1,7 +1,5 @@
 """Replaces variables and scalar registers with the expressions that define them."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -15,7 +13,7 @@ def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
     """`expr` with each variable or scalar that `loop` defines (None: the kernel) replaced by its value."""
 
     def expand(node: Any, before: float) -> Any:
-        def use(found: Any) -> Any:
+        def use(found: ir.Var | ir.TensorLoad) -> ir.Expr:
             var = found.source if isinstance(found, ir.TensorLoad) else found
             step = definition_of(kernel, loop, var)
             if step is None or step.position >= before or tirx.is_buffer_var(found):
@@ -27,6 +25,6 @@ def inline(kernel: Kernel, loop: Loop | None, expr: Any) -> Any:
     return expand(expr, math.inf)
 
 
-def definition_of(kernel: Kernel, loop: Loop | None, var: Any) -> Step | None:
+def definition_of(kernel: Kernel, loop: Loop | None, var: ir.Var) -> Step | None:
     step = kernel.definitions.get(var)
     return step if step and (loop is None or loop in step.loops) else None

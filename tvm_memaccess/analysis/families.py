@@ -1,7 +1,5 @@
 """Groups accesses whose addresses differ by constants, as unrolled ones do, to test them all at once."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from functools import cached_property
@@ -12,14 +10,13 @@ from .terms import Symbol, term
 
 
 class Family(NamedTuple):
-    """In every thread and iteration, `pattern` covers what each member touches."""
+    """Accesses that are tested together. In every thread and iteration, `pattern` covers all their bytes."""
 
     pattern: Pattern
     members: int
 
 
 def _family(patterns: list[Pattern]) -> Family:
-    """One pattern that covers patterns whose addresses differ by constants."""
     lowest = min(patterns, key=lambda pattern: pattern.address.const)
     offsets = {pattern.address.const - lowest.address.const for pattern in patterns}
     step = math.gcd(*offsets) or 1

@@ -49,7 +49,7 @@ class Hazard:
 
 
 def conflicts(a: Access, b: Access) -> bool:
-    """Whether the two would need an order if they touched the same byte."""
+    """Whether two accesses would need an order if they touched the same byte."""
     return (a.writes or b.writes) and not (a.commutes and a.commutes == b.commutes)
 
 
@@ -85,7 +85,8 @@ class _Waiting:
 
     def add(self, entries: Iterable[Exposed]) -> None:
         for entry in entries:
-            self.entries[key := _identity(entry)] = entry
+            key = _identity(entry)
+            self.entries[key] = entry
             self._uncounted.append(entry.access)
             if entry.access.writes:
                 self._writes[key] = entry
@@ -100,7 +101,8 @@ class _Waiting:
             return rivals.values()
         while self._uncounted:
             access = self._uncounted.pop()
-            self._touched[access.storage] |= (bits := self.travel.reach(access.pattern))
+            bits = self.travel.reach(access.pattern)
+            self._touched[access.storage] |= bits
             self._written[access.storage] |= bits if access.writes else 0
         return rivals.values() if used[later.storage] & self.travel.reach(later.pattern) else ()
 
@@ -148,18 +150,19 @@ class Search:
     def _summaries(self, nodes: list[Node]) -> Parts:
         return [(node, self._summary(node)) for node in ungrouped(nodes)]
 
-    def _exposed(self, step: Step) -> list[Exposed]:
-        return [Exposed(access) for access in step.accesses if self.watched(access)]
+    def _exposed(self, node: Step | Control) -> list[Exposed]:
+        return [Exposed(access) for access in node.accesses if self.watched(access)]
 
     def _open(self, exposed: list[Exposed]) -> Summary:
-        head, tail = ([e for e in exposed if e.access.phase != p] for p in ("landing", "issue"))
-        return Summary(head, tail)
+        head = [entry for entry in exposed if entry.access.phase != "landing"]
+        return Summary(head, tail=[entry for entry in exposed if entry.access.phase != "issue"])
 
     def _summary(self, node: Node) -> Summary:
-        self.travel.budget -= _COST_OF_A_STATEMENT * (self.probe is not None)
+        if self.probe is not None:
+            self.travel.budget -= _COST_OF_A_STATEMENT
         match node:
             case Control() if self.probe and node not in self._around_stops:  # Nothing in it is of interest.
-                return self._open([Exposed(access) for access in node.accesses if self.watched(access)])
+                return self._open(self._exposed(node))
             case Step():
                 return self._open(self._exposed(node))
             case Barrier() if node is self.probe:
@@ -174,8 +177,8 @@ class Search:
     def _branch(self, branch: Branch) -> Summary:
         # Where threads disagree, some run the one arm and then others run the other.
         arms = [branch.body, branch.orelse] if branch.agreement >= self.level else [branch.children]
-        header, timing = self._exposed(branch.header), Timing(counters(branch.loops))
-        found = [self._sequence(self._summaries(arm), header, timing) for arm in arms]
+        header = self._exposed(branch.header)
+        found = [self._sequence(self._summaries(arm), header, Timing(counters(branch.loops))) for arm in arms]
         return Summary(
             _distinct(header + [entry for arm in found for entry in arm.head]),
             _distinct(entry for arm in found for entry in arm.tail),
@@ -184,9 +187,10 @@ class Search:
         )
 
     def _loop(self, loop: Loop) -> Summary:
-        outer, header = counters(loop.loops), self._exposed(loop.header)
-        parts, within = self._summaries(loop.body), Timing(outer | {loop.counter})
-        body = self._sequence(parts, [], within)
+        outer = counters(loop.loops)
+        header = self._exposed(loop.header)
+        parts = self._summaries(loop.body)
+        body = self._sequence(parts, [], Timing(outer | {loop.counter}))
         if loop.trips.hi > 1:
             # If every iteration meets a barrier, only the very next one is within reach.
             tail = _probed(body.tail) if body.has_probe and body.open else body.tail
@@ -199,8 +203,9 @@ class Search:
                 body.tail = self._at(body.tail, loop, loop.trips - 1)
         elif body.has_probe:
             body.head, body.tail = _probed(body.head), _probed(body.tail)
-        skipped = loop.trips.lo < 1
-        return Summary(header + body.head, body.tail + header * skipped, body.open or skipped, body.has_probe)
+        if loop.trips.lo < 1:  # The body may be skipped.
+            return Summary(header + body.head, body.tail + header, True, body.has_probe)
+        return Summary(header + body.head, body.tail, body.open, body.has_probe)
 
     def _at(self, entries: list[Exposed], loop: Loop, iteration: Term) -> list[Exposed]:
         return [Exposed(self.travel.at(e.access, loop, iteration), e.probed) for e in entries]
@@ -209,21 +214,26 @@ class Search:
         self, parts: Parts, pending: list[Exposed], timing: Timing | None, entering: bool = False
     ) -> Summary:
         """Finds hazards between `pending` and the parts, and unless `entering` among the parts too."""
-        whole, waiting = Summary(), _Waiting(self.travel, pending)
+        whole = Summary()
+        waiting = _Waiting(self.travel, pending)
         for node, part in parts:
             if node is self.probe:
-                waiting, whole.has_probe = waiting.probed(), True
+                waiting = waiting.probed()
+                whole.has_probe = True
             if timing and node not in self.placed and (hazard := self._first(waiting, part.head, timing)):
                 self.found[node] = hazard
                 self.placed.add(node)
             if node in self.placed:
-                waiting, whole.open = _Waiting(self.travel), False
+                waiting = _Waiting(self.travel)
+                whole.open = False
             if whole.open:
                 whole.head += _probed(part.head) if whole.has_probe else part.head
             if not part.open:
-                waiting, whole.open = _Waiting(self.travel), False
+                waiting = _Waiting(self.travel)
+                whole.open = False
             if part.has_probe:
-                waiting, whole.has_probe = waiting.probed(), True
+                waiting = waiting.probed()
+                whole.has_probe = True
             if not entering:
                 waiting.add(part.tail)
         whole.head, whole.tail = _distinct(whole.head), list(waiting.entries.values())

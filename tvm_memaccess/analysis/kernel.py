@@ -15,6 +15,8 @@ from ..core.arch import WARP_SIZE
 from ..ir.nodes import ACCESS_PTR, buffer_of, bytes_of, calls_in, name_of
 from .terms import Symbol, Term, flat_index, substitute
 
+SHARED_ALIGNMENT = 128  # bytes, at a multiple of which each shared buffer and each stage is taken to start
+
 
 class Scope(IntEnum):
     """A group of threads: the one that a hazard stays within, or the one that agrees on a value."""
@@ -43,7 +45,7 @@ class Launch:
 
     @cached_property
     def thread(self) -> Term:
-        """The flat index, of which a warp is 32 consecutive values."""
+        """The flat thread index. A warp is 32 consecutive values of it."""
         return flat_index(reversed(self.threads))
 
     @property
@@ -117,7 +119,7 @@ class Access:
     commutes: str = ""
     marked: bool = False
     phase: str = ""
-    address: Any = None
+    address: ir.Expr | None = None
     result: Term | None = None
 
     @property
@@ -140,7 +142,7 @@ class Access:
 
 @dataclass(eq=False)
 class Node:
-    stmt: Any
+    stmt: tirx.Stmt
     parent: Node | None = field(repr=False)
 
     @property
@@ -149,7 +151,7 @@ class Node:
 
     @cached_property
     def ancestors(self) -> tuple[Node, ...]:
-        """Outermost first."""
+        """The nodes around this one, outermost first."""
         return (*self.parent.ancestors, self.parent) if self.parent else ()
 
     @cached_property
@@ -315,6 +317,11 @@ class Kernel:
         return a is b or (both_global and (not self.noalias or ANY_GLOBAL in (a, b)))
 
 
+def aligned_size(size: float) -> int:
+    """Rounds a number of bytes up to a multiple of SHARED_ALIGNMENT."""
+    return -(-int(size) // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+
+
 def base_alignment(accesses: list[Access]) -> int:
-    buffers: list[Any] = [buffer for a in accesses for buffer in (a.buffer, a.storage.root)]
+    buffers: list[ir.Var] = [buffer for a in accesses for buffer in (a.buffer, a.storage.root)]
     return math.gcd(*(buffer.data_alignment for buffer in buffers if tirx.is_buffer_var(buffer)))

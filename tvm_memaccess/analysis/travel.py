@@ -1,7 +1,5 @@
 """Finds which threads can touch the same byte through two accesses: none, one, a warp's or a block's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,8 +15,11 @@ from .terms import Apply, Symbol, Term, apply, slack, term
 
 _MAX_SHARED_BYTES = 1 << 20
 BUDGET = 20_000  # pairs of accesses that one analysis of a kernel may enumerate
-_COST_OF_A_GLANCE, _COST_OF_A_LOOK = 0.05, 0.2  # at a pair whose bytes are apart, and at any other
-_MANY_PAIRS = 64
+_COST_IF_APART = 0.05  # of the budget, for the quick test of whether a pair's bytes are apart
+_COST_IF_NEAR = 0.2  # for a pair that fails that test
+_MANY_PAIRS = 64  # from which two families are first compared as wholes
+
+Footprint = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,16 @@ class Travel:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.budget = kernel, float(BUDGET)
+        self.kernel = kernel
+        self.budget = float(BUDGET)
         self._answers: dict[Any, tuple[Scope, bool]] = {}
-        self._footprints: dict[Any, tuple[Any, Any, Any]] = {}
-        self._meetings: dict[Any, Any] = {}
+        self._footprints: dict[Any, Footprint] = {}
+        self._meetings: dict[Any, np.ndarray] = {}
         self._reaches: dict[Pattern, int] = {}
         self._gaps: dict[Loop, Symbol] = {}
         self._moved: dict[Any, Access] = {}
-        self._families, self._wholesale = Families(kernel), dict[Any, Scope]()
+        self._families = Families(kernel)
+        self._family_answers: dict[Any, Scope] = {}
 
     def scope(self, first: Access, second: Access, timing: Timing, enough: Scope = Scope.NONE) -> Scope:
         """The smallest group that holds every two threads that touch one byte through these accesses.
@@ -65,7 +68,7 @@ class Travel:
         best = self.kernel.launch.widest
         if first.storage is not second.storage or first.storage is ANY_GLOBAL:
             return best
-        self.budget -= _COST_OF_A_GLANCE
+        self.budget -= _COST_IF_APART
         if self.budget < 0:
             return best
         if self._apart(first, second):
@@ -73,15 +76,16 @@ class Travel:
         least = Scope.WARP if first.collective or second.collective else Scope.NONE
         a, b = self._families.of(first), self._families.of(second)
         if a.members * b.members >= _MANY_PAIRS:
-            if (key := (a.pattern, b.pattern, timing, enough, least)) not in self._wholesale:
-                self._wholesale[key] = self._narrowest(*key)
-            if self._wholesale[key] <= enough:
-                return self._wholesale[key]
+            key = a.pattern, b.pattern, timing, enough, least
+            if key not in self._family_answers:
+                self._family_answers[key] = self._narrowest(*key)
+            if self._family_answers[key] <= enough:
+                return self._family_answers[key]
         return self._narrowest(first.pattern, second.pattern, timing, enough, least)
 
     def _narrowest(self, a: Pattern, b: Pattern, timing: Timing, enough: Scope, least: Scope) -> Scope:
         """The narrowest answer to any of the questions, but at least `least` if the patterns overlap."""
-        self.budget -= _COST_OF_A_LOOK
+        self.budget -= _COST_IF_NEAR
         best = self.kernel.launch.widest
         for question in self._questions(a, b, timing):
             if best <= enough:
@@ -91,12 +95,13 @@ class Travel:
 
     def at(self, access: Access, loop: Loop, iteration: Term) -> Access:
         """The access as one iteration of the loop makes it."""
-        if (key := (access, loop, iteration)) not in self._moved:
+        key = access, loop, iteration
+        if key not in self._moved:
             pattern = access.pattern.substitute({loop.counter: iteration})
             self._moved[key] = access if pattern == access.pattern else replace(access, pattern=pattern)
         return self._moved[key]
 
-    def warps_that_meet(self, first: Access, second: Access, timing: Timing) -> Any:
+    def warps_that_meet(self, first: Access, second: Access, timing: Timing) -> np.ndarray:
         """A matrix that is true wherever a warp's first access may touch a byte of another's second."""
         warps = -(-self.kernel.launch.size // WARP_SIZE)
         met = np.ones((warps, warps), bool)
@@ -182,7 +187,7 @@ class Travel:
             return Scope.THREAD
         return Scope.WARP if (low // WARP_SIZE == high // WARP_SIZE).all() else Scope.BLOCK
 
-    def _footprint(self, space: Space, i: int) -> tuple[Any, Any, Any]:
+    def _footprint(self, space: Space, i: int) -> Footprint:
         """The granules touched, and the lowest and highest thread that touches each."""
         signature = space.signature(i)
         if signature not in self._footprints:
@@ -202,7 +207,7 @@ def _moved_on(a: Pattern, b: Pattern, fixed: Callable[[Symbol], bool]) -> bool:
     return x.hi + a.width <= y.lo or y.hi + b.width <= x.lo
 
 
-def _meetings(space: Space, warps: int) -> Any:
+def _meetings(space: Space, warps: int) -> np.ndarray:
     sides = [space.touched(i) for i in (0, 1)]
     granules, which = np.unique(np.concatenate([keys for keys, _ in sides]), return_inverse=True)
     touched = np.zeros((2, warps, granules.size), np.float32)
@@ -212,7 +217,7 @@ def _meetings(space: Space, warps: int) -> Any:
 
 
 def _rows_and_columns(a: Pattern, b: Pattern, timing: Timing) -> list[tuple[Pattern, Pattern]]:
-    """Restate `row * n + column` for a symbolic n: as the row alone, and as `column * rows + row`."""
+    """Restates `row * n + column` for a symbolic n: as the row alone, and as `column * rows + row`."""
     products = (atom for atom in a.address.parts if isinstance(atom, Apply) and atom.name == "mul")
     for product in products:
         for length in product.args:

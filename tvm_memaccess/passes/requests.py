@@ -1,7 +1,5 @@
 """Reads a schedule's requests, and marks the accesses that they name, as a script would have."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +36,7 @@ Marking = HintRequest | WarpStageRequest
 
 @dataclass(frozen=True)
 class BufferRequests:
-    """The scope that `ma.concurrent` gave each buffer, and those of `ma.forward` and `ma.swizzle`."""
+    """The requests that name a buffer: the scope from `ma.concurrent`, `ma.forward` and `ma.swizzle`."""
 
     concurrent: dict[str, str]
     forwarded: set[str]
@@ -46,11 +44,12 @@ class BufferRequests:
 
 
 def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs after TVM has lowered reductions, since a marker would break its pattern matching."""
+    """Applies a schedule's requests. It runs after TVM lowers reductions, which a marker would prevent."""
     notes = without_tripwires(root_annotations(func))
     if len(notes) < len(root_annotations(func)):
         func = with_root_block(func, annotations=notes)
-    staged, forwarded = requests_in(notes, WarpStageRequest), requests_in(notes, ForwardRequest)
+    staged = requests_in(notes, WarpStageRequest)
+    forwarded = requests_in(notes, ForwardRequest)
     swizzled = requests_in(notes, SwizzleRequest)
     if not context.arch.is_cuda:
         for request in (*staged, *forwarded, *swizzled):
@@ -68,30 +67,34 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
                 "Name the block that now accesses it, after the primitive that moved the access."
             )
-    return mapped(func, (tirx.For, lambda loop: _wrapped(_with_factor(loop, context), context)))
+    return mapped(func, (tirx.For, lambda loop: _move_pipeline(_move_coarsen(loop, context), context)))
 
 
-def _with_factor(loop: tirx.For, context: Context) -> tirx.For:
+def _move_coarsen(loop: tirx.For, context: Context) -> tirx.For:
     """Moves a request of `ma.coarsen` to an attribute inside the loop, which names the grid's axis."""
     if COARSEN not in loop.annotations:
         return loop
-    notes, tag = dict(loop.annotations), str(getattr(loop.thread_binding, "thread_tag", ""))
-    factor, body = CoarsenRequest.decode(str(notes.pop(COARSEN))).factor, loop.body
+    notes = dict(loop.annotations)
+    tag = str(getattr(loop.thread_binding, "thread_tag", ""))
+    factor = CoarsenRequest.decode(str(notes.pop(COARSEN))).factor
     if not context.arch.is_cuda:
         fall_back(context, f"merging of loop {loop.loop_var.name}", "only CUDA has it")
     elif not tag.startswith("blockIdx"):
         raise MemaccessError(f"coarsen({loop.loop_var.name}, {factor}): bind the loop to blockIdx.")
     else:
-        body = tirx.AttrStmt(tag, COARSEN, tirx.const(factor), body)
-    return loop_like(loop, annotations=notes, body=body)
+        return loop_like(
+            loop, annotations=notes, body=tirx.AttrStmt(tag, COARSEN, tirx.const(factor), loop.body)
+        )
+    return loop_like(loop, annotations=notes)
 
 
-def _wrapped(loop: tirx.For, context: Context) -> tirx.Stmt:
+def _move_pipeline(loop: tirx.For, context: Context) -> tirx.Stmt:
     """Moves a pipeline request from the loop's annotations, which TVM drops, to an attribute around it."""
     if PIPELINE not in loop.annotations:
         return loop
     notes = dict(loop.annotations)
-    request, subject = PipelineRequest.decode(str(notes.pop(PIPELINE))), f"loop {loop.loop_var.name}"
+    request = PipelineRequest.decode(str(notes.pop(PIPELINE)))
+    subject = f"loop {loop.loop_var.name}"
     if SAMPLED_STAGES in notes:
         request = replace(request, stages=max(int(notes.pop(SAMPLED_STAGES)), 2))
     loop = loop_like(loop, annotations=notes)
@@ -125,7 +128,7 @@ class _Marker:
         self.matched.update(found)
         return found
 
-    def mark(self, node: Any, blocks: tuple[str, ...]) -> Any:
+    def mark(self, node: tirx.Stmt, blocks: tuple[str, ...]) -> tirx.Stmt:
         def on_block(block: s_tir.SBlock, _: Any) -> s_tir.SBlock:
             inner = (*blocks, block.name_hint)
             for source in (match.source.source for match in block.match_buffers):
@@ -156,7 +159,8 @@ class _Marker:
             return marked(load, mutator.default_mutate(load))
 
         def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
-            found, store = self._on(store.buffer, "store", blocks), mutator.default_mutate(store)
+            found = self._on(store.buffer, "store", blocks)
+            store = mutator.default_mutate(store)
             if not found or name_of(store.value) == ops.STORE:
                 return store
             value = ops.hinted(ops.STORE, store.value, found[-1].policy)  # type: ignore[union-attr]

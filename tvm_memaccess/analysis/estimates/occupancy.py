@@ -1,13 +1,12 @@
 """Estimates how many blocks of a kernel run on an SM at once."""
 
-from __future__ import annotations
-
 import math
 
 from ...core.arch import BLOCKS_PER_SM, REGISTER_BYTES_PER_SM, WARP_SIZE, Device
 from ..kernel import Kernel, Launch
 
 _SPARE_BYTES = 96  # of registers, for a thread's addresses and counters
+_MAX_THREAD_BYTES = 255 * 4  # A thread has at most 255 registers.
 
 
 def blocks_per_sm(launch: Launch, device: Device) -> int:
@@ -18,7 +17,7 @@ def blocks_per_sm(launch: Launch, device: Device) -> int:
 
 def register_limit(kernel: Kernel) -> int:
     """The bytes of registers that each thread can have."""
-    return min(255 * 4, REGISTER_BYTES_PER_SM // kernel.launch.size)
+    return min(_MAX_THREAD_BYTES, REGISTER_BYTES_PER_SM // kernel.launch.size)
 
 
 def blocks_by_registers(kernel: Kernel) -> int:

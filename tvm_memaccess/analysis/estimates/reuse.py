@@ -4,14 +4,12 @@ It works from the ranges of addresses, and assumes an LRU cache and blocks that 
 their indices.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...core.arch import Device
+from ...core.arch import WARP_SIZE, Device
 from ...ir.nodes import bytes_of, is_launch
 from ..kernel import Access, Branch, Group, Kernel, Kind, Storage, accesses_in, walk
 from ..terms import Symbol, Term, substitute, term
@@ -20,6 +18,8 @@ from .banks_and_sectors import ASSUMED_SIZE, SECTOR_BYTES, active_share, coalesc
 _SLACK = 1.25  # Ragged edges and clamped indices make a stream seem to be read a little more than once.
 _ASSUMED_BLOCKS, _ASSUMED_TRIPS = 1 << 20, 64  # where they are symbolic
 _WORTHWHILE = 0.03  # of the kernel's traffic
+_SATURATED = 0.9  # A buffer stays in the cache if half a window already touches this share of its bytes.
+_BISECTIONS = 9
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def usable_l2(device: Device) -> int:
 
 
 def find_reuse(kernel: Kernel, device: Device) -> Reuse:
-    model = _Model(kernel, device)
+    model = _Footprints(kernel, device)
     total = {storage: model.touched(storage, 1) for storage in model.accesses}
     streams = [storage for storage in total if model.is_stream(storage, total[storage])]
     capacity = usable_l2(device)
@@ -58,7 +58,7 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
             fetched_again = window / share - total[storage]
             fits = sum(evicted.values()) + total[storage] <= capacity
             matters = fetched_again > max(total[storage], _WORTHWHILE * sum(total.values()))
-            if fits and matters and half < 0.9 * window:
+            if fits and matters and half < _SATURATED * window:
                 evicted[storage] = int(total[storage])
     hot = {s: int(total[s]) for s in total if s not in streams and model.is_hot(s, total[s])}
     tables = {s: int(total[s]) for s in reused if any(map(is_scattered, model.accesses[s]))}
@@ -69,7 +69,7 @@ def find_reuse(kernel: Kernel, device: Device) -> Reuse:
 
 def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
     """How often each byte of each buffer is loaded, or stored if that is more often."""
-    model = _Model(kernel, device)
+    model = _Footprints(kernel, device)
     return {
         storage: max(sum(model.traffic(a) for a in accesses if a.writes == way) for way in (False, True))
         / max(model.touched(storage, 1), 1)
@@ -77,7 +77,7 @@ def uses_of_each_byte(kernel: Kernel, device: Device) -> dict[Storage, float]:
     }
 
 
-class _Model:
+class _Footprints:
     """Counts bytes over a `share` of the run: its first blocks or, if all run at once, first iterations."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:
@@ -103,7 +103,8 @@ class _Model:
         counts: dict[Symbol | str, int] = {axis: axis.count for axis in self.launch.threads}
         left = blocks or math.ceil(self.blocks * (share if self.in_waves else 1))
         for tag, extent in self.grid.items():
-            counts[tag], left = min(left, extent), -(-left // extent)
+            counts[tag] = min(left, extent)
+            left = -(-left // extent)
         for depth, loop in enumerate(access.step.loops):
             trips = loop.trips.hi if math.isfinite(loop.trips.hi) else _ASSUMED_TRIPS
             counts[loop.counter] = max(math.ceil(trips * (1 if depth or self.in_waves else share)), 1)
@@ -115,7 +116,8 @@ class _Model:
 
     def touched(self, storage: Storage, share: float, blocks: int | None = None) -> float:
         """The number of distinct bytes that the share of the run touches."""
-        total, lo, hi = 0.0, math.inf, -math.inf
+        total = 0.0
+        lo, hi = math.inf, -math.inf
         size = max(math.inf if a.node is None else bytes_of(a.buffer) for a in self.accesses[storage])
         distinct = {(a.pattern.address, a.pattern.width): a for a in self.accesses[storage]}
         for (address, width), access in distinct.items():
@@ -123,7 +125,7 @@ class _Model:
             own = {s: counts.get(s) or counts.get(s.name) for s in address.symbols}
             if any(not count and s.expr is None and not s.exhaustive for s, count in own.items()):
                 # Anywhere at random. A row that a block looks up is the same for all its threads.
-                drawn = math.prod(counts.values()) * max(width, SECTOR_BYTES * is_scattered(access))
+                drawn = math.prod(counts.values()) * max(width, SECTOR_BYTES if is_scattered(access) else 0)
                 total += -size * math.expm1(-drawn / size) if math.isfinite(size) else drawn
                 lo, hi = -math.inf, math.inf
                 continue
@@ -139,7 +141,7 @@ class _Model:
 
     def share_that_fills(self, capacity: int) -> float:
         low, high = -40.0, 0.0  # powers of two
-        for _ in range(9):
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             fits = sum(self.touched(storage, 2**middle) for storage in self.accesses) <= capacity
             low, high = (middle, high) if fits else (low, middle)
@@ -154,7 +156,7 @@ class _Model:
 
     def _fills_sectors(self, access: Access) -> bool:
         """Whether a warp uses whole sectors. If not, it relies on the cache to keep the rest."""
-        size = active_share(self.launch, access) * min(self.launch.size, 32) * access.pattern.width
+        size = active_share(self.launch, access) * min(self.launch.size, WARP_SIZE) * access.pattern.width
         return size >= SECTOR_BYTES and (coalescing(self.launch, access) or 0) * _SLACK >= 1
 
     def is_hot(self, storage: Storage, footprint: float) -> bool:

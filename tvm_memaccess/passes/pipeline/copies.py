@@ -1,7 +1,5 @@
 """Generates a pipeline's copies for a given iteration: as cp.async, or as loads to registers and stores."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable
@@ -13,7 +11,7 @@ from tvm import ir, tirx
 from ...analysis.definitions import inline
 from ...analysis.kernel import Branch, Group, Kernel, Loop, Node
 from ...ir import ops
-from ...ir.build import element_of, loop_like, mutated, new_buffer, ramp, sequence, substitute, when
+from ...ir.build import element_of, loop_like, mutated, new_buffer, ramp, sequence, substitute, twin, when
 from ...ir.nodes import loads_in, name_of, nodes_in
 from ..rewrite import with_bodies
 from .copy_plan import Copy, choice_in, is_constant, source_of
@@ -45,7 +43,7 @@ def _is_load_or_constant(value: ir.Expr) -> bool:
 
 
 def _with_own_lets(stmt: tirx.Stmt) -> tirx.Stmt:
-    return substitute(stmt, {let.var: ir.Var(let.var.name, let.var.ty) for let in nodes_in(stmt, tirx.Let)})
+    return substitute(stmt, {let.var: twin(let.var) for let in nodes_in(stmt, tirx.Let)})
 
 
 class Fetcher:
@@ -69,16 +67,18 @@ class Fetcher:
 
     def advance(self) -> list[tirx.Stmt]:
         """Shifts each register queue by a tile. Unrolling the loop `depth` times removes these moves."""
+        if self.depth == 1:
+            return []
         stmts = []
-        for buffer in self.registers.values() if self.depth > 1 else ():
-            size, i = int(buffer.shape[0]) // self.depth, ir.Var("i", "int32")
-            length = self.length[buffer]
+        for buffer, length in self.length.items():
+            size = int(buffer.shape[0]) // self.depth
+            i = ir.Var("i", "int32")
             to, source = (ramp(i * length + offset, length) for offset in (0, size))
             move = tirx.BufferStore(buffer, tirx.BufferLoad(buffer, [source]), [to])
             stmts.append(tirx.For(i, 0, (self.depth - 1) * size // length, tirx.ForKind.UNROLLED, move))
         return stmts
 
-    def written_out(self, expr: ir.Expr, values: Values) -> ir.Expr:
+    def inlined(self, expr: ir.Expr, values: Values) -> ir.Expr:
         return substitute(inline(self.kernel, self.plan.loop, expr), values)
 
     def _clone(self, nodes: Iterable[Node], values: Values, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
@@ -92,22 +92,26 @@ class Fetcher:
                 result += self._loop(node, values, slot, phase)
             elif isinstance(node, Branch):
                 then, orelse = (self._clone(arm, values, slot, phase) for arm in (node.body, node.orelse))
-                condition = self.written_out(node.stmt.condition, values)
-                branch = tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None)
-                result += [branch] if then or orelse else []
+                if then or orelse:
+                    condition = self.inlined(node.stmt.condition, values)
+                    result.append(
+                        tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None)
+                    )
             elif isinstance(node, Group) and (body := self._clone(node.body, values, slot, phase)):
                 result.append(with_bodies(node, body))
         return result
 
     def _loop(self, node: Loop, values: Values, slot: ir.Expr, phase: Phase) -> list[tirx.Stmt]:
-        loop, count = node.stmt, self.merged.get(node, 1)
-        var, kind = ir.Var(loop.loop_var.name, loop.loop_var.ty), loop.kind
-        extent = self.written_out(loop.extent, values) // count
+        loop = node.stmt
+        count = self.merged.get(node, 1)
+        var = twin(loop.loop_var)
+        extent = self.inlined(loop.extent, values) // count
         if node in self.unrolled:
-            extent, kind = tirx.const(node.constant_trips, var.ty.dtype), tirx.ForKind.UNROLLED
+            extent = tirx.const(node.constant_trips, var.ty.dtype)
             slot = slot * node.constant_trips + var.astype("int32")
-        inner = values | {loop.loop_var: self.written_out(loop.min, values) + var * count}
+        inner = values | {loop.loop_var: self.inlined(loop.min, values) + var * count}
         body = self._clone(node.body, inner, slot, phase)
+        kind = tirx.ForKind.UNROLLED if node in self.unrolled else loop.kind
         changes = {"loop_var": var, "min": extent * 0, "extent": extent, "kind": kind, "body": sequence(body)}
         return [loop_like(loop, **changes)] if body else []
 
@@ -123,12 +127,12 @@ class Fetcher:
             return []
         if phase is Phase.LAND:
             dtype = buffer.dtype.with_lanes(buffer.dtype.lanes * piece.length)
-            targets = _runs(copy.index, copy, piece)
+            targets = _piece_indices(copy.index, copy, piece)
             stmt = sequence(tirx.BufferStore(buffer, ops.call(ops.LANDED, dtype=dtype), [i]) for i in targets)
         else:
-            stmt = _started(copy, piece, copy.value)
+            stmt = _cp_async(copy, piece, copy.value)
         if piece.team > 1:
-            stmt = tirx.IfThenElse((self.kernel.launch.threads[0].expr % piece.team).equal(0), stmt, None)
+            stmt = when((self.kernel.launch.threads[0].expr % piece.team).equal(0), stmt)
         return [stmt]
 
     def _through_registers(self, copy: Copy, slot: ir.Expr) -> tuple[list[tirx.Stmt], ir.Expr]:
@@ -142,10 +146,12 @@ class Fetcher:
                 is_load = source_of(load) or _is_load_or_constant(load)
                 if not is_load or bound.intersection(nodes_in([load, *conditions], ir.Var)):
                     return load
-                length, key = load.ty.dtype.lanes, (copy.store.step.position, len(loads))
-                name, size = f"{copy.store.storage.name}_ahead", self.depth * slots * length
-                buffer = self.registers.setdefault(key, new_buffer(name, size, load.ty.dtype.with_lanes(1)))
-                self.length[buffer], back = length, ((self.depth - 1) * slots + slot) * length
+                length = load.ty.dtype.lanes
+                size = self.depth * slots * length
+                fresh = new_buffer(f"{copy.store.storage.name}_ahead", size, load.ty.dtype.with_lanes(1))
+                buffer = self.registers.setdefault((copy.store.step.position, len(loads)), fresh)
+                self.length[buffer] = length
+                back = ((self.depth - 1) * slots + slot) * length
                 loads.append((conditions, tirx.BufferStore(buffer, load, [ramp(back, length)])))
                 return tirx.BufferLoad(buffer, [ramp(slot * length, length)])
 
@@ -178,18 +184,20 @@ def _nested(stmts: list[Guarded]) -> list[tirx.Stmt]:
     return result
 
 
-def _runs(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:
+def _piece_indices(index: ir.Expr, copy: Copy, piece: Piece) -> list[ir.Expr]:
     """The vector index of each cp.async of the copy, in the source or target that starts at `index`."""
     offsets = range(0, max(copy.index.ty.dtype.lanes, piece.length), piece.length)
     return [ramp(element_of(index, 0) + offset, piece.length) for offset in offsets]
 
 
-def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = None) -> tirx.Stmt:
+def _cp_async(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = None) -> tirx.Stmt:
     """Starts a copy of `value`, or of zeros unless `wanted`. A plain store does what cp.async cannot."""
-    buffer, targets = copy.store.buffer, _runs(copy.index, copy, piece)
+    buffer = copy.store.buffer
+    targets = _piece_indices(copy.index, copy, piece)
     if found := source_of(value):
-        (load, policy), test = found, tirx.const(True) if wanted is None else wanted
-        sources = (tirx.BufferLoad(load.source, [at]) for at in _runs(load.indices[0], copy, piece))
+        load, policy = found
+        test = tirx.const(True) if wanted is None else wanted
+        sources = (tirx.BufferLoad(load.source, [at]) for at in _piece_indices(load.indices[0], copy, piece))
         values = (ops.call(ops.ASYNC_COPY, source, test, policy, False) for source in sources)
         stmt = sequence(tirx.BufferStore(buffer, x, [to]) for to, x in zip(targets, values, strict=True))
         if piece.checked:
@@ -199,14 +207,13 @@ def _started(copy: Copy, piece: Piece, value: ir.Expr, wanted: ir.Expr | None = 
     if choice := choice_in(value):
         condition, x, y = choice
         if not piece.checked and _fills_with_zeros(value):
-            return _started(copy, piece, x, condition if wanted is None else tirx.And(wanted, condition))
-        return tirx.IfThenElse(condition, _started(copy, piece, x), _started(copy, piece, y))
+            return _cp_async(copy, piece, x, condition if wanted is None else tirx.And(wanted, condition))
+        return tirx.IfThenElse(condition, _cp_async(copy, piece, x), _cp_async(copy, piece, y))
     if piece.length <= copy.index.ty.dtype.lanes:
         return tirx.BufferStore(buffer, value, [copy.index])
     element = value if buffer.dtype.lanes > 1 else element_of(value, 0)
-    return sequence(
-        tirx.BufferStore(buffer, element, [element_of(targets[0], i)]) for i in range(piece.length)
-    )
+    stores = (tirx.BufferStore(buffer, element, [element_of(targets[0], i)]) for i in range(piece.length))
+    return sequence(stores)
 
 
 def _fills_with_zeros(value: ir.Expr) -> bool:

@@ -1,7 +1,5 @@
 """Finds the statements that fill shared memory from global memory, and whether cp.async can do each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -134,7 +132,7 @@ def is_constant(expr: ir.Expr) -> bool:
 
 
 def choice_in(value: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
-    """(condition, x, y) for `x if condition else y`, however that is spelled, with a constant last."""
+    """Splits a Select or an if_then_else into (condition, x, y), negated if that puts a constant last."""
     if isinstance(value, tirx.Select):
         condition, x, y = value.condition, value.true_value, value.false_value
     elif name_of(value) == "prim.if_then_else":
@@ -178,18 +176,19 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, stores: tuple[Access, ...], ou
 
 def input_for(kernel: Kernel, loop: Loop, copy: Copy, load: ir.TensorLoad) -> Access:
     """The copy's read that becomes `load` once it is inlined."""
-    for access in (a for a in copy.inputs if tvm_ffi.structural_equal(inline(kernel, loop, a.node), load)):
-        return access
+    for access in copy.inputs:
+        if tvm_ffi.structural_equal(inline(kernel, loop, access.node), load):
+            return access
     raise Refusal("not-a-copy", f"what {copy.store.storage.name} is filled from could not be traced")
 
 
 def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
-    name, arms = copy.store.storage.name, arms_of(copy.value)
+    name = copy.store.storage.name
+    arms = arms_of(copy.value)
     sources = [found for arm in arms if (found := source_of(arm))]
     if not sources:
-        raise Refusal(
-            "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
-        )
+        words = f"{name} is filled with converted or computed values; cp.async only moves bytes"
+        raise Refusal("not-a-copy", words)
     loads = [input_for(kernel, loop, copy, source) for source, _ in sources]
     exact = any(name_of(arm) == ops.LOAD and len(arm.args) > 2 for arm in arms)
     may_merge = not exact and all(source_of(arm) or is_constant(arm) for arm in arms)
@@ -198,7 +197,6 @@ def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
     for _, policy in sources:
         narrowed = exact and piece.length != copy.index.ty.dtype.lanes
         if not takes(policy, "copy") or (policy.cache == "cg" and size < 16) or narrowed:
-            raise Refusal(
-                "hinted", f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
-            )
+            words = f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
+            raise Refusal("hinted", words)
     return piece

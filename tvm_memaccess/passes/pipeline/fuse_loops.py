@@ -1,7 +1,5 @@
 """Fuses nested loops into one, so that a pipeline need not drain at the end of each inner one."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Loop, Node, Step, ungrouped
@@ -10,7 +8,7 @@ from ...ir.nodes import nodes_in
 from ..rewrite import rebuild
 
 
-def around(loop: Loop) -> Loop | None:
+def fusible_parent(loop: Loop) -> Loop | None:
     """The enclosing loop, if it holds only this loop, declarations and values of its own variable."""
     outer = loop.parent
     if not isinstance(outer, Loop) or not all(isinstance(node.stmt, tirx.For) for node in (loop, outer)):
@@ -28,11 +26,12 @@ def _may_be_repeated(node: Node) -> bool:
     return isinstance(node.stmt, tirx.AllocBuffer | tirx.DeclBuffer)
 
 
-def fused(kernel: Kernel, loop: Loop, outer: Loop) -> tuple[list[tirx.Stmt], ir.Var]:
+def fuse_loops(kernel: Kernel, loop: Loop, outer: Loop) -> tuple[list[tirx.Stmt], ir.Var]:
     """The kernel with the two loops fused, and the new loop's variable. Allocations move before the loop."""
     first, second = outer.stmt, loop.stmt
     dtype = first.loop_var.ty.dtype
-    var, trips = ir.Var(f"{first.loop_var.name}_{second.loop_var.name}", dtype), second.extent.astype(dtype)
+    var = ir.Var(f"{first.loop_var.name}_{second.loop_var.name}", dtype)
+    trips = second.extent.astype(dtype)
     values = {
         first.loop_var: first.min + var // trips,
         second.loop_var: second.min + (var % trips).astype(second.loop_var.ty.dtype),
@@ -41,9 +40,10 @@ def fused(kernel: Kernel, loop: Loop, outer: Loop) -> tuple[list[tirx.Stmt], ir.
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is outer:
-            body, extent = substitute(stmt.body, values), first.extent * trips
+            body = sequence([substitute(stmt.body, values)])
+            extent = first.extent * trips
             changes = {"loop_var": var, "min": extent * 0, "extent": extent, "kind": tirx.ForKind.SERIAL}
-            return [*(buffer.stmt for buffer in buffers), loop_like(stmt, body=sequence([body]), **changes)]
+            return [*(buffer.stmt for buffer in buffers), loop_like(stmt, body=body, **changes)]
         return [stmt.body] if node is loop else [] if node in buffers else [stmt]
 
     return rebuild([kernel.root], edit), var

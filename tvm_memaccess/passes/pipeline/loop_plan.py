@@ -1,7 +1,5 @@
 """Decides whether a loop that stages global data through shared memory may fetch it ahead of time."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +18,7 @@ from ...analysis.kernel import (
     Scope,
     Storage,
     accesses_in,
+    aligned_size,
     counters,
     ungrouped,
     walk,
@@ -29,8 +28,6 @@ from ...analysis.terms import Term
 from ...analysis.travel import Timing, Travel
 from ...core.decisions import Refusal
 from .copy_plan import Copy, is_staging_store, read_copies
-
-_STAGE_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,8 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
         if uses != sorted(uses, reverse=True):
             raise Refusal("not-staging", f"{storage.name} is read before the iteration has filled it")
     copies = read_copies(kernel, loop, nests, storages)
-    travel, every = Travel(kernel), [copy for found in copies.values() for copy in found]
+    travel = Travel(kernel)
+    every = [copy for found in copies.values() for copy in found]
     _require_stable_inputs(kernel, travel, loop, every)
     _require_disjoint(travel, loop, every)
     tiles = tuple(_tile(kernel, travel, loop, storage, every) for storage in storages)
@@ -99,7 +97,8 @@ def plan_staging(kernel: Kernel, loop: Loop, storages: list[Storage]) -> Staging
 
 def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: list[Copy]) -> None:
     """Refuses a loop that may change its trip count, or what a later iteration's copy reads."""
-    writes, outer = [access for access in accesses_in([loop]) if access.writes], counters(loop.loops)
+    writes = [access for access in loop.accesses if access.writes]
+    outer = counters(loop.loops)
     if any(a.kind is Kind.ATOMIC and a.storage.is_global and not a.commutes for a in writes):
         raise Refusal(
             "source-written",
@@ -111,8 +110,9 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: l
         if read.step is loop.header or not read.storage.is_global:
             return [Timing(outer)]
         # A store may overwrite what its own iteration has copied, and what earlier ones have.
-        last = max(copy.store.step.position for copy in copies)
-        return [Timing(outer, loop), *[Timing(outer | {loop.counter})] * (write.step.position <= last)]
+        if write.step.position > max(copy.store.step.position for copy in copies):
+            return [Timing(outer, loop)]
+        return [Timing(outer, loop), Timing(outer | {loop.counter})]
 
     inputs = dict.fromkeys([*loop.header.accesses, *(access for copy in copies for access in copy.inputs)])
     for read, write in itertools.product(inputs, writes):
@@ -123,7 +123,7 @@ def _require_stable_inputs(kernel: Kernel, travel: Travel, loop: Loop, copies: l
             else:
                 cause = f"a store to {write.storage.name} may change {read.storage.name}"
                 cause += "" if kernel.noalias else " (the function lacks tirx.noalias)"
-                fix = "Store after the loop" + ", or declare tirx.noalias" * (not kernel.noalias)
+                fix = "Store after the loop" + ("" if kernel.noalias else ", or declare tirx.noalias")
             raise Refusal("source-written", f"{cause}, so a copy made early could be stale. {fix}")
 
 
@@ -166,18 +166,16 @@ def _tile(kernel: Kernel, travel: Travel, loop: Loop, storage: Storage, copies: 
     ragged = any(varies(guard) for store in stores for guard in _extra_guards(store, loop))
     inherits = any(a.writes and travel.scope(a, read, Timing()) for a in outside for read in reads)
     if read_outside and (moving or ragged):
-        raise Refusal(
-            "stale-tile", f"{storage.name} is read outside the loop, and iterations fill it unevenly"
-        )
+        words = f"{storage.name} is read outside the loop, and iterations fill it unevenly"
+        raise Refusal("stale-tile", words)
     if moving or ragged or inherits:
         # Bytes that a guard withholds in every iteration alike hold nothing, now or after the rewrite.
         guards = (tuple(g for g in _extra_guards(s, loop) if moving or inherits or varies(g)) for s in stores)
         filled = [replace(store.pattern, guards=kept) for store, kept in zip(stores, guards, strict=True)]
         if not all(_covers(kernel, filled, read.pattern, Timing(changing)) for read in reads):
-            raise Refusal(
-                "stale-tile", f"the loop may read a part of {storage.name} that the iteration did not fill"
-            )
-    return Tile(storage, -(-size // _STAGE_ALIGNMENT) * _STAGE_ALIGNMENT, read_outside)
+            words = f"the loop may read a part of {storage.name} that the iteration did not fill"
+            raise Refusal("stale-tile", words)
+    return Tile(storage, aligned_size(size), read_outside)
 
 
 def _extra_guards(store: Access, loop: Loop) -> list[Term]:

@@ -17,8 +17,6 @@ Where the registers hold several tiles, the first two steps end the iteration be
 same order and repeats the code of the stores, but the assembler then starts the loads earlier.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -56,7 +54,8 @@ def _only_fills_registers(stmt: tirx.Stmt) -> bool:
 class Pipeline:
     def __init__(self, kernel: Kernel, plan: StagingPlan, stages: int, depth: int = 1) -> None:
         self.kernel, self.plan, self.stages = kernel, plan, stages
-        self.loop, self.fetcher = plan.loop.stmt, Fetcher(kernel, plan, depth)
+        self.loop = plan.loop.stmt
+        self.fetcher = Fetcher(kernel, plan, depth)
         self.tiles = {tile.storage: tile for tile in plan.tiles}
         self.declarations: list[tirx.Stmt] = []
 
@@ -82,15 +81,16 @@ class Pipeline:
         return [stmt]
 
     def pipeline(self, compute: tirx.For) -> list[tirx.Stmt]:
-        k, first = self.loop.loop_var, ir.Var(f"{self.loop.loop_var.name}_first", self.loop.loop_var.ty)
+        k = self.loop.loop_var
+        first = ir.Var(f"{k.name}_first", k.ty)
         in_flight = any(copy.piece for copy in self.plan.every_copy)
-        commit = [ops.statement(ops.COMMIT)] * in_flight
-        wait = [ops.statement(ops.WAIT, self.stages - 2)] * in_flight
+        commit = [ops.statement(ops.COMMIT)] if in_flight else []
+        wait = [ops.statement(ops.WAIT, self.stages - 2)] if in_flight else []
         work = list(tirx.stmt_list(self.in_stage(compute.body, k)))
         leading = next((i for i, stmt in enumerate(work) if not _only_fills_registers(stmt)), 0)
         deep = self.fetcher.depth > 1
         body = [
-            *([] if deep else self._turn(k, exists=True)),
+            *([] if deep else self._store_and_load(k, exists=True)),
             *wait,
             *(self.in_stage(stmt, k) for stmt in self.fetcher.statements(k, Phase.LAND)),
             ops.statement(ops.BARRIER, "block", "fixed" if self.plan.writes_back else "pipeline"),
@@ -98,26 +98,24 @@ class Pipeline:
             *self._phase(k + (self.stages - 1), Phase.FETCH),
             *commit,
             *work[leading:],
-            *(self._turn(k + 1) if deep else []),
+            *(self._store_and_load(k + 1) if deep else []),
         ]
         prologue = [*self._phase(self.loop.min + first, Phase.FETCH), *commit]
-        notes, queued = dict(compute.annotations), []
+        notes = dict(compute.annotations)
+        stmts = [tirx.AllocBuffer(buffer) for buffer in self.fetcher.registers.values()]
+        if self.plan.fenced:
+            stmts.append(sync_block())
+        stmts.append(serial(first, self.stages - 1, sequence(prologue)))
         if self.fetcher.registers:
-            filling, depth = ir.Var(first.name, first.ty), self.fetcher.depth
+            filling = ir.Var(first.name, first.ty)
             fill = [*self.fetcher.advance(), *self._phase(self.loop.min + filling, Phase.LOAD)]
-            queued = [unrolled(filling, depth, sequence(fill))]
+            stmts.append(unrolled(filling, self.fetcher.depth, sequence(fill)))
             if deep:
-                queued += self._turn(self.loop.min)
-                notes["pragma_unroll"] = tirx.const(depth)
-        return [
-            *map(tirx.AllocBuffer, self.fetcher.registers.values()),
-            *[sync_block()] * self.plan.fenced,
-            serial(first, self.stages - 1, sequence(prologue)),
-            *queued,
-            loop_like(compute, body=sequence(body), annotations=notes),
-        ]
+                stmts += self._store_and_load(self.loop.min)
+                notes["pragma_unroll"] = tirx.const(self.fetcher.depth)
+        return [*stmts, loop_like(compute, body=sequence(body), annotations=notes)]
 
-    def _turn(self, k: ir.Expr, exists: bool = False) -> list[tirx.Stmt]:
+    def _store_and_load(self, k: ir.Expr, exists: bool = False) -> list[tirx.Stmt]:
         """Stores tile `k` from registers to shared memory, and loads a later tile into the registers."""
         store, load = self._phase(k, Phase.STORE, exists), self._phase(k + self.fetcher.depth, Phase.LOAD)
         return [*store, *self.fetcher.advance(), *load]
@@ -132,9 +130,9 @@ class Pipeline:
         return [body if exists else tirx.IfThenElse(self.exists(k), body, None)]
 
     def in_stage(self, stmt: tirx.Stmt, k: ir.Expr) -> tirx.Stmt:
-        """Move every use of a tile to the stage of iteration `k`."""
+        """Moves every use of a tile to the stage of iteration `k`."""
 
-        def moved(buffer: Any, index: ir.Expr, dtype: Any) -> ir.Expr | None:
+        def moved(buffer: ir.Expr, index: ir.Expr, dtype: Any) -> ir.Expr | None:
             while isinstance(buffer, ir.Call):
                 buffer = buffer.args[0] if name_of(buffer) == "tirx.buffer_data" else None
             tile = self.tiles.get(self.kernel.storages.get(buffer))  # type: ignore[arg-type]
@@ -145,7 +143,7 @@ class Pipeline:
                 number += (1 - self.loop.extent) % self.stages
             return shifted(index, number % self.stages * (tile.size // dtype.itemsize))
 
-        def on_access(access: Any) -> Any:
+        def on_access(access: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
             index = moved(buffer_of(access), access.indices[0], buffer_of(access).dtype)
             return access if index is None else at_index(access, index)
 

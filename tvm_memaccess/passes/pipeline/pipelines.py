@@ -1,7 +1,5 @@
 """Decides which staged loops become pipelines, with how many stages and by which route."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
@@ -17,7 +15,7 @@ from ...ir.requests import PIPELINE, PipelineRequest
 from ..context import Context, Mode, Retry
 from ..rewrite import replace_kernel
 from .bulk import BulkPipeline
-from .fuse_loops import around, fused
+from .fuse_loops import fuse_loops, fusible_parent
 from .loop_plan import StagingPlan, plan_staging, staged_loops
 from .multistage import Pipeline
 from .route_plan import Rows, bulk_rows, routed
@@ -41,7 +39,8 @@ class PipelineRequests(dict[Any, tuple[str, PipelineRequest]]):
 
 def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Moves the requests from the IR to the context. From here on, loops keep their variables."""
-    context.put(requests := PipelineRequests())
+    requests = PipelineRequests()
+    context.put(requests)
     for stmt in attributes_in(func.body, PIPELINE):
         request = PipelineRequest.decode(stmt.value.value)
         requests[getattr(stmt.body, "loop_var", stmt)] = str(stmt.node), request
@@ -53,9 +52,10 @@ class Pipelined(NamedTuple):
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    unmet, source = context.get(PipelineRequests), func
+    unmet = context.get(PipelineRequests)
+    source = func
     for number, kernel in enumerate(context.kernels(func)):
-        tried: set[Any] = set()
+        tried: set[ir.Expr] = set()
         while todo := [loop for loop in staged_loops(kernel) if _identity(loop) not in tried]:
             loop = min(todo, key=lambda loop: not any(_identity(n) in unmet for n in _nest_of(loop)))
             tried.add(_identity(loop))
@@ -72,14 +72,15 @@ def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return func
 
 
-def _identity(loop: Loop) -> Any:
+def _identity(loop: Loop) -> ir.Expr:
     """A key for the loop that survives a rewrite of another part of the kernel."""
     return loop.stmt.loop_var if isinstance(loop.stmt, tirx.For) else loop.stmt.condition
 
 
 def _nest_of(loop: Loop) -> list[Loop]:
     """The loop, and those around it that it can be fused with, innermost first."""
-    return [loop, *_nest_of(outer)] if (outer := around(loop)) else [loop]
+    outer = fusible_parent(loop)
+    return [loop, *_nest_of(outer)] if outer else [loop]
 
 
 def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
@@ -90,24 +91,26 @@ def _give_up(name: str, request: PipelineRequest, why: Refusal) -> None:
 
 
 def _attempt(
-    func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[Any], context: Context
+    func: tirx.PrimFunc, read: Kernel, number: int, loop: Loop, tried: set[ir.Expr], context: Context
 ) -> tirx.PrimFunc:
     """Pipelines one loop nest. A request says how many loops to fuse; otherwise the most are tried first."""
-    nest, unmet = _nest_of(loop), context.get(PipelineRequests)
+    nest = _nest_of(loop)
+    unmet = context.get(PipelineRequests)
     depths = [depth for depth, each in enumerate(nest) if _identity(each) in unmet][:1]
     name, request = unmet.pop(_identity(nest[depths[0]])) if depths else (loop.counter.name, _UNASKED)
     if not depths:
         depths = list(range(len(nest) - 1 if loop.trips.hi <= _FUSED_UP_TO else 0, -1, -1))
     for depth in depths:
         try:
-            trial, kernel, whole = func, read, _identity(loop)
+            trial, kernel = func, read
+            whole = _identity(loop)
             for _ in range(depth):
-                inner = _named(kernel, whole)
-                stmts, whole = fused(kernel, inner, _nest_of(inner)[1])
+                inner = _find_loop(kernel, whole)
+                stmts, whole = fuse_loops(kernel, inner, _nest_of(inner)[1])
                 trial = replace_kernel(trial, kernel, stmts)
                 kernel = context.kernels(trial)[number]
             tried.add(whole)
-            pipelined = _pipelined(kernel, _named(kernel, whole), request, context)
+            pipelined = _pipelined(kernel, _find_loop(kernel, whole), request, context)
             return replace_kernel(trial, kernel, [pipelined])
         except Refusal as refusal:
             why = Refusal(refusal.code, ". ".join([refusal.message, *_FIXES.get(refusal.code, ())]))
@@ -116,12 +119,12 @@ def _attempt(
     return func
 
 
-def _named(kernel: Kernel, identity: Any) -> Loop:
+def _find_loop(kernel: Kernel, identity: ir.Expr) -> Loop:
     return next(loop for loop in staged_loops(kernel) if _identity(loop).same_as(identity))
 
 
 def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Context) -> tirx.Stmt:
-    asked, storages = request.origin == "user", staged_loops(kernel)[loop]
+    storages = staged_loops(kernel)[loop]
     _require_available(context, storages, request)
     plan = routed(plan_staging(kernel, loop, storages), request.via)
     obstacles = [copy.obstacle for copy in plan.every_copy if copy.obstacle]
@@ -130,13 +133,14 @@ def _pipelined(kernel: Kernel, loop: Loop, request: PipelineRequest, context: Co
     if request.origin == "tvm" and blocks_per_sm(kernel.launch, context.arch.device) == 1:
         raise Refusal("unprofitable", "with one block on an SM, cp.async measures no faster")
     preferred = context.choice.stages if context.choice.stages != 1 else None
-    wanted = (request.stages or 0) if asked else None
+    wanted = (request.stages or 0) if request.origin == "user" else None
     stages = choose_stages(kernel, plan, context.arch, wanted, preferred or request.stages)
     rows = _bulk_rows(kernel, plan, request.via, context)
     depth = choose_depth(plan)
     writer = BulkPipeline(kernel, plan, stages, rows) if rows else Pipeline(kernel, plan, stages, depth)
     result = writer.result()
-    expect = "cp.async.bulk" if rows else "cp.async" * any(copy.piece for copy in plan.every_copy)
+    in_flight = any(copy.piece for copy in plan.every_copy)
+    expect = "cp.async.bulk" if rows else "cp.async" if in_flight else None
     context.did("pipeline", f"loop {loop.counter.name}", "pipelined", _describe(plan, stages, rows), expect)
     return result
 
@@ -174,7 +178,7 @@ def _describe(plan: StagingPlan, stages: int, rows: list[Rows]) -> str:
         if rows:
             parts.append(f"{name} in bulk copies of {rows[number].length * width} bytes")
         elif copy.piece:
-            where = " where aligned" * copy.piece.checked
+            where = " where aligned" if copy.piece.checked else ""
             parts.append(f"{name} by {copy.piece.length * width}-byte cp.async{where}")
         elif copy.obstacle:
             parts.append(f"{name} through registers ({copy.obstacle.message})")

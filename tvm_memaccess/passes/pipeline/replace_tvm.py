@@ -4,8 +4,6 @@ Their annotations go before TVM acts on them, so that the loop reaches `pipeline
 Those of inner loops stay, and still overlap loads from shared memory with arithmetic.
 """
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import replace
 from typing import Any
@@ -40,7 +38,8 @@ def _request_for(loop: tirx.For) -> PipelineRequest | None:
 
 
 def take_over(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    wanted, numbers = context.options.pipelines and context.choice.stages != 1, itertools.count()
+    wanted = context.options.pipelines and context.choice.stages != 1
+    numbers = itertools.count()
 
     def on_block(block: s_tir.SBlock) -> s_tir.SBlock:
         return block_like(block, annotations=_without(block.annotations, _OF_BLOCKS))

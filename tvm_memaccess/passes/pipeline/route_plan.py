@@ -1,13 +1,11 @@
 """Chooses the route of a pipeline's copies: cp.async, registers, or bulk copies."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...analysis.kernel import Access, Branch, Kernel, Loop, accesses_in, base_alignment, walk
+from ...analysis.kernel import Access, Branch, Kernel, Loop, base_alignment, walk
 from ...analysis.space import MAX_POINTS, Points
 from ...core.decisions import Refusal
 from ...core.policy import Policy
@@ -69,7 +67,7 @@ def bulk_rows(kernel: Kernel, plan: StagingPlan) -> list[Rows]:
     if any(isinstance(node, Branch) for node in walk(plan.nests)):
         raise _not_bulk("a copy stands under a condition")
     sources = [access for copy in plan.every_copy for access in copy.inputs if access.storage.is_global]
-    for write in (access for access in accesses_in([plan.loop]) if access.writes):
+    for write in (access for access in plan.loop.accesses if access.writes):
         if any(kernel.may_alias(write.storage, source.storage) for source in sources):
             raise _not_bulk(f"the loop writes {write.storage.name}, which bulk copies are not ordered with")
     if sum(tile.size for tile in plan.tiles) > _MAX_BULK_BYTES:
@@ -82,15 +80,18 @@ def _not_bulk(cause: str) -> Refusal:
 
 
 def _rows(kernel: Kernel, plan: StagingPlan, copy: Copy) -> Rows:
-    name, found, loops = copy.store.storage.name, source_of(copy.value), inner_loops(plan, copy)
+    name = copy.store.storage.name
+    found = source_of(copy.value)
     no_hint = dict.fromkeys(("l2", "fraction", "rest", "cache"))
     if not (found and copy.piece) or replace(found[1], **no_hint) != Policy():
         raise _not_bulk(f"{name} is not a plain copy, or has a hint that a bulk copy cannot carry")
-    load, domains = input_for(kernel, plan.loop, copy, found[0]), kernel.launch.domains
-    domains |= {loop.counter: range(loop.constant_trips or MAX_POINTS + 1) for loop in loops}
+    load = input_for(kernel, plan.loop, copy, found[0])
+    trips = {loop.counter: range(loop.constant_trips or MAX_POINTS + 1) for loop in inner_loops(plan, copy)}
+    domains = kernel.launch.domains | trips
     if math.prod(map(len, domains.values())) > MAX_POINTS:
         raise _not_bulk(f"the number of copies to {name} is not a constant")
-    points, width = Points(domains), copy.store.pattern.width
+    points = Points(domains)
+    width = copy.store.pattern.width
 
     def offsets(access: Access) -> np.ndarray:
         """Each point's address, less that of the first thread's first byte, which must be aligned."""

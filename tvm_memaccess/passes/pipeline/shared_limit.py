@@ -1,11 +1,10 @@
 """Makes a pipelined kernel's shared buffers dynamic when they exceed 48 KB, CUDA's limit for static ones."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import tirx
 
+from ...analysis.kernel import aligned_size
 from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.build import buffer_like, substitute
@@ -18,11 +17,11 @@ from .pipelines import Pipelined
 def allocated_bytes(launch: tirx.Stmt, *scopes: str) -> int:
     """The bytes of the constant-size buffers in those scopes, each rounded up to a multiple of 128."""
     sizes = (bytes_of(buffer) for buffer in allocated_in(launch) if buffer.scope() in scopes)
-    return sum(-(-int(size) // 128) * 128 for size in sizes if size < math.inf)
+    return sum(aligned_size(size) for size in sizes if size < math.inf)
 
 
 def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs before shared buffers are merged. TVM's runtime opts in to more only for dynamic ones."""
+    """Makes shared buffers dynamic before they are merged. TVM's runtime opts in to more only for those."""
 
     def change(launch: tirx.Stmt) -> tirx.Stmt:
         if allocated_bytes(launch, "shared", "shared.dyn") <= context.arch.static_shared:
@@ -36,8 +35,10 @@ def opt_in(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Retries without pipelines if the buffers that TVM added later exceed the shared memory limit."""
+    if not context.get(Pipelined).any_loop:
+        return func
     most = context.arch.opt_in_shared
-    for launch in kernels_in(func.body) if context.get(Pipelined).any_loop else ():
+    for launch in kernels_in(func.body):
         if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:
             words = f"with its stages and TVM's own buffers, a block needs {size} bytes of shared memory"
             why = Refusal("no-room", f"{words} and may use {most}. Use fewer stages")

@@ -4,12 +4,9 @@ A tensor copy fills its whole tile. The tile is allocated inside the loop, so wh
 have skipped is undefined, and may as well be copied.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import ir, tirx
@@ -22,14 +19,13 @@ from ...ir.nodes import (
     attributes_in,
     calls_in,
     constant,
+    global_loads_in,
     loads_in,
     name_of,
     nodes_in,
     thread_axes,
 )
 from ...ir.rings import Axis, axes_of_box, l2_policy
-
-_OTHERWISE = 'Pass via="cp.async"'
 
 
 @dataclass(frozen=True)
@@ -48,16 +44,15 @@ class TensorPlan:
     compute: list[tirx.Stmt]
 
 
-def _not_tensor(cause: str) -> Refusal:
-    return Refusal("not-tensor", cause)
+def _not_tensor(cause: str, fix: str = 'Pass via="cp.async"') -> Refusal:
+    return Refusal("not-tensor", f"{cause}. {fix}")
 
 
-def plan_tensor_copies(func: tirx.PrimFunc, launch: tirx.AttrStmt, loop: Any) -> TensorPlan:
+def plan_tensor_copies(func: tirx.PrimFunc, launch: tirx.AttrStmt, loop: tirx.Stmt) -> TensorPlan:
     """Raises Refusal unless each shared tile that the loop fills from global memory is a box of its array."""
     stmts = tirx.stmt_list(loop.body) if isinstance(loop, tirx.For) else []
-    allocations = {
-        s.buffer: s for s in stmts if isinstance(s, tirx.AllocBuffer) and "shared" in s.buffer.scope()
-    }
+    allocs = (stmt for stmt in stmts if isinstance(stmt, tirx.AllocBuffer))
+    allocations = {stmt.buffer: stmt for stmt in allocs if "shared" in stmt.buffer.scope()}
     threads = {axis.node.var for axis in thread_axes(launch)}
     bound = {bind.var for bind in nodes_in(launch, tirx.Bind)}
     ranges = tvm.sym.Analyzer()
@@ -65,65 +60,63 @@ def plan_tensor_copies(func: tirx.PrimFunc, launch: tirx.AttrStmt, loop: Any) ->
         ranges.bind(binding.node.var, ir.Range(binding.value), True)
     for each in nodes_in(launch, tirx.For):
         ranges.bind(each.loop_var, ir.Range.from_min_extent(each.min, each.extent), True)
-    copies, compute = list[TensorCopy](), list[tirx.Stmt]()
+    copies: list[TensorCopy] = []
+    compute: list[tirx.Stmt] = []
     for stmt in stmts:
         stores = nodes_in(stmt, tirx.BufferStore)
-        fills = [
-            s
-            for s in stores
-            if s.buffer in allocations and any(x.source.scope() == "global" for x in loads_in(s))
-        ]
+        fills = [store for store in stores if store.buffer in allocations and global_loads_in(store)]
         if not fills:
             compute.append(stmt)
             continue
-        tile, own = fills[0].buffer, threads | bound | {inner.loop_var for inner in nodes_in(stmt, tirx.For)}
+        tile = fills[0].buffer
+        own = threads | bound | {inner.loop_var for inner in nodes_in(stmt, tirx.For)}
         is_alone = len(stores) == 1 == sum(s.buffer.same_as(tile) for s in nodes_in(loop, tirx.BufferStore))
         earlier = [s for s in compute if not isinstance(s, tirx.AllocBuffer)]
         if not is_alone or nodes_in(stmt, tirx.Evaluate) or tile in set(nodes_in(earlier, ir.Var)):
-            raise _not_tensor(f"{tile.name} is not filled by one copy, before it is read. {_OTHERWISE}")
-        copies.append(copy := _box(fills[0], own, ranges))
+            raise _not_tensor(f"{tile.name} is not filled by one copy, before it is read")
+        copy = _box(fills[0], own, ranges)
         if copy.source not in set(func.params) and copy.source not in set(allocated_in(func.body)):
-            raise _not_tensor(f"{copy.source.name} is a view of another buffer. {_OTHERWISE}")
+            raise _not_tensor(f"{copy.source.name} is a view of another buffer")
+        copies.append(copy)
     if not copies:
-        raise _not_tensor("it fills no shared tile of its own. Stage one with cache_read and compute_at")
+        raise _not_tensor("it fills no shared tile of its own", "Stage one with cache_read and compute_at")
     _require_uniform(launch, loop, threads | bound)
     gone = [allocations[copy.tile] for copy in copies]
     return TensorPlan(copies, [stmt for stmt in compute if stmt not in gone])
 
 
-def _require_uniform(stmt: Any, loop: tirx.For, varying: set[ir.Var]) -> None:
+def _require_uniform(stmt: tirx.Stmt, loop: tirx.For, varying: set[ir.Var]) -> None:
     for around in nodes_in(stmt, tirx.For, tirx.While, tirx.IfThenElse):
         if any(inner.same_as(loop) for inner in nodes_in(around, tirx.For)):
             control = [around.min, around.extent] if isinstance(around, tirx.For) else around.condition
-            if (
-                isinstance(around, tirx.While)
-                or loads_in(control)
-                or varying & set(nodes_in(control, ir.Var))
-            ):
-                raise _not_tensor(
-                    f"a loop or condition around it depends on the thread or on data. {_OTHERWISE}"
-                )
+            varies = loads_in(control) or varying & set(nodes_in(control, ir.Var))
+            if isinstance(around, tirx.While) or varies:
+                raise _not_tensor("a loop or condition around it depends on the thread or on data")
 
 
-def _box(store: tirx.BufferStore, own: set[ir.Var], ranges: Any) -> TensorCopy:
-    """`own` has the variables that differ within one copy of the tile."""
-    tile, value, tests, policy = store.buffer, store.value, list[ir.Expr](), Policy()
+def _box(store: tirx.BufferStore, own: set[ir.Var], ranges: tvm.sym.Analyzer) -> TensorCopy:
+    """Reads a store as a copy of a box. `own` has the variables that differ within one copy of the tile."""
+    tile, value = store.buffer, store.value
+    tests = []
     while name_of(value) == "prim.if_then_else" and _is_zero(value.args[2]):
-        tests, value = [*tests, value.args[0]], value.args[1]
+        tests.append(value.args[0])
+        value = value.args[1]
+    policy = Policy()
     if name_of(value) == ops.LOAD:
         value, policy = value.args[0], decode(value.args[1].value)
     if not isinstance(value, ir.TensorLoad) or loads_in(value.indices) or calls_in(store, ops.STORE):
-        raise _not_tensor(f"{tile.name} is computed or gathered, and not a plain copy. {_OTHERWISE}")
-    if (hint := l2_policy(policy)) is None:
-        raise _not_tensor(
-            f"a tensor copy to {tile.name} takes only an L2 priority, not {policy}. {_OTHERWISE}"
-        )
-    analyzer, source = tvm.sym.Analyzer(), value.source
+        raise _not_tensor(f"{tile.name} is computed or gathered, and not a plain copy")
+    hint = l2_policy(policy)
+    if hint is None:
+        raise _not_tensor(f"a tensor copy to {tile.name} takes only an L2 priority, not {policy}")
+    analyzer = tvm.sym.Analyzer()
+    source = value.source
     pending = [(i, n) for i, n in zip(store.indices, _padded_shape(tile), strict=True) if n > 1]
     corner: list[ir.Expr] = []
     box: list[int] = []
     for index in reversed(value.indices):
-        if own.isdisjoint(nodes_in(start := analyzer.simplify(index), ir.Var)) or not pending:
+        start = analyzer.simplify(index)
+        if own.isdisjoint(nodes_in(start, ir.Var)) or not pending:
             size = 1
         else:
             inside, size = pending.pop()
@@ -131,27 +124,23 @@ def _box(store: tirx.BufferStore, own: set[ir.Var], ranges: Any) -> TensorCopy:
         corner.insert(0, start)
         box.insert(0, size)
     if pending or not own.isdisjoint(nodes_in(corner, ir.Var)):
-        raise _not_tensor(
-            f"{tile.name} is no box of {source.name}, with its axes in the same order. {_OTHERWISE}"
-        )
+        raise _not_tensor(f"{tile.name} is no box of {source.name}, with its axes in the same order")
     inside = tirx.all(*(tirx.And(i >= 0, i < n) for i, n in zip(value.indices, source.shape, strict=True)))
     for test in tests:
         if not ranges.can_prove(tirx.Or(test, tirx.Not(inside)), tvm.sym.ProofStrength.SYMBOLIC_BOUND):
-            raise _not_tensor(
-                f"{tile.name} gets zeros inside {source.name}, and not only past it. {_OTHERWISE}"
-            )
+            raise _not_tensor(f"{tile.name} gets zeros inside {source.name}, and not only past it")
     return TensorCopy(tile, source, axes_of_box(source, corner, box), hint)
 
 
 def _padded_shape(tile: ir.Var) -> list[int]:
     """The tile's shape, with the padding of its lines as further elements."""
     if not all(map(constant, [*tile.shape, *tile.strides])):
-        raise _not_tensor(f"{tile.name} has a symbolic size. Give shared buffers constant sizes")
+        raise _not_tensor(f"{tile.name} has a symbolic size", "Give shared buffers constant sizes")
     shape, strides = list(map(int, tile.shape)), list(map(int, tile.strides))
     if strides:
         shape[1:] = (outer // inner for outer, inner in itertools.pairwise(strides))
         if math.prod(shape[1:]) != strides[0]:
-            raise _not_tensor(f"{tile.name} is padded unevenly. Drop storage_align on its outer axes")
+            raise _not_tensor(f"{tile.name} is padded unevenly", "Drop storage_align on its outer axes")
     return shape
 
 

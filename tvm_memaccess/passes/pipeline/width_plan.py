@@ -1,9 +1,6 @@
 """Finds the widest cp.async that can make a copy."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, base_alignment, ungrouped, walk
 from ...analysis.terms import Symbol, Term, apply, conjuncts, slack, term
@@ -31,12 +28,15 @@ class Piece:
 def widest_piece(
     kernel: Kernel, node: Node, loop: Loop, store: Access, loads: list[Access], may_merge: bool
 ) -> Piece:
-    width, name, ends = store.elements.width, store.storage.name, [store, *loads]
+    name = store.storage.name
+    width = store.elements.width
+    ends = [store, *loads]
     size = width * store.node.indices[0].ty.dtype.lanes
     dtype = store.buffer.dtype
     if dtype.bits < 8 or any((a.buffer.dtype, a.pattern.width) != (dtype, size) for a in ends):
         raise Refusal("unaligned", f"the elements of a vector copied to {name} are not adjacent whole bytes")
-    inner, x = node.loops[-1], kernel.launch.threads[0]
+    inner = node.loops[-1]
+    x = kernel.launch.threads[0]
     trips = inner.constant_trips if inner is not loop and _holds_only(inner, node) else None
     pieces = [piece for piece in ASYNC_BYTES if base_alignment(ends) % piece == 0 and piece % width == 0]
     for piece in pieces:
@@ -92,10 +92,10 @@ def _adjacent(symbol: Symbol, count: int, nodes: list[Node], ends: list[Access])
     choices = tuple(part for step in steps for choice in step.choices for part in conjuncts(choice))
     run = term(Symbol("run", 0, (symbol.hi + 1) // count - 1, exhaustive=True)) * count
     within = Symbol("within", 0, count - 1, exhaustive=True)
-    mapping: dict[Any, Term] = {symbol: run + term(within)}
+    mapping = {symbol: run + term(within)}
 
     def is_opaque(other: Symbol) -> bool:
-        """A value that was loaded, and may differ along the run."""
+        """Whether the symbol stands for a loaded value, which may differ along the run."""
         return symbol in other.loops if symbol.uniform else not (other.uniform or other.exhaustive)
 
     for access in ends:

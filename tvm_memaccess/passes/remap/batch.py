@@ -3,15 +3,12 @@
 It runs on unrolled code. Each statement keeps its arithmetic, and only takes an operand from a register.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import Any
 
 import tvm
 from tvm import ir, tirx
 
-from ...analysis.kernel import Access, Kernel, Node
+from ...analysis.kernel import Access, Branch, Node
 from ...analysis.values import to_index
 from ...core.decisions import Refusal
 from ...ir.build import mutated, new_buffer, ramp, renewed, sequence, when
@@ -31,7 +28,7 @@ def batch_accesses(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         except Refusal as refusal:
             context.declined("remap", "accesses", Refusal(refusal.code, f"not moved: {refusal.message}"))
             continue
-        func = replace_kernel(func, kernel, _Writer(batches).written(kernel))
+        func = replace_kernel(func, kernel, rebuild([kernel.root], _Writer(batches).edit))
         _record(batches, context)
     return func
 
@@ -59,7 +56,7 @@ def _record(batches: list[Batch], context: Context) -> None:
 class _Writer:
     def __init__(self, batches: list[Batch]) -> None:
         self.declarations: dict[Node, list[tirx.Stmt]] = defaultdict(list)
-        self.before: dict[Node, list[tuple[Any, tirx.Stmt]]] = defaultdict(list)
+        self.before: dict[Node, list[tuple[tuple[Branch, ...], tirx.Stmt]]] = defaultdict(list)
         self.after: dict[Node, list[tirx.Stmt]] = defaultdict(list)
         self.loaded: dict[Node, dict[ir.TensorLoad, ir.Expr]] = defaultdict(dict)
         self.stored: dict[Node, ir.TensorLoad] = {}
@@ -74,9 +71,8 @@ class _Writer:
         """An array for each buffer, and each run's place in it. The widest come first, to be aligned."""
         places: dict[Run, tuple[ir.Var, int]] = {}
         for buffer in dict.fromkeys(run.first.buffer for run in runs):
-            own = sorted(
-                (run for run in runs if run.first.buffer.same_as(buffer)), key=lambda r: -(r.width & -r.width)
-            )
+            own = [run for run in runs if run.first.buffer.same_as(buffer)]
+            own.sort(key=lambda run: -(run.width & -run.width))
             lengths = [run.width // buffer.dtype.itemsize for run in own]
             array = new_buffer(f"{buffer.name}_{suffix}", sum(lengths), buffer.dtype)
             self.declarations[batch.start].append(tirx.AllocBuffer(array))
@@ -98,27 +94,23 @@ class _Writer:
         value = array[ramp(at, run.width // size)]
         self.after[run.last.step].append(tirx.BufferStore(run.last.buffer, value, [_index(run, run.last)]))
 
-    def written(self, kernel: Kernel) -> list[tirx.Stmt]:
-        return rebuild([kernel.root], self._edit)
-
-    def _edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+    def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if held := self.loaded.get(node):
             value = mutated(stmt.value, (ir.TensorLoad, lambda load, _: held.get(load, load)))
-            stmt = (
-                tirx.Bind(stmt.var, value)
-                if isinstance(stmt, tirx.Bind)
-                else tirx.BufferStore(stmt.buffer, value, stmt.indices)
-            )
+            if isinstance(stmt, tirx.Bind):
+                stmt = tirx.Bind(stmt.var, value)
+            else:
+                stmt = tirx.BufferStore(stmt.buffer, value, stmt.indices)
         if (register := self.stored.get(node)) is not None:
             stmt = tirx.BufferStore(register.source, stmt.value, register.indices)
-        guarded: dict[Any, list[tirx.Stmt]] = defaultdict(list)
+        guarded: dict[tuple[Branch, ...], list[tirx.Stmt]] = defaultdict(list)
         for branches, fetch in self.before.get(node, ()):
             guarded[branches].append(fetch)
         fetches = (_under(branches, sequence(stmts)) for branches, stmts in guarded.items())
         return [*self.declarations.get(node, ()), *fetches, stmt, *self.after.get(node, ())]
 
 
-def _under(branches: Any, stmt: tirx.Stmt) -> tirx.Stmt:
+def _under(branches: tuple[Branch, ...], stmt: tirx.Stmt) -> tirx.Stmt:
     for branch in reversed(branches):
         stmt = when(renewed(branch.stmt.condition), stmt)
     return stmt
@@ -126,8 +118,10 @@ def _under(branches: Any, stmt: tirx.Stmt) -> tirx.Stmt:
 
 def _index(run: Run, member: Access) -> ir.Expr:
     """The run's index, from that of one member."""
-    own, size = member.node.indices[0], member.buffer.dtype.itemsize
-    first, length = own.base if isinstance(own, tirx.Ramp) else own, run.width // size
+    own = member.node.indices[0]
+    size = member.buffer.dtype.itemsize
+    first = own.base if isinstance(own, tirx.Ramp) else own
+    length = run.width // size
     if run.by_term:
         first = to_index(member.pattern.address.exact_div(size), first.ty.dtype)
     if not run.is_joined:

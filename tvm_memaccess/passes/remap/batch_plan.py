@@ -4,8 +4,6 @@ It looks at one stretch of straight-line code at a time. Only a thread's own ord
 only between accesses that are proved to touch different bytes.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -34,6 +32,7 @@ from .independence import is_arithmetic, read_only
 from .movable import is_joinable, movable
 
 HELD_BYTES = 128  # of a thread's registers, for loads that are in flight or will be used again
+REGISTER_BYTES = 4  # which a narrower load also takes, unless it is joined with its neighbours
 
 
 @dataclass(eq=False)
@@ -84,28 +83,25 @@ class _Item:
     top: Node
     step: Step | None
 
+    @property
+    def accesses(self) -> list[Access]:
+        return self.step.accesses if self.step else []
+
 
 def plan_batches(kernel: Kernel, arch: Arch) -> list[Batch]:
     return list(_Planner(kernel, arch).batches(kernel.root.body))
 
 
-def _is_plain(node: Node) -> bool:
-    return isinstance(node, Step) and all(map(is_arithmetic, nodes_in(node.stmt, ir.Call)))
-
-
 class _Planner:
     def __init__(self, kernel: Kernel, arch: Arch) -> None:
-        self.kernel, self.arch, self.constant = kernel, arch, read_only(kernel)
+        self.kernel, self.arch = kernel, arch
+        self.constant = read_only(kernel)
         self.movable = {access for access in movable(kernel) if not _steers(access)}
         self._same: dict[Any, Term] = {}  # Loads of one constant element give one value.
         first: dict[Any, Term] = {}
         for access in kernel.accesses:
-            if (
-                access.storage in self.constant
-                and access.result
-                and not access.marked
-                and is_integer(access.buffer.dtype)
-            ):
+            is_constant = access.storage in self.constant and not access.marked
+            if is_constant and access.result and is_integer(access.buffer.dtype):
                 key = access.buffer, self._address(access), access.length, access.step.loops
                 if (earlier := first.setdefault(key, access.result)) is not access.result:
                     self._same[access.result.atom] = earlier
@@ -117,7 +113,7 @@ class _Planner:
         return self._canonical(access.pattern.address)
 
     def _key(self, access: Access) -> tuple[Any, ...]:
-        """Equal for accesses that run under the same conditions, a constant number of bytes apart."""
+        """A key shared by accesses that run under the same conditions, a constant number of bytes apart."""
         address = self._address(access)
         return access.buffer, address - address.const, frozenset(map(self._canonical, access.step.guards))
 
@@ -126,15 +122,16 @@ class _Planner:
             return False
         gap = self._address(a) - self._address(b)
         is_run = all(x.element not in x.pattern.address.symbols for x in (a, b))
-        return not (
-            a.storage is b.storage and is_run and (gap.lo >= b.pattern.width or gap.hi <= -a.pattern.width)
-        )
+        is_apart = gap.lo >= b.pattern.width or gap.hi <= -a.pattern.width
+        return not (a.storage is b.storage and is_run and is_apart)
 
     def batches(self, body: list[Node]) -> Iterator[Batch]:
         nodes = [node for node in body if not (isinstance(node, Step) and node.owner)]
         busy = [node for node in nodes if not self.movable.isdisjoint(accesses_in([node]))]
+        if not busy:
+            return
         items: list[_Item] = []
-        for node in nodes if busy else ():
+        for node in nodes:
             inner = list(walk([node]))
             if (isinstance(node, Step) or busy != [node]) and all(map(_is_transparent, inner)):
                 items += (_Item(node, step) for step in inner if isinstance(step, Step))
@@ -145,7 +142,8 @@ class _Planner:
                 yield from self.batches(node.orelse if isinstance(node, Branch) else [])
         for window in self._windows(items):
             stores = list(self._joined_stores(window))
-            if (loads := self._loads(window, stores)) or stores:
+            loads = self._loads(window, stores)
+            if loads or stores:
                 yield Batch(window[0].top, loads, stores)
 
     def _windows(self, items: list[_Item]) -> Iterator[list[_Item]]:
@@ -154,31 +152,29 @@ class _Planner:
         seen: set[tuple[Any, int]] = set()
         size = 0
         for item in items:
-            loads = [
-                a for a in (item.step.accesses if item.step else ()) if a in self.movable and not a.writes
-            ]
-            new = {(self._key(a), a.pattern.address.const): a.pattern.width for a in loads}
-            new = {place: width for place, width in new.items() if place not in seen}
+            loads = [access for access in item.accesses if access in self.movable and not access.writes]
+            places = {(self._key(a), a.pattern.address.const): a.pattern.width for a in loads}
+            new = {place: width for place, width in places.items() if place not in seen}
             follows = {(key, at): (key, at - width) in seen for (key, at), width in new.items()}
-            cost = sum(width if follows[place] else max(width, 4) for place, width in new.items())
+            cost = sum(
+                width if follows[place] else max(width, REGISTER_BYTES) for place, width in new.items()
+            )
             completes = any(follows[place] and place[1] % MAX_ACCESS_BYTES for place in new)
             has_loop = not item.step and any(isinstance(node, Loop) for node in walk([item.top]))
-            if (
-                window
-                and item.top is not window[-1].top
-                and (has_loop or (cost and size + cost > HELD_BYTES and not completes))
-            ):
+            overflows = cost and size + cost > HELD_BYTES and not completes
+            if window and item.top is not window[-1].top and (has_loop or overflows):
                 yield window
                 window, seen, size = [], set(), 0
-                new = {(self._key(a), a.pattern.address.const): a.pattern.width for a in loads}
             window.append(item)
-            seen |= new.keys()
+            seen |= places.keys()
             size += cost
-        yield from [window] * bool(window)
+        if window:
+            yield window
 
     def _runs(self, accesses: list[Access]) -> list[Run]:
         """Covers accesses of one key by the widest aligned runs in which every byte is used."""
-        address, size = self._address(accesses[0]), accesses[0].buffer.dtype.itemsize
+        address = self._address(accesses[0])
+        size = accesses[0].buffer.dtype.itemsize
         aligned = math.gcd((address - address.const).divisor, base_alignment(accesses[:1]), MAX_ACCESS_BYTES)
         spans = {access: (self._address(access).const, access.pattern.width) for access in accesses}
         used = {at for start, width in spans.values() for at in range(start, start + width, size)}
@@ -192,23 +188,23 @@ class _Planner:
         return list(runs.values())
 
     def _joined_stores(self, window: list[_Item]) -> Iterator[Run]:
-        """A store waits for the last of its run, so nothing between them may touch its bytes."""
+        """Finds the stores to join. Each waits for its run's last, so nothing between may touch its bytes."""
         groups: list[list[Access]] = []
         waiting: dict[Any, list[Access]] = {}
         for item in window:
             if not item.step:
                 waiting.clear()
-            for access in (a for a in item.step.accesses if a.storage.is_global) if item.step else ():
+            for access in (a for a in item.accesses if a.storage.is_global):
                 waiting = {k: g for k, g in waiting.items() if not any(self._conflict(access, w) for w in g)}
                 if access.writes and access in self.movable:
-                    if (key := self._key(access)) not in waiting:
+                    key = self._key(access)
+                    if key not in waiting:
                         groups.append(waiting.setdefault(key, []))
                     waiting[key].append(access)
         for run in (run for group in groups if len(group) > 1 for run in self._runs(group)):
             if run.is_joined and sum(access.pattern.width for access in run.members) == run.width:
-                run.by_term = bool(loads_in(run.last.node.indices)) and is_expressible(
-                    run.last.pattern.address
-                )
+                last = run.last
+                run.by_term = bool(loads_in(last.node.indices)) and is_expressible(last.pattern.address)
                 yield run
 
     def _loads(self, window: list[_Item], stores: list[Run]) -> list[Run]:
@@ -216,20 +212,17 @@ class _Planner:
         delayed = {access: number[run.last.step] for run in stores for access in run.members}
         writes: list[tuple[int, Access]] = []
         groups: dict[Any, list[Access]] = defaultdict(list)
-        starts: dict[
-            Access, tuple[int, int]
-        ] = {}  # its stretch's first item, and the last that it must follow
+        starts: dict[Access, tuple[int, int]] = {}  # its stretch's first item, and the last that it follows
         fence, start = -1, None
         for i, item in enumerate(window):
             if not item.step:
                 fence, start = i, None
-            for access in item.step.accesses if item.step else ():
+            for access in item.accesses:
                 if access.writes and access.storage.is_global:
                     writes.append((delayed.get(access, i), access))
                 elif access in self.movable:
-                    start = (
-                        next(j for j, x in enumerate(window) if x.top is item.top) if start is None else start
-                    )
+                    if start is None:
+                        start = next(j for j, other in enumerate(window) if other.top is item.top)
                     after = -1
                     if access.storage not in self.constant:
                         after = max([fence, *(at for at, write in writes if self._conflict(access, write))])
@@ -251,12 +244,10 @@ class _Planner:
 
     def _moves(self, run: Run, items: list[_Item]) -> bool:
         """Anchors a load at the first of the items if it can be written there, and else at its own step."""
-        access, top = run.first, items[0].top
-        defined = {
-            getattr(i.step.stmt, "var", getattr(i.step.stmt, "buffer", None))
-            for i in items
-            if i.step and not isinstance(i.step.stmt, tirx.BufferStore)
-        }
+        access = run.first
+        top = items[0].top
+        stmts = (i.step.stmt for i in items if i.step and not isinstance(i.step.stmt, tirx.BufferStore))
+        defined = {getattr(stmt, "var", getattr(stmt, "buffer", None)) for stmt in stmts}
 
         def is_known(expr: Any) -> bool:
             sources = (self.kernel.storages.get(load.source) for load in loads_in(expr))
@@ -271,12 +262,12 @@ class _Planner:
 
 
 def _is_transparent(node: Node) -> bool:
-    """Whether it is a plain statement, or a condition around some that has no other effect."""
+    """Whether the node is a statement, or a branch with no else, that calls nothing but arithmetic."""
     if isinstance(node, Branch):
         return not node.orelse and all(map(is_arithmetic, nodes_in(node.stmt.condition, ir.Call)))
-    return _is_plain(node)
+    return isinstance(node, Step) and all(map(is_arithmetic, nodes_in(node.stmt, ir.Call)))
 
 
 def _steers(access: Access) -> bool:
-    """Whether it loads one integer for the whole block, which the analysis could not see in a register."""
+    """Whether the access loads one integer for the whole block, which a register hides from the analysis."""
     return not access.writes and access.pattern.address.uniform and is_integer(access.buffer.dtype)

@@ -1,7 +1,5 @@
 """Proves that blocks, threads or iterations do not depend on each other, so that they can be regrouped."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -72,7 +70,7 @@ def depends_on_data(value: Term) -> bool:
 
 
 def _pairs(kernel: Kernel, who: str, with_writes: bool = False) -> Iterator[tuple[Access, Access]]:
-    """Each write to global memory with each read of it, or each access. Guards on data are left out."""
+    """Pairs each global write with each read of it, or each access. Guards on data are left out."""
     distinct = {(a.storage, a.kind, a.pattern): a for a in kernel.accesses if a.storage.is_global}.values()
     for write, other in itertools.product((a for a in distinct if a.writes), distinct):
         if kernel.may_alias(write.storage, other.storage) and (with_writes or not other.writes):
@@ -94,7 +92,7 @@ def _meet(travel: Travel, a: Access, b: Access, loop: Loop) -> bool:
 
 
 def _as_a_loop(axis: Symbol) -> Loop:
-    """`Travel` takes both accesses to be one block's. It compares two blocks as iterations of a loop."""
+    """A stand-in loop over a grid axis. `Travel` knows one block, so it compares two as iterations."""
     loop = Loop(None, None)
     loop.counter = Symbol(axis.name, 0, axis.hi, uniform=True)
     loop.counter.loops.add(loop.counter)
@@ -104,7 +102,8 @@ def _as_a_loop(axis: Symbol) -> Loop:
 def require_independent_blocks(kernel: Kernel) -> None:
     """Raises unless no block can read what another in its row or column of the grid writes."""
     require_unordered(kernel)
-    travel, loops = Travel(kernel), {axis: _as_a_loop(axis) for axis in kernel.launch.grid if axis.hi}
+    travel = Travel(kernel)
+    loops = {axis: _as_a_loop(axis) for axis in kernel.launch.grid if axis.hi}
     for pair, (axis, loop) in itertools.product(_pairs(kernel, "blocks"), loops.items()):
         write, read = (replace(a, pattern=a.pattern.substitute({axis: term(loop.counter)})) for a in pair)
         if _meet(travel, write, read, loop):

@@ -3,8 +3,6 @@
 The merged kernel is an ordinary one, whose reductions and barriers the later passes derive afresh.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -22,7 +20,7 @@ from ..context import Context
 from ..pipeline.pipelines import Pipelined
 from ..rewrite import map_launches
 from .independence import require_independent_blocks
-from .launches import launched, opened
+from .launches import build_launch, split_launch
 from .merge_plan import MergePlan, axes_for_tiles, plan_for_streams, saved_reads
 from .replicas import Replicas
 from .room import shared_bytes, shared_limit
@@ -32,12 +30,8 @@ _WORTH_SHARING = 0.15  # of the reads of shared memory
 
 
 def merge_blocks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if (
-        (why := switched_off(context))
-        and not context.by_a_rule
-        and not context.untouched
-        and kernels_in(func.body)
-    ):
+    why = switched_off(context)
+    if why and not context.by_a_rule and not context.untouched and kernels_in(func.body):
         context.declined("remap", "kernel", why)
 
     def change(launch: tirx.AttrStmt) -> tirx.Stmt:
@@ -64,18 +58,19 @@ def _as_requested(
                 continue
             if why := context.obstacle(launch):
                 raise why
-            require_independent_blocks(kernel := read_kernel(func, launch))
+            kernel = read_kernel(func, launch)
+            require_independent_blocks(kernel)
             launch = _applied(func, kernel, MergePlan(tag, factor, "it was requested"), context).root.stmt
         except Refusal as why:
             fix = "Use a smaller factor" if why.code == "no-room" else "Drop the request, or its cause"
-            raise MemaccessError(
-                f"coarsen({tag}, {factor}) in {context.name}: {why.message}. {fix}."
-            ) from None
+            words = f"coarsen({tag}, {factor}) in {context.name}: {why.message}. {fix}."
+            raise MemaccessError(words) from None
     return launch
 
 
 def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt:
-    if (tuned := context.choice.merge) == 1:
+    tuned = context.choice.merge
+    if tuned == 1:
         raise Refusal("tuned", "it measured faster without")
     if why := spills(kernel):
         raise why
@@ -102,50 +97,49 @@ def _sharing_tiles(kernel: Kernel, context: Context) -> MergePlan | None:
     """A merge of two blocks that stage the same tile, as neighbours in a matmul do."""
     savings = {}
     for axis in axes_for_tiles(kernel, context.arch.device):
-        private = Replicas(opened(kernel.root.stmt)[1], axis.expr, axis.expr * 2, 2).private
-        savings[axis.name] = saved_reads(
-            kernel, {storage for storage in kernel.allocations if storage.root in private}
-        )
+        private = Replicas(split_launch(kernel.root.stmt)[1], axis.expr, axis.expr * 2, 2).private
+        savings[axis.name] = saved_reads(kernel, {s for s in kernel.allocations if s.root in private})
     tag = max(savings, key=savings.__getitem__, default=None)
     if tag is None or savings[tag] < _WORTH_SHARING:
         return None
-    return MergePlan(
-        tag, 2, f"they share a tile, which saves {savings[tag]:.0%} of the reads of shared memory"
-    )
+    why = f"they share a tile, which saves {savings[tag]:.0%} of the reads of shared memory"
+    return MergePlan(tag, 2, why)
 
 
 def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: MergePlan, context: Context) -> Kernel:
     """The merged kernel. Raises Refusal if its shared memory does not fit."""
     merged = read_kernel(func, _merged(kernel.root.stmt, plan))
-    size, limit = shared_bytes(merged), shared_limit(merged, context.arch, context.get(Pipelined).any_loop)
+    size = shared_bytes(merged)
+    limit = shared_limit(merged, context.arch, context.get(Pipelined).any_loop)
     if size > limit:
         needed = f"{size} bytes" if size < math.inf else "a symbolic amount"
         raise Refusal("no-room", f"merged, a block needs {needed} of shared memory, and may use {limit}")
-    when = f" in a grid of {plan.least} or more" * bool(plan.least)
+    when = f" in a grid of {plan.least} or more" if plan.least else ""
     context.did("remap", f"blocks along {plan.tag}", "merged", f"{plan.factor} become one{when}: {plan.why}")
     return merged
 
 
 def _merged(launch: tirx.Stmt, plan: MergePlan) -> tirx.Stmt:
-    """The last block runs its share one by one, if that is not full. So do all, in too small a grid."""
-    axes, body = opened(launch)
+    """Builds the merged launch. A partial last block runs its share in turn, as do all in a small grid."""
+    axes, body = split_launch(launch)
     old, extent = axes[plan.tag]
-    var, factor, analyzer = twin(old), plan.factor, tvm.sym.Analyzer()
-    extent, grid = extent.astype(old.ty.dtype), analyzer.simplify((extent - 1) // factor + 1)
+    var = twin(old)
+    factor = plan.factor
+    analyzer = tvm.sym.Analyzer()
+    grid = analyzer.simplify((extent - 1) // factor + 1)
+    extent = extent.astype(old.ty.dtype)
     stmt = Replicas(body, old, var * factor, factor).interleaved()
     if plan.least or not analyzer.can_prove(extent % factor == 0):
-        first, count, is_full = var * factor, extent - var * factor, var < extent // factor
+        first, count = var * factor, extent - var * factor
+        is_full = var < extent // factor
         if plan.least:
             is_small = extent < plan.least
-            first, count = (
-                tirx.Select(is_small, var, first),
-                tirx.Select(is_small, tirx.const(1, var.ty.dtype), count),
-            )
+            first = tirx.Select(is_small, var, first)
+            count = tirx.Select(is_small, tirx.const(1, var.ty.dtype), count)
             is_full = tirx.And(extent >= plan.least, is_full)
             grid = tirx.Select(is_small, extent, grid)
         count = extent % factor if isinstance(extent, tirx.IntImm) else count
         turn = ir.Var("block", old.ty)
-        stmt = tirx.IfThenElse(
-            is_full, stmt, serial(turn, count, renewed(substitute(body, {old: first + turn})))
-        )
-    return launched(axes | {plan.tag: (var, grid)}, stmt)
+        in_turn = serial(turn, count, renewed(substitute(body, {old: first + turn})))
+        stmt = tirx.IfThenElse(is_full, stmt, in_turn)
+    return build_launch(axes | {plan.tag: (var, grid)}, stmt)

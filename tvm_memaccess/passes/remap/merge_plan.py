@@ -1,14 +1,12 @@
 """Chooses how many blocks become one, and along which axis. `independence` proves that they may."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ...analysis.estimates.banks_and_sectors import active_share
+from ...analysis.estimates.banks_and_sectors import active_share, stride_along
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Storage, most_trips, walk
-from ...analysis.terms import Symbol, drift
+from ...analysis.terms import Symbol
 from ...core.arch import BLOCKS_PER_SM, Device
 from ...core.decisions import Refusal
 
@@ -16,6 +14,7 @@ _IN_FLIGHT = 64 << 10  # bytes on an SM, with which a kernel reaches the speed o
 _MOST_BLOCKS = 16
 _WAVES = 2  # that the merged grid must still have
 _HELD_BYTES = 256  # in a thread's arrays
+_SCALAR_BYTES = 8  # A buffer up to this size does not count as an array.
 _SHORT = 64  # iterations, beyond which a block is busy with its loops and not with being launched
 _THREADS_FOR_TILES = 224  # on an SM, below which sharing a tile leaves it too idle
 
@@ -30,26 +29,18 @@ class MergePlan:
     least: int = 0
 
 
-def _resident(kernel: Kernel, device: Device) -> int:
-    return max(1, min(BLOCKS_PER_SM, device.threads_per_sm // kernel.launch.size))
-
-
 def _streams(kernel: Kernel) -> list[Access]:
     """The loads whose addresses differ from block to block, or failing those, such stores."""
-    own = [
-        access
-        for access in kernel.accesses
-        if access.storage.is_global
-        and any(
-            s in kernel.launch.grid or (s.expr is None and not s.exhaustive)
-            for s in access.pattern.address.symbols
-        )
-    ]
+
+    def differs(symbol: Symbol) -> bool:
+        return symbol in kernel.launch.grid or (symbol.expr is None and not symbol.exhaustive)
+
+    own = [a for a in kernel.accesses if a.storage.is_global and any(map(differs, a.pattern.address.symbols))]
     return [access for access in own if not access.writes] or own
 
 
 def _block_bytes(kernel: Kernel, streams: list[Access]) -> float:
-    """What a block moves, counting a row that it reads again only once."""
+    """The bytes that a block moves, counting a row that it reads again only once."""
     sizes: dict[tuple[Storage, int], float] = {}
     for access in streams:
         threads = active_share(kernel.launch, access) * kernel.launch.size
@@ -60,14 +51,8 @@ def _block_bytes(kernel: Kernel, streams: list[Access]) -> float:
 
 
 def _held_bytes(kernel: Kernel, private: Container[Storage] | None = None) -> int:
-    arrays = ((storage, size) for storage, size in kernel.sizes.items() if not storage.shared and size > 8)
+    arrays = ((storage, n) for storage, n in kernel.sizes.items() if not storage.shared and n > _SCALAR_BYTES)
     return sum(size for storage, size in arrays if private is None or storage in private)
-
-
-def _stride(axis: Symbol, streams: list[Access]) -> float:
-    """The fewest bytes from one block's stream to its neighbour's."""
-    drifts = (drift(access.pattern.address, axis) for access in streams)
-    return min((abs(found[1]) / found[0] for found in drifts if found and found[1]), default=math.inf)
 
 
 def _in_step(access: Access, axis: Symbol) -> bool:
@@ -80,14 +65,15 @@ def _in_step(access: Access, axis: Symbol) -> bool:
 
 
 def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> MergePlan:
-    """Merges blocks that have too few bytes in flight."""
-    streams, axes = _streams(kernel), [axis for axis in kernel.launch.grid if axis.hi]
+    """Plans to merge blocks that have too few bytes in flight, along the axis with the closest streams."""
+    streams = _streams(kernel)
+    axes = [axis for axis in kernel.launch.grid if axis.hi]
     if not axes or not streams:
         raise Refusal("unprofitable", "it has one block, or its blocks have no data of their own")
-    axis = min(axes, key=lambda axis: (_stride(axis, streams), axis.name))
+    axis = min(axes, key=lambda axis: (min(stride_along(access, axis) for access in streams), axis.name))
     if tuned:
         return MergePlan(axis.name, tuned, "that measured fastest")
-    resident = _resident(kernel, device)
+    resident = max(1, min(BLOCKS_PER_SM, device.threads_per_sm // kernel.launch.size))
     in_flight = resident * _block_bytes(kernel, streams)
     loops = (node for node in walk([kernel.root]) if isinstance(node, Loop))
     if 2 * in_flight > _IN_FLIGHT or any(most_trips([*loop.loops, loop]) > _SHORT for loop in loops):
@@ -95,13 +81,13 @@ def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> Merge
     if not any(_in_step(access, axis) for access in streams):
         raise Refusal("unprofitable", "its blocks take different branches, so their loads would not overlap")
     filling = _WAVES * resident * device.sm_count
-    limits = {
-        "its blocks are too few to fill the GPU if merged": (kernel.launch.blocks or math.inf) / filling,
-        "its threads' registers are too full for a second block": _HELD_BYTES / max(_held_bytes(kernel), 1),
-    }
-    for words in (words for words, limit in limits.items() if limit < 2):
-        raise Refusal("unprofitable", words)
-    most = min(_IN_FLIGHT / max(in_flight, 1), _MOST_BLOCKS, axis.hi + 1, *limits.values())
+    by_grid = (kernel.launch.blocks or math.inf) / filling
+    if by_grid < 2:
+        raise Refusal("unprofitable", "its blocks are too few to fill the GPU if merged")
+    by_registers = _HELD_BYTES / max(_held_bytes(kernel), 1)
+    if by_registers < 2:
+        raise Refusal("unprofitable", "its threads' registers are too full for a second block")
+    most = min(_IN_FLIGHT / max(in_flight, 1), _MOST_BLOCKS, axis.hi + 1, by_grid, by_registers)
     factor = 1 << int(math.log2(most))
     others = math.prod(other.count for other in axes if other is not axis and other.hi < math.inf)
     least = 0 if axis.hi < math.inf else -(-filling * factor // others)
@@ -129,6 +115,6 @@ def saved_reads(kernel: Kernel, private: Container[Storage]) -> float:
 
 
 def _distinct_reads(access: Access) -> float:
-    """A loop that does not change the address reads it once, and keeps it in a register."""
+    """The elements that a thread reads. A loop that does not change the address reads it only once."""
     loops = (loop for loop in access.step.loops if loop.counter in access.elements.address.symbols)
     return access.length * math.prod(min(loop.trips.hi, _SHORT) for loop in loops)

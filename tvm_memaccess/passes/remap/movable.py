@@ -1,14 +1,11 @@
-"""Which accesses to global memory may be made at another point, or as part of a vector."""
-
-from __future__ import annotations
+"""Finds the accesses to global memory that may be made at another point, or as part of a vector."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...analysis.kernel import Access, Kernel
+from ...analysis.kernel import Access, Kernel, Step
 from ...core.arch import Arch
 from ...ir import ops
 from ...ir.nodes import name_of
@@ -19,14 +16,11 @@ def _certain_loads(stmt: tirx.Stmt) -> set[ir.TensorLoad]:
     """The loads in a statement's value that it is sure to make, and that are no part of an index."""
     found, passed = set(), set()
 
-    def visit(node: Any) -> tvm_ffi.WalkResult:
+    def visit(node: ir.Expr) -> tvm_ffi.WalkResult:
+        is_eager = isinstance(node, ir.Call) and name_of(node) not in ("prim.if_then_else", ops.LOAD)
         if isinstance(node, ir.TensorLoad):
             found.add(node)
-        elif (
-            isinstance(node, ir.Call)
-            and is_arithmetic(node)
-            and name_of(node) not in ("prim.if_then_else", ops.LOAD)
-        ):
+        elif is_eager and is_arithmetic(node):
             return tvm_ffi.WalkResult.ADVANCE
         # Elsewhere the same node may stand under a condition, or for an instruction of the user's choice.
         tvm_ffi.structural_walk(node, (ir.TensorLoad, lambda n: None if n.same_as(node) else passed.add(n)))
@@ -39,17 +33,16 @@ def _certain_loads(stmt: tirx.Stmt) -> set[ir.TensorLoad]:
 
 def movable(kernel: Kernel) -> Iterator[Access]:
     """The plain loads and stores of adjacent elements that their statements always make, in order."""
-    certain: dict[Any, set[ir.TensorLoad]] = {}
+    certain: dict[Step, set[ir.TensorLoad]] = {}
     for access in kernel.accesses:
         stmt = access.step.stmt
         if not access.storage.is_global or access.node is None or access.marked or access.step.owner:
             continue
         if not isinstance(stmt, tirx.BufferStore | tirx.Bind) or len(access.node.indices) != 1:
             continue
-        dtype, index = access.buffer.dtype, access.node.indices[0]
-        is_run = access.length == 1 or (
-            isinstance(index, tirx.Ramp) and access.element not in access.pattern.address.symbols
-        )
+        dtype = access.buffer.dtype
+        is_ramp = isinstance(access.node.indices[0], tirx.Ramp)
+        is_run = access.length == 1 or (is_ramp and access.element not in access.pattern.address.symbols)
         if dtype.lanes > 1 or dtype.bits % 8 or not is_run:
             continue
         if not access.writes and access.step not in certain:

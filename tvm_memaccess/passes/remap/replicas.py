@@ -1,7 +1,5 @@
 """Runs several copies of a block's statements in step, each with its own registers and shared memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,27 +26,24 @@ class Replicas:
     """
 
     def __init__(self, body: tirx.Stmt, var: ir.Var, first: ir.Expr, count: int) -> None:
-        copy, analyzer = ir.Var("copy", var.ty), tvm.sym.Analyzer()
+        copy = ir.Var("copy", var.ty)
+        analyzer = tvm.sym.Analyzer()
         analyzer.update(copy, tvm.sym.ConstIntBound(0, count - 1))
 
         def common(quotient: tirx.FloorDiv) -> ir.Expr:
-            """`block // 8` is the same in each of 4 merged blocks."""
-            is_plain = copy in _variables(quotient) and not nodes_in(quotient, ir.TensorLoad, ir.Call)
-            return (
-                simpler
-                if is_plain and copy not in _variables(simpler := analyzer.simplify(quotient))
-                else quotient
-            )
+            """Simplifies a quotient that all copies share, as 4 merged blocks do `block // 8`."""
+            if copy not in _variables(quotient) or nodes_in(quotient, ir.TensorLoad, ir.Call):
+                return quotient
+            simpler = analyzer.simplify(quotient)
+            return quotient if copy in _variables(simpler) else simpler
 
         self._body = mapped(substitute(body, {var: first + copy}), (tirx.FloorDiv, common))
         self._buffers = {stmt.buffer for stmt in nodes_in(self._body, tirx.AllocBuffer, tirx.DeclBuffer)}
         self._buffers |= {b.var for b in nodes_in(self._body, tirx.Bind) if not ir.is_prim_expr(b.var)}
-        self.private, flows = {copy}, list(self._flows(self._body, set()))
-        while (
-            more := {v for sources, results in flows if sources & self.private for v in results}
-            - self.private
-        ):
-            self.private |= more
+        self.private = {copy}
+        flows = list(self._flows(self._body, set()))
+        while new := {v for reads, writes in flows if reads & self.private for v in writes} - self.private:
+            self.private |= new
         self._copies = [
             {v: twin(v) for v in self.private} | {copy: tirx.const(i, var.ty.dtype)} for i in range(count)
         ]
@@ -73,10 +68,8 @@ class Replicas:
             case _:
                 named = _variables(stmt)
                 results = {getattr(stmt, field) for field in ("buffer", "var") if hasattr(stmt, field)}
-                if isinstance(stmt, tirx.Evaluate) or calls_in(
-                    stmt, *POINTER_OPS
-                ):  # It may write through any.
-                    results |= named
+                if isinstance(stmt, tirx.Evaluate) or calls_in(stmt, *POINTER_OPS):
+                    results |= named  # It may write through any of them.
                 own = self._buffers | ({stmt.var} if isinstance(stmt, tirx.Bind) else set())
                 yield named | control, results & own
 
@@ -109,9 +102,8 @@ class Replicas:
                 orelse = None if stmt.else_case is None else self._in_step(stmt.else_case)
                 return tirx.IfThenElse(stmt.condition, self._in_step(stmt.then_case), orelse)
             case tirx.Bind():
-                return sequence(
-                    tirx.Bind(c[stmt.var], renewed(substitute(stmt.value, c))) for c in self._copies
-                )
+                binds = (tirx.Bind(c[stmt.var], renewed(substitute(stmt.value, c))) for c in self._copies)
+                return sequence(binds)
             case tirx.AllocBuffer() | tirx.DeclBuffer():
                 return sequence(substitute(stmt, copy) for copy in self._copies)
         return self._in_turn(stmt)
@@ -120,17 +112,18 @@ class Replicas:
         return sequence(renewed(substitute(stmt, copy)) for copy in self._copies)
 
     def _reduced_together(self, scope: tirx.AttrStmt) -> tirx.Stmt:
-        """One reduction over a tuple of all the copies' values, so that they share its barrier."""
+        """Reduces a tuple of all the copies' values at once, so that they share one barrier."""
         call = getattr(scope.body, "value", None)
         if call is None or name_of(call) != ALLREDUCE:
             return self._in_turn(scope)
-        args, n, old = list(call.args), int(call.args[0]), scope.node
+        args = list(call.args)
+        n = int(args[0])
+        old = scope.node
         if self._differs(args[n + 1], old):
             return self._in_turn(scope)
         names = [{var: twin(var) for var in (*old.lhs, *old.rhs)} for _ in self._copies]
-        parts = (
-            [substitute(x, new) for new in names for x in part] for part in (old.lhs, old.rhs, old.result)
-        )
+        fields = old.lhs, old.rhs, old.result
+        parts = ([substitute(x, new) for new in names for x in part] for part in fields)
         combiner = type(old)(*parts, list(old.identity_element) * len(names))
         values, results = (
             [renewed(substitute(x, copy)) for copy in self._copies for x in part]

@@ -1,33 +1,30 @@
-"""How much shared memory a kernel has, and how much it may have."""
+"""Counts how much shared memory a kernel has, and how much it may have."""
 
-from __future__ import annotations
+import math
 
-from ...analysis.kernel import Kernel
+from ...analysis.kernel import SHARED_ALIGNMENT, Kernel, aligned_size
 from ...core.arch import Arch
 from ...core.decisions import Refusal
 from ..warp.reductions_plan import plan_reduction, reductions_in
 
-_GRANULE = 128
-
 
 def shared_bytes(kernel: Kernel) -> float:
-    """Its buffers, and the most that its cross-thread reductions may add."""
-    sizes = (kernel.sizes.get(storage, float("inf")) for storage in kernel.allocations if storage.shared)
-    total = sum(size + -size % _GRANULE if size < float("inf") else size for size in sizes)
+    """The bytes of the kernel's shared buffers, and the most that its cross-thread reductions may add."""
+    shared = [storage for storage in kernel.allocations if storage.shared]
+    total = sum(aligned_size(kernel.sizes[s]) if s in kernel.sizes else math.inf for s in shared)
     for reduction in reductions_in(kernel):
         try:
             plan = plan_reduction(kernel, reduction, 0)
             count = plan.shared * plan.teams
         except Refusal:
             count = kernel.launch.size
-        total += sum(2 * count * value.ty.dtype.itemsize + _GRANULE for value in reduction.values) * bool(
-            count
-        )
+        if count:
+            total += sum(2 * count * value.ty.dtype.itemsize + SHARED_ALIGNMENT for value in reduction.values)
     return total
 
 
 def shared_limit(kernel: Kernel, arch: Arch, pipelined: bool) -> int:
-    """Only dynamic shared memory may exceed the static limit. A pipelined function's is made dynamic."""
+    """The kernel's limit. Only dynamic shared memory, as a pipeline's becomes, may exceed the static one."""
     scopes = {storage.scope for storage in kernel.allocations if storage.shared}
     is_dynamic = scopes == {"shared.dyn"} and not reductions_in(kernel)
     return arch.opt_in_shared if pipelined or is_dynamic else arch.static_shared

@@ -1,6 +1,4 @@
-"""Which kernels are remapped unasked."""
-
-from __future__ import annotations
+"""Decides which kernels are remapped without a request."""
 
 from tvm import tirx
 
@@ -17,12 +15,12 @@ def switched_off(context: Context) -> Refusal | None:
 
 
 def is_automatic(context: Context) -> bool:
-    """A rule has placed its work already."""
+    """Whether to remap without a request. A rule's kernels are not, since it has placed their work."""
     return not (context.by_a_rule or switched_off(context))
 
 
 def spills(kernel: Kernel) -> Refusal | None:
-    """Local memory decides such a kernel's time, and padding would take L1 cache away from it."""
+    """Refuses a kernel that spills. Local memory decides its time, and padding would take L1 cache away."""
     for storage, size in kernel.sizes.items():
         if storage.scope == "local" and size >= 2 * register_limit(kernel):
             return Refusal("unprofitable", f"{storage.name} is at least twice what a thread's registers hold")

@@ -1,13 +1,11 @@
 """Lays shared buffers out anew, so that a warp's lanes use different banks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
 
 from ...analysis.estimates.occupancy import blocks_per_sm
-from ...analysis.kernel import Kernel, Storage
+from ...analysis.kernel import Kernel, Storage, aligned_size
 from ...analysis.terms import Symbol, term
 from ...analysis.values import to_expr
 from ...core.arch import RESERVED_SHARED_BYTES
@@ -25,10 +23,12 @@ from .swizzle_plan import BankLayout, SwizzlePlan, has_conflicts, plan_swizzle, 
 
 _WORTHWHILE = 0.8  # of a buffer's cost
 _GROWTH = 1 / 7  # of a block's shared memory, that padding may add even if fewer blocks then fit on an SM
+_FEW_BLOCKS = 2  # on an SM, up to which padding may cost none of them
 
 
 def swizzle_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    asked, met = context.get(BufferRequests).swizzled, set[str]()
+    asked = context.get(BufferRequests).swizzled
+    met: set[str] = set()
 
     def change(launch: tirx.AttrStmt) -> tirx.Stmt:
         names = {buffer.name for buffer in allocated_in(launch) if buffer.scope().startswith("shared")}
@@ -43,9 +43,8 @@ def swizzle_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     func = map_launches(func, change)
     for name in sorted(asked - met):
         if not any(d.applied and (d.function, d.subject) == (context.name, name) for d in context.decisions):
-            raise _cannot(
-                name, Refusal("not-plain", "the function no longer has a shared buffer of that name")
-            )
+            why = Refusal("not-plain", "the function no longer has a shared buffer of that name")
+            raise _cannot(name, why)
         context.did("remap", name, "no-conflicts", "it is kept in registers, which have no banks")
     return func
 
@@ -55,13 +54,14 @@ def _cannot(name: str, why: Refusal) -> MemaccessError:
 
 
 def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
-    used, device = shared_bytes(kernel), context.arch.device
+    device = context.arch.device
+    used = shared_bytes(kernel)
     spare = shared_limit(kernel, context.arch, context.get(Pipelined).any_loop) - used
-    blocks = min(
-        blocks_per_sm(kernel.launch, device), device.shared_bytes_per_sm // (used + RESERVED_SHARED_BYTES)
-    )
+    by_memory = device.shared_bytes_per_sm // (used + RESERVED_SHARED_BYTES)
+    blocks = min(blocks_per_sm(kernel.launch, device), by_memory)
     free = device.shared_bytes_per_sm // max(blocks, 1) - RESERVED_SHARED_BYTES - used
-    spare, plans = min(spare, max(free, used * _GROWTH) if blocks > 2 else free), []
+    spare = min(spare, max(free, used * _GROWTH) if blocks > _FEW_BLOCKS else free)
+    plans = []
     for storage in (storage for storage in kernel.allocations if storage.shared):
         if not has_conflicts(kernel, storage):
             if storage.name in asked:
@@ -81,30 +81,30 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
                 context.declined("remap", storage.name, why)
                 continue
             plans.append(plan)
-            spare -= -(-(plan.layout.size(kernel.sizes[storage]) - kernel.sizes[storage]) // 128) * 128
-            words = (
-                f"{plan.layout}: accesses take {plan.after:.1f} times the least time, not {plan.before:.1f}"
-            )
+            spare -= aligned_size(plan.layout.size(kernel.sizes[storage]) - kernel.sizes[storage])
+            times = f"{plan.after:.1f} times the least time, not {plan.before:.1f}"
+            words = f"{plan.layout}: accesses take {times}"
             context.did("remap", storage.name, "padded" if plan.layout.is_padded else "swizzled", words)
     return _laid_out(kernel, plans) if plans else kernel.root.stmt
 
 
 def _require_seen(kernel: Kernel, storage: Storage) -> None:
     if any(access.node is None for access in kernel.accesses_to(storage)):
-        raise _cannot(
-            storage.name, Refusal("not-plain", "it is used through a pointer, whose addresses are not seen")
-        )
+        why = Refusal("not-plain", "it is used through a pointer, whose addresses are not seen")
+        raise _cannot(storage.name, why)
 
 
 def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
     layouts: dict[ir.Var, BankLayout] = {plan.storage.root: plan.layout for plan in plans}
     vectors = {a.node: a for plan in plans for a in kernel.accesses_to(plan.storage) if a.element}
 
-    def moved(old: Any, mutator: Any) -> Any:
-        new, buffer = mutator.default_mutate(old), buffer_of(old)
+    def moved(old: ir.TensorLoad | tirx.BufferStore, mutator: Any) -> ir.TensorLoad | tirx.BufferStore:
+        new = mutator.default_mutate(old)
+        buffer = buffer_of(old)
         if buffer not in layouts:
             return new
-        index, unit = new.indices[0], buffer.dtype.itemsize
+        index = new.indices[0]
+        unit = buffer.dtype.itemsize
         first = index.base if old in vectors else index
         first = to_expr(layouts[buffer].place(term(Symbol("index", 0, expr=first)), unit), first.ty.dtype)
         if old not in vectors:

@@ -4,13 +4,10 @@ Each layout is a one-to-one map of byte addresses, so it is right whenever every
 each vector stays whole. The count of conflicts is an estimate from a block's first warp.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -22,14 +19,16 @@ from ...analysis.estimates.banks_and_sectors import (
     starts_of,
     wavefronts,
 )
-from ...analysis.kernel import Access, Kernel, Storage, counters
+from ...analysis.kernel import Access, Kernel, Loop, Storage, counters
 from ...analysis.terms import Apply, Symbol, Term, apply, evaluate, term
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...core.decisions import Refusal
 from ...ir import ops
 from ...ir.nodes import name_of
 
-_GRANULES = (16, 8, 4, 32, 64)
+_XOR_GRANULES = (16, 8, 4)  # bytes, in order of preference
+_PADDINGS = (*_XOR_GRANULES, 32, 64)
+_LEAST_PERIOD = 4  # paddings, so that padding adds at most a quarter
 _ASSUMED_TRIPS = 64  # where a loop's length is symbolic, or longer
 _FINALISTS = 8
 _INDEXING = 0.25  # of a turn of the banks, for one more operation in an address
@@ -45,8 +44,9 @@ class BankLayout:
     is_padded: bool
 
     def place(self, address: Term, unit: int = 1) -> Term:
-        """Where an address goes, if both count units of that many bytes."""
-        line, granule = apply("div", address, Term(self.period // unit)), self.granule // unit
+        """Maps an address to its place in the layout. Both count units of `unit` bytes."""
+        line = apply("div", address, Term(self.period // unit))
+        granule = self.granule // unit
         if self.is_padded:
             return address + line * granule
         return apply("xor", address, apply("mod", line, Term(ROW_BYTES // self.granule)) * granule)
@@ -62,7 +62,7 @@ class BankLayout:
 
 @dataclass(frozen=True)
 class SwizzlePlan:
-    """`before` and `after` are the times that the accesses take, over the time without conflicts."""
+    """A new layout for a buffer. `before` and `after` are its accesses' times over that without conflicts."""
 
     storage: Storage
     layout: BankLayout
@@ -77,19 +77,19 @@ def _stored_by(access: Access) -> str | None:
 def _count(kernel: Kernel, access: Access) -> float:
     """How often a warp makes the access. A load that a loop does not change stays in a register."""
     symbols = access.pattern.address.symbols
-    loops = (
-        loop
-        for loop in access.step.loops
-        if loop.counter in symbols or any(a.writes and a.storage is access.storage for a in loop.accesses)
-    )
-    trips = math.prod(min(loop.trips.hi, _ASSUMED_TRIPS) for loop in loops)
+
+    def repeats_it(loop: Loop) -> bool:
+        return loop.counter in symbols or any(a.writes and a.storage is access.storage for a in loop.accesses)
+
+    trips = math.prod(min(loop.trips.hi, _ASSUMED_TRIPS) for loop in access.step.loops if repeats_it(loop))
     warps = min(active_share(kernel.launch, access) * WARP_SIZE / starts_of(kernel.launch, access).size, 1)
     return trips * warps * (access.length if access.element in symbols else 1)
 
 
 def _joined(access: Access, addresses: set[Term]) -> int:
     """The bytes that NVRTC may move at once, by joining the access with its neighbours."""
-    address, width = access.pattern.address, min(access.pattern.width, MAX_ACCESS_BYTES)
+    address = access.pattern.address
+    width = min(access.pattern.width, MAX_ACCESS_BYTES)
     if _stored_by(access) == ops.ASYNC_COPY:
         return width
     steps = {abs(address.parts.get(n.counter, 0)): n.constant_trips or 1 for n in access.step.loops}
@@ -110,15 +110,18 @@ class _Traffic:
         self.counts = {access: _count(kernel, access) for access in accesses}
         self.requests: dict[tuple[tuple[int, ...], int, int], float] = defaultdict(float)
         for access, count in self.counts.items():
-            starts, width = starts_of(kernel.launch, access), min(access.pattern.width, MAX_ACCESS_BYTES)
+            starts = starts_of(kernel.launch, access)
+            width = min(access.pattern.width, MAX_ACCESS_BYTES)
             joined = max(math.gcd(_joined(access, addresses), *(starts - starts[0]).tolist()), width)
             starts = starts - starts[0] + starts[0] % ROW_BYTES // joined * joined
             self.requests[tuple(starts.tolist()), width, joined] += count
 
     def cost(self, layout: BankLayout | None = None, ideal: bool = False) -> float:
-        total, placed = 0.0, (layout.place(term(_ADDRESS)) if layout else term(_ADDRESS))
+        """The turns that the banks take for all requests. If `ideal`, all lanes use one address."""
+        total = 0.0
+        placed = layout.place(term(_ADDRESS)) if layout else term(_ADDRESS)
         for (starts, width, joined), count in self.requests.items():
-            at = evaluate(placed, {_ADDRESS: np.array(starts) * (not ideal)})
+            at = evaluate(placed, {_ADDRESS: np.zeros(len(starts), int) if ideal else np.array(starts)})
             joined = max(math.gcd(joined, layout.granule, layout.period) if layout else joined, width)
             total += count * wavefronts(at, joined) * width / joined
         return total
@@ -157,35 +160,30 @@ def _indexing(access: Access, layout: BankLayout) -> float:
 
 def plan_swizzle(kernel: Kernel, storage: Storage, spare_bytes: float) -> SwizzlePlan:
     """The best layout that adds at most `spare_bytes`. Raises Refusal if none lessens the conflicts."""
-    accesses, root = kernel.accesses_to(storage), storage.root
-    views: Any = [var for var, its in kernel.storages.items() if its is storage]
-    if (
-        any(access.node is None or access.collective or len(access.node.indices) > 1 for access in accesses)
-        or len(views) > 1
-    ):
-        raise Refusal(
-            "not-plain", "it is used through a pointer or another view, whose addresses are not seen"
-        )
+    accesses = kernel.accesses_to(storage)
+    is_hidden = any(a.node is None or a.collective or len(a.node.indices) > 1 for a in accesses)
+    if is_hidden or list(kernel.storages.values()).count(storage) > 1:
+        words = "it is used through a pointer or another view, whose addresses are not seen"
+        raise Refusal("not-plain", words)
+    root = storage.root
     if storage not in kernel.sizes or root is None or root.dtype.bits % 8 or root.dtype.lanes > 1:
         raise Refusal("not-plain", "it is not a constant number of whole-byte scalars")
-    size, unit, traffic = kernel.sizes[storage], root.dtype.itemsize, _Traffic(kernel, accesses)
+    size, unit = kernel.sizes[storage], root.dtype.itemsize
+    traffic = _Traffic(kernel, accesses)
     strides = {abs(b - a) for starts, _, _ in traffic.requests for a, b in itertools.pairwise(starts)}
     lines = [ROW_BYTES << i for i in range(size.bit_length()) if ROW_BYTES << i < size]
     periods = sorted({*lines, *(n for n in strides if n >= ROW_BYTES // 2 and n % unit == 0)}, reverse=True)
-    layouts = [BankLayout(n, g, True) for n in periods for g in _GRANULES if unit <= g <= n // 4]
-    layouts += [BankLayout(n, g, False) for n in lines for g in _GRANULES[:3] if unit <= g]
+    layouts = [BankLayout(n, g, True) for n in periods for g in _PADDINGS if unit <= g <= n // _LEAST_PERIOD]
+    layouts += [BankLayout(n, g, False) for n in lines for g in _XOR_GRANULES if unit <= g]
     vectors = list({access.elements: access for access in accesses if access.element}.values())
     costs = {layout: traffic.cost(layout) for layout in layouts if layout.size(size) - size <= spare_bytes}
-    before, least, finalists = traffic.cost(), traffic.cost(ideal=True), dict[BankLayout, float]()
+    before, least = traffic.cost(), traffic.cost(ideal=True)
+    finalists: dict[BankLayout, float] = {}
     for layout in sorted(costs, key=costs.__getitem__):
-        if (
-            costs[layout] < before
-            and len(finalists) < _FINALISTS
-            and all(vector_stride(a, layout) is not None for a in vectors)
-        ):
-            finalists[layout] = costs[layout] + _INDEXING * sum(
-                n * _indexing(a, layout) for a, n in traffic.counts.items()
-            )
+        is_candidate = costs[layout] < before and len(finalists) < _FINALISTS
+        if is_candidate and all(vector_stride(a, layout) is not None for a in vectors):
+            operations = sum(n * _indexing(a, layout) for a, n in traffic.counts.items())
+            finalists[layout] = costs[layout] + _INDEXING * operations
     if not finalists:
         raise Refusal("no-layout", "no padding or XOR that fits and keeps its vectors whole lessens them")
     best = min(finalists, key=finalists.__getitem__)

@@ -1,7 +1,5 @@
 """Unrolls loops over global memory, whole or in part. The order of every thread's statements stays."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -40,16 +38,18 @@ def _rebuilt(nodes: list[Node], plans: dict[Any, UnrollPlan], known: dict[Any, b
             fast = body_if(plan, True) if plan.tests else stmt.body
             slow = body_if(plan, False) if is_all_or_none(plan) else stmt.body
             return [_unrolled(plan, loop_like(stmt, body=slow), fast)]
-        if node in known:
-            return [stmt.then_case] if known[node] else [stmt.else_case] * (stmt.else_case is not None)
-        return [stmt]
+        if node not in known:
+            return [stmt]
+        arm = stmt.then_case if known[node] else stmt.else_case
+        return [] if arm is None else [arm]
 
     return rebuild(nodes, edit)
 
 
 def _unrolled(plan: UnrollPlan, loop: tirx.For, fast: tirx.Stmt) -> tirx.Stmt:
-    """`fast` is the loop's body without the plan's tests."""
-    var, depth, trips = loop.loop_var, plan.depth, plan.loop.constant_trips
+    """Unrolls the loop as planned. `fast` is its body without the plan's tests."""
+    var = loop.loop_var
+    depth, trips = plan.depth, plan.loop.constant_trips
 
     def batch(first: Term, count: int, guarded: bool = False) -> tirx.Stmt:
         def run(body: tirx.Stmt, make: Callable[..., tirx.Stmt], in_range: bool) -> tirx.Stmt:
@@ -62,10 +62,10 @@ def _unrolled(plan: UnrollPlan, loop: tirx.For, fast: tirx.Stmt) -> tirx.Stmt:
             return run(loop.body, unrolled, not guarded)
         margins = [m for test in plan.tests for m in least_margins(test, plan.loop, first, count) or ()]
         conditions = [to_index(margin) >= 0 for margin in dict.fromkeys(margins)]
-        conditions += [to_index(first + count) <= loop.extent] * guarded
-        return tirx.IfThenElse(
-            tirx.all(*conditions), run(fast, unrolled, True), run(loop.body, serial, not guarded)
-        )
+        if guarded:
+            conditions.append(to_index(first + count) <= loop.extent)
+        arms = run(fast, unrolled, True), run(loop.body, serial, not guarded)
+        return tirx.IfThenElse(tirx.all(*conditions), *arms)
 
     if plan.is_whole:
         return batch(Term(), depth)

@@ -1,7 +1,5 @@
 """Chooses the loops to unroll, so that `batch` finds several iterations' accesses side by side."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -13,7 +11,7 @@ from ...analysis.terms import Symbol, Term, conjuncts, slack, substitute, term
 from ...analysis.values import is_expressible
 from ...core.arch import MAX_ACCESS_BYTES, Arch
 from ...ir.nodes import nodes_in
-from .batch_plan import HELD_BYTES
+from .batch_plan import HELD_BYTES, REGISTER_BYTES
 from .independence import is_arithmetic
 from .movable import is_joinable, movable
 
@@ -47,6 +45,10 @@ def _inner(node: Node, loop: Loop) -> tuple[Loop, ...]:
     return node.loops[node.loops.index(loop) + 1 :]
 
 
+def _moves_with(access: Access, loop: Loop) -> bool:
+    return any(loop.counter in symbol.loops for symbol in access.pattern.address.symbols)
+
+
 def _joins(access: Access, counter: Symbol, arch: Arch) -> bool:
     """Whether the access and its next iteration may be parts of an aligned vector."""
     address, width = access.pattern.address, access.pattern.width
@@ -65,14 +67,11 @@ def _is_simple(loop: Loop) -> bool:
 
 
 def plan_unrolling(kernel: Kernel, arch: Arch) -> list[UnrollPlan]:
-    plain, plans = list(movable(kernel)), dict[Loop, UnrollPlan]()
+    plain = list(movable(kernel))
+    plans: dict[Loop, UnrollPlan] = {}
     loops = [node for node in walk([kernel.root]) if isinstance(node, Loop) and node.trips.hi > 1]
     for loop in reversed(loops):  # Inner ones come first.
-        own = [
-            a
-            for a in plain
-            if loop in a.step.loops and any(loop.counter in s.loops for s in a.pattern.address.symbols)
-        ]
+        own = [access for access in plain if loop in access.step.loops and _moves_with(access, loop)]
         if own and (plan := _plan(kernel, loop, own, plans, arch)):
             plans[loop] = plan
     return list(plans.values())
@@ -82,10 +81,8 @@ def _plan(
     kernel: Kernel, loop: Loop, own: list[Access], plans: dict[Loop, UnrollPlan], arch: Arch
 ) -> UnrollPlan | None:
     nested = [node for node in walk(loop.body) if isinstance(node, Loop) and node.trips.hi > 1]
-    if any(
-        inner.constant_trips is None or (inner in plans and (not plans[inner].is_whole or plans[inner].tests))
-        for inner in nested
-    ):
+    partial = {inner for inner, plan in plans.items() if not plan.is_whole or plan.tests}
+    if any(inner.constant_trips is None or inner in partial for inner in nested):
         return None
 
     def repeats(node: Node) -> float:
@@ -97,35 +94,30 @@ def _plan(
         return None
     size = 0.0
     for access in loads:
-        inner = [
-            n
-            for n in _inner(access.step, loop)
-            if any(n.counter in s.loops for s in access.pattern.address.symbols)
-        ]
+        inner = [n for n in _inner(access.step, loop) if _moves_with(access, n)]
         packed = access in joined or any(_joins(access, n.counter, arch) for n in inner)
-        size += max(access.pattern.width, 1 if packed else 4) * math.prod(n.trips.hi for n in inner)
+        width = access.pattern.width if packed else max(access.pattern.width, REGISTER_BYTES)
+        size += width * math.prod(n.trips.hi for n in inner)
     steps = sum(repeats(node) for node in walk(loop.body) if isinstance(node, Step) and not node.owner)
     most = min(HELD_BYTES / max(size, 1), _MOST_STEPS / max(steps, 1))
-    if (trips := loop.constant_trips) and trips <= most:
+    trips = loop.constant_trips
+    if trips and trips <= most:
         depth = trips
     else:
         device = arch.device
         threads = blocks_per_sm(kernel.launch, device) * kernel.launch.size
         is_busy = kernel.launch.blocks and 2 * threads > device.threads_per_sm  # A symbolic grid may be tiny.
-        usual = _SYMBOLIC_DEPTH if not trips else _BUSY_DEPTH if is_busy else HELD_BYTES // 4
+        usual = _SYMBOLIC_DEPTH if not trips else _BUSY_DEPTH if is_busy else HELD_BYTES // REGISTER_BYTES
         vector = max((MAX_ACCESS_BYTES // access.pattern.width for access in joined), default=1)
         depth = 1 << int(math.log2(max(min(most, usual * vector), 1)))
     if depth == 1:
         return None
     stages = any(access.storage.shared and access.writes for access in loop.accesses)
-    branches = {
-        n: None for a in joined for n in a.step.ancestors if isinstance(n, Branch) and loop in n.loops
-    }
+    around = dict.fromkeys(node for access in joined for node in access.step.ancestors)
+    branches = [node for node in around if isinstance(node, Branch) and loop in node.loops]
     tests = () if stages else tuple(branch for branch in branches if _tests_bounds(branch, loop))
-    accumulates = any(
-        a.writes and a.storage.is_global and loop.counter not in a.pattern.address.symbols
-        for a in loop.accesses
-    )
+    stores = (access for access in loop.accesses if access.writes and access.storage.is_global)
+    accumulates = any(loop.counter not in store.pattern.address.symbols for store in stores)
     return UnrollPlan(loop, depth, bool(joined or accumulates) and not stages, tests)
 
 

@@ -1,7 +1,5 @@
 """Hands the work of independent threads out anew. `unroll` and `batch` then form the vectors."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, tirx
 
@@ -14,7 +12,7 @@ from ...ir.nodes import attributes_in
 from ...ir.requests import COARSEN
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel
-from .launches import launched, opened
+from .launches import build_launch, split_launch
 from .scope import remappable
 from .widen_plan import WidenPlan, digits, plan_widening
 
@@ -35,14 +33,11 @@ def widen(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def _widened(kernel: Kernel, plan: WidenPlan) -> tirx.Stmt:
     def without_loops(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
-        is_theirs = (
-            isinstance(stmt, tirx.AttrStmt)
-            and stmt.attr_key.startswith("pragma_")
-            and any(loop.stmt.loop_var.same_as(stmt.node) for loop in plan.loops)
-        )
+        is_pragma = isinstance(stmt, tirx.AttrStmt) and stmt.attr_key.startswith("pragma_")
+        is_theirs = is_pragma and any(loop.stmt.loop_var.same_as(stmt.node) for loop in plan.loops)
         return [stmt.body if is_theirs or (isinstance(node, Loop) and node in plan.loops) else stmt]
 
-    axes, body = opened(rebuild([kernel.root], without_loops)[0])
+    axes, body = split_launch(rebuild([kernel.root], without_loops)[0])
     thread, turn, place = (ir.Var(name, "int32") for name in ("thread", "turn", "place"))
     turns = -(-plan.slots // plan.threads)
     slot = thread % plan.slots if plan.blocks > 1 else turn * plan.threads + thread if turns > 1 else thread
@@ -56,11 +51,13 @@ def _widened(kernel: Kernel, plan: WidenPlan) -> tirx.Stmt:
     grid = {tag: axis for tag, axis in axes.items() if not tag.startswith("thread")}
     exists = slot < plan.slots if plan.blocks == 1 and plan.slots % plan.threads else True
     if plan.blocks > 1:
-        (old, extent), analyzer = grid["blockIdx.x"], tvm.sym.Analyzer()
-        grid["blockIdx.x"] = (var := twin(old)), analyzer.simplify((extent - 1) // plan.blocks + 1)
+        old, extent = grid["blockIdx.x"]
+        var = twin(old)
+        analyzer = tvm.sym.Analyzer()
+        grid["blockIdx.x"] = var, analyzer.simplify((extent - 1) // plan.blocks + 1)
         mapping[old] = var * plan.blocks + (thread // plan.slots).astype(var.ty.dtype)
         exists = analyzer.can_prove(extent % plan.blocks == 0) or mapping[old] < extent
     body = substitute(body, mapping)
     body = when(exists, serial(place, plan.length, body) if plan.length > 1 else body)
     body = serial(turn, turns, body) if turns > 1 else body
-    return launched(grid | {"threadIdx.x": (thread, tirx.const(plan.threads))}, body)
+    return build_launch(grid | {"threadIdx.x": (thread, tirx.const(plan.threads))}, body)

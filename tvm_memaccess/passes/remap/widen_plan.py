@@ -1,14 +1,13 @@
 """Plans how to hand elements to independent threads anew, so that their accesses are wide and adjacent."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
 from tvm import tirx
 
+from ...analysis.estimates.banks_and_sectors import stride_along
 from ...analysis.kernel import Access, Group, Kernel, Loop, Step, base_alignment, most_trips, ungrouped
-from ...analysis.terms import Symbol, Term, apply, drift, substitute, term
+from ...analysis.terms import Symbol, Term, apply, substitute, term
 from ...core.arch import MAX_ACCESS_BYTES, Arch
 from ...core.decisions import Refusal
 from .independence import has_independent_iterations, require_independent_threads
@@ -63,24 +62,20 @@ def _outer_loops(kernel: Kernel) -> list[Loop]:
         group = loop
 
 
-def _stride(access: Access, axis: Symbol) -> float:
-    found = drift(access.pattern.address, axis)
-    return abs(found[1]) / found[0] if found and found[1] else math.inf
-
-
 def plan_widening(kernel: Kernel, arch: Arch) -> WidenPlan | None:
-    """None if there is nothing to gain: the threads' accesses are wide and in order, or it has none."""
-    launch, accesses = kernel.launch, [a for a in kernel.accesses if a.storage.is_global]
+    """Plans the widening. Returns None if the accesses are wide and in order already, or if none stores."""
+    launch = kernel.launch
+    accesses = [access for access in kernel.accesses if access.storage.is_global]
     stores = [access for access in accesses if access.writes]
     threads = [axis for axis in launch.threads if axis.hi]
     if not stores or not threads:
         return None
     lead = max(stores, key=lambda access: access.pattern.width * most_trips(access.step.loops))
-    if lead.pattern.width >= MAX_ACCESS_BYTES and _stride(lead, threads[0]) == lead.pattern.width:
+    if lead.pattern.width >= MAX_ACCESS_BYTES and stride_along(lead, threads[0]) == lead.pattern.width:
         return None
     require_independent_threads(kernel)
     loops = _outer_loops(kernel)
-    axes = tuple(sorted((*threads, *(n.counter for n in loops)), key=lambda axis: _stride(lead, axis)))
+    axes = tuple(sorted((*threads, *(n.counter for n in loops)), key=lambda axis: stride_along(lead, axis)))
     items = math.prod(axis.count for axis in axes)
     inner = max(most_trips(n for n in access.step.loops if n not in loops) for access in kernel.accesses)
     if inner > _SHORT:
@@ -90,7 +85,8 @@ def plan_widening(kernel: Kernel, arch: Arch) -> WidenPlan | None:
     for access in (access for access in accesses if access.marked):
         raise Refusal("hinted", f"the instruction for {access.name} was chosen by a hint")
     length, width = _widest(kernel, accesses, lead, axes, arch)
-    slots, blocks = items // length, 1
+    slots = items // length
+    blocks = 1
     if grid := next((axis for axis in launch.grid if axis.name == "blockIdx.x"), None):
         most = min(_THREADS // slots, (launch.blocks or math.inf) / arch.device.sm_count, grid.hi + 1)
         blocks = 1 << int(math.log2(max(most, 1)))
@@ -102,8 +98,9 @@ def _widest(
     kernel: Kernel, accesses: list[Access], lead: Access, axes: tuple[Symbol, ...], arch: Arch
 ) -> tuple[int, int]:
     """The most items in a row for which most bytes move in aligned vectors, and the lead's bytes then."""
-    items, plain = math.prod(axis.count for axis in axes), set(movable(kernel))
-    adjacent = [access for access in accesses if _stride(access, axes[0]) == access.pattern.width]
+    items = math.prod(axis.count for axis in axes)
+    plain = set(movable(kernel))
+    adjacent = [access for access in accesses if stride_along(access, axes[0]) == access.pattern.width]
     most = MAX_ACCESS_BYTES // max((access.pattern.width for access in adjacent), default=MAX_ACCESS_BYTES)
     reorders = axes[0] is not next(axis for axis in kernel.launch.threads if axis.hi)
     for length in (n for n in (16, 8, 4, 2, 1) if n <= most and items % n == 0):
@@ -113,9 +110,8 @@ def _widest(
         for access in accesses:
             address, width = substitute(access.pattern.address, mapping), access.pattern.width
             first = address - term(place) * width
-            aligned = (
-                math.gcd((first - first.const).divisor, base_alignment([access])) % (width * length) == 0
-            )
+            alignment = math.gcd((first - first.const).divisor, base_alignment([access]))
+            aligned = alignment % (width * length) == 0
             if place not in first.symbols and aligned and access in plain and is_joinable(access, arch):
                 wide.append(access)
             elif place in address.symbols:

@@ -1,9 +1,6 @@
 """Gives each kernel the barriers that its hazards need, and no wider ones."""
 
-from __future__ import annotations
-
 from collections.abc import Container
-from typing import Any
 
 import tvm
 from tvm import ir, s_tir, tirx
@@ -39,7 +36,7 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return _with_stock_barriers(func.with_body(launch), bool(attributes_in(launch, RINGS))).body
         except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
             if (why := context.obstacle(launch)) and why.code in NO_NEW_BARRIERS:
-                _without_any_added(context, why)
+                _warn_or_refuse(context, why)
             return launch
 
     return map_launches(func, mark) if context.arch.is_cuda else _with_stock_barriers(func)
@@ -50,13 +47,12 @@ def _with_stock_barriers(func: tirx.PrimFunc, has_rings: bool = False) -> tirx.P
     return (mod if has_rings else s_tir.transform.ThreadSync("shared.dyn")(mod))["main"]
 
 
-def _without_any_added(context: Context, why: Refusal) -> None:
+def _warn_or_refuse(context: Context, why: Refusal) -> None:
     """Handles a kernel to which no barrier can be added: warns if it has its own, else raises."""
     if why.code != "hand-synchronised":
         advice = 'Write T.tvm_storage_sync("shared") where threads exchange data'
-        raise _cannot_order(
-            context, f"{why.message}, and stock TVM places no barrier under a condition. {advice}"
-        )
+        cause = f"{why.message}, and stock TVM places no barrier under a condition"
+        raise _cannot_order(context, f"{cause}. {advice}")
     advice = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
     context.warn("barrier", "kernel", Refusal("unordered", advice))
 
@@ -73,7 +69,7 @@ def _labelled(launch: tirx.Stmt, origin: str) -> tirx.Stmt:
 
 
 def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs after shared buffers are merged, so that it sees which of them use the same bytes."""
+    """Places the barriers. It runs after shared buffers are merged, to see which use the same bytes."""
     if context.untouched:
         return func
     for launch in kernels_in(func.body):
@@ -86,11 +82,11 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             func = replace_kernel(func, kernel, rebuild([kernel.root], _splitter(overlapping)))
             kernel = context.kernels(func, Freedom.ADD_BARRIERS)[number]
             for hazard in hazards_within_steps(kernel).values():
-                raise _cannot_order(
-                    context, f"{hazard} inside one call. Load the operand in a statement before it"
-                )
+                advice = "Load the operand in a statement before it"
+                raise _cannot_order(context, f"{hazard} inside one call. {advice}")
         keeps = _keeps_stock_barriers(kernel.root.stmt, context)
-        _record(context, kernel, plan := plan_barriers(kernel, keeps, context.arch.device), keeps)
+        plan = plan_barriers(kernel, keeps, context.arch.device)
+        _record(context, kernel, plan, keeps)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
         writer = BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel))
@@ -99,7 +95,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _check_for_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
-    """For a kernel to which no barrier may be added. Its own synchronisation may order what we cannot see."""
+    """Reports a hazard where no barrier may be added. It only warns if the kernel synchronises by hand."""
     code = getattr(context.obstacle(launch), "code", None)
     if code != "early-exit" and not (code == "hand-synchronised" and calls_in(launch, ops.ASYNC_COPY)):
         return
@@ -108,9 +104,8 @@ def _check_for_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Cont
     for hazard in [*added.values(), *hazards_within_steps(kernel).values()][:1]:
         if code == "early-exit":
             advice = "Use a condition in place of the jump, or write the barrier"
-            raise _cannot_order(
-                context, f"{hazard}, and threads that leave early could miss a barrier. {advice}"
-            )
+            cause = f"{hazard}, and threads that leave early could miss a barrier"
+            raise _cannot_order(context, f"{cause}. {advice}")
         advice = "none is added to a kernel that synchronises by hand. Write the barrier"
         context.warn("barrier", hazard.first.name, Refusal("unordered", f"{hazard}, and {advice}"))
 
@@ -127,7 +122,7 @@ def _splitter(steps: Container[Node]) -> Edit:
             return [stmt]
         stmts: list[tirx.Stmt] = []
 
-        def loaded(expr: Any) -> Any:
+        def loaded(expr: ir.Expr) -> ir.Expr:
             reads_shared = any(load.source.scope().startswith("shared") for load in loads_in(expr))
             return in_register("held", expr, stmts) if reads_shared and ir.is_prim_expr(expr) else expr
 
@@ -178,7 +173,7 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bo
         elif barrier.origin == "tvm" or keeps_stock:
             continue
         elif barrier in plan.teams:
-            words = f"becomes {_named(plan.teams[barrier])}: {hazard}"
+            words = f"becomes {_describe(plan.teams[barrier])}: {hazard}"
             context.did("barrier", subject, "narrowed", words, expect="barrier.sync")
         elif scope == barrier.scope:
             words = f"stays {_NAMES[scope]}: {hazard or 'not analysed'}"
@@ -189,9 +184,9 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bo
             context.did("barrier", subject, "removed", "nothing that passes between threads depends on it")
     for node, hazard in plan.added.items():
         teams = plan.teams.get(node)
-        name, expect = (_named(teams), "barrier.sync") if teams else (_NAMES[hazard.scope], None)
+        name, expect = (_describe(teams), "barrier.sync") if teams else (_NAMES[hazard.scope], None)
         context.did("barrier", hazard.second.name, hazard.code, f"{name}: {hazard}", expect)
 
 
-def _named(teams: Teams) -> str:
+def _describe(teams: Teams) -> str:
     return "a named barrier for warps " + " and for ".join(str(sorted(team)) for team in teams.sets)

@@ -1,7 +1,5 @@
 """Plans a kernel's barriers: where to add one, and which existing ones can be narrowed or removed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ...analysis.hazards import ExchangeSearch, GlobalSearch, Hazard, Search, conflicts
@@ -11,6 +9,7 @@ from ...core.arch import Device
 from .named_barriers_plan import Teams, plan_teams
 
 _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make warp barriers needless.
+_ACCESSES_PER_COMPARISON = 10  # A search over so many accesses costs one unit of the budget.
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,13 @@ def _is_global(access: Access) -> bool:
 
 def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> BarrierPlan:
     """Plans the barriers. With `keep_existing`, none is narrowed or removed."""
-    travel, barriers = Travel(kernel), kernel.barriers
+    travel = Travel(kernel)
+    barriers = kernel.barriers
     scopes = {barrier: _initial_scope(barrier, keep_existing) for barrier in barriers}
     reasons: dict[Barrier, Hazard | None] = dict.fromkeys(barriers)
-    for origin in () if keep_existing else ("user", "pipeline"):
+    for origin in ("user", "pipeline"):
         for barrier in barriers:
-            if barrier.origin == origin and travel.budget >= 0:
+            if not keep_existing and barrier.origin == origin and travel.budget >= 0:
                 reasons[barrier] = hazard = _need(travel, barrier, scopes)
                 scopes[barrier] = min(hazard.scope, scopes[barrier]) if hazard else Scope.NONE
     added: dict[Node, Hazard] = {}
@@ -53,9 +53,11 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
         counted = {barrier for barrier in barriers if scopes[barrier] >= level}
         new = Search(travel, level, _is_shared, counted.__contains__, added).run()
         added |= new
+        if not any(access.phase for access in kernel.accesses):
+            continue
         # Between a wait and the next copy, one barrier can do for two hazards. A search finds them apart.
-        for node in new if any(access.phase for access in kernel.accesses) else ():
-            travel.budget -= len(kernel.accesses) / 10
+        for node in new:
+            travel.budget -= len(kernel.accesses) / _ACCESSES_PER_COMPARISON
             without = Search(travel, level, _is_shared, counted.__contains__, added.keys() - {node})
             if travel.budget >= 0 and not without.run():
                 del added[node]
@@ -90,8 +92,9 @@ def _need(travel: Travel, barrier: Barrier, scopes: dict[Barrier, Scope]) -> Haz
 
 
 def hazards_within_steps(kernel: Kernel) -> dict[Step, Hazard]:
-    """Statements such as `S[t] = S[t + 1]`, in which one thread overwrites what another has yet to read."""
-    travel, found = Travel(kernel), {}
+    """Finds statements such as `S[t] = S[t + 1]`, where a thread overwrites what another has yet to read."""
+    travel = Travel(kernel)
+    found = {}
     for write in (a for a in kernel.accesses if a.writes and a.storage.shared):
         timing = Timing(counters(write.step.loops))
         for read in write.step.accesses:
@@ -103,15 +106,17 @@ def hazards_within_steps(kernel: Kernel) -> dict[Step, Hazard]:
 
 
 def unordered_global_exchange(kernel: Kernel) -> Hazard | None:
-    """Data that threads pass through global memory with no barrier of the user's in between.
+    """Finds data that threads pass through global memory with no barrier of the user's in between.
 
     Such a kernel is racy as written, but a barrier that stock TVM places for shared memory may be
     what makes it work.
     """
     written = {a.storage for a in kernel.accesses if a.kind is Kind.WRITE and a.storage.is_global}
     updated = {a.storage for a in kernel.accesses if a.kind is Kind.READ and a.storage in written}
+    if not updated:
+        return None
     travel = Travel(kernel)
-    for level in _LEVELS if updated else ():
+    for level in _LEVELS:
         counted = {barrier for barrier in kernel.barriers if barrier.scope >= level}
         search = ExchangeSearch(travel, level, lambda a: a.storage in updated, counted.__contains__)
         for hazard in search.run().values():

@@ -4,15 +4,13 @@ The kernel asks L2 for its weights, waits for that one to end, and then lets the
 two are in flight. A prefetch is safe whatever is still being written, and no load comes before the wait.
 """
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, tirx
 
 from ...core.decisions import DEPENDENT
 from ...ir import ops
-from ...ir.build import mapped, sequence, when, with_body
+from ...ir.build import sequence, when
 from ...ir.foreign_calls import asks_for_nc
 from ...ir.nodes import (
     RINGS,
@@ -20,6 +18,7 @@ from ...ir.nodes import (
     attributes_in,
     bytes_of,
     constant,
+    global_loads_in,
     innermost,
     kernels_in,
     name_of,
@@ -27,11 +26,14 @@ from ...ir.nodes import (
     thread_axes,
 )
 from ..context import Context
+from ..remap.launches import replace_body
 from ..rewrite import map_launches
 from .extra_warp import flat_thread
 
 _PARAMETERS, _FLAG = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"  # sic
-_SMALL, _MOST_PREFETCHED = 64 << 10, 128 << 10  # bytes; the second is for each block
+_SMALL_BYTES = 64 << 10  # up to which one block prefetches a whole array
+_LEAST_SHARE, _MOST_SHARE = 1 << 10, 128 << 10  # bytes that each block prefetches of a larger one
+_GRANULE = 16  # bytes, of which a bulk prefetch's address and size are multiples
 
 
 def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -52,50 +54,44 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
         used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views}
-        early = (stmt for view in used.values() for stmt in _prefetch(launch, view, context))
+        early = (stmt for view in used.values() for stmt in _bulk_prefetch(launch, view, context))
         start = [*early, ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
         stmts = tirx.stmt_list(inner.body)
         # A ring's mbarriers are made first. That touches only shared memory.
-        ends = (
-            i + 1
-            for i, s in enumerate(stmts)
-            if name_of(getattr(s, "value", None)) in (STORAGE_SYNC, ops.CLUSTER_WAIT)
-        )
-        at = next(ends, 0) if inner.attr_key == RINGS else 0
-        at *= not any(x.source.scope() == "global" for x in nodes_in(list(stmts[:at]), ir.TensorLoad))
-        body = sequence([*stmts[:at], *start, *stmts[at:]])
-        return mapped(
-            launch, (tirx.AttrStmt, lambda stmt: with_body(stmt, body) if stmt.same_as(inner) else stmt)
-        )
+        names = (name_of(getattr(stmt, "value", None)) for stmt in stmts)
+        at = next((i + 1 for i, name in enumerate(names) if name in (STORAGE_SYNC, ops.CLUSTER_WAIT)), 0)
+        if inner.attr_key != RINGS or global_loads_in(list(stmts[:at])):
+            at = 0
+        return replace_body(launch, inner, sequence([*stmts[:at], *start, *stmts[at:]]))
 
     words = "it may start before the kernel before it ends, and waits for that before its first load"
     context.did("launch", "kernel", "dependent", words, "griddepcontrol.wait")
     return map_launches(func, dependent).with_attr(_PARAMETERS, [*func.attrs.get(_PARAMETERS, ()), _FLAG])
 
 
-def _prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tirx.Stmt]:
-    """The first block asks for all of a small array, such as a norm's gain.
+def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tirx.Stmt]:
+    """Prefetches a weight into L2. The first block asks for all of a small array, such as a norm's gain.
 
     Of a larger one each block asks for its share, which in a product with a vector is its own rows. That does
     not pay where blocks take tiles, nor if the array would fill L2.
     """
-    grid = [
-        b for b in attributes_in(launch, "thread_extent") if str(b.node.thread_tag).startswith("blockIdx")
-    ]
-    size, blocks = bytes_of(view), math.prod(constant(axis.value) or math.inf for axis in grid)
-    if size == math.inf or size < 16 or len(view.shape) != 1 or view.data_alignment % 16:
+    axes = attributes_in(launch, "thread_extent")
+    grid = [axis for axis in axes if str(axis.node.thread_tag).startswith("blockIdx")]
+    size = bytes_of(view)
+    if not _GRANULE <= size < math.inf or len(view.shape) != 1 or view.data_alignment % _GRANULE:
         return []
-    if size <= _SMALL:
-        whole = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[0]), int(size) // 16 * 16)
-        return [_in_the_first(attributes_in(launch, "thread_extent"), whole)]
-    share = int(size // blocks) // 16 * 16
-    is_shared_out = 1024 <= share <= _MOST_PREFETCHED and not attributes_in(launch, RINGS)
+    if size <= _SMALL_BYTES:
+        whole = int(size) // _GRANULE * _GRANULE
+        return [_in_first_thread(axes, ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[0]), whole))]
+    blocks = math.prod(constant(axis.value) or math.inf for axis in grid)
+    share = int(size // blocks) // _GRANULE * _GRANULE
+    is_shared_out = _LEAST_SHARE <= share <= _MOST_SHARE and not attributes_in(launch, RINGS)
     if not is_shared_out or size > context.arch.device.l2_bytes // 2:
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
     prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share)
-    return [_in_the_first(thread_axes(launch), prefetch)]
+    return [_in_first_thread(thread_axes(launch), prefetch)]
 
 
-def _in_the_first(axes: list[tirx.AttrStmt], stmt: tirx.Stmt) -> tirx.Stmt:
+def _in_first_thread(axes: list[tirx.AttrStmt], stmt: tirx.Stmt) -> tirx.Stmt:
     return when(not axes or tirx.all(*(axis.node.var.equal(0) for axis in axes)), stmt)

@@ -6,8 +6,6 @@ if c:                       p = c
     y = S[t ^ 32]           if p: y = S[t ^ 32]
 """
 
-from __future__ import annotations
-
 import itertools
 
 from tvm import ir, tirx
@@ -36,9 +34,10 @@ class BarrierWriter:
         self, kernel: Kernel, scopes: dict[Node, Scope], teams: dict[Node, Teams], edit: Edit
     ) -> None:
         self.warp = to_expr(apply("div", kernel.launch.thread, Term(WARP_SIZE))).astype("uint32")
-        self.teams, self.size = teams, kernel.launch.size
+        self.teams, self.edit = teams, edit
+        self.size = kernel.launch.size
         self.numbers = list(dict.fromkeys(team for each in teams.values() for team in each.sets))
-        self.mask, self.edit = warp_mask(kernel.launch), edit
+        self.mask = warp_mask(kernel.launch)
         self.scopes = {node: scope for node, scope in scopes.items() if scope >= Scope.WARP}
         self.inside: dict[Node, Scope] = {}
         for node, scope in self.scopes.items():
@@ -60,7 +59,7 @@ class BarrierWriter:
         """The node's statements, each with whether it still needs the guard `active`."""
         parts = []
         if scope := self.scopes.get(node):
-            parts.append((False, self._barrier(scope, self.teams.get(node), active)))
+            parts.append((False, self._barrier_sync(scope, self.teams.get(node), active)))
         if isinstance(node, Group) and node in self.inside:
             return parts + [(False, stmt) for stmt in self._around_barrier(node, active)]
         for stmt in rebuild([node], self.edit):
@@ -69,7 +68,7 @@ class BarrierWriter:
             parts.append((not isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer), stmt))
         return parts
 
-    def _barrier(self, scope: Scope, teams: Teams | None, active: ir.Expr | None) -> tirx.Stmt:
+    def _barrier_sync(self, scope: Scope, teams: Teams | None, active: ir.Expr | None) -> tirx.Stmt:
         if not teams:
             return sync_block() if scope == Scope.BLOCK else ops.statement(ops.SYNC_WARP, self.mask)
         *others, last = teams.sets
@@ -78,7 +77,8 @@ class BarrierWriter:
             number = tirx.Select(self._among(team), self.numbers.index(team) + 1, number)
             same = isinstance(count, int) and count == len(team) * WARP_SIZE
             count = count if same else tirx.Select(self._among(team), len(team) * WARP_SIZE, count)
-        wait, waiting = ops.statement(ops.SYNC_NAMED, number, count), last.union(*others)
+        wait = ops.statement(ops.SYNC_NAMED, number, count)
+        waiting = last.union(*others)
         if len(waiting) * WARP_SIZE == self.size or (waiting == teams.present and active is None):
             return wait
         return tirx.IfThenElse(self._among(waiting), wait, ops.statement(ops.SYNC_WARP, self.mask))
@@ -103,7 +103,8 @@ class BarrierWriter:
 
     def _loop(self, loop: Loop, active: ir.Expr | None) -> list[tirx.Stmt]:
         """Rewrites a divergent loop so that all threads iterate until none has work left."""
-        stmt, running = loop.stmt, ir.Var("running", "bool")
+        stmt = loop.stmt
+        running = ir.Var("running", "bool")
         alive = new_buffer("alive", 1, "int32")
         setup, enter, advance = [tirx.AllocBuffer(alive)], [tirx.Bind(running, alive[0] != 0)], []
         if isinstance(stmt, tirx.For):

@@ -4,8 +4,6 @@ Until barriers are placed, that warp's work stands in the kernel under an attrib
 the threads that the user gave it. Then it grows, and its barriers become ones among those threads.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 
@@ -30,23 +28,24 @@ def add_extra_warps(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def finished(launch: tirx.AttrStmt) -> tirx.Stmt:
         if not (marks := attributes_in(launch, RINGS)):
             return launch
+        alignment = int(marks[0].value)  # TVM forgot it when it merged the tiles.
         for old in (buffer for buffer in allocated_in(launch) if buffer.scope() == "shared.dyn"):
-            new = tirx.decl_buffer(
-                old.shape, old.dtype, "rings", scope=old.scope(), data_alignment=int(marks[0].value)
-            )
-            launch = substitute(launch, {old: new})  # TVM forgot the alignment when it merged the tiles.
-        return without_attributes(
-            _grown(launch, context) if attributes_in(launch, EXTRA_WARP) else launch, RINGS
-        )
+            new = tirx.decl_buffer(old.shape, old.dtype, "rings", scope=old.scope(), data_alignment=alignment)
+            launch = substitute(launch, {old: new})
+        if attributes_in(launch, EXTRA_WARP):
+            launch = _grow_block(launch, context)
+        return without_attributes(launch, RINGS)
 
     return map_launches(func, finished)
 
 
-def _grown(launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
+def _grow_block(launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
     axes = thread_axes(launch)
-    threads, thread = math.prod(int(axis.value) for axis in axes), flat_thread(axes)
+    threads = math.prod(int(axis.value) for axis in axes)
+    thread = flat_thread(axes)
     outer = next(axis for axis in axes if int(axis.value) > 1)
-    extent = int(outer.value) + -(-WARP_SIZE // (each := threads // int(outer.value)))
+    each = threads // int(outer.value)
+    extent = int(outer.value) + -(-WARP_SIZE // each)
     if extent * each > context.arch.threads:
         raise MemaccessError(
             f"Cannot give the copies of {context.name} a warp of their own: its blocks would have "
@@ -55,11 +54,9 @@ def _grown(launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
 
     def named(call: ir.Call) -> ir.Expr:
         is_block = name_of(call) == STORAGE_SYNC and call.args[0].value != "warp"
-        return (
-            ops.call(ops.SYNC_NAMED, 0, threads)
-            if is_block or name_of(call) == "tirx.cuda.cta_sync"
-            else call
-        )
+        if is_block or name_of(call) == "tirx.cuda.cta_sync":
+            return ops.call(ops.SYNC_NAMED, 0, threads)
+        return call
 
     def split(stmts: tirx.SeqStmt) -> tirx.Stmt:
         for i, own in enumerate(stmts.seq):
@@ -72,7 +69,8 @@ def _grown(launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
     def widened(stmt: tirx.AttrStmt) -> tirx.Stmt:
         if not is_launch(stmt) or stmt.node.thread_tag != outer.node.thread_tag:
             return stmt
-        count, old = tirx.const(extent, stmt.value.ty.dtype), stmt.node
+        old = stmt.node
+        count = tirx.const(extent, stmt.value.ty.dtype)
         axis = tirx.IterVar(ir.Range(count), old.var, old.iter_type, old.thread_tag)
         return tirx.AttrStmt(axis, stmt.attr_key, count, stmt.body)
 

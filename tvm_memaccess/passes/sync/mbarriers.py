@@ -1,9 +1,6 @@
 """The mbarriers of a ring's stages. No other code makes one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -11,7 +8,7 @@ from ...ir import ops
 from ...ir.build import new_buffer, serial
 
 
-def room_for(name: str, count: int, scope: str, alignment: int = 128) -> ir.Var:
+def mbarrier_buffer(name: str, count: int, scope: str, alignment: int = 128) -> ir.Var:
     """A buffer for that many mbarriers. It is padded, so that a tile after it stays aligned."""
     return new_buffer(name, count + -count % (alignment // 8), "uint64", scope)
 
@@ -25,19 +22,19 @@ class Mbarriers:
     first: int = 0
 
     def at(self, stage: ir.Expr) -> ir.Expr:
-        """A pointer as `access_ptr`, since TVM overlooks a shared buffer's use in `address_of`."""
+        """The stage's mbarrier, as `access_ptr`: TVM overlooks a shared buffer's use in `address_of`."""
         return self.buffer.access_ptr("rw", offset=stage + self.first, extent=1)
 
-    def made(self, arrivals: int) -> tirx.Stmt:
+    def init(self, arrivals: int) -> tirx.Stmt:
         return self._each("init", arrivals)
 
-    def unmade(self) -> tirx.Stmt:
+    def inval(self) -> tirx.Stmt:
         return self._each("inval", 0)
 
     def wait(self, stage: ir.Expr, parity: ir.Expr) -> tirx.Stmt:
         return ops.statement(ops.MBARRIER, self.at(stage), "wait", parity.astype("int32"))
 
-    def arrive(self, stage: ir.Expr, how: str = "arrive", operand: Any = 0) -> tirx.Stmt:
+    def arrive(self, stage: ir.Expr, how: str = "arrive", operand: ir.Expr | int = 0) -> tirx.Stmt:
         return ops.statement(ops.MBARRIER, self.at(stage), how, operand)
 
     def _each(self, step: str, operand: int) -> tirx.Stmt:

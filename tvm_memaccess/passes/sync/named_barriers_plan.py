@@ -1,7 +1,5 @@
 """Finds the block barriers that only some warps need, which can become named barriers."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -39,9 +37,10 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
     A barrier that is split no longer counts for those that are tried after it, so every hazard is ordered
     by a whole barrier, or by the last one on its path to be split.
     """
-    launch, plans = travel.kernel.launch, {}
+    launch = travel.kernel.launch
     if launch.size % WARP_SIZE or launch.size <= 2 * WARP_SIZE:
         return {}
+    plans = {}
     whole = set(barriers)
     used: set[frozenset[int]] = set()
     for node in barriers:
@@ -49,7 +48,8 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
         everyone = _present(launch, node) in (None, frozenset(range(launch.size // WARP_SIZE)))
         if origin == "fixed" or travel.budget < 0 or (everyone and blocks_per_sm(launch, device) > 1):
             continue
-        others, links = whole - {node}, np.eye(launch.size // WARP_SIZE, dtype=bool)
+        others = whole - {node}
+        links = np.eye(launch.size // WARP_SIZE, dtype=bool)
         added = [other for other in others if not isinstance(other, Barrier)]
         searches = [_Linker(links, travel, lambda a: a.storage.shared, others.__contains__, added, node)]
         if origin == "user":
@@ -57,19 +57,16 @@ def plan_teams(travel: Travel, barriers: list[Node], device: Device) -> dict[Nod
             searches += [_Linker(links, travel, lambda a: a.storage.is_global, users.__contains__, (), node)]
         if any(search.run() for search in searches):
             continue
-        sets = tuple(dict.fromkeys(_members(row) for row in links if row.sum() > 1))
+        sets = tuple(dict.fromkeys(frozenset(np.flatnonzero(row).tolist()) for row in links if row.sum() > 1))
         present = _present(launch, node)
         if present is None or not all(team <= present for team in sets):
             present = frozenset(range(len(links)))
         teams = Teams(sets, present)
         if sets and len(used.union(sets)) <= _NAMED_BARRIERS and _pays(teams, len(used), launch, device):
-            plans[node], whole = teams, others
+            plans[node] = teams
+            whole = others
             used.update(sets)
     return plans
-
-
-def _members(chosen: Any) -> frozenset[int]:
-    return frozenset(np.flatnonzero(chosen).tolist())
 
 
 def _present(launch: Launch, node: Node) -> frozenset[int] | None:
@@ -97,7 +94,7 @@ def _pays(teams: Teams, numbers: int, launch: Launch, device: Device) -> bool:
 class _Linker(Search):
     """Records in `links` which warps have a hazard across the probe. It stops once all are linked."""
 
-    def __init__(self, links: Any, travel: Travel, *search: Any) -> None:
+    def __init__(self, links: np.ndarray, travel: Travel, *search: Any) -> None:
         super().__init__(travel, Scope.BLOCK, *search)
         self.links = links
 

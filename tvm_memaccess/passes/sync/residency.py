@@ -1,7 +1,5 @@
 """Reports a kernel whose blocks may wait for others that the device cannot hold at the same time."""
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, tirx
@@ -14,15 +12,18 @@ from ..pipeline.shared_limit import allocated_bytes
 
 
 def report_waits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    """Runs once shared buffers are merged. Registers may let fewer blocks be resident than it counts."""
-    for launch in kernels_in(func.body) if context.arch.is_cuda else ():
+    """Reports possible deadlocks, once shared buffers are merged. Registers may allow yet fewer blocks."""
+    if not context.arch.is_cuda:
+        return func
+    for launch in kernels_in(func.body):
         if not any(map(_polls, nodes_in(nodes_in(launch, tirx.While), ir.Call))):
             continue
         extents = {str(a.node.thread_tag): constant(a.value) for a in attributes_in(launch, "thread_extent")}
         grid = [n for tag, n in extents.items() if tag.startswith("blockIdx")]
         threads = math.prod(n or 1 for tag, n in extents.items() if tag.startswith("threadIdx"))
         room = context.arch.device.resident_blocks(threads, allocated_bytes(launch, "shared", "shared.dyn"))
-        if (blocks := math.prod(math.inf if n is None else n for n in grid)) > room:
+        blocks = math.prod(math.inf if n is None else n for n in grid)
+        if blocks > room:
             grid_words = "blocks" if blocks == math.inf else f"{blocks} blocks"
             words = (
                 f"it polls global memory, and the device holds at most {room} of its {grid_words} at once. "

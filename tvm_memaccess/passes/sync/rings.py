@@ -13,6 +13,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ...analysis.kernel import SHARED_ALIGNMENT, aligned_size
 from ...core.arch import STATIC_SHARED_BYTES, WARP_SIZE, Feature
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
@@ -42,20 +43,21 @@ from ...ir.nodes import (
     bytes_of,
     calls_in,
     innermost,
-    is_launch,
     name_of,
     thread_axes,
 )
 from ...ir.rings import axes_of
 from ..context import OBSTACLE, Context
+from ..remap.launches import replace_body
 from ..rewrite import map_launches
 from .extra_warp import EXTRA_WARP, flat_thread
-from .mbarriers import Mbarriers, room_for
+from .mbarriers import Mbarriers, mbarrier_buffer
 from .rings_plan import RingPlan, RingsPlan, Role, buffer_at, plan_rings, require_read_only
 from .tensor_maps import TensorMaps
 
-_ALIGNMENT, _SWIZZLED_ALIGNMENT = 128, 1024  # bytes
+_SWIZZLED_ALIGNMENT = 1024  # bytes
 _FULL_MASK = 0xFFFFFFFF
+_INSTRUCTIONS = {"tensor": "cp.async.bulk.tensor", "cp.async": "cp.async"}
 _ROUTES = {"tensor": "TMA", "cp.async": "cp.async", "store": "stores"}
 
 
@@ -75,8 +77,8 @@ def lower_rings(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return map_launches(func, lowered) if context.arch.is_cuda else func
 
 
-class _Side:
-    """Where one side of a ring stands: its newest stage, and the parity of that stage's phase."""
+class _Position:
+    """The registers of a ring's producer or consumer: its newest stage, and that stage's phase parity."""
 
     def __init__(self, name: str, stages: int, stmts: list[tirx.Stmt]) -> None:
         self.stages = stages
@@ -85,21 +87,16 @@ class _Side:
 
     def advance(self) -> list[tirx.Stmt]:
         wraps = self.stage.equal(self.stages - 1)
-        parity, stage = (
-            tirx.Select(wraps, 1 - self.parity, self.parity),
-            tirx.Select(wraps, 0, self.stage + 1),
-        )
-        return [_set(self.parity, parity), _set(self.stage, stage)]
+        parity = tirx.Select(wraps, 1 - self.parity, self.parity)
+        return [_set(self.parity, parity), _set(self.stage, tirx.Select(wraps, 0, self.stage + 1))]
 
     def back(self, count: int) -> ir.Expr:
-        return (
-            tirx.Select(self.stage < count, self.stage + (self.stages - count), self.stage - count)
-            if count
-            else self.stage
-        )
+        if not count:
+            return self.stage
+        return tirx.Select(self.stage < count, self.stage + (self.stages - count), self.stage - count)
 
 
-def _set(register: ir.TensorLoad, value: Any) -> tirx.Stmt:
+def _set(register: ir.TensorLoad, value: ir.Expr | int) -> tirx.Stmt:
     return tirx.BufferStore(register.source, tirx.const(value) if isinstance(value, int) else value, [0])
 
 
@@ -108,34 +105,30 @@ def _sync_warp() -> tirx.Stmt:
 
 
 class _Ring:
-    """The protocol of one ring. `warp` is the calling warp's number, and `lane` the thread's in that.
+    """Emits the steps of one ring, for the `lowering` of its kernel.
 
     Usually one lane arrives for its warp, after a `__syncwarp`. In simple kernels racecheck overlooks that
     barrier and reports a race, so in a user's ring that threads fill, `every_lane` arrives for itself.
     """
 
-    def __init__(
-        self,
-        plan: RingPlan,
-        full: Mbarriers,
-        warp: ir.Expr,
-        lane: ir.Expr,
-        stmts: list[tirx.Stmt],
-        by_a_rule: bool,
-    ) -> None:
+    def __init__(self, plan: RingPlan, full: Mbarriers, lowering: _Lowering) -> None:
         assert plan.producer and plan.consumer
-        self.plan, self.lane, name = plan, lane, plan.name
+        self.plan = plan
+        self.lane = lowering.lane
         self.full, self.empty = full, replace(full, first=full.first + plan.stages)
-        self.filled, self.used = (_Side(f"{name}_{x}", plan.stages, stmts) for x in ("fill", "use"))
-        self.held, self.bytes = (in_register(f"{name}_{x}", tirx.const(0), stmts) for x in ("held", "bytes"))
-        self.first_warp = plan.producer.warps == 1 or warp.equal(plan.producer.first)
-        self.every_lane = not by_a_rule and plan.writes != {"tensor"} and plan.cluster == 1
+        self.filled = _Position(f"{plan.name}_fill", plan.stages, lowering.start)
+        self.used = _Position(f"{plan.name}_use", plan.stages, lowering.start)
+        self.held = in_register(f"{plan.name}_held", tirx.const(0), lowering.start)
+        self.bytes = in_register(f"{plan.name}_bytes", tirx.const(0), lowering.start)
+        self.first_warp = plan.producer.warps == 1 or lowering.warp.equal(plan.producer.first)
+        self.every_lane = not lowering.context.by_a_rule and plan.writes != {"tensor"} and plan.cluster == 1
         warps, lanes = plan.producer.warps, WARP_SIZE if self.every_lane else 1
         counts = {"tensor": 1, "store": warps * lanes, "cp.async": warps * WARP_SIZE}
-        self.arrivals = sum(counts[kind] for kind in plan.writes), plan.consumer.warps * lanes * plan.cluster
+        self.full_arrivals = sum(counts[kind] for kind in plan.writes)
+        self.empty_arrivals = plan.consumer.warps * lanes * plan.cluster
 
-    def made(self) -> list[tirx.Stmt]:
-        return [each.made(count) for each, count in zip((self.full, self.empty), self.arrivals, strict=True)]
+    def mbarrier_init(self) -> list[tirx.Stmt]:
+        return [self.full.init(self.full_arrivals), self.empty.init(self.empty_arrivals)]
 
     def in_one_thread(self, stmt: tirx.Stmt) -> tirx.Stmt:
         return when(self.first_warp, when(self.lane.equal(0), stmt))
@@ -144,7 +137,7 @@ class _Ring:
         return [_sync_warp(), when(self.every_lane or test, arrival)]
 
     def fill(self) -> list[tirx.Stmt]:
-        """Only warps that go on to arrive may wait: the ring could otherwise lap them."""
+        """Waits for an empty stage. Only warps that go on to arrive may wait, or the ring could lap them."""
         wait = [self.empty.wait(self.filled.stage, 1 - self.filled.parity), _sync_warp()]
         if "tensor" in self.plan.writes and (len(self.plan.writes) > 1 or "load" in self.plan.reads):
             wait.append(ops.statement(ops.PROXY_FENCE, True))
@@ -167,19 +160,19 @@ class _Ring:
         return [*stmts, _set(self.held, self.held + 1)]
 
     def release(self, keep: int, counts: set[int]) -> list[tirx.Stmt]:
-        cluster, arrivals = self.plan.cluster, []
-        how = ("arrive_at", self.lane) if cluster > 1 else ()
+        arrivals = []
+        how = ("arrive_at", self.lane) if self.plan.cluster > 1 else ()
         for age in reversed(range(keep, max(counts))):
-            arrivals.append(
-                when(min(counts) > age or self.held > age, self.empty.arrive(self.used.back(age), *how))
-            )
-        stmts = self.for_the_warp(sequence(arrivals), self.lane < cluster) if arrivals else []
+            is_held = min(counts) > age or self.held > age
+            arrivals.append(when(is_held, self.empty.arrive(self.used.back(age), *how)))
+        stmts = self.for_the_warp(sequence(arrivals), self.lane < self.plan.cluster) if arrivals else []
         return [*stmts, _set(self.held, tirx.min(self.held, keep))]
 
 
 class _Lowering:
     def __init__(self, launch: tirx.AttrStmt, context: Context) -> None:
-        self.launch, self.context, self.body = launch, context, innermost(launch).body
+        self.launch, self.context = launch, context
+        self.body = innermost(launch).body
         axes = thread_axes(launch)
         if not all(isinstance(axis.value, tirx.IntImm) for axis in axes):
             raise Refusal("ring", "a block has a symbolic number of threads. Make it a constant")
@@ -188,26 +181,16 @@ class _Lowering:
         self.thread = flat_thread(axes)
         self.start: list[tirx.Stmt] = []
         # Through a shuffle, the assembler knows that it is the same in all lanes.
-        self.warp = in_register(
-            "warp", shuffle(tirx.const(_FULL_MASK, "uint32"), self.thread // WARP_SIZE, 0), self.start
-        )
-        lane = in_register("lane", lane_id(), self.start)
+        warp = shuffle(tirx.const(_FULL_MASK, "uint32"), self.thread // WARP_SIZE, 0)
+        self.warp = in_register("warp", warp, self.start)
+        self.lane = in_register("lane", lane_id(), self.start)
         self.maps = TensorMaps()
-        swizzles = calls_in(launch, ops.WGMMA) or any(
-            call.args[3] for call in calls_in(launch, ops.TENSOR_COPY)
-        )
-        self.alignment = _SWIZZLED_ALIGNMENT if swizzles else _ALIGNMENT
+        swizzles = any(call.args[3] for call in calls_in(launch, ops.TENSOR_COPY))
+        self.alignment = _SWIZZLED_ALIGNMENT if swizzles or calls_in(launch, ops.WGMMA) else SHARED_ALIGNMENT
         *firsts, count = itertools.accumulate((2 * ring.stages for ring in self.plan.rings), initial=0)
-        self.mbarriers = room_for("mbarriers", count, "shared.dyn", self.alignment)
+        self.mbarriers = mbarrier_buffer("mbarriers", count, "shared.dyn", self.alignment)
         self.rings = {
-            ring: _Ring(
-                ring,
-                Mbarriers(self.mbarriers, ring.stages, first),
-                self.warp,
-                lane,
-                self.start,
-                context.by_a_rule,
-            )
+            ring: _Ring(ring, Mbarriers(self.mbarriers, ring.stages, first), self)
             for ring, first in zip(self.plan.rings, firsts, strict=True)
         }
         self.staged = {tile: self._with_stages(tile, ring) for tile, ring in self.plan.of_tile.items()}
@@ -215,49 +198,40 @@ class _Lowering:
     def _with_stages(self, tile: ir.Var, ring: RingPlan) -> ir.Var:
         size = int(tile.strides[0] * tile.shape[0]) if tile.strides else math.prod(map(int, tile.shape))
         size += -size % (self.alignment // tile.dtype.itemsize)
+        shape = (ring.stages * size,)
         return tirx.decl_buffer(
-            (ring.stages * size,), tile.dtype, tile.name, scope="shared.dyn", data_alignment=self.alignment
+            shape, tile.dtype, tile.name, scope="shared.dyn", data_alignment=self.alignment
         )
 
     def result(self) -> tirx.Stmt:
-        work, rings = self._rewritten(self.body), self.rings.values()
-        others = {
-            b: buffer_like(b, b.shape, "shared") for b in allocated_in(work) if b.scope() == "shared.dyn"
-        }
-        buffers = self._buffers(sum(_bytes(b) for b in allocated_in(work) if b.scope().startswith("shared")))
+        work = self._rewritten(self.body)
+        shared = [buffer for buffer in allocated_in(work) if buffer.scope().startswith("shared")]
+        others = {b: buffer_like(b, b.shape, "shared") for b in shared if b.scope() == "shared.dyn"}
+        buffers = self._buffers(_total_bytes(shared))
         # TVM shares bytes between buffers by the order of the text, and roles run at once.
         pins = [ops.statement(ops.PIN, buffer.data) for buffer in buffers]
-        made = [*self.maps.prefetches(), *(stmt for ring in rings for stmt in ring.made())]
-        made += [ops.statement(ops.PROXY_FENCE, True)] * bool(self.maps.on_host)
-        # A block must also outlive the arrivals that the others send it.
-        together = [ops.statement(step) for step in (ops.CLUSTER_ARRIVE, ops.CLUSTER_WAIT)]
-        together *= any(ring.cluster > 1 for ring in self.plan.rings)
-        start = [
-            *map(tirx.AllocBuffer, buffers),
-            *pins,
-            *self.start,
-            when(self.thread.equal(0), sequence(made)),
-        ]
-        body = sequence([*start, *(together or [sync_block()]), substitute(work, others), *together, *pins])
+        setup = [*self.maps.prefetches(), *(s for ring in self.rings.values() for s in ring.mbarrier_init())]
+        if self.maps.on_host:
+            setup.append(ops.statement(ops.PROXY_FENCE, True))
+        cluster_sync = []  # A block must also outlive the arrivals that the others send it.
+        if any(ring.cluster > 1 for ring in self.plan.rings):
+            cluster_sync = [ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT)]
+        start = [*map(tirx.AllocBuffer, buffers), *pins, *self.start]
+        start += [when(self.thread.equal(0), sequence(setup)), *(cluster_sync or [sync_block()])]
+        body = sequence([*start, substitute(work, others), *cluster_sync, *pins])
         if any(role.registers for role in self.plan.roles.values()):
             body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", tirx.const(1), body)
         has_roles = bool(calls_in(self.body, ops.ROLE))
         code, words = ("roles", "its warps have roles") if has_roles else ("ring", "it has a ring")
-        body = tirx.AttrStmt(
-            code, OBSTACLE, ir.StringImm(words), tirx.AttrStmt(0, RINGS, tirx.const(self.alignment), body)
-        )
+        body = tirx.AttrStmt(0, RINGS, tirx.const(self.alignment), body)
+        body = tirx.AttrStmt(code, OBSTACLE, ir.StringImm(words), body)
         self._report()
-        inner = innermost(self.launch)
-        swap = (
-            tirx.AttrStmt,
-            lambda stmt: with_body(stmt, body) if is_launch(stmt) and stmt.same_as(inner) else stmt,
-        )
-        return sequence([*self.maps.on_host, mapped(self.launch, swap)])
+        return sequence([*self.maps.on_host, replace_body(self.launch, innermost(self.launch), body)])
 
     def _buffers(self, static: int) -> list[ir.Var]:
         """The tiles and mbarriers, and any padding that makes TVM opt in to their shared memory."""
         buffers = [*self.staged.values(), self.mbarriers]
-        size, most = sum(map(_bytes, buffers)), self.context.arch.opt_in_shared
+        size, most = _total_bytes(buffers), self.context.arch.opt_in_shared
         if size < STATIC_SHARED_BYTES < size + static + self.alignment:
             buffers.append(new_buffer("padding", STATIC_SHARED_BYTES - size, "uint8", "shared.dyn"))
             size = STATIC_SHARED_BYTES
@@ -271,29 +245,23 @@ class _Lowering:
             assert ring.producer and ring.consumer
             routes = " and ".join(words for kind, words in _ROUTES.items() if kind in ring.writes)
             words = f"{ring.stages} stages, filled by {routes} in {_warps(ring.producer)}"
-            words += f" for {'wgmma in ' * ('wgmma' in ring.reads)}{_warps(ring.consumer)}"
-            words += f", in clusters of {ring.cluster} blocks" * (ring.cluster > 1)
-            expect = (
-                "cp.async.bulk.tensor"
-                if "tensor" in ring.writes
-                else "cp.async" * ("cp.async" in ring.writes)
-            )
+            words += f" for {'wgmma in ' if 'wgmma' in ring.reads else ''}{_warps(ring.consumer)}"
+            if ring.cluster > 1:
+                words += f", in clusters of {ring.cluster} blocks"
+            expect = next((ptx for kind, ptx in _INSTRUCTIONS.items() if kind in ring.writes), None)
             self.context.did("pipeline", ", ".join(tile.name for tile in ring.tiles), "ring", words, expect)
 
-    def _rewritten(self, stmt: Any) -> tirx.Stmt:
+    def _rewritten(self, stmt: tirx.Stmt) -> tirx.Stmt:
         match stmt:
             case tirx.SeqStmt():
-                first = next(
-                    (i for i, inner in enumerate(stmt.seq) if inner in self.plan.roles), len(stmt.seq)
-                )
-                return sequence(map(self._rewritten, stmt.seq[: first + 1]))
+                roles = (i for i, inner in enumerate(stmt.seq) if inner in self.plan.roles)
+                return sequence(map(self._rewritten, stmt.seq[: next(roles, len(stmt.seq)) + 1]))
             case tirx.IfThenElse() if stmt in self.plan.roles:
                 return self._roles(stmt)
             case tirx.IfThenElse():
                 orelse = None if stmt.else_case is None else self._rewritten(stmt.else_case)
-                return tirx.IfThenElse(
-                    self._in_stage(stmt.condition, stmt), self._rewritten(stmt.then_case), orelse
-                )
+                condition = self._in_stage(stmt.condition, stmt)
+                return tirx.IfThenElse(condition, self._rewritten(stmt.then_case), orelse)
             case tirx.For():
                 first, extent = self._in_stage([stmt.min, stmt.extent], stmt)
                 return loop_like(stmt, min=first, extent=extent, body=self._rewritten(stmt.body))
@@ -310,36 +278,38 @@ class _Lowering:
                 args = (o.keep, self.plan.held[stmt]) if o.step == "release" else ()
                 return sequence(getattr(self.rings[self.plan.named_by(o.ring)], o.step)(*args))
             case tirx.Evaluate() if name_of(stmt.value) == ops.TENSOR_COPY:
-                return self._tensor_copy(stmt)
+                return self._cp_async_bulk_tensor(stmt)
         return self._in_stage(stmt, stmt)
 
     def _roles(self, first: tirx.IfThenElse) -> tirx.Stmt:
-        """One chain of branches, without which the assembler ignores a change of registers."""
+        """Builds the roles as one chain of branches, without which the assembler ignores setmaxnreg."""
         if name_of(first.condition) == ops.EXTRA_WARP:
             own = tirx.AttrStmt(0, EXTRA_WARP, tirx.const(1), self._rewritten(first.then_case))
             return sequence([own, self._rewritten(first.else_case)])
-        arms, end = [], 0
+        arms = []
+        end = 0
         for branch, role in sorted(self.plan.roles.items(), key=lambda pair: pair[1]):
             stmts = [self._rewritten(branch.then_case)]
             if role.registers and self.context.arch.has(Feature.WGMMA):
                 change = "dec" if role.registers < self.plan.registers_at_launch else "inc"
                 stmts.insert(0, ops.statement(ops.SET_REGISTERS, change, role.registers))
-            arms += [(self.warp < role.first, sequence([]))] * (role.first > end)
-            arms.append((self.warp < (end := role.first + role.warps), sequence(stmts)))
-        return first_of(arms + [(True, sequence([]))] * (end < self.plan.warps))
+            if role.first > end:
+                arms.append((self.warp < role.first, sequence([])))
+            end = role.first + role.warps
+            arms.append((self.warp < end, sequence(stmts)))
+        if end < self.plan.warps:
+            arms.append((True, sequence([])))
+        return first_of(arms)
 
-    def _tensor_copy(self, stmt: tirx.Evaluate) -> tirx.Stmt:
+    def _cp_async_bulk_tensor(self, stmt: tirx.Evaluate) -> tirx.Stmt:
         o = ops.operands_of(ops.TENSOR_COPY, self._in_stage(list(stmt.value.args), stmt))
-        ring, axes = self.rings[self.plan.named_by(stmt.value.args[0])], axes_of(o)
+        ring = self.rings[self.plan.named_by(stmt.value.args[0])]
+        axes = axes_of(o)
         size = math.prod(axis.box for axis in axes) * buffer_at(o.to).dtype.itemsize
-        blocks, arrived = ring.plan.cluster if o.multicast else 1, ring.full.at(ring.filled.stage)
-        tensor_map, corner = (
-            self.maps.of(o.source, axes, o.swizzle),
-            [axis.start.astype("int32") for axis in axes],
-        )
-        copy = ops.statement(
-            ops.TENSOR_LOAD, o.to, o.source, size, tensor_map, arrived, o.policy, blocks, *corner
-        )
+        blocks = ring.plan.cluster if o.multicast else 1
+        arrived = ring.full.at(ring.filled.stage)
+        operands = o.to, o.source, size, self.maps.of(o.source, axes, o.swizzle), arrived, o.policy, blocks
+        copy = ops.statement(ops.TENSOR_LOAD, *operands, *(axis.start.astype("int32") for axis in axes))
         return sequence([ring.in_one_thread(copy), _set(ring.bytes, ring.bytes + size * blocks)])
 
     def _in_stage(self, node: Any, stmt: tirx.Stmt) -> Any:
@@ -348,12 +318,13 @@ class _Lowering:
             return node
 
         def start(tile: ir.Var) -> ir.Expr:
-            ring = self.rings[plan := self.plan.of_tile[tile]]
-            side = ring.filled if plan in self.plan.filling[stmt] else ring.used
-            return side.stage * (int(self.staged[tile].shape[0]) // plan.stages)
+            ring = self.rings[self.plan.of_tile[tile]]
+            position = ring.filled if ring.plan in self.plan.filling[stmt] else ring.used
+            return position.stage * (int(self.staged[tile].shape[0]) // ring.plan.stages)
 
-        def on_access(access: Any) -> Any:
-            if (tile := buffer_of(access)) not in self.staged:
+        def on_access(access: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
+            tile = buffer_of(access)
+            if tile not in self.staged:
                 return access
             *outer, last = access.indices
             strides = tile.strides or [math.prod(map(int, tile.shape[i + 1 :])) for i in range(len(outer))]
@@ -367,17 +338,17 @@ class _Lowering:
             if name_of(call) != ACCESS_PTR or name_of(call.args[1]) != "tirx.buffer_data":
                 return call
             kind, data, offset, *rest = call.args
-            if (tile := data.args[0]) not in self.staged:
+            tile = data.args[0]
+            if tile not in self.staged:
                 return call
-            return ir.Call(
-                call.op, [kind, self.staged[tile].data, shifted(offset, start(tile)), *rest], ret_ty=call.ty
-            )
+            offset = shifted(offset, start(tile))
+            return ir.Call(call.op, [kind, self.staged[tile].data, offset, *rest], ret_ty=call.ty)
 
         return mapped(node, [((ir.TensorLoad, tirx.BufferStore), on_access), (ir.Call, on_call)])
 
 
-def _bytes(buffer: ir.Var) -> int:
-    return -(-int(bytes_of(buffer)) // _ALIGNMENT) * _ALIGNMENT
+def _total_bytes(buffers: list[ir.Var]) -> int:
+    return sum(aligned_size(bytes_of(buffer)) for buffer in buffers)
 
 
 def _warps(role: Role) -> str:

@@ -5,9 +5,7 @@ rings are being filled, how many stages of each are in use, and which of those a
 The proof does not count trips: a ring that is used more often than it is filled is for the simulator to find.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -69,11 +67,12 @@ class RingsPlan:
 
     @property
     def registers_at_launch(self) -> int:
-        """What each thread starts with, if a role sets its own number."""
+        """The registers that each thread starts with, if a role sets its own number."""
         return min(REGISTER_BYTES_PER_SM // 4 // (-(-self.warps // 4) * WARPGROUP) // 8 * 8, 248)
 
     def named_by(self, pointer: ir.Expr) -> RingPlan:
-        if (tile := buffer_at(pointer)) not in self.of_tile:
+        tile = buffer_at(pointer)
+        if tile not in self.of_tile:
             raise _unsafe(f"{tile.name} is in no ring. Declare one over it with ma.ring")
         return self.of_tile[tile]
 
@@ -100,10 +99,11 @@ class _State:
 
 
 def plan_rings(body: tirx.Stmt, threads: int, thread_vars: Iterable[ir.Var]) -> RingsPlan:
-    """`body` is what each thread runs. Raises Refusal unless the rings order all its accesses."""
+    """Plans the rings in `body`, which each thread runs. Raises Refusal unless they order all accesses."""
     if threads % WARP_SIZE:
         raise _unsafe(f"rings need whole warps, and a block has {threads} threads. Use a multiple of 32")
-    plan, own = RingsPlan(threads // WARP_SIZE), set(allocated_in(body))
+    plan = RingsPlan(threads // WARP_SIZE)
+    own = set(allocated_in(body))
     for call in calls_in(body, ops.RING):
         o = ops.operands_of(ops.RING, call.args)
         ring = RingPlan(list(map(buffer_at, o.rest)), o.stages, o.cluster)
@@ -111,7 +111,8 @@ def plan_rings(body: tirx.Stmt, threads: int, thread_vars: Iterable[ir.Var]) -> 
             is_fit = tile in own and tile.scope().startswith("shared") and all(map(constant, tile.shape))
             if not is_fit or plan.of_tile.setdefault(tile, ring) is not ring:
                 raise _unsafe(f"{tile.name} must be a shared buffer of constant shape, in one ring only")
-    stmts, prover = tirx.stmt_list(body), _Prover(plan, _varying(body, set(thread_vars)))
+    stmts = tirx.stmt_list(body)
+    prover = _Prover(plan, _varying(body, set(thread_vars)))
     first = next((i for i, stmt in enumerate(stmts) if calls_in(stmt, ops.ROLE, ops.EXTRA_WARP)), None)
     if first is None:
         prover.follow(Role(0, plan.warps), body)
@@ -129,7 +130,7 @@ def plan_rings(body: tirx.Stmt, threads: int, thread_vars: Iterable[ir.Var]) -> 
 
 
 def require_read_only(launch: tirx.Stmt, noalias: bool) -> None:
-    """A tensor copy is not ordered with the kernel's stores to global memory."""
+    """Refuses a kernel that may write a tensor copy's source: the copy is not ordered with stores."""
     written = {store.buffer for store in nodes_in(launch, tirx.BufferStore)}
     for source in (buffer_at(call.args[1]) for call in calls_in(launch, ops.TENSOR_COPY)):
         if source in written or not noalias:
@@ -137,13 +138,15 @@ def require_read_only(launch: tirx.Stmt, noalias: bool) -> None:
             raise _unsafe(f"{words}. Only read it, and set {NOALIAS}")
 
 
-def _roles(plan: RingsPlan, stmts: Any, body: tirx.Stmt) -> list[tuple[Role, tirx.Stmt]]:
-    if name_of(getattr(branch := stmts[0], "condition", None)) == ops.EXTRA_WARP:
+def _roles(plan: RingsPlan, stmts: Sequence[tirx.Stmt], body: tirx.Stmt) -> list[tuple[Role, tirx.Stmt]]:
+    branch = stmts[0]
+    if name_of(getattr(branch, "condition", None)) == ops.EXTRA_WARP:
         plan.roles[branch] = Role(plan.warps, 1)
         return [(plan.roles[branch], branch.then_case), (Role(0, plan.warps), branch.else_case)]
     pending = list(stmts)
     while pending:
-        if name_of(getattr(branch := pending.pop(0), "condition", None)) != ops.ROLE:
+        branch = pending.pop(0)
+        if name_of(getattr(branch, "condition", None)) != ops.ROLE:
             raise _unsafe("roles must end the kernel, each as `if ma.role(...):`. Move the rest into a role")
         plan.roles[branch] = Role(*map(int, branch.condition.args))
         pending += [] if branch.else_case is None else tirx.stmt_list(branch.else_case)
@@ -161,8 +164,9 @@ def _roles(plan: RingsPlan, stmts: Any, body: tirx.Stmt) -> list[tuple[Role, tir
 
 
 def _require_registers(plan: RingsPlan, warps: int) -> None:
-    """A warpgroup that asks for more registers waits until others have given them up."""
-    roles, group = plan.roles.values(), WARPGROUP // WARP_SIZE
+    """Checks the roles' registers. A warpgroup that asks for more waits until others have given them up."""
+    roles = plan.roles.values()
+    group = WARPGROUP // WARP_SIZE
     whole = all(r.first % group == r.warps % group == r.registers % 8 == 0 for r in roles)
     in_all = sum(role.registers * role.warps for role in roles)
     fits = in_all <= plan.registers_at_launch * plan.warps and all(24 <= r.registers <= 256 for r in roles)
@@ -176,7 +180,7 @@ def _varying(body: tirx.Stmt, found: set[ir.Var]) -> set[ir.Var]:
     pointers = [arg for call in calls for arg in call.args if name_of(arg) in ("tirx.address_of", ACCESS_PTR)]
     found |= {v for v in nodes_in(pointers, ir.Var) if tirx.is_buffer_var(v) and v.scope() != "global"}
 
-    def visit(stmt: Any, diverged: bool) -> None:
+    def visit(stmt: tirx.Stmt | None, diverged: bool) -> None:
         match stmt:
             case tirx.SeqStmt():
                 for inner in stmt.seq:
@@ -228,11 +232,10 @@ class _Prover:
             raise _unsafe("threads that leave early could miss a step of a ring. Use a condition instead")
         for state in self._after(body, {_State()}):
             for ring in (*state.filling, *(ring for group in state.groups for ring, _ in group)):
-                raise _unsafe(
-                    f"warps may end while they fill or read a stage of {ring.name}. Finish it first"
-                )
+                cause = f"warps may end while they fill or read a stage of {ring.name}"
+                raise _unsafe(f"{cause}. Finish it first")
 
-    def _after(self, stmt: Any, states: set[_State]) -> set[_State]:
+    def _after(self, stmt: tirx.Stmt | None, states: set[_State]) -> set[_State]:
         if stmt is None:
             return states
         if isinstance(stmt, tirx.SeqStmt):
@@ -266,10 +269,11 @@ class _Prover:
             o = ops.operands_of(name, stmt.value.args)
             return getattr(self, f"_{o.step}")(self.plan.named_by(o.ring), state, stmt)
         if name == ops.WGMMA_STEP:
-            o, (*closed, last) = ops.operands_of(name, stmt.value.args), state.groups
+            o = ops.operands_of(name, stmt.value.args)
+            *closed, last = state.groups
             if o.step == "wait":
                 return replace(state, groups=(*closed[max(len(closed) - o.pending, 0) :], last))
-            groups = [*state.groups, *[frozenset()] * (o.step == "commit")]
+            groups = [*state.groups, frozenset()] if o.step == "commit" else list(state.groups)
             if len(groups) > _MOST_GROUPS:
                 groups[:2] = [groups[0] | groups[1]]
             return replace(state, groups=tuple(groups))
@@ -289,40 +293,35 @@ class _Prover:
         if not tiles:
             return set()
         if self.plan.filling.setdefault(stmt, state.filling) != state.filling:
-            raise _unsafe(
-                f"{tiles[0].name} is accessed where a fill may or may not be open. Commit on all paths"
-            )
+            cause = f"{tiles[0].name} is accessed where a fill may or may not be open"
+            raise _unsafe(f"{cause}. Commit on all paths")
         if name in (ops.TENSOR_COPY, ops.STORE_MATRICES):
             written = buffer_at(stmt.value.args[0])
         else:
             written = stmt.buffer if isinstance(stmt, tirx.BufferStore) else None
         if written in self.plan.of_tile:
             tiles.remove(written)
-            if (ring := self.plan.of_tile[written]) not in state.filling:
+            ring = self.plan.of_tile[written]
+            if ring not in state.filling:
                 raise _unsafe(f"{written.name} is written outside a fill. Put that between fill and commit")
             ring.writes.add({ops.TENSOR_COPY: "tensor", ops.ASYNC_COPY: "cp.async"}.get(name or "", "store"))
         for tile in tiles:
-            if not state.count(ring := self.plan.of_tile[tile]) or ring in state.filling:
-                raise _unsafe(
-                    f"{tile.name} may be read while no stage is in use. Read it between use and release"
-                )
+            ring = self.plan.of_tile[tile]
+            if not state.count(ring) or ring in state.filling:
+                cause = f"{tile.name} may be read while no stage is in use"
+                raise _unsafe(f"{cause}. Read it between use and release")
             ring.reads.add("wgmma" if name == ops.WGMMA else "load")
         if tiles and name not in (ops.WGMMA, ops.TENSOR_COPY, ops.STORE_MATRICES):
             self._require_only_read(nodes)
         return {self.plan.of_tile[tile] for tile in tiles}
 
     def _require_only_read(self, nodes: Any) -> None:
-        """A pointer into a tile may go only to a warp's load of a matrix."""
+        """Refuses a pointer into a tile, unless it goes to a warp's load of a matrix."""
         loading = calls_in(nodes, "tirx.tvm_load_matrix_sync", "tirx.ptx_legacy.ldmatrix")
-        known = {
-            inner
-            for call in loading
-            for inner in nodes_in(call, ir.Call)
-            if name_of(inner) != "tirx.address_of"
-        }
+        known = {call for call in nodes_in(loading, ir.Call) if name_of(call) != "tirx.address_of"}
         for call in calls_in(nodes, "tirx.address_of", "tirx.buffer_data"):
-            inner = call.args[0]
-            if (tile := getattr(inner, "source", inner)) in self.plan.of_tile and call not in known:
+            tile = getattr(call.args[0], "source", call.args[0])
+            if tile in self.plan.of_tile and call not in known:
                 raise _unsafe(f"a pointer into {tile.name} could outlive its stage. Index the tile directly")
 
     def _one_role(self, ring: RingPlan, side: str) -> None:
@@ -344,9 +343,8 @@ class _Prover:
     def _use(self, ring: RingPlan, state: _State, _: tirx.Stmt) -> _State:
         self._one_role(ring, "consumer")
         if state.count(ring) == ring.stages:
-            raise _unsafe(
-                f"all {ring.stages} stages of {ring.name} may be in use at a wait for one. Release them"
-            )
+            cause = f"all {ring.stages} stages of {ring.name} may be in use at a wait for one"
+            raise _unsafe(f"{cause}. Release them")
 
         def older(reads: Reads) -> Reads:
             return frozenset((its, age + (its is ring)) for its, age in reads)
@@ -358,7 +356,6 @@ class _Prover:
         self.plan.held.setdefault(stmt, set()).add(state.count(ring))
         freed = {(its, age) for its, age in state.held if its is ring and age >= int(stmt.value.args[2])}
         if any(freed & group for group in state.groups):
-            raise _unsafe(
-                f"a stage of {ring.name} is released while a wgmma may read it. Wait for that first"
-            )
+            cause = f"a stage of {ring.name} is released while a wgmma may read it"
+            raise _unsafe(f"{cause}. Wait for that first")
         return replace(state, held=state.held - freed)

@@ -1,7 +1,5 @@
 """The tensor maps of one kernel, which the host encodes before each launch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +13,9 @@ from ...ir.build import when
 from ...ir.rings import Axis
 from .rings_plan import buffer_at
 
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUDA's code for each width in bytes
 _PROMOTE_128 = 2  # CUDA's code for a miss bringing 128 bytes into L2
-_LAST = (1 << 31) - 1  # coordinate
+_LAST = (1 << 31) - 1  # the largest coordinate
 
 
 class TensorMaps:
@@ -28,32 +26,31 @@ class TensorMaps:
     def of(self, source: ir.Expr, axes: Sequence[Axis], swizzle: int) -> ir.Var:
         """The map for boxes of that shape in the array at `source`."""
         buffer = buffer_at(source)
-        sizes, box = [axis.size.astype("int64") for axis in axes], [axis.box for axis in axes]
+        sizes = [axis.size.astype("int64") for axis in axes]
+        box = [axis.box for axis in axes]
         strides = [axis.stride.astype("int64") * buffer.dtype.itemsize for axis in axes[1:]]
         key = [source, *sizes, *strides, *box, swizzle]
         for known, var in self._maps:
             if tvm_ffi.structural_equal(known, key):
                 return var
-        self._maps.append((key, var := ir.Var(f"{buffer.name}_map", T.handle("tensormap").ty)))
-        how = {
-            "descriptor_dtype": f"uint{buffer.dtype.bits}",
-            "rank": len(axes),
-            "swizzle": _SWIZZLES[swizzle],
-        }
+        var = ir.Var(f"{buffer.name}_map", T.handle("tensormap").ty)
+        self._maps.append((key, var))
+        dtype = f"uint{buffer.dtype.bits}"
+        how = {"descriptor_dtype": dtype, "rank": len(axes), "swizzle": _SWIZZLES[swizzle]}
         numbers = *sizes, *strides, *box, *[1] * len(axes)
         encode = tirx.op.tensormap_encode_tiled(var, source, *numbers, l2_promotion=_PROMOTE_128, **how)
         for size in (size for size in sizes if tvm.sym.Analyzer().const_int_bound(size).max_value > _LAST):
             words = ir.StringImm(f"TMA cannot address {buffer.name}: an axis has 2**31 elements or more.")
             self.on_host.append(tirx.AssertStmt(size <= _LAST, ir.StringImm("ValueError"), [words]))
         self.on_host.append(tirx.Bind(var, tirx.tvm_stack_alloca("tensormap", 1)))
-        self.on_host.append(when(has_elements(axes), tirx.Evaluate(encode)))
+        self.on_host.append(when(_has_elements(axes), tirx.Evaluate(encode)))
         return var
 
     def prefetches(self) -> list[tirx.Stmt]:
         return [ops.statement(ops.PREFETCH_MAP, var) for _, var in self._maps]
 
 
-def has_elements(axes: Sequence[Axis]) -> Any:
-    """CUDA has no map for an empty array."""
+def _has_elements(axes: Sequence[Axis]) -> ir.Expr | bool:
+    """The condition that the array is not empty, since CUDA has no map for an empty one."""
     doubts = [axis.size > 0 for axis in axes if tvm.sym.Analyzer().const_int_bound(axis.size).min_value < 1]
     return tirx.all(*doubts) if doubts else True

@@ -1,7 +1,5 @@
 """Keeps a reduction's result in every thread's registers, instead of passing it through shared memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 

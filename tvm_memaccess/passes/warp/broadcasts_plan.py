@@ -1,7 +1,5 @@
 """Finds shared buffers in which one thread stores a reduction's result for threads that have it already."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +36,8 @@ class BroadcastPlan:
 
 def plan_broadcast(kernel: Kernel, storage: Storage, reductions: list[Reduction]) -> BroadcastPlan | None:
     accesses = kernel.accesses_to(storage)
-    if not kernel.is_viewed_plainly(storage) or any(
-        a.node is None or a.element or a.marked for a in accesses
-    ):
+    is_plain = not any(a.node is None or a.element or a.marked for a in accesses)
+    if not is_plain or not kernel.is_viewed_plainly(storage):
         return None
     stores = [access for access in accesses if access.writes]
     read = {a.storage for store in stores for a in store.step.accesses if not a.writes}
@@ -80,13 +77,10 @@ def _repeated(
     chooses = [g for g in step.guards if not same_in_team(kernel.launch, axes, g)]
     inside = [a for a in accesses_in([branch]) if a.step in writers or a.storage is store.storage]
     condition = inline(kernel, None, branch.stmt.condition)
-    if (
-        any(guard in branch.header.guards or substitute(guard, first) != Term(1) for guard in chooses)
-        or not all(set(axes).issuperset(guard.symbols) for guard in chooses)
-        or inside != [store]
-        or loads_in(condition)
-        or not _is_pure(condition)
-    ):
+    others_choose = any(g in branch.header.guards or substitute(g, first) != Term(1) for g in chooses)
+    if others_choose or not all(set(axes).issuperset(guard.symbols) for guard in chooses):
+        return None
+    if inside != [store] or loads_in(condition) or not _is_pure(condition):
         return None
     return branch, condition, value
 

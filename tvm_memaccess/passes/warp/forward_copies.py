@@ -4,8 +4,6 @@ The copies are made synchronous on trial, which a program free of races cannot t
 `shuffles` then removes every buffer that they fill.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +35,8 @@ def forward_copies(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> tirx.Stmt:
     if not (attributes_in(launch, "async_scope") or calls_in(launch, ops.ASYNC_COPY, *_COPIES)):
         return launch
-    lifted = (lifter := _Lifter()).lift(launch)
+    lifter = _Lifter()
+    lifted = lifter.lift(launch)
     if lifter.refusal:
         context.declined("shuffle", "the asynchronous copies", lifter.refusal)
         return launch
@@ -45,7 +44,8 @@ def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> 
     trial.put(BufferRequests({}, context.get(BufferRequests).forwarded & lifter.filled, set()))
     trial.put(WarpBuffers())
     alone = map_launches(func, lambda other: lifted if other.same_as(launch) else tirx.Evaluate(0))
-    shuffles(alone := check_eligibility(alone, trial), trial)
+    alone = check_eligibility(alone, trial)
+    shuffles(alone, trial)
     verdicts = {d.subject: d for d in trial.decisions if d.lever == "shuffle"}
     for name in sorted(lifter.filled):
         verdict = verdicts.get(name)
@@ -60,6 +60,8 @@ def _forwarded(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> 
 
 
 class _Lifter:
+    """Makes a kernel's copies synchronous, and notes the buffers that they fill or why they must stay."""
+
     def __init__(self) -> None:
         self.filled: set[str] = set()
         self.refusal: Refusal | None = None  # One that was raised would lose its type in TVM's C++.
@@ -75,7 +77,7 @@ class _Lifter:
         if not immediate:
             self.refusal = Refusal("overlapped", "they stay, since other work runs while they are in flight")
 
-    def _wait(self, pending: Any) -> None:
+    def _wait(self, pending: ir.Expr) -> None:
         self._require(constant(pending) == 0)
         self._in_flight = False
 
@@ -84,7 +86,8 @@ class _Lifter:
             return mutator.default_mutate(stmt)
         if stmt.attr_key == "async_wait_inflight_count":
             self._wait(stmt.value)
-        outer, self._asynchronous = self._asynchronous, self._asynchronous or stmt.attr_key == "async_scope"
+        outer = self._asynchronous
+        self._asynchronous = outer or stmt.attr_key == "async_scope"
         body = mutator.default_mutate(stmt).body
         self._asynchronous = outer
         return body
@@ -119,7 +122,8 @@ class _Lifter:
 
     def _copy(self, copy: Instruction) -> tirx.Stmt:
         operands = {name: args[0] for name, args in copy.operands.items() if args}
-        (to, place), (source, index) = _element(operands["dst_mem"]), _element(operands["src_mem"])
+        to, place = _element(operands["dst_mem"])
+        source, index = _element(operands["src_mem"])
         size = int(operands["cp_size"])
         length, rest = divmod(size, source.dtype.itemsize)
         if to.dtype != source.dtype or rest or source.dtype.lanes > 1 or copy.modifiers["cache"]:
@@ -155,7 +159,7 @@ def _truth(expr: ir.Expr) -> ir.Expr:
     return expr if expr.ty.dtype == "bool" else tirx.NE(expr, zero(expr.ty.dtype))
 
 
-def _element(address: Any) -> tuple[ir.Var, ir.Expr]:
+def _element(address: ir.Expr) -> tuple[ir.Var, ir.Expr]:
     if name_of(address) == "tirx.cuda.cvta_generic_to_shared":
         address = address.args[0]
     if name_of(address) == "tirx.address_of" and isinstance(load := address.args[0], ir.TensorLoad):

@@ -1,7 +1,5 @@
 """Gives each warp intrinsic that has no mask the mask of the lanes that exist."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...analysis.kernel import Branch, Kernel, Node, Scope, Step, walk
@@ -39,7 +37,8 @@ def _require_whole_warps(kernel: Kernel, node: Node) -> None:
     step = node.header if isinstance(node, Branch) else node
     if not isinstance(step, Step):
         return
-    launch, code = kernel.launch, getattr(step.stmt, "condition", getattr(step.stmt, "extent", step.stmt))
+    launch = kernel.launch
+    code = getattr(step.stmt, "condition", getattr(step.stmt, "extent", step.stmt))
     for call in filter(ops.definition_of, nodes_in(code, ir.Call)):
         if ops.WHOLE_WARP not in map(name_of, call.args):
             continue

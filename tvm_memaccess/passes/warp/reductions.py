@@ -1,9 +1,5 @@
 """Lowers cross-thread reductions. It writes no barrier: `place_barriers` finds the one that is needed."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Node, Scope
@@ -45,7 +41,8 @@ class _Writer:
     """Writes one reduction. Each list has an entry for each of the values that are reduced together."""
 
     def __init__(self, kernel: Kernel, plan: ReductionPlan) -> None:
-        self.launch, self.plan, self.reduction = kernel.launch, plan, plan.reduction
+        self.launch = kernel.launch
+        self.plan, self.reduction = plan, plan.reduction
         self.lane = apply("mod", self.launch.thread, Term(WARP_SIZE))
         self.stmts: list[tirx.Stmt] = []
         self.own = self._allocate("partial", max(plan.shared // plan.lanes, 1))
@@ -55,14 +52,14 @@ class _Writer:
         plan = self.plan
         self.stmts += stores_at(self.own, 0, self.reduction.values)
         if plan.warps_first:
-            self._across_lanes(WARP_SIZE)
+            self._shuffle_down(WARP_SIZE)
         if plan.shared:
             self._through_shared()
         totals = _loads(self.own, 0)
         if plan.lanes > 1:
-            self._across_lanes(plan.lanes)
-            first, width = to_expr(apply("mod", self.lane, Term(plan.stride))), plan.lanes * plan.stride
-            totals = [shuffle(self._mask(plan.lanes), total, first, width) for total in totals]
+            self._shuffle_down(plan.lanes)
+            first = to_expr(apply("mod", self.lane, Term(plan.stride)))
+            totals = [shuffle(self._mask(plan.lanes), x, first, plan.lanes * plan.stride) for x in totals]
         pairs = zip(self.reduction.results, totals, strict=True)
         return self.stmts + [tirx.BufferStore(to.source, total, to.indices) for to, total in pairs]
 
@@ -81,7 +78,7 @@ class _Writer:
             results = _loads(held, 0)
         self.stmts += stores_at(self.own, slot, results)
 
-    def _mask(self, lanes: int) -> Any:
+    def _mask(self, lanes: int) -> ir.Expr:
         if self.reduction.step.control >= Scope.WARP:
             return warp_mask(self.launch)
         stride = self.plan.stride
@@ -89,16 +86,18 @@ class _Writer:
         mask = tirx.const(sum(1 << i * stride for i in range(lanes)), "uint32")
         return mask << to_expr(first).astype("uint32")
 
-    def _across_lanes(self, lanes: int) -> None:
+    def _shuffle_down(self, lanes: int) -> None:
         """Combines the values of `lanes` lanes by shuffles. The first lane gets the result."""
-        stride, mask = self.plan.stride, self._mask(lanes)
+        stride = self.plan.stride
+        mask = self._mask(lanes)
         for bit in reversed(range(lanes.bit_length() - 1)):
             received = [shuffle(mask, x, stride << bit, lanes * stride, "down") for x in _loads(self.own, 0)]
             self.stmts += stores_at(self.other, 0, received)
             self._combine(0, _loads(self.other, 0))
 
     def _through_shared(self) -> None:
-        plan, size = self.plan, self.plan.shared * self.plan.teams
+        plan = self.plan
+        size = plan.shared * plan.teams
         # Neighbouring lanes use neighbouring elements, whichever axis is reduced.
         step, start = (1, plan.team * plan.shared) if plan.stride == 1 else (plan.teams, plan.team)
         if plan.alternates:
@@ -108,7 +107,8 @@ class _Writer:
         store = sequence(stores_at(shared, to_expr(place), _loads(self.own, 0)))
         self.stmts.append(when(to_expr(self.lane).equal(0), store) if plan.warps_first else store)
 
-        share, count = start + apply("mod", plan.member, Term(plan.lanes)) * step, plan.shared // plan.lanes
+        share = start + apply("mod", plan.member, Term(plan.lanes)) * step
+        count = plan.shared // plan.lanes
         for slot in range(count):
             self.stmts += stores_at(self.own, slot, _loads(shared, to_expr(share + slot * plan.lanes * step)))
         for bit in reversed(range((count - 1).bit_length())):
@@ -116,5 +116,5 @@ class _Writer:
                 self._combine(slot, _loads(self.own, slot + (1 << bit)))
 
 
-def _loads(buffers: list[ir.Var], index: Any) -> list[ir.Expr]:
+def _loads(buffers: list[ir.Var], index: ir.Expr | int) -> list[ir.Expr]:
     return [buffer[index] for buffer in buffers]

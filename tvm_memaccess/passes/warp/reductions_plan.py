@@ -1,7 +1,5 @@
 """Plans cross-thread reductions with at most one block barrier, in stock TVM's order of operations."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +25,7 @@ class Reduction:
     step: Step
     combiner: Any
     values: list[ir.Expr]
-    results: list[Any]
+    results: list[ir.Expr]
     axes: tuple[Symbol, ...]
 
 
@@ -60,9 +58,11 @@ def reductions_in(kernel: Kernel) -> list[Reduction]:
     found = []
     for step in walk([kernel.root]):
         if isinstance(step, Step) and name_of(call := getattr(step.stmt, "value", None)) == ALLREDUCE:
-            args, count = list(call.args), int(call.args[0])  # type: ignore[union-attr]
+            args = list(call.args)  # type: ignore[union-attr]
+            count = int(args[0])
             scopes = [n.stmt for n in step.ancestors if getattr(n.stmt, "attr_key", "") == "reduce_scope"]
-            combiner, wanted = scopes[-1].node, args[count + 1]
+            combiner = scopes[-1].node
+            wanted = args[count + 1]
             pairs = zip(args[1 : count + 1], combiner.identity_element, strict=True)
             always = isinstance(wanted, tirx.IntImm) and wanted.value
             values = [value if always else tirx.Select(wanted, value, identity) for value, identity in pairs]
@@ -86,9 +86,11 @@ def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> Re
     in_registers = (type(r) is ir.TensorLoad and r.source.scope() == "local" for r in reduction.results)
     if not axes or not all(in_registers) or not all(is_shuffled(d) or d == "bool" for d in dtypes):
         raise Refusal("not-plain", "it is not a reduction of numbers into registers, along threads")
-    (member, size), (team, teams) = _flat(list(axes)), _flat([a for a in launch.threads if a not in axes])
+    member, size = _flat(list(axes))
+    team, teams = _flat([axis for axis in launch.threads if axis not in axes])
     first = launch.threads.index(axes[0])
-    stride, adjacent = _flat(list(launch.threads[:first]))[1], 1
+    stride = math.prod(axis.count for axis in launch.threads[:first])
+    adjacent = 1
     for axis in launch.threads[first:]:
         if axis.hi and axis not in axes:
             break
@@ -105,9 +107,8 @@ def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> Re
     if warps_first:
         lanes = 1 if shared <= _FEW_WARPS else math.gcd(shared, WARP_SIZE)
     if shared > lanes * _MAX_LOADS:
-        raise Refusal(
-            "unprofitable", f"each thread would read {shared // lanes} values. Reduce over 32n threads"
-        )
+        words = f"each thread would read {shared // lanes} values. Reduce over 32n threads"
+        raise Refusal("unprofitable", words)
     loop = next((loop for loop in reversed(step.loops) if loop.trips.hi > 1), None)
     fits = 2 * shared * teams * sum(dtype.itemsize for dtype in dtypes) <= spare_bytes
     alternates = loop if loop and shared and fits and loop.counter.expr is not None else None

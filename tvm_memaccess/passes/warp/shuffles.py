@@ -1,7 +1,5 @@
 """Moves shared buffers whose values stay in a warp into registers, and exchanges them by shuffles."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import Any
 
@@ -61,13 +59,13 @@ def _plan(kernel: Kernel, storage: Storage, used: int, context: Context) -> Exch
 
 
 def _not_forwarded(name: str, cause: str) -> MemaccessError:
-    return MemaccessError(
-        f"forward on {name}: {cause}. Let each thread copy just the elements that it reads, or drop the call."
-    )
+    fix = "Let each thread copy just the elements that it reads, or drop the call"
+    return MemaccessError(f"forward on {name}: {cause}. {fix}.")
 
 
 def _record(context: Context, plan: ExchangePlan) -> None:
-    name, held = plan.storage.name, f"{plan.register_bytes} bytes of registers a thread replace it"
+    name = plan.storage.name
+    held = f"{plan.register_bytes} bytes of registers a thread replace it"
     if any(fetch.lane is not None for fetch in plan.fetches):
         words = f"its values stay in a warp: shuffles and {held}"
         context.did("shuffle", name, "shuffled", words, expect="shfl.sync")
@@ -107,7 +105,7 @@ class _Rewrite:
         self.before[fetch.anchor or load.step.owner or load.step] += [tirx.AllocBuffer(received), *stores]
         return tirx.BufferLoad(received, [ramp(0, length)])
 
-    def _swap_loads(self, step: Step, node: Any) -> Any:
+    def _swap_loads(self, step: Step, node: ir.Expr | tirx.Stmt) -> ir.Expr | tirx.Stmt:
         def swap(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
             values = [value for fetch, value in self.values[step] if fetch.load.node.same_as(load)]
             return values[0] if values else mutator.default_mutate(load)
@@ -130,7 +128,8 @@ class _Rewrite:
 
     def _store(self, step: Step, stmt: tirx.BufferStore) -> list[tirx.Stmt]:
         """Stores to each register array that mirrors this store, computing the value once."""
-        length, stores = stmt.value.ty.dtype.lanes, []
+        length = stmt.value.ty.dtype.lanes
+        stores = []
         for home, buffer in self.registers.items():
             for store, slot in zip(home.stores, home.slots, strict=True):
                 if store.step is step:

@@ -4,8 +4,6 @@ Each load gets a *home*: a small register array, in every thread, that mirrors s
 stores. A load is then "slot s of the home of lane l", and the plan has a formula for s and for l.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -128,7 +126,8 @@ def require_profit(plan: ExchangePlan) -> None:
 
 class _Planner:
     def __init__(self, kernel: Kernel, stores: tuple[Access, ...], max_slots: int) -> None:
-        self.launch, self.travel = kernel.launch, Travel(kernel)
+        self.launch = kernel.launch
+        self.travel = Travel(kernel)
         self.stores, self.max_slots = stores, max_slots
         self.lane = apply("mod", self.launch.thread, Term(WARP_SIZE))
 
@@ -179,7 +178,8 @@ class _Planner:
             raise _no_single_source()
         # Registers keep an old value just as memory does, so guards matter only for who owns a byte.
         alike = all(np.array_equal(mask, active[0]) for mask in active)
-        return self._locate(load, home, loops[0], self._own_guards(stores[0], loops[0]) * alike, Timing())
+        guards = self._own_guards(stores[0], loops[0]) if alike else ()
+        return self._locate(load, home, loops[0], guards, Timing())
 
     def _overlap(self, store: Access, load: Access, timing: Timing) -> bool:
         return self.travel.scope(store, load, timing) != Scope.NONE
@@ -203,7 +203,7 @@ class _Planner:
         known = {*self.launch.threads, *_digits(store, loops)}
         return tuple(guard for guard in store.elements.guards if known.issuperset(guard.symbols))
 
-    def _owners(self, store: Access, loops: Sequence[Loop]) -> tuple[Any, Any]:
+    def _owners(self, store: Access, loops: Sequence[Loop]) -> tuple[np.ndarray, np.ndarray]:
         """The address, and whether it is stored to, for each thread and slot."""
         axes = (*self.launch.threads, *_digits(store, loops))
         if not set(axes).issuperset(store.elements.address.symbols):
@@ -215,8 +215,9 @@ class _Planner:
     def _locate(
         self, load: Access, home: Home, own: Sequence[Loop], guards: tuple[Term, ...], timing: Timing
     ) -> Fetch:
-        """Look up the source of every element that the load reads, then find formulas that fit them all."""
-        store, thread = home.stores[0], self.launch.thread
+        """Looks up the source of every element that the load reads, then finds formulas that fit them all."""
+        store = home.stores[0]
+        thread = self.launch.thread
         sides = [replace(store.elements, guards=guards), load.elements]
         space = Space(self.launch, sides, timing.fixes, all_joint=True)
         written, read = space.points(0), space.points(1)
@@ -241,7 +242,9 @@ class _Planner:
         fetch = replace(fetch, anchor=whole_warp_anchor(load, home.stores))
         return self._fit_lane(fetch, own, space, wanted, owner % WARP_SIZE)
 
-    def _fit_slot(self, load: Access, home: Home, read: Points, wanted: Any, slots: Any) -> Term:
+    def _fit_slot(
+        self, load: Access, home: Home, read: Points, wanted: np.ndarray, slots: np.ndarray
+    ) -> Term:
         """The slot as a linear function of the load's short loops, which unrolling makes a constant."""
         digits = _digits(load, [loop for loop in load.step.loops if loop.constant_trips])
         digits = [d for d in digits if len(read.domains.get(d, ())) == d.hi + 1 and d.hi < home.size]
@@ -253,20 +256,24 @@ class _Planner:
         return slot
 
     def _fit_lane(self, fetch: Fetch, own: Sequence[Loop], space: Space, wanted: Any, lanes: Any) -> Fetch:
-        load, store, read = fetch.load, fetch.home.stores[0], space.points(1)
+        load, store = fetch.load, fetch.home.stores[0]
+        read = space.points(1)
         mine = read.values(self.lane)[wanted]
         if np.unique(lanes ^ mine).size == 1:
             return replace(fetch, lane=apply("xor", self.lane, Term(int(lanes[0] ^ mine[0]))))
 
         # If neighbouring lanes store a fixed distance apart, count from the thread's own element.
-        rest, digits = fetch.slot, {}
+        rest = fetch.slot
+        digits = {}
         for digit in reversed(_digits(store, own)):
             radix = Term(digit.count)
             digits[digit], rest = apply("mod", rest, radix), apply("div", rest, radix)
         apart = space.patterns[1].address - substitute(space.patterns[0].address, digits)
-        distance, moved = read.values(apart)[wanted], np.flatnonzero(lanes != mine)[0]
+        distance = read.values(apart)[wanted]
+        moved = np.flatnonzero(lanes != mine)[0]
         stride = int(distance[moved] // (lanes - mine)[moved])
-        origin, width = substitute(store.elements.address, digits), store.elements.width
+        origin = substitute(store.elements.address, digits)
+        width = store.elements.width
         if stride and np.array_equal(distance, (lanes - mine) * stride):
             offset = (load.elements.address - origin) * (1 if stride > 0 else -1)
             lane = self.lane + apply("div", offset, Term(abs(stride)))

@@ -4,10 +4,7 @@ TVM's own lowering takes few index patterns, and shuffles under `__activemask()`
 that tensor-core instructions use.
 """
 
-from __future__ import annotations
-
 import itertools
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -32,10 +29,12 @@ def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
     If they are several warps that write the same elements, each warp has its own.
     """
-    context.put(made := WarpBuffers())
+    made = WarpBuffers()
+    context.put(made)
     for number, kernel in enumerate(context.kernels(func, Freedom.ADD_BARRIERS)):
         for root in [storage.root for storage in kernel.allocations if storage.scope == "warp"]:
-            storage, row = kernel.storages[root], kernel.launch.threads[0].count
+            storage = kernel.storages[root]
+            row = kernel.launch.threads[0].count
             plain = all(a.node is not None and a.buffer.same_as(root) for a in kernel.accesses_to(storage))
             if not plain or storage not in kernel.sizes or list(kernel.storages.values()).count(storage) > 1:
                 context.declined("shuffle", storage.name, Refusal("not-plain", "it is left to TVM"))
@@ -52,18 +51,18 @@ def share_warp_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _with_copies(kernel: Kernel, storage: Storage, threads: int) -> tuple[ir.Var, tirx.Stmt]:
-    old: Any = storage.root
+    old: ir.Var = storage.root
     length = kernel.sizes[storage] // old.dtype.itemsize
     new = new_buffer(old.name, length * -(-kernel.launch.size // threads), old.dtype, "shared")
     start = to_expr(apply("div", kernel.launch.thread, Term(threads)) * length)
 
-    def moved(node: Any) -> Any:
+    def moved(node: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
         return at_index(node, shifted(node.indices[0], start)) if buffer_of(node).same_as(old) else node
 
     return new, substitute(mapped(kernel.root.stmt, ((ir.TensorLoad, tirx.BufferStore), moved)), {old: new})
 
 
 def _warps_collide(kernel: Kernel, storage: Storage) -> bool:
-    stores, travel = [a for a in kernel.accesses if a.storage is storage and a.writes], Travel(kernel)
-    pairs = itertools.combinations_with_replacement(stores, 2)
+    travel = Travel(kernel)
+    pairs = itertools.combinations_with_replacement((a for a in kernel.accesses_to(storage) if a.writes), 2)
     return any(travel.scope(a, b, Timing()) == Scope.BLOCK for a, b in pairs)

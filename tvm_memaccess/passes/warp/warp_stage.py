@@ -1,7 +1,5 @@
 """Applies `ma.warp_stage`: a warp loads a range of a buffer into registers, and reads it by shuffles."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -29,7 +27,8 @@ def warp_stages(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 if why and why.code in NO_NEW_BARRIERS and why.code != "hand-synchronised":
                     raise why
             kernel, loads = _marked_loads(context.kernels(func, Freedom.NONE), markers)
-            name, plans = loads[0].name, plan_sharing(kernel, loads)
+            plans = plan_sharing(kernel, loads)
+            name = loads[0].name
         except Refusal as refusal:
             raise MemaccessError(f"warp_stage on {name}: {refusal.message}.") from None
         for plan in plans:
@@ -48,7 +47,8 @@ def _marked_loads(kernels: list[Kernel], markers: list[ir.Call]) -> tuple[Kernel
     """The marked loads of the first buffer that has any, innermost first, and their kernel."""
     nodes = set(map(_load_in, markers))
     for kernel in kernels:
-        marked, loads = [access for access in kernel.accesses if access.node in nodes], {}
+        marked = [access for access in kernel.accesses if access.node in nodes]
+        loads = {}
         for load in (access for access in marked if access.storage is marked[0].storage):
             if (load.step, load.node) in loads:  # It may stand under other conditions there.
                 load = replace(load, elements=replace(load.elements, guards=load.step.guards))
@@ -60,9 +60,10 @@ def _marked_loads(kernels: list[Kernel], markers: list[ir.Call]) -> tuple[Kernel
 
 class _Rewrite:
     def __init__(self, kernel: Kernel, plans: list[SharingPlan], markers: list[ir.Call]) -> None:
-        self.launch, self.markers = kernel.launch, {_load_in(marker): marker for marker in markers}
+        self.launch = kernel.launch
+        self.markers = {_load_in(marker): marker for marker in markers}
         self.before: dict[Node, list[tirx.Stmt]] = defaultdict(list)
-        self.values: dict[Step, dict[Any, ir.Expr]] = defaultdict(dict)
+        self.values: dict[Step, dict[ir.TensorLoad, ir.Expr]] = defaultdict(dict)
         self.unrolled = symbols_of(slot for plan in plans for read in plan.reads for slot in read.slots)
         held = [self._fill(plan) for plan in plans]
         for plan, registers in zip(plans, held, strict=True):
@@ -71,9 +72,11 @@ class _Rewrite:
 
     def _fill(self, plan: SharingPlan) -> ir.Var:
         load = plan.reads[0].load
-        buffer, inner = load.buffer, self.markers[load.node].args[0]
+        buffer = load.buffer
+        inner = self.markers[load.node].args[0]
         registers = new_buffer(f"{buffer.name}_warp", plan.size, buffer.dtype)
-        stmts, kind = self.before[plan.anchor], load.node.indices[0].ty.dtype.with_lanes(1)
+        kind = load.node.indices[0].ty.dtype.with_lanes(1)
+        stmts = self.before[plan.anchor]
         stmts.append(tirx.AllocBuffer(registers))
         lane = apply("mod", self.launch.thread, Term(plan.lanes))
         apart = plan.lanes if plan.chunk < plan.size else 1
@@ -83,7 +86,8 @@ class _Rewrite:
         fits = plan.chunk in (2, 4, 8) and 2 <= buffer.dtype.itemsize <= 16 // plan.chunk
         vector = plan.size if inside and plan.step == 1 and fits else 1
         for slot, index in enumerate(indices[::vector]):
-            value = tirx.BufferLoad(buffer, [ramp(at := to_expr(index, kind), vector)])
+            at = to_expr(index, kind)
+            value = tirx.BufferLoad(buffer, [ramp(at, vector)])
             if isinstance(inner, ir.Call):  # A cache hint goes with the load.
                 value = ops.call(ops.LOAD, value, inner.args[1], dtype=value.ty)
             if not inside:
@@ -93,13 +97,14 @@ class _Rewrite:
         return registers
 
     def _receive(self, plan: SharingPlan, read: Read, registers: ir.Var) -> ir.Expr:
-        load, stmts = read.load, self.before[read.anchor]
-        count = load.length
+        load, count = read.load, read.load.length
+        stmts = self.before[read.anchor]
         received = new_buffer(f"{load.name}_value", count, registers.dtype)
         stmts.append(tirx.AllocBuffer(received))
         for element in range(count):
             here: dict[Any, Term] = {load.element: Term(element)}
-            if is_expressible(offset := substitute(index_of(load), here) - plan.start):
+            offset = substitute(index_of(load), here) - plan.start
+            if is_expressible(offset):
                 position = to_expr(apply("div", offset, Term(plan.step)))
             else:
                 index = element_of(self._swap(load.step, load.node.indices[0]), element)
@@ -114,7 +119,7 @@ class _Rewrite:
                 stmts.append(tirx.BufferStore(received, value, [element]))
         return tirx.BufferLoad(received, [ramp(0, count)])
 
-    def _swap(self, step: Step, node: Any) -> Any:
+    def _swap(self, step: Step, node: ir.Expr | tirx.Stmt) -> ir.Expr | tirx.Stmt:
         def swap(call: ir.Call, mutator: Any) -> ir.Expr:
             value = self.values[step].get(_load_in(call)) if name_of(call) == ops.STAGED else None
             return mutator.default_mutate(call) if value is None else value

@@ -4,8 +4,6 @@ The lanes of a *group* hold `size` elements each. The element at `position` in t
 `position // chunk % lanes`, so `chunk` is 1 if they are dealt out in turn and `size` if in blocks.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +17,8 @@ from ...analysis.values import is_expressible
 from ...core.arch import WARP_SIZE
 from ...core.decisions import Refusal
 from .shuffles_plan import is_shuffled, register_budget, whole_warp_anchor
+
+_ASSUMED_TRIPS = 1 << 20  # where a loop's length is symbolic, or longer
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SharingPlan:
 
     @property
     def cost(self) -> tuple[float, ...]:
-        loads = self.size * math.prod(min(loop.trips.hi, 1 << 20) for loop in self.anchor.loops)
+        loads = self.size * math.prod(min(loop.trips.hi, _ASSUMED_TRIPS) for loop in self.anchor.loops)
         return loads, sum(len(read.slots) for read in self.reads), self.size, -self.lanes, self.chunk
 
 
@@ -61,9 +61,8 @@ def plan_sharing(kernel: Kernel, loads: list[Access]) -> list[SharingPlan]:
     if not storage.is_global or not is_shuffled(dtype):
         raise Refusal("not-plain", "it takes a global buffer of 8- to 64-bit numbers")
     if any(access.storage is FENCE for access in kernel.accesses):
-        raise Refusal(
-            "source-written", "the kernel has a fence or an ordered access, which no load may cross"
-        )
+        words = "the kernel has a fence or an ordered access, which no load may cross"
+        raise Refusal("source-written", words)
     for write in (a for a in kernel.accesses if a.writes and kernel.may_alias(a.storage, storage)):
         cause = "writes it" if write.storage is storage else f"writes {write.name}, which may overlap it"
         fix = "Stage a buffer that it only reads" + ("" if kernel.noalias else ", and set tirx.noalias")
@@ -85,9 +84,8 @@ def _best(kernel: Kernel, loads: list[Access]) -> SharingPlan:
     for load, anchor in zip(loads, anchors, strict=True):
         in_place = anchor is (load.step.owner or load.step) and load.elements.guards == load.step.guards
         if not (in_place or is_expressible(load.elements.address)):
-            raise Refusal(
-                "divergent", "its index depends on data that only some lanes load. Drop the condition"
-            )
+            words = "its index depends on data that only some lanes load. Drop the condition"
+            raise Refusal("divergent", words)
     paths = [[*anchor.ancestors, anchor] for anchor in anchors]
     common = [nodes[0] for nodes in zip(*paths, strict=False) if all(node is nodes[0] for node in nodes)]
     if not any(common[-1] is anchor for anchor in anchors) and not isinstance(common[-1], Branch):
@@ -120,7 +118,8 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
     domains |= {s: range(s.count) for s in (*launch.threads, *symbols_of(offsets)) if s in threads | static}
     if not is_expressible(outer) or math.prod(map(len, domains.values())) > MAX_POINTS:
         return
-    points, known = Points(domains), (threads | static).intersection(domains)
+    points = Points(domains)
+    known = (threads | static).intersection(domains)
     active = [points.active([g for g in x.elements.guards if known.issuperset(g.symbols)]) for x in loads]
     if not all(mask.any() for mask in active):
         return
@@ -138,7 +137,11 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
             reads = []
             for load, anchor, offset, mask in zip(loads, anchors, offsets, active, strict=True):
                 position = apply("div", offset - base - low, Term(step))
-                slot = _slot(position, lanes, size, chunk)
+                slot = (
+                    apply("div", position, Term(lanes))
+                    if chunk < size
+                    else apply("mod", position, Term(size))
+                )
                 guess = substitute(slot, {s: first for s, first in firsts.items() if s not in static})
                 shifts = np.unique(points.values(slot - guess)[mask] % size).tolist()
                 source = apply("div", position, Term(chunk)) - launch.thread
@@ -146,7 +149,3 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
                 slots = tuple(apply("mod", guess + n, Term(size)) for n in shifts)
                 reads.append(Read(load, anchor, slots, own))
             yield SharingPlan(place, outer + base + low, step, lanes, size, chunk, tuple(reads))
-
-
-def _slot(position: Term, lanes: int, size: int, chunk: int) -> Term:
-    return apply("div", position, Term(lanes)) if chunk < size else apply("mod", position, Term(size))
