@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from .kernel import Access, Kernel, Pattern
@@ -16,31 +15,23 @@ class Family(NamedTuple):
     members: int
 
 
-def _family(patterns: list[Pattern]) -> Family:
+def _covering(patterns: list[Pattern]) -> Pattern:
+    """One pattern that covers patterns whose addresses differ by constants."""
     lowest = min(patterns, key=lambda pattern: pattern.address.const)
     offsets = {pattern.address.const - lowest.address.const for pattern in patterns}
     step = math.gcd(*offsets) or 1
     member = term(Symbol("member", 0, max(offsets) // step))
     guards = tuple(guard for guard in lowest.guards if all(guard in other.guards for other in patterns))
-    return Family(Pattern(lowest.address + member * step, lowest.width, guards), len(patterns))
+    return Pattern(lowest.address + member * step, lowest.width, guards)
 
 
-class Families:
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-
-    @cached_property
-    def _by_access(self) -> dict[Access, Family]:
-        alike: dict[Any, list[Access]] = defaultdict(list)
-        for access in self._kernel.accesses:
-            if access.storage.shared or access.storage.is_global:
-                parts = frozenset(access.pattern.address.parts.items())
-                alike[access.storage, access.kind, access.pattern.width, parts].append(access)
-        found: dict[Access, Family] = {}
-        for members in alike.values():
-            found |= dict.fromkeys(members, _family([access.pattern for access in members]))
-        return found
-
-    def of(self, access: Access) -> Family:
-        """The access's family. A derived access, such as one iteration of a loop, is a family of one."""
-        return self._by_access.get(access) or Family(access.pattern, 1)
+def find_families(kernel: Kernel) -> dict[Access, Family]:
+    alike: dict[Any, list[Access]] = defaultdict(list)
+    for access in kernel.accesses:
+        if access.storage.shared or access.storage.is_global:
+            parts = frozenset(access.pattern.address.parts.items())
+            alike[access.storage, access.kind, access.pattern.width, parts].append(access)
+    found: dict[Access, Family] = {}
+    for members in alike.values():
+        found |= dict.fromkeys(members, Family(_covering([a.pattern for a in members]), len(members)))
+    return found

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..core.arch import WARP_SIZE
-from .families import Families
+from .families import Family, find_families
 from .kernel import ANY_GLOBAL, Access, Kernel, Loop, Pattern, Scope
 from .space import Space, common_part
 from .terms import Apply, Symbol, Term, apply, slack, term
@@ -55,8 +56,11 @@ class Travel:
         self._reaches: dict[Pattern, int] = {}
         self._gaps: dict[Loop, Symbol] = {}
         self._moved: dict[Any, Access] = {}
-        self._families = Families(kernel)
         self._family_answers: dict[Any, Scope] = {}
+
+    @cached_property
+    def _families(self) -> dict[Access, Family]:
+        return find_families(self.kernel)
 
     def scope(self, first: Access, second: Access, timing: Timing, enough: Scope = Scope.NONE) -> Scope:
         """The smallest group that holds every two threads that touch one byte through these accesses.
@@ -74,7 +78,8 @@ class Travel:
         if self._apart(first, second):
             return Scope.NONE
         least = Scope.WARP if first.collective or second.collective else Scope.NONE
-        a, b = self._families.of(first), self._families.of(second)
+        # A derived access, such as one iteration of a loop, is a family of one.
+        a, b = (self._families.get(access) or Family(access.pattern, 1) for access in (first, second))
         if a.members * b.members >= _MANY_PAIRS:
             key = a.pattern, b.pattern, timing, enough, least
             if key not in self._family_answers:
@@ -242,7 +247,7 @@ def _by_row(pattern: Pattern, length: Term, scale: int) -> tuple[Pattern, Patter
     row, column = Term(), pattern.address
     for atom, c in pattern.address.parts.items():
         if isinstance(atom, Apply) and atom.name == "mul" and length in atom.args and c % scale == 0:
-            row += atom.args[atom.args[0] == length] * (c // scale)
+            row += (atom.args[1] if atom.args[0] == length else atom.args[0]) * (c // scale)
             column -= term(atom) * c
     whole_rows = column.where(lambda atom: term(atom) == length)
     spare = whole_rows.parts.get(length.atom, 0) // scale if length.atom else 0

@@ -79,13 +79,10 @@ def _move_coarsen(loop: tirx.For, context: Context) -> tirx.For:
     factor = CoarsenRequest.decode(str(notes.pop(COARSEN))).factor
     if not context.arch.is_cuda:
         fall_back(context, f"merging of loop {loop.loop_var.name}", "only CUDA has it")
-    elif not tag.startswith("blockIdx"):
+        return loop_like(loop, annotations=notes)
+    if not tag.startswith("blockIdx"):
         raise MemaccessError(f"coarsen({loop.loop_var.name}, {factor}): bind the loop to blockIdx.")
-    else:
-        return loop_like(
-            loop, annotations=notes, body=tirx.AttrStmt(tag, COARSEN, tirx.const(factor), loop.body)
-        )
-    return loop_like(loop, annotations=notes)
+    return loop_like(loop, annotations=notes, body=tirx.AttrStmt(tag, COARSEN, tirx.const(factor), loop.body))
 
 
 def _move_pipeline(loop: tirx.For, context: Context) -> tirx.Stmt:

@@ -149,10 +149,10 @@ class _Footprints:
 
     def is_stream(self, storage: Storage, footprint: float) -> bool:
         accesses = self.accesses[storage]
-        return all(a.node is not None and self._fills_sectors(a) for a in accesses) and all(
-            sum(self.traffic(a) for a in accesses if a.kind is kind) <= _SLACK * footprint
-            for kind in (Kind.READ, Kind.WRITE)
-        )
+        if not all(access.node is not None and self._fills_sectors(access) for access in accesses):
+            return False
+        traffic = (sum(self.traffic(a) for a in accesses if a.kind is k) for k in (Kind.READ, Kind.WRITE))
+        return max(traffic) <= _SLACK * footprint
 
     def _fills_sectors(self, access: Access) -> bool:
         """Whether a warp uses whole sectors. If not, it relies on the cache to keep the rest."""

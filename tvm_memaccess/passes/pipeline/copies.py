@@ -94,9 +94,8 @@ class Fetcher:
                 then, orelse = (self._clone(arm, values, slot, phase) for arm in (node.body, node.orelse))
                 if then or orelse:
                     condition = self.inlined(node.stmt.condition, values)
-                    result.append(
-                        tirx.IfThenElse(condition, sequence(then), sequence(orelse) if orelse else None)
-                    )
+                    other = sequence(orelse) if orelse else None
+                    result.append(tirx.IfThenElse(condition, sequence(then), other))
             elif isinstance(node, Group) and (body := self._clone(node.body, values, slot, phase)):
                 result.append(with_bodies(node, body))
         return result

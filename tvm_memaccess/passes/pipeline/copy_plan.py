@@ -59,8 +59,10 @@ def read_copies(
     copies: dict[Node, list[Copy]] = {}
 
     def visit(node: Node, inputs: list[Access]) -> None:
+        if isinstance(node, Loop) and not isinstance(node.stmt, tirx.For):
+            raise Refusal("not-staging", "a while loop fills shared memory")
         if isinstance(node, Control):
-            header = node.stmt.condition if isinstance(node, Branch) else _bounds_of(node)
+            header = node.stmt.condition if isinstance(node, Branch) else [node.stmt.min, node.stmt.extent]
             inputs = inputs + _inputs(kernel, loop, node.header, header)
             _require_pure(inline(kernel, loop, header))
         if isinstance(node, Branch) and (pairs := _matching_stores(kernel, loop, node, tiles)):
@@ -79,12 +81,6 @@ def read_copies(
             if isinstance(node.stmt, tirx.Bind | tirx.BufferStore):
                 _require_pure(node.stmt.value)
     return copies
-
-
-def _bounds_of(loop: Control) -> list[ir.Expr]:
-    if not isinstance(loop.stmt, tirx.For):
-        raise Refusal("not-staging", "a while loop fills shared memory")
-    return [loop.stmt.min, loop.stmt.extent]
 
 
 def _require_pure(expr: Any) -> None:
@@ -145,7 +141,8 @@ def choice_in(value: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
 
 
 def arms_of(value: ir.Expr) -> list[ir.Expr]:
-    return [arm for x in choice[1:] for arm in arms_of(x)] if (choice := choice_in(value)) else [value]
+    choice = choice_in(value)
+    return arms_of(choice[1]) + arms_of(choice[2]) if choice else [value]
 
 
 def source_of(arm: ir.Expr) -> tuple[ir.TensorLoad, Policy] | None:

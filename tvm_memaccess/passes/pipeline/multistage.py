@@ -124,7 +124,8 @@ class Pipeline:
         return k < self.loop.min + self.loop.extent
 
     def _phase(self, k: ir.Expr, phase: Phase, exists: bool = False) -> list[tirx.Stmt]:
-        if not (stmts := self.fetcher.statements(k, phase)):
+        stmts = self.fetcher.statements(k, phase)
+        if not stmts:
             return []
         body = self.in_stage(sequence(stmts), k)
         return [body if exists else tirx.IfThenElse(self.exists(k), body, None)]

@@ -39,7 +39,8 @@ def verify_room(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     most = context.arch.opt_in_shared
     for launch in kernels_in(func.body):
-        if calls_in(launch, ops.BARRIER) and (size := allocated_bytes(launch, "shared", "shared.dyn")) > most:
+        size = allocated_bytes(launch, "shared", "shared.dyn")
+        if size > most and calls_in(launch, ops.BARRIER):
             words = f"with its stages and TVM's own buffers, a block needs {size} bytes of shared memory"
             why = Refusal("no-room", f"{words} and may use {most}. Use fewer stages")
             raise Retry(Mode.NO_PIPELINES, why)

@@ -51,10 +51,8 @@ def tensor_pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def _with_rings(
     body: tirx.Stmt, plans: dict[tirx.AttrStmt, TensorPlan], asked: dict[tirx.AttrStmt, PipelineRequest]
 ) -> tirx.Stmt:
-    rings = {
-        mark: Ring([copy.tile for copy in plan.copies], asked[mark].stages or 0)
-        for mark, plan in plans.items()
-    }
+    tiles = {mark: [copy.tile for copy in plan.copies] for mark, plan in plans.items()}
+    rings = {mark: Ring(tiles[mark], asked[mark].stages or 0) for mark in plans}
 
     def fill(mark: tirx.AttrStmt, k: ir.Expr) -> tirx.Stmt:
         copies = plans[mark].copies

@@ -42,7 +42,8 @@ def widest_piece(
     for piece in pieces:
         if size % piece == 0 and all(a.pattern.address.divisor % piece == 0 for a in ends):
             return Piece(piece // width)
-        if may_merge and piece % size == 0 and (count := piece // size) > 1:
+        if may_merge and piece % size == 0 and piece > size:
+            count = piece // size
             if trips and trips % count == 0 and _adjacent(inner.counter, count, inner.body, ends):
                 return Piece(piece // width, merged=inner)
             # Each thread must run the same iterations as its team's first.

@@ -56,7 +56,7 @@ def _record(batches: list[Batch], context: Context) -> None:
 class _Writer:
     def __init__(self, batches: list[Batch]) -> None:
         self.declarations: dict[Node, list[tirx.Stmt]] = defaultdict(list)
-        self.before: dict[Node, list[tuple[tuple[Branch, ...], tirx.Stmt]]] = defaultdict(list)
+        self.before: dict[Node, dict[tuple[Branch, ...], list[tirx.Stmt]]] = defaultdict(dict)
         self.after: dict[Node, list[tirx.Stmt]] = defaultdict(list)
         self.loaded: dict[Node, dict[ir.TensorLoad, ir.Expr]] = defaultdict(dict)
         self.stored: dict[Node, ir.TensorLoad] = {}
@@ -83,7 +83,7 @@ class _Writer:
         size = array.dtype.itemsize
         value = tirx.BufferLoad(run.first.buffer, [renewed(_index(run, run.first))])
         fetch = tirx.BufferStore(array, value, [ramp(at, run.width // size)])
-        self.before[run.anchor or run.first.step].append((run.branches, fetch))
+        self.before[run.anchor or run.first.step].setdefault(run.branches, []).append(fetch)
         for access, offset in run.members.items():
             self.loaded[access.step][access.node] = array[ramp(at + offset // size, access.length)]
 
@@ -103,17 +103,13 @@ class _Writer:
                 stmt = tirx.BufferStore(stmt.buffer, value, stmt.indices)
         if (register := self.stored.get(node)) is not None:
             stmt = tirx.BufferStore(register.source, stmt.value, register.indices)
-        guarded: dict[tuple[Branch, ...], list[tirx.Stmt]] = defaultdict(list)
-        for branches, fetch in self.before.get(node, ()):
-            guarded[branches].append(fetch)
-        fetches = (_under(branches, sequence(stmts)) for branches, stmts in guarded.items())
+        fetches = []
+        for branches, stmts in self.before.get(node, {}).items():
+            fetch = sequence(stmts)
+            for branch in reversed(branches):
+                fetch = when(renewed(branch.stmt.condition), fetch)
+            fetches.append(fetch)
         return [*self.declarations.get(node, ()), *fetches, stmt, *self.after.get(node, ())]
-
-
-def _under(branches: tuple[Branch, ...], stmt: tirx.Stmt) -> tirx.Stmt:
-    for branch in reversed(branches):
-        stmt = when(renewed(branch.stmt.condition), stmt)
-    return stmt
 
 
 def _index(run: Run, member: Access) -> ir.Expr:

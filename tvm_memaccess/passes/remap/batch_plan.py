@@ -103,8 +103,8 @@ class _Planner:
             is_constant = access.storage in self.constant and not access.marked
             if is_constant and access.result and is_integer(access.buffer.dtype):
                 key = access.buffer, self._address(access), access.length, access.step.loops
-                if (earlier := first.setdefault(key, access.result)) is not access.result:
-                    self._same[access.result.atom] = earlier
+                if first.setdefault(key, access.result) is not access.result:
+                    self._same[access.result.atom] = first[key]
 
     def _canonical(self, value: Term) -> Term:
         return substitute(value, {s: self._same[s] for s in value.symbols if s in self._same})
@@ -156,9 +156,7 @@ class _Planner:
             places = {(self._key(a), a.pattern.address.const): a.pattern.width for a in loads}
             new = {place: width for place, width in places.items() if place not in seen}
             follows = {(key, at): (key, at - width) in seen for (key, at), width in new.items()}
-            cost = sum(
-                width if follows[place] else max(width, REGISTER_BYTES) for place, width in new.items()
-            )
+            cost = sum(n if follows[place] else max(n, REGISTER_BYTES) for place, n in new.items())
             completes = any(follows[place] and place[1] % MAX_ACCESS_BYTES for place in new)
             has_loop = not item.step and any(isinstance(node, Loop) for node in walk([item.top]))
             overflows = cost and size + cost > HELD_BYTES and not completes
@@ -213,7 +211,8 @@ class _Planner:
         writes: list[tuple[int, Access]] = []
         groups: dict[Any, list[Access]] = defaultdict(list)
         starts: dict[Access, tuple[int, int]] = {}  # its stretch's first item, and the last that it follows
-        fence, start = -1, None
+        fence = -1  # the last item that nothing may move across
+        start = None  # the first item of the stretch after it
         for i, item in enumerate(window):
             if not item.step:
                 fence, start = i, None

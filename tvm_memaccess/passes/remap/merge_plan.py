@@ -57,11 +57,8 @@ def _held_bytes(kernel: Kernel, private: Container[Storage] | None = None) -> in
 
 def _in_step(access: Access, axis: Symbol) -> bool:
     """Whether merged blocks could have the access in flight together."""
-    return not any(
-        node.orelse or any(isinstance(inner, Loop) for inner in walk(node.body))
-        for node in access.step.ancestors
-        if isinstance(node, Branch) and axis in node.condition.symbols
-    )
+    branches = (n for n in access.step.ancestors if isinstance(n, Branch) and axis in n.condition.symbols)
+    return not any(b.orelse or any(isinstance(inner, Loop) for inner in walk(b.body)) for b in branches)
 
 
 def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> MergePlan:
@@ -115,6 +112,6 @@ def saved_reads(kernel: Kernel, private: Container[Storage]) -> float:
 
 
 def _distinct_reads(access: Access) -> float:
-    """The elements that a thread reads. A loop that does not change the address reads it only once."""
+    """The elements that a thread reads. One that a loop does not change is read once, into a register."""
     loops = (loop for loop in access.step.loops if loop.counter in access.elements.address.symbols)
     return access.length * math.prod(min(loop.trips.hi, _SHORT) for loop in loops)

@@ -5,7 +5,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...analysis.estimates.occupancy import blocks_per_sm
-from ...analysis.kernel import Kernel, Storage, aligned_size
+from ...analysis.kernel import Kernel, aligned_size
 from ...analysis.terms import Symbol, term
 from ...analysis.values import to_expr
 from ...core.arch import RESERVED_SHARED_BYTES
@@ -65,7 +65,9 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
     for storage in (storage for storage in kernel.allocations if storage.shared):
         if not has_conflicts(kernel, storage):
             if storage.name in asked:
-                _require_seen(kernel, storage)
+                if any(access.node is None for access in kernel.accesses_to(storage)):
+                    words = "it is used through a pointer, whose addresses are not seen"
+                    raise _cannot(storage.name, Refusal("not-plain", words))
                 context.did("remap", storage.name, "no-conflicts", "it has no bank conflicts as it is")
         elif storage.name in asked or is_automatic(context):
             try:
@@ -86,12 +88,6 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
             words = f"{plan.layout}: accesses take {times}"
             context.did("remap", storage.name, "padded" if plan.layout.is_padded else "swizzled", words)
     return _laid_out(kernel, plans) if plans else kernel.root.stmt
-
-
-def _require_seen(kernel: Kernel, storage: Storage) -> None:
-    if any(access.node is None for access in kernel.accesses_to(storage)):
-        why = Refusal("not-plain", "it is used through a pointer, whose addresses are not seen")
-        raise _cannot(storage.name, why)
 
 
 def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:

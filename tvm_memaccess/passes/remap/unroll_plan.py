@@ -115,7 +115,8 @@ def _plan(
     stages = any(access.storage.shared and access.writes for access in loop.accesses)
     around = dict.fromkeys(node for access in joined for node in access.step.ancestors)
     branches = [node for node in around if isinstance(node, Branch) and loop in node.loops]
-    tests = () if stages else tuple(branch for branch in branches if _tests_bounds(branch, loop))
+    bounds = (branch for branch in branches if loop.counter in branch.condition.symbols)
+    tests = () if stages else tuple(b for b in bounds if least_margins(b, loop, Term(), 2) is not None)
     stores = (access for access in loop.accesses if access.writes and access.storage.is_global)
     accumulates = any(loop.counter not in store.pattern.address.symbols for store in stores)
     return UnrollPlan(loop, depth, bool(joined or accumulates) and not stages, tests)
@@ -133,10 +134,6 @@ def is_all_or_none(plan: UnrollPlan) -> bool:
     return bool(step) and first.const // step == last.const // step
 
 
-def _tests_bounds(branch: Branch, loop: Loop) -> bool:
-    return loop.counter in branch.condition.symbols and least_margins(branch, loop, Term(), 2) is not None
-
-
 def least_margins(branch: Branch, loop: Loop, first: Term, depth: int) -> list[Term] | None:
     """Terms that are all at least 0 only if the branch is taken in `depth` iterations from `first`.
 
@@ -150,6 +147,6 @@ def least_margins(branch: Branch, loop: Loop, first: Term, depth: int) -> list[T
             return None
         if ends.keys() & set(margin.where(lambda atom: atom not in ends).symbols):
             return None
-        worst = {s: both[margin.parts[s] < 0] for s, both in ends.items() if s in margin.parts}
+        worst = {s: hi if margin.parts[s] < 0 else lo for s, (lo, hi) in ends.items() if s in margin.parts}
         margins.append(substitute(margin, worst))
     return margins

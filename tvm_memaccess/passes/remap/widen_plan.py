@@ -54,7 +54,8 @@ def _outer_loops(kernel: Kernel) -> list[Loop]:
     while True:
         nodes = [n for n in ungrouped(group.body) if not isinstance(n.stmt, tirx.DeclBuffer)]
         work = [n for n in nodes if not (isinstance(n, Step) and n.owner)]
-        if len(work) != 1 or not isinstance(loop := work[0], Loop) or not isinstance(loop.stmt, tirx.For):
+        loop = work[0] if len(work) == 1 else None
+        if not isinstance(loop, Loop) or not isinstance(loop.stmt, tirx.For):
             return loops
         if not loop.constant_trips or not has_independent_iterations(kernel, loop):
             return loops

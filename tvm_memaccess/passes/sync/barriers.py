@@ -95,7 +95,7 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _check_for_missing(func: tirx.PrimFunc, launch: tirx.AttrStmt, context: Context) -> None:
-    """Reports a hazard where no barrier may be added. It only warns if the kernel synchronises by hand."""
+    """Reports a hazard where no barrier may be added. It only warns if hand-written waits may order it."""
     code = getattr(context.obstacle(launch), "code", None)
     if code != "early-exit" and not (code == "hand-synchronised" and calls_in(launch, ops.ASYNC_COPY)):
         return
@@ -128,7 +128,8 @@ def _splitter(steps: Container[Node]) -> Edit:
 
         if isinstance(stmt, tirx.BufferStore):
             stmt = tirx.BufferStore(stmt.buffer, loaded(stmt.value), [loaded(i) for i in stmt.indices])
-        elif isinstance(stmt, tirx.Evaluate) and isinstance(call := stmt.value, ir.Call):
+        elif isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, ir.Call):
+            call = stmt.value
             stmt = tirx.Evaluate(ir.Call(call.op, [loaded(a) for a in call.args], call.attrs, ret_ty=call.ty))
         return [*stmts, stmt]
 

@@ -41,7 +41,9 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
     """Plans the barriers. With `keep_existing`, none is narrowed or removed."""
     travel = Travel(kernel)
     barriers = kernel.barriers
-    scopes = {barrier: _initial_scope(barrier, keep_existing) for barrier in barriers}
+    # TVM's own barriers are placed anew. Those of warp scope never had any effect.
+    dropped = {b for b in barriers if b.origin == "tvm" and not (keep_existing and b.scope == Scope.BLOCK)}
+    scopes = {barrier: Scope.NONE if barrier in dropped else barrier.scope for barrier in barriers}
     reasons: dict[Barrier, Hazard | None] = dict.fromkeys(barriers)
     for origin in ("user", "pipeline"):
         for barrier in barriers:
@@ -65,13 +67,6 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
     wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
     teams = {} if keep_existing else plan_teams(travel, wide, device)
     return BarrierPlan({b: (scopes[b], reasons[b]) for b in barriers}, added, teams, travel.budget < 0)
-
-
-def _initial_scope(barrier: Barrier, keep_existing: bool) -> Scope:
-    # TVM's own barriers are placed anew. Those of warp scope never had any effect.
-    if barrier.origin == "tvm" and not (keep_existing and barrier.scope == Scope.BLOCK):
-        return Scope.NONE
-    return barrier.scope
 
 
 def _need(travel: Travel, barrier: Barrier, scopes: dict[Barrier, Scope]) -> Hazard | None:

@@ -8,6 +8,7 @@ import math
 
 from tvm import ir, tirx
 
+from ...analysis.estimates.reuse import usable_l2
 from ...core.decisions import DEPENDENT
 from ...ir import ops
 from ...ir.build import sequence, when
@@ -86,7 +87,7 @@ def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> lis
     blocks = math.prod(constant(axis.value) or math.inf for axis in grid)
     share = int(size // blocks) // _GRANULE * _GRANULE
     is_shared_out = _LEAST_SHARE <= share <= _MOST_SHARE and not attributes_in(launch, RINGS)
-    if not is_shared_out or size > context.arch.device.l2_bytes // 2:
+    if not is_shared_out or size > usable_l2(context.arch.device):
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
     prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share)

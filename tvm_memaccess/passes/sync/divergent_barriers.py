@@ -106,7 +106,9 @@ class BarrierWriter:
         stmt = loop.stmt
         running = ir.Var("running", "bool")
         alive = new_buffer("alive", 1, "int32")
-        setup, enter, advance = [tirx.AllocBuffer(alive)], [tirx.Bind(running, alive[0] != 0)], []
+        setup = [tirx.AllocBuffer(alive)]
+        enter = [tirx.Bind(running, alive[0] != 0)]
+        advance = []
         if isinstance(stmt, tirx.For):
             done = new_buffer(f"{stmt.loop_var.name}_done", 1, stmt.loop_var.ty.dtype)
             setup += [tirx.AllocBuffer(done), tirx.BufferStore(done, tirx.const(0, done.dtype), [0])]

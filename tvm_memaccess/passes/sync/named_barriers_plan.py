@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...analysis.estimates.occupancy import blocks_per_sm
-from ...analysis.hazards import Hazard, Search, conflicts
+from ...analysis.hazards import Hazard, Search
 from ...analysis.kernel import Access, Barrier, Branch, Control, Kind, Launch, Node, Scope
 from ...analysis.space import Points
 from ...analysis.terms import negate, symbols_of
@@ -101,7 +101,7 @@ class _Linker(Search):
     def hazard(self, first: Access, second: Access, timing: Timing) -> Hazard | None:
         if first.storage.is_global and Kind.ATOMIC in (first.kind, second.kind):
             self.links[:] = True  # It may publish to other blocks, or acquire from them.
-        elif conflicts(first, second) and super().hazard(first, second, timing):
+        elif super().hazard(first, second, timing):
             met = self.travel.warps_that_meet(first, second, timing)
             self.links |= met | met.T
             while not np.array_equal(closed := self.links @ self.links, self.links):

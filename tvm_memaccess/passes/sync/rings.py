@@ -122,7 +122,8 @@ class _Ring:
         self.bytes = in_register(f"{plan.name}_bytes", tirx.const(0), lowering.start)
         self.first_warp = plan.producer.warps == 1 or lowering.warp.equal(plan.producer.first)
         self.every_lane = not lowering.context.by_a_rule and plan.writes != {"tensor"} and plan.cluster == 1
-        warps, lanes = plan.producer.warps, WARP_SIZE if self.every_lane else 1
+        warps = plan.producer.warps
+        lanes = WARP_SIZE if self.every_lane else 1
         counts = {"tensor": 1, "store": warps * lanes, "cp.async": warps * WARP_SIZE}
         self.full_arrivals = sum(counts[kind] for kind in plan.writes)
         self.empty_arrivals = plan.consumer.warps * lanes * plan.cluster
@@ -145,11 +146,11 @@ class _Ring:
         return [*self.filled.advance(), when(waits, sequence(wait)), _set(self.bytes, 0)]
 
     def commit(self) -> list[tirx.Stmt]:
-        stage, full = self.filled.stage, self.full
+        stage = self.filled.stage
         arrivals = {
-            "cp.async": [full.arrive(stage, "copies")],
-            "store": self.for_the_warp(full.arrive(stage), self.lane.equal(0)),
-            "tensor": [self.in_one_thread(full.arrive(stage, "expect", self.bytes))],
+            "cp.async": [self.full.arrive(stage, "copies")],
+            "store": self.for_the_warp(self.full.arrive(stage), self.lane.equal(0)),
+            "tensor": [self.in_one_thread(self.full.arrive(stage, "expect", self.bytes))],
         }
         return [stmt for kind, stmts in arrivals.items() if kind in self.plan.writes for stmt in stmts]
 
@@ -198,10 +199,8 @@ class _Lowering:
     def _with_stages(self, tile: ir.Var, ring: RingPlan) -> ir.Var:
         size = int(tile.strides[0] * tile.shape[0]) if tile.strides else math.prod(map(int, tile.shape))
         size += -size % (self.alignment // tile.dtype.itemsize)
-        shape = (ring.stages * size,)
-        return tirx.decl_buffer(
-            shape, tile.dtype, tile.name, scope="shared.dyn", data_alignment=self.alignment
-        )
+        placement = {"scope": "shared.dyn", "data_alignment": self.alignment}
+        return tirx.decl_buffer((ring.stages * size,), tile.dtype, tile.name, **placement)
 
     def result(self) -> tirx.Stmt:
         work = self._rewritten(self.body)
@@ -210,7 +209,7 @@ class _Lowering:
         buffers = self._buffers(_total_bytes(shared))
         # TVM shares bytes between buffers by the order of the text, and roles run at once.
         pins = [ops.statement(ops.PIN, buffer.data) for buffer in buffers]
-        setup = [*self.maps.prefetches(), *(s for ring in self.rings.values() for s in ring.mbarrier_init())]
+        setup = [*self.maps.prefetch(), *(s for ring in self.rings.values() for s in ring.mbarrier_init())]
         if self.maps.on_host:
             setup.append(ops.statement(ops.PROXY_FENCE, True))
         cluster_sync = []  # A block must also outlive the arrivals that the others send it.

@@ -18,6 +18,7 @@ from ...ir.foreign_calls import ALLREDUCE, Effect, effect_of
 from ...ir.nodes import ACCESS_PTR, NOALIAS, STORAGE_SYNC, allocated_in, calls_in, constant, name_of, nodes_in
 
 _MOST_GROUPS = 4  # of wgmma that are told apart; older ones count as one
+_REGISTER_STEP, _FEWEST_REGISTERS, _MOST_REGISTERS = 8, 24, 256  # that setmaxnreg takes
 _BLOCK_WIDE = STORAGE_SYNC, ALLREDUCE, "tirx.cuda.cta_sync"
 
 
@@ -68,7 +69,8 @@ class RingsPlan:
     @property
     def registers_at_launch(self) -> int:
         """The registers that each thread starts with, if a role sets its own number."""
-        return min(REGISTER_BYTES_PER_SM // 4 // (-(-self.warps // 4) * WARPGROUP) // 8 * 8, 248)
+        share = REGISTER_BYTES_PER_SM // 4 // (-(-self.warps * WARP_SIZE // WARPGROUP) * WARPGROUP)
+        return min(share // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS - _REGISTER_STEP)
 
     def named_by(self, pointer: ir.Expr) -> RingPlan:
         tile = buffer_at(pointer)
@@ -167,10 +169,10 @@ def _require_registers(plan: RingsPlan, warps: int) -> None:
     """Checks the roles' registers. A warpgroup that asks for more waits until others have given them up."""
     roles = plan.roles.values()
     group = WARPGROUP // WARP_SIZE
-    whole = all(r.first % group == r.warps % group == r.registers % 8 == 0 for r in roles)
+    whole = all(r.first % group == r.warps % group == r.registers % _REGISTER_STEP == 0 for r in roles)
     in_all = sum(role.registers * role.warps for role in roles)
-    fits = in_all <= plan.registers_at_launch * plan.warps and all(24 <= r.registers <= 256 for r in roles)
-    if not whole or not fits or warps < plan.warps:
+    in_range = all(_FEWEST_REGISTERS <= role.registers <= _MOST_REGISTERS for role in roles)
+    if not whole or not in_range or in_all > plan.registers_at_launch * plan.warps or warps < plan.warps:
         raise _unsafe("roles that set their registers must be whole warpgroups, and share the block's")
 
 
@@ -347,7 +349,7 @@ class _Prover:
             raise _unsafe(f"{cause}. Release them")
 
         def older(reads: Reads) -> Reads:
-            return frozenset((its, age + (its is ring)) for its, age in reads)
+            return frozenset((its, age + 1 if its is ring else age) for its, age in reads)
 
         return replace(state, held=older(state.held) | {(ring, 0)}, groups=tuple(map(older, state.groups)))
 

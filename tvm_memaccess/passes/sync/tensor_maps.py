@@ -43,14 +43,10 @@ class TensorMaps:
             words = ir.StringImm(f"TMA cannot address {buffer.name}: an axis has 2**31 elements or more.")
             self.on_host.append(tirx.AssertStmt(size <= _LAST, ir.StringImm("ValueError"), [words]))
         self.on_host.append(tirx.Bind(var, tirx.tvm_stack_alloca("tensormap", 1)))
-        self.on_host.append(when(_has_elements(axes), tirx.Evaluate(encode)))
+        # CUDA has no map for an empty array.
+        nonempty = [a.size > 0 for a in axes if tvm.sym.Analyzer().const_int_bound(a.size).min_value < 1]
+        self.on_host.append(when(tirx.all(*nonempty) if nonempty else True, tirx.Evaluate(encode)))
         return var
 
-    def prefetches(self) -> list[tirx.Stmt]:
+    def prefetch(self) -> list[tirx.Stmt]:
         return [ops.statement(ops.PREFETCH_MAP, var) for _, var in self._maps]
-
-
-def _has_elements(axes: Sequence[Axis]) -> ir.Expr | bool:
-    """The condition that the array is not empty, since CUDA has no map for an empty one."""
-    doubts = [axis.size > 0 for axis in axes if tvm.sym.Analyzer().const_int_bound(axis.size).min_value < 1]
-    return tirx.all(*doubts) if doubts else True

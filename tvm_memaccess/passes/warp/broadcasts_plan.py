@@ -59,7 +59,7 @@ def _repeated(
     kernel: Kernel, store: Access, axes: tuple[Symbol, ...], results: set[ir.Var], writers: set[Step]
 ) -> tuple[Node, ir.Expr | None, ir.Expr] | None:
     """Where, under what condition and with what value every thread of a team can repeat the store."""
-    step, branch = store.step, store.step.parent
+    step = store.step
     value = inline(kernel, None, store.node.value)
     loads = loads_in(value)
     moving = (loop.stmt for loop in step.loops if type(getattr(loop.stmt, "min", None)) is not tirx.IntImm)
@@ -71,6 +71,7 @@ def _repeated(
         return None
     if same_in_team(kernel.launch, axes, *step.guards):
         return step, None, value
+    branch = step.parent
     if not (isinstance(branch, Branch) and step in branch.body):
         return None
     first = dict.fromkeys(axes, Term())

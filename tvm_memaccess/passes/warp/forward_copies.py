@@ -162,8 +162,8 @@ def _truth(expr: ir.Expr) -> ir.Expr:
 def _element(address: ir.Expr) -> tuple[ir.Var, ir.Expr]:
     if name_of(address) == "tirx.cuda.cvta_generic_to_shared":
         address = address.args[0]
-    if name_of(address) == "tirx.address_of" and isinstance(load := address.args[0], ir.TensorLoad):
-        return load.source, load.indices[0]
+    if name_of(address) == "tirx.address_of" and isinstance(address.args[0], ir.TensorLoad):
+        return address.args[0].source, address.args[0].indices[0]
     if name_of(address) == ACCESS_PTR:
         kind, base, offset = address.args[:3]
         base = base.args[0] if name_of(base) == "tirx.buffer_data" else base

@@ -57,8 +57,8 @@ class ReductionPlan:
 def reductions_in(kernel: Kernel) -> list[Reduction]:
     found = []
     for step in walk([kernel.root]):
-        if isinstance(step, Step) and name_of(call := getattr(step.stmt, "value", None)) == ALLREDUCE:
-            args = list(call.args)  # type: ignore[union-attr]
+        if isinstance(step, Step) and name_of(getattr(step.stmt, "value", None)) == ALLREDUCE:
+            args = list(step.stmt.value.args)
             count = int(args[0])
             scopes = [n.stmt for n in step.ancestors if getattr(n.stmt, "attr_key", "") == "reduce_scope"]
             combiner = scopes[-1].node
@@ -81,7 +81,8 @@ def _flat(axes: list[Symbol]) -> tuple[Term, int]:
 
 
 def plan_reduction(kernel: Kernel, reduction: Reduction, spare_bytes: int) -> ReductionPlan:
-    launch, step, axes = kernel.launch, reduction.step, reduction.axes
+    launch = kernel.launch
+    step, axes = reduction.step, reduction.axes
     dtypes = [value.ty.dtype for value in reduction.values]
     in_registers = (type(r) is ir.TensorLoad and r.source.scope() == "local" for r in reduction.results)
     if not axes or not all(in_registers) or not all(is_shuffled(d) or d == "bool" for d in dtypes):

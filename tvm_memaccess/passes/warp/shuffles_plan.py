@@ -67,7 +67,6 @@ class Fetch:
 class ExchangePlan:
     storage: Storage
     dtype: Any
-    stores: tuple[Access, ...]
     fetches: tuple[Fetch, ...]
 
     @property
@@ -103,7 +102,7 @@ def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> Exch
     if not loads:
         raise Refusal("unread", "nothing reads it")
     planner = _Planner(kernel, stores, register_bytes // dtype.itemsize)
-    plan = ExchangePlan(storage, dtype, stores, tuple(map(planner.fetch, loads)))
+    plan = ExchangePlan(storage, dtype, tuple(map(planner.fetch, loads)))
     if plan.register_bytes > register_bytes:
         raise _too_large(plan.register_bytes)
     return plan

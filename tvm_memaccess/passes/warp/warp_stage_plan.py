@@ -57,8 +57,8 @@ class SharingPlan:
 
 def plan_sharing(kernel: Kernel, loads: list[Access]) -> list[SharingPlan]:
     """One plan for all the loads of a buffer if that fits and loads no more, else one for each."""
-    storage, dtype = loads[0].storage, loads[0].buffer.dtype
-    if not storage.is_global or not is_shuffled(dtype):
+    storage = loads[0].storage
+    if not storage.is_global or not is_shuffled(loads[0].buffer.dtype):
         raise Refusal("not-plain", "it takes a global buffer of 8- to 64-bit numbers")
     if any(access.storage is FENCE for access in kernel.accesses):
         words = "the kernel has a fence or an ordered access, which no load may cross"
@@ -68,13 +68,13 @@ def plan_sharing(kernel: Kernel, loads: list[Access]) -> list[SharingPlan]:
         fix = "Stage a buffer that it only reads" + ("" if kernel.noalias else ", and set tirx.noalias")
         raise Refusal("source-written", f"the kernel {cause}, so a copy in registers could be stale. {fix}")
     plans = [_best(kernel, [load]) for load in loads]
-    if len(loads) > 1:
-        try:
-            together = _best(kernel, loads)
-        except Refusal:
-            return plans
-        return [together] if together.cost[0] <= sum(plan.cost[0] for plan in plans) else plans
-    return plans
+    if len(loads) == 1:
+        return plans
+    try:
+        together = _best(kernel, loads)
+    except Refusal:
+        return plans
+    return [together] if together.cost[0] <= sum(plan.cost[0] for plan in plans) else plans
 
 
 def _best(kernel: Kernel, loads: list[Access]) -> SharingPlan:
@@ -107,7 +107,8 @@ def index_of(load: Access) -> Term:
 
 
 def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node) -> Iterator[SharingPlan]:
-    launch, threads = kernel.launch, set(kernel.launch.threads)
+    launch = kernel.launch
+    threads = set(launch.threads)
     inner = {loop for load in loads for loop in load.step.loops}.difference(place.loops)
     if any(loop.constant_trips is None for loop in inner):
         return
@@ -137,11 +138,8 @@ def _plans(kernel: Kernel, loads: list[Access], anchors: list[Node], place: Node
             reads = []
             for load, anchor, offset, mask in zip(loads, anchors, offsets, active, strict=True):
                 position = apply("div", offset - base - low, Term(step))
-                slot = (
-                    apply("div", position, Term(lanes))
-                    if chunk < size
-                    else apply("mod", position, Term(size))
-                )
+                operation, divisor = ("div", lanes) if chunk < size else ("mod", size)
+                slot = apply(operation, position, Term(divisor))
                 guess = substitute(slot, {s: first for s, first in firsts.items() if s not in static})
                 shifts = np.unique(points.values(slot - guess)[mask] % size).tolist()
                 source = apply("div", position, Term(chunk)) - launch.thread
