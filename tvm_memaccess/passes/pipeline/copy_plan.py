@@ -1,7 +1,5 @@
 """Finds the statements that fill shared memory from global memory, and whether cp.async can do each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,8 +59,10 @@ def read_copies(
     copies: dict[Node, list[Copy]] = {}
 
     def visit(node: Node, inputs: list[Access]) -> None:
+        if isinstance(node, Loop) and not isinstance(node.stmt, tirx.For):
+            raise Refusal("not-staging", "a while loop fills shared memory")
         if isinstance(node, Control):
-            header = node.stmt.condition if isinstance(node, Branch) else _bounds_of(node)
+            header = node.stmt.condition if isinstance(node, Branch) else [node.stmt.min, node.stmt.extent]
             inputs = inputs + _inputs(kernel, loop, node.header, header)
             _require_pure(inline(kernel, loop, header))
         if isinstance(node, Branch) and (pairs := _matching_stores(kernel, loop, node, tiles)):
@@ -81,12 +81,6 @@ def read_copies(
             if isinstance(node.stmt, tirx.Bind | tirx.BufferStore):
                 _require_pure(node.stmt.value)
     return copies
-
-
-def _bounds_of(loop: Control) -> list[ir.Expr]:
-    if not isinstance(loop.stmt, tirx.For):
-        raise Refusal("not-staging", "a while loop fills shared memory")
-    return [loop.stmt.min, loop.stmt.extent]
 
 
 def _require_pure(expr: Any) -> None:
@@ -134,7 +128,7 @@ def is_constant(expr: ir.Expr) -> bool:
 
 
 def choice_in(value: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
-    """(condition, x, y) for `x if condition else y`, however that is spelled, with a constant last."""
+    """Splits a Select or an if_then_else into (condition, x, y), negated if that puts a constant last."""
     if isinstance(value, tirx.Select):
         condition, x, y = value.condition, value.true_value, value.false_value
     elif name_of(value) == "prim.if_then_else":
@@ -147,7 +141,8 @@ def choice_in(value: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
 
 
 def arms_of(value: ir.Expr) -> list[ir.Expr]:
-    return [arm for x in choice[1:] for arm in arms_of(x)] if (choice := choice_in(value)) else [value]
+    choice = choice_in(value)
+    return arms_of(choice[1]) + arms_of(choice[2]) if choice else [value]
 
 
 def source_of(arm: ir.Expr) -> tuple[ir.TensorLoad, Policy] | None:
@@ -178,18 +173,19 @@ def _copy(kernel: Kernel, loop: Loop, node: Node, stores: tuple[Access, ...], ou
 
 def input_for(kernel: Kernel, loop: Loop, copy: Copy, load: ir.TensorLoad) -> Access:
     """The copy's read that becomes `load` once it is inlined."""
-    for access in (a for a in copy.inputs if tvm_ffi.structural_equal(inline(kernel, loop, a.node), load)):
-        return access
+    for access in copy.inputs:
+        if tvm_ffi.structural_equal(inline(kernel, loop, access.node), load):
+            return access
     raise Refusal("not-a-copy", f"what {copy.store.storage.name} is filled from could not be traced")
 
 
 def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
-    name, arms = copy.store.storage.name, arms_of(copy.value)
+    name = copy.store.storage.name
+    arms = arms_of(copy.value)
     sources = [found for arm in arms if (found := source_of(arm))]
     if not sources:
-        raise Refusal(
-            "not-a-copy", f"{name} is filled with converted or computed values; cp.async only moves bytes"
-        )
+        words = f"{name} is filled with converted or computed values; cp.async only moves bytes"
+        raise Refusal("not-a-copy", words)
     loads = [input_for(kernel, loop, copy, source) for source, _ in sources]
     exact = any(name_of(arm) == ops.LOAD and len(arm.args) > 2 for arm in arms)
     may_merge = not exact and all(source_of(arm) or is_constant(arm) for arm in arms)
@@ -198,7 +194,6 @@ def _piece(kernel: Kernel, loop: Loop, node: Node, copy: Copy) -> Piece:
     for _, policy in sources:
         narrowed = exact and piece.length != copy.index.ty.dtype.lanes
         if not takes(policy, "copy") or (policy.cache == "cg" and size < 16) or narrowed:
-            raise Refusal(
-                "hinted", f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
-            )
+            words = f"a cp.async of {size} bytes to {name} cannot do as its source's {policy} asks"
+            raise Refusal("hinted", words)
     return piece
