@@ -4,8 +4,6 @@ Each writes its kernel afresh, since no schedule primitive gives a vector its sc
 alignment. So the schedule that it returns has an empty trace.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +11,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
+from tvm.target import Target
 
 from ..core.arch import arch_of
 from ..core.decisions import Refusal
@@ -30,17 +29,20 @@ from .stages import Writer, in_stages
 from .transpose import transpose
 from .window.kernel import window
 
-Reader = Callable[[tirx.PrimFunc, Any], Computation]
+Reader = Callable[[tirx.PrimFunc, Target], Computation]
 
 
 class Rule(dlight.base.ScheduleRule):
+    """Reads a function into a `Computation`, and replaces its body with the kernels that `write` gives."""
+
     def __init__(self, read: Reader, write: Writer) -> None:
-        self.read, self.write = read, write
+        self.read = read
+        self.write = write
 
     def __repr__(self) -> str:
         return f"<tvm_memaccess rule {self.write.__name__}>"
 
-    def apply(self, func: Any, target: Any, tunable: bool) -> s_tir.Schedule | None:
+    def apply(self, func: Any, target: Target, tunable: bool) -> s_tir.Schedule | None:
         if not isinstance(func, tirx.PrimFunc) or not arch_of(target).is_cuda:
             return None
         try:
@@ -49,7 +51,7 @@ class Rule(dlight.base.ScheduleRule):
             return None
 
     def rewritten(
-        self, func: tirx.PrimFunc, target: Any, *, may_cluster: bool = False, may_use_rings: bool = False
+        self, func: tirx.PrimFunc, target: Target, *, may_cluster: bool = False, may_use_rings: bool = False
     ) -> tirx.PrimFunc:
         """The function with the rule's kernels as its body. Raises Refusal if the rule does not apply.
 
@@ -86,13 +88,13 @@ def rules() -> list[Any]:
     """
 
     @functools.lru_cache(1)
-    def read_once(func: tirx.PrimFunc, target: Any) -> Computation | Refusal:
+    def read_once(func: tirx.PrimFunc, target: Target) -> Computation | Refusal:
         try:
             return read_computation(func, target)
         except Refusal as refusal:
             return refusal
 
-    def read(func: tirx.PrimFunc, target: Any) -> Computation:
+    def read(func: tirx.PrimFunc, target: Target) -> Computation:
         if isinstance(result := read_once(func, target), Refusal):
             raise result
         return result

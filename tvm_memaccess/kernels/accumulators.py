@@ -1,9 +1,7 @@
 """Rewrites the reductions of an unscheduled function into the form that every schedule expects."""
 
-from __future__ import annotations
-
 import contextlib
-from typing import Any
+from collections.abc import Sequence
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -39,13 +37,14 @@ def without_unit_reductions(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return mapped(func, (s_tir.SBlockRealize, simplified))
 
 
-def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
+def _from_its_start(starts: list[tirx.Stmt], updates: list[tirx.Stmt]) -> tirx.Stmt | None:
     """The updates with each accumulator replaced by its start value. None if that changes a result."""
     if not all(isinstance(start, tirx.BufferStore) and not loads_in(start) for start in starts):
         return None
-    waiting, result = list(starts), []
+    waiting = list(starts)
+    result = []
 
-    def start_of(buffer: ir.Var, indices: Any) -> Any:
+    def start_of(buffer: ir.Var, indices: Sequence[ir.Expr]) -> tirx.BufferStore | None:
         same = (start for start in waiting if start.buffer.same_as(buffer))
         return next((start for start in same if tvm_ffi.structural_equal(start.indices, indices)), None)
 
@@ -55,7 +54,8 @@ def _from_its_start(starts: list[Any], updates: list[Any]) -> tirx.Stmt | None:
     for stmt in updates:
         if not isinstance(stmt, tirx.Bind | tirx.BufferStore):
             return None
-        result.append(stmt := mapped(stmt, (ir.TensorLoad, read)))
+        stmt = mapped(stmt, (ir.TensorLoad, read))
+        result.append(stmt)
         if {start.buffer for start in waiting} & {load.source for load in loads_in(stmt)}:
             return None
         if isinstance(stmt, tirx.BufferStore):
@@ -69,7 +69,8 @@ def with_wide_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:
     root = getattr(func.body, "block", None)
     if root is None or names_a_block(func):
         return func
-    nests, buffers = [], list[ir.Var]()
+    nests = []
+    buffers: list[ir.Var] = []
     for nest in tirx.stmt_list(root.body):
         formulas = []
         with contextlib.suppress(Refusal):
@@ -97,12 +98,14 @@ def _is_narrow(formula: Formula) -> bool:
     return rounds or (dtype.startswith("float8") and dtype.lanes == 1)
 
 
-def _widened(nest: Any, formulas: list[Formula], wide: dict[ir.Var, ir.Var]) -> tirx.Stmt:
+def _widened(nest: tirx.Stmt, formulas: list[Formula], wide: dict[ir.Var, ir.Var]) -> tirx.Stmt:
     if isinstance(nest, tirx.For):
         return loop_like(nest, body=_widened(nest.body, formulas, wide))
-    block, starts, updates = nest.block, [], []
+    block = nest.block
+    starts, updates = [], []
     for formula, store in zip(formulas, tirx.stmt_list(block.init), strict=True):
-        buffer, term, start = wide.get(store.buffer, store.buffer), formula.value, formula.start
+        buffer = wide.get(store.buffer, store.buffer)
+        term, start = formula.value, formula.start
         if store.buffer in wide:
             start = tirx.FloatImm(_WIDE, start.value)  # type: ignore[union-attr]
             is_product = isinstance(term, tirx.Mul)

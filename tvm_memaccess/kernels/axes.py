@@ -1,6 +1,4 @@
-"""Numbers the same elements anew, so that a reshape changes nothing about how a formula looks to a rule."""
-
-from __future__ import annotations
+"""Merges, splits and renumbers a formula's axes, so that a rule sees through reshapes."""
 
 import functools
 import itertools
@@ -30,7 +28,7 @@ _LEAST_RUN = 8  # elements, below which an axis is not worth splitting off, or k
 
 
 def _count(index: ir.Expr, axes: Axes) -> ir.Expr | None:
-    """A size that the index is known to lie below, and not below 0, because it is made of digits."""
+    """An `n` with `0 <= index < n`, if the index is an axis, a remainder, or `a * m + b` of such parts."""
     if isinstance(index, tirx.FloorMod):
         return index.b
     if digits := _digits(index, axes):
@@ -52,7 +50,7 @@ def simplified(index: ir.Expr, axes: Axes) -> ir.Expr:
     if not nodes_in(index, *_DIVISIONS) or loads_in(index):
         return index
 
-    def divided(node: Any) -> ir.Expr:
+    def divided(node: tirx.FloorDiv | tirx.FloorMod) -> ir.Expr:
         if (digits := _digits(node.a, axes)) and equal(digits[1], node.b):
             return digits[0] if isinstance(node, tirx.FloorDiv) else digits[2]
         whole, scale = node.a, node.b
@@ -69,14 +67,11 @@ def simplified(index: ir.Expr, axes: Axes) -> ir.Expr:
 
 
 def _recombined(total: tirx.Add) -> ir.Expr:
-    """`x` for `x // n * n + x % n`."""
+    """Rewrites `x // n * n + x % n` as `x`."""
     if not isinstance(rest := total.b, tirx.FloorMod):
         return total
-    return (
-        rest.a
-        if tvm_ffi.structural_equal(total.a, tirx.Mul(tirx.FloorDiv(rest.a, rest.b), rest.b))
-        else total
-    )
+    multiple = tirx.Mul(tirx.FloorDiv(rest.a, rest.b), rest.b)
+    return rest.a if tvm_ffi.structural_equal(total.a, multiple) else total
 
 
 def at_point(formula: Formula, point: dict[ir.Var, ir.Expr], axes: Axes, reduced: Axes) -> Formula:
@@ -91,7 +86,8 @@ def renumbering(old: Axes, new: Axes) -> dict[ir.Var, ir.Expr] | None:
     """The old axes in terms of the new, at the same row-major position. None if their sizes differ."""
     if same_extents(old, new):
         return dict(zip(old, new, strict=True))
-    olds, news, index = list(old.items()), list(new.items()), next(iter(old | new)).ty.dtype
+    olds, news = list(old.items()), list(new.items())
+    index = next(iter(old | new)).ty.dtype
     for i, j in sorted(itertools.product(range(1, len(old) + 1), range(1, len(new) + 1)), key=sum):
         if equal(size_of(dict(olds[:i]), index), size_of(dict(news[:j]), index)):
             rest = renumbering(dict(olds[i:]), dict(news[j:]))
@@ -103,7 +99,7 @@ def uses_of(exprs: Any, *variables: ir.Var) -> list[ir.Expr]:
     """Each whole integer expression that is computed from any of the variables, and from no data."""
     found = []
 
-    def visit(node: Any) -> tvm_ffi.WalkResult:
+    def visit(node: ir.Expr) -> tvm_ffi.WalkResult:
         if not isinstance(node, ir.Var) and (node.ty.dtype not in ("int32", "int64") or loads_in(node)):
             return tvm_ffi.WalkResult.ADVANCE
         if not set(variables).isdisjoint(nodes_in(node, ir.Var)):
@@ -126,28 +122,26 @@ def in_memory_order(axes: Axes, access: ir.TensorLoad) -> Axes:
     """The axes from the one with the longest stride in the access to the one with the shortest."""
     others = (var for var in nodes_in(access.indices, ir.Var) if var not in axes and ir.is_prim_expr(var))
     index = substitute(access.indices[0], {var: tirx.const(_LEAST_RUN, var.ty.dtype) for var in others})
-    strides = [stride_of(index, var) for var in axes]
-    if not all(strides):
+    strides = {var: abs(stride_of(index, var) or 0) for var in axes}
+    if not all(strides.values()):
         return axes
-    return dict(
-        axis for _, axis in sorted(zip(strides, axes.items(), strict=True), key=lambda x: -abs(x[0] or 0))
-    )
+    return {var: axes[var] for var in sorted(axes, key=lambda var: -strides[var])}
 
 
 def with_merged_axes(formulas: list[Formula]) -> list[Formula]:
-    """Makes one axis of two neighbours that are only ever used as one. The formulas share their axes."""
-    groups = formulas[0].axes, next((formula.reduced for formula in formulas if formula.reduced), {})
-    for outer, inner in (pair for each in groups for pair in itertools.pairwise(each)):
-        zero = {outer: tirx.const(0, outer.ty.dtype)}
-        if _are_one([[f.target, f.value] for f in formulas], outer, inner, groups[0] | groups[1]):
-
-            def merge(axes: Axes, outer: ir.Var = outer, inner: ir.Var = inner) -> Axes:
-                return {
-                    v: axes[outer] * n if v.same_as(inner) else n for v, n in axes.items() if v not in {outer}
-                }
-
+    """Merges neighbouring axes that appear only as `outer * n + inner`. The formulas share their axes."""
+    axes = formulas[0].axes
+    reduced = next((formula.reduced for formula in formulas if formula.reduced), {})
+    for outer, inner in (*itertools.pairwise(axes), *itertools.pairwise(reduced)):
+        if _are_one([[f.target, f.value] for f in formulas], outer, inner, axes | reduced):
+            zero = {outer: tirx.const(0, outer.ty.dtype)}
+            merge = functools.partial(_merged, outer, inner)
             return with_merged_axes([at_point(f, zero, merge(f.axes), merge(f.reduced)) for f in formulas])
     return formulas
+
+
+def _merged(outer: ir.Var, inner: ir.Var, axes: Axes) -> Axes:
+    return {v: axes[outer] * n if v.same_as(inner) else n for v, n in axes.items() if not v.same_as(outer)}
 
 
 def _are_one(exprs: Any, outer: ir.Var, inner: ir.Var, known: Axes) -> bool:
@@ -162,15 +156,13 @@ def merged_within(exprs: Any, axes: Axes, others: Axes) -> tuple[Any, Axes]:
     """`with_merged_axes` for expressions, and for only some of their axes."""
     for outer, inner in itertools.pairwise(axes):
         if _are_one(exprs, outer, inner, others | axes):
-            fewer = {
-                v: axes[outer] * n if v.same_as(inner) else n for v, n in axes.items() if v not in {outer}
-            }
+            fewer = _merged(outer, inner, axes)
             return merged_within(substitute(exprs, {outer: tirx.const(0, outer.ty.dtype)}), fewer, others)
     return exprs, axes
 
 
 def split_axis(axes: Axes, var: ir.Var, length: int) -> tuple[dict[ir.Var, ir.Expr], Axes]:
-    """The variable in terms of two new ones, of which the inner has that length, and the axes with those."""
+    """Splits `var` as `high * length + low`. Returns that substitution and the new axes."""
     high, low = (ir.Var(f"{var.name}_{part}", var.ty) for part in ("high", "low"))
     parts = {high: tirx.ceildiv(axes[var], length), low: tirx.const(length, var.ty.dtype)}
     new = functools.reduce(dict.__or__, (parts if v.same_as(var) else {v: n} for v, n in axes.items()))
@@ -178,11 +170,12 @@ def split_axis(axes: Axes, var: ir.Var, length: int) -> tuple[dict[ir.Var, ir.Ex
 
 
 def with_split_axes(formulas: list[Formula]) -> list[Formula]:
-    """Makes two axes of one that an index divides, as a transpose does that is reshaped afterwards."""
+    """Splits each axis that an index takes modulo a constant, as a transpose followed by a reshape does."""
     axes = formulas[0].axes
     indices = [load.indices for load in loads_in([formula.value for formula in formulas])]
     for node in nodes_in(indices, tirx.FloorMod):
-        whole, length = (constant(axes.get(node.a)) if isinstance(node.a, ir.Var) else None), constant(node.b)
+        whole = constant(axes.get(node.a)) if isinstance(node.a, ir.Var) else None
+        length = constant(node.b)
         if whole and length and _LEAST_RUN <= length < whole and whole % length == 0:
             point, new = split_axis(axes, node.a, length)
             return with_split_axes([at_point(f, point, new, {}) for f in formulas])

@@ -1,7 +1,5 @@
 """An unscheduled function as the rules see it: reductions and outputs over flat buffers."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -123,11 +121,13 @@ def ravel(axes: Axes, index: str) -> ir.Expr:
 def unravel(flat: ir.Expr, axes: Axes) -> dict[ir.Var, ir.Expr]:
     point = {}
     for number, (var, extent) in reversed(list(enumerate(axes.items()))):
-        point[var], flat = (flat % extent, flat // extent) if number else (flat, flat)
+        point[var] = flat % extent if number else flat
+        if number:
+            flat = flat // extent
     return point
 
 
-def analyzer_over(axes: Axes) -> Any:
+def analyzer_over(axes: Axes) -> tvm.sym.Analyzer:
     analyzer = tvm.sym.Analyzer()
     for var, extent in axes.items():
         analyzer.bind(var, ir.Range(extent))

@@ -1,10 +1,7 @@
 """Element-wise, broadcast and gathering kernels: each thread makes 16 adjacent bytes of the output."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -21,7 +18,8 @@ _MAX_BYTES = 32  # of one buffer, for each thread
 
 def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
     """The formulas, if they are outputs of one size, written over the first one's axes."""
-    first, result = formulas[0], []
+    first = formulas[0]
+    result = []
     for formula in formulas:
         if formula.combine or not formula.axes or not (point := renumbering(formula.axes, first.axes)):
             raise unsuited("it reduces, or its outputs differ in size")
@@ -32,41 +30,48 @@ def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
 def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
     if not any(formula.axes or formula.combine for formula in computation.formulas):
         return _in_one_thread(computation)
-    formulas, index = with_merged_axes(aligned_outputs(computation.formulas)), computation.index
-    axes, place, flat = formulas[0].axes, formulas[0].target.indices[0], ir.Var("flat", index)
-    # What lies as the output does is contiguous across rows too, whatever their length.
+    formulas = with_merged_axes(aligned_outputs(computation.formulas))
+    index = computation.index
+    axes, place = formulas[0].axes, formulas[0].target.indices[0]
+    flat = ir.Var("flat", index)
+    # An input with the output's own index is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
     work = [mapped([formula.target, formula.value], in_step) for formula in formulas]
-    (*outer, last), total = axes, size_of(axes, index)
+    *outer, last = axes
+    total = size_of(axes, index)
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
     if not any_reads and plane_of(formulas) is not None:
         raise unsuited("its indices are costly, and several planes can share them")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
-    width, length = _width(computation, streams, total), constant(axes[last])
+    width = _width(computation, streams, total)
+    length = constant(axes[last])
     threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
-    block, thread, fast = ir.Var("block", index), ir.Var("thread", index), VectorCode()
-    chunk = fast.name("chunk", block * threads + thread)
-
+    block, thread = ir.Var("block", index), ir.Var("thread", index)
+    prologue = VectorCode()
+    chunk = prologue.name("chunk", block * threads + thread)
     wide_code = functools.partial(vector_code, computation, axes | {flat: total})
 
     def at(position: ir.Expr) -> Point:
         return unravel(position, axes) | {flat: position}
 
-    def within_a_row(chunks: Any, sizes: Point) -> tirx.Stmt:
+    def within_a_row(chunks: ir.Expr | int, sizes: Point) -> tirx.Stmt:
         code = wide_code()
         start = code.named(unravel(chunk, axes | {last: chunks}))
         each = ({last: start[last] * width + v, flat: chunk * width + v} for v in range(width))
         return code.assign(work, [{**sizes, **start, **point} for point in each])
 
     def singly(count: int) -> tirx.Stmt:
-        position = chunk * width + (v := ir.Var("v", index))
+        v = ir.Var("v", index)
+        position = chunk * width + v
         return serial(v, count, when(position < total, VectorCode().assign(work, [at(position)])))
 
     def over_two_rows() -> tirx.Stmt:
-        """A chunk that may cross the end of a row. One symbolic division serves all of it."""
-        code, rows, points = wide_code(), {var: axes[var] for var in outer}, []
+        """Computes a chunk that may cross the end of a row. One symbolic division serves all of it."""
+        code = wide_code()
+        rows = {var: axes[var] for var in outer}
+        points = []
         row = code.name("row", chunk * width // axes[last])
         column = code.name("column", chunk * width % axes[last])
         this, next_ = (code.named(unravel(row + n, rows)) for n in (0, 1))
@@ -76,12 +81,14 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
             points.append(code.named(point) | {flat: chunk * width + v})
         return code.assign(work, points)
 
-    is_whole, rest = chunk < total // width, width - 1
+    is_whole = chunk < total // width
+    rest = width - 1
     if outer and length and length % width == 0:
         body = within_a_row(length // width, {})
     elif outer and others and length is None and width > 1:
         body = as_multiple_or_not(axes[last], width, within_a_row, over_two_rows())
-        is_whole, rest = tirx.And(is_whole, axes[last] >= width), width
+        is_whole = tirx.And(is_whole, axes[last] >= width)
+        rest = width
     else:
         body = wide_code().assign(work, [at(chunk * width + v) for v in range(width)])
     if width == 1 or below(chunk, total, width) is True or (length and length % width == 0):
@@ -89,7 +96,7 @@ def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
     else:
         body = tirx.IfThenElse(is_whole, body, singly(rest))
     grid = {"blockIdx.x": (block, tirx.ceildiv(total, threads * width)), "threadIdx.x": (thread, threads)}
-    return launch(grid, sequence([*fast.stmts, body]))
+    return launch(grid, sequence([*prologue.stmts, body]))
 
 
 def _in_one_thread(computation: Computation) -> tirx.Stmt:

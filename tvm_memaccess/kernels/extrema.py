@@ -4,8 +4,6 @@ An update that only compares and selects does the same for all values that are i
 known whole once it has been evaluated on one example of each order.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import replace
@@ -29,6 +27,7 @@ _OPERATORS = {
     tirx.Or: operator.or_,
 }
 _ORDERS = (2, 1), (1, 2), (1, 1), (1, math.nan), (math.nan, 1), (math.nan, math.nan)  # the total, the term
+_TOTAL_INDEX, _TERM_INDEX = 5, 7  # The examples' indices. They differ from every value in `_ORDERS`.
 # For the last three orders, whether the total is kept. One that skips NaN never has it as its total.
 _NANS = {(False, False, False): "restarts", (False, True, True): "first", (False, True, False): "last"}
 
@@ -42,7 +41,7 @@ def as_extremum(formulas: list[Formula], starts: list[ir.Expr]) -> list[Formula]
 
 
 def _term(formula: Formula) -> ir.Expr | None:
-    """What the update may select in place of the total."""
+    """The value that the update's Select may choose in place of the running total."""
     if isinstance(update := formula.value, tirx.Select):
         for total, term in (update.true_value, update.false_value), (update.false_value, update.true_value):
             if tvm_ffi.structural_equal(total, formula.target):
@@ -51,7 +50,7 @@ def _term(formula: Formula) -> ir.Expr | None:
 
 
 def _read(value: Formula, index: Formula) -> list[Formula] | None:
-    terms: list[Any] = [_term(value), _term(index)]
+    terms: list[ir.Expr] = [_term(value), _term(index)]
     first = constant(index.start)
     if any(term is None for term in terms) or first is None or first > 0 or loads_in(terms[1]):
         return None
@@ -61,17 +60,17 @@ def _read(value: Formula, index: Formula) -> list[Formula] | None:
         return None
     if any(load.source in {value.target.source, index.target.source} for load in loads_in(terms[0])):
         return None
-    kept, leaves = [], [value.target, terms[0], index.target, terms[1]]
+    leaves = [value.target, terms[0], index.target, terms[1]]
+    kept = []
     for a, b in _ORDERS:
+        example = list(zip(leaves, (a, b, _TOTAL_INDEX, _TERM_INDEX), strict=True))
         try:
-            best, at = (
-                _evaluated(f.value, list(zip(leaves, (a, b, 5, 7), strict=True))) for f in (value, index)
-            )
+            best, at = (_evaluated(f.value, example) for f in (value, index))
         except LookupError:
             return None
-        if str(best) != str(a if at == 5 else b):
+        if str(best) != str(a if at == _TOTAL_INDEX else b):
             return None
-        kept.append(at == 5)
+        kept.append(at == _TOTAL_INDEX)
     nan: Any = "none" if kept[3] else _NANS.get((kept[3], kept[4], kept[5]))
     if kept[0] == kept[1] or not nan:
         return None
@@ -79,8 +78,8 @@ def _read(value: Formula, index: Formula) -> list[Formula] | None:
     return [replace(f, value=term, combine=combine) for f, term in zip((value, index), terms, strict=True)]
 
 
-def _evaluated(expr: ir.Expr, leaves: list[tuple[Any, float]]) -> Any:
-    """Raises LookupError for anything but comparisons of like with like, and choices among the leaves."""
+def _evaluated(expr: ir.Expr, leaves: list[tuple[ir.Expr, float]]) -> Any:
+    """Evaluates an update. Raises LookupError unless it only selects, and compares values or indices."""
     for leaf, number in leaves:
         if tvm_ffi.structural_equal(leaf, expr):
             return number
@@ -89,14 +88,13 @@ def _evaluated(expr: ir.Expr, leaves: list[tuple[Any, float]]) -> Any:
     if isinstance(expr, tirx.Not):
         return not _evaluated(expr.a, leaves)
     if name_of(expr) == "tirx.isnan":
-        inner, known = expr.args[0], [leaf for leaf, _ in leaves]
-        widens = isinstance(inner, tirx.Cast) and "float" in str(
-            inner.value.ty.dtype
-        )  # TVM does, for 16 bits.
-        is_leaf = any(tvm_ffi.structural_equal(leaf, inner) for leaf in known)
+        inner = expr.args[0]
+        # TVM widens a 16-bit float before it tests for NaN.
+        widens = isinstance(inner, tirx.Cast) and "float" in str(inner.value.ty.dtype)
+        is_leaf = any(tvm_ffi.structural_equal(leaf, inner) for leaf, _ in leaves)
         return math.isnan(_evaluated(inner.value if widens and not is_leaf else inner, leaves))
     apply = _OPERATORS[type(expr)]
     a, b = _evaluated(expr.a, leaves), _evaluated(expr.b, leaves)
-    if (a in (5, 7)) != (b in (5, 7)):
+    if (a in (_TOTAL_INDEX, _TERM_INDEX)) != (b in (_TOTAL_INDEX, _TERM_INDEX)):
         raise LookupError
     return apply(a, b)

@@ -1,10 +1,7 @@
 """Gives each access one flat index, in the narrowest integer type that is proved to hold it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm import ir, tirx
@@ -33,7 +30,8 @@ def flattened(
     ranges = tvm.sym.Analyzer()
 
     def flat(load: ir.TensorLoad) -> ir.TensorLoad:
-        buffer, offset, size = load.source, tirx.const(0, index), tirx.const(1, index)
+        buffer = load.source
+        offset, size = tirx.const(0, index), tirx.const(1, index)
         for axis, (i, extent) in enumerate(zip(load.indices, buffer.shape, strict=True)):
             stride = math.prod(constant(n) or 1 for n in list(buffer.shape)[axis + 1 :])
             i = _retyped(i, index) if _means_the_same(i, index, ranges, stride) else i.astype(index)
@@ -42,15 +40,16 @@ def flattened(
             views[buffer] = buffer_like(buffer, (size,), "global")
         return views[buffer][simplified(offset, axes | reduced)]
 
-    def test(node: Any) -> ir.Expr:
-        """A comparison of axes, such as padding makes, is made in their type."""
+    def test(node: ir.Expr) -> ir.Expr:
+        """Moves a comparison of axes, such as padding makes, to the index type."""
         sides = node.a, node.b
         if node.a.ty.dtype not in _SIGNED or node.a.ty.dtype == index or loads_in(node):
             return node
         fits = index == "int64" or all(_fits(side, ranges, 1) for side in sides)
         return type(node)(*(_retyped(side, index) for side in sides)) if fits else node
 
-    result, callbacks = [], [(ir.TensorLoad, flat), ((tirx.LT, tirx.LE, tirx.GT, tirx.GE), test)]
+    callbacks = [(ir.TensorLoad, flat), ((tirx.LT, tirx.LE, tirx.GT, tirx.GE), test)]
+    result = []
     for formula in formulas:
         fresh = {var: ir.Var(var.name, index) for var in (*formula.axes, *formula.reduced)}
         groups = formula.axes, formula.reduced
@@ -70,7 +69,7 @@ def _is_arithmetic(expr: ir.Expr) -> bool:
     return type(expr) in kinds and expr.ty.dtype in _SIGNED
 
 
-def _means_the_same(expr: ir.Expr, dtype: str, ranges: Any, scale: int) -> bool:
+def _means_the_same(expr: ir.Expr, dtype: str, ranges: tvm.sym.Analyzer, scale: int) -> bool:
     """Whether the arithmetic gives the same index in `dtype`, also once `scale` is multiplied into it."""
     if not _is_arithmetic(expr) or expr.ty.dtype == dtype:
         return True
@@ -79,7 +78,7 @@ def _means_the_same(expr: ir.Expr, dtype: str, ranges: Any, scale: int) -> bool:
     return _fits(expr, ranges, scale)
 
 
-def _fits(expr: ir.Expr, ranges: Any, scale: int) -> bool:
+def _fits(expr: ir.Expr, ranges: tvm.sym.Analyzer, scale: int) -> bool:
     bound = ranges.const_int_bound(expr)
     if max(-bound.min_value, bound.max_value) * scale >= 2 * _NARROW:
         return False

@@ -1,7 +1,5 @@
 """Tells whether fusing pays: whether one rule takes a computation whole, with coalesced accesses."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ..core.decisions import Refusal
@@ -21,19 +19,19 @@ def is_memory_bound(computation: Computation) -> bool:
 
 def only_casts(computation: Computation) -> bool:
     """Whether each result is an element of an input in another type, which costs nothing to compute again."""
-    values = (f.value.value if isinstance(f.value, tirx.Cast) else None for f in computation.formulas)
-    return all(isinstance(x, ir.TensorLoad) for x in values) and not any(
-        f.combine for f in computation.formulas
+    return all(
+        not f.combine and isinstance(f.value, tirx.Cast) and isinstance(f.value.value, ir.TensorLoad)
+        for f in computation.formulas
     )
 
 
 def reuses(computation: Computation, param: ir.Var) -> bool:
-    """Whether it reads the parameter's elements again along some axis. They are then best computed before."""
+    """Whether the computation reads the parameter's elements repeatedly, so they are best computed before."""
     view = computation.views.get(param)
     for formula in computation.formulas:
         axes = {*formula.axes, *formula.reduced}
         for load in (load for load in loads_in(formula.value) if load.source.same_as(view)):
-            if len(axes - set(nodes_in(load.indices, ir.Var))) > is_scan(formula):
+            if len(axes - set(nodes_in(load.indices, ir.Var))) > (1 if is_scan(formula) else 0):
                 return True
     return False
 
@@ -45,12 +43,9 @@ def is_one_stream(computation: Computation) -> bool:
             return bool(aligned_outputs(formulas))
         if any(map(is_scan, formulas)):
             scan = read_scan(formulas)
-            axes = (
-                scan.total.reduced | scan.total.axes
-                if scan.is_interleaved
-                else scan.total.axes | scan.total.reduced
-            )
-            return _agree(axes, [scan.total], scan.outputs, list(axes)[-1:])
+            total = scan.total
+            axes = total.reduced | total.axes if scan.is_interleaved else total.axes | total.reduced
+            return _agree(axes, [total], scan.outputs, list(axes)[-1:])
         formulas = aligned_rows(formulas)
     except Refusal:
         return False

@@ -3,14 +3,10 @@
 Each element counts those that come before it, so the work is quadratic in a row's length.
 """
 
-from __future__ import annotations
-
-from typing import Any
-
 from tvm import ir, s_tir, tirx
 
 from ..ir.arithmetic import order_key
-from ..ir.build import block_like, mapped, substitute, twin, with_statements
+from ..ir.build import block_like, mapped, substitute, twin, when, with_statements
 from ..ir.nodes import calls_in, constant, name_of, nodes_in
 from .writing import nest_storing
 
@@ -22,18 +18,15 @@ def without_host_sorts(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     nests, buffers = [], list(func.body.block.alloc_buffers)
     for nest in tirx.stmt_list(func.body.block.body):
-        stmt = (
-            nest.block.body
-            if isinstance(nest, s_tir.SBlockRealize) and not nest.block.match_buffers
-            else nest
-        )
+        is_block = isinstance(nest, s_tir.SBlockRealize) and not nest.block.match_buffers
+        stmt = nest.block.body if is_block else nest
         is_sort = isinstance(stmt, tirx.Evaluate) and _is_sort(stmt.value)
         nests += _sorting(stmt.value, buffers) if is_sort else [nest]
     return with_statements(func, nests, buffers)
 
 
-def _is_sort(call: Any) -> bool:
-    """One whose axis is known, as it is in all that TOPI writes."""
+def _is_sort(call: ir.Expr) -> bool:
+    """Whether this calls a host sort with a constant axis and direction, as all of TOPI's calls do."""
     is_named = name_of(call) == _PACKED and str(call.args[0].value).startswith(_PREFIX)
     return is_named and all(constant(x) is not None for x in _numbers(call)[-2:])
 
@@ -47,7 +40,8 @@ def _sorting(call: ir.Call, buffers: list[ir.Var]) -> list[tirx.Stmt]:
     kind = str(call.args[0].value).removeprefix(_PREFIX)
     arrays = (x.args[0] for x in call.args if name_of(x) == "tirx.tvm_stack_make_array")
     data, *outputs = (nodes_in(pointer, ir.Var)[0] for pointer in arrays)
-    axis, ascends = int(_numbers(call)[-2]) % len(data.shape), bool(_numbers(call)[-1])
+    axis = int(_numbers(call)[-2]) % len(data.shape)
+    ascends = bool(_numbers(call)[-1])
     at = [ir.Var(f"i{i}", n.ty) for i, n in enumerate(data.shape)]
     other, here = ir.Var("other", at[axis].ty), at[axis]
 
@@ -59,13 +53,11 @@ def _sorting(call: ir.Call, buffers: list[ir.Var]) -> list[tirx.Stmt]:
     if kind == "argsort_nms":  # Only a row's first elements are sorted.
         count = outputs.pop(0)[(*at[:axis], *at[axis + 1 :])].astype(here.ty.dtype)
         comes_before = tirx.Select(tirx.max(here, other) < count, comes_before, other < here)
-    buffers.append(ranks := tirx.decl_buffer(data.shape, here.ty.dtype, "rank", layout=None))
+    ranks = tirx.decl_buffer(data.shape, here.ty.dtype, "rank", layout=None)
+    buffers.append(ranks)
     rank = ranks[tuple(at)]
-    nests = [
-        nest_storing(
-            [rank], [rank + comes_before.astype(here.ty.dtype)], {other: data.shape[axis]}, [here * 0]
-        )
-    ]
+    counted = rank + comes_before.astype(here.ty.dtype)
+    nests = [nest_storing([rank], [counted], {other: data.shape[axis]}, [here * 0])]
     wanted = str(call.args[-2].value) if kind == "topk" else {"sort": "values"}.get(kind, "indices")
     sources = {"values": [data[tuple(at)]], "indices": [here]}.get(wanted, [data[tuple(at)], here])
     for output, source in zip(outputs, sources, strict=True):
@@ -78,12 +70,9 @@ def _placed(rank: ir.TensorLoad, target: ir.TensorLoad, value: ir.Expr, count: i
     whole = tirx.BufferRegion(target.source, list(map(ir.Range, target.source.shape)))
 
     def scattering(realize: s_tir.SBlockRealize) -> tirx.Stmt:
-        store = tirx.BufferStore(target.source, value, target.indices)
+        store = when(rank < count, tirx.BufferStore(target.source, value, target.indices))
         block = realize.block
-        reads = [*block.reads, *block.writes]
-        block = block_like(
-            block, body=tirx.IfThenElse(rank < count, store, None), reads=reads, writes=[whole]
-        )
+        block = block_like(block, body=store, reads=[*block.reads, *block.writes], writes=[whole])
         return s_tir.SBlockRealize(realize.iter_values, True, block)
 
     return mapped(nest_storing([rank], [value.astype(rank.ty.dtype)]), (s_tir.SBlockRealize, scattering))

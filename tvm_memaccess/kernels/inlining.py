@@ -5,10 +5,8 @@ of a `Routine`, whose operands are its loads. Rules take that for any other func
 writes its steps into their kernels.
 """
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +19,7 @@ from ..ir.depth import levels_of
 from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 from ..ir.ops.definition import PREFIX
 from .computation import Formula, analyzer_over, equal, is_awkward
-from .tile.vector_code import certain_loads
+from .tile.vector_code import certain_loads, choice_parts
 
 _ROUTINE = PREFIX + "routine"
 _SMALL_TREE = 128  # operations, below which CUDA's compiler may be left to find what repeats
@@ -69,21 +67,26 @@ def inlined(formulas: list[Formula], most_loads: int, routines: list[Routine] | 
 
 def require_small_trees(formulas: list[Formula]) -> None:
     """Raises if plain inlining, such as dlight's, would make an expression explode."""
-    for buffer in _large_trees(formulas):
-        raise TooLarge(f"inlining would make {buffer.name} a very large expression")
+    if large := _large_trees(formulas):
+        raise TooLarge(f"inlining would make {large[0].name} a very large expression")
 
 
 def _operations(expr: ir.Expr) -> int:
-    """Without those of its indices. A load counts as one."""
+    """The number of nodes in the expression. A load counts as one, whatever its indices."""
     return len(nodes_in(mapped(expr, (ir.TensorLoad, lambda load: ir.Var("x", load.ty))), ir.Expr))
 
 
 def _large_trees(formulas: Sequence[Formula]) -> list[ir.Var]:
     """The targets whose trees would be very deep, or far larger than the formulas that they are made of."""
-    sizes, levels = dict[ir.Var, int](), dict[ir.Var, int]()
-    large, total = [], 0
-    for formula in formulas if len(formulas) > 1 else ():
-        sources, own = [load.source for load in loads_in(formula.value)], _operations(formula.value)
+    if len(formulas) <= 1:
+        return []
+    sizes: dict[ir.Var, int] = {}
+    levels: dict[ir.Var, int] = {}
+    large = []
+    total = 0
+    for formula in formulas:
+        sources = [load.source for load in loads_in(formula.value)]
+        own = _operations(formula.value)
         size = own + sum(sizes.get(source, 0) for source in sources)
         below = max((levels.get(source, 0) for source in sources), default=0)
         total += own
@@ -123,23 +126,22 @@ class _Inliner:
         """Computes each intermediate element by itself, just where the expression loads it."""
         if scopes > _MOST_SCOPES:
             raise TooLarge("it chooses among its loads too often")
-        return mapped(
-            expr, (ir.TensorLoad, lambda x: self._call(x, scopes) if x.source in self.producers else x)
-        )
+        computed = (ir.TensorLoad, lambda x: self._call(x, scopes) if x.source in self.producers else x)
+        return mapped(expr, computed)
 
     def _call(self, result: ir.TensorLoad, scopes: int) -> ir.Expr:
-        """Goes from the last formula to the first, and notes which of its elements the later ones need."""
+        """A routine's call that computes `result`. It collects the elements needed, last formula first."""
         wanted: dict[ir.Var, list[tuple[ir.TensorLoad, ir.Var]]] = {}
         operands: dict[ir.Var, ir.Expr] = {}
         steps = []
 
         def named(load: ir.TensorLoad) -> ir.Var:
-            load = tirx.BufferLoad(
-                load.source, [i if is_awkward(i) else self.ranges.simplify(i) for i in load.indices]
-            )
+            indices = [i if is_awkward(i) else self.ranges.simplify(i) for i in load.indices]
+            load = tirx.BufferLoad(load.source, indices)
             known = wanted.setdefault(load.source, [])
             if (var := next((v for x, v in known if tvm_ffi.structural_equal(x, load)), None)) is None:
-                known.append((load, var := ir.Var(load.source.name, load.ty)))
+                var = ir.Var(load.source.name, load.ty)
+                known.append((load, var))
                 self.elements += 1
             if len(known) > self.most_loads or self.elements > _MOST_ELEMENTS:
                 raise TooLarge(f"each element needs too many of {load.source.name}")
@@ -168,7 +170,7 @@ def _point(producer: Formula, load: ir.TensorLoad) -> dict[ir.Var, ir.Expr]:
 
 
 def _may_load_first(formula: Formula) -> bool:
-    """Whether all its loads may be made before any of its arithmetic."""
+    """Whether all the formula's loads may be made before any of its arithmetic."""
     certain = certain_loads(formula.value)
 
     def is_inside(index: ir.Expr, length: ir.Expr) -> bool:
@@ -184,9 +186,10 @@ def _may_load_first(formula: Formula) -> bool:
 
 
 def _joined(steps: Sequence[tuple[ir.Var, ir.Expr]]) -> list[tuple[ir.Var, ir.Expr]]:
-    """Takes each small step that is used once into its user."""
+    """Inlines each small step that is used once into the step that uses it."""
     uses = Counter(nodes_in([value for _, value in steps], ir.Var))
-    kept, taken = [], dict[ir.Var, ir.Expr]()
+    kept = []
+    taken: dict[ir.Var, ir.Expr] = {}
     for var, value in steps:
         value = substitute(value, taken)
         if uses[var] == 1 and _operations(value) <= _STEP_OPERATIONS:
@@ -200,14 +203,15 @@ def expanded(kernel: tirx.Stmt, routines: Sequence[Routine]) -> tirx.Stmt:
     """The kernel with each call of a routine computed in registers, before the statement that has it."""
 
     def hoisted(node: Any, stmts: list[tirx.Stmt]) -> Any:
-        def on_expr(expr: Any, mutator: Any) -> ir.Expr:
+        def on_expr(expr: ir.Expr, mutator: Any) -> ir.Expr:
             if name_of(expr) == _ROUTINE:
                 number, *operands = mutator.default_mutate(expr).args
                 return _written(routines[int(number)], operands, stmts)
-            test, *arms = _choice(expr) or [None]
+            test, *arms = _branches(expr) or [None]
             if not calls_in(arms, _ROUTINE):
                 return mutator.default_mutate(expr)
-            chosen, branches = new_buffer("chosen", 1, expr.ty.dtype), []
+            chosen = new_buffer("chosen", 1, expr.ty.dtype)
+            branches = []
             for arm in arms:
                 inner: list[tirx.Stmt] = []
                 store = tirx.BufferStore(chosen, hoisted(arm, inner), [0])
@@ -227,30 +231,28 @@ def expanded(kernel: tirx.Stmt, routines: Sequence[Routine]) -> tirx.Stmt:
     return mapped(kernel, [(kinds, on_statement), FLATTEN]) if routines else kernel
 
 
-def _choice(expr: Any) -> list[ir.Expr] | None:
-    """The test and the two arms, if only one of those is evaluated."""
+def _branches(expr: ir.Expr) -> list[ir.Expr] | None:
+    """`choice_parts`, which here also reads `and` and `or` as a test and two arms."""
     if isinstance(expr, tirx.And):
         return [expr.a, expr.b, tirx.const(False)]
     if isinstance(expr, tirx.Or):
         return [expr.a, tirx.const(True), expr.b]
-    if isinstance(expr, tirx.Select):
-        return [expr.condition, expr.true_value, expr.false_value]
-    return list(expr.args) if name_of(expr) == "prim.if_then_else" else None
+    return choice_parts(expr)
 
 
 def _written(routine: Routine, operands: Sequence[ir.Expr], stmts: list[tirx.Stmt]) -> ir.Expr:
     values: dict[ir.Var, ir.Expr] = {}
     for var, operand in zip(routine.operands, operands, strict=True):
         is_held = isinstance(operand, ir.TensorLoad) and operand.source.scope() == "local"
-        values[var] = (
-            operand if is_held or isinstance(operand, ir.Var) else in_register(var.name, operand, stmts)
-        )
-    counts: Mapping[Any, int] = Counter(str(var.ty.dtype) for var, _ in routine.steps)
+        is_cheap = is_held or isinstance(operand, ir.Var)
+        values[var] = operand if is_cheap else in_register(var.name, operand, stmts)
+    counts = Counter(str(var.ty.dtype) for var, _ in routine.steps)
     arrays = {dtype: new_buffer("steps", count, dtype) for dtype, count in counts.items()}
     stmts += map(tirx.AllocBuffer, arrays.values())
-    used = Counter[str]()
+    used: Counter[str] = Counter()
     for var, value in routine.steps:
-        array, index = arrays[dtype := str(var.ty.dtype)], used[dtype]
+        dtype = str(var.ty.dtype)
+        array, index = arrays[dtype], used[dtype]
         stmts.append(tirx.BufferStore(array, substitute(value, values), [index]))
         values[var] = array[index]
         used[dtype] += 1

@@ -3,8 +3,6 @@
 CUDA does not move them out of a loop, since their accurate forms branch.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm_ffi
@@ -21,14 +19,15 @@ _COSTLY = tuple(f"{space}.{name}" for space in ("prim", "tirx") for name in ("si
 def hoisted(
     body: tirx.Stmt, axes: Axes, inner: set[ir.Var]
 ) -> tuple[ir.Var, list[tirx.Stmt], tirx.Stmt] | None:
-    """A loop, statements that compute what it does not change, and the body that then uses them.
+    """Finds an axis on which no costly call depends. Returns it, the calls' statements, and the new body.
 
-    `inner` has all that the nest defines. No buffer may overlap another.
+    `inner` has all the variables that the nest defines. No buffer may overlap another.
     """
     if not calls_in(body, *_COSTLY):
         return None
     body = mapped(body, (tirx.Let, lambda let: substitute(let.body, {let.var: let.value})))
-    written, ranges = {store.buffer for store in nodes_in(body, tirx.BufferStore)}, analyzer_over(axes)
+    written = {store.buffer for store in nodes_in(body, tirx.BufferStore)}
+    ranges = analyzer_over(axes)
 
     def is_harmless(load: ir.TensorLoad) -> bool:
         pairs = zip(load.indices, load.source.shape, strict=True)
@@ -36,9 +35,10 @@ def hoisted(
         return is_inside and load.source.scope() == "global" and load.source not in written
 
     def without(axis: ir.Var, stmts: list[tirx.Stmt]) -> tirx.Stmt:
-        varying, held = inner - axes.keys() | {axis}, list[tuple[ir.Call, ir.Expr]]()
+        varying = inner - axes.keys() | {axis}
+        held: list[tuple[ir.Call, ir.Expr]] = []
 
-        def on_call(call: ir.Call, mutator: Any) -> Any:
+        def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
             is_fixed = name_of(call) in _COSTLY and varying.isdisjoint(nodes_in(call, ir.Var))
             if not is_fixed or not all(map(is_harmless, loads_in(call))):
                 return mutator.default_mutate(call)

@@ -3,8 +3,6 @@
 It fuses nothing, and keeps the order of all accesses to each element, so it computes what the CPU would.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any
@@ -47,6 +45,7 @@ from .reading import REDUCED, SPATIAL
 from .tile.vector_code import VectorCode, below
 
 Declared = dict[ir.Var, set[ir.Var]]  # for a buffer, the loops that its blocks declare to be spatial
+Indices = list[ir.Expr]
 
 _THREADS = 256
 _LOCAL_BYTES = 4 << 10  # A larger buffer that a nest allocates for itself moves to global memory.
@@ -55,7 +54,8 @@ _LOCAL_BYTES = 4 << 10  # A larger buffer that a nest allocates for itself moves
 def plain(func: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
     """Gives each loop nest a kernel. Nests that already launch one, or store nothing, stay as they are."""
     lowering = [s_tir.transform.LowerInitBlock(), s_tir.transform.ConvertBlocksToOpaque()]
-    root = (func := with_root(func)).body.block
+    func = with_root(func)
+    root = func.body.block
     func = with_statements(func, list(map(_started_first, tirx.stmt_list(root.body))), root.alloc_buffers)
     opaque = tvm.transform.Sequential(lowering)(tvm.IRModule({"main": func}))["main"]
     root = opaque.body.block
@@ -69,7 +69,8 @@ def plain(func: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
 
 def _declared_scatters(body: tirx.Stmt) -> Declared:
     """For each scatter, its spatial loops: the block promises that they store to different elements."""
-    stores, found = nodes_in(body, tirx.BufferStore), Declared()
+    stores = nodes_in(body, tirx.BufferStore)
+    found: Declared = {}
     for realize in nodes_in(body, s_tir.SBlockRealize):
         axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
         spatial = {value for axis, value in axes if int(axis.iter_type) == SPATIAL}
@@ -87,7 +88,8 @@ def _started_first(nest: tirx.Stmt) -> tirx.Stmt:
     loops, realize = outer_loops(nest)
     if not isinstance(realize, s_tir.SBlockRealize) or realize.block.init is None or has_kernels(nest):
         return nest
-    block, pairs = realize.block, list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
+    block = realize.block
+    pairs = list(zip(block.iter_vars, realize.iter_values, strict=True))
     reduced = [value for axis, value in pairs if int(axis.iter_type) == REDUCED]
     inner = [loop for loop in loops if any(loop.loop_var.same_as(value) for value in reduced)]
     at = {axis.var: value for axis, value in pairs}
@@ -133,12 +135,11 @@ def _kernel(nest: tirx.Stmt, arch: Arch, scatters: Declared, noalias: bool) -> t
     if constant(count) == 0:
         return sequence(workspaces)
     threads = min(_THREADS, arch.threads) if free else 1
-    kernel, fills_the_gpu = (
-        launched(body, free, threads),
-        count > arch.device.sm_count * arch.device.threads_per_sm,
-    )
+    kernel = launched(body, free, threads)
+    fills_the_gpu = count > arch.device.sm_count * arch.device.threads_per_sm
     if noalias and constant(fills_the_gpu) != 0 and (found := hoisted(body, free, _defined_in(nest))):
-        (axis, first, rest), i = found, ir.Var("i", found[0].ty)
+        axis, first, rest = found
+        i = ir.Var("i", axis.ty)
         each = sequence([*first, unrolled(i, SHARED_BY, substitute(rest, {axis: axis * SHARED_BY + i}))])
         sharing = launched(renewed(each), free | {axis: free[axis] // SHARED_BY}, threads)
         kernel = sharing if constant(fills_the_gpu) else tirx.IfThenElse(fills_the_gpu, sharing, kernel)
@@ -150,13 +151,13 @@ def launched(body: tirx.Stmt, free: Axes, threads: int) -> tirx.Stmt:
     axes: Axes = {var: extent.astype("int64") for var, extent in free.items()}
     index = "int32" if (constant(size_of(axes, "int64")) or math.inf) < 1 << 30 else "int64"
     axes = {var: n.astype(index) for var, n in axes.items()}
-    block, thread, code = ir.Var("block", index), ir.Var("thread", index), VectorCode()
+    block, thread = ir.Var("block", index), ir.Var("thread", index)
+    code = VectorCode()
     flat, count = block * threads + thread, size_of(axes, index)
     at = {var: code.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
     body = when(below(flat, count, threads), sequence([*code.stmts, substitute(body, at)]))
-    return launch(
-        {"blockIdx.x": (block, tirx.ceildiv(count, threads)), "threadIdx.x": (thread, threads)}, body
-    )
+    grid = {"blockIdx.x": (block, tirx.ceildiv(count, threads)), "threadIdx.x": (thread, threads)}
+    return launch(grid, body)
 
 
 def _defined_in(nest: tirx.Stmt) -> set[ir.Var]:
@@ -165,7 +166,8 @@ def _defined_in(nest: tirx.Stmt) -> set[ir.Var]:
 
 def _without_large_buffers(nest: tirx.Stmt) -> tuple[tirx.Stmt, list[tirx.Stmt]]:
     """The nest without its large allocations, and those allocations."""
-    inner, moved = _defined_in(nest), list[tirx.Stmt]()
+    inner = _defined_in(nest)
+    moved: list[tirx.Stmt] = []
 
     def moves(buffer: ir.Var) -> bool:
         size = math.prod(constant(n) or math.inf for n in buffer.shape) * buffer.dtype.itemsize
@@ -197,7 +199,7 @@ def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> 
         if inner.isdisjoint(nodes_in(loop.extent, ir.Var))
     }
     private = {*allocated_in(nest), *(buffer for block in blocks for buffer in block.alloc_buffers)}
-    accesses: dict[ir.Var, list[Any]] = {store.buffer: [] for store in stores if store.buffer not in private}
+    accesses: dict[ir.Var, list[Indices]] = {s.buffer: [] for s in stores if s.buffer not in private}
     for access in (*stores, *loads_in(nest)):
         accesses.get(buffer_of(access), []).append(access.indices)
     loaded = {load.source for load in loads_in(nest)}
@@ -210,7 +212,7 @@ def _independent(loops: list[tirx.For], nest: tirx.Stmt, scatters: Declared) -> 
         free = kept
 
 
-def _are_apart(accesses: list[Any]) -> bool:
+def _are_apart(accesses: list[Indices]) -> bool:
     """Whether every two accesses have different constant indices along some axis."""
     pairs = itertools.combinations((list(map(constant, indices)) for indices in accesses), 2)
     return all(any(None not in (i, j) and i != j for i, j in zip(a, b, strict=True)) for a, b in pairs)
@@ -221,7 +223,7 @@ def _is_arithmetic(call: ir.Call) -> bool:
     return known and ir.is_prim_expr(call) and not calls_in(call, "tirx.address_of")
 
 
-def _told_apart(accesses: list[Any], free: Axes, inner: set[ir.Var]) -> set[ir.Var]:
+def _told_apart(accesses: list[Indices], free: Axes, inner: set[ir.Var]) -> set[ir.Var]:
     """The loops whose values can be recovered from an index that all the accesses share."""
     found: set[ir.Var] = set()
     for index, *others in zip(*accesses, strict=True):

@@ -1,10 +1,7 @@
 """Reads an unscheduled function into formulas, and refuses one whose loops or blocks are anything more."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -31,10 +28,11 @@ _IDENTITIES = {tirx.Add: 0, tirx.Mul: 1} | dict.fromkeys(
 )  # None: any start will do.
 
 
-def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
+def read_computation(func: tirx.PrimFunc, target: tvm.target.Target) -> Computation:
     if names_a_block(func):
         raise unsuited("a request names one of its blocks")
-    formulas, arch = read_formulas(func), arch_of(target, options_of(func, tvm.IRModule()).device)
+    formulas = read_formulas(func)
+    arch = arch_of(target, options_of(func, tvm.IRModule()).device)
     params = [param for param in func.params if tirx.is_buffer_var(param)]
     buffers = [*params, *func.body.block.alloc_buffers]
     for buffer in buffers:
@@ -45,11 +43,11 @@ def read_computation(func: tirx.PrimFunc, target: Any) -> Computation:
         raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
     routines: list[Routine] = []
     formulas = inlined(formulas, _MAX_LOADS, routines)
-    index, may_alias = index_type(buffers, formulas), not func.attrs.get(NOALIAS)
+    index = index_type(buffers, formulas)
+    may_alias = not func.attrs.get(NOALIAS)
     hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
-    return Computation(
-        *flattened(formulas, params, index), index, arch, choice_of(func), may_alias, hints, routines
-    )
+    formulas, views = flattened(formulas, params, index)
+    return Computation(formulas, views, index, arch, choice_of(func), may_alias, hints, routines)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
@@ -86,20 +84,22 @@ def is_whole(formula: Formula) -> bool:
     )
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: ir.Expr, b: ir.Expr) -> bool:
     return bool(tvm_ffi.structural_equal(a, b))
 
 
-def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
+def read_nest(stmt: tirx.Stmt, outputs: set[ir.Var]) -> list[Formula]:
     """The formulas of one loop nest. An unknown kind of reduction keeps its whole update as its value."""
     loops = {}
     while isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL and constant(stmt.min) == 0:
         if stmt.annotations or stmt.step is not None:
             raise unsuited("a loop is annotated")
-        loops[stmt.loop_var], stmt = stmt.extent, stmt.body
+        loops[stmt.loop_var] = stmt.extent
+        stmt = stmt.body
     if not isinstance(stmt, s_tir.SBlockRealize) or constant(stmt.predicate) != 1 or stmt.block.match_buffers:
         raise unsuited("it is not a row of loop nests, each around one block")
-    block, units = stmt.block, {}
+    block = stmt.block
+    units = {}
     axes: dict[int, Axes] = {SPATIAL: {}, REDUCED: {}}
     for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
         extent = loops.pop(value, None) if isinstance(value, ir.Var) else None
@@ -114,7 +114,8 @@ def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
     irregular = loads_in(extents) or inner.intersection(nodes_in(extents, ir.Var))
     if irregular or block.alloc_buffers or any(constant(extent) != 1 for extent in loops.values()):
         raise unsuited("a block's axes are not its loops")
-    stores, starts = (_stores(body, units) for body in (block.body, block.init))
+    stores = _stores(block.body, units)
+    starts = [] if block.init is None else _stores(block.init, units)
     formulas = [
         Formula(s.buffer[tuple(s.indices)], s.value, axes[SPATIAL], axes[REDUCED], s.buffer in outputs)
         for s in stores
@@ -129,9 +130,10 @@ def read_nest(stmt: Any, outputs: set[ir.Var]) -> list[Formula]:
     return [_as_reduction(formula, start.value, own) for formula, start in zip(formulas, starts, strict=True)]
 
 
-def _stores(body: Any, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
-    values, stores = dict(values), []
-    for stmt in () if body is None else tirx.stmt_list(body):
+def _stores(body: tirx.Stmt, values: dict[ir.Var, ir.Expr]) -> list[tirx.BufferStore]:
+    values = dict(values)
+    stores = []
+    for stmt in tirx.stmt_list(body):
         if isinstance(stmt, tirx.Bind):
             values[stmt.var] = substitute(stmt.value, values)
         elif isinstance(stmt, tirx.BufferStore):

@@ -3,8 +3,6 @@
 The two formulas of a pair stand next to each other, and have the same `Pair` as their `combine`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,7 +46,7 @@ class Extremum(Pair):
         return a <= b if self.last_wins else a < b
 
     def _replaces(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        """The same for values that may be NaN. Unlike `or`, `|` needs no branch."""
+        """`_improves` for values that may be NaN. Unlike `or`, `|` needs no branch."""
         if "float" not in str(a.ty.dtype):
             return self._improves(a, b)
         if self.nan == "first":
@@ -57,13 +55,12 @@ class Extremum(Pair):
 
     def merge(self, a: Values, b: Values) -> Values:
         is_later = a[1] <= b[1]
-        takes = (is_later & self._replaces(a[0], b[0])) | (
-            tirx.Not(is_later) & tirx.Not(self._replaces(b[0], a[0]))
-        )
-        return _chosen(takes, a, b)
+        takes_later = is_later & self._replaces(a[0], b[0])
+        takes_earlier = tirx.Not(is_later) & tirx.Not(self._replaces(b[0], a[0]))
+        return _chosen(takes_later | takes_earlier, a, b)
 
     def step(self, total: Values, term: Values) -> Values:
-        """Takes in the term that comes next in order, as the source does."""
+        """Merges the next term in order into the total, exactly as the unscheduled function does."""
         takes = self._replaces(total[0], term[0])
         restarts = self.nan == "restarts" and "float" in str(term[0].ty.dtype)
         return _chosen(takes | is_nan(total[0]) if restarts else takes, total, term)
@@ -73,8 +70,8 @@ class Extremum(Pair):
         stmts: list[tirx.Stmt] = []
         best = [in_register(name, x, stmts) for name, x in zip(("best", "place"), terms[0], strict=True)]
         for term in terms[1:]:
-            stmts += assigned(best, _chosen(self._replaces(best[0], term[0]), best, term))
-        return [*stmts, *assigned(total, self.merge(total, best))]
+            stmts += _assign_pair(best, _chosen(self._replaces(best[0], term[0]), best, term))
+        return [*stmts, *_assign_pair(total, self.merge(total, best))]
 
 
 def _chosen(takes: ir.Expr, a: Values, b: Values) -> Values:
@@ -94,7 +91,7 @@ class OnlineSoftmax(Pair):
         stmts: list[tirx.Stmt] = []
         top = in_register("top", functools.reduce(tirx.max, (x for x, _ in terms), total[0]), stmts)
         scaled = (count * _weight(x - top) for x, count in (total, *terms))
-        return [*stmts, _stored(total[1], functools.reduce(tirx.Add, scaled)), _stored(total[0], top)]
+        return [*stmts, assign(total[1], functools.reduce(tirx.Add, scaled)), assign(total[0], top)]
 
 
 def _weight(exponent: ir.Expr) -> ir.Expr:
@@ -102,22 +99,24 @@ def _weight(exponent: ir.Expr) -> ir.Expr:
     return flushing_exp2(exponent * LOG2_E) if exponent.ty.dtype == "float32" else tirx.exp(exponent)
 
 
-def _stored(register: ir.TensorLoad, value: ir.Expr) -> tirx.Stmt:
-    return tirx.BufferStore(register.source, value, register.indices)
+def assign(target: ir.TensorLoad, value: ir.Expr) -> tirx.Stmt:
+    return tirx.BufferStore(target.source, value, target.indices)
 
 
-def assigned(registers: Values, values: Values) -> list[tirx.Stmt]:
+def _assign_pair(registers: Values, values: Values) -> list[tirx.Stmt]:
     """Stores a pair of values, each of which may read both registers."""
     stmts: list[tirx.Stmt] = []
     first = in_register("merged", values[0], stmts)
-    return [*stmts, _stored(registers[1], values[1]), _stored(registers[0], first)]
+    return [*stmts, assign(registers[1], values[1]), assign(registers[0], first)]
 
 
 def members(batch: Sequence[Formula]) -> Iterator[slice]:
     """Where each reduction's one or two formulas are in the batch."""
     start = 0
     while start < len(batch):
-        yield slice(start, start := start + 1 + isinstance(batch[start].combine, Pair))
+        end = start + (2 if isinstance(batch[start].combine, Pair) else 1)
+        yield slice(start, end)
+        start = end
 
 
 def merged(batch: Sequence[Formula], a: Values, b: Values) -> list[ir.Expr]:
@@ -137,13 +136,11 @@ def updated(
     for own in members(batch):
         combine, total = batch[own.start].combine, totals[own]
         if in_order and isinstance(combine, Extremum):
-            stmts += (stmt for term in terms for stmt in assigned(total, combine.step(total, term[own])))
+            stmts += (stmt for term in terms for stmt in _assign_pair(total, combine.step(total, term[own])))
         elif isinstance(combine, Pair):
             stmts += combine.update(total, [term[own] for term in terms])
         elif in_order:
-            stmts.append(
-                _stored(total[0], functools.reduce(combine, (x[own.start] for x in terms), total[0]))
-            )
+            stmts.append(assign(total[0], functools.reduce(combine, (x[own.start] for x in terms), total[0])))
         else:
-            stmts += (_stored(total[0], combine(total[0], term[own.start])) for term in terms)
+            stmts += (assign(total[0], combine(total[0], term[own.start])) for term in terms)
     return stmts

@@ -3,8 +3,6 @@
 Unscheduled, a scatter is those two loop nests, which a CPU runs in order. On a GPU each update has a thread.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from tvm import ir, tirx

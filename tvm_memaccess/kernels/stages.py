@@ -1,6 +1,4 @@
-"""What no one rule takes whole: it is cut into as few stages as possible, and each gets a rule's kernels."""
-
-from __future__ import annotations
+"""Cuts a computation that no one rule takes into as few stages as possible, each with a rule's kernels."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -19,9 +17,10 @@ Writer = Callable[[Computation], tirx.Stmt]
 
 
 def in_stages(computation: Computation, writers: Sequence[Writer]) -> tirx.Stmt:
-    """Only the results of reductions pass between stages. Each stage computes the rest for itself."""
+    """The kernels of all stages. Only reductions' results pass between them; the rest is computed again."""
     pending = [computation.formulas[own] for own in members(computation.formulas)]
-    stmts, workspaces = list[tirx.Stmt](), list[ir.Var]()
+    stmts = []
+    workspaces: list[ir.Var] = []
     while pending:
         for count in reversed(range(1, len(pending) + 1)):
             stage = [formula for group in pending[:count] for formula in group]
@@ -32,7 +31,9 @@ def in_stages(computation: Computation, writers: Sequence[Writer]) -> tirx.Stmt:
                 break
         else:
             raise unsuited("no rule takes one of its stages")
-        stmts, workspaces, pending = [*stmts, stmt], workspaces + passed, pending[count:]
+        stmts.append(stmt)
+        workspaces += passed
+        pending = pending[count:]
     return sequence([*map(tirx.AllocBuffer, workspaces), *stmts])
 
 

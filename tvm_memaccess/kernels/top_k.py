@@ -11,7 +11,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, s_tir, te, tirx
 
@@ -19,6 +18,7 @@ from ..core.arch import WARP_SIZE, Arch
 from ..ir.build import in_register, launch, new_buffer, sequence, serial, sync_block, when
 from ..ir.nodes import NOALIAS, constant
 from .computation import power_of_two, unravel
+from .reducers import assign
 from .tile.vector_code import VectorCode
 
 KEYED_TYPES = ("float32", "float16", "bfloat16", "int32", "int16", "int8", "uint16", "uint8")
@@ -28,6 +28,7 @@ _NO_KEY = -(1 << 62) - (1 << 12)  # It stays below every key when a thread's num
 _THREADS = 256
 _TERMS = 16  # in a class, from which a kernel of its own finds the maxima
 _UNROLLED = 8
+_INFINITY_BITS = 0x7F800000  # of a float32. Any larger magnitude is a NaN.
 
 
 def _long(number: int) -> ir.Expr:
@@ -44,20 +45,20 @@ class TopK:
     threads: int
 
     @staticmethod
-    def planned(k: int, axis: int, largest: bool, shape: list[Any], arch: Arch) -> TopK | None:
-        """None if a block cannot have two threads for each result."""
+    def planned(k: int, axis: int, largest: bool, shape: list[ir.Expr], arch: Arch) -> TopK | None:
+        """The plan for that shape, or None if a block cannot have two threads for each result."""
         length = constant(shape[axis]) or LAST_INDEX
         least = _THREADS if length >= _TERMS * _THREADS else WARP_SIZE
         threads = min(max(power_of_two(min(4 * k, length)), least), arch.power_of_two_threads)
         return TopK(k, axis, largest, threads) if threads >= min(2 * k, length) else None
 
-    def strides(self, length: Any) -> list[int]:
+    def strides(self, length: ir.Expr) -> list[int]:
         strides = [self.threads]
         while strides[-1] < (constant(length) or LAST_INDEX):
             strides.append(strides[-1] * (self.threads // self.k))
         return strides
 
-    def classes(self, length: Any) -> int | None:
+    def classes(self, length: ir.Expr) -> int | None:
         """For how many classes a kernel should find the maxima first, so that long rows fill the GPU."""
         return max((n for n in self.strides(length) if n * _TERMS <= (constant(length) or 0)), default=None)
 
@@ -65,7 +66,8 @@ class TopK:
         if "float" in str(value.ty.dtype):
             bits = tirx.reinterpret("int32", value.astype("float32"))
             size = bits & LAST_INDEX
-            value = tirx.Select(size > 0x7F800000, tirx.const(LAST_INDEX), tirx.Select(bits < 0, -size, size))
+            number = tirx.Select(bits < 0, -size, size)
+            value = tirx.Select(size > _INFINITY_BITS, tirx.const(LAST_INDEX), number)
         order = value.astype("int32") if self.largest else ~value.astype("int32")
         return order.astype("int64") << _long(31) | (index.astype("int64") ^ _long(LAST_INDEX))
 
@@ -83,12 +85,12 @@ class TopK:
         shape = [*data.shape[: self.axis], _long(count or 0), *data.shape[self.axis + 1 :]]
         return te.compute(shape, maximum, name="maxima")
 
-    def function(self, shape: list[Any], dtype: str, values: bool, indices: str | None) -> tirx.PrimFunc:
-        """It takes the data, the maxima if there are any, and the values and the indices if wanted."""
+    def function(self, shape: list[ir.Expr], dtype: str, values: bool, indices: str | None) -> tirx.PrimFunc:
+        """The kernel's function. Its parameters: the data, any maxima, and the values and indices wanted."""
         shape = [n if constant(n) is not None else ir.Var(f"n{i}", "int64") for i, n in enumerate(shape)]
         length = shape[self.axis]
 
-        def buffer(name: str, extent: Any, dtype: str | None) -> Any:
+        def buffer(name: str, extent: ir.Expr | int | None, dtype: str | None) -> ir.Var:
             own = [*shape[: self.axis], _long(0) + (0 if extent is None else extent), *shape[self.axis + 1 :]]
             return tirx.decl_buffer(own, dtype, name) if dtype and extent is not None else None
 
@@ -96,10 +98,8 @@ class TopK:
         outputs = buffer("values", self.k, dtype if values else None), buffer("indices", self.k, indices)
         stmts = [_Kernel(self, *buffers).launch(*outputs)]
         if constant(length) is None:
-            words = "top-k takes rows of fewer than 2^31 elements. Split the axis."
-            stmts.insert(
-                0, tirx.AssertStmt(length <= LAST_INDEX, ir.StringImm("ValueError"), [ir.StringImm(words)])
-            )
+            message = ir.StringImm("top-k takes rows of fewer than 2^31 elements. Split the axis.")
+            stmts.insert(0, tirx.AssertStmt(length <= LAST_INDEX, ir.StringImm("ValueError"), [message]))
         body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", sequence(stmts)))
         params = [param for param in (*buffers, *outputs) if param is not None]
         return tirx.PrimFunc(params, body).with_attr(NOALIAS, True)
@@ -108,8 +108,10 @@ class TopK:
 class _Kernel:
     """A block for each row, with a thread for each class. `best` holds the k largest maxima, in order."""
 
-    def __init__(self, plan: TopK, data: ir.Var, maxima: Any) -> None:
-        self.plan, self.data, self.maxima, self.length = plan, data, maxima, data.shape[plan.axis]
+    def __init__(self, plan: TopK, data: ir.Var, maxima: ir.Var | None) -> None:
+        self.plan = plan
+        self.data, self.maxima = data, maxima
+        self.length = data.shape[plan.axis]
         self.block, self.thread = ir.Var("block", "int64"), ir.Var("thread", "int64")
         self.rows = {ir.Var(f"i{i}", "int64"): n for i, n in enumerate(data.shape) if i != plan.axis}
         self.code = VectorCode()
@@ -124,69 +126,74 @@ class _Kernel:
     def _index(self, place: ir.Expr) -> ir.Expr:
         return ~self.best[place] & _long(LAST_INDEX)
 
-    def launch(self, values: Any, indices: Any) -> tirx.Stmt:
-        plan, strides, stmts = self.plan, self.plan.strides(self.length), self.code.stmts
+    def launch(self, values: ir.Var | None, indices: ir.Var | None) -> tirx.Stmt:
+        plan, stmts = self.plan, self.code.stmts
+        strides = plan.strides(self.length)
         stmts += [tirx.AllocBuffer(self.keys), tirx.AllocBuffer(self.best)]
         stmts += self._round(self.thread, _long(plan.threads))
         if constant(self.length) is not None:
             stmts += (stmt for stride in strides[:-1] for stmt in self._refine(_long(stride)))
         else:
             stride = in_register("stride", _long(plan.threads), stmts)
-            grows = tirx.BufferStore(stride.source, stride * (plan.threads // plan.k), [0])
+            grows = assign(stride, stride * (plan.threads // plan.k))
             rounds = sum((self.length > n).astype("int64") for n in strides[:-1])
             stmts.append(serial(ir.Var("round", "int64"), rounds, sequence([*self._refine(stride), grows])))
-        index = in_register("index", self._index(self.thread), stores := list[tirx.Stmt]())
+        stores: list[tirx.Stmt] = []
+        index = in_register("index", self._index(self.thread), stores)
         if values is not None:
-            value = tirx.if_then_else(
-                index < self.length, self.data[tuple(self._at(index))], tirx.const(0, values.dtype)
-            )
+            element = self.data[tuple(self._at(index))]
+            value = tirx.if_then_else(index < self.length, element, tirx.const(0, values.dtype))
             stores.append(tirx.BufferStore(values, value, self._at(self.thread)))
         if indices is not None:
             stores.append(tirx.BufferStore(indices, index.astype(indices.dtype), self._at(self.thread)))
         stmts.append(when(self.thread < plan.k, sequence(stores)))
         count = math.prod(self.rows.values(), start=_long(1))
-        return launch(
-            {"blockIdx.x": (self.block, count), "threadIdx.x": (self.thread, plan.threads)}, self.code.body
-        )
+        grid = {"blockIdx.x": (self.block, count), "threadIdx.x": (self.thread, plan.threads)}
+        return launch(grid, self.code.body)
 
     def _refine(self, stride: ir.Expr) -> list[tirx.Stmt]:
         """Splits each of the best classes. Threads that are left over get a class past the end."""
-        factor, stmts = self.plan.threads // self.plan.k, list[tirx.Stmt]()
+        factor = self.plan.threads // self.plan.k
         parent = tirx.truncmod(self._index(tirx.min(self.thread // factor, _long(self.plan.k - 1))), stride)
-        own = tirx.Select(
-            self.thread < self.plan.k * factor, parent + self.thread % factor * stride, self.length
+        child = parent + self.thread % factor * stride
+        stmts: list[tirx.Stmt] = []
+        first = in_register(
+            "first", tirx.Select(self.thread < self.plan.k * factor, child, self.length), stmts
         )
-        first = in_register("first", own, stmts)
         return [*stmts, *self._round(first, stride * factor)]
 
     def _round(self, first: ir.Expr, stride: ir.Expr) -> list[tirx.Stmt]:
         """Each thread finds the maximum of its class, and then its rank among the block's."""
         stmts: list[tirx.Stmt] = []
         top = in_register("top", self.thread + _long(_NO_KEY), stmts)
-        if self.maxima is not None and int(stride) <= int(end := self.maxima.shape[self.plan.axis]):
-            stmts.append(_maximum(top, first, stride, end, lambda i: self.maxima[tuple(self._at(i))]))
+        if self.maxima is not None and int(stride) <= int(self.maxima.shape[self.plan.axis]):
+            source = self.maxima
         else:
-            stmts.append(
-                _maximum(
-                    top, first, stride, self.length, lambda i: self.plan.key(self.data[tuple(self._at(i))], i)
-                )
-            )
+            source = self.data
+
+        def key_at(i: ir.Expr) -> ir.Expr:
+            element = source[tuple(self._at(i))]
+            return self.plan.key(element, i) if source is self.data else element
+
+        stmts.append(_maximum(top, first, stride, source.shape[self.plan.axis], key_at))
         stmts += [tirx.BufferStore(self.keys, top, [self.thread]), sync_block()]
-        rank, other = in_register("rank", tirx.const(0), stmts), ir.Var("other", "int32")
-        count = tirx.BufferStore(rank.source, rank + (self.keys[other] > top).astype("int32"), [0])
+        rank = in_register("rank", tirx.const(0), stmts)
+        other = ir.Var("other", "int32")
+        count = assign(rank, rank + (self.keys[other] > top).astype("int32"))
         place = when(rank < self.plan.k, tirx.BufferStore(self.best, top, [rank]))
         return [*stmts, serial(other, self.plan.threads, count), place, sync_block()]
 
 
 def _maximum(
-    top: Any, first: ir.Expr, stride: ir.Expr, end: ir.Expr, key_at: Callable[[ir.Expr], ir.Expr]
+    top: ir.TensorLoad, first: ir.Expr, stride: ir.Expr, end: ir.Expr, key_at: Callable[[ir.Expr], ir.Expr]
 ) -> tirx.Stmt:
-    """Raises the register `top` to the keys from `first` on. One past the end is read as the first again."""
+    """Merges a class's keys into the maximum `top`. An index past `end` reads the first key again."""
     terms = constant(tirx.ceildiv(end, stride)) if constant(stride) else None
     batch = min(terms or _UNROLLED, _UNROLLED)
-    turn, stmts = ir.Var("turn", "int64"), list[tirx.Stmt]()
+    turn = ir.Var("turn", "int64")
+    stmts: list[tirx.Stmt] = []
     places = (first + (turn * batch + i) * stride for i in range(batch))
     keys = [key_at(in_register("at", tirx.Select(place < end, place, first), stmts)) for place in places]
-    stmts.append(tirx.BufferStore(top.source, functools.reduce(tirx.max, keys, top), [0]))
+    stmts.append(assign(top, functools.reduce(tirx.max, keys, top)))
     turns = tirx.truncdiv(end + stride * batch - 1, stride * batch)
     return when(first < end, serial(turn, turns, sequence(stmts)))

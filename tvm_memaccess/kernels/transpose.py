@@ -14,11 +14,11 @@ from ..ir.build import launch, mutated, sequence, sync_block
 from ..ir.layout import Layout, coalesced, register, thread
 from ..ir.nodes import constant
 from .axes import with_merged_axes, with_split_axes
-from .computation import Axes, Computation, Formula, advances, size_of, unravel, unsuited
+from .computation import Axes, Computation, Formula, advances, power_of_two, size_of, unravel, unsuited
 from .elementwise import aligned_outputs
 from .tile.copy import Source, copy
 from .tile.map import map_
-from .tile.tiles import Threads, Window, shared_tile
+from .tile.tiles import BlockThreads, Window, shared_tile
 from .tile.vector_code import VectorCode, certain_loads
 
 _THREADS = 256
@@ -26,6 +26,8 @@ _SQUARES = 16  # along each side of a block's tile
 _MAX_VECTOR = 8
 _BANK_BYTES = 4
 _TILE_BYTES = 24 << 10  # Padding may add half as much again.
+_LARGE_TILE, _SMALL_TILE = 4096, 1024  # elements
+_UNKNOWN = 1 << 40  # stands for a symbolic size
 _READ, _WRITTEN = 0, 1  # The tile's axes: the one that is contiguous in the input, and that in the output.
 
 
@@ -44,12 +46,12 @@ def transpose(computation: Computation) -> tirx.Stmt:
     load, read = crossing[0]
     vector = min(*map(computation.widest, (load.source, formulas[0].target.source)), _MAX_VECTOR)
     lengths = [constant(axes[var]) for var in (read, written)]
-    each_sm = (
-        computation.expected(size_of(axes, computation.index)) or 1 << 40
-    ) // computation.arch.device.sm_count
+    elements = computation.expected(size_of(axes, computation.index)) or _UNKNOWN
+    each_sm = elements // computation.arch.device.sm_count
     whole = vector > 1 and all(length and length % vector == 0 and length >= 4 * vector for length in lengths)
-    block, code = ir.Var("block", computation.index), VectorCode()
-    threads = Threads(ir.Var("thread", computation.index), _THREADS)
+    block = ir.Var("block", computation.index)
+    code = VectorCode()
+    threads = BlockThreads(ir.Var("thread", computation.index), _THREADS)
     if whole and each_sm >= (_SQUARES * vector) ** 2:
         layout = _squares(vector)
         window, blocks = _window_of(block, axes, (read, written), layout.shape, code)
@@ -70,13 +72,16 @@ def _squares(side: int) -> Layout:
 
 
 def _through_shared(
-    formulas: list[Formula], loads: list[ir.TensorLoad], window: Window, threads: Threads
+    formulas: list[Formula], loads: list[ir.TensorLoad], window: Window, threads: BlockThreads
 ) -> tirx.Stmt:
-    """Copy each transposed input to a tile, coalesced along one axis. Then store along the other."""
-    shape, stmts, tiles = window.steps, [], {}
+    """Copies each transposed input to a tile, coalesced along one axis, and then stores along the other."""
+    shape = window.steps
+    stmts = []
+    tiles = {}
     for load in loads:
         # An odd number of 4-byte words in a line puts the elements of a column in different banks.
-        name, word = f"{load.source.name}_tile", max(_BANK_BYTES // load.source.dtype.itemsize, 1)
+        name = f"{load.source.name}_tile"
+        word = max(_BANK_BYTES // load.source.dtype.itemsize, 1)
         padding = (-(-shape[_READ] // word) | 1) * word - shape[_READ]
         tiles[ir.Var(name, load.ty)] = tile = shared_tile(name, load.source.dtype, shape, _READ, padding)
         source = Source(load, window, coalesced(shape, _THREADS, _READ), zero_fill=False)
@@ -96,13 +101,13 @@ def _position(load: ir.TensorLoad, loads: list[ir.TensorLoad]) -> int | None:
 
 def _tile_shape(lengths: list[int | None], loads: list[ir.TensorLoad], each_sm: int) -> tuple[int, ...]:
     """A square that leaves every SM some tiles, unless one axis is shorter than its side."""
-    area = 4096 if each_sm >= 4 * 4096 else 1024 if each_sm >= 1024 else _THREADS
+    area = _LARGE_TILE if each_sm >= 4 * _LARGE_TILE else _SMALL_TILE if each_sm >= _SMALL_TILE else _THREADS
     while area * sum(max(load.source.dtype.itemsize, _BANK_BYTES) for load in loads) > _TILE_BYTES:
         area //= 4
     if area < _THREADS:
         raise unsuited("its tiles do not fit in shared memory")
     read, written = (length or area for length in lengths)
-    side = min(int(area**0.5), 1 << (min(read, written) - 1).bit_length())
+    side = min(int(area**0.5), power_of_two(min(read, written)))
     return (side, area // side) if read <= written else (area // side, side)
 
 

@@ -1,7 +1,5 @@
 """Writes formulas as an unscheduled function. Unlike `te.create_prim_func`, it simplifies nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import tvm_ffi
@@ -45,17 +43,17 @@ def nest_storing(
 
     The targets share their indices, each of which is a variable, or 0 for an axis of extent 1.
     """
-    first, reduced = targets[0], reduced or {}
+    first = targets[0]
+    reduced = reduced or {}
     indices = [i if isinstance(i, ir.Var) else ir.Var("unit", i.ty) for i in first.indices]
     axes = dict(zip(indices, first.source.shape, strict=True)) | reduced
     own = {target.source for target in targets}
 
     def in_step(load: ir.TensorLoad) -> ir.Expr:
         """Relax takes a load for element-wise only if it has the very indices of the store."""
-        is_same = tvm_ffi.structural_equal(
-            [load.indices, load.source.shape], [first.indices, first.source.shape]
-        )
-        return tirx.BufferLoad(load.source, indices) if is_same else load
+        same_index = tvm_ffi.structural_equal(load.indices, first.indices)
+        same_shape = tvm_ffi.structural_equal(load.source.shape, first.source.shape)
+        return tirx.BufferLoad(load.source, indices) if same_index and same_shape else load
 
     values = mapped(list(values), (ir.TensorLoad, in_step))
     binds = []
@@ -81,9 +79,8 @@ def nest_storing(
 
 
 def _point(buffer: ir.Var, indices: Sequence[ir.Expr]) -> tirx.BufferRegion:
-    return tirx.BufferRegion(
-        buffer, [ir.Range.from_min_extent(i, tirx.const(1, i.ty.dtype)) for i in indices]
-    )
+    ranges = [ir.Range.from_min_extent(i, tirx.const(1, i.ty.dtype)) for i in indices]
+    return tirx.BufferRegion(buffer, ranges)
 
 
 def _regions(loads: Iterable[ir.TensorLoad]) -> list[tirx.BufferRegion]:

@@ -1,7 +1,5 @@
 """What an attention kernel computes, and which part of it a block takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,11 +8,14 @@ from tvm import ir, tirx
 
 from ...ir.build import in_register, sequence, substitute
 from ...ir.nodes import constant
+from ..reducers import assign
 from ..tile.vector_code import VectorCode
-from ..tile.walk import below, in_bands
+from ..tile.walk import clamped_index, in_bands
 
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
 _SHARED_IN_L2 = 12 << 20  # bytes of keys and values that the blocks of one wave should stay within
+_ASSUMED_KEYS = 4096  # for a symbolic number
+_MOST_LENGTH = 1 << 30  # a bound on a symbolic number of queries or keys
 
 
 class Axes(NamedTuple):
@@ -31,7 +32,7 @@ def new_axes(index: str) -> Axes:
 
 @dataclass(frozen=True)
 class Ragged:
-    """Sequences of different lengths, whose `total` queries lie end to end. `start` gives each first."""
+    """Sequences of different lengths, whose `total` queries lie end to end, each from `start(i)` on."""
 
     start: Callable[[ir.Expr], ir.Expr]
     total: ir.Expr
@@ -45,11 +46,12 @@ class Attention:
         group: How many adjacent heads have the same keys and values.
         widths: Of a query and a key, and of a value.
         known: Values that depend only on the sequence, each by its variable. They are computed in order.
-        score: In terms of `RAW`. It is multiplied by `unit` and then is a power of two.
+        score: The scaled and masked score, as an expression of `RAW` (q . k).
+        unit: A key's weight is `exp2(score * unit)`.
         band: The least and the most that a key's number may exceed its query's, or None for no limit.
         usual_keys: The keys of a usual sequence, as the host knows them.
         log_sum: Where the base-2 logarithm of each row's sum goes, times `log_unit`.
-        empty: What `log_sum` gets for a row with every key masked. Its output is then zeros, and else NaN.
+        empty: If set, a fully masked row outputs zeros and stores this in `log_sum`. If None, it outputs NaN.
     """
 
     axes: Axes
@@ -88,37 +90,42 @@ class Attention:
         return self.sequences * (self.heads // pack) * tirx.ceildiv(self.queries * pack, rows)
 
 
-class Work:
+class TileWork:
     """One tile of `rows` rows, and the steps of `depth` keys that it needs. Its `code` finds them.
 
     The longest tiles come first. With `splits`, neighbouring numbers share a tile's keys.
     """
 
     def __init__(
-        self, problem: Attention, number: ir.Expr, rows: int, depth: int, pack: int, splits: Any = 1
+        self, problem: Attention, number: ir.Expr, rows: int, depth: int, pack: int, splits: ir.Expr | int = 1
     ) -> None:
-        self.problem, self.rows, self.depth, self.pack, self.code = problem, rows, depth, pack, VectorCode()
-        code, axes, units = self.code, problem.axes, problem.heads // pack
-        self.split = below(splits, "split", number % splits, code)
-        number = below(problem.tiles(rows, pack), "tile", number // splits, code)
+        self.problem = problem
+        self.rows, self.depth, self.pack = rows, depth, pack
+        self.code = code = VectorCode()
+        units = problem.heads // pack
+        self.split = clamped_index(splits, "split", number % splits, code)
+        number = clamped_index(problem.tiles(rows, pack), "tile", number // splits, code)
         if problem.ragged:
-            unit, (sequence_, tile) = number % units, self._search(problem.ragged, number // units)
+            unit = number % units
+            sequence_, tile = self._search(problem.ragged, number // units)
         else:
             across = tirx.ceildiv(problem.queries * pack, rows)
-            size = (constant(problem.usual_keys) or 4096) * sum(problem.widths) * problem.dtype.itemsize
+            size = (
+                (constant(problem.usual_keys) or _ASSUMED_KEYS) * sum(problem.widths) * problem.dtype.itemsize
+            )
             height = max(_SHARED_IN_L2 // size, 1) * max(problem.group // pack, 1)
             row, rank = in_bands(number, problem.sequences * units, across, height, code)
-            unit, sequence_, tile = row % units, row // units, across - 1 - rank
-        self.first_head, self.top = code.name("first_head", unit * pack), code.name("top", tile * rows)
-        self.fixed = {axes.sequence: code.name("sequence", sequence_)}
+            sequence_, unit = row // units, row % units
+            tile = across - 1 - rank
+        self.first_head = code.name("first_head", unit * pack)
+        self.top = code.name("top", tile * rows)
+        self.fixed = {problem.axes.sequence: code.name("sequence", sequence_)}
         for var, value in problem.known.items():
             self.fixed[var] = code.name(var.name, substitute(value, self.fixed))
         self.queries, self.keys = (substitute(n, self.fixed) for n in (problem.queries, problem.keys))
         self.low, self.high = (None if n is None else substitute(n, self.fixed) for n in problem.band)
-        self.first_query, self.last_query = (
-            self.top // pack,
-            tirx.min((self.top + rows - 1) // pack, self.queries - 1),
-        )
+        self.first_query = self.top // pack
+        self.last_query = tirx.min((self.top + rows - 1) // pack, self.queries - 1)
         end = self.keys if self.high is None else tirx.min(self.keys, self.last_query + self.high + 1)
         first = self.top * 0 if self.low is None else tirx.max(self.first_query + self.low, 0) // depth
         count = tirx.max(tirx.ceildiv(end, depth) - first, 0)
@@ -126,10 +133,10 @@ class Work:
         if constant(splits) != 1:
             each = in_register("each", tirx.ceildiv(count, splits), code.stmts)
             first, count = first + self.split * each, tirx.min(tirx.max(count - self.split * each, 0), each)
-        most = constant(tirx.ceildiv(problem.keys, depth) + 1) or (1 << 30) // depth
+        most = constant(tirx.ceildiv(problem.keys, depth) + 1) or _MOST_LENGTH // depth
         is_whole = self.low is None and self.high is None and constant(splits) == 1 and not problem.ragged
-        self.first_step = first if is_whole else below(most, "first_step", first, code)
-        self.steps = tirx.ceildiv(self.keys, depth) if is_whole else below(most, "steps", count, code)
+        self.first_step = first if is_whole else clamped_index(most, "first_step", first, code)
+        self.steps = tirx.ceildiv(self.keys, depth) if is_whole else clamped_index(most, "steps", count, code)
 
     def _search(self, ragged: Ragged, number: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The last sequence whose tiles start at or before this one, by bisection, and the tile in that."""
@@ -141,28 +148,30 @@ class Work:
 
         found, left = in_register("found", slot * 0, stmts), in_register("left", problem.sequences, stmts)
         middle = found + left // 2
-        steps = tirx.Select(first_tile(middle) <= slot, middle, found), left - left // 2
-        halved = (
-            tirx.BufferStore(at.source, value, [0]) for at, value in zip((found, left), steps, strict=True)
+        step = assign(found, tirx.Select(first_tile(middle) <= slot, middle, found))
+        stmts.append(tirx.While(left > 1, sequence([step, assign(left, left - left // 2)])))
+        found = clamped_index(problem.sequences, "found", found, self.code)
+        return found, clamped_index(
+            _MOST_LENGTH // self.rows, "own_tile", slot - first_tile(found), self.code
         )
-        stmts.append(tirx.While(left > 1, sequence(halved)))
-        found = below(problem.sequences, "found", found, self.code)
-        return found, below((1 << 30) // self.rows, "own_tile", slot - first_tile(found), self.code)
 
     def at_row(self, row: ir.Expr) -> dict[ir.Var, ir.Expr]:
         """The axes' values for a row of the tile."""
-        axes, row = self.problem.axes, self.top + row.astype(self.problem.index)
+        axes = self.problem.axes
+        row = self.top + row.astype(self.problem.index)
         return self.fixed | {axes.query: row // self.pack, axes.head: self.first_head + row % self.pack}
 
     def for_keys(self) -> dict[ir.Var, ir.Expr]:
         return self.fixed | {self.problem.axes.head: self.first_head}
 
-    def first_key(self, step: Any) -> ir.Expr:
+    def first_key(self, step: ir.Expr | int) -> ir.Expr:
         return (self.first_step + step) * self.depth
 
-    def needs_mask(self, first: ir.Expr) -> Any:
+    def needs_mask(self, first: ir.Expr) -> ir.Expr | bool:
         """Whether some row of the tile may not see some key of the step. False if that never happens."""
-        tests = [first + self.depth > self.keys] * bool((constant(self.keys) or 1) % self.depth)
-        tests += [] if self.high is None else [first + self.depth - 1 > self.first_query + self.high]
-        tests += [] if self.low is None else [first < self.last_query + self.low]
+        tests = [first + self.depth > self.keys] if (constant(self.keys) or 1) % self.depth else []
+        if self.high is not None:
+            tests.append(first + self.depth - 1 > self.first_query + self.high)
+        if self.low is not None:
+            tests.append(first < self.last_query + self.low)
         return tirx.any(*tests) if tests else False

@@ -1,35 +1,29 @@
 """The online softmax of a block's rows, for any layout in which the lanes of one warp hold a row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from tvm import ir, tirx
 
 from ...ir import ops
 from ...ir.arithmetic import flushing_exp2
 from ...ir.build import new_buffer, sequence, substitute, unrolled, when
+from ..reducers import assign
 from ..tile.tiles import Fragment
-from .problem import RAW, Work
+from .problem import RAW, TileWork
 
 _NONE = tirx.const(-math.inf, "float32")
-Inputs = Callable[[Any, Any], tuple[list[tirx.Stmt], list[Mapping[ir.Var, ir.Expr]]]]
+Inputs = Callable[[ir.Expr, ir.Expr], tuple[list[tirx.Stmt], list[Mapping[ir.Var, ir.Expr]]]]
 
 
-def shuffled(value: ir.Expr, source: Any, mode: str = "xor") -> ir.Expr:
+def shfl_sync(value: ir.Expr, source: ir.Expr | int, mode: str = "xor") -> ir.Expr:
     return ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), value, source, 32, mode)
 
 
 def across_lanes(register: ir.TensorLoad, lanes: int, combine: Callable[..., ir.Expr]) -> list[tirx.Stmt]:
     """Gives each of that many adjacent lanes the combination of their registers."""
     distances = (1 << bit for bit in range(lanes.bit_length() - 1))
-    return [assign(register, combine(register, shuffled(register, distance))) for distance in distances]
-
-
-def assign(register: ir.TensorLoad, value: ir.Expr) -> tirx.Stmt:
-    return tirx.BufferStore(register.source, value, register.indices)
+    return [assign(register, combine(register, shfl_sync(register, distance))) for distance in distances]
 
 
 def or_zero(top: ir.Expr) -> ir.Expr:
@@ -43,15 +37,18 @@ class Softmax:
     A thread's sum covers only its own columns until `finished`.
     """
 
-    def __init__(self, work: Work, scores: Fragment, output: Fragment, thread: ir.Expr) -> None:
-        self.work, self.scores, self.output, self.thread = work, scores, output, thread
+    def __init__(self, work: TileWork, scores: Fragment, output: Fragment, thread: ir.Expr) -> None:
+        self.work = work
+        self.scores, self.output = scores, output
+        self.thread = thread
         self.rows, self.columns = scores.layout.own_shape
         self.lanes = scores.layout.shape[1] // self.columns
         names = "top", "total", "rescale", "base"
         self.top, self.total, self.rescale, self._base = (new_buffer(n, self.rows, "float32") for n in names)
 
     def _each_row(self, body: Callable[[ir.Var], list[tirx.Stmt]]) -> tirx.Stmt:
-        return unrolled(row := ir.Var("r", "int32"), self.rows, sequence(body(row)))
+        row = ir.Var("r", "int32")
+        return unrolled(row, self.rows, sequence(body(row)))
 
     @staticmethod
     def _each(
@@ -62,9 +59,8 @@ class Softmax:
 
     def started(self) -> tirx.Stmt:
         buffers = self.top, self.total, self.rescale, self._base, self.scores.buffer
-        start = self._each_row(
-            lambda r: [assign(self.top[r], _NONE), assign(self.total[r], tirx.const(0, "float32"))]
-        )
+        zero = tirx.const(0, "float32")
+        start = self._each_row(lambda r: [assign(self.top[r], _NONE), assign(self.total[r], zero)])
         return sequence([*map(tirx.AllocBuffer, buffers), start, self.output.allocate()])
 
     def scored(self, first: ir.Expr, score: ir.Expr, inputs: Inputs | None = None) -> tirx.Stmt:
@@ -72,36 +68,31 @@ class Softmax:
 
         `inputs` gives statements and values for the score's further variables, at two adjacent elements.
         """
-        work, axes, layout = self.work, self.work.problem.axes, self.scores.layout
+        work, axes = self.work, self.work.problem.axes
+        layout = self.scores.layout
         width = layout.adjacent(1)
 
         def scoring(r: ir.Var) -> list[tirx.Stmt]:
             pair = ir.Var("c", "int32")
             row, column = layout.own_element(self.thread, (r, pair * width))
-            at, (stmts, more) = work.at_row(row), inputs(row, column) if inputs else ([], [{}] * width)
+            at = work.at_row(row)
+            stmts, more = inputs(row, column) if inputs else ([], [{}] * width)
             at[axes.query] = tirx.min(at[axes.query], work.queries - 1)
             for i in range(width):
-                key, raw = (
-                    first + (column + i).astype(first.ty.dtype),
-                    self.scores.load((r, pair * width + i)),
-                )
-                stmts.append(
-                    assign(
-                        raw,
-                        substitute(
-                            score, {**at, **more[i], axes.key: tirx.min(key, work.keys - 1), RAW: raw}
-                        ),
-                    )
-                )
+                key = tirx.min(first + (column + i).astype(first.ty.dtype), work.keys - 1)
+                raw = self.scores.load((r, pair * width + i))
+                stmts.append(assign(raw, substitute(score, {**at, **more[i], axes.key: key, RAW: raw})))
             return [unrolled(pair, self.columns // width, sequence(stmts))]
 
         def masking(r: ir.Var) -> list[tirx.Stmt]:
             row, own = layout.own_element(self.thread, (r, 0))
-            query, start = work.at_row(row)[axes.query], first + own.astype(first.ty.dtype)
+            query = work.at_row(row)[axes.query]
+            start = first + own.astype(first.ty.dtype)
             ends = {
                 "last": work.keys - 1 if work.high is None else tirx.min(work.keys - 1, query + work.high)
             }
-            ends |= {} if work.low is None else {"least": query + work.low}
+            if work.low is not None:
+                ends["least"] = query + work.low
             limits = [ir.Var(name, "int32") for name in ends]
             near = (tirx.max(tirx.min(end - start, work.depth), -1).astype("int32") for end in ends.values())
 
@@ -112,8 +103,10 @@ class Softmax:
 
             return [*map(tirx.Bind, limits, near), self._each(self.scores, r, masked)]
 
-        stmts, needed = [] if score.same_as(RAW) else [self._each_row(scoring)], work.needs_mask(first)
-        return sequence(stmts + ([] if needed is False else [when(needed, self._each_row(masking))]))
+        stmts = [] if score.same_as(RAW) else [self._each_row(scoring)]
+        if (needed := work.needs_mask(first)) is not False:
+            stmts.append(when(needed, self._each_row(masking)))
+        return sequence(stmts)
 
     def weighed(self) -> tirx.Stmt:
         """Turns the scores into weights. The output must then be `rescaled` before they are added to it."""
@@ -124,9 +117,9 @@ class Softmax:
             if problem.unit == 1:
                 return score - base
             # One multiply-add will do, unless a mask may have made the score so low that scaling overflows.
-            return (
-                score * unit + base * -problem.unit if problem.score.same_as(RAW) else (score - base) * unit
-            )
+            if problem.score.same_as(RAW):
+                return score * unit + base * -problem.unit
+            return (score - base) * unit
 
         def row(r: ir.Var) -> list[tirx.Stmt]:
             top, total, rescale, base = self.top[r], self.total[r], self.rescale[r], self._base[r]
@@ -137,9 +130,7 @@ class Softmax:
                 assign(base, or_zero(top)),
                 assign(rescale, flushing_exp2((rescale - base) * unit)),
                 assign(total, total * rescale),
-                self._each(
-                    self.scores, r, lambda score, _: assign(score, flushing_exp2(exponent(score, base)))
-                ),
+                self._each(self.scores, r, lambda x, _: assign(x, flushing_exp2(exponent(x, base)))),
                 self._each(self.scores, r, lambda weight, _: assign(total, total + weight)),
             ]
 

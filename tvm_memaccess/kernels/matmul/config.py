@@ -3,29 +3,34 @@
 These are heuristics: they never decide whether code is right. The rates are an H200's.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tvm import ir, tirx
 
 from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant
 from ..computation import Computation, may_be_at_most
-from .match import Matmul
+from .match import Matmul, Operand
 from .packing import may_pack
 
 T = TypeVar("T")
 
-_ASSUMED = 4096  # for a symbolic size
+ASSUMED_SIZE, ASSUMED_BATCH = 4096, 8  # for a symbolic size, and for a symbolic batch
 _M_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number gets the second number's tile.
 _LARGE_M = 1024  # Any larger M gets this number's tile.
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # the numbers of blocks that may share K
+_LEAST_SPLIT_K = 128  # for each of those blocks
 _LAUNCH_NANOS, _BLOCK_NANOS = 1000, 200
 _READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
+_L2_SHARE, _L2_SPEEDUP = 0.75, 2  # Operands that fit in this share of L2 are read this much faster.
+_BUSY_THREADS, _LONE_RATE = 256, 0.85  # An SM with fewer threads cannot hide latencies, and has this rate.
+_EXPOSED = 1 / 4  # of the shorter of arithmetic and memory time, which the longer does not hide
+_SPILL_SLOWDOWN = 4  # of a tile whose threads carry too many elements
+_TWO_STAGE_BYTES = 96 << 10  # the most shared memory for two stages
+_LEAST_K_BYTES = 64  # of a tile's line along K
 
 
 @dataclass(frozen=True)
@@ -78,15 +83,18 @@ _PACK_FROM = 256  # uses of each element, from which packing an operand pays
 _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 
-def choose_tiles(computation: Computation, product: Matmul) -> list[tuple[Any, TileConfig]]:
+def choose_tiles(computation: Computation, product: Matmul) -> list[tuple[ir.Expr | bool, TileConfig]]:
     batch, m, n, k = product.sizes
-    others = computation.expected(batch) or 8, *(computation.expected(size) or _ASSUMED for size in (n, k))
+    others = (
+        computation.expected(batch) or ASSUMED_BATCH,
+        *(computation.expected(x) or ASSUMED_SIZE for x in (n, k)),
+    )
     return for_each_m(m, computation, lambda computation, rows: _best(computation, product, rows, *others))
 
 
 def for_each_m(
     m: ir.Expr, computation: Computation, best: Callable[[Computation, int], T]
-) -> list[tuple[Any, T]]:
+) -> list[tuple[ir.Expr | bool, T]]:
     """Each tile with the condition on M under which it runs. The last one's is True.
 
     The class of sizes that holds the usual M gets the tile for just that M.
@@ -105,45 +113,44 @@ def for_each_m(
 
 
 def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int, k: int) -> TileConfig:
-    choice, sms = computation.choice, computation.arch.device.sm_count
+    choice = computation.choice
+    sms = computation.arch.device.sm_count
     size = product.left.value.ty.dtype.itemsize
     tiles: tuple[TileConfig, ...] = _TENSOR_CORE_TILES if product.on_tensor_cores else _SCALAR_TILES
 
-    slow = [not side.is_asynchronous for side in (product.left, product.right)]
-    left, right = (
-        product.on_tensor_cores
-        and is_slow
-        and other >= _PACK_FROM
-        and may_pack(product, side, batch * own * k)
-        for side, is_slow, own, other in zip((product.left, product.right), slow, (m, n), (n, m), strict=True)
-    )
+    def should_pack(operand: Operand, lines: int, uses: int) -> bool:
+        pays = product.on_tensor_cores and not operand.is_asynchronous and uses >= _PACK_FROM
+        return pays and may_pack(product, operand, batch * lines * k)
 
+    left, right = should_pack(product.left, m, n), should_pack(product.right, n, m)
     if product.is_integer:  # ldmatrix cannot transpose bytes.
         tiles = tuple(replace(tile, k=2 * tile.k) for tile in tiles)
         left, right = left or not product.left.k_major, right or not product.right.k_major
 
     def fitted(tile: TileConfig) -> TileConfig:
         """The tile with a smaller `k`, if it would take too many registers or too much shared memory."""
-        carried = tile.m * (slow[0] and not left) + tile.n * (slow[1] and not right)
-        held, least = carried * tile.k // tile.threads, 64 // size
-        too_large = 2 * (tile.m + tile.n) * tile.k * size > 96 << 10
-        if (held > _HELD_ELEMENTS or too_large or k <= tile.k // 2) and tile.k > least:
+        carried = 0 if left or product.left.is_asynchronous else tile.m  # lines that pass through registers
+        carried += 0 if right or product.right.is_asynchronous else tile.n
+        spills = carried * tile.k // tile.threads > _HELD_ELEMENTS
+        too_large = 2 * (tile.m + tile.n) * tile.k * size > _TWO_STAGE_BYTES
+        if (spills or too_large or k <= tile.k // 2) and tile.k > _LEAST_K_BYTES // size:
             return fitted(replace(tile, k=tile.k // 2))
-        return replace(tile, rate=tile.rate / 4) if held > _HELD_ELEMENTS else tile
+        return replace(tile, rate=tile.rate / _SPILL_SLOWDOWN) if spills else tile
 
     def nanos(tile: TileConfig) -> float:
         blocks = batch * -(-m // tile.m) * -(-n // tile.n) * tile.splits
-        each, steps = -(-blocks // sms), -(-k // (tile.k * tile.splits)) * tile.k
-        busy = 1 if each * tile.threads >= 256 else 0.85  # A lone block of four warps cannot hide latencies.
+        each = -(-blocks // sms)
+        steps = -(-k // (tile.k * tile.splits)) * tile.k
+        busy = 1 if each * tile.threads >= _BUSY_THREADS else _LONE_RATE
         arithmetic = each * tile.m * tile.n * steps / (tile.rate * busy)
         read = batch * (m + n) * k * size
-        fits_l2 = read < computation.arch.device.l2_bytes * 0.75
-        memory = read / (_READ_RATE * min(blocks, sms)) / (2 if fits_l2 else 1)
+        fits_l2 = read < computation.arch.device.l2_bytes * _L2_SHARE
+        memory = read / (_READ_RATE * min(blocks, sms)) / (_L2_SPEEDUP if fits_l2 else 1)
         partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
-        overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
-        return overlapped + each * _BLOCK_NANOS + partials * (tile.splits > 1)
+        overlapped = max(arithmetic, memory) + min(arithmetic, memory) * _EXPOSED
+        return overlapped + each * _BLOCK_NANOS + (partials if tile.splits > 1 else 0)
 
-    counts = [choice.parts] if choice.parts else [s for s in _SPLITS if s == 1 or k >= 128 * s]
+    counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or k >= _LEAST_SPLIT_K * s]
     candidates = tiles if choice.tile is None or choice.tile >= len(tiles) else [tiles[choice.tile]]
     options = (replace(fitted(tile), splits=s, packs=(left, right)) for tile in candidates for s in counts)
     return min(options, key=nanos)

@@ -4,8 +4,6 @@ The outputs are cut where they first round a sum to 16 bits. The multiplying war
 put that in a ring, a chunk of columns at a time. The finishing warps do the rest, with coalesced vectors.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -13,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
@@ -23,8 +20,8 @@ from ...ir.arithmetic import function_of, maximum, minimum
 from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled
 from ...ir.nodes import constant, loads_in, nodes_in
 from ...ir.rings import Ring
-from ..computation import Formula, size_of
-from ..tile.panels import PanelTile, panel_tile, store_pairs
+from ..computation import Formula, analyzer_over, size_of
+from ..tile.panels import PanelTile, panel_tile, stmatrix
 from ..tile.tiles import Fragment, Window
 from ..tile.vector_code import VectorCode
 from .hopper_config import HopperConfig
@@ -32,13 +29,14 @@ from .match import HALVES
 from .results import TOTALS
 
 _SHARED_BY = 8  # results, if they have a bias or a scale in common
-_BATCH = 64  # elements whose inputs a thread loads at once
+_BATCH, _BATCH_VECTORS = 64, 16  # the most elements, and vectors, whose inputs a thread loads at once
+_SLOW_INSTRUCTIONS = 12  # of a division or a mathematical function
 _FEW_TOTALS = 32  # in a thread, which then has the registers to load its biases before it multiplies
 
 
 @dataclass(frozen=True)
 class Cut:
-    """The rounded values, each by the variable that stands for it in the outputs."""
+    """The outputs with a variable for each value that is rounded to 16 bits, and those values."""
 
     rounded: dict[ir.Var, ir.Expr]
     outputs: list[Formula]
@@ -51,10 +49,8 @@ def cut(outputs: list[Formula]) -> Cut | None:
         used = set(nodes_in(cast, ir.Var))
         if cast.ty.dtype not in HALVES or used.isdisjoint(TOTALS) or used & rounded.keys():
             return cast
-        var = next(
-            (v for v, its in rounded.items() if tvm_ffi.structural_equal(its, cast)),
-            ir.Var("rounded", cast.ty),
-        )
+        same = (var for var, its in rounded.items() if tvm_ffi.structural_equal(its, cast))
+        var = next(same, ir.Var("rounded", cast.ty))
         rounded[var] = cast
         return var
 
@@ -65,18 +61,21 @@ def cut(outputs: list[Formula]) -> Cut | None:
 
 class Handover:
     def __init__(self, parts: Cut, config: HopperConfig) -> None:
-        self.parts, self.config, shape = parts, config, (config.rows, config.chunk)
-        self.tiles = {
-            v: panel_tile("results", v.ty.dtype, shape, int(not config.swapped)) for v in parts.rounded
-        }
+        self.parts = parts
+        self.config = config
+        shape = config.rows, config.chunk
+        contiguous = int(not config.swapped)
+        self.tiles = {v: panel_tile("results", v.ty.dtype, shape, contiguous) for v in parts.rounded}
         self.ring = Ring([tile.buffer for tile in self.tiles.values()], config.slots)
 
     def filled(
         self, loop: tirx.Stmt, totals: Sequence[Fragment], window: Window, thread: ir.Expr
     ) -> tirx.Stmt:
-        """What the multiplying warps do with a tile, whose totals `loop` computes."""
-        layout, code, width = totals[0].layout, VectorCode(), self.config.chunk
-        chunks, blocks, xs = self.config.columns // width, layout.own_shape[0] // 2, width // 16
+        """The multiplying warps' code for a tile: runs `loop`, and puts its rounded totals in the ring."""
+        layout = totals[0].layout
+        code = VectorCode()
+        chunks = self.config.columns // self.config.chunk
+        blocks, xs = layout.own_shape[0] // 2, self.config.chunk // 16  # a warp's 16 by 16 squares in a chunk
         stores = functools.partial(self._stores, totals, window, thread, code)
         if layout.registers <= _FEW_TOTALS and loads_in(list(self.parts.rounded.values())):
             places = list(itertools.product(range(blocks), range(xs)))
@@ -91,12 +90,11 @@ class Handover:
         self, totals: Sequence[Fragment], window: Window, thread: ir.Expr, code: VectorCode, *at: Any
     ) -> tirx.Stmt:
         """Rounds and stores 8 of a thread's totals. The loads that they need are added to `code`."""
-        (chunk, block, x), layout = at, totals[0].layout
+        chunk, block, x = at
+        layout = totals[0].layout
         first = block * (self.config.columns // 2) + (chunk * self.config.chunk + x * 16) // 2
-        points = [
-            {total: held.buffer[first + i] for total, held in zip(TOTALS, totals, strict=False)}
-            for i in range(8)
-        ]
+        sums = list(zip(TOTALS, totals, strict=False))
+        points = [{total: held.buffer[first + i] for total, held in sums} for i in range(8)]
         if not set(TOTALS).issuperset(nodes_in(list(self.parts.rounded.values()), ir.Var)):
             corner = [code.name("first", i) for i in layout.element(thread, first)]
             for i, point in enumerate(points):
@@ -105,52 +103,48 @@ class Handover:
         row = layout.element(thread // WARP_SIZE * WARP_SIZE, block * (self.config.columns // 2))[0]
         stores = []
         for var, value in self.parts.rounded.items():
-            values = code.values(
-                value.value.astype("float32") if value.value.ty.dtype == "float32" else value, points
-            )
+            values = code.values(value.value if value.value.ty.dtype == "float32" else value, points)
             pairs = [ops.call(ops.PAIR, *values[i : i + 2], str(var.ty.dtype)) for i in range(0, 8, 2)]
-            stores.append(store_pairs(self.tiles[var], (row, x * 16), thread % WARP_SIZE, pairs))
+            stores.append(stmatrix(self.tiles[var], (row, x * 16), thread % WARP_SIZE, pairs))
         return sequence(stores)
 
     def finished(self, window: Window, thread: ir.Expr) -> tirx.Stmt:
-        """What the finishing warps do with a tile."""
-        chunk, batch, tile = (
-            ir.Var("chunk", "int32"),
-            ir.Var("batch", "int32"),
-            next(iter(self.tiles.values())),
-        )
-        index, threads = window.corner[0].ty.dtype, self.config.finishers * WARP_SIZE
-        window = replace(
-            window, corner=(window.corner[0], window.corner[1] + chunk.astype(index) * self.config.chunk)
-        )
+        """The finishing warps' code for a tile: takes each chunk from the ring, and stores its outputs."""
+        chunk, batch = ir.Var("chunk", "int32"), ir.Var("batch", "int32")
+        tile = next(iter(self.tiles.values()))
+        index = window.corner[0].ty.dtype
+        threads = self.config.finishers * WARP_SIZE
+        top, left = window.corner
+        window = replace(window, corner=(top, left + chunk.astype(index) * self.config.chunk))
         vector = math.gcd(8, constant(list(window.sides[tile.contiguous].values())[-1]) or 1)
         count = math.prod(tile.shape) // vector
         turns = -(-count // threads)
-        batches = -(-turns // min(_BATCH // vector // len(self.tiles), 16))
-        turns, code, analyzer = -(-turns // batches), VectorCode(), tvm.sym.Analyzer()
-        analyzer.bind(thread := code.name("finisher", thread), ir.Range(threads))
-        reads, places = list[tirx.Stmt](), []
+        batches = -(-turns // min(_BATCH // vector // len(self.tiles), _BATCH_VECTORS))
+        turns = -(-turns // batches)
+        code = VectorCode()
+        thread = code.name("finisher", thread)
+        analyzer = analyzer_over({thread: threads})
+        reads: list[tirx.Stmt] = []
+        places = []
         for turn in range(turns):
             number = thread + ((batch if batches > 1 else 0) * turns + turn) * threads
-            exists = [number < count] * (((batches - 1) * turns + turn + 1) * threads > count)
+            may_overhang = ((batches - 1) * turns + turn + 1) * threads > count
+            exists = [number < count] if may_overhang else []
             along = tile.shape[tile.contiguous] // vector
             line, offset = (analyzer.simplify(n) for n in (number // along, number % along * vector))
             at = (tirx.min(line, tile.lines - 1) if exists else line, offset)[:: 1 if tile.contiguous else -1]
             points = self._points(tile, window, [i.astype(index) for i in at], vector, code)
             for var, its in self.tiles.items():
-                held, value = (
-                    new_buffer("result", vector, var.ty.dtype),
-                    its.buffer[ramp(its.address(at), vector)],
-                )
+                held = new_buffer("result", vector, var.ty.dtype)
+                value = its.buffer[ramp(its.address(at), vector)]
                 reads += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])]
                 points = [point | {var: held[i]} for i, point in enumerate(points)]
             places.append((points, [*exists, *window.inside([i.astype(index) for i in at])]))
         stores = []
         for points, tests in places:
             guard = tirx.all(*tests) if tests else True
-            stores += [
-                code.stores(f.target, points, code.values(f.value, points), guard) for f in self.parts.outputs
-            ]
+            for f in self.parts.outputs:
+                stores.append(code.stores(f.target, points, code.values(f.value, points), guard))
         use, release = self.ring.use(), self.ring.release()
         if batches == 1:  # The inputs' loads are under way during the wait.
             body = [*code.stmts, use, *reads, release, *stores]
@@ -163,14 +157,13 @@ class Handover:
         tile: PanelTile, window: Window, at: list[ir.Expr], vector: int, code: VectorCode
     ) -> list[dict[ir.Var, ir.Expr]]:
         """The axes' values at each element of a vector, or of the nearest one that exists."""
-        box, nearest = (1, vector)[:: 1 if tile.contiguous else -1], []
-        for axes, first, i, width, step in zip(
-            window.sides, window.corner, at, box, window.steps, strict=True
-        ):
+        box = (1, vector) if tile.contiguous else (vector, 1)
+        sides = zip(window.sides, window.corner, at, box, window.steps, strict=True)
+        nearest = []
+        for axes, first, i, width, step in sides:
             size = size_of(axes, first.ty.dtype)
-            nearest.append(
-                i if (constant(size) or 1) % step == 0 else tirx.min(first + i, size - width) - first
-            )
+            is_whole = (constant(size) or 1) % step == 0
+            nearest.append(i if is_whole else tirx.min(first + i, size - width) - first)
         point_at = window.box(nearest, box, code.held)
         return [dict(point_at((0, i) if tile.contiguous else (i, 0))) for i in range(vector)]
 
@@ -184,7 +177,7 @@ def instructions(outputs: list[Formula]) -> int:
     def cost(node: ir.Expr) -> float:
         is_own = any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in nodes_in(node, ir.Var))
         is_slow = isinstance(node, ir.Call | tirx.Div) and function_of(node) not in (maximum, minimum)
-        each = 12 if is_slow else 1
+        each = _SLOW_INSTRUCTIONS if is_slow else 1
         return each if is_own or isinstance(node, ir.TensorLoad) else each / _SHARED_BY
 
     return math.ceil(sum(map(cost, distinct.values())))

@@ -1,7 +1,5 @@
 """Tells whether a matmul gains from taking in a neighbour: a transpose, an unpacking, or what follows it."""
 
-from __future__ import annotations
-
 import contextlib
 
 from tvm import ir
@@ -18,30 +16,25 @@ _LEAST_RUN = 16  # adjacent results
 
 
 def badly_read(computation: Computation) -> set[ir.Var] | None:
-    """The parameters that the matmul rule would read slowly. None if it does not take the computation."""
+    """The parameters that the matmul rule would load or store uncoalesced. None if the rule declines."""
     with contextlib.suppress(Refusal):
         products, outputs = read_products(computation)
         needs_hopper = products[1:] or constant(products[0].sizes[1]) == 1
         if needs_hopper and plan_for_hopper(computation, products, outputs).conditions:
             return None
         last, extent = list(outputs[0].axes.items())[-1]
-        results = loads_in([formula.value for formula in outputs])
-        slow = {
-            x.source
-            for x in results
-            if not advances(x, last, 0) and not advances(x, last, 1) and not loads_in(x.indices)
-        }
+        inputs = (x for x in loads_in([formula.value for formula in outputs]) if not loads_in(x.indices))
+        slow = {x.source for x in inputs if not advances(x, last, 0) and not advances(x, last, 1)}
         if (constant(extent) or _LEAST_RUN) < _LEAST_RUN and last in products[0].batch:
             slow |= {formula.target.source for formula in outputs}
         for operand in (products[0].left, *(product.right for product in products)):
-            slow |= (
-                set() if _is_well_fed(computation, operand) else {x.source for x in loads_in(operand.value)}
-            )
+            if not _has_wide_loads(computation, operand):
+                slow |= {x.source for x in loads_in(operand.value)}
         return {param for param, view in computation.views.items() if view in slow}
     return None
 
 
-def _is_well_fed(computation: Computation, operand: Operand) -> bool:
+def _has_wide_loads(computation: Computation, operand: Operand) -> bool:
     value = operand.value
     if has_windows(operand):  # It is copied anyway, unless its channels are contiguous.
         return computation.may_use_wgmma and value.ty.dtype in HALVES and operand.vector == 1

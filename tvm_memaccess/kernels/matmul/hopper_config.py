@@ -3,9 +3,8 @@
 These are heuristics: they never decide whether code is right. Costs are in cycles of an H100's SM.
 """
 
-from __future__ import annotations
-
 import contextlib
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -13,32 +12,56 @@ from ...core.arch import REGISTER_BYTES_PER_SM, WARPGROUP
 from ...core.choices import MMA_TILES, Choice
 from ...core.decisions import Refusal
 from ..computation import Computation, unsuited
+from ..tile.panels import WGMMA_ROWS
+from .config import SPLITS
 
 # Rows, columns, and whether the rows run along N. A tuning record names a tile by its position.
 TILES = (
-    *(
-        (rows, columns, False)
-        for rows, columns in ((128, 256), (256, 128), (128, 192), (128, 128), (128, 96))
-    ),
-    *((rows, columns, False) for rows, columns in ((128, 64), (256, 64), (64, 128), (64, 64), (64, 32))),
-    *((rows, columns, True) for rows, columns in ((128, 256), (128, 192), (128, 128), (256, 64), (128, 64))),
-    *(
-        (rows, columns, True)
-        for rows, columns in ((64, 64), (128, 32), (256, 32), (256, 16), (128, 16), (64, 16))
-    ),
+    *((*shape, False) for shape in ((128, 256), (256, 128), (128, 192), (128, 128), (128, 96))),
+    *((*shape, False) for shape in ((128, 64), (256, 64), (64, 128), (64, 64), (64, 32))),
+    *((*shape, True) for shape in ((128, 256), (128, 192), (128, 128), (256, 64), (128, 64))),
+    *((*shape, True) for shape in ((64, 64), (128, 32), (256, 32), (256, 16), (128, 16), (64, 16))),
     (256, 16, False),
 )
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_USUAL_STAGES, _BARRIER_BYTES, _CHUNK = 8, 1024, 64
-_FMAS, _L2_BYTES, _SHARED_BYTES, _DRAM_BYTES = 2048, 52, 168, 13  # in a cycle, for each SM
-_START, _TILE, _HANDOVER, _SECOND_KERNEL = 3000, 400, 500, 4000
+_LEAST_SPLIT_K = 512  # for each of the blocks that share K
 _SHORT_K = 1024  # up to which finishing the results can take longer than their products
-_UNPACKED = 32  # weights in a cycle
+_CHUNK = 64  # columns of results in one slot of their ring
+_LEAST_STAGES, _USUAL_STAGES = 3, 8
+_LONG_LOOP, _CLUSTER_LOOP = 24, 8  # steps along K, for another stage before any slots, and for a cluster
+
+# Shared memory, in bytes.
+_LINE_BYTES, _TILE_ALIGNMENT = 128, 1024  # of an operand's tile
+_BARRIER_BYTES = 1024
+_SCALE_BYTES = 4096  # of scales and zero points, for 128 rows of a stage
+
+# Registers in a thread.
+_MOST_TOTALS = {4: 128, 8: 64}  # for accumulators, by the number of finishing warps
+_MANY_TOTALS = 96  # beyond which three finishing warps are better, if their work is light
+_OTHER_REGISTERS, _UNPACKING_REGISTERS = 40, 32  # beside the accumulators; the second for each 64 rows
+_TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
+
+# What an SM does in a cycle.
+_FMAS, _UNPACKED_WEIGHTS = 2048, 32
+_L2_BYTES, _SHARED_BYTES, _DRAM_BYTES = 52, 168, 13
+_FINISHER_INSTRUCTIONS, _MULTIPLIER_INSTRUCTIONS = 80, 100  # of the epilogue, by the warps that run it
+_STAGED_RESULTS = 80  # that the multiplying warps put in the ring
+
+# Fixed costs, in cycles.
+_START, _TILE, _STEP, _HANDOVER, _SECOND_KERNEL = 3000, 400, 40, 500, 4000
+_FINISHER_STORE, _MULTIPLIER_STORE = 0.06, 0.2  # of one result
+
+# Factors on costs.
+_CP_ASYNC_FACTOR = 1.5  # against TMA
+_MULTICAST_SAVING = 1 / 4  # of the operand that a cluster shares
+_UNPACKING_FACTOR = {1: 1.8, 2: 1.2, 4: 1}  # by the number of multiplying warpgroups
+_EIGHT_FINISHERS_FACTOR = 0.6
+_STEP_EXPOSED, _KERNEL_EXPOSED = 1 / 16, 1 / 8  # the share of overlapped costs that is not hidden
+_IDLE_EXPONENT = 0.2  # Idle SMs cost a little bandwidth.
 
 
 @dataclass(frozen=True)
-class Work:
-    """What the choice depends on. Pairs are for the left operand and the right.
+class MatmulTraits:
+    """What the choice of a tile needs to know of a matmul. Pairs are for the left operand and the right.
 
     Attributes:
         sums: 2 for a gated pair, whose right operands differ.
@@ -74,7 +97,7 @@ class HopperConfig:
         finishers: The warps that store results, which they get in chunks of columns through `slots` stages.
             Without any, those that multiply do it.
         fetchers: The warps that fill the operands' ring.
-        registers: Those of the three roles, or zeros if all keep what they start with.
+        registers: For a thread that multiplies, finishes and fetches. Zeros if all keep their first share.
         cluster: How many blocks, adjacent along the rows, share the operand of their columns.
     """
 
@@ -92,6 +115,10 @@ class HopperConfig:
     cluster: int = 1
 
     @property
+    def m_by_n(self) -> tuple[int, int]:
+        return (self.columns, self.rows) if self.swapped else (self.rows, self.columns)
+
+    @property
     def chunk(self) -> int:
         return math.gcd(self.columns, _CHUNK)
 
@@ -105,92 +132,123 @@ class HopperConfig:
 
     @property
     def widest(self) -> int:
-        """The assembler refuses an instruction that needs more registers than a thread starts with."""
+        """The most columns in one wgmma. The assembler holds it to a thread's registers at launch."""
         return 256 if self.registers_at_launch >= 160 else 192 if self.registers_at_launch >= 128 else 128
 
 
-def choose(computation: Computation, work: Work, choice: Choice) -> HopperConfig:
+def choose(computation: Computation, work: MatmulTraits, choice: Choice) -> HopperConfig:
     asked = [TILES[choice.tile - MMA_TILES]] if choice.tile is not None else []
-    counts = [choice.parts] if choice.parts else [s for s in _SPLITS if s == 1 or work.k >= 512 * s]
+    counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or work.k >= _LEAST_SPLIT_K * s]
+    if work.sums > 1:
+        counts = [1]
+    finishing = (4, 8) if work.k <= _SHORT_K else (4,)
     for tiles in (asked, TILES):
         configs = []
-        for tile in tiles:
-            for splits in counts if work.sums == 1 else [1]:
-                for finishers in (4, 8) if work.k <= _SHORT_K else (4,):
-                    with contextlib.suppress(Refusal):
-                        configs.append(_fitted(computation, work, *tile, splits, finishers))
+        for tile, splits, finishers in itertools.product(tiles, counts, finishing):
+            with contextlib.suppress(Refusal):
+                configs.append(_fitted(computation, work, *tile, splits, finishers))
         if configs:
             return min(configs, key=lambda config: _cycles(computation, work, config))
     raise unsuited("no tile for wgmma fits")
 
 
 def _fitted(
-    computation: Computation, work: Work, rows: int, columns: int, swapped: bool, splits: int, finishers: int
+    computation: Computation,
+    work: MatmulTraits,
+    rows: int,
+    columns: int,
+    swapped: bool,
+    splits: int,
+    finishers: int,
 ) -> HopperConfig:
-    order, unpacks = -1 if swapped else 1, work.unpacked is not None
-    groups = min(rows // 64, 4 if unpacks and columns <= 32 else 2)
+    unpacks = work.unpacked is not None
+    groups = min(rows // WGMMA_ROWS, 4 if unpacks and columns <= 32 else 2)
     held = rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1)
-    if held > 512 // finishers or (unpacks and work.unpacked != swapped):
+    if held > _MOST_TOTALS[finishers] or (unpacks and work.unpacked != swapped):
         raise unsuited("the tile does not suit it")
-    k = (256 if columns <= 64 else 128 if columns <= 128 else 64) if unpacks else 1024 // work.bits[0]
-    config = HopperConfig(rows, columns, swapped, k, groups, splits, fetchers=4 if any(work.gathered) else 1)
-    m, n = (rows, columns)[::order]
-    stage = sum(
-        -(-lines * k * bits // 8192) * 1024 for lines, bits in zip((m, n * work.sums), work.bits, strict=True)
+    k = (
+        (256 if columns <= 64 else 128 if columns <= 128 else 64)
+        if unpacks
+        else 8 * _LINE_BYTES // work.bits[0]
     )
-    stage += 8192 * unpacks * (1 + (rows > 128)) // 2 * work.sums  # for scales and zero points
-    room, chunks = computation.arch.opt_in_shared - _BARRIER_BYTES, columns // config.chunk
-    slot, steps = rows * config.chunk * 2 * work.staged * (splits == 1), -(-work.k // (k * splits))
+    config = HopperConfig(rows, columns, swapped, k, groups, splits, fetchers=4 if any(work.gathered) else 1)
+    stage = sum(size + -size % _TILE_ALIGNMENT for size in _stage_bytes(work, config))
+    needed = held + _OTHER_REGISTERS
+    if unpacks:
+        stage += _SCALE_BYTES * -(-rows // 128) * work.sums
+        needed += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
+    room = computation.arch.opt_in_shared - _BARRIER_BYTES
+    slot = rows * config.chunk * 2 * work.staged if splits == 1 else 0
+    steps = -(-work.k // (k * splits))
     if slot:
         # With a short K, the multiplying warps must not wait for a tile's stores.
-        least = 4 if steps > 24 else 3
-        slots = min(max(chunks, 2), max((room - least * stage) // slot, 1))
-        is_light = work.finish * 16 < steps * 8 and config.fetchers == 1
-        config = replace(config, slots=slots, finishers=3 if is_light and held > 96 else finishers)
+        least = _LEAST_STAGES + 1 if steps > _LONG_LOOP else _LEAST_STAGES
+        slots = min(max(columns // config.chunk, 2), max((room - least * stage) // slot, 1))
+        is_light = 2 * work.finish < steps and config.fetchers == 1
+        config = replace(config, slots=slots, finishers=3 if is_light and held > _MANY_TOTALS else finishers)
     # Two blocks that fit on one SM may be put there while another SM is still busy with the kernel before.
     alone = computation.arch.device.shared_bytes_per_sm // 2 // stage + 1
     stages = min((room - config.slots * slot) // stage, max(_USUAL_STAGES, alone))
-    if stages < 3:
+    if stages < _LEAST_STAGES:
         raise unsuited("the tile does not suit it")
-    needed = held + 40 + 32 * unpacks * (rows // groups // 64)
     if needed > config.registers_at_launch:
         config = replace(config, fetchers=4, finishers=-(-config.finishers // 4) * 4)
         left = config.registers_at_launch * config.warps // 4 - needed * groups
-        fetching = (72 if any(work.gathered) else 32) if slot else min(left, 104) // 8 * 8
-        if left - fetching < 16 * config.finishers or fetching < 32:
+        fetching = _CP_ASYNC_REGISTERS if any(work.gathered) else _TMA_REGISTERS
+        if not slot:
+            fetching = min(left, _MOST_FETCHING) // 8 * 8
+        if left - fetching < _LEAST_FINISHING * config.finishers // 4 or fetching < _TMA_REGISTERS:
             raise unsuited("the tile does not suit it")
         finishing = (left - fetching) * 4 // config.finishers // 8 * 8 if slot else 0
         config = replace(config, registers=(needed, finishing, fetching))
-    down = -(-(work.m, work.n)[swapped] // rows)
-    is_shared = (
-        down % 2 == 0 and columns >= 128 and not work.gathered[not swapped] and computation.may_cluster
+    down = -(-(work.n if swapped else work.m) // rows)
+    may_share = computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped]
+    return replace(
+        config, stages=stages, cluster=2 if may_share and columns >= 128 and steps >= _CLUSTER_LOOP else 1
     )
-    return replace(config, stages=stages, cluster=2 if is_shared and steps >= 8 else 1)
 
 
-def _cycles(computation: Computation, work: Work, config: HopperConfig) -> float:
-    sms, (m, n) = (
-        computation.arch.device.sm_count,
-        (config.rows, config.columns)[:: -1 if config.swapped else 1],
-    )
-    tiles = work.batch * -(-work.m // m) * -(-work.n // n) * config.splits
-    sizes = [lines * config.k * bits / 8 for lines, bits in zip((m, n * work.sums), work.bits, strict=True)]
-    results, sides = m * n * work.sums, (config.swapped, not config.swapped)
-    fetched = sum(size * (1.5 if slow else 1) for size, slow in zip(sizes, work.gathered, strict=True))
-    fetched -= sizes[sides[1]] * (config.cluster > 1) / 4
-    in_shared = sum(sizes) + sizes[sides[0]] + sizes[sides[1]] * config.rows / 64
-    costs = [results * config.k / _FMAS / (1 + work.is_fp8), fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
+def _stage_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
+    """The bytes of the left operand in one stage, and of the right ones."""
+    m, n = config.m_by_n
+    return [lines * config.k * bits // 8 for lines, bits in zip((m, n * work.sums), work.bits, strict=True)]
+
+
+def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
+    """The time for one stage. Its products, fetches, shared-memory traffic and unpacking overlap."""
+    sizes = _stage_bytes(work, config)
+    of_rows, of_columns = sizes[::-1] if config.swapped else sizes
+    fetched = sum(x * (_CP_ASYNC_FACTOR if slow else 1) for x, slow in zip(sizes, work.gathered, strict=True))
+    if config.cluster > 1:
+        fetched -= of_columns * _MULTICAST_SAVING
+    in_shared = sum(sizes) + of_rows + of_columns * config.rows / WGMMA_ROWS
+    products = config.rows * config.columns * work.sums * config.k
+    costs = [products / _FMAS / (2 if work.is_fp8 else 1), fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
     if work.unpacked is not None:
-        costs.append(config.rows * work.sums * config.k / _UNPACKED * (1, 1.8, 1.2, 1, 1)[config.groups])
-    step = max(costs) + sum(costs) / 16 + 40 / config.groups
-    multiply = -(-work.k // (config.k * config.splits)) * step + _TILE
-    finish = m * n * (work.finish / 80 + 0.06) if config.finishers else results * (work.finish / 100 + 0.2)
-    finish += _HANDOVER * config.columns // config.chunk * bool(config.finishers)
-    finish *= 0.6 if config.finishers > 4 else 1
-    each = max(multiply, finish) + results / 80 if config.finishers else multiply + finish
-    busy = -(-tiles // sms) * each + min(multiply, finish) * bool(config.finishers)
+        weights = config.rows * work.sums * config.k
+        costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.groups])
+    return max(costs) + sum(costs) * _STEP_EXPOSED + _STEP / config.groups
+
+
+def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) -> float:
+    sms = computation.arch.device.sm_count
+    m, n = config.m_by_n
+    tiles = work.batch * -(-work.m // m) * -(-work.n // n) * config.splits
+    waves = -(-tiles // sms)
+    results = m * n * work.sums
+    multiply = -(-work.k // (config.k * config.splits)) * _step_cycles(work, config) + _TILE
+    if config.finishers:
+        finish = m * n * (work.finish / _FINISHER_INSTRUCTIONS + _FINISHER_STORE)
+        finish += _HANDOVER * config.columns // config.chunk
+        finish *= _EIGHT_FINISHERS_FACTOR if config.finishers > 4 else 1
+        busy = waves * (max(multiply, finish) + results / _STAGED_RESULTS) + min(multiply, finish)
+    else:
+        busy = waves * (multiply + results * (work.finish / _MULTIPLIER_INSTRUCTIONS + _MULTIPLIER_STORE))
     moved = work.batch * work.k * (work.m * work.bits[0] + work.n * work.sums * work.bits[1]) / 8
-    moved *= moved > computation.arch.device.l2_bytes / 2 and not any(work.gathered)
-    partials = work.batch * work.m * work.n * config.splits * 4 / (_DRAM_BYTES * sms) + _SECOND_KERNEL
-    memory = moved / (_DRAM_BYTES * sms) * (sms / min(tiles, sms)) ** 0.2  # Idle SMs cost a little bandwidth.
-    return _START + max(busy, memory) + min(busy, memory) / 8 + partials * (config.splits > 1)
+    memory = 0.0
+    if moved > computation.arch.device.l2_bytes / 2 and not any(work.gathered):
+        memory = moved / (_DRAM_BYTES * sms) * (sms / min(tiles, sms)) ** _IDLE_EXPONENT
+    cycles = _START + max(busy, memory) + min(busy, memory) * _KERNEL_EXPOSED
+    if config.splits > 1:
+        cycles += work.batch * work.m * work.n * config.splits * 4 / (_DRAM_BYTES * sms) + _SECOND_KERNEL
+    return cycles

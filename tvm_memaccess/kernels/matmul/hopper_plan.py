@@ -1,25 +1,22 @@
 """Decides how each operand of a matmul reaches shared memory on sm_90a, after packing those that cannot."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tvm import ir, tirx
 
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import constant
 from ..axes import merged_within
-from ..computation import Computation, Formula, size_of, unsuited
+from ..computation import Axes, Computation, Formula, size_of, unsuited
 from ..tile.fetch import Matrix, as_matrix, guarded_load
+from .config import ASSUMED_BATCH, ASSUMED_SIZE
 from .epilogue import Cut, cut, instructions
-from .hopper_config import Work
+from .hopper_config import MatmulTraits
 from .match import FP8, HALVES, Matmul, Operand, operand_of
 from .packing import in_channel_blocks, may_pack, packed
 from .unpacking import Quantised, read_quantised
 
-_ASSUMED = 4096  # for a symbolic size
-_LONG = 1024  # elements, from which an axis wastes little in ragged tiles of its own
+_LONG, _WIDEST_TILE = 1024, 256  # An axis so long, or of whole tiles, wastes little in tiles of its own.
 _PACK_FROM, _PACK_NARROW_FROM = 64, 512  # uses of each element; the second for what cp.async could fetch
 
 Route = Matrix | Quantised | None  # None stands for cp.async.
@@ -39,107 +36,88 @@ class HopperPlan:
     operands: list[Operand]
     routes: list[Route]
     outputs: list[Formula]
-    results: tuple[Any, Any]
+    results: tuple[Axes, Axes]
     parts: Cut | None
     packing: list[tirx.Stmt]
     conditions: list[ir.Expr]
 
-    def work(self, computation: Computation, m: int) -> Work:
+    def work(self, computation: Computation, m: int) -> MatmulTraits:
         batch, _, n, k = map(computation.expected, self.product.sizes)
         unpacked = next((side for side in (0, 1) if isinstance(self.routes[side], Quantised)), None)
-        bits: Any = tuple(
-            4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1)
-        )
+        left, right = (4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1))
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
-        sizes = batch or 8, m, n or _ASSUMED, k or _ASSUMED
-        finish = (
-            (len(self.parts.rounded), instructions(self.parts.outputs))
-            if self.parts
-            else (0, instructions(self.outputs))
-        )
-        return Work(*sizes, len(self.operands) - 1, bits, gathered, unpacked, *finish)
+        sizes = batch or ASSUMED_BATCH, m, n or ASSUMED_SIZE, k or ASSUMED_SIZE
+        staged = len(self.parts.rounded) if self.parts else 0
+        finish = instructions(self.parts.outputs if self.parts else self.outputs)
+        return MatmulTraits(*sizes, len(self.operands) - 1, (left, right), gathered, unpacked, staged, finish)
 
 
 def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: list[Formula]) -> HopperPlan:
-    product, packing = products[0], list[tirx.Stmt]()
+    product = products[0]
+    packing: list[tirx.Stmt] = []
     operands = [product.left, *(each.right for each in products)]
     kinds = {operand.value.ty.dtype for operand in operands}
     if not (kinds <= set(FP8) or (len(kinds) == 1 and kinds <= set(HALVES))):
         raise unsuited("wgmma does not take its types")
     if not kinds <= set(FP8) and (blocked := in_channel_blocks(computation, product.batch, operands)):
         operands, packing = blocked
-    batch = (
-        product.batch
-        | _outer_axes(computation, product, operands[0])
-        | _outer_axes(computation, product, operands[1])
-    )
+    left, right = (_outer_axes(computation, product, operand) for operand in operands[:2])
+    batch = product.batch | left | right
     own = [{v: n for v, n in operand.axes.items() if v not in batch} for operand in operands]
-    operands = [
-        _merged(computation, replace(o, axes=axes), batch) for o, axes in zip(operands, own, strict=True)
-    ]
+    operands = [_merged(computation, replace(o, axes=own[i]), batch) for i, o in enumerate(operands)]
     product = Matmul(operands[0], operands[1], batch, product.index)
     routes: list[Route] = []
     for number, operand in enumerate(operands):
-        uses = constant(product.sizes[1 if number else 2]) or _ASSUMED
-        route, size = _route(operand, product), operand.vector * operand.value.ty.dtype.itemsize
-        is_turned = operand.value.ty.dtype in FP8 and not (
-            route.contiguous if isinstance(route, Matrix) else operand.k_major
-        )
+        uses = constant(product.sizes[1 if number else 2]) or ASSUMED_SIZE
+        route = _route(operand, product)
+        dtype = operand.value.ty.dtype
+        size = operand.vector * dtype.itemsize
+        is_turned = dtype in FP8 and not (route.contiguous if isinstance(route, Matrix) else operand.k_major)
         is_stuck = is_turned or (route is None and (size < 4 or not guarded_load(operand.value)))
-        is_narrow = (
-            route is None and size < MAX_ACCESS_BYTES and not operand.across and uses >= _PACK_NARROW_FROM
-        )
-        if is_stuck or (is_narrow and may_pack(product, operand)):
-            if not may_pack(product, operand) or (
-                uses < _PACK_FROM
-                and operand.value.ty.dtype in HALVES
-                and uses * 4 < (constant(size_of(operand.axes, product.index)) or _ASSUMED)
-            ):
+        is_narrow = route is None and size < MAX_ACCESS_BYTES and not operand.across
+        if is_stuck or (is_narrow and uses >= _PACK_NARROW_FROM and may_pack(product, operand)):
+            lines = constant(size_of(operand.axes, product.index)) or ASSUMED_SIZE
+            if not may_pack(product, operand) or (uses < _PACK_FROM and dtype in HALVES and uses * 4 < lines):
                 raise unsuited("an operand must be computed as it is fetched")
-            operands[number], stmts = packed(
-                computation, product, replace(operand, k_major=operand.k_major or is_turned), exact=True
-            )
-            route, packing = _route(operands[number], product), packing + stmts
+            operand = replace(operand, k_major=operand.k_major or is_turned)
+            operands[number], stmts = packed(computation, product, operand, exact=True)
+            route = _route(operands[number], product)
+            packing += stmts
         routes.append(route)
-    if [isinstance(route, Quantised) for route in routes] not in (
-        [False] * len(routes),
-        [True, False],
-        [False, True],
-        [False, True, True],
-    ):
+    quantised = [isinstance(route, Quantised) for route in routes]
+    if any(quantised) and quantised not in ([True, False], [False, True], [False, True, True]):
         raise unsuited("its quantised operands do not go together")
     conditions = [test for route in routes if isinstance(route, Matrix) for test in route.conditions]
-    conditions += [product.sizes[3] > 0] * (constant(product.sizes[3]) is None)
-    work, sides = [[formula.target, formula.value] for formula in outputs], []
+    if constant(product.sizes[3]) is None:
+        conditions.append(product.sizes[3] > 0)
+    work = [[formula.target, formula.value] for formula in outputs]
+    sides = []
     for axes in own[:2]:
         work, merged = merged_within(work, axes, outputs[0].axes)
         sides.append(merged)
     extents = batch | sides[0] | sides[1]
     axes = {var: extents[var] for var in outputs[0].axes if var in extents}
-    outputs = [
-        replace(f, target=target, value=value, axes=axes)
-        for f, (target, value) in zip(outputs, work, strict=True)
-    ]
-    return HopperPlan(
-        product, operands, routes, outputs, (sides[0], sides[1]), cut(outputs), packing, conditions
-    )
+    pairs = zip(outputs, work, strict=True)
+    outputs = [replace(f, target=target, value=value, axes=axes) for f, (target, value) in pairs]
+    results = sides[0], sides[1]
+    return HopperPlan(product, operands, routes, outputs, results, cut(outputs), packing, conditions)
 
 
-def _merged(computation: Computation, operand: Operand, batch: Any) -> Operand:
+def _merged(computation: Computation, operand: Operand, batch: Axes) -> Operand:
     value, axes = merged_within(operand.value, operand.axes, batch | operand.k_axes)
     value, k_axes = merged_within(value, operand.k_axes, batch | axes)
     is_same = len(axes) + len(k_axes) == len(operand.axes) + len(operand.k_axes)
     return operand if is_same or operand.across else operand_of(computation, value, axes, k_axes)
 
 
-def _outer_axes(computation: Computation, product: Matmul, operand: Operand) -> Any:
+def _outer_axes(computation: Computation, product: Matmul, operand: Operand) -> Axes:
     """The operand's outer axes, if TMA can describe it with those as a batch's, and that wastes little."""
     if len(operand.axes) == 1 or not isinstance(operand.value, ir.TensorLoad) or operand.across:
         return {}
     for count in range(len(operand.axes)):
         outer, inner = dict(list(operand.axes.items())[:count]), dict(list(operand.axes.items())[count:])
         size = constant(size_of(inner, product.index)) or 1
-        if count and size < _LONG and size % 256:
+        if count and size < _LONG and size % _WIDEST_TILE:
             break
         part = _merged(computation, replace(operand, axes=inner), product.batch | outer)
         if as_matrix(part.value, (part.axes, part.k_axes), product.batch | outer):

@@ -1,7 +1,5 @@
 """Matmuls, and what can be written as one, with the element-wise work that follows them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -18,7 +16,7 @@ from ...ir.nodes import constant
 from ..computation import Computation, Formula, size_of, unsuited
 from ..elementwise import elementwise
 from .config import TileConfig, choose_tiles, for_each_m
-from .hopper import HopperKernel
+from .hopper import HopperMatmul
 from .hopper_config import HopperConfig, choose
 from .hopper_plan import HopperPlan, plan_for_hopper
 from .match import FP8, Matmul, read_matmul
@@ -47,7 +45,8 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
 
 def matmul(computation: Computation) -> tirx.Stmt:
     products, outputs = read_products(computation)
-    product, choice = products[0], computation.choice
+    product = products[0]
+    choice = computation.choice
 
     def with_mma() -> tirx.Stmt:
         if products[1:] or product.left.value.ty.dtype in FP8 or constant(product.sizes[1]) == 1:
@@ -59,31 +58,27 @@ def matmul(computation: Computation) -> tirx.Stmt:
         return with_mma()
     try:
         plan = plan_for_hopper(computation, products, outputs)
-        configs = for_each_m(
-            plan.product.sizes[1], computation, lambda c, m: choose(c, plan.work(c, m), c.choice)
-        )
+        m = plan.product.sizes[1]
+        configs = for_each_m(m, computation, lambda c, rows: choose(c, plan.work(c, rows), c.choice))
     except Refusal:
         return with_mma()
     kernels = first_of([(test, _by_wgmma(computation, plan, config)) for test, config in configs])
     kernels = sequence([*plan.packing, kernels])
     if not plan.conditions:
         return kernels
-    if product.left.value.ty.dtype in FP8:
-        return tirx.IfThenElse(
-            tirx.all(*plan.conditions), kernels, matmul(replace(computation, may_use_rings=False))
-        )
-    return tirx.IfThenElse(tirx.all(*plan.conditions), kernels, with_mma())
+    is_fp8 = product.left.value.ty.dtype in FP8
+    fallback = matmul(replace(computation, may_use_rings=False)) if is_fp8 else with_mma()
+    return tirx.IfThenElse(tirx.all(*plan.conditions), kernels, fallback)
 
 
 def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula]) -> tirx.Stmt:
-    operands, packing = [product.left, product.right], []
-    for side in (side for side in (0, 1) if tile.packs[side]):
-        operands[side], stmts = packed(
-            computation,
-            product,
-            replace(operands[side], k_major=operands[side].k_major or product.is_integer),
-        )
-        packing += stmts
+    operands = [product.left, product.right]
+    packing = []
+    for side, operand in enumerate(operands):
+        if tile.packs[side]:
+            operand = replace(operand, k_major=operand.k_major or product.is_integer)
+            operands[side], stmts = packed(computation, product, operand)
+            packing += stmts
     split = ir.Var("split", product.index) if tile.splits > 1 else tirx.const(0, product.index)
     write = functools.partial(mma_kernel, product, operands, tile, split=split)
     return sequence([*packing, _in_parts(computation, outputs, total_of(product), split, tile.splits, write)])
@@ -93,7 +88,7 @@ def _by_wgmma(computation: Computation, plan: HopperPlan, config: HopperConfig) 
     split = ir.Var("split", computation.index)
 
     def write(outputs: list[Formula]) -> tirx.Stmt:
-        return HopperKernel(computation, plan, config, outputs, split).kernel()
+        return HopperMatmul(computation, plan, config, outputs, split).kernel()
 
     return _in_parts(computation, plan.outputs, TOTALS[0], split, config.splits, write)
 

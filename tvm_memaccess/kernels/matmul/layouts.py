@@ -1,7 +1,5 @@
 """The layouts of a matmul's tiles: in the copy from global memory, in shared memory and in registers."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ...ir.layout import (
@@ -28,15 +26,18 @@ def fragment_layouts(product: Matmul, tile: TileConfig) -> tuple[Layout, Layout,
     """The layouts of A and B for one step along K, and of the accumulator. Each warp has one rectangle."""
     left, right = (product.is_integer or side.k_major for side in (product.left, product.right))
     if product.on_tensor_cores:
-        k, (a, b, c) = 16, (MMA_A, MMA_B_X4, MMA_C_X4) if right else (MMA_A, MMA_B, MMA_C)
+        k = 32 if product.is_integer else 16
+        a, b, c = (MMA_A, MMA_B_X4, MMA_C_X4) if right else (MMA_A, MMA_B, MMA_C)
         if product.is_integer:
-            k, a, b = 32, for_bytes(a), for_bytes(b)
+            a, b = for_bytes(a), for_bytes(b)
     else:  # A warp's lanes are 4 along M by 8 along N. Each reads 4 floats that are adjacent in the tile.
-        k, rows, columns = 4, 1 if left else 4, 1 if right else 4
+        k = 4
+        rows, columns = 1 if left else 4, 1 if right else 4
         a = Layout(((thread(4, 8), register(rows)), ()))
         b = Layout(((thread(8), register(columns)), ()))
         c = Layout(((thread(4, 8), register(rows, columns)), b.axes[0]))
-    (along_m, along_n), m, n = tile.warps, tile.m // tile.warps[0], tile.n // tile.warps[1]
+    along_m, along_n = tile.warps
+    m, n = tile.m // along_m, tile.n // along_n
     return (
         a.covering((m, k), first=int(left)).over_threads(None, along_n).over_threads(0, along_m),
         b.covering((n, k), first=int(right)).over_threads(0, along_n).over_threads(None, along_m),
@@ -46,7 +47,9 @@ def fragment_layouts(product: Matmul, tile: TileConfig) -> tuple[Layout, Layout,
 
 def operand_tile(name: str, operand: Operand, k: int, read_as: Layout) -> SharedTile:
     """A tile with the operand's own contiguous axis. It is swizzled or padded against bank conflicts."""
-    dtype, shape, contiguous = operand.value.ty.dtype, (read_as.shape[0], k), int(operand.k_major)
+    dtype = operand.value.ty.dtype
+    shape = read_as.shape[0], k
+    contiguous = int(operand.k_major)
     if dtype == "float32":
         return shared_tile(name, dtype, shape, contiguous, 4 * contiguous, "shared.dyn")
     return replace(shared_tile(name, dtype, shape, contiguous, 0, "shared.dyn"), swizzled_for=read_as)

@@ -4,8 +4,6 @@ Each operand may be any expression, such as a padded window of an image or unpac
 the batch may each be several axes.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -29,7 +27,7 @@ class Operand:
         axes: Those of M for the left operand, and those of N for the right.
         k_major: K is contiguous in memory. Otherwise `axes` are.
         vector: Elements that a thread copies at a time.
-        is_load: It is loaded, and not computed.
+        is_load: `value` is a load, perhaps under conditions, with no arithmetic on it.
         across: The vectors of neighbouring rows are adjacent, rather than those of one row.
     """
 
@@ -84,19 +82,14 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
     if all(isinstance(x, tirx.Cast) and x.ty.dtype == "int32" and x.value.ty.dtype in _BYTES for x in sides):
         sides = [side.value for side in sides]
     elif sides[0].ty.dtype not in (*HALVES, *FP8, "float32"):
-        raise unsuited(
-            "it multiplies neither float32, float16, bfloat16 nor fp8, nor 8-bit integers into int32"
-        )
+        cause = "it multiplies neither float32, float16, bfloat16 nor fp8, nor 8-bit integers into int32"
+        raise unsuited(cause)
     used = [set(nodes_in(side, ir.Var)) for side in sides]
     own = own_axes(formula)
-    if (
-        computation.may_use_wgmma
-        and any(own)
-        and not all(own)
-        and sides[0].ty.dtype in HALVES
-        and is_expanded(sides[bool(own[1])])
-    ):
-        own[not own[1]] = {ir.Var("row", computation.index): tirx.const(1, computation.index)}  # Its one row.
+    if computation.may_use_wgmma and any(own) and not all(own) and sides[0].ty.dtype in HALVES:
+        matrix = 1 if own[1] else 0
+        if is_expanded(sides[matrix]):  # Quantised weights times a vector, which is a matrix of one row.
+            own[1 - matrix] = {ir.Var("row", computation.index): tirx.const(1, computation.index)}
     if not all(own) or not all(symbols.issuperset(formula.reduced) for symbols in used):
         raise unsuited("its factors are not two matrices")
     batch = {var: n for var, n in formula.axes.items() if var not in own[0] and var not in own[1]}
@@ -109,18 +102,16 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
 
 
 def own_axes(formula: Formula) -> list[Axes]:
-    """For a sum of products, the axes of its result that only the one factor uses, and those of the other."""
+    """For each factor of a sum of products, the axes of the result that only that factor uses."""
     value = formula.value.value if isinstance(formula.value, tirx.Cast) else formula.value
     if formula.combine is not tirx.Add or not isinstance(value, tirx.Mul):
         return [{}, {}]
-    used = [set(nodes_in(side, ir.Var)) for side in (value.a, value.b)]
-    return [
-        {v: n for v, n in formula.axes.items() if v in mine - other} for mine, other in (used, used[::-1])
-    ]
+    a, b = (set(nodes_in(side, ir.Var)) for side in (value.a, value.b))
+    return [{v: n for v, n in formula.axes.items() if v in own} for own in (a - b, b - a)]
 
 
 def suits_dlight(formula: Formula) -> bool:
-    """Whether it is a product of two sizeable matrices, for which dlight has tiles in any type."""
+    """Whether the formula multiplies two sizeable matrices, for which dlight has tiles in any type."""
     sides = *own_axes(formula), formula.reduced
     sizes = (math.prod(constant(n) or _LEAST_SIDE for n in side.values()) for side in sides)
     return len(formula.reduced) == 1 and min(sizes) >= _LEAST_SIDE
@@ -134,20 +125,22 @@ def _widens(expr: ir.Expr) -> bool:
 
 
 def is_expanded(value: ir.Expr) -> bool:
-    """Whether it is computed from integers or from narrower numbers, as quantised weights are."""
+    """Whether the value is computed from integers or from narrower numbers, as quantised weights are."""
     loads = loads_in(value)
-    data = [
-        x.ty.dtype for x in loads if not any(x.same_as(i) for other in loads for i in loads_in(other.indices))
-    ]
+    indices = [index for load in loads for index in loads_in(load.indices)]
+    data = [load.ty.dtype for load in loads if not any(map(load.same_as, indices))]
     is_narrow = any("int" in dtype or dtype.bits < min(value.ty.dtype.bits, 16) for dtype in data)
     return is_narrow and "float" in value.ty.dtype
 
 
 def operand_of(computation: Computation, value: ir.Expr, axes: Axes, k_axes: Axes) -> Operand:
-    core, conditions = value, list[ir.Expr]()
+    core = value
+    conditions = []
     while name_of(core) == "prim.if_then_else" and not loads_in(core.args[2]):
-        core, conditions = core.args[1], [*conditions, core.args[0]]
-    loads, own_last, k_last = loads_in(core), list(axes)[-1], list(k_axes)[-1]
+        conditions.append(core.args[0])
+        core = core.args[1]
+    loads = loads_in(core)
+    own_last, k_last = list(axes)[-1], list(k_axes)[-1]
     tested = set(nodes_in(conditions, ir.Var))
 
     def vector_along(var: ir.Var, extent: ir.Expr) -> int:

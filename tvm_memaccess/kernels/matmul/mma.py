@@ -8,22 +8,14 @@ from collections.abc import Sequence
 
 from tvm import ir, tirx
 
-from ...ir.build import (
-    launch,
-    loop_like,
-    sequence,
-    serial,
-    sync_block,
-    unrolled,
-    when,
-)
+from ...ir.build import launch, loop_like, sequence, serial, sync_block, unrolled, when
 from ...ir.nodes import constant
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..computation import Formula, size_of, unravel
 from ..tile.copy import Source, copy
 from ..tile.map import map_
 from ..tile.mma import mma
-from ..tile.tiles import Threads, Window, fragment
+from ..tile.tiles import BlockThreads, Window, fragment
 from ..tile.vector_code import VectorCode
 from ..tile.walk import unrolled_by_cuda
 from .config import TileConfig
@@ -38,15 +30,19 @@ def mma_kernel(
     product: Matmul, operands: Sequence[Operand], tile: TileConfig, outputs: list[Formula], split: ir.Expr
 ) -> tirx.Stmt:
     block, thread, k, step = (ir.Var(name, product.index) for name in ("block", "thread", "k", "step"))
-    code, threads = VectorCode(), Threads(thread, tile.threads)
+    code = VectorCode()
+    threads = BlockThreads(thread, tile.threads)
     result, blocks = _window_of(block, product, tile, code)
     *layouts, accumulator = fragment_layouts(product, tile)
-    trips, k_step = tirx.ceildiv(product.sizes[3], tile.k * tile.splits), layouts[0].shape[1]
+    trips = tirx.ceildiv(product.sizes[3], tile.k * tile.splits)
+    k_step = layouts[0].shape[1]
 
     allocate, fetch, fragments, tiles = [], [], [], []
     for side, (name, operand, layout) in enumerate(zip(("left", "right"), operands, layouts, strict=True)):
-        tiles.append(shared := operand_tile(f"{name}_tile", operand, tile.k, layout))
-        fragments.append(held := fragment(name, shared.buffer.dtype, layout, stages=2))
+        shared = operand_tile(f"{name}_tile", operand, tile.k, layout)
+        held = fragment(name, shared.buffer.dtype, layout, stages=2)
+        tiles.append(shared)
+        fragments.append(held)
         allocate += [tirx.AllocBuffer(shared.buffer), held.allocate()]
         corner = result.corner[side], (split * trips + k) * tile.k
         steps = shared.shape[0], tile.k * tile.splits
@@ -54,7 +50,8 @@ def mma_kernel(
         window = Window((operand.axes, operand.k_axes), corner, steps, result.fixed)
         fetch.append(copy(shared, Source(operand.value, window, spread, operand.is_load), threads))
     total = total_of(product)
-    (a, b), c = fragments, fragment("totals", total.ty.dtype, accumulator)
+    a, b = fragments
+    c = fragment("totals", total.ty.dtype, accumulator)
 
     def load(step: ir.Expr) -> tirx.Stmt:
         pairs = zip(fragments, tiles, strict=True)
@@ -62,7 +59,8 @@ def mma_kernel(
 
     # Fragments are double-buffered: step s is loaded while step s - 1 is multiplied, even across the
     # barrier between two tiles. So the first multiply sees zeros, and the last one follows the K loop.
-    count, previous = tile.k // k_step, (step + 1) % 2
+    count = tile.k // k_step
+    previous = (step + 1) % 2
     overlapped = sequence([mma(c, a[previous], b[previous]), when(step + 1 < count, load(step + 1))])
     body = [sync_block(), *fetch, sync_block(), load(step * 0), unrolled(step, count, overlapped)]
     request = PipelineRequest(tile.stages, origin="rule").encode()
@@ -72,10 +70,8 @@ def mma_kernel(
     whole = sequence([*code.stmts, *allocate, c.allocate(), k_loop, mma(c, a[1], b[1]), epilogue])
 
     grid = {"blockIdx.y": (split, tile.splits)} if tile.splits > 1 else {}
-    return launch(
-        grid | {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, tile.threads)},
-        unrolled_by_cuda(thread, whole),
-    )
+    grid |= {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, tile.threads)}
+    return launch(grid, unrolled_by_cuda(thread, whole))
 
 
 def _window_of(block: ir.Var, product: Matmul, tile: TileConfig, code: VectorCode) -> tuple[Window, ir.Expr]:

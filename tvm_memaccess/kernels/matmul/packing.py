@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 1 << 28  # in a workspace
 
 
 def may_pack(product: Matmul, operand: Operand, elements: int | None = None) -> bool:
-    """Quantised weights are never written out."""
+    """Whether the operand may be copied to a workspace: it is not too large, and is not quantised."""
     size = elements or constant(size_of(product.batch | operand.axes | operand.k_axes, product.index)) or 0
     return size <= _MOST_ELEMENTS and not is_expanded(operand.value)
 
@@ -30,10 +30,8 @@ def _written(computation: Computation, value: ir.Expr, axes: Axes) -> tuple[ir.V
     units = {var: tirx.const(0, var.ty.dtype) for var, extent in axes.items() if constant(extent) == 1}
     axes = {var: extent for var, extent in axes.items() if var not in units}
     copy = Formula(workspace[ravel(axes, computation.index)], substitute(value, units), axes, {}, True)
-    return workspace, [
-        tirx.AllocBuffer(workspace),
-        elementwise(replace(computation, formulas=[copy]), any_reads=True),
-    ]
+    kernel = elementwise(replace(computation, formulas=[copy]), any_reads=True)
+    return workspace, [tirx.AllocBuffer(workspace), kernel]
 
 
 def packed(
@@ -43,11 +41,14 @@ def packed(
 
     Lines are padded with zeros, which count as part of the operand unless it is to be `exact`.
     """
-    index, order, vector = product.index, 1 if operand.k_major else -1, 16 // operand.value.ty.dtype.itemsize
+    index = product.index
+    order = 1 if operand.k_major else -1
+    vector = 16 // operand.value.ty.dtype.itemsize
     outer, inner = (operand.axes, operand.k_axes)[::order]
     line, offset, chunk, i = (ir.Var(name, index) for name in ("line", "offset", "chunk", "i"))
     lines, width = size_of(outer, index), size_of(inner, index)
-    chunks, place = tirx.ceildiv(width, vector), chunk * vector + i
+    chunks = tirx.ceildiv(width, vector)
+    place = chunk * vector + i
     axes = product.batch | {line: lines, chunk: chunks, i: tirx.const(vector, index)}
     value = substitute(operand.value, unravel(line, outer) | unravel(place, inner))
     if (constant(width) or 1) % vector:
@@ -61,75 +62,61 @@ def packed(
 def in_channel_blocks(
     computation: Computation, batch: Axes, operands: list[Operand]
 ) -> tuple[list[Operand], list[tirx.Stmt]] | None:
-    """The operands of a convolution whose channels are not contiguous, once they are so in blocks of 8.
+    """Packs a convolution whose channels are not contiguous into blocks of up to 8 channels that are.
 
     The image is copied once, with its padding, as [batch, block, pixel, channel]. The weights follow its
     order along K. Returns None for anything else.
     """
-    image, index = max(operands[:2], key=lambda operand: len(operand.axes)), computation.index
+    image = max(operands[:2], key=lambda operand: len(operand.axes))
+    index = computation.index
     windows = _windows(image)
     rest = [k for k in image.k_axes if k not in windows and constant(image.k_axes[k])]
     is_wide = image.is_load and image.vector * image.value.ty.dtype.itemsize >= (16 if windows else 4)
-    is_strided = len(image.axes) > 1 and not any(
-        advances(x, list(image.k_axes)[-1], 1) for x in loads_in(image.value)
-    )
-    if (
-        is_wide
-        or not rest
-        or not (windows or is_strided)
-        or len(operands) > 2
-        or any(is_expanded(o.value) for o in operands)
-    ):
+    last = list(image.k_axes)[-1]
+    is_strided = len(image.axes) > 1 and not any(advances(x, last, 1) for x in loads_in(image.value))
+    if is_wide or not rest or not (windows or is_strided):
+        return None
+    if len(operands) > 2 or any(is_expanded(operand.value) for operand in operands):
         return None
     channel = max(rest, key=lambda k: int(image.k_axes[k]))
     count = int(image.k_axes[channel])
-    point, split = split_axis(
-        {channel: image.k_axes[channel]}, channel, 8 if count > 4 else 4 if count > 2 else 2
-    )
+    length = 8 if count > 4 else 4 if count > 2 else 2
+    point, split = split_axis({channel: image.k_axes[channel]}, channel, length)
     (high, blocks), (low, width) = split.items()
     k_axes = {high: blocks} | {k: n for k, n in image.k_axes.items() if not k.same_as(channel)} | {low: width}
     results: list[Operand] = []
     stmts: list[tirx.Stmt] = []
     for operand in operands:
-        value, used = substitute(operand.value, point), set(nodes_in(operand.value, ir.Var))
-        value = (
-            tirx.if_then_else(point[channel] < count, value, zero(value.ty.dtype))
-            if count % int(width)
-            else value
-        )
-        outer, at = {var: n for var, n in batch.items() if var in used}, {}
+        value = substitute(operand.value, point)
+        if count % length:
+            value = tirx.if_then_else(point[channel] < count, value, zero(value.ty.dtype))
+        used = set(nodes_in(operand.value, ir.Var))
+        outer = {var: n for var, n in batch.items() if var in used}
+        at = {}
         if operand is image:
             own = dict(image.axes)
             for tap, (pixel, a, b) in windows.items():
-                own[pixel], at[pixel] = a * (own[pixel] - 1) + b * (k_axes[tap] - 1) + 1, a * pixel + b * tap
+                own[pixel] = a * (own[pixel] - 1) + b * (k_axes[tap] - 1) + 1
+                at[pixel] = a * pixel + b * tap
                 value = substitute(value, {pixel: pixel * 0, tap: pixel} if a > 1 else {tap: tap * 0})
             first, *_ = (windows and [v for v in own if v in at]) or list(own)[1:]
             before = dict(list(own.items())[: [var.same_as(first) for var in own].index(True)])
-            axes = (
-                before
-                | outer
-                | {k: n for k, n in k_axes.items() if k not in {*windows, low}}
-                | own
-                | {low: width}
-            )
+            without_taps = {k: n for k, n in k_axes.items() if k not in {*windows, low}}
+            axes = before | outer | without_taps | own | {low: width}
         else:  # Its lines are padded, so that TMA can describe them.
             axes = outer | operand.axes | k_axes
             if (depth := constant(size_of(k_axes, index)) or 0) % 8:
                 flat = ir.Var("depth", index)
-                value = tirx.if_then_else(
-                    flat < depth, substitute(value, unravel(flat, k_axes)), zero(value.ty.dtype)
-                )
-                axes, at = (
-                    outer | operand.axes | {flat: tirx.const(depth + -depth % 8, index)},
-                    {flat: ravel(k_axes, index)},
-                )
+                value = substitute(value, unravel(flat, k_axes))
+                value = tirx.if_then_else(flat < depth, value, zero(value.ty.dtype))
+                axes = outer | operand.axes | {flat: tirx.const(depth + -depth % 8, index)}
+                at = {flat: ravel(k_axes, index)}
         if (constant(size_of(axes, index)) or 0) > _MOST_ELEMENTS:
             return None
         workspace, written = _written(computation, value, axes)
-        element, stmts = workspace[substitute(ravel(axes, index), at)], stmts + written
-        results.append(
-            Operand(element, operand.axes, k_axes, True, int(width), True, across=operand is image)
-        )
+        stmts += written
+        element = workspace[substitute(ravel(axes, index), at)]
+        results.append(Operand(element, operand.axes, k_axes, True, length, True, across=operand is image))
     return results, stmts
 
 

@@ -1,7 +1,5 @@
 """Writes a matmul's outputs over the axes of its sums, with a variable in place of each sum."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import tvm_ffi
@@ -15,7 +13,8 @@ from ..elementwise import aligned_outputs
 from .match import Matmul, own_axes
 
 # Each stands for an element of an accumulator.
-TOTALS, INTEGER_TOTAL = (ir.Var("total", "float32"), ir.Var("gate", "float32")), ir.Var("total", "int32")
+TOTALS = ir.Var("total", "float32"), ir.Var("gate", "float32")
+INTEGER_TOTAL = ir.Var("total", "int32")
 _LEAST_GROUP = 4  # channels of a grouped convolution's result
 
 
@@ -28,9 +27,8 @@ def sums_and_outputs(computation: Computation) -> tuple[list[Formula], list[Form
     first = _with_groups(reductions[0])
     results = {formula.target.source: formula for formula in reductions}
     own = replace(first, value=first.target, combine=None)
-    if len(reductions) == 1 and all(
-        equal(*(size_of(f.axes, computation.index) for f in (own, x))) for x in others
-    ):
+    size = size_of(own.axes, computation.index)
+    if len(reductions) == 1 and all(equal(size, size_of(f.axes, computation.index)) for f in others):
         outputs = aligned_outputs([own, *others])[0 if first.is_output else 1 :]
         loads = _loads_of(results, outputs)
         if all(equal(load.indices[0], first.target.indices[0], first.axes) for load in loads):
@@ -39,23 +37,20 @@ def sums_and_outputs(computation: Computation) -> tuple[list[Formula], list[Form
         raise unsuited("an output uses another element's result")
     # The outputs transpose the result, or pair two results or two halves of one. Sum where they are needed.
     outputs = aligned_outputs(others)
-    loads, axes, sums = _loads_of(results, outputs), outputs[0].axes, []
+    loads = _loads_of(results, outputs)
+    axes = outputs[0].axes
     sizes = [size_of(formula.axes, computation.index) for formula in (outputs[0], *reductions)]
-    if (
-        len(loads) > len(TOTALS)
-        or not equal(sizes[0] * len(loads), sum(sizes[1:]))
-        or any(map(loads_in, (x.indices for x in loads)))
-    ):
+    is_gathered = any(loads_in(load.indices) for load in loads)
+    if len(loads) > len(TOTALS) or not equal(sizes[0] * len(loads), sum(sizes[1:])) or is_gathered:
         raise unsuited("an output uses another element's result")
+    sums = []
     for load in loads:
-        if not same_extents((formula := results[load.source]).reduced, first.reduced):
+        formula = results[load.source]
+        if not same_extents(formula.reduced, first.reduced):
             raise unsuited("its two sums differ in length")
         point = {var: simplified(i, axes) for var, i in unravel(load.indices[0], formula.axes).items()}
-        sums.append(
-            at_point(
-                formula, point | dict(zip(formula.reduced, first.reduced, strict=True)), axes, first.reduced
-            )
-        )
+        point |= dict(zip(formula.reduced, first.reduced, strict=True))
+        sums.append(at_point(formula, point, axes, first.reduced))
     return sums, _with_totals(outputs, [[load] for load in loads])
 
 
@@ -65,11 +60,11 @@ def total_of(product: Matmul) -> ir.Var:
 
 def _with_groups(formula: Formula) -> Formula:
     """Splits an axis of which one factor uses only the quotient, as a grouped convolution's input does."""
-    for node in () if all(own_axes(formula)) else nodes_in(formula.value, tirx.FloorDiv):
-        whole, size = (
-            constant(formula.axes.get(node.a)) if isinstance(node.a, ir.Var) else None,
-            constant(node.b),
-        )
+    if all(own_axes(formula)):
+        return formula
+    for node in nodes_in(formula.value, tirx.FloorDiv):
+        whole = constant(formula.axes.get(node.a)) if isinstance(node.a, ir.Var) else None
+        size = constant(node.b)
         if whole and size and _LEAST_GROUP <= size < whole and whole % size == 0:
             split = at_point(formula, *split_axis(formula.axes, node.a, size), formula.reduced)
             if all(own_axes(split)):

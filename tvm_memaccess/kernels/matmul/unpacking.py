@@ -4,13 +4,9 @@ Each array that they are computed from must hold one element for every 8 or more
 4-bit numbers and the scales of groups do. TMA brings those arrays to shared memory as they are.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
@@ -19,7 +15,7 @@ from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import mapped, new_buffer, ramp, sequence, substitute
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..computation import Axes
+from ..computation import Axes, analyzer_over
 from ..tile.fetch import Matrix, as_matrix, by_tma
 from ..tile.panels import PanelTile, panel_tile
 from ..tile.vector_code import Point
@@ -49,12 +45,15 @@ class Quantised:
 def read_quantised(operand: Operand, batch: Axes) -> Quantised | None:
     if len(operand.k_axes) != 1 or operand.value.ty.dtype not in HALVES:
         return None
-    ((k, depth),), arrays, loads = operand.k_axes.items(), list[Packed](), list[ir.TensorLoad]()
+    ((k, depth),) = operand.k_axes.items()
+    arrays = []
+    loads: list[ir.TensorLoad] = []
     for load in loads_in(operand.value):
         if any(tvm_ffi.structural_equal(load, other) for other in loads):
             continue
         groups = {constant(n.b) for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(k)}
-        group, part = groups.pop() if len(groups) == 1 else None, ir.Var("group", k.ty)
+        group = groups.pop() if len(groups) == 1 else None
+        part = ir.Var("group", k.ty)
         if not group or group < 8 or group & group - 1 or not constant(depth) or int(depth) % max(group, 64):
             return None
         coarse = mapped(load, (tirx.FloorDiv, lambda n, part=part: part if n.a.same_as(k) else n))
@@ -65,9 +64,7 @@ def read_quantised(operand: Operand, batch: Axes) -> Quantised | None:
         arrays.append(Packed(ir.Var(load.source.name, load.ty), matrix, group))
 
     def swap(load: ir.TensorLoad) -> ir.Var:
-        return next(
-            a.var for a, other in zip(arrays, loads, strict=True) if tvm_ffi.structural_equal(load, other)
-        )
+        return next(arrays[i].var for i, other in enumerate(loads) if tvm_ffi.structural_equal(load, other))
 
     value = mapped(operand.value, (ir.TensorLoad, swap))
     is_closed = {k, *(array.var for array in arrays)}.issuperset(nodes_in(value, ir.Var))
@@ -78,60 +75,60 @@ class Unpacker:
     """The tiles of a quantised operand, for `rows` rows and `depth` steps along K."""
 
     def __init__(self, operand: Quantised, rows: int, depth: int) -> None:
-        self.operand, self.depth, self.tiles = operand, depth, dict[ir.Var, PanelTile]()
+        self.operand = operand
+        self.depth = depth
+        self.tiles: dict[ir.Var, PanelTile] = {}
         for array in operand.arrays:
-            count, dtype = max(depth // array.group, 1), array.var.ty.dtype
+            var, contiguous = array.var, array.matrix.contiguous
             # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
-            count = max(count, MAX_ACCESS_BYTES // dtype.itemsize if array.matrix.contiguous else 8)
-            self.tiles[array.var] = panel_tile(
-                f"{array.var.name}_tile", dtype, (rows, count), array.matrix.contiguous
+            count = max(
+                depth // array.group, 1, MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
             )
+            self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, (rows, count), contiguous)
 
     def fetched(self, corner: Sequence[ir.Expr], fixed: Point, policy: Policy) -> tirx.Stmt:
         stmts = []
         for array in self.operand.arrays:
-            count = (tile := self.tiles[array.var]).shape[1]
+            tile = self.tiles[array.var]
+            count = tile.shape[1]
             hint = policy if count * array.group == self.depth and tile.span >= 64 else Policy()
-            stmts.append(
-                by_tma(
-                    tile, array.matrix, (corner[0], corner[1] // (array.group * count) * count), fixed, hint
-                )
-            )
+            column = corner[1] // (array.group * count) * count
+            stmts.append(by_tma(tile, array.matrix, (corner[0], column), fixed, hint))
         return sequence(stmts)
 
     def unpacked(
-        self, pairs: ir.Var, rows: Sequence[Any], start: ir.Expr, first: int, count: int, quad: ir.Expr
+        self, pairs: ir.Var, rows: Sequence[ir.Expr], start: ir.Expr, first: int, count: int, quad: ir.Expr
     ) -> tirx.Stmt:
         """Fills `pairs` as wgmma takes them, with `count` steps of K from step `first` of the stage on.
 
         `rows` has the thread's upper row in each block, `start` the stage's place along K, and `quad` which
         two of every 8 steps the thread has.
         """
-        stmts, loaded = list[tirx.Stmt](), dict[Any, ir.Var]()
+        stmts: list[tirx.Stmt] = []
+        loaded: dict[tuple[ir.Var, int, int, int], ir.Var] = {}
 
         def element(array: Packed, block: int, lower: int, step: int) -> ir.Expr:
-            tile, group = self.tiles[array.var], step // array.group
-            vector = (
-                min(MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize, count // array.group)
-                if tile.contiguous
-                else 1
-            )
-            vector, whole = max(vector, 1), tile.shape[1] * array.group
-            if (key := (array.var, block, lower, group // vector)) not in loaded:
-                before = (
-                    0
-                    if whole == self.depth
-                    else (start % whole // max(self.depth, array.group)).astype("int32")
-                )
+            tile = self.tiles[array.var]
+            group = step // array.group
+            widest = MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize if tile.contiguous else 1
+            vector = max(min(widest, count // array.group), 1)
+            whole = tile.shape[1] * array.group
+            key = array.var, block, lower, group // vector
+            if key not in loaded:
+                before = 0
+                if whole != self.depth:
+                    before = (start % whole // max(self.depth, array.group)).astype("int32")
                 column = before * max(self.depth // array.group, 1) + group // vector * vector
                 value = tile.buffer[ramp(tile.address((rows[block] + 8 * lower, column)), vector)]
                 loaded[key] = held = new_buffer(array.var.name, vector, tile.buffer.dtype)
                 stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])])
             return loaded[key][group % vector]
 
-        k, stores = self.operand.k, []
+        k = self.operand.k
+        stores = []
         for number in range(len(rows) * count // 4):
-            block, (eights, lower) = number // (count // 4), divmod(number % (count // 4), 2)
+            block, within = divmod(number, count // 4)
+            eights, lower = divmod(within, 2)
             at = {a.var: element(a, block, lower, first + 8 * eights) for a in self.operand.arrays}
             step = start + first + 8 * eights + 2 * quad.astype(k.ty.dtype)
             stores.append(tirx.BufferStore(pairs, _pair(self.operand.value, k, at, step, quad), [number]))
@@ -158,31 +155,21 @@ def _as_nibble(value: ir.Expr, k: ir.Var) -> tuple[ir.Var, int] | None:
         if isinstance(value, tirx.Sub):
             if zero or not isinstance(value.b, tirx.IntImm | tirx.FloatImm) or dtype.startswith("uint"):
                 return None
-            zero, value = value.b.value, value.a
-        elif (
-            dtype.bits < 8
-            or dtype == "bool"
-            or dtype.startswith("float8")
-            or (dtype.startswith("uint") and zero == 0 and nodes_in(value, tirx.Sub))
-        ):
-            return None
+            zero = value.b.value
+            value = value.a
         else:
+            wraps = dtype.startswith("uint") and zero == 0 and nodes_in(value, tirx.Sub)
+            if dtype.bits < 8 or dtype == "bool" or dtype.startswith("float8") or wraps:
+                return None
             value = value.value
-    if (
-        not isinstance(value, tirx.BitwiseAnd)
-        or constant(value.b) != 15
-        or not isinstance(value.a, tirx.RShift)
-    ):
+    is_masked = isinstance(value, tirx.BitwiseAnd) and constant(value.b) == 15
+    if not is_masked or not isinstance(value.a, tirx.RShift):
         return None
-    word, shift, analyzer = value.a.a, value.a.b, tvm.sym.Analyzer()
-    if (
-        not isinstance(word, ir.Var)
-        or word.same_as(k)
-        or word.ty.dtype not in ("uint32", "int32")
-        or zero not in range(16)
-    ):
+    word, shift = value.a.a, value.a.b
+    is_word = isinstance(word, ir.Var) and not word.same_as(k) and word.ty.dtype in ("uint32", "int32")
+    if not is_word or zero not in range(16):
         return None
     whole = ir.Var("whole", k.ty)
-    analyzer.bind(whole, ir.Range(tirx.const(1 << 27, k.ty.dtype)))
+    analyzer = analyzer_over({whole: tirx.const(1 << 27, k.ty.dtype)})
     shifts = (analyzer.simplify(substitute(shift, {k: whole * 8 + i})) for i in range(8))
     return (word, int(zero)) if list(map(constant, shifts)) == list(range(0, 32, 4)) else None

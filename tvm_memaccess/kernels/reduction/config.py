@@ -3,8 +3,7 @@
 A row is all that one result combines, and its columns are the reduced axes, however they lie in memory.
 """
 
-from __future__ import annotations
-
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,9 +30,11 @@ _LINE_BYTES = 128
 _SPLIT_FROM_BYTES = 256 << 10  # One block reads this in about the time that another launch takes.
 _PART_BYTES = 16 << 10
 _BLOCKS_PER_SM = 4
-_CLUSTER_FROM = (
-    16 << 10
-)  # terms, beyond which an SM could hold only one row, and would idle between its passes
+_CLUSTER_FROM = 16 << 10  # terms, beyond which an SM could hold only one row, and would idle between passes
+_FLIGHT_BYTES, _FLIGHT_CHUNKS = 32, 8  # that a thread should load at once: the aim, and the most
+_ROW_THREADS_PER_SM, _COLUMN_THREADS_PER_SM = 512, 2048  # that fill the GPU: contiguous and interleaved rows
+_MOST_OWN_ROWS = 8  # interleaved ones, in a thread
+_SMS_PER_BLOCK = 16  # assumed for a symbolic number of rows, where splitting them is weighed
 _CLUSTER_TERMS = 32, 48  # in a thread: the aim, and the most
 _FEW_TERMS, _HELD_TERMS = 32, 48  # in an interleaved row that one thread takes whole, and in all its rows
 _UNKNOWN = 1 << 20  # stands for a symbolic size
@@ -72,16 +73,18 @@ class RowConfig:
         return own.over_threads(1, self.threads_per_row).over_threads(0, self.groups_per_block)
 
 
-def choose_configs(
-    computation: Computation, formulas: list[Formula], first: Formula
-) -> list[tuple[Any, RowConfig]]:
+Arms = list[tuple[ir.Expr | bool, RowConfig]]
+
+
+def choose_configs(computation: Computation, formulas: list[Formula], first: Formula) -> Arms:
     """Each config with the condition on the sizes under which it runs. The last one's is True."""
     sizes = _Sizes(computation, formulas, first)
     if any(map(is_scan, formulas)):
         raise unsuited("it has a scan")
     if is_window(first, computation.index) and sizes.has_many_rows and not sizes.is_reused:
         raise unsuited("it reduces a small window, for which a thread of its own is best")
-    axes, column = {*first.axes, *first.reduced}, list(first.reduced)[-1]
+    axes = {*first.axes, *first.reduced}
+    column = list(first.reduced)[-1]
     direct = (load for load in loads_in(first.value) if not loads_in(load.indices))
     loads = [load for load in direct if axes.issubset(nodes_in(load.indices, ir.Var))]
     along = [(load.source, n) for load in loads if (n := _packing(load, column))]
@@ -114,7 +117,8 @@ def _repeats(load: ir.TensorLoad, column: ir.Var) -> int:
 
 class _Sizes:
     def __init__(self, computation: Computation, formulas: list[Formula], first: Formula) -> None:
-        self.computation, self.first = computation, first
+        self.computation = computation
+        self.first = first
         self.is_reused = sum(bool(batch[0].reduced) for batch in in_batches(formulas)) > 1
         self.result_bytes = sum(max(f.value.ty.dtype.itemsize, 4) for f in formulas if f.combine)
         self.most_threads = computation.arch.power_of_two_threads
@@ -135,7 +139,8 @@ class _Sizes:
 
     def along(self, buffer: ir.Var, packed: int) -> RowConfig:
         """The config for rows that are contiguous in memory."""
-        length, count = constant(self.length), self.computation.expected(self.count) or _UNKNOWN
+        length = constant(self.length)
+        count = self.computation.expected(self.count) or _UNKNOWN
         vector = self.computation.widest(buffer) if packed == 1 else _PACKED_VECTOR
         has_few_rows = count <= _BLOCKS_PER_SM * self.sm_count
         if length is None:
@@ -145,9 +150,10 @@ class _Sizes:
             return self._groups_of(threads, math.gcd(vector, self.innermost or 0))
         peeled = bool(length % vector) and length > _LONG_ROW and len(self.first.reduced) == packed == 1
         vector = vector if peeled else math.gcd(vector, self.innermost or 0)
-        size, chunks = max(vector * buffer.dtype.itemsize // packed, 1), length // vector
+        size = max(vector * buffer.dtype.itemsize // packed, 1)
+        chunks = length // vector
         most = min(_HELD_BYTES // size, _HELD_CHUNKS)
-        wanted = min(max(32 // size, 2), 8)  # chunks a thread, for enough bytes in flight
+        wanted = min(max(_FLIGHT_BYTES // size, 2), _FLIGHT_CHUNKS)  # chunks for each thread
         threads = power_of_two(-(-chunks // wanted))
         if threads > 1 and chunks <= threads // 2 * (wanted + wanted // 2):
             threads //= 2  # Fewer threads then have less to skip.
@@ -155,32 +161,33 @@ class _Sizes:
             threads = min(threads, WARP_SIZE)  # With a block for each row, starting them would be the limit.
         if threads > _THREADS:
             threads = max(_THREADS, power_of_two(-(-chunks // most))) if self.is_reused else _THREADS
-        while (
-            threads < chunks and threads * count < self.sm_count * 512 * self.effort
-        ):  # Few rows get more threads.
-            threads *= 2
+        while threads < chunks and threads * count < self.sm_count * _ROW_THREADS_PER_SM * self.effort:
+            threads *= 2  # Few rows get more threads.
         fits_an_sm = length * max(buffer.dtype.itemsize, 4) <= _REGISTER_BYTES and size == MAX_ACCESS_BYTES
         if threads > self.most_threads > 2 * _THREADS and self.is_reused and fits_an_sm:
             # Fewer threads leave more of the SM's registers for the row.
-            threads, most = self.most_threads // 2, -(-chunks // (self.most_threads // 2))
+            threads = self.most_threads // 2
+            most = -(-chunks // threads)
         threads = self._threads(min(threads, self.most_threads))
         each = -(-chunks // threads)
         return self._groups_of(threads, vector, chunks=each if each <= most else None, peeled=peeled)
 
     def beside(self, buffer: ir.Var, packed: int) -> RowConfig:
         """The config for rows that are interleaved in memory, as the columns of a matrix are."""
-        length, count = constant(self.length) or _UNKNOWN, self.computation.expected(self.count) or _UNKNOWN
-        width, size = constant(list(self.first.axes.values())[-1]), buffer.dtype.itemsize
-        rows = math.gcd(self.computation.widest(buffer), width or 1, 8)
+        length = constant(self.length) or _UNKNOWN
+        count = self.computation.expected(self.count) or _UNKNOWN
+        width = constant(list(self.first.axes.values())[-1])
+        rows = math.gcd(self.computation.widest(buffer), width or 1, _MOST_OWN_ROWS)
         vector = packed if self.innermost and self.innermost % packed == 0 else 1
         chunks, all_groups = length // vector, count // rows
         unrolled = 2 if vector > 1 else 4 if rows > 1 else 8
-        least = min(_LINE_BYTES // (rows * size), WARP_SIZE, power_of_two(all_groups))  # groups in a block
+        in_a_line = _LINE_BYTES // (rows * buffer.dtype.itemsize)
+        least = min(in_a_line, WARP_SIZE, power_of_two(all_groups))  # groups in a block
         if self.is_reused and length <= _FEW_TERMS and count >= 2 * rows * self.sm_count * _THREADS:
             rows = min(rows, power_of_two(_HELD_TERMS // length + 1) // 2)
             return RowConfig(vector, 1, self.block, chunks, interleaved=True, rows_per_thread=rows)
         threads = 1
-        wanted = math.inf if self.is_reused else self.sm_count * 2048 / all_groups  # to fill the GPU
+        wanted = math.inf if self.is_reused else self.sm_count * _COLUMN_THREADS_PER_SM / all_groups
         while threads * unrolled < chunks and threads * least < 2 * _THREADS and threads < wanted:
             threads *= 2
         groups = min(max(self.block // threads, least), power_of_two(all_groups), self.most_threads)
@@ -192,12 +199,18 @@ class _Sizes:
         held = each if each <= 2 * unrolled and constant(self.length) else None
         return RowConfig(vector, threads, groups, held, unrolled, interleaved=True, rows_per_thread=rows)
 
-    def with_clusters(self, configs: list[tuple[Any, RowConfig]]) -> list[tuple[Any, RowConfig]]:
-        """A long row that is used again is held by a cluster. A symbolic one is read again from L2."""
-        length, last, (aim, most) = constant(self.length), configs[-1][1], _CLUSTER_TERMS
-        computation, threads = self.computation, 2 * _THREADS
-        can = computation.may_cluster and self.most_threads >= threads
-        if not can or not self.is_reused or computation.choice.parts or (length or math.inf) <= _CLUSTER_FROM:
+    def with_clusters(self, configs: Arms) -> Arms:
+        """Gives a cluster each long row that is used again. It holds the row, or rereads a symbolic one."""
+        length = constant(self.length)
+        last = configs[-1][1]
+        aim, most = _CLUSTER_TERMS
+        threads = 2 * _THREADS
+        can = (
+            self.computation.may_cluster
+            and self.most_threads >= threads
+            and not self.computation.choice.parts
+        )
+        if not can or not self.is_reused or (length or math.inf) <= _CLUSTER_FROM:
             return configs
         cluster = replace(
             last, threads_per_row=threads, groups_per_block=1, parts=MAX_CLUSTER, is_cluster=True
@@ -213,13 +226,13 @@ class _Sizes:
         held = each if each * last.vector <= 2 * most and threads >= WARP_SIZE else None
         return [(True, replace(cluster, threads_per_row=threads, parts=parts, chunks=held))]
 
-    def split_or_not(self, whole: RowConfig, element_bytes: float) -> list[tuple[Any, RowConfig]]:
+    def split_or_not(self, whole: RowConfig, element_bytes: float) -> Arms:
         """Long rows are split among blocks if there are too few to fill the GPU."""
         length, count = constant(self.length), constant(self.count)
         rows = whole.groups_per_block * whole.rows_per_thread
         column_bytes = element_bytes * min(rows, count or rows)  # of one block
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
-        blocks = -(-count // rows) if count else max(self.sm_count // 16, 1)
+        blocks = -(-count // rows) if count else max(self.sm_count // _SMS_PER_BLOCK, 1)
         parts = _BLOCKS_PER_SM // 2 if whole.interleaved else _BLOCKS_PER_SM * self.effort
         parts = parts * self.sm_count // blocks
         parts = min(parts, int((length or from_length * 4) * column_bytes // _PART_BYTES))
@@ -233,12 +246,17 @@ class _Sizes:
             split = replace(split, threads_per_row=self.block, groups_per_block=1)
         if length is None and not whole.interleaved:  # One arm for every length keeps the code short.
             split = replace(split, peeled=split.vector > 1 and self.innermost is None)
-        condition: Any = True
+        conditions = []
         if count is None:
-            if not may_be_at_most(self.count, few := self.sm_count // 2 * rows):
+            few = self.sm_count // 2 * rows
+            if not may_be_at_most(self.count, few):
                 return [(True, whole)]
-            condition = self.count <= few
+            conditions.append(self.count <= few)
         if length is None and may_be_at_most(self.length, from_length - 1):
-            long = self.length >= from_length
-            condition = long if condition is True else tirx.And(condition, long)
-        return [(condition, replace(split, parts=parts)), *[(True, whole)] * (condition is not True)]
+            conditions.append(self.length >= from_length)
+        split = replace(split, parts=parts)
+        return (
+            [(functools.reduce(tirx.And, conditions), split), (True, whole)]
+            if conditions
+            else [(True, split)]
+        )

@@ -5,12 +5,9 @@ Blocks that share a row combine their results within a cluster. Or each stores i
 next kernel starts by combining those.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -20,14 +17,14 @@ from ..axes import stride_of, with_merged_axes
 from ..computation import Axes, Computation, Formula, may_be_one_array, ravel, size_of, unravel, unsuited
 from ..reducers import members, updated
 from ..tile.reduce import leave_cluster, reduce, reduce_over_cluster
-from ..tile.tiles import Fragment, Threads, fragment
+from ..tile.tiles import BlockThreads, Fragment, fragment
 from ..tile.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
 from ..window.match import lead_of
 from .config import RowConfig, choose_configs
 from .match import aligned_rows, in_batches, in_register_types, with_online_softmax
 
 # Adds the work on some columns, which counts only where its last argument holds.
-Use = Callable[[VectorCode, list[Point], Any], None]
+Use = Callable[[VectorCode, list[Point], ir.Expr | bool], None]
 
 _OWN_ROW = ir.Var("own_row", "int32")  # Which of a thread's rows a result belongs to.
 
@@ -72,16 +69,19 @@ class _Kernel:
     def __init__(
         self, formulas: list[Formula], computation: Computation, config: RowConfig, is_split: bool = False
     ) -> None:
-        index, outputs = computation.index, [formula.target for formula in formulas if formula.is_output]
+        self.index = index = computation.index
+        self.config = config
+        self.parts = config.parts if is_split else 1
+        outputs = [formula.target for formula in formulas if formula.is_output]
         # In a call in place, a thread that repeats another's work must not load what that one overwrites.
         loads = loads_in([formula.value for formula in formulas]) if computation.may_alias else ()
         self.overwritten = {x.source for x in loads for y in outputs if may_be_one_array(x.source, y.source)}
-        self.index, self.config, self.parts = index, config, config.parts if is_split else 1
         # `position` is the thread's place among those that share its rows.
         self.block, group, self.position = (ir.Var(name, index) for name in ("block", "group", "position"))
         pairs = (self.position, config.threads_per_row), (group, config.groups_per_block)
         self.x, self.y = pairs[::-1] if config.interleaved else pairs
-        self.part, block = ir.Var("part", index) if is_split else tirx.const(0, index), self.block
+        block = self.block
+        self.part = ir.Var("part", index) if is_split else tirx.const(0, index)
         if config.is_cluster:
             self.part, block = self.block % config.parts, self.block // config.parts
         self.place = self.part * config.threads_per_row + self.position
@@ -89,9 +89,11 @@ class _Kernel:
         self.columns: Axes = next(formula.reduced for formula in formulas if formula.reduced)
         self.totals: dict[ir.Var, Fragment] = {}
         self.new_code = functools.partial(vector_code, computation, formulas[0].axes | self.columns)
-        self.code, self.walks = self.new_code(), 0
+        self.code = self.new_code()
+        self.walks = 0
         self.lead = lead_of(next(formula for formula in formulas if formula.combine))
-        self.axes, own_rows = formulas[0].axes, config.rows_per_thread
+        self.axes = formulas[0].axes
+        own_rows = config.rows_per_thread
         groups = self.axes | {var: self.axes[var] // own_rows for var in list(self.axes)[-1:]}
         self.count = size_of(groups, index)
         # Threads past the last row repeat it, so that every thread reaches the reductions.
@@ -131,7 +133,8 @@ class _Kernel:
 
     def gather(self, batch: list[Formula], workspaces: dict[ir.Var, ir.Var]) -> None:
         """Combines the partial results that the blocks of an earlier kernel stored."""
-        part, parts, threads = ir.Var("part", self.index), self.config.parts, self.config.threads_per_row
+        part = ir.Var("part", self.index)
+        parts, threads = self.config.parts, self.config.threads_per_row
 
         def over_parts(use: Use) -> None:
             for start in range(0, parts, threads):
@@ -145,36 +148,37 @@ class _Kernel:
 
     def finish(self, formulas: list[Formula]) -> None:
         """Stores the outputs."""
-        leaving = leave_cluster(self.exchanged) if self.exchanged else ()
-        self.code.stmts += leaving[:1]
+        arrive, wait = leave_cluster(self.exchanged)
+        if self.exchanged:
+            self.code.stmts.append(arrive)
         for formula in (formula for formula in formulas if formula.is_output):
             self._output(replace(formula, value=formula.target, reduced={}) if formula.combine else formula)
-        self.code.stmts += leaving[1:]
+        if self.exchanged:
+            self.code.stmts.append(wait)
 
     def _after_the_last_nan(self, batch: list[Formula]) -> None:
-        """TVM's argmax starts again after a NaN. That is rare, so each thread goes on by itself."""
+        """Rescans a row from its last NaN, where TVM's argmax restarts. That is rare, so each thread does."""
         for pair in (batch[own] for own in members(batch)):
-            if getattr(pair[0].combine, "nan", "") != "restarts" or "float" not in str(
-                pair[0].value.ty.dtype
-            ):
+            restarts = getattr(pair[0].combine, "nan", "") == "restarts"
+            if not restarts or "float" not in str(pair[0].value.ty.dtype):
                 continue
             if self.overwritten:
                 raise unsuited("an argmax may have to read again what an output overwrites")
             for row in self.rows:
                 totals = [self.totals[formula.target.source].load((row[_OWN_ROW], 0)) for formula in pair]
-                code, step, stmts = VectorCode(), ir.Var("step", self.index), list[tirx.Stmt]()
+                code = VectorCode()
+                step = ir.Var("step", self.index)
+                stmts: list[tirx.Stmt] = []
                 first = in_register("first", totals[1] + 1, stmts)
-                point = {
-                    **row,
-                    **{v: code.held(v.name, i) for v, i in unravel(first + step, self.columns).items()},
-                }
+                column = {v: code.held(v.name, i) for v, i in unravel(first + step, self.columns).items()}
+                point = {**row, **column}
                 term = [self._values(code, formula.value, [point], True)[0] for formula in pair]
                 body = sequence([*code.stmts, *updated(pair, totals, [term], in_order=True)])
                 stmts.append(serial(step, size_of(self.columns, self.index) - first, body))
                 self.code.stmts.append(when(tirx.isnan(totals[0]), sequence(stmts)))
 
     def _output(self, formula: Formula) -> None:
-        def use(code: VectorCode, columns: list[Point], counts: Any) -> None:
+        def use(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
             points = self._points(columns)
             stores = code.stores(formula.target, points, self._values(code, formula.value, points, counts))
             code.stmts.append(when(self.is_real, when(counts, stores)))
@@ -184,7 +188,7 @@ class _Kernel:
         else:
             self._store_once(formula.target, formula.value, self.place.equal(0))
 
-    def _store_once(self, target: ir.TensorLoad, value: ir.Expr, condition: Any) -> None:
+    def _store_once(self, target: ir.TensorLoad, value: ir.Expr, condition: ir.Expr) -> None:
         stores = self.code.stores(target, self.rows, self._values(self.code, value, self.rows, condition))
         self.code.stmts.append(when(self.is_real, when(condition, stores)))
 
@@ -194,7 +198,9 @@ class _Kernel:
             return workspace[part * size_of(self.axes, self.index) + row]
         return workspace[row * self.config.parts + part]
 
-    def _values(self, code: VectorCode, value: ir.Expr, points: list[Point], counts: Any) -> list[ir.Expr]:
+    def _values(
+        self, code: VectorCode, value: ir.Expr, points: list[Point], counts: ir.Expr
+    ) -> list[ir.Expr]:
         """`value` at each point, with totals read from registers. It is used only where `counts` holds."""
         totals = self.totals
 
@@ -214,21 +220,23 @@ class _Kernel:
         partials = [fragment(f"{f.target.source.name}_own", f.value.ty.dtype, layout) for f in batch]
         self.code.stmts += [partial.allocate(f.start) for f, partial in zip(batch, partials, strict=True)]
 
-        def use(code: VectorCode, columns: list[Point], counts: Any) -> None:
+        def use(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
             values = (self._values(code, formula.value, self._points(columns), counts) for formula in batch)
-            terms, updates, count = list(zip(*values, strict=True)), [], len(self.rows)
+            terms = list(zip(*values, strict=True))
+            count = len(self.rows)
+            updates = []
             for row in range(count):
                 updates += updated(batch, [partial.load((row, 0)) for partial in partials], terms[row::count])
             is_real = self.is_real if self.overwritten else True
             code.stmts.append(when(is_real, when(counts, sequence(updates))))
 
         walk(use)
-        totals, stmts = reduce(batch, partials, Threads(*self.x, self.y[0]))
+        totals, stmts = reduce(batch, partials, BlockThreads(*self.x, self.y[0]))
         self.code.stmts += stmts
         self.totals |= {formula.target.source: total for formula, total in zip(batch, totals, strict=True)}
 
     def _along_the_row(self, use: Use) -> None:
-        """A symbolic last axis is walked inside loops over the others, so that nothing divides by it."""
+        """Walks a row. A symbolic last axis goes inside loops over the others, so nothing divides by it."""
         *outer, last = whole = self.columns
         self.walks += 1
         if not outer or constant(whole[last]) is not None:
@@ -236,19 +244,21 @@ class _Kernel:
             return
         fixed: Point = {var: ir.Var(var.name, self.index) for var in outer}
 
-        def within(code: VectorCode, columns: list[Point], counts: Any) -> None:
+        def within(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
             use(code, [{**fixed, **column} for column in columns], counts)
 
         self.columns = {last: whole[last]}
-        self._along_a_line(code := self.new_code(), within, fixed)
+        code = self.new_code()
+        self._along_a_line(code, within, fixed)
         self.columns = whole
-        loops = functools.reduce(
-            lambda body, var: serial(fixed[var], whole[var], body), outer[::-1], code.body
-        )
+        loops = code.body
+        for var in reversed(outer):
+            loops = serial(fixed[var], whole[var], loops)
         self.code.stmts.append(loops)
 
     def _along_a_line(self, code: VectorCode, use: Use, fixed: Point) -> None:
-        config, length = self.config, size_of(self.columns, self.index)
+        config = self.config
+        length = size_of(self.columns, self.index)
         if config.peeled:
             self._peeled(code, use, length, fixed)
         elif config.chunks:
@@ -256,37 +266,40 @@ class _Kernel:
         elif config.vector == 1 or constant(list(self.columns.values())[-1]) is not None:
             code.stmts.append(self._loop(use, length // config.vector))
         else:
-            self._peeled(narrow := self.new_code(), use, length, fixed)
+            narrow = self.new_code()
+            self._peeled(narrow, use, length, fixed)
             wide = functools.partial(self._loop, use)
             code.stmts.append(as_multiple_or_not(length, config.vector, wide, narrow.body))
 
     def _peeled(self, code: VectorCode, use: Use, length: ir.Expr, fixed: Point) -> None:
         """Walks unaligned rows: in vectors from the first aligned element, and the two ends singly."""
-        (column,), vector, held = self.columns, self.config.vector, self.config.chunks
-        start, thread = tirx.const(0, self.index), self.place
+        (column,) = self.columns
+        vector, held = self.config.vector, self.config.chunks
+        start = tirx.const(0, self.index)
         if self.lead is not None and stride_of(self.lead.indices[0], column) == 1:
-            start = substitute(
-                self.lead.indices[0], {**self.rows[0], **fixed, column: tirx.const(0, self.index)}
-            )
+            start = substitute(self.lead.indices[0], {**self.rows[0], **fixed, column: start})
         first = code.name("first_chunk", tirx.ceildiv(start, vector))
         head = code.name("head", tirx.min(first * vector - start, length))
         chunks = code.name("chunks", (length - head) // vector)
-        edge = code.name("edge", tirx.Select(thread < head, thread, thread + chunks * vector))
+        edge = code.name("edge", tirx.Select(self.place < head, self.place, self.place + chunks * vector))
 
-        def shifted(inner: VectorCode, columns: list[Point], counts: Any) -> None:
+        def shifted(inner: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
             use(inner, [{column: first * vector + p[column] - start} for p in columns], counts)
 
         if held:
             self._chunks(code, shifted, self.place, chunks, held, least=int(length) // vector - 1)
             use(code, [{column: code.name("last", tirx.min(edge, length - 1))}], edge < length)
         else:
-            use(ends := VectorCode(), [{column: edge}], True)
+            ends = VectorCode()
+            use(ends, [{column: edge}], True)
             code.stmts += [self._loop(shifted, chunks), when(edge < length, ends.body)]
 
     def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
         """Walks the row in a loop. Every second walk goes backwards, to start with data that is cached."""
-        step, stride = ir.Var("step", self.index), self.config.threads_per_row * self.config.unrolled
-        steps, code = tirx.ceildiv(chunks, stride * self.parts), self.new_code()
+        step = ir.Var("step", self.index)
+        stride = self.config.threads_per_row * self.config.unrolled
+        steps = tirx.ceildiv(chunks, stride * self.parts)
+        code = self.new_code()
         first = ((step if self.walks % 2 else steps - 1 - step) * self.parts + self.part) * stride
         self._chunks(code, use, first + self.position, chunks, self.config.unrolled, sizes)
         return serial(step, steps, code.body)
@@ -302,16 +315,16 @@ class _Kernel:
         least: int = 0,
     ) -> None:
         """Handles `count` chunks. One past the end reloads the last, so that no load is behind a branch."""
-        threads, vector, known = self.config.threads_per_row, self.config.vector, constant(end)
+        threads, vector = self.config.threads_per_row, self.config.vector
+        known = constant(end)
         *_, last = self.columns
         is_held = first.same_as(self.place)
         stride = threads * (self.parts if is_held else 1)
         axes = self.columns | {last: self.columns[last] // vector}
+        is_exact = known is not None and known % (threads * count * self.parts) == 0
         for number in range(count):
             chunk = first + number * stride
-            inside = (known is not None and known % (threads * count * self.parts) == 0) or (
-                is_held and (number + 1) * stride <= (known or least)
-            )
+            inside = is_exact or (is_held and (number + 1) * stride <= (known or least))
             at = code.named(unravel(code.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes))
             columns = ({**(sizes or {}), **at, last: at[last] * vector + v} for v in range(vector))
             use(code, list(columns), True if inside else chunk < end)

@@ -1,7 +1,5 @@
 """Recognises reductions that share their rows, with the outputs that are computed from them."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -38,18 +36,20 @@ def _over(formula: Formula, first: Formula, results: set[ir.Var]) -> Formula:
 
 def _placements(formula: Formula, first: Formula) -> Iterator[tuple[dict[ir.Var, ir.Expr], Axes]]:
     """Each way to write the formula's axes in the first one's, and the columns that it then has."""
-    if (row := renumbering(formula.axes, first.axes)) is not None:
-        if not formula.reduced:
-            yield row, {}
-        elif columns := renumbering(formula.reduced, first.reduced):
+    row = renumbering(formula.axes, first.axes)
+    if formula.reduced:
+        if row is not None and (columns := renumbering(formula.reduced, first.reduced)):
             yield row | columns, first.reduced
-    for load in loads_in(formula.value) if not formula.reduced else ():  # It may transpose the results.
+        return
+    if row is not None:
+        yield row, {}
+    for load in loads_in(formula.value):  # It may transpose the results.
         is_result = load.source.same_as(first.target.source)
         if is_result and (row := renumbering(in_memory_order(formula.axes, load), first.axes)):
             yield row, {}
     count = len(first.axes) + len(first.reduced)
     orders = list(itertools.combinations(range(count), len(first.reduced)))[::-1]
-    for places in () if formula.reduced else orders[:_MOST_ORDERS]:
+    for places in orders[:_MOST_ORDERS]:
         sides = iter(first.axes.items()), iter(first.reduced.items())
         if point := renumbering(formula.axes, dict(next(sides[i in places]) for i in range(count))):
             yield point, first.reduced
@@ -61,9 +61,7 @@ def in_batches(formulas: list[Formula]) -> list[list[Formula]]:
     reductions = [formula for formula in formulas if formula.combine]
     for own in (reductions[span] for span in members(reductions)):
         needs = {load.source for load in loads_in([formula.value for formula in own])}
-        earlier = [
-            i for i, batch in enumerate(batches) if any(other.target.source in needs for other in batch)
-        ]
+        earlier = [i for i, batch in enumerate(batches) if any(f.target.source in needs for f in batch)]
         if (place := max(earlier, default=-1) + 1) == len(batches):
             batches.append([])
         batches[place] += own
@@ -99,19 +97,13 @@ def with_online_softmax(formulas: list[Formula]) -> list[Formula]:
             continue
         uses_top = isinstance(difference.b, ir.TensorLoad) and difference.b.source.same_as(top.target.source)
         is_finite = abs(top.start.value) < float("inf")  # type: ignore[union-attr]
-        wide, dtype = _widened(top), total.value.ty.dtype
-        if (
-            uses_top
-            and is_finite
-            and wide.value.ty.dtype == dtype
-            and tvm_ffi.structural_equal(difference.a, top.value)
-        ):
-            pair = wide, replace(total, value=tirx.const(1, dtype))
+        wide = _widened(top)
+        dtype = total.value.ty.dtype
+        same_terms = wide.value.ty.dtype == dtype and tvm_ffi.structural_equal(difference.a, top.value)
+        if uses_top and is_finite and same_terms:
+            ones = replace(total, value=tirx.const(1, dtype))
+            pair = [replace(f, combine=OnlineSoftmax()) for f in (wide, ones)]
             at = next(i for i, formula in enumerate(formulas) if formula is top)
             rest = [formula for formula in formulas[at + 1 :] if formula is not total]
-            return [
-                *formulas[:at],
-                *(replace(f, combine=OnlineSoftmax()) for f in pair),
-                *with_online_softmax(rest),
-            ]
+            return [*formulas[:at], *pair, *with_online_softmax(rest)]
     return formulas

@@ -1,12 +1,9 @@
 """How threads divide a scan. These are heuristics: they never decide whether code is right."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant, loads_in
@@ -15,7 +12,9 @@ from .match import Scan
 
 _THREADS = 256
 _THREAD_BYTES, _LINE_BYTES = 32, 128
+_MOST_RUN, _MOST_ROWS = 16, 4  # in a thread: adjacent terms, and interleaved rows
 _BLOCKS_PER_SM = 8
+_SMS_PER_BLOCK = 16  # assumed for a symbolic number of rows, where splitting them is weighed
 _LEAST_STEPS = 16  # of a row that is split. Fewer take less time than another launch.
 _UNKNOWN = 1 << 20  # stands for a symbolic size
 
@@ -36,38 +35,45 @@ class ScanConfig:
     parts: int = 1
 
 
-def choose_configs(computation: Computation, scan: Scan) -> list[tuple[Any, ScanConfig]]:
+def choose_configs(computation: Computation, scan: Scan) -> list[tuple[ir.Expr | bool, ScanConfig]]:
     """Each config with the condition on the sizes under which it runs. The last one's is True."""
     sizes = [size_of(axes, computation.index) for axes in (scan.total.axes, scan.total.reduced)]
-    (count, length), sm_count = map(constant, sizes), computation.arch.device.sm_count
+    count, length = map(constant, sizes)
+    sm_count = computation.arch.device.sm_count
     whole = _whole(computation, scan, count or _UNKNOWN, length or _UNKNOWN)
     split = whole
     if not scan.is_interleaved and whole.threads > _THREADS:  # Small blocks overlap each other's waits.
         split = replace(whole, threads=_THREADS)
     rows, step = split.groups * split.rows, split.threads * split.run
-    blocks = -(-count // rows) if count else max(sm_count // 16, 1)
+    blocks = -(-count // rows) if count else max(sm_count // _SMS_PER_BLOCK, 1)
     parts = min(_BLOCKS_PER_SM * sm_count // blocks, (length or _UNKNOWN) // step // 2)
     parts = computation.choice.parts or (parts if 2 * blocks <= sm_count else 1)
-    few, long = sm_count // 4 * rows, _LEAST_STEPS * step
+    few = sm_count // 4 * rows
+    long = _LEAST_STEPS * step
     if parts < 2 or (length or long) < long or (not count and not may_be_at_most(sizes[0], few)):
         return [(True, whole)]
-    tests = [sizes[0] <= few] * (not count) + [sizes[1] >= long] * (not length)
-    return [(not tests or tirx.all(*tests), replace(split, parts=parts)), *[(True, whole)] * bool(tests)]
+    split = replace(split, parts=parts)
+    tests = [] if count else [sizes[0] <= few]
+    if not length:
+        tests.append(sizes[1] >= long)
+    return [(tirx.all(*tests), split), (True, whole)] if tests else [(True, split)]
 
 
 def _whole(computation: Computation, scan: Scan, count: int, length: int) -> ScanConfig:
     buffers = [load.source for load in loads_in([scan.total.value, *(f.target for f in scan.outputs)])]
-    size, most = max(buffer.dtype.itemsize for buffer in buffers), computation.arch.power_of_two_threads
-    block, sm_count = max(min(_THREADS, most), WARP_SIZE), computation.arch.device.sm_count
+    size = max(buffer.dtype.itemsize for buffer in buffers)
+    most = computation.arch.power_of_two_threads
+    block = max(min(_THREADS, most), WARP_SIZE)
+    sm_count = computation.arch.device.sm_count
     if not scan.is_interleaved:
-        run = min(_THREAD_BYTES // size, 16, power_of_two(length))
+        run = min(_THREAD_BYTES // size, _MOST_RUN, power_of_two(length))
         threads = min(power_of_two(-(-length // run)), block // 2 if length == _UNKNOWN else block)
         if threads == block and count < 2 * sm_count:
             block = threads = min(power_of_two(-(-length // run)), most)
         return ScanConfig(run, 1, threads, block // threads)
     width = constant(list(scan.total.axes.values())[-1])
-    rows = math.gcd(min(map(computation.widest, buffers)), width or 1, 4)
-    run = min(8 if rows > 1 else 16, power_of_two(length))
+    rows = math.gcd(min(map(computation.widest, buffers)), width or 1, _MOST_ROWS)
+    run = min(_MOST_RUN // 2 if rows > 1 else _MOST_RUN, power_of_two(length))
     groups = min(_LINE_BYTES // (rows * size), WARP_SIZE, power_of_two(count // rows))
     if count // rows < 4 * sm_count * groups:
         block = min(2 * block, most)

@@ -1,7 +1,5 @@
 """Writes TVM's scans in the form that `match` reads, which TVM can fuse like any other reduction."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import Any
@@ -17,7 +15,7 @@ _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype
 
 
 def can_scan(shape: Any, dtypes: list[Any], arch: Arch) -> bool:
-    """`dtypes` are those of the data and of the totals."""
+    """Whether the scan rule takes an array of that shape. `dtypes` are those of the data and the totals."""
     odd = (t.bits < 8 or t.lanes > 1 or t.startswith("float8") or arch.emulates(t) for t in dtypes)
     return not any(odd) and dtypes[-1] != "bool" and 0 not in map(constant, shape)
 
@@ -39,29 +37,23 @@ def running(data: te.Tensor, axis: Any, dtype: str, exclusive: bool, is_product:
 
 
 def needs_rules(func: tirx.PrimFunc) -> bool:
-    """Whether it has a scan that `running` wrote, for which any other schedule would take quadratic time."""
+    """Whether the function has a scan from `running`, for which other schedules take quadratic time."""
     return any(_MARK in block.annotations for block in nodes_in(func.body, s_tir.SBlock))
 
 
 def as_running(func: tirx.PrimFunc, arch: Arch) -> tirx.PrimFunc:
-    """The function through `running`, if its loops are exactly those of TVM's `cumsum` or `cumprod`."""
-    is_parallel = (
-        getattr(getattr(getattr(func.body, "block", None), "body", None), "kind", None)
-        == tirx.ForKind.PARALLEL
-    )
+    """Rewrites the function with `running`, if its loops are exactly those of TVM's `cumsum` or `cumprod`."""
+    body = func.body.block.body if isinstance(func.body, s_tir.SBlockRealize) else None
+    is_parallel = getattr(body, "kind", None) == tirx.ForKind.PARALLEL
     if not is_parallel or len(func.params) != 2 or not all(map(tirx.is_buffer_var, func.params)):
         return func
     source, result = func.params
-    if (
-        root_annotations(func)
-        or not source.shape
-        or not can_scan(source.shape, [source.dtype, result.dtype], arch)
-    ):
+    dtypes = [source.dtype, result.dtype]
+    if root_annotations(func) or not source.shape or not can_scan(source.shape, dtypes, arch):
         return func
     data = te.placeholder(source.shape, source.dtype, source.name)
-    for axis, exclusive, is_product in itertools.product(
-        [*range(len(source.shape)), None], *[(False, True)] * 2
-    ):
+    axes = [*range(len(source.shape)), None]
+    for axis, exclusive, is_product in itertools.product(axes, (False, True), (False, True)):
         settings = axis, str(result.dtype), exclusive
         theirs = te.create_prim_func([data, (topi.cumprod if is_product else topi.cumsum)(data, *settings)])
         if tvm_ffi.structural_equal(*(tirx.PrimFunc(f.params, f.body) for f in (func, theirs))):

@@ -4,8 +4,6 @@ A block walks its rows in steps. In each, a thread scans a few adjacent terms, s
 warp, and shared memory the warps. The order of operations is fixed, so every run gives the same bits.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +25,7 @@ from ...ir.build import (
 )
 from ...ir.nodes import constant
 from ..computation import Computation, size_of, unravel
+from ..reducers import assign
 from ..tile.vector_code import Point, VectorCode, below, vector_code
 from .config import ScanConfig, choose_configs
 from .match import Scan, read_scan
@@ -36,9 +35,8 @@ _ITEM = ir.Var("item", "int32")  # Which of a thread's terms is meant.
 
 def scan(computation: Computation) -> tirx.Stmt:
     found = read_scan(computation.formulas)
-    return first_of(
-        [(test, _kernels(computation, found, c)) for test, c in choose_configs(computation, found)]
-    )
+    configs = choose_configs(computation, found)
+    return first_of([(test, _kernels(computation, found, config)) for test, config in configs])
 
 
 def _kernels(computation: Computation, found: Scan, config: ScanConfig) -> tirx.Stmt:
@@ -48,17 +46,19 @@ def _kernels(computation: Computation, found: Scan, config: ScanConfig) -> tirx.
     size = size_of(found.total.axes, computation.index) * config.parts
     workspace = new_buffer(f"{found.total.target.source.name}_parts", size, last.dtype, "global")
     last.start_from(workspace)
-    return sequence(
-        [tirx.AllocBuffer(workspace), _Kernel(computation, found, config).sum_into(workspace), last.scan()]
-    )
+    first = _Kernel(computation, found, config).sum_into(workspace)
+    return sequence([tirx.AllocBuffer(workspace), first, last.scan()])
 
 
 class _Kernel:
     """One kernel under construction. `carry` holds the total of all the steps so far, for each row."""
 
     def __init__(self, computation: Computation, found: Scan, config: ScanConfig) -> None:
-        self.computation, self.found, self.config = computation, found, config
-        index, total = computation.index, found.total
+        self.computation = computation
+        self.found = found
+        self.config = config
+        index = computation.index
+        total = found.total
         self.combine, self.start, self.dtype = total.combine, total.start, total.value.ty.dtype
         ((self.axis, self.length),) = total.reduced.items()
         self.block, self.thread = ir.Var("block", index), ir.Var("thread", index)
@@ -67,16 +67,18 @@ class _Kernel:
         self.stride = config.groups if found.is_interleaved else 1
         self.position = self.thread // self.stride % config.threads
         self.group = self.thread % config.groups if found.is_interleaved else self.thread // config.threads
-        ends, self.code = list(total.axes)[-1:], VectorCode()
+        self.code = VectorCode()
+        ends = list(total.axes)[-1:]
         groups = total.axes | {var: total.axes[var] // config.rows for var in ends}
-        self.count, row = size_of(groups, index), self.block * config.groups + self.group
+        self.count = size_of(groups, index)
+        row = self.block * config.groups + self.group
         self.is_real = config.groups == 1 or below(row, self.count, config.groups)
         self.row = self.code.name("row", row)
         at = self.code.named(unravel(self.row, groups))
         self.rows = [at | {var: at[var] * config.rows + i for var in ends} for i in range(config.rows)]
         self.carry = self._registers("carry", [self.start] * config.rows, self.code.stmts)
 
-    def _registers(self, name: str, values: list[Any], stmts: list[tirx.Stmt]) -> ir.Var:
+    def _registers(self, name: str, values: list[ir.Expr], stmts: list[tirx.Stmt]) -> ir.Var:
         buffer = new_buffer(name, len(values), self.dtype)
         stmts += [tirx.AllocBuffer(buffer), *(tirx.BufferStore(buffer, x, [i]) for i, x in enumerate(values))]
         return buffer
@@ -92,14 +94,13 @@ class _Kernel:
 
     def sum_into(self, workspace: ir.Var) -> tirx.Stmt:
         """The kernel that stores the total of each part."""
-        rows, stmts = range(self.config.rows), self.code.stmts
+        rows = range(self.config.rows)
+        stmts = self.code.stmts
         own = self._registers("own", [self.start for _ in rows], stmts)
 
         def add(items: ir.Var, _: Any) -> list[tirx.Stmt]:
             places = itertools.product(range(self.config.run), rows)
-            return [
-                tirx.BufferStore(own, self.combine(own[r], items[v * len(rows) + r]), [r]) for v, r in places
-            ]
+            return [assign(own[r], self.combine(own[r], items[v * len(rows) + r])) for v, r in places]
 
         self._walk(add, backwards=True)  # The next kernel then starts with what is still in L2.
         self._across_threads([own[r] for r in rows], stmts)
@@ -109,29 +110,25 @@ class _Kernel:
 
     def start_from(self, workspace: ir.Var) -> None:
         """Makes the carry the total of the earlier parts."""
-        rows, threads, turn = range(self.config.rows), self.config.threads, ir.Var("turn", self.part.ty)
-        own, part = (
-            self._registers("own", [self.start for _ in rows], self.code.stmts),
-            turn * threads + self.position,
-        )
-        adds = (
-            tirx.BufferStore(own, self.combine(own[r], workspace[self._slot(part, r)]), [r]) for r in rows
-        )
+        rows = range(self.config.rows)
+        threads = self.config.threads
+        turn = ir.Var("turn", self.part.ty)
+        own = self._registers("own", [self.start for _ in rows], self.code.stmts)
+        part = turn * threads + self.position
+        adds = (assign(own[r], self.combine(own[r], workspace[self._slot(part, r)])) for r in rows)
         loop = serial(turn, -(-self.config.parts // threads), when(part < self.part, sequence(adds)))
         self.code.stmts.append(when(self.is_real, loop))
         self._across_threads([own[r] for r in rows], self.code.stmts)
 
     def scan(self) -> tirx.Stmt:
-        rows, source = self.config.rows, self.found.total.target.source
+        rows = self.config.rows
+        source = self.found.total.target.source
         count = self.config.run * rows
 
         def step(items: ir.Var, at_points: Callable[..., tirx.Stmt]) -> list[tirx.Stmt]:
-            stmts = [
-                tirx.BufferStore(items, self.combine(items[i - rows], items[i]), [i])
-                for i in range(rows, count)
-            ]
+            stmts = [assign(items[i], self.combine(items[i - rows], items[i])) for i in range(rows, count)]
             before = self._across_threads([items[count - rows + r] for r in range(rows)], stmts)
-            shift = rows * self.found.is_exclusive
+            shift = rows if self.found.is_exclusive else 0
             sums = [
                 self.combine(before[i % rows], items[i - shift]) if i >= shift else before[i]
                 for i in range(count)
@@ -146,15 +143,17 @@ class _Kernel:
 
     def _walk(self, use: Callable[[ir.Var, Any], list[tirx.Stmt]], backwards: bool = False) -> None:
         """Loads the terms of each step, and hands them to `use`. Past the end they are the start."""
-        config, code, run = self.config, VectorCode(), self.config.run
-        is_whole = bool(length := constant(self.length)) and length % run == 0  # type: ignore[operator]
+        config, run = self.config, self.config.run
+        code = VectorCode()
+        length = constant(self.length) or 0
+        is_whole = length > 0 and length % run == 0
         # Runs start at aligned addresses, so the first of an unaligned row starts before the row does.
         is_peeled = not (is_whole or self.found.is_interleaved) and bool(self.found.total.axes)
-        span = self.length + (run - 1) * is_peeled
-        step, steps = ir.Var("step", self.part.ty), tirx.ceildiv(span, run * config.threads * config.parts)
-        chunk = (
-            self.part * steps + (steps - 1 - step if backwards else step)
-        ) * config.threads + self.position
+        span = self.length + (run - 1 if is_peeled else 0)
+        step = ir.Var("step", self.part.ty)
+        steps = tirx.ceildiv(span, run * config.threads * config.parts)
+        turn = steps - 1 - step if backwards else step
+        chunk = (self.part * steps + turn) * config.threads + self.position
         origin = self.row * self.length if is_peeled else tirx.const(0, self.part.ty.dtype)
         first = code.name("chunk", chunk + origin // run) * run - origin
         points: list[Point] = [
@@ -164,27 +163,27 @@ class _Kernel:
         ]
 
         def at_points(write: Callable[[VectorCode, list[Point]], tirx.Stmt]) -> tirx.Stmt:
-            """In vectors if the whole run exists, and else one by one."""
-            inside = tirx.all(first + run <= self.length, *[first >= 0] * is_peeled)
-            fast = write(
-                vector_code(self.computation, self.found.total.axes | self.found.total.reduced), points
-            )
+            """Writes the run's code: in vectors if the whole run exists, and else one term at a time."""
+            inside = first + run <= self.length
+            if is_peeled:
+                inside = tirx.all(inside, first >= 0)
+            axes = self.found.total.axes | self.found.total.reduced
+            fast = write(vector_code(self.computation, axes), points)
+            if is_whole:
+                return when(self.is_real, tirx.IfThenElse(inside, fast, None))
             singly = []
-            for v in () if is_whole else range(run):
-                own = points[v * config.rows : (v + 1) * config.rows]
-                singly.append(
-                    when(tirx.all(first + v >= 0, first + v < self.length), write(VectorCode(), own))
-                )
-            return when(self.is_real, tirx.IfThenElse(inside, fast, sequence(singly) if singly else None))
+            for v in range(run):
+                stmt = write(VectorCode(), points[v * config.rows : (v + 1) * config.rows])
+                singly.append(when(tirx.all(first + v >= 0, first + v < self.length), stmt))
+            return when(self.is_real, tirx.IfThenElse(inside, fast, sequence(singly)))
 
         def load(inner: VectorCode, own: list[Point]) -> tirx.Stmt:
             values = zip(own, inner.values(self.found.total.value, own), strict=True)
             return sequence([*inner.stmts, *(tirx.BufferStore(items, x, [p[_ITEM]]) for p, x in values)])
 
         items = self._registers("items", [self.start] * len(points), code.stmts)
-        self.code.stmts.append(
-            serial(step, steps, sequence([*code.stmts, at_points(load), *use(items, at_points)]))
-        )
+        body = sequence([*code.stmts, at_points(load), *use(items, at_points)])
+        self.code.stmts.append(serial(step, steps, body))
 
     def _from_lane(self, value: ir.Expr, lane: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
         wide = value.astype("int32") if self.dtype.bits < 32 else value
@@ -193,52 +192,45 @@ class _Kernel:
 
     def _across_threads(self, values: list[ir.Expr], stmts: list[tirx.Stmt]) -> ir.Var:
         """Adds all threads' values to the carry. Returns the old carry plus those of earlier threads."""
-        config, rows, stride = self.config, range(self.config.rows), self.stride
+        config, stride = self.config, self.stride
+        rows = range(config.rows)
         lanes = min(max(WARP_SIZE // stride, 1), config.threads)
-        lane, warp, warps = self.position % lanes, self.position // lanes, config.threads // lanes
-        sums, before = (
-            self._registers("sums", values, stmts),
-            self._registers("before", [self.carry[r] for r in rows], stmts),
-        )
+        warps = config.threads // lanes
+        lane, warp = self.position % lanes, self.position // lanes
+        sums = self._registers("sums", values, stmts)
+        before = self._registers("before", [self.carry[r] for r in rows], stmts)
         for r, bit in itertools.product(rows, range(lanes.bit_length() - 1)):
             other = self._from_lane(sums[r], self.thread + WARP_SIZE - (stride << bit), stmts)
             stmts.append(
-                tirx.BufferStore(
-                    sums, tirx.Select(lane >= 1 << bit, self.combine(other, sums[r]), sums[r]), [r]
-                )
+                assign(sums[r], tirx.Select(lane >= 1 << bit, self.combine(other, sums[r]), sums[r]))
             )
         if warps > 1:
             shared = new_buffer("of_warps", warps * config.groups * config.rows, self.dtype, "shared")
             first = self.group * config.rows
-            stores = (
-                tirx.BufferStore(shared, sums[r], [warp * config.groups * config.rows + first + r])
-                for r in rows
+            stores = sequence(
+                assign(shared[warp * config.groups * config.rows + first + r], sums[r]) for r in rows
             )
             stmts += [
                 tirx.AllocBuffer(shared),
-                when(lanes == 1 or lane.equal(lanes - 1), sequence(stores)),
+                when(lanes == 1 or lane.equal(lanes - 1), stores),
                 sync_block(),
             ]
         for w, r in itertools.product(range(warps), rows):
             if w:
-                stmts.append(
-                    tirx.BufferStore(before, tirx.Select(warp.equal(w), self.carry[r], before[r]), [r])
-                )
+                stmts.append(assign(before[r], tirx.Select(warp.equal(w), self.carry[r], before[r])))
             if warps > 1:
                 total = shared[w * config.groups * config.rows + first + r]
+            elif lanes > 1:
+                total = self._from_lane(sums[r], self.thread + (lanes - 1 - lane) * stride, stmts)
             else:
-                total = (
-                    self._from_lane(sums[r], self.thread + (lanes - 1 - lane) * stride, stmts)
-                    if lanes > 1
-                    else sums[r]
+                total = sums[r]
+            stmts.append(assign(self.carry[r], self.combine(self.carry[r], total)))
+        if warps > 1:
+            stmts.append(sync_block())
+        if lanes > 1:
+            for r in rows:
+                other = self._from_lane(sums[r], self.thread + WARP_SIZE - stride, stmts)
+                stmts.append(
+                    assign(before[r], tirx.Select(lane > 0, self.combine(before[r], other), before[r]))
                 )
-            stmts.append(tirx.BufferStore(self.carry, self.combine(self.carry[r], total), [r]))
-        stmts += [sync_block()] * (warps > 1)
-        for r in rows if lanes > 1 else ():
-            other = self._from_lane(sums[r], self.thread + WARP_SIZE - stride, stmts)
-            stmts.append(
-                tirx.BufferStore(
-                    before, tirx.Select(lane > 0, self.combine(before[r], other), before[r]), [r]
-                )
-            )
         return before

@@ -1,7 +1,5 @@
 """Recognises a scan, which is written as the reduction of all terms up to each place along an axis."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
@@ -33,21 +31,22 @@ def read_scan(formulas: list[Formula]) -> Scan:
     reductions = [formula for formula in formulas if formula.combine]
     if len(reductions) != 1 or len(reductions[0].reduced) != 1 or not (found := _triangle(reductions[0])):
         raise unsuited("it is no scan")
-    total, (axis, term, is_exclusive) = reductions[0], found
+    total = reductions[0]
+    axis, term, is_exclusive = found
     outputs = [replace(f, value=f.target) if f.combine else f for f in aligned_rows(formulas) if f.is_output]
     if any(formula.reduced and not formula.combine for formula in outputs):
         raise unsuited("an output has more axes than the scan")
     rows = {var: n for var, n in total.axes.items() if not var.same_as(axis)}
     work = [replace(total, value=term), *(replace(formula, combine=None) for formula in outputs)]
-    total, *outputs = with_merged_axes(
-        [replace(f, axes=rows, reduced={axis: total.axes[axis]}) for f in work]
-    )
+    scanned = {axis: total.axes[axis]}
+    total, *outputs = with_merged_axes([replace(f, axes=rows, reduced=scanned) for f in work])
     return Scan(total, outputs, is_exclusive, not axis.same_as(list(reductions[0].axes)[-1]))
 
 
 def _triangle(formula: Formula) -> tuple[ir.Var, ir.Expr, bool] | None:
-    """The axis j, the term there and whether it is left out, if the value is `term if k <= j else start`."""
-    value, dtype, ((k, length),) = formula.value, formula.value.ty.dtype, formula.reduced.items()
+    """For the value `term if k <= j else start`: the axis j, the term at j, and whether the test is `<`."""
+    value = formula.value
+    ((k, length),) = formula.reduced.items()
     choice = value.value if isinstance(value, tirx.Cast) else value
     if name_of(choice) != "prim.if_then_else" or formula.combine not in (tirx.Add, tirx.Mul):
         return None
@@ -55,16 +54,15 @@ def _triangle(formula: Formula) -> tuple[ir.Var, ir.Expr, bool] | None:
     is_start = isinstance(otherwise, tirx.IntImm | tirx.FloatImm) and otherwise.value == formula.start.value  # type: ignore[union-attr]
     if not is_start or not isinstance(test, tirx.LE | tirx.LT) or not test.a.same_as(k):
         return None
-    axis, is_exclusive = test.b, isinstance(test, tirx.LT)
+    axis = test.b
+    is_exclusive = isinstance(test, tirx.LT)
     if not isinstance(axis, ir.Var) or axis not in formula.axes or axis in set(nodes_in(term, ir.Var)):
+        return None
+    if not equal(formula.axes[axis], length):
         return None
     if is_exclusive:  # The source never computes the last term.
         term = tirx.if_then_else(k < length - 1, term, otherwise)
-    return (
-        (axis, substitute(term, {k: axis}).astype(dtype), is_exclusive)
-        if equal(formula.axes[axis], length)
-        else None
-    )
+    return axis, substitute(term, {k: axis}).astype(value.ty.dtype), is_exclusive
 
 
 def is_scan(formula: Formula) -> bool:

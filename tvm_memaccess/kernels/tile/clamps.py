@@ -1,6 +1,4 @@
-"""A clamp both compares a value and chooses it, so inlining doubles that value's code for each bound."""
-
-from __future__ import annotations
+"""Keeps a clamped value in a register. A clamp compares it and chooses it, which would double its code."""
 
 from typing import Any
 
@@ -12,26 +10,26 @@ from ...ir.nodes import COMPARISONS
 
 
 def with_clamps_in_steps(expr: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
-    """The expression once `stmts` has put such values in registers. CUDA then needs no branch for them."""
+    """Moves each value that a Select compares and chooses to a register. CUDA then needs no branch."""
 
     def on_select(select: tirx.Select, _: Any) -> ir.Expr:
         compared = _compared(select.condition)
         for arm in select.true_value, select.false_value:
             is_computed = "float" in str(arm.ty) and not isinstance(arm, tirx.FloatImm | ir.TensorLoad)
             if is_computed and any(tvm_ffi.structural_equal(arm, side) for side in compared):
-                return _replaced(
-                    select, arm, in_register("compared", with_clamps_in_steps(arm, stmts), stmts)
-                )
+                register = in_register("compared", with_clamps_in_steps(arm, stmts), stmts)
+                return _replaced(select, arm, register)
         return select
 
     return mutated(expr, [(tirx.Select, on_select), ((ir.Call, tirx.And, tirx.Or), unless_lazy)])
 
 
-def _compared(test: Any) -> list[ir.Expr]:
+def _compared(test: ir.Expr) -> list[ir.Expr]:
     if isinstance(test, tirx.Cast):
         return _compared(test.value)
-    sides = (test.a, test.b) if isinstance(test, COMPARISONS) else ()
-    return [x for side in sides for x in (side, *_compared(side))]
+    if not isinstance(test, COMPARISONS):
+        return []
+    return [test.a, *_compared(test.a), test.b, *_compared(test.b)]
 
 
 def _replaced(expr: ir.Expr, old: ir.Expr, new: ir.Expr) -> ir.Expr:

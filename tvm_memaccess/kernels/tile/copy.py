@@ -1,7 +1,5 @@
 """`copy`: moves a tile from global memory to shared memory, or from there to registers."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -10,7 +8,7 @@ from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
 from ...ir.build import ramp, sequence, serial, substitute, unrolled, when, zero
 from ...ir.layout import Layout
-from .tiles import Fragment, SharedTile, Threads, Window
+from .tiles import BlockThreads, Fragment, SharedTile, Window
 from .vector_code import VectorCode
 from .walk import rolled
 
@@ -32,7 +30,7 @@ class Source(NamedTuple):
     is_costly: bool = False
 
 
-def copy(target: SharedTile | Fragment, source: Source | SharedTile, threads: Threads) -> tirx.Stmt:
+def copy(target: SharedTile | Fragment, source: Source | SharedTile, threads: BlockThreads) -> tirx.Stmt:
     """The statement with which a block copies a tile. The caller adds the barriers."""
     if isinstance(target, Fragment) and isinstance(source, SharedTile):
         return _to_registers(target, source, threads.number)
@@ -40,9 +38,10 @@ def copy(target: SharedTile | Fragment, source: Source | SharedTile, threads: Th
     return (_zero_filled if source.zero_fill else _clamped)(target, source, threads)
 
 
-def _zero_filled(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
-    """One loop of guarded vectors, in the form that the pipeline pass turns into cp.async."""
-    layout, vector = source.layout, source.layout.adjacent(tile.contiguous)
+def _zero_filled(tile: SharedTile, source: Source, threads: BlockThreads) -> tirx.Stmt:
+    """Copies by one loop of guarded vectors, in the form that the pipeline pass turns into cp.async."""
+    layout = source.layout
+    vector = layout.adjacent(tile.contiguous)
     turn, i = (ir.Var(name, threads.x.ty) for name in ("turn", "i"))
     index = layout.element(threads.number, turn * vector)
     shape, offset = ((1, vector), (0, i)) if tile.contiguous else ((vector, 1), (i, 0))
@@ -55,9 +54,10 @@ def _zero_filled(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stm
     return (rolled if source.is_costly else unrolled)(turn, layout.registers // vector, when(has_work, store))
 
 
-def _clamped(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
-    """Straight-line code that issues all of a thread's loads before its first store."""
-    code, layout = VectorCode(), source.layout
+def _clamped(tile: SharedTile, source: Source, threads: BlockThreads) -> tirx.Stmt:
+    """Copies by straight-line code that issues all of a thread's loads before its first store."""
+    code = VectorCode()
+    layout = source.layout
     indices = [layout.element(threads.number, register) for register in range(layout.registers)]
     points = [code.named(source.window.clamped(at)) for at in indices]
     values = zip(code.values(source.value, points), indices, strict=True)
@@ -65,9 +65,11 @@ def _clamped(tile: SharedTile, source: Source, threads: Threads) -> tirx.Stmt:
 
 
 def _to_registers(fragment: Fragment, tile: SharedTile, thread: ir.Expr) -> tirx.Stmt:
-    """16 bytes at a time, with ldmatrix if the tile is swizzled for it."""
-    i, width = ir.Var("i", thread.ty), MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize
-    holder, register, transposed = thread, i * width, not tile.contiguous
+    """Loads a fragment 16 bytes at a time, with ldmatrix if the tile is swizzled for it."""
+    i = ir.Var("i", thread.ty)
+    width = MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize
+    holder, register = thread, i * width
+    transposed = not tile.contiguous
     if tile.swizzled_for:
         # Lane 8m + r gives the address of row r of matrix m, whose elements go to registers 2m and 2m + 1.
         # Row r starts in lane 4r, or, if it is transposed, in element r % 2 of lane r // 2.

@@ -1,11 +1,8 @@
 """Fills a ring's tile from global memory: by TMA where that can describe the array, and else by cp.async."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import ir, tirx
@@ -41,11 +38,13 @@ class Matrix:
     conditions: Sequence[ir.Expr]
 
 
-def as_matrix(load: Any, sides: Sequence[Axes], others: Axes) -> Matrix | None:
+def as_matrix(load: ir.Expr, sides: Sequence[Axes], others: Axes) -> Matrix | None:
     """The load as a matrix over two sides of one axis each, if TMA can describe it."""
     if not isinstance(load, ir.TensorLoad) or any(len(side) != 1 for side in sides):
         return None
-    index, analyzer, axes = load.indices[0], tvm.sym.Analyzer(), [next(iter(side)) for side in sides]
+    index = load.indices[0]
+    analyzer = tvm.sym.Analyzer()
+    axes = [next(iter(side)) for side in sides]
     each = TENSOR_ALIGNMENT // load.ty.dtype.itemsize
     if loads_in(index) or is_awkward(index) or load.source.data_alignment % TENSOR_ALIGNMENT:
         return None
@@ -54,48 +53,47 @@ def as_matrix(load: Any, sides: Sequence[Axes], others: Axes) -> Matrix | None:
         return analyzer.simplify(substitute(expr, {var: var + 1}) - expr)
 
     def divisor(expr: ir.Expr) -> int:
-        return math.gcd((known := analyzer.modular_set(expr)).coeff, known.base)
+        known = analyzer.modular_set(expr)
+        return math.gcd(known.coeff, known.base)
 
-    strides, offset = (
-        [stride(index, v) for v in axes],
-        analyzer.simplify(substitute(index, {v: v * 0 for v in axes})),
-    )
+    strides = [stride(index, v) for v in axes]
+    offset = analyzer.simplify(substitute(index, {v: v * 0 for v in axes}))
     if 1 not in map(constant, strides) or {*axes, *others} & set(nodes_in(strides, ir.Var)):
         return None
     contiguous = int(constant(strides[1]) == 1)
     outer = strides[1 - contiguous]
     if constant(sides[1 - contiguous][axes[1 - contiguous]]) == 1:
         outer = tirx.const(each, index.ty.dtype)
-    used, parts = [var for var in others if var in set(nodes_in(offset, ir.Var))], [outer]
+    used = [var for var in others if var in set(nodes_in(offset, ir.Var))]
+    parts = [outer]
     if divisor(offset) % each:
-        parts += [
-            *(stride(offset, v) for v in used),
-            analyzer.simplify(substitute(offset, {v: v * 0 for v in used})),
-        ]
+        parts += (stride(offset, v) for v in used)
+        parts.append(analyzer.simplify(substitute(offset, {v: v * 0 for v in used})))
     doubts = [part for part in parts if divisor(part) % each]
     is_forward = analyzer.const_int_bound(outer).max_value > 0 and not nodes_in(outer, tirx.Sub)
     if any(map(constant, doubts)) or not is_forward or set(others) & set(nodes_in(parts, ir.Var)):
         return None
-    sizes, step = [size for side in sides for size in side.values()], math.lcm(divisor(offset) or each, each)
-    step = each if divisor(offset) % each else step
-    return Matrix(
-        load.source, sizes, contiguous, outer, offset, step, used, [(x % each).equal(0) for x in doubts]
-    )
+    sizes = [size for side in sides for size in side.values()]
+    step = each if divisor(offset) % each else divisor(offset) or each
+    conditions = [(x % each).equal(0) for x in doubts]
+    return Matrix(load.source, sizes, contiguous, outer, offset, step, used, conditions)
 
 
 def by_tma(
     tile: PanelTile,
     matrix: Matrix,
-    corner: Sequence[Any],
+    corner: Sequence[ir.Expr],
     fixed: Point,
     policy: Policy,
-    rank: Any = None,
+    rank: ir.Expr = None,
     blocks: int = 1,
 ) -> tirx.Stmt:
     """Copies the tile at `corner`. In a cluster of `blocks`, each `rank` fetches a part for all."""
-    inner, outer, array = tile.contiguous, 1 - tile.contiguous, matrix.array
+    inner, outer = tile.contiguous, 1 - tile.contiguous
+    array = matrix.array
     lines = tile.lines // blocks // -(-tile.lines // blocks // MOST_BOX)
-    own, stmts = 0 if blocks == 1 else rank.astype("int32") * (tile.lines // blocks), []
+    own = 0 if blocks == 1 else rank.astype("int32") * (tile.lines // blocks)
+    stmts = []
     for line in range(0, tile.lines // blocks, lines):
         for offset in range(0, tile.shape[inner], tile.width):
             axes = [
@@ -112,13 +110,13 @@ def by_tma(
 
 
 def guarded_load(value: ir.Expr) -> tuple[ir.TensorLoad, list[ir.Expr]] | None:
-    """The load and its conditions, if the value is one that is zero where they fail."""
-    conditions: list[ir.Expr] = []
-    while name_of(value) == "prim.if_then_else" and str(getattr(value.args[2], "value", None)) in (
-        "0",
-        "0.0",
-    ):
-        value, conditions = value.args[1], [*conditions, value.args[0]]
+    """Splits a load under `if_then_else`s with zero as their other arm into the load and the conditions."""
+    conditions = []
+    while name_of(value) == "prim.if_then_else":
+        condition, value, otherwise = value.args
+        if str(getattr(otherwise, "value", None)) not in ("0", "0.0"):
+            return None
+        conditions.append(condition)
     return (value, conditions) if isinstance(value, ir.TensorLoad) else None
 
 
@@ -130,20 +128,23 @@ def by_cp_async(
     With `across`, neighbouring threads take the same vector of neighbouring lines, and L1 keeps what they
     read.
     """
-    turn, each_line = ir.Var("turn", "int32"), tile.shape[tile.contiguous] // vector
-    number, count = turn * WARPGROUP + thread, tile.lines * each_line
-    line, offset = (
-        (number % tile.lines, number // tile.lines) if across else (number // each_line, number % each_line)
-    )
+    turn = ir.Var("turn", "int32")
+    each_line = tile.shape[tile.contiguous] // vector
+    number = turn * WARPGROUP + thread
+    count = tile.lines * each_line
+    line = number % tile.lines if across else number // each_line
+    offset = number // tile.lines if across else number % each_line
     order = 1 if tile.contiguous else -1
     index, shape = (line, offset * vector)[::order], (1, vector)[::order]
     wide = [i.astype(first.ty.dtype) for i, first in zip(index, window.corner, strict=True)]
     found = guarded_load(substitute(value, window.box(wide, shape)((0, 0))))
     assert found, "cp.async takes only a load"
-    load, tests = found[0], [*window.inside(wide), *found[1]]
-    inside, at = tirx.all(*tests) if tests else tirx.const(True), load.indices[0]
+    load, guards = found
+    tests = [*window.inside(wide), *guards]
+    inside = tirx.all(*tests) if tests else tirx.const(True)
+    at = load.indices[0]
     at = tirx.if_then_else(inside, at, at * 0) if loads_in(at) else at
-    source, policy = tirx.BufferLoad(load.source, [ramp(at, vector)]), Policy(cache="ca" if across else None)
-    copy = ops.call(ops.ASYNC_COPY, source, inside, policy, False)
+    source = tirx.BufferLoad(load.source, [ramp(at, vector)])
+    copy = ops.call(ops.ASYNC_COPY, source, inside, Policy(cache="ca" if across else None), False)
     store = tirx.BufferStore(tile.buffer, copy, [ramp(tile.address(index), vector)])
     return unrolled(turn, -(-count // WARPGROUP), when(count % WARPGROUP == 0 or number < count, store))

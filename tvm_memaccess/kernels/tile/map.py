@@ -1,7 +1,5 @@
 """`map_`: evaluates formulas at each element of a tile, and stores the results."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +9,7 @@ from ...ir.build import sequence, unrolled, when
 from ...ir.layout import Layout
 from ...ir.nodes import constant
 from ..computation import Formula, size_of
-from .tiles import Fragment, SharedTile, Threads, Window
+from .tiles import BlockThreads, Fragment, SharedTile, Window
 from .vector_code import VectorCode
 
 
@@ -19,7 +17,7 @@ def map_(
     formulas: Sequence[Formula],
     window: Window,
     layout: Layout,
-    threads: Threads,
+    threads: BlockThreads,
     box: Sequence[int] = (1, 1),
     inputs: Mapping[ir.Var, SharedTile | Fragment] = {},
 ) -> tirx.Stmt:
@@ -29,10 +27,12 @@ def map_(
         box: How many adjacent elements along each axis are handled together, so that accesses are vectors.
         inputs: Variables in the formulas that stand for an element of another tile. A fragment has `layout`.
     """
-    code, loops = VectorCode(), [ir.Var(name, threads.x.ty) for name in "ij"]
+    code = VectorCode()
+    loops = [ir.Var(name, threads.x.ty) for name in "ij"]
     first = [i * size for i, size in zip(loops, box, strict=True)]
     start = layout.own_element(threads.number, first)
-    point_at, points = window.box(start, box, code.name), []
+    point_at = window.box(start, box, code.name)
+    points = []
     for i, j in itertools.product(*map(range, box)):
         own, index = (first[0] + i, first[1] + j), (start[0] + i, start[1] + j)
         elements = {
@@ -54,5 +54,5 @@ def _turns(window: Window, layout: Layout, axis: int, step: int) -> int:
     and then keep a fragment that it indexes in local memory.
     """
     length = constant(size_of(window.sides[axis], window.corner[axis].ty.dtype))
-    owns = ([own * (n == axis) for n in range(2)] for own in range(0, layout.own_shape[axis], step))
+    owns = ((0, own) if axis else (own, 0) for own in range(0, layout.own_shape[axis], step))
     return sum(not length or layout.own_element(0, own)[axis] < length for own in owns)

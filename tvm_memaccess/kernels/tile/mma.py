@@ -1,7 +1,5 @@
 """`mma`: multiplies two fragments into an accumulator."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...ir import ops
@@ -15,7 +13,8 @@ def mma(c: Fragment, a: Fragment, b: Fragment) -> tirx.Stmt:
     Narrower operands use tensor cores, and their layouts must repeat `MMA_A`, `MMA_B` and `MMA_C` along M and
     N. For float32, each thread must hold the rows of `a` and of `b` that its part of `c` needs.
     """
-    (i, j, k), (m, n) = (ir.Var(name, "int32") for name in "ijk"), c.layout.own_shape
+    i, j, k = (ir.Var(name, "int32") for name in "ijk")
+    m, n = c.layout.own_shape
     if a.buffer.dtype == "float32":
         total = c.load((i, j))
         update = tirx.BufferStore(c.buffer, total + a.load((i, k)) * b.load((j, k)), total.indices)

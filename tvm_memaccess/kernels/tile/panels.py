@@ -1,9 +1,7 @@
 """Tiles in the form that TMA writes and wgmma reads, and wgmma over them."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +9,7 @@ from tvm import ir, tirx
 
 from ...core.arch import MAX_ACCESS_BYTES, WARPGROUP
 from ...ir import ops
-from ...ir.build import new_buffer, sequence, unrolled
+from ...ir.build import in_register, new_buffer, sequence, shuffle, unrolled
 from ...ir.layout import Layout, register, thread
 from ...ir.rings import start_of
 from .tiles import Fragment
@@ -38,7 +36,7 @@ class PanelTile:
 
     @property
     def swizzle(self) -> int:
-        return self.span * (self.span > MAX_ACCESS_BYTES)
+        return self.span if self.span > MAX_ACCESS_BYTES else 0
 
     @property
     def width(self) -> int:
@@ -55,19 +53,16 @@ class PanelTile:
         return (offset // self.width * self.lines + line) * self.width + offset % self.width
 
     def address(self, index: Sequence[Any]) -> ir.Expr:
-        offset, line, each = (
-            index[self.contiguous],
-            index[1 - self.contiguous],
-            16 // self.buffer.dtype.itemsize,
-        )
+        offset, line = index[self.contiguous], index[1 - self.contiguous]
+        each = MAX_ACCESS_BYTES // self.buffer.dtype.itemsize
         chunks = self.span // MAX_ACCESS_BYTES
         chunk = (tirx.const(0) + offset % self.width // each) ^ (tirx.const(0) + line % 8 // (8 // chunks))
         return (offset // self.width * self.lines + line) * self.width + chunk * each + offset % each
 
-    def pointer(self, element: Any) -> ir.Expr:
+    def pointer(self, element: ir.Expr | int) -> ir.Expr:
         return tirx.address_of(self.buffer[element])
 
-    def as_operand(self, row: Any, step: Any) -> list[Any]:
+    def as_operand(self, row: ir.Expr | int, step: ir.Expr) -> list[Any]:
         """wgmma's operands for the matrix that starts at a row, and at a step of 32 bytes along K."""
         size = self.buffer.dtype.itemsize
         panel = 0 if self.contiguous else self.lines * self.span
@@ -80,19 +75,19 @@ def panel_tile(name: str, dtype: Any, shape: Sequence[int], contiguous: int) -> 
 
 
 def accumulator_layout(rows: int, columns: int, groups: int) -> Layout:
-    """Each warpgroup has `rows // groups` adjacent rows, in blocks of 64."""
+    """The layout of wgmma's accumulator. Each warpgroup has `rows // groups` rows, in blocks of 64."""
     blocks = register(rows // groups // WGMMA_ROWS, columns // 2)
     down = thread(groups, WARPGROUP), blocks, thread(4, 32), register(2, 2), thread(8, 4)
     return Layout((down, (register(columns // 8, 4), thread(4), register(2))), groups * WARPGROUP)
 
 
-def held_as_operand(pairs: ir.Var, first: Any, dtype: Any) -> list[Any]:
+def held_as_operand(pairs: ir.Var, first: ir.Expr, dtype: Any) -> list[Any]:
     """wgmma's operands for 64 by 16 elements in registers, which lie as two blocks of an accumulator do."""
     return [tirx.address_of(pairs[first]), 0, str(dtype), 0, 0]
 
 
 def wgmma(
-    total: Fragment, a: Any, b: PanelTile, steps: Any, adds: Any, first: Any = 0, widest: int = 256
+    total: Fragment, a: Callable, b: PanelTile, steps: int, adds: ir.Expr, first: int = 0, widest: int = 256
 ) -> tirx.Stmt:
     """Starts `total += a @ b.T`, for `steps` steps along K from step `first` of `b` on.
 
@@ -101,39 +96,42 @@ def wgmma(
         adds: Unless this holds, `total` starts from zero.
         widest: The most columns that one instruction may have.
     """
-    (step, block), columns = (ir.Var(name, "int32") for name in ("step", "block")), total.layout.shape[1]
-    width, stmts = columns // -(-columns // widest), []
+    step, block = (ir.Var(name, "int32") for name in ("step", "block"))
+    columns = total.layout.shape[1]
+    width = columns // -(-columns // widest)
+    stmts = []
     for column in range(0, columns, width):
         d = tirx.address_of(total.buffer[total.registers(block * (columns // 2) + column // 2)])
         accumulate = tirx.const(1) if adds is True else tirx.any(tirx.convert(adds), step > 0).astype("int32")
-        stmts.append(
-            ops.statement(
-                ops.WGMMA, d, width, accumulate, *a(block, step), *b.as_operand(column, first + step)
-            )
-        )
+        operands = *a(block, step), *b.as_operand(column, first + step)
+        stmts.append(ops.statement(ops.WGMMA, d, width, accumulate, *operands))
     return unrolled(step, steps, unrolled(block, total.layout.own_shape[0] // 2, sequence(stmts)))
 
 
-def started(stmts: Sequence[tirx.Stmt], *changed: ir.Var) -> tirx.Stmt:
-    """The wgmmas as one group. `changed` has the registers that other instructions wrote since the last."""
+def wgmma_commit_group(stmts: Sequence[tirx.Stmt], *changed: ir.Var) -> tirx.Stmt:
+    """`wgmma.fence`, the wgmmas, and `wgmma.commit_group`. Other instructions have written `changed`."""
     fence, commit = (ops.statement(ops.WGMMA_STEP, step, 0) for step in ("fence", "commit"))
-    return sequence([*map(held, changed), fence, *stmts, commit])
+    return sequence([*map(fence_registers, changed), fence, *stmts, commit])
 
 
-def awaited(pending: int, *results: ir.Var) -> tirx.Stmt:
+def wgmma_wait_group(pending: int, *results: ir.Var) -> tirx.Stmt:
     """Waits for all but the latest `pending` groups. The `results` may then be accessed."""
-    return sequence([ops.statement(ops.WGMMA_STEP, "wait", pending), *map(held, results)])
+    return sequence([ops.statement(ops.WGMMA_STEP, "wait", pending), *map(fence_registers, results)])
 
 
-def held(registers: ir.Var) -> tirx.Stmt:
+def fence_registers(registers: ir.Var) -> tirx.Stmt:
     """Keeps the compiler from moving accesses to the registers past here."""
     return ops.statement(ops.HOLD, start_of(registers), int(registers.shape[0]), registers.dtype == "float32")
 
 
-def store_pairs(tile: PanelTile, corner: Sequence[Any], lane: ir.Expr, pairs: Sequence[ir.Expr]) -> tirx.Stmt:
+def warpgroup_of(thread: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
+    """The thread's warpgroup, in a register. A shuffle tells the assembler that all lanes have the same."""
+    return in_register("group", shuffle(tirx.const(0xFFFFFFFF, "uint32"), thread // WARPGROUP, 0), stmts)
+
+
+def stmatrix(tile: PanelTile, corner: Sequence[Any], lane: ir.Expr, pairs: Sequence[ir.Expr]) -> tirx.Stmt:
     """A warp stores 16 by 16 elements, of which a lane has four pairs as in an accumulator."""
-    row, column = (
-        (lane % 16, lane // 16 * 8) if tile.contiguous else (lane % 16 // 8 * 8, lane // 16 * 8 + lane % 8)
-    )
+    row = lane % 16 if tile.contiguous else lane % 16 // 8 * 8
+    column = lane // 16 * 8 if tile.contiguous else lane // 16 * 8 + lane % 8
     at = tile.pointer(tile.address((corner[0] + row, corner[1] + column)))
     return ops.statement(ops.STORE_MATRICES, at, not tile.contiguous, *pairs)

@@ -1,7 +1,5 @@
 """`reduce`: combines the columns of fragments across the threads that hold them, or across a cluster."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tvm
@@ -13,11 +11,11 @@ from ...ir.foreign_calls import ALLREDUCE
 from ...ir.layout import Layout, thread
 from ..computation import Formula
 from ..reducers import merged, updated
-from .tiles import Fragment, Threads, fragment
+from .tiles import BlockThreads, Fragment, fragment
 
 
 def reduce(
-    batch: Sequence[Formula], partials: Sequence[Fragment], threads: Threads
+    batch: Sequence[Formula], partials: Sequence[Fragment], threads: BlockThreads
 ) -> tuple[list[Fragment], list[tirx.Stmt]]:
     """Fragments in which every thread has the totals of its rows, and the statements that compute them.
 
@@ -54,16 +52,21 @@ def _through_shared(
     batch: Sequence[Formula], own: list[ir.Var], totals: list[ir.Var], layout: Layout, number: ir.Expr
 ) -> list[tirx.Stmt]:
     """All threads store their values, one thread combines each row, and all load their rows' totals."""
-    (rows, columns), held, (first_row, column) = layout.shape, layout.registers, layout.element(number, 0)
+    rows, columns = layout.shape
+    held = layout.registers
+    first_row, column = layout.element(number, 0)
     # A thread's adjacent rows are stored apart, so that neighbouring threads use neighbouring banks.
     slots = [first_row // held + i * (rows // held) for i in range(held)]
     every, results = _shared(batch, "partials", columns * rows), _shared(batch, "rows", rows)
-    stores, combines, loads = [*map(tirx.AllocBuffer, every + results)], [], []
+    stores = [*map(tirx.AllocBuffer, every + results)]
+    combines, loads = [], []
     for i, slot in enumerate(slots):
         stores += stores_at(every, column * rows + slot, [partial[i] for partial in own])
         loads += stores_at(totals, i, [result[slot] for result in results])
     for start in range(0, rows, layout.threads):
-        slot, other, sums = number + start, ir.Var("other", number.ty), [total[0] for total in totals]
+        slot = number + start
+        other = ir.Var("other", number.ty)
+        sums = [total[0] for total in totals]
         update = updated(batch, sums, [[partial[other * rows + slot] for partial in every]])
         steps = [*stores_at(totals, 0, [f.start for f in batch]), serial(other, columns, sequence(update))]
         steps += stores_at(results, slot, sums)
@@ -78,23 +81,23 @@ def reduce_over_cluster(
 
     Returns the shared buffers, which must be passed to `leave_cluster`, and the statements.
     """
-    shared, sums = _shared(batch, "of_block", 1), [total[0] for total in totals]
+    shared = _shared(batch, "of_block", 1)
+    sums = [total[0] for total in totals]
     stmts = [*map(tirx.AllocBuffer, shared), when(is_first, sequence(stores_at(shared, 0, sums)))]
     stmts += [ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT)]
-    results, merging = _shared(batch, "of_cluster", 1), list[tirx.Stmt]()
+    results = _shared(batch, "of_cluster", 1)
+    merging: list[tirx.Stmt] = []
     pointers = [tirx.address_of(buffer[0]) for buffer in shared]
     loads = ([ops.call(ops.REMOTE_LOAD, at, rank) for at in pointers] for rank in range(blocks))
     terms = [[in_register("remote", load, merging) for load in each] for each in loads]
-    merging += [
-        *stores_at(totals, 0, terms[0]),
-        *updated(batch, sums, terms[1:]),
-        *stores_at(results, 0, sums),
-    ]
+    merging += stores_at(totals, 0, terms[0])
+    merging += updated(batch, sums, terms[1:])
+    merging += stores_at(results, 0, sums)
     stmts += [*map(tirx.AllocBuffer, results), when(is_first, sequence(merging)), sync_block()]
     return shared, [*stmts, *stores_at(totals, 0, [result[0] for result in results])]
 
 
 def leave_cluster(shared: Sequence[ir.Var]) -> tuple[tirx.Stmt, tirx.Stmt]:
-    """A statement to follow the last reduction, and one to end the kernel. No block ends while it is read."""
+    """The cluster arrive after the last reduction, and the final wait, so no block ends while it is read."""
     pointers = (tirx.address_of(buffer[0]) for buffer in shared)
     return ops.statement(ops.CLUSTER_ARRIVE), ops.statement(ops.CLUSTER_WAIT, *pointers)

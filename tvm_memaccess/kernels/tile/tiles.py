@@ -14,12 +14,12 @@ from ..computation import Axes, size_of, unravel
 from .vector_code import Point, below
 
 
-class Threads(NamedTuple):
+class BlockThreads(NamedTuple):
     """A block's threads: `threadIdx.x` and its extent, and `threadIdx.y` if the block has one."""
 
     x: ir.Var
     extent: int
-    y: Any = 0
+    y: ir.Expr = 0
 
     @property
     def number(self) -> ir.Expr:
@@ -65,7 +65,8 @@ class Window:
         The box must divide each side's last axis. Its elements then share one division, and differ by
         constants, which is what lets their accesses become vectors. `name` may bind a value to a variable.
         """
-        start, lasts = dict(self.fixed), [list(axes)[-1] for axes in self.sides]
+        start = dict(self.fixed)
+        lasts = [list(axes)[-1] for axes in self.sides]
         for axes, last, first, i, width in zip(self.sides, lasts, self.corner, index, shape, strict=True):
             at = unravel(name(last.name, (first + i) // width), axes | {last: axes[last] // width})
             start |= {var: name(var.name, value) for var, value in at.items()}
@@ -118,12 +119,12 @@ class Fragment:
 
     buffer: ir.Var
     layout: Layout
-    stage: Any = 0
+    stage: ir.Expr | int = 0
 
-    def __getitem__(self, stage: Any) -> Fragment:
+    def __getitem__(self, stage: ir.Expr | int) -> Fragment:
         return replace(self, stage=stage)
 
-    def registers(self, first: Any, count: int = 1) -> ir.Expr:
+    def registers(self, first: ir.Expr | int, count: int = 1) -> ir.Expr:
         """The index in the buffer of `count` registers."""
         return ramp(tirx.const(0) + (self.stage * self.layout.registers + first), count)
 
@@ -132,11 +133,12 @@ class Fragment:
         return tirx.BufferLoad(self.buffer, [self.registers(self.layout.own_register(own), count)])
 
     def allocate(self, start: ir.Expr | None = None) -> tirx.Stmt:
-        """Allocate the buffer, and fill every stage with `start`, or else with zeros."""
+        """Allocates the buffer, and fills every stage with `start`, or else with zeros."""
         return sequence([tirx.AllocBuffer(self.buffer), self.cleared(start)])
 
     def cleared(self, start: ir.Expr | None = None) -> tirx.Stmt:
-        i, value = ir.Var("i", "int32"), zero(self.buffer.dtype) if start is None else start
+        i = ir.Var("i", "int32")
+        value = zero(self.buffer.dtype) if start is None else start
         return unrolled(i, int(self.buffer.shape[0]), tirx.BufferStore(self.buffer, value, [i]))
 
 

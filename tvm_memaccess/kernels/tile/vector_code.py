@@ -1,7 +1,5 @@
 """Builds straight-line code for a few elements of one thread, and joins adjacent accesses into vectors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,13 +27,15 @@ from .clamps import with_clamps_in_steps
 
 Point = Mapping[ir.Var, ir.Expr]
 
+_LAZY = ir.Call, tirx.And, tirx.Or, tirx.Select  # nodes that may leave an operand unevaluated
+
 
 @dataclass
 class _Run:
     """Elements of a buffer at constant offsets from `base`, each with the register that holds it."""
 
     base: ir.Expr
-    elements: dict[int, Any] = field(default_factory=dict)
+    elements: dict[int, ir.Expr] = field(default_factory=dict)
 
 
 class VectorCode:
@@ -64,7 +64,8 @@ class VectorCode:
         for known, var in self._names:
             if tvm_ffi.structural_equal(known, value):
                 return var
-        self._names.append((value, var := ir.Var(name, value.ty)))
+        var = ir.Var(name, value.ty)
+        self._names.append((value, var))
         value = in_register(name, value, self.stmts) if is_awkward(value) else value
         self.stmts.append(tirx.Bind(var, value))
         return var
@@ -91,57 +92,53 @@ class VectorCode:
         made: list[tuple[ir.TensorLoad, tuple[ir.Expr, ...], ir.Var]] = []
 
         def hoisted(expr: ir.Expr, tests: tuple[ir.Expr, ...], on_data: bool) -> ir.Expr:
-            """`expr` counts only where the tests on the point hold, and if `on_data`, a test on data too."""
+            """Makes the loads of `expr` first. `tests` guard it, and if `on_data`, a test on data too."""
 
             def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
                 for earlier, its_tests, var in made:
                     if tvm_ffi.structural_equal([earlier, its_tests], [load, tests[: len(its_tests)]]):
                         return var
-                if load.source.scope() != "global" or (
-                    on_data and not (self._is_harmless and self._is_harmless(load))
-                ):
+                if load.source.scope() != "global":
+                    return load
+                if on_data and not (self._is_harmless and self._is_harmless(load)):
                     return load
                 index = mutator.default_mutate(load).indices[0]
                 inner = [var for var in nodes_in(index, ir.Var) if var in slots]
-                at = [
-                    {**p, **{v: self.name("index", slots[v][i]) for v in inner}} for i, p in enumerate(points)
-                ]
-                var, guard = ir.Var("loaded", load.ty), (guards or {}).get(load.source)
+                at = []
+                for i, point in enumerate(points):
+                    at.append({**point, **{v: self.name("index", slots[v][i]) for v in inner}})
+                var = ir.Var("loaded", load.ty)
+                guard = (guards or {}).get(load.source)
                 conditions = [self._condition(guard, tests, point) for point in points]
                 slots[var] = self._load(load.source, [substitute(index, p) for p in at], conditions)
                 made.append((load, tests, var))
                 return var
 
-            def on_lazy(node: Any, mutator: Any) -> ir.Expr:
-                if not (parts := _choice(node)):
+            def on_lazy(node: ir.Expr, mutator: Any) -> ir.Expr:
+                if not (parts := choice_parts(node)):
                     return unless_lazy(node, mutator)
                 test, *arms = parts
-                if (
-                    not self._is_harmless
-                    or loads_in(test)
-                    or any("float" in str(v.ty) for v in nodes_in(test, ir.Var))
-                ):
+                tests_data = loads_in(test) or any("float" in str(v.ty) for v in nodes_in(test, ir.Var))
+                if not self._is_harmless or tests_data:
                     arms = [hoisted(test, tests, on_data), *(hoisted(arm, tests, True) for arm in arms)]
                 else:
                     sides = zip(arms, (test, tirx.Not(test)), strict=True)
                     arms = [test, *(hoisted(arm, (*tests, side), on_data) for arm, side in sides)]
-                return (
-                    ir.Call(node.op, arms, ret_ty=node.ty)
-                    if isinstance(node, ir.Call)
-                    else tirx.Select(*arms)
-                )
+                if isinstance(node, ir.Call):
+                    return ir.Call(node.op, arms, ret_ty=node.ty)
+                return tirx.Select(*arms)
 
-            return mutated(expr, [(ir.TensorLoad, on_load), (_SKIP_GUARDED[0], on_lazy)])
+            return mutated(expr, [(ir.TensorLoad, on_load), (_LAZY, on_lazy)])
 
         expr = hoisted(expr, (), False)
         return [substitute(expr, {**p, **{v: slots[v][i] for v in slots}}) for i, p in enumerate(points)]
 
     def _condition(self, guard: ir.Expr | None, tests: tuple[ir.Expr, ...], point: Point) -> ir.Expr | None:
-        """Simplified, so that the elements of a vector that lies wholly inside have the same one."""
+        """A load's guard at a point, simplified so that a vector wholly inside has one for all elements."""
         if not tests:
             return guard
 
-        def in_steps(node: Any) -> ir.Expr:
+        def in_steps(node: tirx.LT | tirx.LE) -> ir.Expr:
             if node.a.ty.dtype not in ("int32", "int64") or is_awkward(node):
                 return node
             margin = node.b - node.a - int(isinstance(node, tirx.LT))
@@ -160,12 +157,13 @@ class VectorCode:
         return sequence([*self.stmts, *stores])
 
     def stores(
-        self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr], guard: Any = True
+        self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr], guard: ir.Expr = True
     ) -> tirx.Stmt:
-        """Values that load nothing are computed outside the guard, so that CUDA can share their parts."""
+        """Stores the values. If they load nothing they are computed outside the guard, for CUDA to share."""
         if guard is not True and global_loads_in(values):
             return when(guard, self.stores(target, points, values))
-        buffer, stmts = target.source, list[tirx.Stmt]()
+        buffer = target.source
+        stmts: list[tirx.Stmt] = []
         runs: list[_Run] = []
         for point, value in zip(points, values, strict=True):
             run, offset = self._place(runs, substitute(target.indices[0], point))
@@ -190,11 +188,13 @@ class VectorCode:
         return runs[-1], 0
 
     def _load(self, buffer: ir.Var, indices: list[ir.Expr], guards: list[ir.Expr | None]) -> list[ir.Expr]:
-        known, places = self._loaded.setdefault(buffer, []), []
+        known = self._loaded.setdefault(buffer, [])
+        places = []
         for index, guard in zip(indices, guards, strict=True):
             runs = next((runs for its, runs in known if tvm_ffi.structural_equal(its, guard)), None)
             if runs is None:
-                known.append((guard, runs := []))
+                runs = []
+                known.append((guard, runs))
             places.append(self._place(runs, index))
         for guard, runs in known:
             loads = []
@@ -213,7 +213,9 @@ class VectorCode:
 
     def _pieces(self, buffer: ir.Var, base: ir.Expr, offsets: list[int]) -> list[tuple[int, int]]:
         """(offset, width) of the widest aligned accesses that touch these elements and no others."""
-        known, left, pieces = self._analyzer.modular_set(base), set(offsets), []
+        known = self._analyzer.modular_set(base)
+        left = set(offsets)
+        pieces = []
         for start in offsets:
             width = 1 if buffer.dtype == "bool" else widest(buffer)
             alignment = math.gcd(known.coeff, known.base + start)
@@ -239,14 +241,11 @@ def vector_code(computation: Computation, axes: Axes) -> VectorCode:
     return VectorCode(is_harmless)
 
 
-def _choice(node: Any) -> list[ir.Expr] | None:
+def choice_parts(node: ir.Expr) -> list[ir.Expr] | None:
     """The condition and the two values, if the node chooses between two."""
     if isinstance(node, tirx.Select):
         return [node.condition, node.true_value, node.false_value]
     return list(node.args) if name_of(node) == "prim.if_then_else" else None
-
-
-_SKIP_GUARDED = ((ir.Call, tirx.And, tirx.Or, tirx.Select), unless_lazy)
 
 
 def certain_loads(expr: Any) -> list[ir.TensorLoad]:
@@ -257,7 +256,7 @@ def certain_loads(expr: Any) -> list[ir.TensorLoad]:
         found.append(load)
         return load
 
-    mutated(expr, [(ir.TensorLoad, note), _SKIP_GUARDED])
+    mutated(expr, [(ir.TensorLoad, note), (_LAZY, unless_lazy)])
     return found
 
 
@@ -268,15 +267,16 @@ def as_multiple_or_not(
 
     `wide` gets their number, and the length written as a multiple of it, which TVM cannot simplify away.
     """
-    variable, index = getattr(length, "value", length), length.ty.dtype
+    variable = getattr(length, "value", length)
     if not isinstance(variable, ir.Var):
         return narrow
-    chunks, stmts = ir.Var("chunks", index), list[tirx.Stmt]()
+    chunks = ir.Var("chunks", length.ty.dtype)
+    stmts: list[tirx.Stmt] = []
     held = in_register("chunks", length // vector, stmts)
     arm = substitute(wide(chunks, {variable: (chunks * vector).astype(variable.ty.dtype)}), {chunks: held})
     return tirx.IfThenElse((length % vector).equal(0), sequence([*stmts, arm]), narrow)
 
 
-def below(index: ir.Expr, end: ir.Expr, step: int) -> Any:
+def below(index: ir.Expr, end: ir.Expr, step: int) -> ir.Expr | bool:
     """`index < end`, or True if steps of that size fill `end` exactly."""
     return True if (size := constant(end)) is not None and size % step == 0 else index < end

@@ -1,7 +1,5 @@
 """The tile of results that a thread computes. These are heuristics: they never decide what is right."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass
@@ -11,9 +9,13 @@ from tvm import ir
 from ...ir.nodes import constant
 from ..axes import stride_of
 from ..computation import Axes, Computation, Formula, size_of
-from .match import Offsets, Operand, lead_of
+from .match import Offsets, WindowOperand, lead_of
 
-_HEIGHTS = (1, 2, 3, 4, 5, 7, 8)
+_HEIGHTS = (2, 3, 4, 5, 7, 8)
+_MOST_SIDE = 8  # points of a tile along one axis
+_SYMBOLIC_HEIGHT = 4  # the most points along a symbolic axis
+_WIDE_WINDOW = 7  # adjacent terms, from which sharing a halo saves more than scattered stores cost
+_LONG_ROW = 256  # results, from which a thread may take several that are far apart
 _MOST_TERMS = 1024  # in straight-line code
 _MOST_UNSHARED = 64  # terms in a tile whose results share none
 _HEAVY = 25  # terms, from which arithmetic matters more than the threads on an SM
@@ -57,7 +59,9 @@ def _every(counts: dict[ir.Var, int]) -> list[Offsets]:
     return [dict(zip(counts, at, strict=True)) for at in itertools.product(*map(range, counts.values()))]
 
 
-def choose_config(computation: Computation, formulas: list[Formula], operands: list[Operand]) -> WindowConfig:
+def choose_config(
+    computation: Computation, formulas: list[Formula], operands: list[WindowOperand]
+) -> WindowConfig:
     """The config with the fewest loads a result, among those that fit the registers and fill the GPU."""
     axes, reduced = formulas[0].axes, formulas[0].reduced
     terms = math.prod(constant(n) or 1 for n in reduced.values())
@@ -66,7 +70,8 @@ def choose_config(computation: Computation, formulas: list[Formula], operands: l
     best = math.inf, WindowConfig({}, {})
     for tile, first in itertools.product(_tiles(computation, formulas), range(len(reduced) + 1)):
         unrolled = {var: constant(n) or _MOST_TERMS + 1 for var, n in list(reduced.items())[first:]}
-        size, taps = math.prod(side.count for side in tile.values()), math.prod(unrolled.values())
+        size = math.prod(side.count for side in tile.values())
+        taps = math.prod(unrolled.values())
         spans = [(constant(axes[var]), side.count) for var, side in tile.items()]
         is_exact = all(n and n % count == 0 for n, count in spans)
         if size > most or size * taps > _MOST_TERMS or (computation.may_alias and not is_exact):
@@ -86,34 +91,34 @@ def choose_config(computation: Computation, formulas: list[Formula], operands: l
 def choose_planes(computation: Computation, formulas: list[Formula], plane: ir.Var) -> WindowConfig:
     """The config where nothing is reduced: one place in each of a few planes."""
     axes, target = formulas[0].axes, formulas[0].target.source
-    last, planes = list(axes)[-1], constant(axes[plane])
-    vector = math.gcd(constant(axes[last]) or 1, computation.widest(target), 8)
-    count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), 8, planes or 8)
+    last = list(axes)[-1]
+    planes = constant(axes[plane])
+    vector = math.gcd(constant(axes[last]) or 1, computation.widest(target), _MOST_SIDE)
+    count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), _MOST_SIDE, planes or _MOST_SIDE)
     count = math.gcd(count, planes or 1) if computation.may_alias else count
     return WindowConfig({plane: Side(count), last: Side(vector)}, {})
 
 
 def _tiles(computation: Computation, formulas: list[Formula]) -> list[dict[ir.Var, Side]]:
-    """A vector along the last axis where its rows are aligned, by a few points along one other axis."""
+    """The candidate tiles: a vector along the last axis, if aligned, by a few points along one other."""
     if not (axes := formulas[0].axes):
         return [{}]
-    (*outer, last), lead = axes, lead_of(formulas[0])
+    *outer, last = axes
+    lead = lead_of(formulas[0])
     length = constant(axes[last])
     widest = max(computation.widest(formula.target.source) for formula in formulas if formula.is_output)
-    vector = math.gcd(length or 1, widest, 8)
+    vector = math.gcd(length or 1, widest, _MOST_SIDE)
     step = (stride_of(lead.indices[0], last) or 1) * lead.ty.dtype.itemsize if lead is not None else 1
     while vector > 1 and vector * step > _SECTOR_BYTES:  # A warp's loads would be too far apart.
         vector //= 2
-    in_line = [
-        n for r, n in formulas[0].reduced.items() if lead is not None and stride_of(lead.indices[0], r) == 1
-    ]
-    if vector == 1 and length and length >= 8 and step <= 4 and any((constant(n) or 0) >= 7 for n in in_line):
-        vector = 4  # Sharing so wide a halo saves more than the scattered stores cost.
-    widths = [Side(vector), *[Side(vector // 2)] * (vector > 2)]
-    if vector == 1 and length and length >= 256:
-        widths.append(Side(8, -(-length // 8)))
-    heights = [
-        {var: Side(n)} for var in outer[::-1][:2] for n in _HEIGHTS[1:] if n <= (constant(axes[var]) or 4)
-    ]
+    wide = (var for var, n in formulas[0].reduced.items() if (constant(n) or 0) >= _WIDE_WINDOW)
+    has_wide_halo = lead is not None and any(stride_of(lead.indices[0], var) == 1 for var in wide)
+    if vector == 1 and length and length >= _MOST_SIDE and step <= 4 and has_wide_halo:
+        vector = 4
+    widths = [Side(vector), Side(vector // 2)] if vector > 2 else [Side(vector)]
+    if vector == 1 and length and length >= _LONG_ROW:
+        widths.append(Side(_MOST_SIDE, -(-length // _MOST_SIDE)))
+    most = {var: constant(axes[var]) or _SYMBOLIC_HEIGHT for var in outer[::-1][:2]}
+    heights = [{var: Side(n)} for var in most for n in _HEIGHTS if n <= most[var]]
     tiles = [height | {last: width} for width in widths for height in [{}, *heights]]
     return [*({var: side for var, side in tile.items() if side.count > 1} for tile in tiles), {}]

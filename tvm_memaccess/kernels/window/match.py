@@ -1,11 +1,8 @@
 """Finds the operands of a reduction's term, and which of their values neighbouring results share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -13,7 +10,7 @@ from tvm import ir, tirx
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 from ..axes import stride_of, uses_of
-from ..computation import Formula, size_of
+from ..computation import Axes, Formula, size_of
 
 Offsets = dict[ir.Var, int]
 
@@ -22,7 +19,7 @@ _SHORT = 16  # terms in a line, along which threads are not worth spreading
 
 
 @dataclass(frozen=True)
-class Operand:
+class WindowOperand:
     """A part of a term that is computed from one load.
 
     Attributes:
@@ -33,8 +30,8 @@ class Operand:
     value: ir.Expr
     strides: list[dict[ir.Var, int | None]]
 
-    def key(self, at: Offsets, apart: Collection[ir.Var]) -> tuple[Any, ...]:
-        """Equal for two offsets from a point only if the operand is the same at both."""
+    def key(self, at: Offsets, apart: Collection[ir.Var]) -> tuple[int, ...]:
+        """A key that two offsets from a point share only if the operand has the same value at both."""
         key: list[int] = []
         for strides in self.strides:
             even = {var: n for var, n in strides.items() if n is not None and var not in apart}
@@ -43,11 +40,12 @@ class Operand:
         return tuple(key)
 
 
-def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[Operand]]:
+def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[WindowOperand]]:
     """Each formula's term, with a variable in place of each operand, and the operands."""
-    axes, operands = [*batch[0].axes, *batch[0].reduced], dict[ir.Expr, Operand]()
+    axes = [*batch[0].axes, *batch[0].reduced]
+    operands: dict[ir.Expr, WindowOperand] = {}
 
-    def visit(node: Any) -> tvm_ffi.WalkResult:
+    def visit(node: ir.Expr) -> tvm_ffi.WalkResult:
         distinct = {tvm_ffi.structural_hash(load) for load in loads_in(node)}
         is_lazy = isinstance(node, tirx.Select | tirx.And | tirx.Or) or name_of(node) == "prim.if_then_else"
         if len(distinct) > 1 and not is_lazy and not isinstance(node, ir.TensorLoad):
@@ -55,7 +53,7 @@ def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[Operand]]:
         if distinct:
             uses = ((use, set(nodes_in(use, ir.Var))) for use in uses_of(node, *axes))
             strides = [{var: stride_of(use, var) for var in axes if var in used} for use, used in uses]
-            operands[node] = Operand(ir.Var("operand", node.ty), node, strides)
+            operands[node] = WindowOperand(ir.Var("operand", node.ty), node, strides)
         return tvm_ffi.WalkResult.SKIP
 
     terms = [formula.value for formula in batch]
@@ -77,7 +75,8 @@ def plane_of(formulas: list[Formula]) -> ir.Var | None:
     Resizing computes them from floats. Padding and concatenation test them, for each element of an odd row.
     """
     axes, values = formulas[0].axes, [formula.value for formula in formulas]
-    (*outer, last), indices = axes, [load.indices[0] for load in loads_in(values)]
+    *outer, last = axes
+    indices = [load.indices[0] for load in loads_in(values)]
     tests = [call.args[0] for call in calls_in(values, "prim.if_then_else")]
     is_odd = (constant(axes[last]) or 1) * formulas[0].target.ty.dtype.itemsize % MAX_ACCESS_BYTES
     floats = [cast for cast in nodes_in(indices, tirx.Cast) if "float" in str(cast.value.ty.dtype)]
@@ -89,17 +88,15 @@ def plane_of(formulas: list[Formula]) -> ir.Var | None:
 
 def is_window(formula: Formula, index: str) -> bool:
     """Whether each result has few terms, which lie in short lines or which its neighbours use too."""
-    terms, lead = constant(size_of(formula.reduced, index)), lead_of(formula)
+    terms = constant(size_of(formula.reduced, index))
+    lead = lead_of(formula)
     if not terms or terms > _MOST_TERMS or lead is None or not formula.axes:
         return False
-    place = lead.indices[0]
-    steps, taps = (
-        [
-            (abs(stride), constant(n) or math.inf)
-            for var, n in axes.items()
-            if (stride := stride_of(place, var))
-        ]
-        for axes in (formula.axes, formula.reduced)
-    )
+
+    def strides_and_counts(axes: Axes) -> list[tuple[int, float]]:
+        strides = {var: stride_of(lead.indices[0], var) for var in axes}
+        return [(abs(stride), constant(axes[var]) or math.inf) for var, stride in strides.items() if stride]
+
+    steps, taps = strides_and_counts(formula.axes), strides_and_counts(formula.reduced)
     overlaps = any(step <= tap * (n - 1) and tap < step * count for tap, n in taps for step, count in steps)
     return overlaps or (len(formula.reduced) > 1 and int(list(formula.reduced.values())[-1]) < _SHORT)
