@@ -7,9 +7,8 @@ alignment. So the schedule that it returns has an empty trace.
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
@@ -42,7 +41,7 @@ class Rule(dlight.base.ScheduleRule):
     def __repr__(self) -> str:
         return f"<tvm_memaccess rule {self.write.__name__}>"
 
-    def apply(self, func: Any, target: Target, tunable: bool) -> s_tir.Schedule | None:
+    def apply(self, func: ir.BaseFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         if not isinstance(func, tirx.PrimFunc) or not arch_of(target).is_cuda:
             return None
         try:
@@ -80,7 +79,7 @@ def general(computation: Computation) -> tirx.Stmt:
     return in_stages(computation, _writers())
 
 
-def rules() -> list[Any]:
+def rules() -> list[Rule]:
     """Rules for `dlight.ApplyDefaultSchedule`, to go before dlight's own. `ma.compile` uses them so.
 
     They take element-wise, broadcast and gathering kernels, transposes, scans, matmuls, windows and

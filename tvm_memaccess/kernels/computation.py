@@ -122,8 +122,7 @@ def unravel(flat: ir.Expr, axes: Axes) -> dict[ir.Var, ir.Expr]:
     point = {}
     for number, (var, extent) in reversed(list(enumerate(axes.items()))):
         point[var] = flat % extent if number else flat
-        if number:
-            flat = flat // extent
+        flat = flat // extent if number else flat
     return point
 
 

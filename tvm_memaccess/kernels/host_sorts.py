@@ -16,7 +16,8 @@ _PACKED, _PREFIX = "tirx.tvm_call_packed", "tvm.contrib.sort."
 def without_host_sorts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if not isinstance(func.body, s_tir.SBlockRealize) or not any(map(_is_sort, calls_in(func.body, _PACKED))):
         return func
-    nests, buffers = [], list(func.body.block.alloc_buffers)
+    nests = []
+    buffers = list(func.body.block.alloc_buffers)
     for nest in tirx.stmt_list(func.body.block.body):
         is_block = isinstance(nest, s_tir.SBlockRealize) and not nest.block.match_buffers
         stmt = nest.block.body if is_block else nest

@@ -202,7 +202,7 @@ def _joined(steps: Sequence[tuple[ir.Var, ir.Expr]]) -> list[tuple[ir.Var, ir.Ex
 def expanded(kernel: tirx.Stmt, routines: Sequence[Routine]) -> tirx.Stmt:
     """The kernel with each call of a routine computed in registers, before the statement that has it."""
 
-    def hoisted(node: Any, stmts: list[tirx.Stmt]) -> Any:
+    def hoisted(node: ir.Expr | tirx.Stmt, stmts: list[tirx.Stmt]) -> ir.Expr | tirx.Stmt:
         def on_expr(expr: ir.Expr, mutator: Any) -> ir.Expr:
             if name_of(expr) == _ROUTINE:
                 number, *operands = mutator.default_mutate(expr).args

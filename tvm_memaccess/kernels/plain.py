@@ -153,7 +153,8 @@ def launched(body: tirx.Stmt, free: Axes, threads: int) -> tirx.Stmt:
     axes = {var: n.astype(index) for var, n in axes.items()}
     block, thread = ir.Var("block", index), ir.Var("thread", index)
     code = VectorCode()
-    flat, count = block * threads + thread, size_of(axes, index)
+    flat = block * threads + thread
+    count = size_of(axes, index)
     at = {var: code.held(var.name, i).astype(var.ty.dtype) for var, i in unravel(flat, axes).items()}
     body = when(below(flat, count, threads), sequence([*code.stmts, substitute(body, at)]))
     grid = {"blockIdx.x": (block, tirx.ceildiv(count, threads)), "threadIdx.x": (thread, threads)}

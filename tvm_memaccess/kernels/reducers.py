@@ -55,9 +55,9 @@ class Extremum(Pair):
 
     def merge(self, a: Values, b: Values) -> Values:
         is_later = a[1] <= b[1]
-        takes_later = is_later & self._replaces(a[0], b[0])
-        takes_earlier = tirx.Not(is_later) & tirx.Not(self._replaces(b[0], a[0]))
-        return _chosen(takes_later | takes_earlier, a, b)
+        wins_as_later = is_later & self._replaces(a[0], b[0])
+        wins_as_earlier = tirx.Not(is_later) & tirx.Not(self._replaces(b[0], a[0]))
+        return _chosen(wins_as_later | wins_as_earlier, a, b)
 
     def step(self, total: Values, term: Values) -> Values:
         """Merges the next term in order into the total, exactly as the unscheduled function does."""
@@ -134,7 +134,8 @@ def updated(
     """Statements that merge each list of `terms` into the registers `totals`."""
     stmts: list[tirx.Stmt] = []
     for own in members(batch):
-        combine, total = batch[own.start].combine, totals[own]
+        combine = batch[own.start].combine
+        total = totals[own]
         if in_order and isinstance(combine, Extremum):
             stmts += (stmt for term in terms for stmt in _assign_pair(total, combine.step(total, term[own])))
         elif isinstance(combine, Pair):

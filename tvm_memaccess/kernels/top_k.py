@@ -73,7 +73,8 @@ class TopK:
 
     def maxima(self, data: te.Tensor) -> te.Tensor:
         """The largest key of each class, in place of the axis."""
-        length, count = data.shape[self.axis], self.classes(data.shape[self.axis])
+        length = data.shape[self.axis]
+        count = self.classes(length)
         turn = te.reduce_axis((length * 0, tirx.ceildiv(length, count)), "turn")
         largest = te.comm_reducer(lambda a, b: tirx.max(a, b), lambda _: _long(_NO_KEY))
 
@@ -157,9 +158,8 @@ class _Kernel:
         parent = tirx.truncmod(self._index(tirx.min(self.thread // factor, _long(self.plan.k - 1))), stride)
         child = parent + self.thread % factor * stride
         stmts: list[tirx.Stmt] = []
-        first = in_register(
-            "first", tirx.Select(self.thread < self.plan.k * factor, child, self.length), stmts
-        )
+        own = tirx.Select(self.thread < self.plan.k * factor, child, self.length)
+        first = in_register("first", own, stmts)
         return [*stmts, *self._round(first, stride * factor)]
 
     def _round(self, first: ir.Expr, stride: ir.Expr) -> list[tirx.Stmt]:

@@ -104,9 +104,8 @@ class HopperAttention:
     def kernel(self) -> tirx.Stmt:
         threads = (_GROUPS + 1) * WARPGROUP
         at_launch = REGISTER_BYTES_PER_SM // 4 // threads // 8 * 8
-        fetching = (
-            _TMA_REGISTERS if all(self.matrices) and self.problem.index == "int32" else _CP_ASYNC_REGISTERS
-        )
+        is_light = all(self.matrices) and self.problem.index == "int32"
+        fetching = _TMA_REGISTERS if is_light else _CP_ASYNC_REGISTERS
         attending = (at_launch * (_GROUPS + 1) - fetching) // _GROUPS // 8 * 8
         stmts = [ring.allocated() for ring in (self.q, self.k, self.v, *self.masking)]
         stmts.append(role(0, 4 * _GROUPS, self._attending(), attending))
@@ -195,9 +194,8 @@ class HopperAttention:
         stmts.append(rolled(step, work.steps - 1, sequence(body)))
         stmts += [self.q.release(), *summed(), *wait_for_sum()]
         before = softmax.started(), tirx.AllocBuffer(weights)
-        return sequence(
-            [*before, when(_has_steps(work), sequence(stmts)), softmax.finished(), stored(softmax)]
-        )
+        steps = when(_has_steps(work), sequence(stmts))
+        return sequence([*before, steps, softmax.finished(), stored(softmax)])
 
     def _mask_inputs(self, row: ir.Expr, column: ir.Expr) -> tuple[list[tirx.Stmt], list[Point]]:
         pairs = {var: new_buffer(var.name, 2, var.ty.dtype) for var in self.masks}

@@ -58,9 +58,8 @@ def _whole(problem: Attention, arch: Arch, width: int, may_use_rings: bool) -> t
 
 def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:
     """Blocks split the keys until they fill the GPU, and a second kernel merges their parts."""
-    config = StagedConfig(
-        warps, 16 * warps, min(max(_WARP_ELEMENTS // width * warps, 16), 32), 3, by_mma=True
-    )
+    depth = min(max(_WARP_ELEMENTS // width * warps, 16), 32)
+    config = StagedConfig(warps, 16 * warps, depth, 3, by_mma=True)
     tiles = problem.sequences * (problem.heads // problem.group)
     wanted = arch.device.sm_count * _WARPS_ON_AN_SM // warps
     most = tirx.min(tirx.ceildiv(problem.usual_keys, _LEAST_KEYS), MOST_SPLITS)

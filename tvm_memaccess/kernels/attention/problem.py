@@ -110,9 +110,8 @@ class TileWork:
             sequence_, tile = self._search(problem.ragged, number // units)
         else:
             across = tirx.ceildiv(problem.queries * pack, rows)
-            size = (
-                (constant(problem.usual_keys) or _ASSUMED_KEYS) * sum(problem.widths) * problem.dtype.itemsize
-            )
+            keys = constant(problem.usual_keys) or _ASSUMED_KEYS
+            size = keys * sum(problem.widths) * problem.dtype.itemsize
             height = max(_SHARED_IN_L2 // size, 1) * max(problem.group // pack, 1)
             row, rank = in_bands(number, problem.sequences * units, across, height, code)
             sequence_, unit = row // units, row % units
@@ -132,7 +131,8 @@ class TileWork:
         count = tirx.Select(self.first_query < self.queries, count, count * 0) if problem.ragged else count
         if constant(splits) != 1:
             each = in_register("each", tirx.ceildiv(count, splits), code.stmts)
-            first, count = first + self.split * each, tirx.min(tirx.max(count - self.split * each, 0), each)
+            first = first + self.split * each
+            count = tirx.min(tirx.max(count - self.split * each, 0), each)
         most = constant(tirx.ceildiv(problem.keys, depth) + 1) or _MOST_LENGTH // depth
         is_whole = self.low is None and self.high is None and constant(splits) == 1 and not problem.ragged
         self.first_step = first if is_whole else clamped_index(most, "first_step", first, code)
@@ -151,9 +151,8 @@ class TileWork:
         step = assign(found, tirx.Select(first_tile(middle) <= slot, middle, found))
         stmts.append(tirx.While(left > 1, sequence([step, assign(left, left - left // 2)])))
         found = clamped_index(problem.sequences, "found", found, self.code)
-        return found, clamped_index(
-            _MOST_LENGTH // self.rows, "own_tile", slot - first_tile(found), self.code
-        )
+        tile = clamped_index(_MOST_LENGTH // self.rows, "own_tile", slot - first_tile(found), self.code)
+        return found, tile
 
     def at_row(self, row: ir.Expr) -> dict[ir.Var, ir.Expr]:
         """The axes' values for a row of the tile."""

@@ -61,12 +61,8 @@ def stored(softmax: Softmax) -> tirx.Stmt:
     def place(column: ir.Expr) -> ir.Expr:
         return substitute(target.indices[0], at | {problem.axes.column: column.astype(problem.index)})
 
-    if (
-        target.ty.dtype in HALVES
-        and softmax.lanes == 4
-        and width % 8 == 0
-        and has_vectors(problem, target, 8)
-    ):
+    may_pack = target.ty.dtype in HALVES and softmax.lanes == 4 and width % 8 == 0
+    if may_pack and has_vectors(problem, target, 8):
         words = new_buffer(f"{target.source.name}_words", target.source.shape[0] // 2, "uint32", "global")
         stmts.append(tirx.DeclBuffer(words, data=target.source.data))
         for first in range(0, width // 8, 4):
@@ -159,10 +155,8 @@ class Parts:
         held, own = new_buffer("part", 2 * most, "float32"), new_buffer("sum", 2, "float32")
         pair = self.outputs[ramp((first + split) * width + tirx.min(column // 2, width // 2 - 1) * 2, 2)]
         slot = [ramp(2 * split.astype("int32"), 2)]
-        loading = (
-            tirx.BufferStore(held, zero(pair.ty.dtype), slot),
-            when(split < splits, tirx.BufferStore(held, pair, slot)),
-        )
+        clear = tirx.BufferStore(held, zero(pair.ty.dtype), slot)
+        loading = clear, when(split < splits, tirx.BufferStore(held, pair, slot))
         stmts += [
             *map(tirx.AllocBuffer, (held, own)),
             tirx.BufferStore(own, self.sums[ramp((first + tirx.min(lane, splits - 1)) * 2, 2)], [ramp(0, 2)]),

@@ -129,9 +129,8 @@ class StagedKernel:
         load_queries = copy(queries[i.astype("int32")], q.starting_at(0, i * 16), self.threads)
         before = sequence([*allocations, unrolled(i, width // 16, load_queries)])
         load_keys = copy(keys, k.starting_at(0, j * 16), self.threads)
-        multiply = unrolled(
-            j, width // 16, sequence([load_keys, mma(scores, queries[j.astype("int32")], keys)])
-        )
+        product = mma(scores, queries[j.astype("int32")], keys)
+        multiply = unrolled(j, width // 16, sequence([load_keys, product]))
         turned = replace(v, shape=v.shape[::-1], contiguous=0, corner=(0, e * 16))
         first = e.astype("int32") * 8
         stmts = [assign(weights.buffer[n], scores.buffer[first + n].astype(dtype)) for n in range(8)]
@@ -160,7 +159,6 @@ class StagedKernel:
         weight = in_register("weight", shfl_sync(scores.load((s, 0)), key, "lane"), stmts)
         total = output.load((s, c))
         update = assign(total, total + weight * element(v, key, c * WARP_SIZE + lane))
-        accumulate = serial(
-            key, WARP_SIZE, unrolled(s, each, sequence([*stmts, unrolled(c, across, update)]))
-        )
+        stmts.append(unrolled(c, across, update))
+        accumulate = serial(key, WARP_SIZE, unrolled(s, each, sequence(stmts)))
         return scores, output, sequence([]), multiply, accumulate

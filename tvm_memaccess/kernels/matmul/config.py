@@ -85,10 +85,8 @@ _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 def choose_tiles(computation: Computation, product: Matmul) -> list[tuple[ir.Expr | bool, TileConfig]]:
     batch, m, n, k = product.sizes
-    others = (
-        computation.expected(batch) or ASSUMED_BATCH,
-        *(computation.expected(x) or ASSUMED_SIZE for x in (n, k)),
-    )
+    sizes = [computation.expected(size) or ASSUMED_SIZE for size in (n, k)]
+    others = computation.expected(batch) or ASSUMED_BATCH, *sizes
     return for_each_m(m, computation, lambda computation, rows: _best(computation, product, rows, *others))
 
 

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -87,7 +86,12 @@ class Handover:
         return sequence([loop, unrolled(chunk, chunks, self.ring.filled([each]))])
 
     def _stores(
-        self, totals: Sequence[Fragment], window: Window, thread: ir.Expr, code: VectorCode, *at: Any
+        self,
+        totals: Sequence[Fragment],
+        window: Window,
+        thread: ir.Expr,
+        code: VectorCode,
+        *at: ir.Expr | int,
     ) -> tirx.Stmt:
         """Rounds and stores 8 of a thread's totals. The loads that they need are added to `code`."""
         chunk, block, x = at

@@ -107,7 +107,7 @@ class HopperMatmul:
         """A loop over the block's tiles. Each window also fixes `split`."""
         config = self.config
         code = VectorCode()
-        turn, flat = ir.Var("turn", self.index), ir.Var("tile", self.index)
+        turn, flat = (ir.Var(name, self.index) for name in ("turn", "tile"))
         first = self.block // config.cluster
         grid = {self.split: tirx.const(config.splits, self.index)} | self.plan.product.batch
         grid[flat] = self.down * self.across

@@ -166,11 +166,9 @@ def _fitted(
     held = rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1)
     if held > _MOST_TOTALS[finishers] or (unpacks and work.unpacked != swapped):
         raise unsuited("the tile does not suit it")
-    k = (
-        (256 if columns <= 64 else 128 if columns <= 128 else 64)
-        if unpacks
-        else 8 * _LINE_BYTES // work.bits[0]
-    )
+    k = 8 * _LINE_BYTES // work.bits[0]
+    if unpacks:
+        k = 256 if columns <= 64 else 128 if columns <= 128 else 64
     config = HopperConfig(rows, columns, swapped, k, groups, splits, fetchers=4 if any(work.gathered) else 1)
     stage = sum(size + -size % _TILE_ALIGNMENT for size in _stage_bytes(work, config))
     needed = held + _OTHER_REGISTERS
@@ -203,9 +201,8 @@ def _fitted(
         config = replace(config, registers=(needed, finishing, fetching))
     down = -(-(work.n if swapped else work.m) // rows)
     may_share = computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped]
-    return replace(
-        config, stages=stages, cluster=2 if may_share and columns >= 128 and steps >= _CLUSTER_LOOP else 1
-    )
+    pays = columns >= 128 and steps >= _CLUSTER_LOOP
+    return replace(config, stages=stages, cluster=2 if may_share and pays else 1)
 
 
 def _stage_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:

@@ -81,9 +81,8 @@ class Unpacker:
         for array in operand.arrays:
             var, contiguous = array.var, array.matrix.contiguous
             # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
-            count = max(
-                depth // array.group, 1, MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
-            )
+            least = MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
+            count = max(depth // array.group, least)
             self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, (rows, count), contiguous)
 
     def fetched(self, corner: Sequence[ir.Expr], fixed: Point, policy: Policy) -> tirx.Stmt:

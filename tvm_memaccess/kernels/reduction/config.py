@@ -205,11 +205,8 @@ class _Sizes:
         last = configs[-1][1]
         aim, most = _CLUSTER_TERMS
         threads = 2 * _THREADS
-        can = (
-            self.computation.may_cluster
-            and self.most_threads >= threads
-            and not self.computation.choice.parts
-        )
+        computation = self.computation
+        can = computation.may_cluster and self.most_threads >= threads and not computation.choice.parts
         if not can or not self.is_reused or (length or math.inf) <= _CLUSTER_FROM:
             return configs
         cluster = replace(
@@ -255,8 +252,6 @@ class _Sizes:
         if length is None and may_be_at_most(self.length, from_length - 1):
             conditions.append(self.length >= from_length)
         split = replace(split, parts=parts)
-        return (
-            [(functools.reduce(tirx.And, conditions), split), (True, whole)]
-            if conditions
-            else [(True, split)]
-        )
+        if not conditions:
+            return [(True, split)]
+        return [(functools.reduce(tirx.And, conditions), split), (True, whole)]

@@ -44,7 +44,8 @@ def choose_configs(computation: Computation, scan: Scan) -> list[tuple[ir.Expr |
     split = whole
     if not scan.is_interleaved and whole.threads > _THREADS:  # Small blocks overlap each other's waits.
         split = replace(whole, threads=_THREADS)
-    rows, step = split.groups * split.rows, split.threads * split.run
+    rows = split.groups * split.rows
+    step = split.threads * split.run
     blocks = -(-count // rows) if count else max(sm_count // _SMS_PER_BLOCK, 1)
     parts = min(_BLOCKS_PER_SM * sm_count // blocks, (length or _UNKNOWN) // step // 2)
     parts = computation.choice.parts or (parts if 2 * blocks <= sm_count else 1)

@@ -14,13 +14,15 @@ _MARK = "memaccess_scan"
 _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype))
 
 
-def can_scan(shape: Any, dtypes: list[Any], arch: Arch) -> bool:
+def can_scan(shape: list[ir.Expr], dtypes: list[Any], arch: Arch) -> bool:
     """Whether the scan rule takes an array of that shape. `dtypes` are those of the data and the totals."""
     odd = (t.bits < 8 or t.lanes > 1 or t.startswith("float8") or arch.emulates(t) for t in dtypes)
     return not any(odd) and dtypes[-1] != "bool" and 0 not in map(constant, shape)
 
 
-def running(data: te.Tensor, axis: Any, dtype: str, exclusive: bool, is_product: bool) -> te.Tensor:
+def running(
+    data: te.Tensor, axis: ir.Expr | int | None, dtype: str, exclusive: bool, is_product: bool
+) -> te.Tensor:
     """At each place along the axis, the total of the terms up to it. With no axis, the data is flattened."""
     if axis is None:
         data = topi.reshape(data, [math.prod(data.shape)])

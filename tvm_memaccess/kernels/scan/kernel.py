@@ -6,7 +6,6 @@ warp, and shared memory the warps. The order of operations is fixed, so every ru
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -29,6 +28,8 @@ from ..reducers import assign
 from ..tile.vector_code import Point, VectorCode, below, vector_code
 from .config import ScanConfig, choose_configs
 from .match import Scan, read_scan
+
+AtPoints = Callable[[Callable[[VectorCode, list[Point]], tirx.Stmt]], tirx.Stmt]  # see `_Kernel._walk`
 
 _ITEM = ir.Var("item", "int32")  # Which of a thread's terms is meant.
 
@@ -98,7 +99,7 @@ class _Kernel:
         stmts = self.code.stmts
         own = self._registers("own", [self.start for _ in rows], stmts)
 
-        def add(items: ir.Var, _: Any) -> list[tirx.Stmt]:
+        def add(items: ir.Var, _: AtPoints) -> list[tirx.Stmt]:
             places = itertools.product(range(self.config.run), rows)
             return [assign(own[r], self.combine(own[r], items[v * len(rows) + r])) for v, r in places]
 
@@ -125,7 +126,7 @@ class _Kernel:
         source = self.found.total.target.source
         count = self.config.run * rows
 
-        def step(items: ir.Var, at_points: Callable[..., tirx.Stmt]) -> list[tirx.Stmt]:
+        def step(items: ir.Var, at_points: AtPoints) -> list[tirx.Stmt]:
             stmts = [assign(items[i], self.combine(items[i - rows], items[i])) for i in range(rows, count)]
             before = self._across_threads([items[count - rows + r] for r in range(rows)], stmts)
             shift = rows if self.found.is_exclusive else 0
@@ -141,7 +142,7 @@ class _Kernel:
         self._walk(step)
         return self._launch()
 
-    def _walk(self, use: Callable[[ir.Var, Any], list[tirx.Stmt]], backwards: bool = False) -> None:
+    def _walk(self, use: Callable[[ir.Var, AtPoints], list[tirx.Stmt]], backwards: bool = False) -> None:
         """Loads the terms of each step, and hands them to `use`. Past the end they are the start."""
         config, run = self.config, self.config.run
         code = VectorCode()
@@ -201,15 +202,13 @@ class _Kernel:
         before = self._registers("before", [self.carry[r] for r in rows], stmts)
         for r, bit in itertools.product(rows, range(lanes.bit_length() - 1)):
             other = self._from_lane(sums[r], self.thread + WARP_SIZE - (stride << bit), stmts)
-            stmts.append(
-                assign(sums[r], tirx.Select(lane >= 1 << bit, self.combine(other, sums[r]), sums[r]))
-            )
+            added = tirx.Select(lane >= 1 << bit, self.combine(other, sums[r]), sums[r])
+            stmts.append(assign(sums[r], added))
         if warps > 1:
             shared = new_buffer("of_warps", warps * config.groups * config.rows, self.dtype, "shared")
             first = self.group * config.rows
-            stores = sequence(
-                assign(shared[warp * config.groups * config.rows + first + r], sums[r]) for r in rows
-            )
+            slot = warp * config.groups * config.rows + first
+            stores = sequence(assign(shared[slot + r], sums[r]) for r in rows)
             stmts += [
                 tirx.AllocBuffer(shared),
                 when(lanes == 1 or lane.equal(lanes - 1), stores),
@@ -230,7 +229,6 @@ class _Kernel:
         if lanes > 1:
             for r in rows:
                 other = self._from_lane(sums[r], self.thread + WARP_SIZE - stride, stmts)
-                stmts.append(
-                    assign(before[r], tirx.Select(lane > 0, self.combine(before[r], other), before[r]))
-                )
+                added = tirx.Select(lane > 0, self.combine(before[r], other), before[r])
+                stmts.append(assign(before[r], added))
         return before

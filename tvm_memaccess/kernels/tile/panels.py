@@ -12,7 +12,9 @@ from ...ir import ops
 from ...ir.build import in_register, new_buffer, sequence, shuffle, unrolled
 from ...ir.layout import Layout, register, thread
 from ...ir.rings import start_of
-from .tiles import Fragment
+from .tiles import Coordinates, Fragment
+
+Rows = Callable[[ir.Var, ir.Var], list[Any]]  # A's operands, for a block of rows and a step counted from 0
 
 WGMMA_ROWS, WGMMA_BYTES = 64, 32  # of one instruction; the second is along K
 _LINE_BYTES = 128
@@ -47,12 +49,12 @@ class PanelTile:
     def lines(self) -> int:
         return self.shape[1 - self.contiguous]
 
-    def start(self, index: Sequence[Any]) -> Any:
+    def start(self, index: Coordinates) -> ir.Expr:
         """Where an element would be without the permutation. That is how TMA and wgmma name places."""
         offset, line = index[self.contiguous], index[1 - self.contiguous]
         return (offset // self.width * self.lines + line) * self.width + offset % self.width
 
-    def address(self, index: Sequence[Any]) -> ir.Expr:
+    def address(self, index: Coordinates) -> ir.Expr:
         offset, line = index[self.contiguous], index[1 - self.contiguous]
         each = MAX_ACCESS_BYTES // self.buffer.dtype.itemsize
         chunks = self.span // MAX_ACCESS_BYTES
@@ -87,12 +89,17 @@ def held_as_operand(pairs: ir.Var, first: ir.Expr, dtype: Any) -> list[Any]:
 
 
 def wgmma(
-    total: Fragment, a: Callable, b: PanelTile, steps: int, adds: ir.Expr, first: int = 0, widest: int = 256
+    total: Fragment,
+    a: Rows,
+    b: PanelTile,
+    steps: int,
+    adds: ir.Expr | bool,
+    first: int = 0,
+    widest: int = 256,
 ) -> tirx.Stmt:
     """Starts `total += a @ b.T`, for `steps` steps along K from step `first` of `b` on.
 
     Args:
-        a: Gives the operands of A, for one of the warpgroup's blocks of rows and a step counted from 0.
         adds: Unless this holds, `total` starts from zero.
         widest: The most columns that one instruction may have.
     """
@@ -129,7 +136,7 @@ def warpgroup_of(thread: ir.Expr, stmts: list[tirx.Stmt]) -> ir.Expr:
     return in_register("group", shuffle(tirx.const(0xFFFFFFFF, "uint32"), thread // WARPGROUP, 0), stmts)
 
 
-def stmatrix(tile: PanelTile, corner: Sequence[Any], lane: ir.Expr, pairs: Sequence[ir.Expr]) -> tirx.Stmt:
+def stmatrix(tile: PanelTile, corner: Coordinates, lane: ir.Expr, pairs: Sequence[ir.Expr]) -> tirx.Stmt:
     """A warp stores 16 by 16 elements, of which a lane has four pairs as in an accumulator."""
     row = lane % 16 if tile.contiguous else lane % 16 // 8 * 8
     column = lane // 16 * 8 if tile.contiguous else lane // 16 * 8 + lane % 8

@@ -13,13 +13,15 @@ from ...ir.layout import Layout
 from ..computation import Axes, size_of, unravel
 from .vector_code import Point, below
 
+Coordinates = Sequence[ir.Expr | int]  # one for each axis of a tile
+
 
 class BlockThreads(NamedTuple):
     """A block's threads: `threadIdx.x` and its extent, and `threadIdx.y` if the block has one."""
 
     x: ir.Var
     extent: int
-    y: ir.Expr = 0
+    y: ir.Expr | int = 0
 
     @property
     def number(self) -> ir.Expr:
@@ -42,13 +44,13 @@ class Window:
     steps: Sequence[int]
     fixed: Point
 
-    def inside(self, index: Sequence[Any]) -> list[ir.Expr]:
+    def inside(self, index: Coordinates) -> list[ir.Expr]:
         """The conditions under which the tile's element exists. A side that cannot overhang needs none."""
         sides = zip(self.sides, self.corner, index, self.steps, strict=True)
         conditions = (below(first + i, size_of(axes, first.ty.dtype), step) for axes, first, i, step in sides)
         return [condition for condition in conditions if condition is not True]
 
-    def clamped(self, index: Sequence[Any]) -> Point:
+    def clamped(self, index: Coordinates) -> Point:
         """The axes' values at an element, or at the nearest one that exists."""
         point = dict(self.fixed)
         for axes, first, i, step in zip(self.sides, self.corner, index, self.steps, strict=True):
@@ -58,8 +60,8 @@ class Window:
         return point
 
     def box(
-        self, index: Sequence[Any], shape: Sequence[int], name: Callable[[str, Any], Any] = lambda _, x: x
-    ) -> Callable[[Sequence[Any]], Point]:
+        self, index: Coordinates, shape: Sequence[int], name: Callable[..., ir.Expr] = lambda _, x: x
+    ) -> Callable[[Coordinates], Point]:
         """A function from an offset in the aligned box of `shape` at `index` to the axes' values there.
 
         The box must divide each side's last axis. Its elements then share one division, and differ by
@@ -91,9 +93,9 @@ class SharedTile:
     contiguous: int
     stride: int
     swizzled_for: Layout | None = None
-    corner: Sequence[Any] = (0, 0)
+    corner: Coordinates = (0, 0)
 
-    def address(self, index: Sequence[Any]) -> ir.Expr:
+    def address(self, index: Coordinates) -> ir.Expr:
         offset, line = (self.corner[axis] + index[axis] for axis in (self.contiguous, 1 - self.contiguous))
         if self.swizzled_for:
             row = self.swizzled_for.lane_holding(0, line) // 4 if self.contiguous else line % 8
@@ -101,7 +103,7 @@ class SharedTile:
             offset = (offset // each ^ row // (8 // min(self.stride // each, 8))) * each + offset % each
         return line * self.stride + offset
 
-    def starting_at(self, *corner: Any) -> SharedTile:
+    def starting_at(self, *corner: ir.Expr | int) -> SharedTile:
         return replace(self, corner=corner)
 
 
@@ -128,7 +130,7 @@ class Fragment:
         """The index in the buffer of `count` registers."""
         return ramp(tirx.const(0) + (self.stage * self.layout.registers + first), count)
 
-    def load(self, own: Sequence[Any], count: int = 1) -> ir.TensorLoad:
+    def load(self, own: Coordinates, count: int = 1) -> ir.TensorLoad:
         """`count` registers, from the one that holds the thread's element at an own index."""
         return tirx.BufferLoad(self.buffer, [self.registers(self.layout.own_register(own), count)])
 

@@ -157,7 +157,11 @@ class VectorCode:
         return sequence([*self.stmts, *stores])
 
     def stores(
-        self, target: ir.TensorLoad, points: Sequence[Point], values: list[ir.Expr], guard: ir.Expr = True
+        self,
+        target: ir.TensorLoad,
+        points: Sequence[Point],
+        values: list[ir.Expr],
+        guard: ir.Expr | bool = True,
     ) -> tirx.Stmt:
         """Stores the values. If they load nothing they are computed outside the guard, for CUDA to share."""
         if guard is not True and global_loads_in(values):

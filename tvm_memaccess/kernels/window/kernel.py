@@ -78,9 +78,8 @@ class _Kernel:
             for i in range(side.count):
                 at = first + i * side.step
                 fits = (i + 1) * side.step <= (length or 0)
-                line.append(
-                    (at, True) if fits else (self.code.name(var.name, tirx.min(at, extent - 1)), at < extent)
-                )
+                point = at if fits else self.code.name(var.name, tirx.min(at, extent - 1))
+                line.append((point, fits or at < extent))
             return line
         if not (repeated := -length % side.count):
             return [(tile * side.count + i, True) for i in range(side.count)]

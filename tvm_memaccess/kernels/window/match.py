@@ -74,7 +74,8 @@ def plane_of(formulas: list[Formula]) -> ir.Var | None:
 
     Resizing computes them from floats. Padding and concatenation test them, for each element of an odd row.
     """
-    axes, values = formulas[0].axes, [formula.value for formula in formulas]
+    axes = formulas[0].axes
+    values = [formula.value for formula in formulas]
     *outer, last = axes
     indices = [load.indices[0] for load in loads_in(values)]
     tests = [call.args[0] for call in calls_in(values, "prim.if_then_else")]
