@@ -74,8 +74,10 @@ class _Kernel:
         self.parts = config.parts if is_split else 1
         outputs = [formula.target for formula in formulas if formula.is_output]
         # In a call in place, a thread that repeats another's work must not load what that one overwrites.
-        loads = loads_in([formula.value for formula in formulas]) if computation.may_alias else ()
-        self.overwritten = {x.source for x in loads for y in outputs if may_be_one_array(x.source, y.source)}
+        self.overwritten = set()
+        if computation.may_alias:
+            inputs = (load.source for load in loads_in([formula.value for formula in formulas]))
+            self.overwritten = {x for x in inputs if any(may_be_one_array(x, y.source) for y in outputs)}
         # `position` is the thread's place among those that share its rows.
         self.block, group, self.position = (ir.Var(name, index) for name in ("block", "group", "position"))
         pairs = (self.position, config.threads_per_row), (group, config.groups_per_block)

@@ -85,14 +85,14 @@ def by_tma(
     corner: Sequence[ir.Expr],
     fixed: Point,
     policy: Policy,
-    rank: ir.Expr = None,
+    rank: ir.Expr | None = None,
     blocks: int = 1,
 ) -> tirx.Stmt:
     """Copies the tile at `corner`. In a cluster of `blocks`, each `rank` fetches a part for all."""
     inner, outer = tile.contiguous, 1 - tile.contiguous
     array = matrix.array
     lines = tile.lines // blocks // -(-tile.lines // blocks // MOST_BOX)
-    own = 0 if blocks == 1 else rank.astype("int32") * (tile.lines // blocks)
+    own = 0 if rank is None or blocks == 1 else rank.astype("int32") * (tile.lines // blocks)
     stmts = []
     for line in range(0, tile.lines // blocks, lines):
         for offset in range(0, tile.shape[inner], tile.width):
