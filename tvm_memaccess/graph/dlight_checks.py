@@ -4,8 +4,6 @@ Its rules take more than they can schedule. They put a reduction's results in re
 without asking which thread reads them, and they drop some guards at ragged edges.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from typing import Any
@@ -36,28 +34,30 @@ def dlight_rules(in_relax: bool) -> list[Any]:
     return [kind() for kind in kinds if not (in_relax and kind is gpu.Transpose)]
 
 
-def for_dlight(target: Any) -> Any:
-    """dlight uses no tensor cores on sm_90a."""
+def for_dlight(target: Target) -> Target:
+    """The target to give dlight: sm_90 in place of sm_90a, on which it uses no tensor cores."""
     return Target({**target.export(), "arch": "sm_90"}) if target.attrs.get("arch") == "sm_90a" else target
 
 
-def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc:
+def by_dlight(func: tirx.PrimFunc, target: Target, in_relax: bool) -> tirx.PrimFunc:
     """The function as dlight schedules it. Raises Refusal if there is no schedule, or it may be wrong."""
     formulas = read_formulas(func)
     require_small_trees(formulas)
     _require_forward_indices(func)
     if _inlining_may_abort(func):
         raise unsuited("it may abort on an unsigned index into a reversed tensor")
+    plain = for_dlight(target)
     for rule in dlight_rules(in_relax):
         try:
-            with (plain := for_dlight(target)):
+            with plain:
                 sch = rule.apply(func, plain, False)
         except Exception as error:
             raise unsuited(f"its {type(rule).__name__} rule raises {type(error).__name__}") from error
         if sch is not None:
             if not isinstance(rule, dlight.gpu.Fallback):
                 _require_usual_form(func, formulas)
-            if stores_on_host((scheduled := sch.mod["main"]).body):
+            scheduled = sch.mod["main"]
+            if stores_on_host(scheduled.body):
                 raise unsuited("it leaves a loop without threads")
             _require_forward_indices(scheduled)
             _require_in_bounds(scheduled.body, tvm.sym.Analyzer())
@@ -66,13 +66,14 @@ def by_dlight(func: tirx.PrimFunc, target: Any, in_relax: bool) -> tirx.PrimFunc
 
 
 def share_of_the_gpu(scheduled: tirx.PrimFunc, device: Device) -> str:
-    """In words, how many of the threads that the GPU can hold its smallest kernel has."""
+    """Says for the report what share of the GPU's threads the function's smallest kernel uses."""
     counts = []
     for nest in filter(has_kernels, tirx.stmt_list(scheduled.body.block.body)):
         bound = (loop for loop in nodes_in(nest, tirx.For) if loop.thread_binding is not None)
         extents = {str(loop.thread_binding.thread_tag): constant(loop.extent) for loop in bound}
         counts.append(math.prod(math.inf if n is None else n for tag, n in extents.items() if "Idx" in tag))
-    if (share := min(counts, default=0) / (device.sm_count * device.threads_per_sm)) == math.inf:
+    share = min(counts, default=0) / (device.sm_count * device.threads_per_sm)
+    if share == math.inf:
         return "its share of the GPU's threads depends on the sizes"
     return f"it uses about {min(share, 1):.1%} of the GPU's threads"
 
@@ -82,7 +83,7 @@ def flat_formulas(func: tirx.PrimFunc) -> list[Formula]:
 
 
 def _require_usual_form(func: tirx.PrimFunc, formulas: list[Formula]) -> None:
-    """Refuses all but reductions over the same rows, with one output that uses its own row's."""
+    """Requires one output, and that all reductions run over the rows which that output uses."""
     if any(formula.is_output for formula in formulas[:-1]):
         raise unsuited("it has several outputs")
     if any(formula.reduced for formula in formulas):
@@ -102,7 +103,7 @@ def _inlining_may_abort(func: tirx.PrimFunc) -> bool:
     return any(index.ty.dtype in ("uint32", "uint64") for index in indices) and runs_backwards(indices)
 
 
-def _require_in_bounds(node: Any, ranges: Any) -> None:
+def _require_in_bounds(node: tirx.Stmt, ranges: tvm.sym.Analyzer) -> None:
     """Refuses a schedule unless each global access at a block's axis is proved to be in bounds."""
     match node:
         case tirx.For():
@@ -130,7 +131,7 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
     return [(buffer, end) for buffer, i, end in ends if buffer.scope() == "global" and i.same_as(axis)]
 
 
-def is_reshape(func: tirx.PrimFunc, target: Any) -> bool:
+def is_reshape(func: tirx.PrimFunc, target: Target) -> bool:
     """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
     stores = nodes_in(func.body, tirx.BufferStore)
     if SCATTER in func.attrs or len({store.buffer for store in stores} & set(func.params)) > 1:

@@ -1,7 +1,5 @@
 """Legalizes the operators that TVM gets wrong at the edges: for NaN, infinities, zeros and large values."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +16,7 @@ from ..ir.nodes import constant, element_type, name_of
 from ..kernels.matmul.match import HALVES
 from .elements import shape_of
 from .legalizations import Legalizer, with_legalizers
+from .scores import Band
 
 R = relax.op
 
@@ -30,7 +29,7 @@ def _type_of(tensor: ir.Expr) -> str:
     return str(tensor.ty.dtype.dtype)
 
 
-def _float_in(operand: Any) -> float | None:
+def _float_in(operand: ir.Expr) -> float | None:
     is_scalar = isinstance(operand, ir.GenericConst) and getattr(operand.ty, "ndim", None) == 0
     return float(operand.value.numpy()) if is_scalar and "float" in _type_of(operand) else None
 
@@ -40,19 +39,19 @@ def _widened(x: ir.Expr) -> ir.Expr:
 
 
 def _with_a_zero(operation: Callable[..., te.Tensor], builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """TVM takes `0 * x` and `0 / x` for 0 and `x + 0` for `x`, and refuses `x / 0`, unless 0 is a tensor."""
+    """Passes a 0 as a tensor. Given a number, TVM folds `0 * x`, `0 / x` and `x + 0`, and refuses `x / 0`."""
     return builder.call_te(operation, *call.args) if 0 in map(_float_in, call.args) else call
 
 
 def _where(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """TVM leaves a number that is chosen in global memory, to be loaded in a branch."""
+    """Makes a constant arm a literal. TVM leaves it in global memory, to be loaded in a branch."""
     if all(_float_in(x) is None for x in call.args):
         return call
 
-    def filled(x: Any) -> te.Tensor:
+    def filled(x: te.Tensor | ir.Expr) -> te.Tensor:
         return x if isinstance(x, te.Tensor) else te.compute((), lambda: x, "number")
 
-    def _where(test: te.Tensor, *arms: Any) -> te.Tensor:
+    def _where(test: te.Tensor, *arms: te.Tensor | ir.Expr) -> te.Tensor:
         return topi.where(test, *map(filled, arms))
 
     arms = (x if (n := _float_in(x)) is None else tirx.const(n, _type_of(x)) for x in call.args[1:])
@@ -60,8 +59,9 @@ def _where(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 
 def _full(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """TVM cannot fill with infinity."""
-    if math.isfinite(fill := _float_in(call.args[1]) or 0):
+    """Legalizes a fill that is not finite, which TVM cannot."""
+    fill = _float_in(call.args[1]) or 0
+    if math.isfinite(fill):
         return call
     return builder.call_te(topi.full, shape_of(call), _type_of(call), fill)
 
@@ -81,7 +81,7 @@ def _keeping_nans(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
         return keeping(node.a, node.b) if element_type(node) == dtype else node
 
     def start(number: tirx.FloatImm) -> ir.Expr:
-        """A pooling also pads with it."""
+        """Turns a reduction's starting value, with which a pooling also pads, into an infinity."""
         is_start = is_reduction and abs(number.value) == tirx.max_value(dtype).value
         return tirx.const(math.copysign(math.inf, number.value), dtype) if is_start else number
 
@@ -97,36 +97,35 @@ def best(data: te.Tensor, axes: Sequence[int], keepdims: bool, largest: bool, na
     position = functools.reduce(lambda flat, a: flat * data.shape[a] + along[a].var, axes, data.shape[0] * 0)
     kept = [a for a in range(data.ndim) if keepdims or a not in axes]
 
-    def merge(a: Any, b: Any) -> tuple[ir.Expr, ...]:
+    def merge(a: Sequence[ir.Expr], b: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         keeps = a[0] >= b[0] if largest else a[0] <= b[0]
         if is_float:
             keeps = tirx.Or(keeps, is_nan(a[0] if nan_wins else b[0]))
         return tuple(tirx.Select(keeps, x, y) for x, y in zip(a, b, strict=True))
 
-    def start(dtype: Any, index: Any) -> tuple[ir.Expr, ir.Expr]:
+    def start(dtype: str, index: str) -> tuple[ir.Expr, ir.Expr]:
         if is_float:
             return tirx.const(-math.inf if largest else math.inf, dtype), tirx.const(0, index)
         return (tirx.min_value if largest else tirx.max_value)(dtype), tirx.const(0, index)
 
-    def element(*point: ir.Var) -> Any:
+    def element(*point: ir.Var) -> tuple[ir.Expr, ...]:
         at = dict(zip(kept, point, strict=True)) | along
-        return te.comm_reducer(merge, start)(
-            (data(*map(at.get, range(data.ndim))), position), list(along.values())
-        )
+        value = data(*map(at.get, range(data.ndim)))
+        return te.comm_reducer(merge, start)((value, position), list(along.values()))
 
     return te.compute([data.shape[a] * 0 + 1 if a in axes else data.shape[a] for a in kept], element, "best")
 
 
 def _position(largest: bool, builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """TVM gives -1 for a row of the least value, and forgets what came before a NaN."""
-    rank, axis = call.args[0].ty.ndim, call.attrs.axis
+    """Argmax or argmin. TVM's gives -1 for a row of the least value, and forgets what precedes a NaN."""
+    rank = call.args[0].ty.ndim
     if not rank:
         return R.zeros((), _type_of(call))
 
     def position(data: te.Tensor) -> te.Tensor:
         if data.dtype == "bool" or str(data.dtype).startswith("float8"):
             data = topi.cast(data, "float32")
-        axes = range(rank) if axis is None else [int(axis) % rank]
+        axes = range(rank) if call.attrs.axis is None else [int(call.attrs.axis) % rank]
         place = best(data, axes, bool(call.attrs.keepdims), largest)[1]
         return topi.cast(place, _type_of(call))
 
@@ -134,7 +133,7 @@ def _position(largest: bool, builder: relax.BlockBuilder, call: ir.Call) -> ir.E
 
 
 def _normalised(data: te.Tensor, axes: list[int], epsilon: float) -> te.Tensor:
-    """In at least float32. The variance sums squared distances from the mean, which cancels nothing."""
+    """Normalises in at least float32. The variance sums squared distances, so nothing cancels."""
     x = te.compute(data.shape, lambda *at: _widened(data[at].asobject()), "wide")
     count = math.prod((x.shape[a] for a in axes), start=tirx.const(1, "int64")).astype(x.dtype)
     distance = x - topi.sum(x, axes, keepdims=True) / count
@@ -143,8 +142,10 @@ def _normalised(data: te.Tensor, axes: list[int], epsilon: float) -> te.Tensor:
 
 def _channel_norm(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """A group or an instance norm. TVM subtracts the squared mean from the mean square."""
-    attrs, rank = call.attrs, call.args[0].ty.ndim
-    channel, axes = int(attrs.channel_axis) % rank, [int(a) % rank for a in attrs.axes]
+    attrs = call.attrs
+    rank = call.args[0].ty.ndim
+    channel = int(attrs.channel_axis) % rank
+    axes = [int(a) % rank for a in attrs.axes]
 
     def norm(data: te.Tensor, gain: te.Tensor, bias: te.Tensor) -> te.Tensor:
         shape = list(data.shape)
@@ -171,10 +172,9 @@ def _log_add_exp(_: Any, a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def _softplus(attrs: Any, x: ir.Expr) -> ir.Expr:
-    scaled = x * tirx.const(attrs.beta, x.ty.dtype)
-    smooth = (tirx.max(scaled, 0) + tirx.log1p(tirx.exp(-tirx.abs(scaled)))) / tirx.const(
-        attrs.beta, x.ty.dtype
-    )
+    beta = tirx.const(attrs.beta, x.ty.dtype)
+    scaled = x * beta
+    smooth = (tirx.max(scaled, 0) + tirx.log1p(tirx.exp(-tirx.abs(scaled)))) / beta
     return tirx.Select(scaled > tirx.const(attrs.threshold, x.ty.dtype), x, smooth)
 
 
@@ -189,33 +189,31 @@ def _floor_mod(_: Any, a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def _elementwise(formula: Callable[..., ir.Expr], builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """The formula of each element of floats, in at least float32."""
+    """Applies the formula to each element of float operands, in at least float32."""
     if not all(isinstance(x.ty, relax.TensorType) and "float" in _type_of(x) for x in call.args):
         return call
 
     def mapping(*tensors: te.Tensor) -> te.Tensor:
         shape = tensors[0].shape if len(tensors) == 1 else topi.add(*tensors).shape
         xs = [topi.broadcast_to(x, shape) for x in tensors] if len(tensors) > 1 else tensors
+        dtype = tensors[0].dtype
         return te.compute(
-            shape,
-            lambda *at: formula(call.attrs, *(_widened(x[at].asobject()) for x in xs)).astype(
-                tensors[0].dtype
-            ),
+            shape, lambda *at: formula(call.attrs, *(_widened(x[at].asobject()) for x in xs)).astype(dtype)
         )
 
     return builder.call_te(mapping, *call.args, primfunc_name_hint=formula.__name__.lstrip("_"))
 
 
 def _attention(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
-    """One that is not fused. TVM's ignores a window, and takes a masked score for 0 in a row's maximum."""
-    attrs, dtype = call.attrs, _type_of(call)
+    """Unfused attention. TVM's ignores a window, and takes a masked score for 0 in a row's maximum."""
+    attrs = call.attrs
+    dtype = _type_of(call)
     q, k, v = (builder.emit(R.permute_dims(x, [0, 2, 1, 3])) for x in call.args[:3])
     heads, shared = (constant(x.ty.shape[1]) for x in (q, k))
     if heads and shared and heads != shared:
         k, v = (R.repeat(x, heads // shared, 1) for x in (k, v))
-    products = builder.emit(
-        R.matmul(q, R.permute_dims(k, [0, 1, 3, 2]), "float32" if dtype in HALVES else dtype)
-    )
+    wide = "float32" if dtype in HALVES else dtype
+    products = builder.emit(R.matmul(q, R.permute_dims(k, [0, 1, 3, 2]), wide))
 
     def scores(raw: te.Tensor, queries: te.Tensor, *bias: te.Tensor) -> te.Tensor:
         scale = tirx.rsqrt(queries.shape[3].astype(raw.dtype)) if attrs.scale is None else attrs.scale.value
@@ -235,7 +233,7 @@ def _attention(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     return R.permute_dims(R.matmul(weights, v), [0, 2, 1, 3])
 
 
-def band_of(attention: ir.Call, queries: ir.Expr, keys: ir.Expr) -> tuple[Any, Any]:
+def band_of(attention: ir.Call, queries: ir.Expr, keys: ir.Expr) -> Band:
     """The least and the largest `key - query` that Relax's attention keeps, where it has such a bound."""
     mask, window = attention.attrs.causal_mask, attention.attrs.window_size
     if mask not in (None, "TopLeft", "BottomRight") or (window is not None and mask is None):
@@ -250,11 +248,9 @@ def band_of(attention: ir.Call, queries: ir.Expr, keys: ir.Expr) -> tuple[Any, A
 
 _EXTREMA = "relax.max", "relax.min", *(f"relax.nn.max_pool{rank}d" for rank in "123")
 _CLAMPS = ("maximum", "minimum", "clip", "nn.relu", "nn.selu", "scatter_elements", "scatter_nd")
+_FOLDED = "add", "multiply", "divide"
 _LEGALIZERS: dict[str, Legalizer] = {
-    **{
-        f"relax.{name}": functools.partial(_with_a_zero, getattr(topi, name))
-        for name in ("add", "multiply", "divide")
-    },
+    **{f"relax.{name}": functools.partial(_with_a_zero, getattr(topi, name)) for name in _FOLDED},
     **dict.fromkeys([*_EXTREMA, *(f"relax.{name}" for name in _CLAMPS)], _keeping_nans),
     "relax.where": _where,
     "relax.full": _full,

@@ -1,14 +1,11 @@
 """Writes an element of a Relax tensor as an expression of the tensors that it is computed from."""
 
-from __future__ import annotations
-
 import copy
-import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import tvm
 from tvm import ir, relax, tirx
@@ -57,18 +54,18 @@ _MOST_STEPS = 256
 _FILLS = {"zeros": 0, "zeros_like": 0, "ones": 1, "ones_like": 1}
 
 
-def is_ours(func: Any) -> bool:
+def is_ours(func: ir.BaseFunc) -> bool:
     """Whether it is a Relax function that is not left to another code generator."""
     return isinstance(func, relax.Function) and "Codegen" not in func.attrs and "Composite" not in func.attrs
 
 
-def may_fuse(func: Any) -> bool:
+def may_fuse(func: ir.BaseFunc) -> bool:
     """Whether it is a PrimFunc with no attribute that fusing would lose."""
     return isinstance(func, tirx.PrimFunc) and set(func.attrs.keys()) <= _USUAL_ATTRIBUTES
 
 
-def formulas_of(call: Any, mod: tvm.IRModule) -> list[Formula]:
-    """Those of the PrimFunc that a `call_tir` calls. Empty if it is anything but formulas with one output."""
+def formulas_of(call: ir.Expr, mod: tvm.IRModule) -> list[Formula]:
+    """The formulas of a `call_tir`'s callee. Empty unless that is only formulas, with one output."""
     if name_of(call) != "relax.call_tir":
         return []
     func = mod[call.args[0]]
@@ -86,40 +83,40 @@ def shape_of(tensor: ir.Expr) -> list[ir.Expr] | None:
 
 
 def broadcast(shape: Sequence[ir.Expr], index: Sequence[ir.Expr]) -> list[ir.Expr]:
-    """The index in a tensor of that shape, for one in a tensor that it is broadcast to."""
-    return [
-        i * 0 if constant(n) == 1 else i for n, i in zip(shape, index[len(index) - len(shape) :], strict=True)
-    ]
+    """Maps an index into a broadcast result back to the index into an operand of `shape`."""
+    last = index[len(index) - len(shape) :]
+    return [i * 0 if constant(n) == 1 else i for n, i in zip(shape, last, strict=True)]
 
 
 class Elements:
-    """Follows elements through the bindings of one block. A tensor where that stops stands as a buffer.
+    """Traces elements back through one block's bindings. A tensor where that stops becomes a buffer.
 
     Attributes:
         axes: The extent of each variable that indices are written in.
     """
 
     def __init__(self, mod: tvm.IRModule, made_by: Mapping[ir.Var, ir.Expr], axes: Axes) -> None:
-        self.mod, self.made_by, self.axes = mod, made_by, axes
-        self.tensors: dict[ir.Var, Any] = {}  # by their buffers
-        self._buffers: dict[Any, ir.Var] = {}
+        self.mod = mod
+        self.made_by = made_by
+        self.axes = axes
+        self.tensors: dict[ir.Var, ir.Expr] = {}  # by their buffers
+        self._buffers: dict[ir.Expr, ir.Var] = {}
 
-    def over(self, axes: Axes) -> Elements:
-        """The same tensors, with the extents of other variables."""
+    def over(self, axes: Axes) -> Self:
+        """A copy that shares these tensors and buffers, but whose indices are written in `axes`."""
         other = copy.copy(self)
         other.axes = axes
         return other
 
-    def load(self, tensor: Any, index: Sequence[ir.Expr]) -> ir.Expr:
+    def load(self, tensor: ir.Expr, index: Sequence[ir.Expr]) -> ir.Expr:
         while isinstance(self.made_by.get(tensor), ir.Var | ir.GenericConst):
             tensor = self.made_by[tensor]
         if isinstance(tensor, ir.GenericConst) and math.prod(tensor.value.shape) == 1:
             return tirx.const(tensor.value.numpy().item(), str(tensor.value.dtype))
         if tensor not in self._buffers:
             name = getattr(tensor, "name", "constant")
-            self._buffers[tensor] = buffer = tirx.decl_buffer(
-                shape_of(tensor), tensor.ty.dtype.dtype, name, layout=None
-            )
+            buffer = tirx.decl_buffer(shape_of(tensor), tensor.ty.dtype.dtype, name, layout=None)
+            self._buffers[tensor] = buffer
             self.tensors[buffer] = tensor
         return tirx.BufferLoad(self._buffers[tensor], [simplified(i, self.axes) for i in index])
 
@@ -138,7 +135,9 @@ class Elements:
 
     def one_step(self, load: ir.TensorLoad) -> ir.Expr | None:
         """The element in terms of the operands of its operator. None if that is not one that we follow."""
-        call, index, dtype = self.producer(load), list(load.indices), load.ty.dtype
+        call = self.producer(load)
+        index = list(load.indices)
+        dtype = load.ty.dtype
         if isinstance(call, relax.TupleGetItem):
             return self._part(call, index)
         if name_of(call) == "relax.call_tir":
@@ -149,9 +148,8 @@ class Elements:
         if len(shapes) < len(tensors):
             return None
         if name in _ARITHMETIC and (name != "divide" or "float" in dtype):
-            return _ARITHMETIC[name](
-                *(self.load(x, broadcast(shape, index)) for x, shape in zip(tensors, shapes, strict=True))
-            )
+            operands = [self.load(x, broadcast(x.ty.shape.values, index)) for x in tensors]
+            return _ARITHMETIC[name](*operands)
         if name in _FILLS:
             return tirx.const(_FILLS[name], dtype)
         if name in ("full", "full_like"):
@@ -161,11 +159,8 @@ class Elements:
         if name == "arange" and "int" in dtype:
             return (call.args[0] + index[0] * call.args[2]).astype(dtype)
         if name in ("tril", "triu"):
-            kept = (
-                index[-1] - index[-2] <= call.args[1]
-                if name == "tril"
-                else index[-1] - index[-2] >= call.args[1]
-            )
+            distance = index[-1] - index[-2]
+            kept = distance <= call.args[1] if name == "tril" else distance >= call.args[1]
             return tirx.Select(kept, self.load(tensors[0], index), tirx.const(0, dtype))
         moved = self._moved(name, call, index, list(load.source.shape), shapes[0]) if shapes else None
         return None if moved is None else self.load(tensors[0], moved)
@@ -175,7 +170,8 @@ class Elements:
         formulas = formulas_of(call, self.mod)
         if len(formulas) != 1 or formulas[0].reduced:
             return None
-        (formula,), params = formulas, self.mod[call.args[0]].params
+        (formula,) = formulas
+        params = self.mod[call.args[0]].params
         given = dict(zip(params, call.args[1].fields, strict=False))
         known = {param: arg for param, arg in given.items() if ir.is_prim_expr(param)}
         for param, tensor in zip(params, [*call.args[1].fields, call], strict=True):
@@ -213,13 +209,13 @@ class Elements:
         if name == "strided_slice":
             axes, firsts, _, *steps = (list(arg.fields) for arg in call.args[1:])
             for axis, first, step in zip(axes, firsts, steps[0] if steps else [1] * len(axes), strict=True):
-                if (constant(first) or 0) < 0 or constant(first) is None or (constant(step) or 0) < 1:
+                if constant(first) is None or int(first) < 0 or (constant(step) or 0) < 1:
                     return None
                 index[int(axis)] = index[int(axis)] * int(step) + int(first)
             return index
         return None
 
-    def _part(self, item: Any, index: list[ir.Expr]) -> ir.Expr | None:
+    def _part(self, item: relax.TupleGetItem, index: list[ir.Expr]) -> ir.Expr | None:
         whole = self.made_by.get(item.tuple_value)
         if isinstance(whole, relax.Tuple):
             return self.load(whole.fields[item.index], index)
@@ -239,17 +235,16 @@ def _is_cheap(value: ir.Expr) -> bool:
 
 
 def permutation(call: ir.Call, rank: int) -> list[int]:
-    return (
-        list(reversed(range(rank)))
-        if call.attrs.axes is None
-        else [int(axis) % rank for axis in call.attrs.axes]
-    )
+    if call.attrs.axes is None:
+        return list(reversed(range(rank)))
+    return [int(axis) % rank for axis in call.attrs.axes]
 
 
 def flat_index(index: Sequence[ir.Expr], shape: Sequence[ir.Expr]) -> ir.Expr:
-    return functools.reduce(
-        lambda flat, axis: flat * axis[1] + axis[0], zip(index, shape, strict=True), tirx.const(0, "int64")
-    )
+    flat = tirx.const(0, "int64")
+    for i, extent in zip(index, shape, strict=True):
+        flat = flat * extent + i
+    return flat
 
 
 def reshaped(index: Sequence[ir.Expr], shape: Sequence[ir.Expr], new: Sequence[ir.Expr]) -> list[ir.Expr]:
@@ -258,7 +253,9 @@ def reshaped(index: Sequence[ir.Expr], shape: Sequence[ir.Expr], new: Sequence[i
     for i, j in sorted(((i, j) for i in range(len(shape)) for j in range(len(new)) if i + j), key=sum):
         if equal(math.prod(shape[:i], start=one), math.prod(new[:j], start=one)):
             return reshaped(index[:i], shape[:i], new[:j]) + reshaped(index[i:], shape[i:], new[j:])
-    flat, result = flat_index(index, shape), list[ir.Expr]()
+    flat = flat_index(index, shape)
+    result: list[ir.Expr] = []
     for axis in reversed(range(len(new))):
-        flat, result = flat // new[axis], [flat % new[axis] if axis else flat, *result]
+        result.insert(0, flat % new[axis] if axis else flat)
+        flat //= new[axis]
     return result

@@ -5,16 +5,14 @@ or a residual and its norm, would go through DRAM between its steps. It also put
 matmul, so a weight would be transposed or unpacked on every call, and nothing after one past a reshape.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm import ir, relax, s_tir, tirx
+from tvm.target import Target
 
 from ..core.decisions import Refusal
 from ..ir.build import mapped, substitute
@@ -35,7 +33,7 @@ _MOST_CALLS = 16
 Group = tuple[int, ...]  # the positions of its bindings, in order
 
 
-def with_streams_fused(mod: tvm.IRModule, target: Any, may_use_rings: bool) -> tvm.IRModule:
+def with_streams_fused(mod: tvm.IRModule, target: Target, may_use_rings: bool) -> tvm.IRModule:
     functions = _Functions(mod, target, may_use_rings)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
@@ -51,17 +49,21 @@ def with_streams_fused(mod: tvm.IRModule, target: Any, may_use_rings: bool) -> t
 
 
 class _Functions:
-    """What is known of a module's PrimFuncs. Models repeat them, so each is looked at once."""
+    """Caches what is known of a module's PrimFuncs. Models repeat them, so each is looked at once."""
 
-    def __init__(self, mod: tvm.IRModule, target: Any, may_use_rings: bool) -> None:
-        self.mod, self.target, self.builder = mod, target, relax.BlockBuilder(mod)
+    def __init__(self, mod: tvm.IRModule, target: Target, may_use_rings: bool) -> None:
+        self.mod = mod
+        self.target = target
         self.may_use_rings = may_use_rings
-        self.merged: dict[Any, tirx.PrimFunc | None] = {}
+        self.builder = relax.BlockBuilder(mod)
+        self.merged: dict[tuple, tirx.PrimFunc | None] = {}
         self.replaced: set[ir.GlobalVar] = set()
-        self.read, self.is_view = functools.cache(self._read), functools.cache(self._is_view)
-        self.stream, self.badly_read = functools.cache(self._stream), functools.cache(self._badly_read)
+        self.read = functools.cache(self._read)
+        self.is_view = functools.cache(self._is_view)
+        self.memory_bound = functools.cache(self._memory_bound)
+        self.slow_params = functools.cache(self._slow_params)
 
-    def _read(self, func: Any) -> Computation | None:
+    def _read(self, func: ir.BaseFunc) -> Computation | None:
         """The function's computation, if it may be fused."""
         if not may_fuse(func) or root_annotations(func) or not all(map(tirx.is_buffer_var, func.params)):
             return None
@@ -71,15 +73,16 @@ class _Functions:
             return None
         return replace(computation, may_use_rings=self.may_use_rings)
 
-    def _badly_read(self, func: tirx.PrimFunc) -> set[int] | None:
+    def _slow_params(self, func: tirx.PrimFunc) -> set[int] | None:
         """The positions of the parameters that the matmul rule reads slowly. None if it declines."""
-        slow = badly_read(computation) if (computation := self.read(func)) else None
+        computation = self.read(func)
+        slow = badly_read(computation) if computation else None
         return None if slow is None else {i for i, param in enumerate(func.params) if param in slow}
 
     def _is_view(self, name: ir.GlobalVar) -> bool:
         return isinstance(self.mod[name], tirx.PrimFunc) and is_reshape(self.mod[name], self.target)
 
-    def _stream(self, name: ir.GlobalVar) -> Computation | None:
+    def _memory_bound(self, name: ir.GlobalVar) -> Computation | None:
         """The function's computation, if it is bound by memory, and is no mere view."""
         computation = self.read(self.mod[name])
         is_worth = computation and is_memory_bound(computation) and not self.is_view(name)
@@ -88,7 +91,9 @@ class _Functions:
 
 class _Block:
     def __init__(self, block: relax.DataflowBlock, functions: _Functions) -> None:
-        self.block, self.functions, self.bindings = block, functions, list(block.bindings)
+        self.block = block
+        self.functions = functions
+        self.bindings = list(block.bindings)
         self.calls = {i: b.value for i, b in enumerate(self.bindings) if _is_plain_call(b)}
         self.made_at = {self.bindings[i].var: i for i in self.calls}
         self.users: dict[ir.Var, set[int]] = defaultdict(set)
@@ -98,9 +103,9 @@ class _Block:
         self.groups: dict[int, Group] = {i: (i,) for i in self.calls}
         self.in_matmuls: set[int] = set()
 
-    def _stream(self, i: int) -> Computation | None:
+    def _memory_bound(self, i: int) -> Computation | None:
         is_free = i in self.calls and i not in self.in_matmuls
-        return self.functions.stream(self.calls[i].args[0]) if is_free else None
+        return self.functions.memory_bound(self.calls[i].args[0]) if is_free else None
 
     def _computation(self, i: int) -> Computation | None:
         return self.functions.read(self.functions.mod[self.calls[i].args[0]]) if i in self.calls else None
@@ -110,95 +115,107 @@ class _Block:
         return bool(computation and any(any(own_axes(formula)) for formula in computation.formulas))
 
     def _only_maps(self, i: int) -> bool:
+        """Whether the call reduces nothing, is no mere view, and has joined no matmul."""
         computation = self._computation(i)
-        return bool(
-            computation and i not in self.in_matmuls and not any(f.combine for f in computation.formulas)
-        )
+        if not computation or i in self.in_matmuls or any(f.combine for f in computation.formulas):
+            return False
+        return not self.functions.is_view(self.calls[i].args[0])
 
-    def _slow(self, group: Group) -> set[Any] | None:
+    def _slow(self, group: Group) -> set[ir.Expr] | None:
         """The tensors that the matmul rule would access slowly. None unless it takes the group."""
-        func = self._function(group) if group[1:] else self.functions.mod[self.calls[group[0]].args[0]]
-        if func is None or (slow := self.functions.badly_read(func)) is None:
+        func = self._function(group) if len(group) > 1 else self.functions.mod[self.calls[group[0]].args[0]]
+        if func is None or (slow := self.functions.slow_params(func)) is None:
             return None
         own = [*self.calls[group[0]].args[1].fields, self.bindings[group[0]].var]
-        tensors = [*self._arguments(group), *self._results(group)] if group[1:] else own
+        tensors = [*self._arguments(group), *self._results(group)] if len(group) > 1 else own
         return {tensors[i] for i in slow}
 
     def _around_a_matmul(self, group: Group) -> Iterator[tuple[Group, bool]]:
         """The calls that might join the matmul, and whether they come before it."""
-        casts: Group = ()
+        casts = []
         for x in self._arguments(group):
             i = self.made_at.get(x, -1)
-            if isinstance(x, relax.DataflowVar) and i in self.calls and self.users[x] <= set(group):
-                is_pair = i in self.in_matmuls and self._share_an_input(group, self.groups[i])
-                if is_pair or (self._only_maps(i) and not self.functions.is_view(self.calls[i].args[0])):
-                    yield self.groups[i], not is_pair
-                    casts += (i,) * (not is_pair and only_casts(self._computation(i)))  # type: ignore[arg-type]
-        yield from [(tuple(sorted(casts)), True)] * (len(casts) > 1)  # Tensor cores need both factors narrow.
-        for x in self._results(group):
-            if not isinstance(x, relax.DataflowVar) or len(self.users[x]) != 1:
+            if not isinstance(x, relax.DataflowVar) or i not in self.calls or not self.users[x] <= set(group):
                 continue
-            if (i := min(self.users[x])) in self.in_matmuls:
-                yield from [(self.groups[i], False)] * self._share_an_input(group, self.groups[i])
-            elif self._only_maps(i) and not self.functions.is_view(self.calls[i].args[0]):
-                yield (i,), False
+            if self._is_gated_pair(group, i):
+                yield self.groups[i], False
+            elif self._only_maps(i):
+                yield self.groups[i], True
+                if only_casts(self._computation(i)):  # type: ignore[arg-type]
+                    casts.append(i)
+        if len(casts) > 1:  # Tensor cores need both factors narrow.
+            yield tuple(sorted(casts)), True
+        for x in self._results(group):
+            if isinstance(x, relax.DataflowVar) and len(self.users[x]) == 1:
+                (i,) = self.users[x]
+                if self._is_gated_pair(group, i):
+                    yield self.groups[i], False
+                elif self._only_maps(i):
+                    yield (i,), False
 
-    def _share_an_input(self, group: Group, other: Group) -> bool:
-        return not set(self._arguments(group)).isdisjoint(self._arguments(other))
+    def _is_gated_pair(self, group: Group, i: int) -> bool:
+        """Whether call `i` belongs to another matmul that shares an input with the group."""
+        return i in self.in_matmuls and bool({*self._arguments(group)} & {*self._arguments(self.groups[i])})
 
     def _grown_matmul(self, group: Group) -> Group | None:
         for others, are_before in self._around_a_matmul(group):
             union = tuple(sorted({*group, *others}))
             if self._may_join(union) and (slow := self._slow(union)) is not None:
-                before = (self._slow(group) or set()) | (
-                    self._slow(others) or set() if len(others) > 1 else set()
-                )
+                before = self._slow(group) or set()
+                if len(others) > 1:
+                    before |= self._slow(others) or set()
                 if slow <= before and not (are_before and slow & set(self._arguments(others))):
                     return union
         return None
 
     def _may_join(self, union: Group) -> bool:
-        """They all move to the place of the last, so nothing before that may need their results."""
+        """Whether the calls can all move to the place of the last: no other before it needs a result."""
         waiting = {user for i in union for user in self.users[self.bindings[i].var] if user < union[-1]}
         return len(union) <= _MOST_CALLS and waiting <= set(union)
 
     def _reduces(self, group: Group) -> bool:
-        return any(formula.combine for i in group for formula in self._stream(i).formulas)  # type: ignore[union-attr]
+        return any(formula.combine for i in group for formula in self._memory_bound(i).formulas)  # type: ignore[union-attr]
 
-    def _arguments(self, group: Group) -> list[Any]:
+    def _arguments(self, group: Group) -> list[ir.Expr]:
         own = {self.bindings[i].var for i in group}
-        return [
-            x for x in dict.fromkeys(x for i in group for x in self.calls[i].args[1].fields) if x not in own
-        ]
+        operands = (x for i in group for x in self.calls[i].args[1].fields)
+        return [x for x in dict.fromkeys(operands) if x not in own]
 
     def _results(self, group: Group) -> list[ir.Var]:
         variables = (self.bindings[i].var for i in group)
         return [v for v in variables if not isinstance(v, relax.DataflowVar) or self.users[v] - set(group)]
 
-    def _streamed(self, group: Group) -> Iterator[tuple[Any, bool]]:
-        """Each argument, and whether the group reads each of its elements only once."""
+    def _reused(self, group: Group) -> set[ir.Expr]:
+        """The tensors whose elements the group reads more than once."""
         reused = set()
         for i in group:
-            computation, (name, args) = self._stream(i), self.calls[i].args
-            pairs = zip(args.fields, self.functions.mod[name].params, strict=False)
-            reused |= {x for x, param in pairs if computation and reuses(computation, param)}
-        return ((x, x not in reused) for x in self._arguments(group))
+            if computation := self._memory_bound(i):
+                name, args = self.calls[i].args
+                pairs = zip(args.fields, self.functions.mod[name].params, strict=False)
+                reused |= {x for x, param in pairs if reuses(computation, param)}
+        return reused
 
     def _neighbours(self, group: Group) -> list[Group]:
         """The groups that make what this one reads, or that reduce what it reduces."""
+        reused = self._reused(group)
         found: dict[Group, None] = {}
-        for x, once in self._streamed(group):
-            producer = self._stream(i := self.made_at.get(x, -1))
-            is_cheap = producer and self.groups[i] == (i,) and only_casts(producer)
-            if producer and (once or is_cheap or self._reduces(self.groups[i])):
-                found[self.groups[i]] = None
-            others = self.users[x] if once and self._reduces(group) else ()
-            siblings = (self.groups[i] for i in sorted(others) if i < group[-1] and self._stream(i))
-            found |= {other: None for other in siblings if other != group and self._reduces(other)}
+        for x in self._arguments(group):
+            i = self.made_at.get(x, -1)
+            if producer := self._memory_bound(i):
+                is_cheap = self.groups[i] == (i,) and only_casts(producer)
+                if x not in reused or is_cheap or self._reduces(self.groups[i]):
+                    found[self.groups[i]] = None
+            if x not in reused and self._reduces(group):
+                earlier = (user for user in sorted(self.users[x]) if user < group[-1])
+                siblings = (self.groups[user] for user in earlier if self._memory_bound(user))
+                found |= {other: None for other in siblings if other != group and self._reduces(other)}
         return list(found)
 
     def _grown(self, group: Group) -> Group | None:
-        """The group with one neighbour, or with one and all of its own, if that gives one kernel."""
+        """Tries to add one neighbouring group, then a neighbour together with its neighbours.
+
+        Returns the first union that fits one kernel, or None.
+        """
         near = self._neighbours(group)
         for others in [*([other] for other in near), *([other, *self._neighbours(other)] for other in near)]:
             union = tuple(sorted({*group, *(i for other in others for i in other)}))
@@ -211,14 +228,12 @@ class _Block:
         tensors = [*self._arguments(group), *self._results(group)]
         inner = [self.bindings[i].var for i in group if self.bindings[i].var not in set(tensors)]
         number = {x: n for n, x in enumerate([*tensors, *inner])}
-        calls = [
-            (self.calls[i].args[0], [*self.calls[i].args[1].fields, self.bindings[i].var]) for i in group
-        ]
+        operands = {i: [*self.calls[i].args[1].fields, self.bindings[i].var] for i in group}
+        calls = [(self.calls[i].args[0], operands[i]) for i in group]
         key = len(tensors), tuple(str(x.ty) for x in number), *((f, *map(number.get, xs)) for f, xs in calls)
         if key not in self.functions.merged:
-            self.functions.merged[key] = _merged(
-                [(self.functions.mod[f], xs) for f, xs in calls], tensors, inner
-            )
+            funcs = [(self.functions.mod[name], xs) for name, xs in calls]
+            self.functions.merged[key] = _merged(funcs, tensors, inner)
         return self.functions.merged[key]
 
     def fused(self) -> relax.DataflowBlock:
@@ -226,45 +241,41 @@ class _Block:
             while group := self._grown_matmul(self.groups[i]):
                 self.groups |= dict.fromkeys(group, group)
                 self.in_matmuls.update(group)
-            self.in_matmuls.update([i] * (self._stream(i) is None))
+            if self._memory_bound(i) is None:
+                self.in_matmuls.add(i)
         for i in self.calls:
             has_company = any(x in self.made_at or len(self.users[x]) > 1 for x in self._arguments((i,)))
-            while has_company and self._stream(i) and (group := self._grown(self.groups[i])):
+            while has_company and self._memory_bound(i) and (group := self._grown(self.groups[i])):
                 self.groups |= dict.fromkeys(group, group)
         bindings = []
         for i in range(len(self.bindings)):
-            if len(group := self.groups.get(i, (i,))) == 1:
+            group = self.groups.get(i, (i,))
+            if len(group) == 1:
                 bindings += self._as_a_view(i)
             elif i == group[-1]:
                 bindings += self._call(group)
-        return (
-            self.block
-            if list(map(id, bindings)) == list(map(id, self.bindings))
-            else relax.DataflowBlock(bindings)
-        )
+        is_unchanged = list(map(id, bindings)) == list(map(id, self.bindings))
+        return self.block if is_unchanged else relax.DataflowBlock(bindings)
 
-    def _as_a_view(self, i: int) -> list[Any]:
+    def _as_a_view(self, i: int) -> list[relax.Binding]:
         """Relax copies a reshape that is a block's result, but not one that is then bound to it."""
-        binding, call = self.bindings[i], self.calls.get(i)
+        binding = self.bindings[i]
+        call = self.calls.get(i)
         if call is None or isinstance(binding.var, relax.DataflowVar) or len(call.args[1].fields) != 1:
             return [binding]
-        (source,), functions = call.args[1].fields, self.functions
-        is_spare = (
-            isinstance(source, relax.DataflowVar) and source in self.made_at and self.users[source] == {i}
-        )
-        if (
-            not is_spare
-            or not functions.is_view(call.args[0])
-            or functions.is_view(self.calls[self.made_at[source]].args[0])
-        ):
+        (source,) = call.args[1].fields
+        is_inner = isinstance(source, relax.DataflowVar) and source in self.made_at
+        if not is_inner or self.users[source] != {i}:
             return [binding]
-        return [
-            relax.VarBinding(view := relax.DataflowVar("view", binding.var.ty), call),
-            relax.VarBinding(binding.var, view),
-        ]
+        producer = self.calls[self.made_at[source]]
+        if not self.functions.is_view(call.args[0]) or self.functions.is_view(producer.args[0]):
+            return [binding]
+        view = relax.DataflowVar("view", binding.var.ty)
+        return [relax.VarBinding(view, call), relax.VarBinding(binding.var, view)]
 
     def _call(self, group: Group) -> list[relax.VarBinding]:
-        names, results = [self.calls[i].args[0] for i in group], self._results(group)
+        names = [self.calls[i].args[0] for i in group]
+        results = self._results(group)
         self.functions.replaced.update(names)
         name = "_".join(["fused", *(str(each.name_hint).removeprefix("fused_") for each in names)])
         callee = self.functions.builder.add_func(self._function(group), name)
@@ -272,13 +283,11 @@ class _Block:
         if len(results) == 1:
             return [relax.VarBinding(results[0], call)]
         whole = relax.DataflowVar("results", relax.TupleType([result.ty for result in results]))
-        return [
-            relax.VarBinding(whole, call),
-            *(relax.VarBinding(x, relax.TupleGetItem(whole, n)) for n, x in enumerate(results)),
-        ]
+        items = [relax.VarBinding(x, relax.TupleGetItem(whole, n)) for n, x in enumerate(results)]
+        return [relax.VarBinding(whole, call), *items]
 
 
-def _is_plain_call(binding: Any) -> bool:
+def _is_plain_call(binding: relax.Binding) -> bool:
     """Whether it calls a PrimFunc with tensors of known shapes, and gets one."""
     call = binding.value
     if not isinstance(binding, relax.VarBinding) or name_of(call) != "relax.call_tir" or len(call.args) > 2:
@@ -288,31 +297,26 @@ def _is_plain_call(binding: Any) -> bool:
 
 
 def _merged(
-    calls: list[tuple[tirx.PrimFunc, list[Any]]], params: list[Any], inner: list[Any]
+    calls: list[tuple[tirx.PrimFunc, list[ir.Expr]]], params: list[ir.Expr], inner: list[ir.Var]
 ) -> tirx.PrimFunc | None:
-    """The functions one after another, on a buffer for each tensor. None if a size would be unknown in it."""
+    """One PrimFunc that runs the calls in order. None if its parameters' shapes do not define every size."""
     shapes = {x: list(x.ty.shape.values) for x in (*params, *inner)}
     sizes = set(nodes_in(list(shapes.values()), ir.Var))
     if not sizes <= {n for x in params for n in shapes[x] if isinstance(n, ir.Var)}:
         return None
-    buffers: dict[Any, ir.Var] = {}
+    buffers: dict[ir.Expr, ir.Var] = {}
     nests, own = [], []
     for func, tensors in calls:
-        func, known = s_tir.renew_defs(func), dict[ir.Var, ir.Expr]()
+        func = s_tir.renew_defs(func)
+        known: dict[ir.Var, ir.Expr] = {}
         for param, x in zip(func.params, tensors, strict=True):
             if len(param.shape) != len(shapes[x]) or param.dtype != x.ty.dtype.dtype:
                 return None
-            name = (
-                f"{param.name}_{len(buffers)}"
-                if param.name in {b.name for b in buffers.values()}
-                else param.name
-            )
+            is_taken = param.name in {buffer.name for buffer in buffers.values()}
+            name = f"{param.name}_{len(buffers)}" if is_taken else param.name
             known[param] = buffers.setdefault(x, tirx.decl_buffer(shapes[x], param.dtype, name, layout=None))
-            known |= {
-                n: m.astype(n.ty.dtype)
-                for n, m in zip(param.shape, shapes[x], strict=True)
-                if isinstance(n, ir.Var)
-            }
+            extents = zip(param.shape, shapes[x], strict=True)
+            known |= {n: size.astype(n.ty.dtype) for n, size in extents if isinstance(n, ir.Var)}
         root = substitute(func.body.block, known)
         nests.append(root.body)
         own += root.alloc_buffers

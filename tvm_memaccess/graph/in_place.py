@@ -4,8 +4,6 @@ Without `tirx.noalias`, one array may be both an input and an output. The source
 it, into an intermediate buffer, before it writes. A fused kernel does both at once.
 """
 
-from __future__ import annotations
-
 import contextlib
 
 from tvm import ir, s_tir, tirx
@@ -21,14 +19,12 @@ from ..kernels.reduction.match import aligned_rows
 from .dlight_checks import flat_formulas
 from .elements import flat_index
 
-Pair = tuple[ir.Var, ir.Var]
+BufferPair = tuple[ir.Var, ir.Var]
 
 
 def may_run_in_place(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool:
     """Whether the function is element-wise, and reads `source` only where it writes `output`."""
-    formulas = _over_the_same_axes(func)
-    is_elementwise = not any(formula.reduced for formula in formulas)
-    return is_elementwise and _is_read_where_written(formulas, source, output)
+    return _is_read_where_written(_elementwise_formulas(func), source, output)
 
 
 def same_array(a: ir.Var, b: ir.Var) -> ir.Expr:
@@ -44,21 +40,16 @@ def safe_pairs(func: tirx.PrimFunc) -> list[tuple[int, int]]:
     if not isinstance(func.body, s_tir.SBlockRealize) or has_kernels(func.body):
         pairs = [] if func.attrs.get(NOALIAS) else pairs
     elif func.attrs.get(NOALIAS):
-        formulas = _over_the_same_axes(func)
-        is_elementwise = not any(formula.reduced for formula in formulas)
-        pairs = [
-            (a, b)
-            for a, b in pairs
-            if is_elementwise and a not in written and _is_read_where_written(formulas, a, b)
-        ]
+        formulas = _elementwise_formulas(func)
+        pairs = [(a, b) for a, b in pairs if a not in written and _is_read_where_written(formulas, a, b)]
     else:
         racing = {pair for nest in tirx.stmt_list(func.body.block.body) for pair in _racing(nest)}
         pairs = [(a, b) for a, b in pairs if may_be_one_array(a, b) and racing.isdisjoint({(a, b), (b, a)})]
     return [(params[a], params[b]) for a, b in pairs]
 
 
-def _racing(nest: tirx.Stmt) -> list[Pair]:
-    """The buffers that one nest reads elsewhere than where it writes another."""
+def _racing(nest: tirx.Stmt) -> list[BufferPair]:
+    """Each (read, written) pair of buffers that the nest accesses at different positions."""
     try:
         formulas = read_nest(nest, set())
     except Refusal:
@@ -75,14 +66,15 @@ def _racing(nest: tirx.Stmt) -> list[Pair]:
     ]
 
 
-def pairs_at_risk(func: tirx.PrimFunc) -> list[Pair]:
+def pairs_at_risk(func: tirx.PrimFunc) -> list[BufferPair]:
     """Each (input, output) that fusing may get wrong if they are one array."""
     nests = tirx.stmt_list(func.body.block.body)
     if func.attrs.get(NOALIAS) or IN_PLACE in func.attrs or len(nests) < 2:
         return []
     reads = [{load.source for load in loads_in(nest)} for nest in nests]
     writes = [{store.buffer for store in nodes_in(nest, tirx.BufferStore)} for nest in nests]
-    formulas, pairs = _over_the_same_axes(func), []
+    formulas = _over_the_same_axes(func)
+    pairs = []
     for output in (param for param in func.params if any(param in each for each in writes)):
         first = next(i for i, each in enumerate(writes) if output in each)
         for source in (param for param in func.params if any(param in each for each in reads)):
@@ -101,6 +93,11 @@ def _over_the_same_axes(func: tirx.PrimFunc) -> list[Formula]:
     return []
 
 
+def _elementwise_formulas(func: tirx.PrimFunc) -> list[Formula]:
+    formulas = _over_the_same_axes(func)
+    return [] if any(formula.reduced for formula in formulas) else formulas
+
+
 def _is_read_where_written(formulas: list[Formula], source: ir.Var, output: ir.Var) -> bool:
     """Whether each element of `source` is read only by the thread that writes it in `output`."""
     writers = [formula for formula in formulas if formula.target.source.name == output.name]
@@ -112,7 +109,7 @@ def _is_read_where_written(formulas: list[Formula], source: ir.Var, output: ir.V
     )
 
 
-def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[Pair]) -> tirx.PrimFunc:
+def unless_in_place(fused: tirx.PrimFunc, unfused: tirx.PrimFunc, pairs: list[BufferPair]) -> tirx.PrimFunc:
     """One function that runs `unfused` if the two arguments of any pair start at the same address."""
     copy = s_tir.renew_defs(unfused)
     same = dict(zip(_defined_by(copy), _defined_by(unfused), strict=True))

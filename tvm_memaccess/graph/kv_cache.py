@@ -4,17 +4,14 @@ A function counts as one of them only if it equals what TVM generates for its si
 differs only in how it rotates, it keeps its own body for calls that rotate inside the kernel.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.target import Target
 
 from ..core.arch import arch_of
 from ..core.decisions import Refusal
@@ -27,7 +24,7 @@ from ..kernels.attention.problem import RAW, Attention, Ragged, new_axes
 from .attention import as_function
 
 _NO_KEYS = -5e4  # the logarithm that TVM's kernels give a row without keys
-# The ranks of each kind's buffers, and its numbers.
+# Identifies a KV-cache kernel by its signature: (rank of each buffer, count of scalar parameters).
 _KINDS = {
     ((3, 5, 1, 1, 1, 1, 1, 3, 2), 4): "decode",
     ((3, 1, 5, 1, 1, 1, 1, 1, 3, 2), 5): "paged",
@@ -35,27 +32,26 @@ _KINDS = {
 }
 
 
-def with_our_body(func: tirx.PrimFunc, target: Any, options: Options) -> tirx.PrimFunc:
-    """The function itself, unless it is one of the cache's kernels."""
+def with_our_body(func: tirx.PrimFunc, target: Target, options: Options) -> tirx.PrimFunc:
+    """Gives one of the cache's kernels our attention as its body. Any other function is returned as it is."""
     buffers = [param for param in func.params if tirx.is_buffer_var(param)]
     kind = _KINDS.get((tuple(len(b.shape) for b in buffers), len(func.params) - len(buffers)))
     stock = _stock_like(kind, func, target) if kind and not root_annotations(func) else None
     if kind and stock is not None and _same(*map(_unrotated, (func, stock))):
-        arch, may_use_rings = arch_of(target, options.device), options.barriers and options.pipelines
+        arch = arch_of(target, options.device)
+        may_use_rings = options.barriers and options.pipelines
         with contextlib.suppress(Refusal):
-            return _ours(
-                kind, func, _same(func, stock), lambda problem: attention(problem, arch, may_use_rings)
-            )
+            return _ours(kind, func, _same(func, stock), lambda each: attention(each, arch, may_use_rings))
     return func
 
 
-def _stock_like(kind: str, func: tirx.PrimFunc, target: Any) -> tirx.PrimFunc | None:
+def _stock_like(kind: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc | None:
+    """The kernel of this kind that TVM generates for the function's sizes, if those are valid."""
     q, k = func.params[0], func.params[1 if kind == "decode" else 2]
-    sizes = (
-        k.shape[1 if kind == "ragged" else 2],
-        *q.shape[1:],
-        func.params[3].shape[2] if kind == "ragged" else k.shape[3],
-    )
+    if kind == "ragged":
+        sizes = k.shape[1], *q.shape[1:], func.params[3].shape[2]
+    else:
+        sizes = k.shape[2], *q.shape[1:], k.shape[3]
     if not all(map(constant, sizes)) or int(sizes[1]) % int(sizes[0]) or "float" not in q.dtype:
         return None
     return _generated(kind, *map(int, sizes), str(q.dtype), str(target))
@@ -69,11 +65,9 @@ def _generated(
     from tvm.relax.frontend.nn.llm import kv_cache
 
     if kind == "ragged":
-        return kv_cache._attention_prefill_ragged(
-            shared, heads, width, other, dtype, {}, tvm.target.Target(target)
-        )
+        return kv_cache._attention_prefill_ragged(shared, heads, width, other, dtype, {}, Target(target))
     make = kv_cache._attention_decode if kind == "decode" else kv_cache._attention_prefill
-    return make(shared, heads, width, dtype, False, {}, tvm.target.Target(target), other)
+    return make(shared, heads, width, dtype, False, {}, Target(target), other)
 
 
 def _same(a: tirx.PrimFunc, b: tirx.PrimFunc) -> bool:
@@ -93,82 +87,74 @@ def _unrotated(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _ours(
     kind: str, func: tirx.PrimFunc, rotates_as_usual: bool, write: Callable[[Attention], tirx.Stmt]
 ) -> tirx.PrimFunc:
-    stmts, (rotary, stretch, theta, _) = list[tirx.Stmt](), func.params[-4:]
+    rotary, stretch, theta, _ = func.params[-4:]
+    stmts: list[tirx.Stmt] = []
     problem, positions = _problem(kind, func.params, stmts)
-    column, half = problem.axes.column, problem.widths[0] // 2
+    column = problem.axes.column
+    half = problem.widths[0] // 2
 
     def rotated(element: ir.Expr, position: ir.Expr) -> ir.Expr:
-        angle = (
-            position * stretch / tirx.power(theta, column * 2 % (2 * half) / tirx.const(2 * half, "float32"))
-        )
+        exponent = column * 2 % (2 * half) / tirx.const(2 * half, "float32")
+        angle = position * stretch / tirx.power(theta, exponent)
         other = substitute(element, {column: (column + half) % (2 * half)}).astype("float32")
-        turned = tirx.cos(angle) * element.astype("float32") + tirx.sin(angle) * tirx.Select(
-            column < half, -other, other
-        )
+        partner = tirx.Select(column < half, -other, other)
+        turned = tirx.cos(angle) * element.astype("float32") + tirx.sin(angle) * partner
         return turned.astype(element.ty.dtype)
 
     turning = replace(problem, q=rotated(problem.q, positions[0]), k=rotated(problem.k, positions[1]))
-    stmts.append(
-        tirx.IfThenElse(rotary.equal(1), write(turning) if rotates_as_usual else func.body, write(problem))
-    )
+    with_rotation = write(turning) if rotates_as_usual else func.body
+    stmts.append(tirx.IfThenElse(rotary.equal(1), with_rotation, write(problem)))
     ours = as_function(list(func.params), stmts)
     return ours.with_attr({**dict(func.attrs.items()), NOALIAS: True, "tirx.is_scheduled": True})
 
 
-def _problem(kind: str, params: Any, stmts: list[tirx.Stmt]) -> tuple[Attention, tuple[ir.Expr, ir.Expr]]:
+def _problem(kind: str, params: Sequence[ir.Var], stmts: list[tirx.Stmt]) -> tuple[Attention, list[ir.Expr]]:
     """The attention, and the positions by which a query and a key are rotated. `stmts` gets its views."""
     b, head, query, key, column = axes = new_axes("int32")
     buffers = [param for param in params if tirx.is_buffer_var(param)]
     q, *_, output, log_sum = buffers
     starts = None if kind == "decode" else buffers.pop(1)
     _, heads, width = q.shape
-    first, queries, begin, keys = (
-        ir.Var(name, "int32") for name in ("first_query", "queries", "begin", "keys")
-    )
+    first, queries = ir.Var("first_query", "int32"), ir.Var("queries", "int32")
+    begin, keys = ir.Var("begin", "int32"), ir.Var("keys", "int32")
     known = {} if starts is None else {first: starts[b], queries: starts[b + 1] - first}
 
     def flat(buffer: ir.Var) -> Callable[..., ir.TensorLoad]:
         """Indexes the buffer through a flat view, with 64 bits and an offset known to be aligned."""
         offset = buffer.elem_offset.astype("int64")
         size = functools.reduce(tirx.Mul, (n.astype("int64") for n in buffer.shape))
-        stmts.append(
-            tirx.DeclBuffer(
-                view := new_buffer(buffer.name, size + offset, buffer.dtype, "global"), data=buffer.data
-            )
-        )
+        view = new_buffer(buffer.name, size + offset, buffer.dtype, "global")
+        stmts.append(tirx.DeclBuffer(view, data=buffer.data))
         if constant(offset) is None:
             words = ir.StringImm(f"{buffer.name} must start at a multiple of 8 elements.")
             stmts.append(tirx.AssertStmt((offset % 8).equal(0), ir.StringImm("ValueError"), [words]))
 
-        def element(*index: Any) -> ir.TensorLoad:
-            sizes = zip(index[1:], buffer.shape[1:], strict=True)
-            return view[
-                functools.reduce(
-                    lambda at, axis: at * int(axis[1]) + axis[0], sizes, index[0].astype("int64")
-                )
-                + offset // 8 * 8
-            ]
+        def element(*index: ir.Expr) -> ir.TensorLoad:
+            at = index[0].astype("int64")
+            for i, extent in zip(index[1:], buffer.shape[1:], strict=True):
+                at = at * int(extent) + i
+            return view[at + offset // 8 * 8]
 
         return element
 
     if kind == "ragged":
         _, k, v, key_starts, query_positions, key_positions, *_ = buffers
-        group, widths, usual = int(heads) // int(k.shape[1]), (int(width), int(v.shape[2])), k.shape[0]
+        group = int(heads) // int(k.shape[1])
+        widths = int(width), int(v.shape[2])
+        usual = k.shape[0]
         known |= {begin: key_starts[b], keys: key_starts[b + 1] - begin}
         k, v = (flat(x)(begin + key, head // group, column) for x in (k, v))
     else:
         _, pages, page_starts, numbers, last, key_positions, query_positions, *_ = buffers
-        group, widths, page, element = (
-            int(heads) // int(pages.shape[2]),
-            (int(width), int(width)),
-            int(pages.shape[3]),
-            flat(pages),
-        )
-        count, usual = page_starts[b + 1] - begin, numbers.shape[0] // tirx.max(last.shape[0], 1) * page
+        group = int(heads) // int(pages.shape[2])
+        widths = int(width), int(width)
+        page = int(pages.shape[3])
+        in_pages = flat(pages)
+        count = page_starts[b + 1] - begin
+        usual = numbers.shape[0] // tirx.max(last.shape[0], 1) * page
         known |= {begin: page_starts[b], keys: tirx.Select(count > 0, (count - 1) * page + last[b], 0)}
-        k, v = (
-            element(numbers[begin + key // page], part, head // group, key % page, column) for part in (0, 1)
-        )
+        number = numbers[begin + key // page]
+        k, v = (in_pages(number, part, head // group, key % page, column) for part in (0, 1))
     token = b if starts is None else first + query
     problem = Attention(
         axes=axes,
@@ -191,4 +177,4 @@ def _problem(kind: str, params: Any, stmts: list[tirx.Stmt]) -> tuple[Attention,
         band=(None, None if starts is None else tirx.Select(params[-5] > 0, keys - queries, keys)),
         ragged=None if starts is None else Ragged(lambda each: starts[each], q.shape[0]),
     )
-    return problem, (query_positions[token], key_positions[b] + key)
+    return problem, [query_positions[token], key_positions[b] + key]

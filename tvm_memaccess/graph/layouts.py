@@ -5,9 +5,8 @@ and a small image has no aligned vectors. So images that pass from one convoluti
 layout, together with the element-wise work and the pooling between them.
 """
 
-from __future__ import annotations
-
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,14 +31,15 @@ _ELEMENTWISE = {
 }
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _VECTOR = 8  # channels in 16 bytes
+_TRANSPOSE_COST = 2  # where a convolution gains 1 for each image that it reads or writes with channels last
 
 
 def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in mod.functions_items():
-        if not is_ours(func):
+        if not is_ours(func) or not calls_in(func.body, _CONVOLUTION):
             continue
-        blocks = nodes_in(func.body, relax.DataflowBlock) if calls_in(func.body, _CONVOLUTION) else ()
+        blocks = nodes_in(func.body, relax.DataflowBlock)
         if chosen := {var: call for block in blocks for var, call in _chosen(block, mod).items()}:
             rewriter = _Rewriter(mod, chosen)
             rewriter.builder_.update_func(name, relax.analysis.remove_all_unused(rewriter.visit_expr(func)))
@@ -47,23 +47,22 @@ def with_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def _operands(call: ir.Call) -> list[Any]:
-    """Those that have the result's layout."""
+def _operands(call: ir.Call) -> list[ir.Expr]:
+    """The call's operands that share its result's layout."""
     args = getattr(call.args[0], "fields", call.args) if name_of(call) == _CONCAT else call.args
     if name_of(call) == _CALL:
         return [x for x in call.args[1].fields if len(shape_of(x) or ()) == 4]
     return [x for x in args if not ir.is_prim_expr(x)]
 
 
-def _convolves(value: Any) -> bool:
+def _convolves(value: ir.Expr) -> bool:
     """Whether it is a convolution for tensor cores, with channels first."""
     if name_of(value) != _CONVOLUTION or not all(map(shape_of, (*value.args, value))):
         return False
     attrs = value.attrs
     layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
-    return (
-        layouts == ("NCHW", "OIHW", "NCHW") and attrs.groups == 1 and value.args[0].ty.dtype.dtype in HALVES
-    )
+    is_narrow = value.args[0].ty.dtype.dtype in HALVES
+    return layouts == ("NCHW", "OIHW", "NCHW") and attrs.groups == 1 and is_narrow
 
 
 def _keeps_axes(formula: Formula) -> bool:
@@ -75,7 +74,7 @@ def _keeps_axes(formula: Formula) -> bool:
     return len(axes) == 4 and not any(others)
 
 
-def _follows(value: Any, mod: tvm.IRModule) -> bool:
+def _follows(value: ir.Expr, mod: tvm.IRModule) -> bool:
     """Whether the operator can work in the layout of its operands."""
     if formulas := formulas_of(value, mod):
         return all(_keeps_axes(formula) and not isinstance(formula.combine, Pair) for formula in formulas)
@@ -85,7 +84,7 @@ def _follows(value: Any, mod: tvm.IRModule) -> bool:
     return is_known and all(shape_of(x) is not None for x in (*_operands(value), value))
 
 
-def _moves(tensor: Any) -> bool:
+def _needs_transposing(tensor: ir.Expr) -> bool:
     """Whether its elements have another order in memory once its channels are last."""
     channels, *pixels = (constant(n) for n in [1, 1, 1, *(shape_of(tensor) or ())][-3:])
     return channels != 1 and pixels != [1, 1]
@@ -98,8 +97,11 @@ def _chosen(block: relax.DataflowBlock, mod: tvm.IRModule) -> dict[ir.Var, ir.Ca
     convolutions gain from that than images have to be transposed on their way in or out.
     """
     region: dict[ir.Var, ir.Var] = {}
-    made_by, gains, readers = {}, Counter[ir.Var](), set[ir.Var]()
-    leaving, entering = set[ir.Var](), Counter[ir.Var]()
+    made_by: dict[ir.Var, ir.Call] = {}
+    gains: Counter[ir.Var] = Counter()
+    entering: Counter[ir.Var] = Counter()  # how many of an image's operands must be transposed
+    leaving: set[ir.Var] = set()  # the images that are also needed with their channels first
+    convolved: set[ir.Var] = set()
 
     def root(var: ir.Var) -> ir.Var:
         while not region[var].same_as(var):
@@ -108,28 +110,31 @@ def _chosen(block: relax.DataflowBlock, mod: tvm.IRModule) -> dict[ir.Var, ir.Ca
 
     for binding in block.bindings:
         var, value = binding.var, binding.value
-        used, is_plain = (
-            {x for x in nodes_in(value, ir.Var) if x in region},
-            type(binding) is relax.VarBinding,
-        )
+        used = {x for x in nodes_in(value, ir.Var) if x in region}
+        is_plain = type(binding) is relax.VarBinding
         if is_plain and _convolves(value):
-            readers |= used & {value.args[0]}
-            gains.update(used & {value.args[0]})
-            leaving |= used & {value.args[1]}
-            is_image = (constant(value.ty.shape.values[1]) or 1) % _VECTOR == 0
-            gains[var] += value.args[0] in region  # With channels first in its input, it gains nothing.
-        elif is_image := bool(is_plain and used and _follows(value, mod)):
-            entering[var] = sum(x not in used and _moves(x) for x in _operands(value))
+            image, weights = value.args
+            if image in used:  # With channels first in its input, it gains nothing.
+                convolved.add(image)
+                gains.update([image, var])
+            leaving |= used & {weights}
+            if (constant(value.ty.shape.values[1]) or 1) % _VECTOR:
+                continue
+        elif is_plain and used and _follows(value, mod):
+            entering[var] = sum(x not in used and _needs_transposing(x) for x in _operands(value))
             region |= dict.fromkeys(map(root, used), var)
         else:
             leaving |= used
-        if is_image:
-            region[var], made_by[var] = var, value
-            leaving |= set() if isinstance(var, relax.DataflowVar) else {var}
-    balance = Counter[ir.Var]()
+            continue
+        region[var] = var
+        made_by[var] = value
+        if not isinstance(var, relax.DataflowVar):
+            leaving.add(var)
+    balance: Counter[ir.Var] = Counter()
     for var in region:
-        balance[root(var)] += gains[var] - 2 * (entering[var] + (var in leaving and _moves(var)))
-    read = set(map(root, readers))
+        transposes = entering[var] + int(var in leaving and _needs_transposing(var))
+        balance[root(var)] += gains[var] - _TRANSPOSE_COST * transposes
+    read = set(map(root, convolved))
     return {var: call for var, call in made_by.items() if balance[root(var)] > 0 and root(var) in read}
 
 
@@ -140,7 +145,8 @@ class _Rewriter(relax.PyExprMutator):
     def __init__(self, mod: tvm.IRModule, chosen: dict[ir.Var, ir.Call]) -> None:
         super().__init__(mod)
         self.mod = mod
-        self.vars, self.last = {call: var for var, call in chosen.items()}, dict[ir.Var, ir.Var]()
+        self.vars = {call: var for var, call in chosen.items()}
+        self.last: dict[ir.Var, ir.Var] = {}  # each chosen image with its channels last
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
         if _convolves(old) and old.args[0] in self.last:
@@ -160,19 +166,21 @@ class _Rewriter(relax.PyExprMutator):
         else:
             made = ir.Call(old.op, [x if ir.is_prim_expr(x) else self._last(x) for x in old.args], old.attrs)
         image = self.builder_.emit(made)
-        self.last |= {self.vars[old]: image} if old in self.vars else {}
+        if old in self.vars:
+            self.last[self.vars[old]] = image
         return self._permuted(image, _TO_FIRST)
 
     def _by_formulas(self, call: ir.Call) -> ir.Expr:
-        """The call of a function that has the same formulas, with the channels last where they are so."""
-        func, args = self.mod[call.args[0]], list(call.args[1].fields)
+        """Rewrites a `call_tir` for a result, and any chosen operands, with their channels last."""
+        func = self.mod[call.args[0]]
+        args = list(call.args[1].fields)
         images = [param for param, arg in zip(func.params, args, strict=False) if arg in self.last]
         func = _with_images_last(func, [*images, func.params[-1], *func.body.block.alloc_buffers])
-        kind = relax.TensorType(_in_order(call.ty.shape.values), call.ty.dtype.dtype)
+        kind = relax.TensorType(_nhwc_order(call.ty.shape.values), call.ty.dtype.dtype)
         args = [self.last[arg] if arg in self.last else self.visit_expr(arg) for arg in args]
         return relax.call_tir(self.builder_.add_func(func, f"{call.args[0].name_hint}_nhwc"), args, kind)
 
-    def _last(self, tensor: Any) -> ir.Expr:
+    def _last(self, tensor: ir.Expr) -> ir.Expr:
         if tensor in self.last:
             return self.last[tensor]
         tensor = self.visit_expr(tensor)
@@ -182,27 +190,26 @@ class _Rewriter(relax.PyExprMutator):
         return self.builder_.emit(self._permuted(tensor, _TO_LAST)) if tensor.ty.ndim else tensor
 
     @staticmethod
-    def _permuted(tensor: Any, order: list[int]) -> ir.Expr:
-        """A reshape, which is only a view, where no element moves."""
+    def _permuted(tensor: ir.Expr, order: list[int]) -> ir.Expr:
+        """Transposes the tensor. Where no element moves it reshapes instead, which is only a view."""
         shape = [1] * (4 - tensor.ty.ndim) + list(tensor.ty.shape.values)
         long = [axis for axis in order if constant(shape[axis]) != 1]
         if long == sorted(long):
             return relax.op.reshape(tensor, [shape[axis] for axis in order])
-        return relax.op.permute_dims(
-            tensor if tensor.ty.ndim == 4 else relax.op.reshape(tensor, shape), order
-        )
+        image = tensor if tensor.ty.ndim == 4 else relax.op.reshape(tensor, shape)
+        return relax.op.permute_dims(image, order)
 
 
-def _in_order(axes: Any) -> list[Any]:
+def _nhwc_order(axes: Sequence[ir.Expr]) -> list[ir.Expr]:
     return [axes[axis] for axis in _TO_LAST]
 
 
 def _with_images_last(func: tirx.PrimFunc, images: list[ir.Var]) -> tirx.PrimFunc:
     """The function of formulas, with the channels of these buffers last, and its loops in that order."""
-    new = {x: tirx.decl_buffer(_in_order(x.shape), x.dtype, x.name, layout=None) for x in images}
+    new = {x: tirx.decl_buffer(_nhwc_order(x.shape), x.dtype, x.name, layout=None) for x in images}
 
     def moved(load: ir.TensorLoad) -> ir.Expr:
-        return new[load.source][tuple(_in_order(load.indices))] if load.source in new else load
+        return new[load.source][tuple(_nhwc_order(load.indices))] if load.source in new else load
 
     formulas = []
     for formula in read_formulas(func):
@@ -213,14 +220,6 @@ def _with_images_last(func: tirx.PrimFunc, images: list[ir.Var]) -> tirx.PrimFun
 
 
 def _settings(call: ir.Call) -> dict[str, Any]:
-    names = (
-        "strides",
-        "padding",
-        "dilation",
-        "groups",
-        "out_dtype",
-        "pool_size",
-        "ceil_mode",
-        "count_include_pad",
-    )
-    return {name: getattr(call.attrs, name) for name in names if hasattr(call.attrs, name)}
+    names = "strides", "padding", "dilation", "groups", "out_dtype"
+    of_pools = "pool_size", "ceil_mode", "count_include_pad"
+    return {name: getattr(call.attrs, name) for name in names + of_pools if hasattr(call.attrs, name)}

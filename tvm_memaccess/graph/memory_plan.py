@@ -28,7 +28,7 @@ class Memory:
 
     Attributes:
         first: The number of the first call that uses it.
-        last: That of the last.
+        last: The number of the last call that uses it.
         moved_to: The memory that it has been merged with, if any.
         offset: Its place in the arena. None for the caller's.
     """
@@ -118,9 +118,8 @@ class MemoryPlan:
     def _overwritable(self, number: int, memory: Memory) -> list[Memory]:
         """The outputs that a call may write over this input, if no later call reads it."""
         call = self.calls[number]
-        places = [
-            i for i, arg in enumerate(call.args) if isinstance(arg, Tensor) and arg.memory.home is memory
-        ]
+        homes = [arg.memory.home if isinstance(arg, Tensor) else None for arg in call.args]
+        places = [i for i, home in enumerate(homes) if home is memory]
         if memory.last != number or len(places) != 1:
             return []
         return [call.args[output].memory.home for source, output in call.in_place if source == places[0]]
@@ -146,7 +145,8 @@ class MemoryPlan:
             if not memory.is_callers and self._is_free(home, memory):
                 memory.move_to(home)
             elif memory in updates.values() and i in updates:  # Another copy may overwrite it first.
-                self._copy(result, saved := Memory(memory.size))
+                saved = Memory(memory.size)
+                self._copy(result, saved)
                 copies.append((result._replace(memory=saved), home))
             elif i in updates:
                 copies.append((result, home))

@@ -1,9 +1,7 @@
 """Gives some of Relax's operators a form that our rules take, in place of TVM's own."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -17,7 +15,7 @@ from ..kernels.matmul.match import HALVES
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
 from .edges import best
-from .elements import is_ours, reshaped, shape_of
+from .elements import RESHAPES, is_ours, reshaped, shape_of
 from .legalizations import is_overridden
 from .transposed import TRANSPOSED, as_convolution, with_narrow_results
 
@@ -32,7 +30,6 @@ _WIDENED = {
     *(f"relax.nn.{name}" for name in ("batch_norm", "cross_entropy_with_logits", "nll_loss")),
 }
 _OURS = {*_SCANS, *_NORMS, *_WIDENED, *TRANSPOSED, "relax.topk", "relax.split", "relax.reshape"}
-_VIEWS = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
 _READ_WHOLE_TENSORS = ("relax.call_", "relax.matmul", "relax.nn.conv", "relax.nn.attention", "relax.einsum")
 
 
@@ -55,14 +52,16 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
 @relax.transform.function_pass(opt_level=0, name="memaccess.packing")
 def _without_packing(func: relax.Function, *_: Any) -> relax.Function:
     """Drops the tuples that are only taken apart again, which stand between an operator and its users."""
-    tuples, same = {}, dict[ir.Var, ir.Var]()
+    tuples: dict[ir.Var, Sequence[ir.Expr]] = {}
+    same: dict[ir.Var, ir.Var] = {}
     for binding in nodes_in(func.body, relax.VarBinding):
         var, value = binding.var, binding.value
         if isinstance(value, relax.Tuple) and isinstance(var, relax.DataflowVar):
             tuples[var] = value.fields
         elif isinstance(value, relax.TupleGetItem) and isinstance(var, relax.DataflowVar):
             field = tuples[value.tuple_value][value.index] if value.tuple_value in tuples else None
-            same |= {var: same.get(field, field)} if isinstance(field, ir.Var) else {}
+            if isinstance(field, ir.Var):
+                same[var] = same.get(field, field)
 
     def forwarded(binding: relax.VarBinding) -> relax.VarBinding:
         return relax.VarBinding(binding.var, substitute(binding.value, same))
@@ -83,33 +82,35 @@ class _Rewriter(relax.PyExprMutator):
         return self.visit_expr(func)
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
-        call, name = self.visit_expr_post_order(old), name_of(old) or ""
+        call = self.visit_expr_post_order(old)
+        name = name_of(old) or ""
         if name not in self.names or not (shape := shape_of(call.args[0])):
             return call
-        data, attrs, call_te = call.args[0], call.attrs, self.builder_.call_te
-        vdevice, dtype = data.ty.vdevice, str(data.ty.dtype.dtype)
+        data, attrs = call.args[0], call.attrs
+        dtype = str(data.ty.dtype.dtype)
+        hint = name.rpartition(".")[2]
         if name in _NORMS and dtype == "bfloat16":
             norm = functools.partial(_NORMS[name], axis=attrs.axes, epsilon=attrs.epsilon)
-            return call_te(_in_float32(norm), *call.args, primfunc_name_hint=name.rpartition(".")[2])
+            return self.builder_.call_te(_in_float32(norm), *call.args, primfunc_name_hint=hint)
         if name in _WIDENED and dtype in HALVES and getattr(attrs, "training", True):
-            return self._in_float32(call, dtype)
+            return self._widened(call, dtype)
         if name == "relax.reshape":
             return self._reshape(call, old, shape)
         if old in self.absorbed:
             return _slices(data, attrs.axis % len(shape), old.ty.fields)
-        if (vdevice and vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
+        if (data.ty.vdevice and data.ty.vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
             return call
         if name in TRANSPOSED and "float" in dtype:
             return as_convolution(self.builder_, call, old.ty, TRANSPOSED[name])
         if name in _SCANS and can_scan(shape, [data.ty.dtype.dtype, old.ty.dtype.dtype], self.arch):
             settings = attrs.axis, str(old.ty.dtype.dtype), bool(attrs.exclusive), _SCANS[name]
-            return call_te(running, data, *settings, primfunc_name_hint=name.rpartition(".")[2])
+            return self.builder_.call_te(running, data, *settings, primfunc_name_hint=hint)
         if name == "relax.topk" and dtype in KEYED_TYPES and not self.arch.emulates(dtype):
             return self._top_k(call, old.ty, shape, dtype)
         return call
 
-    def _in_float32(self, call: ir.Call, dtype: str) -> ir.Expr:
-        """In 16 bits its sum may not fit, nor even its count."""
+    def _widened(self, call: ir.Call, dtype: str) -> ir.Expr:
+        """Computes the operator in float32. In 16 bits its sum may not fit, nor even its count."""
         args = [relax.op.astype(x, "float32") if x.ty.dtype.dtype == dtype else x for x in call.args]
         wide = self.builder_.emit(ir.Call(call.op, args, call.attrs))
         if isinstance(wide.ty, relax.TensorType):
@@ -117,7 +118,7 @@ class _Rewriter(relax.PyExprMutator):
         return relax.Tuple([relax.op.astype(wide[i], dtype) for i in range(len(wide.ty.fields))])
 
     def _reshape(self, call: ir.Call, old: ir.Call, shape: list[ir.Expr]) -> ir.Expr:
-        """TVM divides by every symbolic size, and then neither fuses the reshape nor takes it for a view."""
+        """Legalizes a symbolic reshape. TVM's divides by every size, so it neither fuses nor is a view."""
         if not (new := shape_of(old)) or not nodes_in([shape, new], ir.Var) or 0 in map(constant, shape):
             return call
 
@@ -127,29 +128,27 @@ class _Rewriter(relax.PyExprMutator):
         attrs = {"op_pattern": INJECTIVE}
         return self.builder_.call_te(reshape, call.args[0], new, primfunc_attrs=attrs)
 
-    def _top_k(self, call: ir.Call, result: Any, shape: list[ir.Expr], dtype: str) -> ir.Expr:
-        data, attrs, builder = call.args[0], call.attrs, self.builder_
-        k, axis, kind = int(attrs.k), attrs.axis % len(shape), str(attrs.ret_type)
-        if not 0 < k <= (constant(shape[axis]) or k) <= LAST_INDEX or str(attrs.dtype) not in (
-            "int32",
-            "int64",
-        ):
+    def _top_k(self, call: ir.Call, result: ir.Type, shape: list[ir.Expr], dtype: str) -> ir.Expr:
+        data, attrs = call.args[0], call.attrs
+        k = int(attrs.k)
+        axis = attrs.axis % len(shape)
+        kind = str(attrs.ret_type)
+        index = str(attrs.dtype)
+        largest = bool(attrs.largest)
+        if not 0 < k <= (constant(shape[axis]) or k) <= LAST_INDEX or index not in ("int32", "int64"):
             return call
         if k == 1:
-            pair = builder.emit_te(
-                _best, data, axis, bool(attrs.largest), str(attrs.dtype), primfunc_name_hint="top_1"
-            )
+            pair = self.builder_.emit_te(_best, data, axis, largest, index, primfunc_name_hint="top_1")
             return pair if kind == "both" else relax.TupleGetItem(pair, int(kind == "indices"))
-        if not (plan := TopK.planned(k, axis, bool(attrs.largest), shape, self.arch)):
+        if not (plan := TopK.planned(k, axis, largest, shape, self.arch)):
             return call
         args = [data]
         if plan.classes(shape[axis]):
-            args.append(builder.emit_te(plan.maxima, data, primfunc_name_hint="top_k_maxima"))
-        func = plan.function(shape, dtype, kind != "indices", None if kind == "values" else str(attrs.dtype))
+            args.append(self.builder_.emit_te(plan.maxima, data, primfunc_name_hint="top_k_maxima"))
+        func = plan.function(shape, dtype, kind != "indices", None if kind == "values" else index)
         func = func.with_attr({"op_pattern": OPAQUE, SCHEDULE: f"{BY_A_RULE} written by the top-k rule"})
-        return relax.call_tir(
-            builder.add_func(func, "top_k"), args, list(result.fields) if kind == "both" else result
-        )
+        callee = self.builder_.add_func(func, "top_k")
+        return relax.call_tir(callee, args, list(result.fields) if kind == "both" else result)
 
 
 def _in_float32(norm: Callable[..., te.Tensor]) -> Callable[..., te.Tensor]:
@@ -169,32 +168,31 @@ def _absorbed_splits(func: relax.Function) -> set[ir.Call]:
     bindings = nodes_in(func.body, relax.VarBinding)
     if not (splits := [binding for binding in bindings if name_of(binding.value) == "relax.split"]):
         return set()
-    users: dict[ir.Var, list[Any]] = {}
+    users: dict[ir.Var, list[relax.VarBinding]] = {}
     for binding in bindings:
         for var in nodes_in(binding.value, ir.Var):
             users.setdefault(var, []).append(binding)
 
-    def is_absorbed(binding: Any) -> bool:
+    def is_absorbed(binding: relax.VarBinding) -> bool:
         name = name_of(binding.value)
-        if name and name not in _VIEWS:
+        if name and name not in RESHAPES:
             return not name.startswith(_READ_WHOLE_TENSORS)
-        return isinstance(binding.var, relax.DataflowVar) and all(
-            map(is_absorbed, users.get(binding.var, ()))
-        )
+        readers = users.get(binding.var, ())
+        return isinstance(binding.var, relax.DataflowVar) and all(map(is_absorbed, readers))
 
-    def pays(split: Any) -> bool:
+    def pays(split: relax.VarBinding) -> bool:
         items = users.get(split.var, ())
         is_unpacked = all(isinstance(item.value, relax.TupleGetItem) for item in items)
-        is_known = isinstance(split.var, relax.DataflowVar) and all(
-            getattr(f.shape, "values", None) for f in split.var.ty.fields
-        )
+        has_shapes = (getattr(part.shape, "values", None) for part in split.var.ty.fields)
+        is_known = isinstance(split.var, relax.DataflowVar) and all(has_shapes)
         return is_unpacked and is_known and sum(not is_absorbed(item) for item in items) <= 1
 
     return {split.value for split in splits if hasattr(split.var.ty, "fields") and pays(split)}
 
 
-def _slices(data: ir.Expr, axis: int, parts: Any) -> ir.Expr:
-    start, slices = tirx.const(0, "int64"), []
+def _slices(data: ir.Expr, axis: int, parts: Sequence[relax.TensorType]) -> ir.Expr:
+    start = tirx.const(0, "int64")
+    slices = []
     for part in parts:
         end = start + part.shape.values[axis]
         slices.append(relax.op.strided_slice(data, [axis], [start], [end], assume_inbound=True))

@@ -4,8 +4,6 @@ A PrimFunc takes those as scalar arguments. TVM's FuseTIR may crash on them, and
 tensors. So for a while each is passed as a *carrier*: an unused tensor whose length is that size.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -54,8 +52,9 @@ def without_scalars(mod: tvm.IRModule, fuse: Callable[[tvm.IRModule], tvm.IRModu
 def _calls_by_callee(mod: tvm.IRModule) -> dict[ir.GlobalVar, list[ir.Call]]:
     found: dict[ir.GlobalVar, list[ir.Call]] = {}
     for func in mod.functions.values():
-        for call in calls_in(func.body, "relax.call_tir") if isinstance(func, relax.Function) else ():
-            found.setdefault(call.args[0], []).append(call)
+        if isinstance(func, relax.Function):
+            for call in calls_in(func.body, "relax.call_tir"):
+                found.setdefault(call.args[0], []).append(call)
     return found
 
 
@@ -64,16 +63,14 @@ def _axes_of(params: list[ir.Var]) -> set[ir.Var]:
 
 
 def _hidden_sizes(func: tirx.PrimFunc, inputs: int) -> list[ir.Var]:
-    """Its scalar parameters, and the sizes that only its outputs have. None if a scalar is no size."""
+    """The scalar parameters, and the sizes that only outputs have. Empty if a scalar is no size."""
     params = list(func.params)
     scalars = [param for param in params if not tirx.is_buffer_var(param)]
     if not all(ir.is_prim_expr(scalar) and scalar.ty.dtype == "int64" for scalar in scalars):
         return []
     of_outputs = nodes_in([param.shape for param in params[inputs:]], ir.Var)
-    return [
-        *scalars,
-        *dict.fromkeys(n for n in of_outputs if n not in {*scalars, *_axes_of(params[:inputs])}),
-    ]
+    known = {*scalars, *_axes_of(params[:inputs])}
+    return [*scalars, *dict.fromkeys(n for n in of_outputs if n not in known)]
 
 
 def _values_at(call: ir.Call, func: tirx.PrimFunc) -> dict[ir.Var, ir.Expr]:

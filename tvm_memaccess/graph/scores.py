@@ -1,9 +1,7 @@
 """Reads what stands between a dot product and its softmax: a scale, masks, and anything else."""
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tvm
 from tvm import ir, tirx
@@ -14,7 +12,7 @@ from ..kernels.attention.problem import Axes
 from ..kernels.axes import stride_of
 from ..kernels.matmul.match import HALVES
 
-Band = tuple[Any, Any]
+Band = tuple[ir.Expr | None, ir.Expr | None]  # the least and the largest `key - query` kept, if bounded
 _AS_GOOD_AS_INFINITE = -1e30  # beside any score that is not masked
 _MASKED = -256.0  # Below this, a score counts as masked.
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min
@@ -56,15 +54,22 @@ def without_factor(expr: ir.Expr) -> tuple[ir.Expr, float]:
     """The expression without its constant factors and its casts between floats, and the product of those."""
     if isinstance(expr, tirx.Cast) and "float" in expr.value.ty.dtype and "float" in expr.ty.dtype:
         return without_factor(expr.value)
-    for rest, other in (
-        ((expr.a, expr.b), (expr.b, expr.a))[: 1 + isinstance(expr, tirx.Mul)]
-        if isinstance(expr, tirx.Mul | tirx.Div)
-        else ()
-    ):
-        if (number := number_in(other)) and math.isfinite(number):
-            inner, factor = without_factor(rest)
-            return inner, factor * number if isinstance(expr, tirx.Mul) else factor / number
+    if isinstance(expr, tirx.Mul | tirx.Div) and (number := number_in(expr.b)) and math.isfinite(number):
+        inner, factor = without_factor(expr.a)
+        return inner, factor * number if isinstance(expr, tirx.Mul) else factor / number
+    if isinstance(expr, tirx.Mul) and (number := number_in(expr.a)) and math.isfinite(number):
+        inner, factor = without_factor(expr.b)
+        return inner, factor * number
     return expr, 1.0
+
+
+def intersection(a: Band, b: Band) -> Band:
+    def tighter(choose: Callable[..., ir.Expr], x: ir.Expr | None, y: ir.Expr | None) -> ir.Expr | None:
+        if x is None:
+            return y
+        return x if y is None else choose(x, y)
+
+    return tighter(tirx.max, a[0], b[0]), tighter(tirx.min, a[1], b[1])
 
 
 def with_band(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
@@ -83,26 +88,22 @@ def _has_diagonal(band: Band) -> bool:
 
 
 def _without_masks(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
-    """A mask with a finite fill is taken off only if `is_square`, and each query keeps its own key."""
+    """Moves masks from the score into a band. A finite fill needs `is_square`, and a kept diagonal."""
     band: Band = None, None
     while found := _mask_in(score):
         rest, kept, fill = found
-        limits = _limits(_plain(kept), axes)
+        limits = _band_kept_by(_normalised(kept), axes)
         has_diagonal = limits and is_square and _has_diagonal(limits)
         # A finite fill decides a row that has nothing else.
         if not limits or not (fill == -math.inf or has_diagonal):
             break
         score = rest
-        low, high = (
-            old if new is None else new if old is None else join(old, new)
-            for old, new, join in zip(band, limits, (tirx.max, tirx.min), strict=True)
-        )
-        band = low, high
+        band = intersection(band, limits)
     return score, band
 
 
 def _mask_in(score: ir.Expr) -> tuple[ir.Expr, ir.Expr, float] | None:
-    """The rest of the score, the test of the keys that are kept, and what the others get or have added."""
+    """Finds a mask. Returns the score without it, the condition for keeping a key, and the fill value."""
     if isinstance(score, tirx.Add):
         for rest, other in ((score.a, score.b), (score.b, score.a)):
             if found := _mask_in(other):
@@ -118,23 +119,23 @@ def _mask_in(score: ir.Expr) -> tuple[ir.Expr, ir.Expr, float] | None:
     return None
 
 
-def _plain(test: ir.Expr, holds: bool = True) -> ir.Expr:
-    """The test, or else its opposite, with negations moved inward and without detours through numbers."""
+def _normalised(test: ir.Expr, holds: bool = True) -> ir.Expr:
+    """Normalises a mask's condition, negated if `holds` is false.
+
+    It pushes `not` inward, and removes casts from bool to a number and back.
+    """
     if isinstance(test, tirx.Not):
-        return _plain(test.a, not holds)
+        return _normalised(test.a, not holds)
     if isinstance(test, tirx.And | tirx.Or):
         join = tirx.all if isinstance(test, tirx.And) == holds else tirx.any
-        return join(_plain(test.a, holds), _plain(test.b, holds))
+        return join(_normalised(test.a, holds), _normalised(test.b, holds))
     if isinstance(test, tirx.Cast) and (test.value.ty.dtype == "bool" or isinstance(test.value, tirx.Select)):
-        return _plain(test.value, holds)
-    if (
-        isinstance(test, tirx.EQ | tirx.NE)
-        and number_in(test.b) == 0
-        and isinstance(test.a, tirx.Select | tirx.Cast)
-    ):
-        return _plain(test.a, holds == isinstance(test, tirx.NE))
+        return _normalised(test.value, holds)
+    compares_with_zero = isinstance(test, tirx.EQ | tirx.NE) and number_in(test.b) == 0
+    if compares_with_zero and isinstance(test.a, tirx.Select | tirx.Cast):
+        return _normalised(test.a, holds == isinstance(test, tirx.NE))
     if isinstance(test, tirx.Select) and number_in(test.false_value) == 0:
-        return _plain(tirx.And(test.condition, _plain(test.true_value)), holds)
+        return _normalised(tirx.And(test.condition, _normalised(test.true_value)), holds)
     if (number := number_in(test)) is not None:
         return tirx.const(bool(number) == holds)
     if type(test) in _OPPOSITES and "int" in test.a.ty.dtype:
@@ -142,13 +143,10 @@ def _plain(test: ir.Expr, holds: bool = True) -> ir.Expr:
     return test.astype("bool") if holds else tirx.Not(test.astype("bool"))
 
 
-def _limits(test: ir.Expr, axes: Axes) -> Band | None:
+def _band_kept_by(test: ir.Expr, axes: Axes) -> Band | None:
     if isinstance(test, tirx.And):
-        if not all(sides := [_limits(side, axes) for side in (test.a, test.b)]):
-            return None
-        a, b = zip(*sides, strict=True)
-        joined = ((join, [n for n in pair if n is not None]) for join, pair in ((tirx.max, a), (tirx.min, b)))
-        return tuple(join(*ns) if len(ns) == 2 else next(iter(ns), None) for join, ns in joined)  # type: ignore[return-value]
+        a, b = _band_kept_by(test.a, axes), _band_kept_by(test.b, axes)
+        return intersection(a, b) if a and b else None
     if number_in(test):
         return None, None
     if type(test) not in _OPPOSITES or test.a.ty.dtype != "int64" or loads_in(test):

@@ -1,7 +1,5 @@
 """Changes the parameters of a module's PrimFuncs, together with the calls of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 import tvm
@@ -33,7 +31,6 @@ def with_signatures(
     for name, func in kept.items():
         if isinstance(func, relax.Function):
             func = Callers().visit_expr(func)
-            builder.update_func(
-                name, relax.Function(params(func), func.body, func.ret_ty, func.is_pure, func.attrs)
-            )
+            func = relax.Function(params(func), func.body, func.ret_ty, func.is_pure, func.attrs)
+            builder.update_func(name, func)
     return builder.get()

@@ -1,12 +1,9 @@
 """Has Relax's sorts, selections and searches compare integers in place of floats, so NaN has a place too.
 
-It counts as the largest value, and equal values keep their order.
+NaN counts as the largest value, and equal values keep their order.
 """
 
-from __future__ import annotations
-
 import math
-from typing import Any
 
 import tvm
 from tvm import ir, relax, te, tirx
@@ -40,9 +37,8 @@ def _keys(builder: relax.BlockBuilder, tensor: ir.Expr, descending: bool = False
 def _argsort(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     if not _is_float(data := call.args[0]):
         return call
-    return R.argsort(
-        _keys(builder, data, bool(call.attrs.descending)), call.attrs.axis, dtype=call.attrs.dtype
-    )
+    keys = _keys(builder, data, bool(call.attrs.descending))
+    return R.argsort(keys, call.attrs.axis, dtype=call.attrs.dtype)
 
 
 def _sort(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -56,7 +52,8 @@ def _top_k(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     data, attrs = call.args[0], call.attrs
     if not _is_float(data):
         return call
-    axis, keys = attrs.axis % data.ty.ndim, _keys(builder, data, bool(attrs.largest))
+    axis = attrs.axis % data.ty.ndim
+    keys = _keys(builder, data, bool(attrs.largest))
     places = builder.emit(R.topk(keys, attrs.k, axis, "indices", largest=False, dtype="int64"))
     values, indices = R.gather_elements(data, places, axis), R.astype(places, attrs.dtype)
     return {"values": values, "indices": indices, "both": relax.Tuple([values, indices])}[str(attrs.ret_type)]
@@ -72,26 +69,22 @@ def _bucketize(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
 
 def _median(builder: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     """The lower of two middle values, and NaN if there is one. TVM's own sorts on the CPU."""
-    data, shape = call.args[0], shape_of(call.args[0]) or []
-    axes = (
-        sorted(int(a) % len(shape) for a in call.attrs.axis)
-        if call.attrs.axis is not None
-        else range(len(shape))
-    )
+    data = call.args[0]
+    shape = shape_of(data) or []
+    given = range(len(shape)) if call.attrs.axis is None else call.attrs.axis
+    axes = sorted(int(a) % len(shape) for a in given)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     sizes = [math.prod((shape[a] for a in group), start=tirx.const(1, "int64")) for group in (kept, axes)]
     rows = builder.emit(R.reshape(R.permute_dims(data, [*kept, *axes]), sizes))
     order = builder.emit(R.argsort(_keys(builder, rows), 1, dtype="int64"))
 
     def middle(x: te.Tensor, order: te.Tensor) -> te.Tensor:
-        def place(row: ir.Var, _: Any) -> ir.Expr:
+        def place(row: ir.Var, _: ir.Var) -> ir.Expr:
             last = order[row, x.shape[1] - 1]
             usual = order[row, (x.shape[1] - 1) // 2]
-            return (
-                tirx.Select(is_nan(x[row, last].asobject()), last, usual)
-                if "float" in str(x.dtype)
-                else usual
-            )
+            if "float" not in str(x.dtype):
+                return usual
+            return tirx.Select(is_nan(x[row, last].asobject()), last, usual)
 
         return te.compute([x.shape[0], tirx.const(1, "int64")], place, "middle")
 

@@ -5,8 +5,6 @@ for each number. Here, each position within a stride gets channels of its own, w
 it.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -20,45 +18,44 @@ _LAYOUTS = "data_layout", "kernel_layout", "out_layout"
 
 
 def with_narrow_results(func: relax.Function) -> relax.Function:
-    """Rounds a result before it is spread, where it is only rounded after. Its sums stay in float32."""
+    """Folds a cast to 16 bits into the transposed convolution before it. The sums stay in float32."""
     x, w = relax.dpl.wildcard(), relax.dpl.wildcard()
     for name in TRANSPOSED.keys() & set(map(name_of, nodes_in(func.body, ir.Call))):
         wide = relax.dpl.is_op(name)(x, w)
 
-        def rounded(cast: ir.Call, found: Any, wide: Any = wide) -> ir.Expr:
-            call, dtype = found[wide], cast.ty.dtype.dtype
+        def rounded(cast: ir.Call, found: Any, wide: relax.dpl.DFPattern = wide) -> ir.Expr:
+            call = found[wide]
+            dtype = cast.ty.dtype.dtype
             if dtype != found[x].ty.dtype.dtype or dtype.bits != 16 or call.ty.dtype.dtype != "float32":
                 return cast
             settings = {key: getattr(call.attrs, key) for key in _SETTINGS + _LAYOUTS}
-            return getattr(relax.op.nn, call.op.name.rpartition(".")[2])(
-                *call.args, **settings, out_dtype=dtype
-            )
+            convolve = getattr(relax.op.nn, call.op.name.rpartition(".")[2])
+            return convolve(*call.args, **settings, out_dtype=dtype)
 
         func = relax.dpl.rewrite_call(relax.dpl.is_op("relax.astype")(wide), rounded, func)
     return func
 
 
-def as_convolution(builder: relax.BlockBuilder, call: ir.Call, result: Any, rank: int) -> ir.Expr:
-    """The call itself if it has symbolic pixels or channels, or a layout in blocks."""
-    attrs, pixels = call.attrs, "DHW"[-rank:]
+def as_convolution(builder: relax.BlockBuilder, call: ir.Call, result: ir.Type, rank: int) -> ir.Expr:
+    """Rewrites the call, unless it has symbolic pixels or channels, or a layout in blocks."""
+    attrs = call.attrs
+    pixels = "DHW"[-rank:]
     layouts = [str(getattr(attrs, key)) for key in _LAYOUTS]
     wanted = [f"NC{pixels}", f"IO{pixels}", f"NC{pixels}"]
-    shapes: list[Any] = [
-        getattr(getattr(ty, "shape", None), "values", None) for ty in (*(x.ty for x in call.args), result)
-    ]
+    types = [*(x.ty for x in call.args), result]
+    shapes: list[Any] = [getattr(getattr(ty, "shape", None), "values", None) for ty in types]
     if None in shapes or any(sorted(a) != sorted(b) for a, b in zip(layouts, wanted, strict=True)):
         return call
     orders = [[layout.index(axis) for axis in axes] for layout, axes in zip(layouts, wanted, strict=True)]
     image, kernel, output = ([shape[i] for i in order] for shape, order in zip(shapes, orders, strict=True))
     if not all(map(constant, [*image[1:], *kernel, *output[1:]])):
         return call
-    strides, dilations, groups = (
-        list(map(int, attrs.strides)),
-        list(map(int, attrs.dilation)),
-        int(attrs.groups),
-    )
+    strides = list(map(int, attrs.strides))
+    dilations = list(map(int, attrs.dilation))
+    groups = int(attrs.groups)
     reach = [(int(n) - 1) * d + 1 for n, d in zip(kernel[2:], dilations, strict=True)]
-    taps, phases = [-(-n // s) for n, s in zip(reach, strides, strict=True)], math.prod(strides)
+    taps = [-(-n // s) for n, s in zip(reach, strides, strict=True)]
+    phases = math.prod(strides)
     cropped = list(map(int, attrs.padding))[:rank]
     skipped = [min(p // s, t - 1) for p, s, t in zip(cropped, strides, taps, strict=True)]
     ends = [
@@ -69,13 +66,17 @@ def as_convolution(builder: relax.BlockBuilder, call: ir.Call, result: Any, rank
 
     def weights(w: te.Tensor) -> te.Tensor:
         def element(*at: ir.Expr) -> ir.Expr:
-            channel, phase, inside = at[0] // phases, at[0] % phases, []
+            channel, phase = at[0] // phases, at[0] % phases
+            inside = []
             places: list[ir.Expr] = []
             for axis in reversed(range(rank)):
                 tap = phase % strides[axis] + strides[axis] * (taps[axis] - 1 - at[2 + axis])
-                inside += [tap < reach[axis]] * (reach[axis] % strides[axis] > 0)
-                inside += [(tap % dilations[axis]).equal(0)] * (dilations[axis] > 1)
-                phase, places = phase // strides[axis], [tap // dilations[axis], *places]
+                if reach[axis] % strides[axis]:
+                    inside.append(tap < reach[axis])
+                if dilations[axis] > 1:
+                    inside.append((tap % dilations[axis]).equal(0))
+                places.insert(0, tap // dilations[axis])
+                phase //= strides[axis]
             value = w(channel // outputs * inputs + at[1], channel % outputs, *places)
             return tirx.if_then_else(tirx.all(*inside), value, tirx.const(0, w.dtype)) if inside else value
 
@@ -85,9 +86,10 @@ def as_convolution(builder: relax.BlockBuilder, call: ir.Call, result: Any, rank
     def spread(y: te.Tensor) -> te.Tensor:
         def element(*at: ir.Expr) -> ir.Expr:
             channel = at[1]
-            places: list[ir.Expr] = []
+            places = []
             for i, p, s, skip in zip(at[2:], cropped, strides, skipped, strict=True):
-                channel, places = channel * s + (i + p) % s, [*places, (i + p) // s - skip]
+                channel = channel * s + (i + p) % s
+                places.append((i + p) // s - skip)
             return y(at[0], channel, *places)
 
         return te.compute(output, element, "spread")

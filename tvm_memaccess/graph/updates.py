@@ -1,7 +1,5 @@
 """Finds the element-wise kernels that may store a function's result over the argument that it replaces."""
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, relax
 
@@ -20,15 +18,17 @@ def updates_of(func: relax.Function) -> dict[int, ir.Var]:
 
 
 def with_updates_in_place(mod: tvm.IRModule) -> tvm.IRModule:
-    """Marks those kernels in a fused module. They lose `tirx.noalias`."""
+    """Marks each kernel of a fused module that may update an argument in place. It loses `tirx.noalias`."""
     mod = mod.clone()
     for graph in [func for func in mod.functions.values() if UPDATES in func.attrs]:
         made_by = {binding.var: binding.value for binding in nodes_in(graph.body, relax.VarBinding)}
         results = _source(graph.body.body, made_by).fields
         for position, param in updates_of(graph).items():
-            call, number = _source(results[position], made_by), 0
+            call = _source(results[position], made_by)
+            number = 0
             if isinstance(call, relax.TupleGetItem):
-                call, number = _source(call.tuple_value, made_by), call.index
+                number = call.index
+                call = _source(call.tuple_value, made_by)
             if name_of(call) != "relax.call_tir" or SCATTER in (func := mod[call.args[0]]).attrs:
                 continue
             args = list(call.args[1].fields)
