@@ -1,7 +1,5 @@
 """Models from PyTorch. Only the modules in here import torch, and only when they are used."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

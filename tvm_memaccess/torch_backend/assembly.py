@@ -1,7 +1,5 @@
 """Writes the Python that runs a graph: its segments, the nodes that stay PyTorch's, and the views between."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -20,7 +18,7 @@ from .triage import Triage
 
 
 class _Writer:
-    """A new graph, which gets the free nodes of the old one when it needs them.
+    """Builds the new graph. It copies a free node of the old graph where that is first needed.
 
     Attributes:
         known: The new node for each old one, and for each symbol.
@@ -45,14 +43,14 @@ class _Writer:
         return self.known[node]
 
     def _made(self, node: fx.Node) -> fx.Node:
-        like, base = node.meta.get("val"), base_of(node)
+        like = node.meta.get("val")
+        base = base_of(node)
         if isinstance(like, (*SYMBOLIC, int)) and any(_is_tensor(source) for source in node.all_input_nodes):
             return self.evaluated(expression_of(like))
         if holds_nothing(node) and base.op != "placeholder":
             layout = tuple(map(self.evaluated, layout_of(like)))
-            return self.graph.call_function(
-                torch.empty_strided, layout, {"dtype": like.dtype, "device": like.device}
-            )
+            settings = {"dtype": like.dtype, "device": like.device}
+            return self.graph.call_function(torch.empty_strided, layout, settings)
         if is_view(node) and _is_tensor(node) and base in self.guarded and _is_plain(like, base.meta["val"]):
             offset = expression_of(like.storage_offset()) - expression_of(base.meta["val"].storage_offset())
             if all(symbol in self.triage.symbols for symbol in offset.free_symbols):
@@ -65,13 +63,13 @@ class _Writer:
             return self.graph.call_method("item", (self.fetch(symbol),))
         if symbol not in self.known:
             node, method, dim = self.triage.symbols[symbol]
-            self.known[symbol] = (
-                self.graph.call_method(method, (self.fetch(node), dim)) if method else self.fetch(node)
-            )
+            source = self.fetch(node)
+            self.known[symbol] = self.graph.call_method(method, (source, dim)) if method else source
         return self.known[symbol]
 
     def evaluated(self, expressions: Any) -> Any:
-        function = evaluator(symbols := symbols_in(expressions), expressions)
+        symbols = symbols_in(expressions)
+        function = evaluator(symbols, expressions)
         return self.call(function, *map(self.symbol, symbols)) if symbols else function()
 
     def function(self, root: fx.GraphModule) -> Callable[..., Any]:
@@ -79,7 +77,7 @@ class _Writer:
 
 
 def _reinterpreted(*args: Any) -> torch.Tensor:
-    """A view that autograd does not know of, as it must not for the results of a compiled graph."""
+    """Makes a view that autograd does not track, as the results of a compiled graph require."""
     return guards._reinterpret_tensor(*args)  # type: ignore[attr-defined]
 
 
@@ -99,7 +97,7 @@ def assembled(
     new_call: Callable[[Interface, list[int], Callable[..., Any]], Callable[..., Any]],
     are_inputs_guarded: bool,
 ) -> Callable[[list[Any]], Any]:
-    """A function of the list of the graph's arguments. It empties that, so each is freed after its last use.
+    """Returns a function of the graph's argument list. It empties the list, so each is freed after use.
 
     `new_call` takes an interface, the positions of the inputs to check, and the segment's work in PyTorch.
     """

@@ -1,7 +1,5 @@
 """`torch.compile(model, backend="memaccess")`. AOTAutograd gives it forward and backward graphs."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -37,8 +35,9 @@ def backend(
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` has fields of `ma.Options`. With "simulate": True it runs on the CPU, in the simulator."""
-    settings, record = _settings(dict(options or {}), mode or "default"), new_compile(graph)
+    """The back end. `options` has `ma.Options`' fields, and "simulate": True to run in the CPU simulator."""
+    settings = _settings(dict(options or {}), mode or "default")
+    record = new_compile(graph)
     results = fx.node.map_arg(graph.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
     compiler = functools.partial(_compiled, settings, record, results)
     compile_all = aot_autograd(
@@ -66,8 +65,9 @@ def _settings(options: dict[str, Any], mode: str) -> Settings:
 def _compiled(
     settings: Settings, record: Compile, results: Any, kind: str, module: fx.GraphModule, _inputs: Any
 ) -> Boxed:
-    """`results` are the user's, as Dynamo traced them."""
-    record.parts.append(built := Built(kind))
+    """Compiles one of AOTAutograd's graphs. `results` are the user's, as Dynamo traced them."""
+    built = Built(kind)
+    record.parts.append(built)
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     try:
         if kind == "backward" or metadata is None:
@@ -79,22 +79,19 @@ def _compiled(
         built.problem = str(error) if isinstance(error, MemaccessError) else describe(error)
         module.recompile()
         run = make_boxed_func(module)
-    return _Graph(run, record, _complaint(built), settings.options.strict)
+    return _CompiledGraph(run, record, _complaint(built), settings.options.strict)
 
 
 def _complaint(built: Built) -> str | None:
     if built.problem:
         return f"A graph runs in PyTorch instead. {built.problem}"
     lines = dict.fromkeys(f"  {fallback}" for fallback in built.fallbacks if not fallback.is_custom)
-    return (
-        "\n".join(["Part of a graph runs in PyTorch, and the rest in our kernels:", *lines])
-        if lines
-        else None
-    )
+    heading = "Part of a graph runs in PyTorch, and the rest in our kernels:"
+    return "\n".join([heading, *lines]) if lines else None
 
 
-class _Graph:
-    """Complains at the first call, since Dynamo would wrap an error from the back end in one of its own."""
+class _CompiledGraph:
+    """Runs a graph. It warns or raises at the first call, since Dynamo wraps errors of compiling."""
 
     def __init__(self, run: Boxed, record: Compile, complaint: str | None, is_strict: bool) -> None:
         self._boxed_call = True  # It takes a list of its arguments.

@@ -1,7 +1,5 @@
 """Calls a segment's launcher on PyTorch's tensors, with PyTorch's memory and on its current stream."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import struct
@@ -19,12 +17,14 @@ from ..runtime.launchers import Launcher
 from .layouts import Layout, laid_out
 from .segments import Interface
 
+Tensors = Sequence[torch.Tensor]
+
 _address = torch.Tensor.data_ptr
 _NO_ARENA = guards._empty_strided_cpu((0,), (1,), torch.uint8)  # type: ignore[attr-defined]
 
 
 class OutOfRange(MemaccessError, IndexError, RuntimeError):
-    """What the simulator raises for a bad index. Eager PyTorch raises the one or the other."""
+    """A bad index in the simulator. Eager PyTorch raises either IndexError or RuntimeError for one."""
 
 
 class Sized(NamedTuple):
@@ -51,7 +51,7 @@ class Call:
         launcher: Launcher,
         device: torch.device,
         checked: list[int],
-        eager: Callable[..., Sequence[torch.Tensor]],
+        eager: Callable[..., Tensors],
     ) -> None:
         self.measure = interface.measure
         self.floats = interface.floats
@@ -65,12 +65,12 @@ class Call:
         self.allocate = getattr(guards, f"_empty_strided_{device.type}")
         self.constant_sizes = None if interface.symbols else self._sized(())
 
-    def segment(self, numbers: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def segment(self, numbers: Sequence[Any], tensors: Tensors) -> Tensors:
         sized = self.constant_sizes or self._sized(numbers)
         addresses = list(map(_address, tensors))
         is_aligned = not functools.reduce(operator.or_, addresses, 0) % MAX_ACCESS_BYTES
         if sized.is_empty or not is_aligned or (self.checked and self._misfits(sized, tensors)):
-            return self._carefully(sized, numbers, tensors)
+            return self._slow_path(sized, numbers, tensors)
         if self.device is None:
             return self._simulated(sized, addresses)
         before = torch._C._cuda_exchangeDevice(self.index)
@@ -79,15 +79,14 @@ class Call:
         finally:
             torch._C._cuda_maybeExchangeDevice(before)
 
-    def on_the_gpu(self, sized: Sized, tensors: Sequence[torch.Tensor], addresses: list[int]) -> list[Any]:
+    def on_the_gpu(self, sized: Sized, tensors: Tensors, addresses: list[int]) -> Tensors:
         outputs, arena = self.new_memory(sized)
         self.launch(sized, [*addresses, *map(_address, outputs), _address(arena)])
         return outputs
 
     def new_memory(self, sized: Sized) -> tuple[list[torch.Tensor], torch.Tensor]:
-        outputs = [
-            self.allocate(*layout, dtype) for layout, dtype in zip(sized.outputs, self.dtypes, strict=True)
-        ]
+        wanted = zip(sized.outputs, self.dtypes, strict=True)
+        outputs = [self.allocate(*layout, dtype) for layout, dtype in wanted]
         arena = self.allocate((sized.arena_bytes,), (1,), torch.uint8) if sized.arena_bytes else _NO_ARENA
         return outputs, arena
 
@@ -108,18 +107,14 @@ class Call:
         variables = [_bits(value) if i in self.floats else int(value) for i, value in enumerate(values)]
         return Sized(variables, inputs, outputs, self.launcher.arena_bytes(variables), 0 in extents)
 
-    def _misfits(self, sized: Sized, tensors: Sequence[torch.Tensor]) -> list[int]:
+    def _misfits(self, sized: Sized, tensors: Tensors) -> list[int]:
         return [i for i, dtype in self.checked if not _fits(tensors[i], dtype, sized.inputs[i])]
 
-    def _carefully(
-        self, sized: Sized, numbers: Sequence[Any], tensors: Sequence[torch.Tensor]
-    ) -> Sequence[Any]:
+    def _slow_path(self, sized: Sized, numbers: Sequence[Any], tensors: Tensors) -> Tensors:
         """Runs on copies of the inputs that the kernels cannot take, or else leaves the work to PyTorch."""
         misfits = self._misfits(sized, tensors)
-        wrong = (
-            tensors[i].dtype != dtype or tensors[i].shape != sized.inputs[i][0] for i, dtype in self.checked
-        )
-        if sized.is_empty or any(wrong):
+        expected = ((tensors[i], dtype, sized.inputs[i][0]) for i, dtype in self.checked)
+        if sized.is_empty or any(x.dtype != dtype or x.shape != shape for x, dtype, shape in expected):
             results = self.eager(numbers, tensors)
             outputs, new = results[: len(self.dtypes)], results[len(self.dtypes) :]
             outputs = [laid_out(x, layout) for x, layout in zip(outputs, sized.outputs, strict=True)]
@@ -129,7 +124,8 @@ class Call:
                 laid_out(x, layout) if i in misfits or _address(x) % MAX_ACCESS_BYTES else x
                 for i, (x, layout) in enumerate(zip(tensors, sized.inputs, strict=True))
             ]
-            outputs, new = list(self.segment(numbers, copies)), [copies[i] for i in self.updated]
+            outputs = list(self.segment(numbers, copies))
+            new = [copies[i] for i in self.updated]
         for i, content in zip(self.updated, new, strict=True):
             tensors[i].copy_(content)
         return outputs
@@ -143,6 +139,5 @@ def _fits(tensor: torch.Tensor, dtype: torch.dtype, layout: Layout) -> bool:
     shape, strides = layout
     if tensor.dtype != dtype or tensor.shape != shape:
         return False
-    return tensor.stride() == strides or all(
-        n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)
-    )
+    axes = zip(shape, tensor.stride(), strides, strict=True)
+    return tensor.stride() == strides or all(n == 1 or a == b for n, a, b in axes)

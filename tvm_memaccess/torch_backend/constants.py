@@ -4,8 +4,6 @@ A causal or sliding mask becomes a comparison of two positions instead, however 
 attention skips the tiles that such a comparison hides.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any
@@ -33,7 +31,8 @@ _MOST_ELEMENTS = 1 << 26
 
 @unset_fake_temporarily()
 def fold_constants(module: fx.GraphModule) -> None:
-    graph, folder = module.graph, _Folder(module)
+    graph = module.graph
+    folder = _Folder(module)
     masks = [node for node in folder.fixed if _is_mask(node)]
     for node in [node for node in masks if not set(masks).issuperset(node.users)]:
         if (band := _band_of(folder.value(node))) is not None:
@@ -62,7 +61,7 @@ class _Folder:
                 self.fixed[node] = None
 
     def is_needed(self, node: fx.Node) -> bool:
-        """Whether what depends on an input reads it or a view of it."""
+        """Whether a node that depends on an input reads this node, or a view of it."""
         return any(user not in self.fixed or (is_view(user) and self.is_needed(user)) for user in node.users)
 
     def value(self, node: fx.Node) -> Any:
@@ -94,8 +93,9 @@ def _with_memory(device: torch.device) -> torch.device:
 
 
 def _replace(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> None:
-    """The node becomes a copy of a constant, since the caller may change a result."""
-    like, name = node.meta["val"], f"_folded_{node.name}"
+    """Turns the node into a clone of a constant. It is a clone since the caller may change a result."""
+    like = node.meta["val"]
+    name = f"_folded_{node.name}"
     device = _with_memory(like.device)
     with torch.inference_mode(False):
         constant = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
@@ -108,16 +108,12 @@ def _replace(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> None
 
 def _is_mask(node: fx.Node) -> bool:
     like = node.meta["val"]
-    return (
-        isinstance(like, torch.Tensor)
-        and like.dtype == torch.bool
-        and like.ndim > 1
-        and min(like.shape[-2:]) > 1
-    )
+    is_boolean = isinstance(like, torch.Tensor) and like.dtype == torch.bool
+    return is_boolean and like.ndim > 1 and min(like.shape[-2:]) > 1
 
 
 def _band_of(mask: torch.Tensor) -> tuple[int, int] | None:
-    """The least and the most by which a kept key follows its query, if the mask keeps just those between."""
+    """The least and the largest `key - query` that the mask keeps, if it keeps just those between."""
     queries, keys = (torch.arange(n, device=mask.device, dtype=torch.int32) for n in mask.shape[-2:])
     distance = keys - queries[:, None]
     if not mask.numel() or not len(kept := distance[mask[(0,) * (mask.ndim - 2)]]):
@@ -128,7 +124,6 @@ def _band_of(mask: torch.Tensor) -> tuple[int, int] | None:
 
 def _comparison(graph: fx.Graph, like: torch.Tensor, low: int, high: int) -> fx.Node:
     """New nodes for the band's mask. The last one has the strides of `like`."""
-
     call = functools.partial(new_node, graph)
     queries, keys = (call(aten.arange.default, n, device=like.device) for n in like.shape[-2:])
     distance = call(aten.sub.Tensor, keys, call(aten.unsqueeze.default, queries, 1))

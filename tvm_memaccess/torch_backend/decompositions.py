@@ -1,13 +1,12 @@
 """The operators that are written in others before translation, mostly by PyTorch's own decompositions."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch.nn import functional as F
 
@@ -30,7 +29,7 @@ _OURS: dict[Any, Callable[..., Any]] = {}
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Random operators stay whole, so that they draw the numbers that they draw in eager PyTorch."""
+    """The table of decompositions. Random operators stay whole, to draw the same numbers as eagerly."""
     further = get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
     known = {**core_aten_decompositions(), **further, **_OURS}
     return {
@@ -45,7 +44,7 @@ def is_random(operator: Any) -> bool:
 
 
 def _unless_foreign(decompose: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """An operator that must run in PyTorch is fastest there as one call."""
+    """Decomposes an operator, unless it must run in PyTorch, where it is fastest as one call."""
     if any(map(why_foreign, tensors_in([args, named]))):
         return NotImplemented
     return decompose(*args, **named)
@@ -60,8 +59,8 @@ def _decomposes(*overloads: Any) -> Callable[[Any], Any]:
 
 
 @_decomposes(aten.detach.default)
-def _detach(x: Any) -> Any:
-    """Autograd detaches each result that it saves. The partitioner recomputes one only through an alias."""
+def _detach(x: Tensor) -> Any:
+    """An alias. Autograd detaches what it saves, and the partitioner recomputes only through an alias."""
     return aten.alias(x)
 
 
@@ -69,8 +68,8 @@ def _with_defaults(given: tuple[Any, ...], *defaults: Any) -> tuple[Any, ...]:
     return given + defaults[len(given) :]
 
 
-def _kept_keys(mask: Any, kind: int | None, heads: int) -> Any:
-    """PyTorch's fused layers hide a key wherever the mask is not 0, whatever its type."""
+def _kept_keys(mask: Tensor | None, kind: int | None, heads: int) -> Any:
+    """The mask of keys to keep. PyTorch's fused layers hide a key wherever theirs is not 0."""
     if mask is None:
         return None
     if kind == _PADDING:
@@ -78,23 +77,24 @@ def _kept_keys(mask: Any, kind: int | None, heads: int) -> Any:
     return (mask.unflatten(0, (-1, heads)) if mask.ndim == 3 else mask) == 0
 
 
-def _heads_of(x: Any, heads: int) -> Any:
+def _heads_of(x: Tensor, heads: int) -> Any:
     return x.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
 @_decomposes(aten._transformer_encoder_layer_fwd.default)
-def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     """The arguments are in the order of the operator's schema."""
-    qkv, out, (is_gelu, is_norm_first, epsilon) = rest[:2], rest[2:4], rest[4:7]
+    qkv, out = rest[:2], rest[2:4]
+    is_gelu, is_norm_first, epsilon = rest[4:7]
     first_norm, second_norm, up, down = (rest[i : i + 2] for i in range(7, 15, 2))
     mask, kind = _with_defaults(rest[15:], None, None)
     mask = _kept_keys(mask, kind, heads)
 
-    def attend(x: Any) -> Any:
+    def attend(x: Tensor) -> Any:
         q, k, v = (_heads_of(y, heads) for y in F.linear(x, *qkv).chunk(3, -1))
         return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), *out)
 
-    def feed_forward(x: Any) -> Any:
+    def feed_forward(x: Tensor) -> Any:
         return F.linear((F.gelu if is_gelu else F.relu)(F.linear(x, *up)), *down)
 
     for step, (scale, shift) in (attend, first_norm), (feed_forward, second_norm):
@@ -107,9 +107,9 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
 
 @_decomposes(aten._native_multi_head_attention.default)
 def _multi_head_attention(*args: Any) -> Any:
-    inputs, (_, heads, weights, biases, out_weight, out_bias) = args[:3], args[3:9]
+    _, heads, weights, biases, out_weight, out_bias = args[3:9]
     mask, needs_weights, averages, kind = _with_defaults(args[9:], None, True, True, None)
-    layers = zip(inputs, weights.chunk(3), biases.chunk(3), strict=True)
+    layers = zip(args[:3], weights.chunk(3), biases.chunk(3), strict=True)
     q, k, v = (_heads_of(F.linear(*layer), heads) for layer in layers)
     mask = _kept_keys(mask, kind, heads)
     scores = q / math.sqrt(q.shape[-1]) @ k.mT
@@ -119,14 +119,14 @@ def _multi_head_attention(*args: Any) -> Any:
 
 
 @_decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def _index_fill(x: Any, dim: int, indices: Any, fill: Any) -> Any:
+def _index_fill(x: Tensor, dim: int, indices: Tensor, fill: Any) -> Any:
     rows = torch.atleast_1d(x)
     fill = fill.to(x.dtype) if isinstance(fill, torch.Tensor) else x.new_full((), fill)
     return aten.index_put(rows, [*[None] * (dim % rows.ndim), indices.reshape(-1)], fill).view(x.shape)
 
 
 @_decomposes(aten.masked_scatter.default)
-def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     if not source.numel():
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)
@@ -135,24 +135,22 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 
 
 @_decomposes(aten.addbmm.default)
-def _addbmm(bias: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 @_decomposes(aten._trilinear.default)
-def _trilinear(a: Any, b: Any, c: Any, *dims: Any) -> Any:
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Any:
     """Multiplies three tensors, each with unit axes at its `dims`, and sums over the fourth of `dims`."""
-    factors = []
-    for x, units in zip((a, b, c), dims, strict=False):
-        factors.append(functools.reduce(torch.unsqueeze, sorted(units), x))
+    pairs = zip((a, b, c), dims, strict=False)
+    factors = [functools.reduce(torch.unsqueeze, sorted(units), x) for x, units in pairs]
     axes = list(range(factors[0].ndim))
-    return torch.einsum(
-        *(x for factor in factors for x in (factor, axes)), [i for i in axes if i not in dims[3]]
-    )
+    kept = [i for i in axes if i not in dims[3]]
+    return torch.einsum(factors[0], axes, factors[1], axes, factors[2], axes, kept)
 
 
 @_decomposes(aten._cdist_forward.default)
-def _distances(a: Any, b: Any, p: float, mode: int | None) -> Any:
+def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Any:
     """With p = 0, whether a NaN counts as a difference depends on PyTorch's version and device."""
     if not (p and a.numel() and b.numel()):
         return NotImplemented
@@ -160,7 +158,7 @@ def _distances(a: Any, b: Any, p: float, mode: int | None) -> Any:
 
 
 @_decomposes(aten._pdist_forward.default)
-def _pairwise_distances(x: Any, p: float = 2) -> Any:
+def _pairwise_distances(x: Tensor, p: float = 2) -> Any:
     if not (p and x.numel()):
         return NotImplemented
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
@@ -168,7 +166,7 @@ def _pairwise_distances(x: Any, p: float = 2) -> Any:
 
 
 @_decomposes(aten.histc.default)
-def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
+def _histogram(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
     flat = x.reshape(-1)
     if not x.is_floating_point():
         flat, low, high = flat.long(), int(low), int(high)
@@ -182,7 +180,7 @@ def _histogram(x: Any, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
 
 
 @_decomposes(aten._embedding_bag_forward_only.default)
-def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
+def _embedding_bags(table: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
     """Sums or averages each bag by a scatter. The further results serve only a backward pass."""
     _, mode, _, weights, has_end, padding = _with_defaults(rest, False, 0, False, None, False, -1)
     if mode not in (_SUM, _MEAN) or not indices.numel():
@@ -191,7 +189,8 @@ def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
     places = torch.arange(indices.shape[0], dtype=offsets.dtype, device=indices.device)
     bags = torch.searchsorted(offsets, places, right=True) - 1
     is_counted = (bags < count) & (indices != padding)
-    rows = F.embedding(indices, table).to(dtype := torch.promote_types(table.dtype, torch.float32))
+    dtype = torch.promote_types(table.dtype, torch.float32)
+    rows = F.embedding(indices, table).to(dtype)
     rows = (rows if weights is None else rows * weights[:, None]).where(is_counted[:, None], 0)
     bags = bags.clamp(max=count - 1)
     totals = rows.new_zeros(count, table.shape[1]).index_add(0, bags, rows)
@@ -202,27 +201,27 @@ def _embedding_bags(table: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
 
 @_decomposes(aten.linspace.default)
 def _evenly_spaced(*args: Any, **named: Any) -> Any:
-    """PyTorch's decomposition rounds otherwise, so constant steps stay whole and are computed once."""
+    """Leaves a constant `linspace` whole, to be folded: PyTorch's decomposition rounds differently."""
     is_constant = all(isinstance(arg, int | float) for arg in args)
     return NotImplemented if is_constant else decomposition_table[aten.linspace.default](*args, **named)
 
 
 @_decomposes(aten.linalg_vector_norm.default)
-def _vector_norm(x: Any, order: Any = 2, dims: Any = None, *rest: Any, **named: Any) -> Any:
-    """PyTorch 2.11 traces a wrong shape for an axis of extent 1 that is counted from the end."""
+def _vector_norm(x: Tensor, order: Any = 2, dims: Any = None, *rest: Any, **named: Any) -> Any:
+    """Makes the axes positive. PyTorch 2.11 traces a wrong shape for a negative axis of extent 1."""
     if not x.ndim or min(dims or [0]) >= 0:
         return NotImplemented
     return aten.linalg_vector_norm(x, order, [dim % x.ndim for dim in dims], *rest, **named)
 
 
 @_decomposes(aten.polygamma.default)
-def _polygamma(order: int, x: Any) -> Any:
+def _polygamma(order: int, x: Tensor) -> Any:
     return NotImplemented if order else x.digamma()
 
 
 @_decomposes(aten.logcumsumexp.default)
-def _running_log_sum(x: Any, dim: int) -> Any:
-    """For short rows, as a sum over each prefix."""
+def _running_log_sum(x: Tensor, dim: int) -> Any:
+    """Computes `logcumsumexp` of short rows, as a `logsumexp` over each prefix."""
     if not x.ndim or not isinstance(length := x.shape[dim], int) or not 0 < length <= SHORT_ROW:
         return NotImplemented
     is_earlier = torch.ones(length, length, dtype=torch.bool, device=x.device).tril()
@@ -230,13 +229,13 @@ def _running_log_sum(x: Any, dim: int) -> Any:
 
 
 @_decomposes(aten.angle.default)
-def _angle(x: Any) -> Any:
+def _angle(x: Tensor) -> Any:
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
 
 
 @_decomposes(aten.nonzero_static.default)
-def _nonzero_static(x: Any, *, size: int, fill_value: int = -1) -> Any:
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Any:
     if not x.numel() or not x.ndim:
         return NotImplemented
     counts = (x.reshape(-1) != 0).cumsum(0)
@@ -246,7 +245,7 @@ def _nonzero_static(x: Any, *, size: int, fill_value: int = -1) -> Any:
 
 
 @_decomposes(aten.repeat_interleave.Tensor)
-def _repeated_positions(repeats: Any, *, output_size: Any = None) -> Any:
+def _repeated_positions(repeats: Tensor, *, output_size: Any = None) -> Any:
     if output_size is None or not repeats.numel():
         return NotImplemented
     places = torch.arange(output_size, device=repeats.device)

@@ -1,7 +1,5 @@
 """`ma.from_torch`: translates what `torch.export` traces into one Relax function."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from typing import Any
@@ -23,14 +21,14 @@ from .triage import source_line
 from .values import Stored, Value, extents, filled, has_none, with_shape
 
 
-class _Function(torch.nn.Module):
-    """`torch.export` matches `dynamic_shapes` with the signature of `forward`, and a builtin has none."""
+class _AsModule(torch.nn.Module):
+    """Wraps a callable. `torch.export` needs a signature for `dynamic_shapes`, and a builtin has none."""
 
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = (
-            function if inspect.isfunction(function) else lambda *args, **named: function(*args, **named)
-        )
+        self.forward = function
+        if not inspect.isfunction(function):
+            self.forward = lambda *args, **named: function(*args, **named)
 
 
 def exported(model: Any, inputs: tuple[Any, ...], named: dict[str, Any], dynamic_shapes: Any) -> Any:
@@ -38,7 +36,7 @@ def exported(model: Any, inputs: tuple[Any, ...], named: dict[str, Any], dynamic
     for operator in [operator for operator in table if operator in TABLE]:
         table.pop(operator)
     table.update(decompositions())
-    model = model if isinstance(model, torch.nn.Module) else _Function(model)
+    model = model if isinstance(model, torch.nn.Module) else _AsModule(model)
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # which torch gives about its own code
@@ -52,11 +50,12 @@ def exported(model: Any, inputs: tuple[Any, ...], named: dict[str, Any], dynamic
     return program
 
 
-def as_relax(program: Any) -> tvm.IRModule:
+def as_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
     builder = relax.BlockBuilder()
     function = Function(builder, "main", has_fallback=False)
     weights = program.state_dict | program.constants
-    prepare(module := program.graph_module)
+    module = program.graph_module
+    prepare(module)
     params: list[relax.Var] = []
     arguments: list[Any] = []
     with function.as_current():
@@ -67,10 +66,9 @@ def as_relax(program: Any) -> tvm.IRModule:
                 arguments.append(None)
             elif spec.kind == InputKind.USER_INPUT:
                 shape = list(map(function.sizes.of, like.shape))
-                params.append(relax.Var(node.name, relax.TensorType(extents(shape), type_name(like.dtype))))
-                arguments.append(
-                    filled(shape, 0, type_name(like.dtype)) if has_none(shape) else Stored(params[-1])
-                )
+                dtype = type_name(like.dtype)
+                params.append(relax.Var(node.name, relax.TensorType(extents(shape), dtype)))
+                arguments.append(filled(shape, 0, dtype) if has_none(shape) else Stored(params[-1]))
             else:
                 arguments.append(_constant(weights[spec.target]))
         results = _results(module, arguments)
@@ -102,7 +100,7 @@ def _results(module: fx.GraphModule, arguments: list[Any]) -> list[ir.Expr]:
         if node.op == "get_attr" and isinstance(constant := getattr(module, node.target), torch.Tensor):
             values[node] = _constant(constant)
         elif node.target is torch.ops.higher_order.cond:
-            values[node] = _chosen(module, node, values)
+            values[node] = _cond(module, node, values)
         elif node.op == "call_function" and node.users and tensors_in(node.meta.get("val")):
             values[node] = _translated(node, values)
     return [_tensor_of(values.get(node)) for node in module.graph.output_node().args[0] if node is not None]
@@ -129,13 +127,13 @@ def _translated(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
 def _tensor_of(value: Value | None) -> ir.Expr:
     if value is None:
         raise MemaccessError("The model returns a Python number. Return tensors alone.")
-    return (
-        current().emit(relax.op.zeros(extents(value.shape), value.dtype)) if value.is_empty else value.tensor
-    )
+    if value.is_empty:
+        return current().emit(relax.op.zeros(extents(value.shape), value.dtype))
+    return value.tensor
 
 
-def _chosen(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) -> list[Value]:
-    """A `torch.cond` as Relax's `if`."""
+def _cond(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) -> list[Value]:
+    """Translates a `torch.cond` into Relax's `if`."""
     test, *branches, operands = node.args
     function = current()
     tensors = [values[x].tensor if values.get(x) is not None else None for x in operands]
@@ -145,11 +143,11 @@ def _chosen(module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Any]) -
         condition = filled([], function.sizes.of(test.meta["val"]), "bool").tensor
 
     def arm(branch: fx.Node) -> ir.Expr:
-        prepare(graph := getattr(module, branch.target))
+        graph = getattr(module, branch.target)
+        prepare(graph)
         outer, function.bindings = function.bindings, []
-        results = function.emit(
-            relax.Tuple(_results(graph, [x if x is None else Stored(x) for x in tensors]))
-        )
+        arguments = [x if x is None else Stored(x) for x in tensors]
+        results = function.emit(relax.Tuple(_results(graph, arguments)))
         inner, function.bindings = function.bindings, outer
         return relax.SeqExpr([relax.BindingBlock(inner)], results)
 

@@ -1,9 +1,7 @@
 """A Relax function under construction, to which translations add their calls."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,22 +10,16 @@ from tvm import ir, relax, tirx
 
 from ..ir.nodes import loads_in, nodes_in
 from ..kernels.writing import function_of_nests
-from .sizes import Sizes
-
-_current: ContextVar[Function] = ContextVar("the function under construction")
-
-
-def current() -> Function:
-    return _current.get()
+from .sizes import Size, Sizes
 
 
 class Function:
     """One function of the module that `builder` holds.
 
     Attributes:
-        has_fallback: PyTorch can run what a translation declines, so one declines where PyTorch is faster.
+        has_fallback: PyTorch can run what a translation declines, so translations decline where it is faster.
         tensors: For each buffer that formulas may load, the Relax tensor that it stands for.
-        inner: For the other buffers, the nest that computes it. That is part of each function that loads it.
+        inner: For each other buffer, the loop nest that computes it, inside every PrimFunc that loads it.
     """
 
     def __init__(self, builder: relax.BlockBuilder, name: str, has_fallback: bool) -> None:
@@ -48,14 +40,15 @@ class Function:
         finally:
             _current.reset(token)
 
-    def new_buffer(self, name: str, shape: Sequence[Any], dtype: str) -> ir.Var:
+    def new_buffer(self, name: str, shape: Sequence[Size], dtype: str) -> ir.Var:
         self._buffers += 1
         extents = [tirx.const(n, "int64") if isinstance(n, int) else n for n in shape]
         return tirx.decl_buffer(extents, dtype, f"{name}_{self._buffers}", layout=None)
 
     def emit(self, value: ir.Expr, name: str = "lv") -> ir.Var:
         value = self.builder.normalize(value)
-        self.bindings.append(relax.VarBinding(var := relax.Var(name, value.ty), value))
+        var = relax.Var(name, value.ty)
+        self.bindings.append(relax.VarBinding(var, value))
         return var
 
     def call(
@@ -64,7 +57,7 @@ class Function:
         nests: Sequence[tirx.Stmt],
         outputs: Sequence[ir.Var],
         first: Sequence[ir.Var] = (),
-        attrs: Any = None,
+        attrs: Callable[[list[ir.Var]], dict[str, Any]] | None = None,
     ) -> ir.Var:
         """Calls a new PrimFunc of the nests, and of the inner ones that they need.
 
@@ -86,10 +79,8 @@ class Function:
 
     def _with_inner(self, nest: tirx.Stmt) -> list[tirx.Stmt]:
         needed = dict.fromkeys(self.inner[x.source] for x in loads_in(nest) if x.source in self.inner)
-        return [
-            *(each for other in needed if not other.same_as(nest) for each in self._with_inner(other)),
-            nest,
-        ]
+        earlier = [each for other in needed if not other.same_as(nest) for each in self._with_inner(other)]
+        return [*earlier, nest]
 
     def _scalars(self, nests: list[tirx.Stmt], buffers: list[ir.Var], inner: list[ir.Var]) -> list[ir.Var]:
         """The sizes that the nests use, and that are no axis of the buffers."""
@@ -107,12 +98,19 @@ class Function:
         self.builder.add_func(func.with_attr(attrs or {}), self.name)
 
 
+_current: ContextVar[Function] = ContextVar("the function under construction")
+
+
+def current() -> Function:
+    return _current.get()
+
+
 def finished(builder: relax.BlockBuilder) -> tvm.IRModule:
     """The module, with its bindings in dataflow blocks, and with each value computed at most once."""
-    passes = relax.transform
-    tidy = [
-        passes.ConvertToDataflow(min_size=1),
-        passes.EliminateCommonSubexpr(),
-        passes.CanonicalizeBindings(),
+    passes = [
+        relax.transform.ConvertToDataflow(min_size=1),
+        relax.transform.EliminateCommonSubexpr(),
+        relax.transform.CanonicalizeBindings(),
+        relax.transform.DeadCodeElimination(),
     ]
-    return tvm.transform.Sequential([*tidy, passes.DeadCodeElimination()])(builder.get())
+    return tvm.transform.Sequential(passes)(builder.get())

@@ -1,13 +1,12 @@
 """Remembers what the back end has compiled, and for which of the user's models, for `ma.explain`."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import sys
 import traceback
 import weakref
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,9 +15,6 @@ from torch._guards import CompileContext
 from ..runtime.launchers import Kernel
 from .scalars import type_name
 from .triage import Fallback
-
-_numbers = itertools.count()
-_compiles: weakref.WeakValueDictionary[int, Compile] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -57,10 +53,13 @@ class Compile:
     parts: list[Built] = field(default_factory=list)
 
 
+_numbers = itertools.count()
+_compiles: weakref.WeakValueDictionary[int, Compile] = weakref.WeakValueDictionary()
+
+
 def new_compile(module: torch.fx.GraphModule) -> Compile:
-    owners = [
-        _owner(frame.f_locals["fn"]) for frame, _ in traceback.walk_stack(sys._getframe()) if _is_entry(frame)
-    ]
+    frames = traceback.walk_stack(sys._getframe())
+    owners = [_owner(frame.f_locals["fn"]) for frame, _ in frames if _is_entry(frame)]
     identity = CompileContext.current_compile_id()
     record = Compile(
         frame=identity and identity.frame_id,
@@ -74,14 +73,15 @@ def new_compile(module: torch.fx.GraphModule) -> Compile:
 
 
 def compiles_of(compiled: Any) -> list[Compile]:
-    """A model that Dynamo has served from the code of an equal one gets that one's compiles."""
-    owner, known = _owner(compiled), list(_compiles.values())
+    """The model's compiles, or those of an equal model whose compiled code Dynamo has reused for it."""
+    owner = _owner(compiled)
+    known = list(_compiles.values())
     own = [each for each in known if any(reference() is owner for reference in each.owners)]
     return own or [each for each in known if _code(owner) in each.codes]
 
 
-def _is_entry(frame: Any) -> bool:
-    """Whether it is that of the function which `torch.compile` returns."""
+def _is_entry(frame: FrameType) -> bool:
+    """Whether the frame belongs to the wrapper that `torch.compile` returns."""
     is_dynamos = frame.f_globals.get("__name__") == torch._dynamo.eval_frame.__name__
     return is_dynamos and frame.f_code.co_name == "compile_wrapper"
 
@@ -90,9 +90,7 @@ def _owner(compiled: Any) -> Any:
     """The module or the function behind Dynamo's wrappers. A module stands for its methods too."""
     if isinstance(compiled, torch.nn.Module):
         return getattr(compiled, "_orig_mod", compiled)
-    inner = inspect.unwrap(
-        compiled, stop=lambda each: isinstance(each, torch.nn.Module) or inspect.ismethod(each)
-    )
+    inner = inspect.unwrap(compiled, stop=lambda x: isinstance(x, torch.nn.Module) or inspect.ismethod(x))
     if isinstance(module := getattr(inner, "__self__", inner), torch.nn.Module):
         return getattr(module, "_orig_mod", module)
     return getattr(inner, "__func__", inner)

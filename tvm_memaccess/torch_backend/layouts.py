@@ -1,13 +1,11 @@
 """How a tensor's strides lay it out in memory. Nothing here adds a guard on a symbolic size."""
 
-from __future__ import annotations
-
-from typing import Any
+from collections.abc import Sequence
 
 import sympy
 import torch
 
-from .sizes import expression_of
+from .sizes import Size, expression_of
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a tensor's shape and strides
 
@@ -17,7 +15,7 @@ def is_empty(tensor: torch.Tensor) -> bool:
 
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
-    """Its axes from the longest stride to the shortest, or None if it has gaps or overlaps."""
+    """The tensor's axes from the longest stride to the shortest, or None if it has gaps or overlaps."""
     sizes, strides = ([expression_of(n) for n in each] for each in (tensor.shape, tensor.stride()))
     pending = [dim for dim, size in enumerate(sizes) if size != 1]
     found: list[int] = []
@@ -33,32 +31,36 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
     return [dim if size == 1 else next(order) for dim, size in enumerate(sizes)]
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    """PyTorch writes a size that may be 0 as `Max(1, size)` in a stride."""
+def _are_equal(a: sympy.Expr, b: sympy.Expr) -> bool:
+    """Compares strides, in which PyTorch writes a size that may be 0 as `Max(1, size)`."""
 
-    def plain(expr: Any) -> Any:
-        return expr.replace(
-            lambda x: x.func.__name__ == "Max" and x.args[0] == 1, lambda x: x.func(*x.args[1:])
-        )
+    def is_clamped(x: sympy.Expr) -> bool:
+        return x.func.__name__ == "Max" and x.args[0] == 1
 
-    return bool(a == b or sympy.expand(plain(a) - plain(b)) == 0)
+    def unclamped(expr: sympy.Expr) -> sympy.Expr:
+        return expr.replace(is_clamped, lambda x: x.func(*x.args[1:]))
+
+    return bool(a == b or sympy.expand(unclamped(a) - unclamped(b)) == 0)
 
 
 def have_same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors of one shape have the same stride along each axis that has several elements."""
     axes = zip(a.shape, a.stride(), b.stride(), strict=True)
-    return all(
-        expression_of(n) in (0, 1) or _are_equal(expression_of(i), expression_of(j)) for n, i, j in axes
-    )
+    long = ((i, j) for n, i, j in axes if expression_of(n) not in (0, 1))
+    return all(_are_equal(expression_of(i), expression_of(j)) for i, j in long)
 
 
-def span_of(shape: Any, strides: Any) -> Any:
+def have_same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return list(map(expression_of, a.shape)) == list(map(expression_of, b.shape))
+
+
+def span_of(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     """The number of elements from a tensor's first to its last."""
     return sum(((n - 1) * stride for n, stride in zip(shape, strides, strict=True)), 1)
 
 
 def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """A copy with those strides, which may repeat elements. A lazy negation stays lazy."""
+    """Copies the tensor into the layout's strides, which may repeat elements. A lazy negation stays lazy."""
     shape, strides = layout
     if tensor.is_neg():
         return torch._neg_view(laid_out(torch._neg_view(tensor), layout))

@@ -1,16 +1,13 @@
 """Orders a graph's work as steps: *segments*, each of which is one launcher, and nodes that PyTorch runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
 from torch import fx
 
-from .layouts import dense_order, have_same_layout, is_empty
+from .layouts import dense_order, have_same_layout, have_same_shape, is_empty
 from .operators.factories import EMPTY
-from .sizes import expression_of
 from .table import base_of, holds_nothing, is_view, tensors_in, why_foreign
 from .triage import Triage
 
@@ -20,7 +17,7 @@ class Segment:
     """Nodes that our kernels compute one after another.
 
     Attributes:
-        outputs: Those that get a new tensor, since a later step reads them.
+        outputs: The nodes that get a new tensor, since a later step reads them.
         updates: For an argument of the graph, the node that is stored over it.
     """
 
@@ -33,7 +30,7 @@ Step: TypeAlias = Segment | fx.Node
 
 
 def steps_of(graph: fx.Graph, triage: Triage) -> list[Step]:
-    """The last step is the graph's output node."""
+    """Splits the graph into steps, the last of which is its output node."""
     steps = _ordered(graph, triage)
     for argument, copy in triage.updates.items():
         _update_in_place(steps, argument, copy, triage)
@@ -46,7 +43,7 @@ def steps_of(graph: fx.Graph, triage: Triage) -> list[Step]:
 
 
 def _sources(node: fx.Node, triage: Triage) -> set[fx.Node]:
-    """The nodes whose tensors it reads. Our kernels see through all free nodes, and PyTorch through views."""
+    """The nodes whose tensors `node` reads. We see through all free nodes, and PyTorch through views."""
     is_ours = node in triage.ours or node in triage.free
     found = set()
     pending = list(node.all_input_nodes)
@@ -64,11 +61,11 @@ def _reads(step: Step, triage: Triage) -> set[fx.Node]:
 
 
 def _ordered(graph: fx.Graph, triage: Triage) -> list[Step]:
-    """A segment ends only where one of our nodes needs what PyTorch makes of that segment's results."""
+    """Groups the nodes. A segment ends only where we need what PyTorch computes from its results."""
     steps: list[Step] = []
     segment = Segment()
-    waiting: list[fx.Node] = []  # for the segment
-    inside, after = set[fx.Node](), set[fx.Node]()
+    waiting: list[fx.Node] = []  # PyTorch's nodes that must run after the segment
+    inside: set[fx.Node] = set()  # the segment's nodes
     has_symbols = {node for node, _, _ in triage.symbols.values()}
     theirs = [node for node in graph.nodes if node not in triage.ours and node not in triage.free]
     needed = set().union(*(_sources(node, triage) for node in theirs))
@@ -78,20 +75,15 @@ def _ordered(graph: fx.Graph, triage: Triage) -> list[Step]:
             continue
         sources = _sources(node, triage)
         if node in triage.ours or is_formula:
-            if not after.isdisjoint(sources) or not after.isdisjoint(has_symbols):
+            if not sources.isdisjoint(waiting) or not has_symbols.isdisjoint(waiting):
                 steps += [segment, *waiting]
-                segment, waiting = Segment(), []
-                inside, after = set(), set()
+                segment = Segment()
+                waiting = []
+                inside = set()
             segment.nodes.append(node)
             inside.add(node)
-        elif (
-            waiting
-            or not inside.isdisjoint(sources)
-            or node.op == "output"
-            or node in triage.updates.values()
-        ):
+        elif waiting or inside & sources or node.op == "output" or node in triage.updates.values():
             waiting.append(node)
-            after.add(node)
         else:
             steps.append(node)
     return [*steps, segment, *waiting]
@@ -104,7 +96,8 @@ def _needs_a_kernel(node: fx.Node) -> bool:
 
 def _update_in_place(steps: list[Step], argument: fx.Node, copy: fx.Node, triage: Triage) -> None:
     """Has segments store the argument's later states over it, unless a later step reads an earlier one."""
-    new, like = copy.args[1], argument.meta["val"]
+    new = copy.args[1]
+    like = argument.meta["val"]
     if why_foreign(like) or like.device != triage.device or like.is_neg() or dense_order(like) is None:
         return
     if is_empty(like) or not _fits(new, like) or not (new in triage.ours or new in triage.free):
@@ -135,6 +128,4 @@ def _update_in_place(steps: list[Step], argument: fx.Node, copy: fx.Node, triage
 
 def _fits(node: fx.Node, like: torch.Tensor) -> bool:
     own = node.meta.get("val")
-    if not isinstance(own, torch.Tensor) or own.dtype != like.dtype:
-        return False
-    return [*map(expression_of, own.shape)] == [*map(expression_of, like.shape)]
+    return isinstance(own, torch.Tensor) and own.dtype == like.dtype and have_same_shape(own, like)

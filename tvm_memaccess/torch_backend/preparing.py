@@ -1,7 +1,5 @@
 """Rewrites a graph of ATen's operators into the form that is translated. Its meaning stays."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -13,9 +11,9 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, a
 from torch.nn import functional as F
 
 from .constants import fold_constants
-from .layouts import dense_order, have_same_layout
+from .layouts import dense_order, have_same_layout, have_same_shape
 from .operators.attention import FUSED
-from .sizes import expression_of, hint_of
+from .sizes import hint_of
 from .table import TABLE, aten, base_of, new_node
 
 _ATTENTIONS = (*FUSED, aten.scaled_dot_product_attention.default)
@@ -38,22 +36,24 @@ def prepare(module: fx.GraphModule) -> None:
 
 
 def _fix_heads(node: fx.Node) -> None:
-    """Our kernels are written for a number of heads and a width. Converting a size makes PyTorch guard it."""
+    """Makes the number of heads and their width static, as our kernels need: `int` guards a size."""
     for operand in node.args[:3]:
         shape = operand.meta["val"].shape
-        for size in (*shape[-3:-2], shape[-1]) if len(shape) > 3 else shape[-1:]:
+        sizes = [shape[-3], shape[-1]] if len(shape) > 3 else shape[-1:]
+        for size in sizes:
             if hint_of(size) is not None:
                 int(size)
 
 
 def _drop_dropout_state(node: fx.Node) -> None:
-    """Without dropout, the backward operator takes the generator's state but does not read it."""
+    """Without dropout, replaces the generator's state, which the backward pass takes but never reads."""
     names = [parameter.name for parameter in node.target._schema.arguments]
     if (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p"):
         return
     query, key = node.args[:2]
     for item in [user for user in node.users if user.args[1] > 1]:
-        like, name = node.meta["val"][item.args[1]], node.target._schema.returns[item.args[1]].name
+        like = node.meta["val"][item.args[1]]
+        name = node.target._schema.returns[item.args[1]].name
         if name in ("max_q", "max_k"):
             item.target, item.args = aten.sym_size.int, (query if name == "max_q" else key, 2)
         elif like is None:
@@ -68,9 +68,8 @@ def _mutate_arguments(node: fx.Node) -> None:
     cloned = []
     for i, base in enumerate(node.kwargs["_all_bases"]):
         others = [user for user in base.users if user is not node] if base is not None else []
-        is_replaced = (
-            len(others) == 1 and others[0].target is aten.copy_.default and others[0].args[0] is base
-        )
+        is_copied_back = len(others) == 1 and others[0].target is aten.copy_.default
+        is_replaced = is_copied_back and others[0].args[0] is base
         if not is_replaced or base.op != "placeholder" or node.kwargs["_all_bases"].count(base) > 1:
             cloned.append(i)
     node.target, node.args = mutating, (node.args[0], tuple(cloned))
@@ -82,12 +81,10 @@ def mutating(custom: Any, cloned: tuple[int, ...], **named: Any) -> Any:
 
 def _interpolated(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node] | None:
     """`a`, `b` and `share`, if the node is `a + (b - a) * share` in PyTorch's decomposition of a resize."""
-    if (
-        node.target is not aten.add.Tensor
-        or getattr(step := node.args[1], "target", None) is not aten.mul.Tensor
-    ):
+    if node.target is not aten.add.Tensor or getattr(node.args[1], "target", None) is not aten.mul.Tensor:
         return None
-    a, (difference, share) = node.args[0], step.args
+    a = node.args[0]
+    difference, share = node.args[1].args
     if getattr(difference, "target", None) is not aten.sub.Tensor or difference.args[1] is not a:
         return None
     is_pixel = a.target is aten._unsafe_index.Tensor or _WEIGHED in a.meta
@@ -95,7 +92,7 @@ def _interpolated(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node] | None:
 
 
 def _weigh_both(node: fx.Node, a: fx.Node, b: fx.Node, share: fx.Node) -> None:
-    """As ATen's own kernels do. The difference would turn an infinity into NaN."""
+    """Rewrites it as `a * (1 - share) + b * share`, as in ATen. `b - a` turns infinities into NaN."""
     with node.graph.inserting_before(node):
         rest = new_node(node.graph, aten.add.Tensor, new_node(node.graph, aten.neg.default, share), 1)
         node.args = tuple(new_node(node.graph, aten.mul.Tensor, *pair) for pair in ((a, rest), (b, share)))
@@ -103,13 +100,13 @@ def _weigh_both(node: fx.Node, a: fx.Node, b: fx.Node, share: fx.Node) -> None:
 
 
 def _is_in_a_margin_loss(node: fx.Node) -> bool:
-    """PyTorch decomposes these losses whatever the table says."""
+    """Whether the node is part of a margin loss, which PyTorch decomposes whatever the table says."""
     sources = [source for _, source in node.meta.get("source_fn_stack", ())]
     return F.multi_margin_loss in sources or F.multilabel_margin_loss in sources
 
 
 def _skip_nan(clamp: fx.Node) -> None:
-    """ATen's kernels add only the terms that are above 0."""
+    """Turns the clamp into `fmax(x, 0)`, since ATen's kernels add only the terms that are above 0."""
     with clamp.graph.inserting_before(clamp):
         zero = new_node(clamp.graph, aten.full_like.default, clamp.args[0], 0)
     clamp.target, clamp.args, clamp.kwargs = aten.fmax.default, (clamp.args[0], zero), {}
@@ -137,6 +134,4 @@ def give_strides(graph: fx.Graph, first: int, wanted: Sequence[Any]) -> None:
 
 def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     is_plain = type(a) is type(b) and a.layout == b.layout == torch.strided
-    return (
-        is_plain and a.dtype == b.dtype and [*map(expression_of, a.shape)] == [*map(expression_of, b.shape)]
-    )
+    return is_plain and a.dtype == b.dtype and have_same_shape(a, b)

@@ -3,8 +3,6 @@
 Each is *inner*: it has no kernel of its own, and becomes part of the function of whatever loads it.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 
@@ -17,9 +15,9 @@ from .function import current
 from .sizes import Size
 from .values import Index, Value, computed, extents, filled, has_none, is_one, new_axes
 
-Term = Callable[[Index, Index], ir.Expr]  # of a result's index, and of an index along the reduced axes
+RowTerm = Callable[[Index, Index], ir.Expr]  # takes a result's index, and one along the reduced axes
 
-# By its name, the update of a total, and the start for a type.
+# For each kind of reduction, how it combines two values, and its identity in a given type.
 _KINDS: dict[str, tuple[Callable[..., ir.Expr], Callable[[str], ir.Expr]]] = {
     "sum": (tirx.Add, lambda dtype: scalars.number(0, dtype)),
     "product": (tirx.Mul, lambda dtype: scalars.number(1, dtype)),
@@ -32,7 +30,7 @@ class Rows:
     """A tensor's axes, split into those that are kept and those that are reduced.
 
     Attributes:
-        shape: That of the result.
+        shape: The result's shape.
         lengths: The extents of the reduced axes.
     """
 
@@ -45,23 +43,23 @@ class Rows:
         self.shape = self.row_of(x.shape, 1)
 
     def row_of(self, at: Sequence, unit: int = 0) -> list:
-        """The result's index for an element's."""
+        """Maps an element's index to its result's index."""
         if self.keepdim:
             return [unit if dim in self.dims else i for dim, i in enumerate(at)]
         return [i for dim, i in enumerate(at) if dim not in self.dims]
 
     def place(self, row: Index, along: Index) -> list[ir.Expr]:
-        """An element's index, from its result's and from that along the reduced axes."""
+        """Joins a result's index and an index along the reduced axes into an element's index."""
         kept = iter(i for dim, i in enumerate(row) if not (self.keepdim and dim in self.dims))
         columns = iter(along)
         return [next(columns if dim in self.dims else kept) for dim in range(self.rank)]
 
     def reduced(self, kind: str, term: Callable[[Index], ir.Expr]) -> Value:
-        """The reduction of a term, which is given by an element's index."""
+        """Reduces `term`, which takes an element's index."""
         return reduced(kind, self.shape, self.lengths, lambda row, along: term(self.place(row, along)))
 
 
-def reduced(kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: Term) -> Value:
+def reduced(kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: RowTerm) -> Value:
     combine, start_for = _KINDS[kind]
     at, along = new_axes(shape), new_axes(lengths, "k")
     value = term(at, along)
@@ -75,7 +73,7 @@ def reduced(kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: Ter
 
 
 def position_of_best(
-    shape: Sequence[Size], lengths: Sequence[Size], term: Term, largest: bool, last_nan: bool = False
+    shape: Sequence[Size], lengths: Sequence[Size], term: RowTerm, largest: bool, last_nan: bool = False
 ) -> Value:
     """The row-major position of the first largest or least term. A NaN beats any number."""
     at, along = new_axes(shape), new_axes(lengths, "k")
@@ -83,10 +81,8 @@ def position_of_best(
         return filled(shape, 0, "int64")
     value = term(at, along)
     dtype = scalars.type_of(value)
-    best, position = (
-        tirx.BufferLoad(current().new_buffer(name, shape, kind), at)
-        for name, kind in (("best", dtype), ("position", "int64"))
-    )
+    best = tirx.BufferLoad(current().new_buffer("best", shape, dtype), at)
+    position = tirx.BufferLoad(current().new_buffer("position", shape, "int64"), at)
     keeps = tirx.GE(best, value) if largest else tirx.LE(best, value)
     if scalars.is_float(dtype):
         keeps = tirx.Or(keeps, scalars.is_nan(best))
@@ -104,16 +100,17 @@ def iterated(
     start: ir.Expr,
     update: Callable[[Index, ir.Expr, ir.Expr], ir.Expr],
 ) -> Value:
-    """What `update(index, state, step)` makes of a constant in at least two steps, which run in order."""
+    """Applies `update(index, state, step)` to the constant `start`, for two or more steps in order."""
     if has_none(shape):
         return filled(shape, start, scalars.type_of(start))
-    at, (step,) = new_axes(shape), new_axes([steps], "k")
+    at = new_axes(shape)
+    (step,) = new_axes([steps], "k")
     state = tirx.BufferLoad(current().new_buffer(name, shape, scalars.type_of(start)), at)
     return _inner(name, [state], [update(at, state, step)], [step], [steps], [start])[0]
 
 
 def stored(name: str, x: Value, dtype: str | None = None) -> Value:
-    """An inner value in a tensor of its own, so that several functions can load it."""
+    """Gives an inner value a tensor of its own, so that several functions can load it."""
     return computed(name, x.shape, lambda at: scalars.cast(x[at], dtype or x.dtype))
 
 
@@ -133,7 +130,6 @@ def _inner(
     values: list[Value] = []
     for buffer in (target.source for target in targets):
         current().inner[buffer] = nest
-        values.append(
-            Value(name, buffer.shape, str(buffer.dtype), functools.partial(tirx.BufferLoad, buffer))
-        )
+        load = functools.partial(tirx.BufferLoad, buffer)
+        values.append(Value(name, buffer.shape, str(buffer.dtype), load))
     return values

@@ -6,16 +6,15 @@ and outputs move about, so they are copied to and from buffers that the graph ow
 ordinary tensors, which no later call overwrites.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .calls import Call, Sized
+from .calls import Call, Sized, Tensors
 from .layouts import span_of
 
 _SMALL_BYTES = 1 << 20
@@ -23,17 +22,17 @@ _MOST_GRAPHS, _MOST_SEEN = 32, 256  # for each segment
 
 
 class Replay(Call):
-    """`fixed` has the positions of the inputs that stay where they are, as weights and caches do."""
+    """A call that replays CUDA graphs. `fixed` lists the inputs that keep their address, like weights."""
 
     def __init__(self, *args: Any, fixed: Collection[int]) -> None:
         super().__init__(*args)
         self.fixed = {*fixed, *self.updated}
         self.lock = threading.Lock()
         self.seen: OrderedDict[Any, None] = OrderedDict()
-        self.graphs: OrderedDict[Any, _Graph] = OrderedDict()
+        self.graphs: OrderedDict[Any, _CudaGraph] = OrderedDict()
         self.movable: list[int] | None = None
 
-    def on_the_gpu(self, sized: Sized, tensors: Sequence[torch.Tensor], addresses: list[int]) -> list[Any]:
+    def on_the_gpu(self, sized: Sized, tensors: Tensors, addresses: list[int]) -> Tensors:
         if torch.cuda.is_current_stream_capturing():
             return super().on_the_gpu(sized, tensors, addresses)
         if self.movable is None:
@@ -49,14 +48,13 @@ class Replay(Call):
         key = torch._C._cuda_getCurrentRawStream(self.index), *sized.variables, *places
         with self.lock:
             if key not in self.graphs and key in self.seen:
-                self.graphs[key] = _Graph(self, sized, {i: everything[i] for i in staged}, addresses)
+                self.graphs[key] = _CudaGraph(self, sized, {i: everything[i] for i in staged}, addresses)
                 _trim(self.graphs, _MOST_GRAPHS)
                 del self.seen[key]
             if key in self.graphs:
                 self.graphs.move_to_end(key)
-                self.graphs[key].replay(
-                    everything, inputs, [i for i in staged[len(inputs) :] if everything[i] is not arena]
-                )
+                results = [i for i in staged[len(inputs) :] if everything[i] is not arena]
+                self.graphs[key].replay(everything, inputs, results)
                 return outputs
             self.seen[key] = None
             _trim(self.seen, _MOST_SEEN)
@@ -64,10 +62,8 @@ class Replay(Call):
         return outputs
 
 
-class _Graph:
-    def __init__(
-        self, call: Call, sized: Sized, staged: dict[int, torch.Tensor], addresses: list[int]
-    ) -> None:
+class _CudaGraph:
+    def __init__(self, call: Call, sized: Sized, staged: dict[int, Tensor], addresses: list[int]) -> None:
         with torch.inference_mode(False):
             self.buffers = {
                 i: x.new_empty_strided(x.shape, x.stride(), device=call.index) for i, x in staged.items()
@@ -81,7 +77,7 @@ class _Graph:
             finally:
                 self.graph.capture_end()
 
-    def replay(self, tensors: Sequence[torch.Tensor], inputs: list[int], outputs: list[int]) -> None:
+    def replay(self, tensors: Tensors, inputs: list[int], outputs: list[int]) -> None:
         for i in inputs:
             self.buffers[i].copy_(tensors[i])
         self.graph.replay()
@@ -89,13 +85,13 @@ class _Graph:
             tensors[i].copy_(self.buffers[i])
 
 
-def _is_small(tensor: torch.Tensor) -> bool:
+def _is_small(tensor: Tensor) -> bool:
     """Whether it is worth copying, and can be copied as it is."""
     if tensor.nbytes > _SMALL_BYTES or tensor.is_neg():
         return False
-    return tensor.is_contiguous() or (
-        0 not in tensor.stride() and span_of(tensor.shape, tensor.stride()) == tensor.numel()
-    )
+    if tensor.is_contiguous():
+        return True
+    return 0 not in tensor.stride() and span_of(tensor.shape, tensor.stride()) == tensor.numel()
 
 
 def _trim(entries: OrderedDict[Any, Any], most: int) -> None:

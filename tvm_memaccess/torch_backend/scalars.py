@@ -3,10 +3,7 @@
 Nodes are made by their constructors, since TVM's own operators fold `x * 0` and refuse `x / 0`.
 """
 
-from __future__ import annotations
-
 import math
-from typing import Any
 
 import ml_dtypes  # noqa: F401  # It gives NumPy the narrow floats.
 import numpy as np
@@ -44,7 +41,7 @@ def widened(dtype: str) -> str:
     return "float32" if dtype in (*HALVES, *FP8) else dtype
 
 
-def index(x: Any) -> ir.Expr:
+def index(x: ir.Expr | Number) -> ir.Expr:
     return cast(x, "int64")
 
 
@@ -91,7 +88,7 @@ def largest(dtype: str) -> ir.Expr:
 
 
 def _may_wrap(a: ir.Expr, b: ir.Expr) -> bool:
-    """False for sums and products of positions, which TVM may go on to simplify."""
+    """Whether integers may overflow. Sums and products of positions cannot, so TVM may simplify them."""
     is_large = any(abs(constant(x) or 0) >= _SMALL for x in (a, b))
     return not is_float(type_of(a)) and (type_of(a) != "int64" or is_large or bool(loads_in([a, b])))
 
@@ -120,7 +117,7 @@ def scaled(a: ir.Expr, factor: ir.Expr | Number) -> ir.Expr:
 
 
 def divide(a: ir.Expr, b: ir.Expr | Number) -> ir.Expr:
-    """Of floats. In float32 it is within two units of the last place."""
+    """Divides floats. In float32 the result is within two units of the last place."""
     b = like(a, b)
     if isinstance(b, tirx.FloatImm) and not b.value:  # On meeting that quotient, TVM may end the process.
         return multiply(a, math.copysign(math.inf, b.value))

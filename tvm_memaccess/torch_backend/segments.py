@@ -1,7 +1,5 @@
 """Writes a segment as a Relax function, and says how to call its launcher."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ from .partition import Segment
 from .sizes import expression_of
 from .translator import Translator
 from .triage import Triage
-from .values import Reshaped, Value
+from .values import Reshaped
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Interface:
 
     Attributes:
         inputs: The nodes of its tensor arguments.
-        updated: The positions of those that it changes.
+        updated: The positions of the inputs that it changes.
         symbols: What its sizes depend on. A node stands for a single number on the CPU.
         measure: From the values of `symbols`, gives those of the function's variables, the `Layout` of each
             input and of each output, and every symbolic extent of its tensors.
@@ -63,7 +61,7 @@ def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def dense_layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Its own layout, or a contiguous one if it has gaps."""
+    """The tensor's layout, or a contiguous one if it has gaps."""
     shape, strides = layout_of(tensor)
     if dense_order(tensor) is None:
         strides = tuple(sympy.Mul(*shape[dim + 1 :]) for dim in range(len(shape)))
@@ -78,8 +76,8 @@ def symbols_in(expressions: Any) -> list[Any]:
 def write_segment(
     segment: Segment, triage: Triage, homes: dict[fx.Node, fx.Node], function: Function
 ) -> Interface:
-    """`homes` has, for each node that an earlier segment has stored over an argument, that argument."""
-    translator = Translator(function, triage.free.__contains__, {*triage.updates, *homes}, triage.device)
+    """Writes the segment. `homes` maps each node that an earlier one stored in place to its argument."""
+    translator = Translator(function, triage.free, {*triage.updates, *homes}, triage.device)
     with function.as_current():
         for node in segment.nodes:
             if node.users or node in segment.updates.values():
@@ -90,7 +88,8 @@ def write_segment(
             residents.append(next((old for old in reversed(homes) if homes[old] is argument), argument))
             translator.value_of(residents[-1])
             results.append(translator.in_memory_order(node, argument.meta["val"]))
-        tensors = [_in_any_shape(value).tensor for value in results]
+        # A launcher takes only a result's address, and Relax would copy a result that is a reshape.
+        tensors = [(x.source if isinstance(x, Reshaped) else x).tensor for x in results]
     used = set(nodes_in([[binding.value for binding in function.bindings], tensors], relax.Var))
     inputs = [node for node, param in translator.params.items() if param in used or node in residents]
     variables = function.sizes.variables
@@ -118,8 +117,3 @@ def write_segment(
         measure=evaluator(symbols, measures),
         floats=[i for i, meaning in enumerate(variables) if meaning in function.sizes.floats],
     )
-
-
-def _in_any_shape(value: Value) -> Value:
-    """A launcher takes only a result's address, and Relax would copy a result that is a reshape."""
-    return value.source if isinstance(value, Reshaped) else value

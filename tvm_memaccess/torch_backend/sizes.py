@@ -1,7 +1,5 @@
 """PyTorch's symbolic sizes and numbers, as the variables of a Relax function."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any
@@ -28,7 +26,7 @@ _OPERATIONS = {
 _UNBOUNDED = 1 << 40
 
 
-def expression_of(x: Any) -> Any:
+def expression_of(x: Any) -> sympy.Expr:
     """A symbolic number's sympy expression. Unlike the number, it can be compared without adding a guard."""
     return x.node.expr if isinstance(x, SYMBOLIC) else sympy.sympify(x)
 
@@ -43,15 +41,15 @@ class Sizes:
     """The variables of one function. Each stands for a symbol, or for an expression that the host computes.
 
     Attributes:
-        variables: By what they stand for.
-        floats: What those stand for that hold the bits of a float.
-        hints: By name, the value that each had when the graph was traced.
+        variables: The variable for each sympy expression.
+        floats: The expressions whose variables hold the bits of a float.
+        hints: For each variable's name, its value when the graph was traced.
     """
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.variables: dict[Any, ir.Var] = {}
-        self.floats: set[Any] = set()
+        self.variables: dict[sympy.Expr, ir.Var] = {}
+        self.floats: set[sympy.Expr] = set()
         self.hints: dict[str, int] = {}
         self.ranges = tvm.sym.Analyzer()
 
@@ -71,32 +69,30 @@ class Sizes:
             return tirx.NE(self.variable(expr), tirx.const(0, "int64"))
         return self.of_float(expr)
 
-    def of_float(self, meaning: Any) -> ir.Expr:
+    def of_float(self, meaning: sympy.Expr) -> ir.Expr:
         self.floats.add(meaning)
         return tirx.reinterpret("float64", self.variable(meaning))
 
-    def variable(self, meaning: Any) -> ir.Var:
+    def variable(self, meaning: sympy.Expr) -> ir.Var:
         if meaning not in self.variables:
-            name = (
-                str(meaning) if isinstance(meaning, sympy.Symbol) else f"{self.prefix}_{len(self.variables)}"
-            )
+            is_symbol = isinstance(meaning, sympy.Symbol)
+            name = str(meaning) if is_symbol else f"{self.prefix}_{len(self.variables)}"
             self.variables[meaning] = ir.Var(name, "int64")
         return self.variables[meaning]
 
-    def _integer(self, expr: Any, shapes: Any) -> ir.Expr:
+    def _integer(self, expr: sympy.Expr, shapes: Any) -> ir.Expr:
         if expr.is_Integer:
             return tirx.const(int(expr), "int64")
         if isinstance(expr, sympy.Pow) and expr.exp.is_Integer and expr.exp > 0:
             return functools.reduce(operator.mul, [self._integer(expr.base, shapes)] * int(expr.exp))
         if type(expr) in _OPERATIONS and all(arg.is_integer for arg in expr.args):
-            args = (
-                sorted(expr.args, key=lambda arg: arg.is_Integer) if expr.is_Add or expr.is_Mul else expr.args
-            )
+            args = expr.args
+            if expr.is_Add or expr.is_Mul:
+                args = sorted(args, key=lambda arg: arg.is_Integer)
             return functools.reduce(_OPERATIONS[type(expr)], [self._integer(arg, shapes) for arg in args])
         if expr not in self.variables:
             var = self.variable(expr)
             if (low := shapes.bound_sympy(expr).lower) >= 0:
-                self.ranges.bind(
-                    var, ir.Range(tirx.const(int(low), "int64"), tirx.const(_UNBOUNDED, "int64"))
-                )
+                bounds = ir.Range(tirx.const(int(low), "int64"), tirx.const(_UNBOUNDED, "int64"))
+                self.ranges.bind(var, bounds)
         return self.variables[expr]

@@ -1,7 +1,5 @@
 """The one table of ATen's operators that we translate, and the translation of a graph's node."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,7 +117,8 @@ def _arguments(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> tuple[list[
         return value_of(arg) if isinstance(example, torch.Tensor) else current().sizes.of(example)
 
     given, given_by_name = fx.node.map_arg((node.args, node.kwargs), converted_argument)
-    args, named = list(given), {}
+    args = list(given)
+    named = {}
     for parameter in node.target._schema.arguments[len(args) :]:
         value = given_by_name.get(parameter.name, parameter.default_value)
         if parameter.kwarg_only:
@@ -132,9 +131,8 @@ def _arguments(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> tuple[list[
 def _result(example: Any, is_used: bool, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Result:
     if not isinstance(example, torch.Tensor):
         return Result([], "", False, node, value_of)
-    return Result(
-        list(map(current().sizes.of, example.shape)), type_name(example.dtype), is_used, node, value_of
-    )
+    shape = list(map(current().sizes.of, example.shape))
+    return Result(shape, type_name(example.dtype), is_used, node, value_of)
 
 
 def _fitted(value: Value | None, result: Result) -> Value:

@@ -1,8 +1,6 @@
 """Translates some of a graph's nodes into one Relax function, whose parameters are what those read."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection
+from collections.abc import Set
 from typing import Any
 
 import sympy
@@ -17,14 +15,14 @@ from .layouts import dense_order, span_of
 from .operators.pointwise import negated
 from .operators.views import strided
 from .table import translated
-from .values import Stored, Value, extents, filled, has_none, mapped, permuted
+from .values import Stored, Value, elementwise, extents, filled, has_none, permuted
 
 
 class Translator:
     """Translates into `function`, which must be the current one.
 
     Attributes:
-        is_free: Tells the nodes that are translated wherever they are used.
+        free: The nodes that are translated wherever they are used.
         updated: The nodes that stand for an argument which the graph changes.
         params: For each tensor from outside, its parameter. That has the tensor's axes in memory order, or
             is flat if the tensor has gaps or overlaps.
@@ -32,14 +30,10 @@ class Translator:
     """
 
     def __init__(
-        self,
-        function: Function,
-        is_free: Callable[[fx.Node], bool],
-        updated: Collection[fx.Node],
-        device: Any,
+        self, function: Function, free: Set[fx.Node], updated: Set[fx.Node], device: torch.device
     ) -> None:
         self.function = function
-        self.is_free = is_free
+        self.free = free
         self.updated = updated
         self.device = device
         self.values: dict[fx.Node, Any] = {}
@@ -52,7 +46,7 @@ class Translator:
 
     def value_of(self, node: fx.Node) -> Any:
         if node not in self.values:
-            self.values[node] = self.translate(node) if self.is_free(node) else self._argument(node)
+            self.values[node] = self.translate(node) if node in self.free else self._argument(node)
         return self.values[node]
 
     def in_memory_order(self, node: fx.Node, like: torch.Tensor) -> Value:
@@ -60,8 +54,9 @@ class Translator:
         return permuted(self.value_of(node), dense_order(like) or range(like.ndim))
 
     def _argument(self, node: fx.Node) -> Value:
-        like, sizes = node.meta["val"], self.function.sizes
-        shape, dtype = list(map(sizes.of, like.shape)), scalars.type_name(like.dtype)
+        like = node.meta["val"]
+        shape = list(map(self.function.sizes.of, like.shape))
+        dtype = scalars.type_name(like.dtype)
         if has_none(shape):
             return filled(shape, 0, dtype)
         if node.op == "get_attr" and like.numel() == 1:
@@ -69,7 +64,8 @@ class Translator:
                 return filled(shape, getattr(node.graph.owning_module, node.target).item(), dtype)
         if is_number(like, self.device) and node not in self.updated:
             return self._number(node, dtype)
-        strides, order = list(map(sizes.of, like.stride())), dense_order(like)
+        strides = list(map(self.function.sizes.of, like.stride()))
+        order = dense_order(like)
         stored_as = [span_of(shape, strides)] if order is None else [shape[dim] for dim in order]
         self.params[node] = relax.Var(node.name, relax.TensorType(extents(stored_as), dtype))
         value: Value = Stored(self.params[node])
@@ -78,7 +74,7 @@ class Translator:
             value = strided(value, shape, strides)
         else:
             value = permuted(value, [order.index(dim) for dim in range(len(order))])
-        return mapped("negative", negated, value) if like.is_neg() else value
+        return elementwise("negative", negated, value) if like.is_neg() else value
 
     def _number(self, node: fx.Node, dtype: str) -> Value:
         self.numbers[node] = symbol = sympy.Symbol(f"{node.name}_value")
@@ -88,7 +84,6 @@ class Translator:
 
 
 def is_number(like: torch.Tensor, device: torch.device) -> bool:
-    """Whether the tensor stands for a Python number. The simulator tells only PyTorch's floats apart."""
-    return (
-        not like.ndim and like.device.type == "cpu" and (device.type != "cpu" or like.dtype == torch.float64)
-    )
+    """Whether the tensor stands for a Python number. In the simulator, only a float64 one does."""
+    is_on_the_host = not like.ndim and like.device.type == "cpu"
+    return is_on_the_host and (device.type != "cpu" or like.dtype == torch.float64)

@@ -1,7 +1,5 @@
 """Decides whether our kernels or PyTorch compute each node of a graph, by trying to translate it."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import re
@@ -43,19 +41,16 @@ class Fallback:
     is_custom: bool
 
     def __str__(self) -> str:
-        return (
-            f"{self.operator} at {self.line}: {self.reason}"
-            if self.line
-            else f"{self.operator}: {self.reason}"
-        )
+        where = f" at {self.line}" if self.line else ""
+        return f"{self.operator}{where}: {self.reason}"
 
 
 class Triage:
-    """The nodes that are in neither `ours` nor `free` run in PyTorch, in the graph's order.
+    """Sorts a graph's nodes. Those in neither `ours` nor `free` run in PyTorch, in the graph's order.
 
     Attributes:
         ours: The nodes that are computed by our kernels.
-        free: Those that cost nothing to make again wherever they are used: views, formulas of no data,
+        free: The nodes that cost nothing to make again wherever they are used: views, formulas of no data,
             and arithmetic on sizes.
         symbols: For each symbol, the node that has it, with how to get it from that node's value.
         updates: For each argument that the graph changes, the `copy_` that does so.
@@ -70,7 +65,7 @@ class Triage:
         copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
         self.updates = {node.args[0]: node for node in copies if node.args[0].op == "placeholder"}
         function = Function(relax.BlockBuilder(), "trial", has_fallback=True)
-        self._translator = Translator(function, self.free.__contains__, self.updates, device)
+        self._translator = Translator(function, self.free, self.updates.keys(), device)
         with function.as_current():
             for node in graph.nodes:
                 if node.op == "call_function":
@@ -129,21 +124,18 @@ class Triage:
             found.append((value, None, 0))
         elif isinstance(value, torch.Tensor) and not why_foreign(value):
             found += [(n, "size", dim) for dim, n in enumerate(value.shape)]
-            found += [(n, "stride", dim) for dim, n in enumerate(value.stride()) if node.op == "placeholder"]
+            if node.op == "placeholder":
+                found += [(n, "stride", dim) for dim, n in enumerate(value.stride())]
         for number, method, dim in found:
             if (symbol := expression_of(number)).is_Symbol:
                 self.symbols.setdefault(symbol, (node, method, dim))
 
     def _fall_back(self, node: fx.Node, reason: str) -> None:
-        """Notes the node, unless it launches no kernel."""
+        """Records that the node runs in PyTorch, unless it launches no kernel."""
         tensors = tensors_in([each.meta.get("val") for each in (node, *node.all_input_nodes)])
         on_the_host = self.device.type != "cpu" and all(is_number(x, self.device) for x in tensors)
-        if (
-            is_view(node)
-            or node.target in EMPTY
-            or on_the_host
-            or (inspect.isfunction(node.target) and node.target is not mutating)
-        ):
+        is_python = inspect.isfunction(node.target) and node.target is not mutating
+        if is_view(node) or node.target in EMPTY or on_the_host or is_python:
             return
         wrappers = mutating, torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.with_effects
         target = node.target
@@ -156,14 +148,9 @@ class Triage:
 
 def _is_arithmetic(node: fx.Node) -> bool:
     """Whether it computes a number from other numbers and from sizes, and not from a tensor's data."""
-    reads_size = getattr(node.target, "overloadpacket", None) in (
-        aten.sym_size,
-        aten.sym_stride,
-        aten.sym_numel,
-    )
-    return reads_size or all(
-        isinstance(source.meta.get("val"), (*SYMBOLIC, int)) for source in node.all_input_nodes
-    )
+    if getattr(node.target, "overloadpacket", None) in (aten.sym_size, aten.sym_stride, aten.sym_numel):
+        return True
+    return all(isinstance(source.meta.get("val"), (*SYMBOLIC, int)) for source in node.all_input_nodes)
 
 
 def source_line(node: fx.Node) -> str | None:

@@ -4,8 +4,6 @@ Indexing a value gives an element as TensorIR. A *view* maps its indices to thos
 that depends on no data is just a formula of its indices. Neither gets memory unless an operator needs that.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -66,24 +64,22 @@ class Value:
         return _stored_formula(self.name, self.shape, self.__getitem__).tensor
 
     def __getitem__(self, at: Sequence[Any]) -> ir.Expr:
-        return self._element(
-            [scalars.index(0 if is_one(n) else i) for i, n in zip(at, self.shape, strict=True)]
-        )
+        index = [scalars.index(0 if is_one(n) else i) for i, n in zip(at, self.shape, strict=True)]
+        return self._element(index)
 
     def _element(self, at: Index) -> ir.Expr:
         assert self.formula
         return self.formula(at)
 
 
-class Formula(Value):
+class IndexFormula(Value):
     """A value that depends on no data."""
 
 
 class Stored(Value):
     def __init__(self, tensor: ir.Expr) -> None:
-        super().__init__(
-            getattr(tensor, "name", "constant"), shape_of(tensor) or [], str(tensor.ty.dtype.dtype)
-        )
+        name = getattr(tensor, "name", "constant")
+        super().__init__(name, shape_of(tensor) or [], str(tensor.ty.dtype.dtype))
         self.tensor = tensor
 
     @functools.cached_property
@@ -134,7 +130,7 @@ class Reshaped(View):
         return Stored(self.tensor)
 
     def _element(self, at: Index) -> ir.Expr:
-        """Formulas that divide their indices would fuse badly, so a reshape that needs that is a tensor."""
+        """Loads from a stored reshape where indices would need dividing, since such formulas fuse badly."""
         long, old = ([n for n in x.shape if not is_one(n)] for x in (self, self.source))
         if same_shape(long, old):
             own = (i for i, n in zip(at, self.shape, strict=True) if not is_one(n))
@@ -151,8 +147,8 @@ def has_none(shape: Sequence[Size]) -> bool:
 
 
 def is_formula(x: Value) -> bool:
-    """Whether it depends on no data."""
-    return is_formula(x.source) if isinstance(x, View) else isinstance(x, Formula)
+    """Whether the value depends on no data."""
+    return is_formula(x.source) if isinstance(x, View) else isinstance(x, IndexFormula)
 
 
 def extents(shape: Sequence[Size]) -> list[ir.Expr]:
@@ -184,7 +180,7 @@ def new_axes(shape: Sequence[Size], letter: str = "i") -> list[ir.Expr]:
 
 def filled(shape: Sequence[Size], fill: ir.Expr | Number, dtype: str) -> Value:
     element = scalars.cast(fill, dtype)
-    return Formula("fill", shape, dtype, lambda _: element)
+    return IndexFormula("fill", shape, dtype, lambda _: element)
 
 
 def computed(name: str, shape: Sequence[Size], element: Element) -> Value:
@@ -193,11 +189,10 @@ def computed(name: str, shape: Sequence[Size], element: Element) -> Value:
     expr = element(at)
 
     def formula(index: Index) -> ir.Expr:
-        return substitute(
-            expr, {axis: i for axis, i in zip(at, index, strict=True) if isinstance(axis, ir.Var)}
-        )
+        pairs = zip(at, index, strict=True)
+        return substitute(expr, {axis: i for axis, i in pairs if isinstance(axis, ir.Var)})
 
-    value: Value = Formula(name, shape, scalars.type_of(expr), formula)
+    value: Value = IndexFormula(name, shape, scalars.type_of(expr), formula)
     if value.is_empty:
         return filled(shape, 0, value.dtype)
     if not loads_in(expr) and len(nodes_in(expr, ir.Expr)) <= _LARGEST_FORMULA:
@@ -223,12 +218,12 @@ def _stored_element(name: str, shape: Sequence[Size], at: Index, expr: ir.Expr) 
 
 
 def broadcast_at(x: Value | ir.Expr | Number, at: Index) -> Any:
-    """The operand's element at an index of the shape that it is broadcast to. A number is its own."""
+    """The operand's element at an index of the shape that it is broadcast to. A number stays as it is."""
     return x[broadcast(extents(x.shape), at)] if isinstance(x, Value) else x
 
 
-def mapped(name: str, function: Callable[..., ir.Expr], x: Value, *others: Any) -> Value:
-    """The function of each element of `x` and of the others, which are broadcast to its shape."""
+def elementwise(name: str, function: Callable[..., ir.Expr], x: Value, *others: Any) -> Value:
+    """Applies `function` to each element of `x` and of the others, which are broadcast to its shape."""
     return computed(name, x.shape, lambda at: function(x[at], *(broadcast_at(y, at) for y in others)))
 
 
@@ -237,7 +232,7 @@ def converted(x: Value, dtype: str) -> Value:
         return x
     if {x.dtype, dtype} in ({"float32", half} for half in HALVES) and not (is_formula(x) or x.is_empty):
         return Stored(current().emit(relax.op.astype(x.tensor, dtype)))  # which an attention can absorb
-    return mapped("cast", lambda element: scalars.cast(element, dtype), x)
+    return elementwise("cast", lambda element: scalars.cast(element, dtype), x)
 
 
 def permuted(x: Value, order: Sequence[int]) -> Value:

@@ -1,10 +1,8 @@
 """Makes values that are another with some elements changed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tvm import ir, tirx
@@ -40,7 +38,7 @@ from .values import (
     with_shape,
 )
 
-_MOST_TERMS = 1 << 31  # that are assumed to meet in one element, if their number is symbolic
+_MOST_TERMS = 1 << 31  # the most terms that one element is assumed to sum, if their number is symbolic
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,8 @@ class Write:
     operation: str = "assign"
     condition: Element | None = None
 
-    def through(self, view: View) -> Write:
-        """The same write to a view, as one to its source."""
+    def through(self, view: View) -> Self:
+        """Turns this write to `view` into the same write to the view's source."""
         return replace(self, place=lambda at: view.place(list(map(scalars.index, self.place(at)))))
 
 
@@ -66,10 +64,10 @@ def written(base: Value, write: Write) -> Value:
     """`base` after the write, which is made in place wherever nothing needs `base` afterwards."""
     if has_none(write.shape):
         return base
-    if not torch.are_deterministic_algorithms_enabled() or not _looked_up(write, new_axes(write.shape)):
+    if not torch.are_deterministic_algorithms_enabled() or not _colliding_axes(write, new_axes(write.shape)):
         return _scattered(base, write)
     if write.operation == "assign":
-        return _scattered(base, _by_the_last(base, write))
+        return _scattered(base, _last_write_wins(base, write))
     if not scalars.is_float(base.dtype) or write.operation in ("maximum", "minimum"):
         return _scattered(base, write)
     if write.operation == "add" and base.dtype != "float64":
@@ -78,7 +76,7 @@ def written(base: Value, write: Write) -> Value:
 
 
 def with_part(base: Value, region: View, part: Value) -> Value:
-    """`base` with `part` in place of its view `region`. Of a changed view, it writes only the change."""
+    """`base` with `part` in its view `region`. If `part` is that view after a write, it repeats the write."""
     if part.write and _are_one_view(part.write[0], region):
         return _scattered(base, part.write[1].through(region))
     return _scattered(base, Write(region.shape, region.place, part.__getitem__))
@@ -105,7 +103,8 @@ def _scattered(base: Value, write: Write) -> Value:
         operation = "maximum" if write.operation in ("add", "maximum") else "minimum"
         return converted(_scattered(converted(base, "uint8"), replace(as_bytes, operation=operation)), "bool")
     output = current().new_buffer("scattered", base.shape, base.dtype)
-    everywhere, at = new_axes(base.shape), new_axes(write.shape)
+    everywhere = new_axes(base.shape)
+    at = new_axes(write.shape)
     fill = nest_storing([tirx.BufferLoad(output, everywhere)], [base[everywhere]])
     axes = {i: n for i, n in zip(at, extents(write.shape), strict=True) if isinstance(i, ir.Var)}
     target = tirx.BufferLoad(output, list(map(scalars.index, write.place(at))))
@@ -123,16 +122,16 @@ def _scattered(base: Value, write: Write) -> Value:
     return result
 
 
-def _looked_up(write: Write, at: Index) -> set[ir.Var]:
-    """The axes along which two points may have the same place."""
+def _colliding_axes(write: Write, at: Index) -> set[ir.Var]:
+    """The axes whose places are looked up in data, so that two points along them may collide."""
     indices = [i for i in map(scalars.index, write.place(at)) if nodes_in(i, ir.TensorLoad, ir.Call)]
     return set(at) & set(nodes_in(indices, ir.Var))
 
 
-def _by_the_last(base: Value, write: Write) -> Write:
-    """The assignment in which, of the points that have one place, only the last is stored."""
+def _last_write_wins(base: Value, write: Write) -> Write:
+    """Makes an assignment deterministic: of the points that share a place, only the last is stored."""
     at = new_axes(write.shape)
-    axes = _looked_up(write, at)
+    axes = _colliding_axes(write, at)
     places = enumerate(map(scalars.index, write.place(at)))
     dims = [dim for dim, i in places if axes & set(nodes_in(i, ir.Var))]
     shape = [n if axis in axes else 1 for axis, n in zip(at, write.shape, strict=True)]
@@ -168,9 +167,8 @@ def _in_fixed_point(base: Value, write: Write) -> Value:
             test = exponent(at) < 255 if is_finite else exponent(at) >= 255
             return tirx.And(write.condition(at), test) if write.condition else test
 
-        return _scattered(
-            filled(base.shape, 0, dtype), Write(write.shape, write.place, value, operation, counts)
-        )
+        zeros = filled(base.shape, 0, dtype)
+        return _scattered(zeros, Write(write.shape, write.place, value, operation, counts))
 
     def power_of_two(top: ir.Expr, sign: int) -> ir.Expr:
         return tirx.reinterpret("float64", (1023 + (bits + 126 - top) * sign).astype("int64") << 52)

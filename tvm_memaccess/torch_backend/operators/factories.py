@@ -1,13 +1,11 @@
 """Operators that make a tensor from numbers alone."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir
 
 from .. import scalars
-from ..scalars import cast
+from ..scalars import Number, cast
 from ..table import Result, aten, prims, translates
 from ..values import Index, Value, computed, filled
 
@@ -40,11 +38,10 @@ def _iota(out: Result, _: Any, start: Any, step: Any, **_named: Any) -> Value:
     return _steps(out, start, step)
 
 
-def _steps(out: Result, start: Any, step: Any) -> Value:
-    """Each element is computed from its position, in a type that keeps the step."""
-    are_whole = all(
-        isinstance(n, int) or (isinstance(n, ir.Expr) and n.ty.dtype == "int64") for n in (start, step)
-    )
+def _steps(out: Result, start: ir.Expr | Number, step: ir.Expr | Number) -> Value:
+    """Computes `start + step * i` for each position, in a type that keeps the step exact."""
+    exprs = [n for n in (start, step) if not isinstance(n, int)]
+    are_whole = all(isinstance(n, ir.Expr) and n.ty.dtype == "int64" for n in exprs)
     dtype = "int64" if are_whole or not scalars.is_float(out.dtype) else "float64"
 
     def element(at: Index) -> ir.Expr:

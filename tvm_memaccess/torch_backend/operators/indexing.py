@@ -1,7 +1,5 @@
 """Gathers and scatters. An index out of range fails an assertion in the kernel, as it does in PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,11 +36,12 @@ _UNSAFE = (aten._unsafe_index.Tensor, aten._unsafe_index_put.default)
 
 
 def checked(position: ir.Expr, length: Size, from_the_end: bool = False, is_trusted: bool = False) -> ir.Expr:
-    """The index along an axis. One that PyTorch's own code has computed is only clamped.
+    """Checks an index against `length`. A trusted one, which PyTorch's own code computed, is only clamped.
 
     That code never counts from the end where it scales a position, as a resize does.
     """
-    position, ranges = index(position), current().sizes.ranges
+    position = index(position)
+    ranges = current().sizes.ranges
     is_resized = is_trusted and any("float" in each.value.ty.dtype for each in nodes_in(position, tirx.Cast))
     if from_the_end and not is_resized and not ranges.can_prove(position >= 0):
         position = tirx.Select(position < 0, position + length, position)
@@ -53,8 +52,8 @@ def checked(position: ir.Expr, length: Size, from_the_end: bool = False, is_trus
     return arithmetic.checked_index(position, index(length))
 
 
-def _with_an_axis(x: Any) -> Any:
-    return with_shape(x, [1]) if isinstance(x, Value) and not x.rank else x
+def _with_an_axis(x: Value) -> Value:
+    return x if x.rank else with_shape(x, [1])
 
 
 def _require_elements(x: Value) -> None:
@@ -100,21 +99,23 @@ def _index(out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
     return computed("index", out.shape, lambda at: x[advanced.place(at)])
 
 
-def _along(x: Value, dim: int, indices: Value) -> Callable[[Index], list[ir.Expr]]:
-    """Gives the place in `x` for a list of indices along one axis."""
+def _place_along(x: Value, dim: int, indices: Value) -> Callable[[Index], list[ir.Expr]]:
+    """Maps an index to its place in `x`, where `indices` is a list of positions along `dim`."""
     indices = with_shape(indices, [count(indices.shape)])
     return lambda at: replaced(at, dim, checked(indices[[at[dim]]], x.shape[dim]))
 
 
-def _elementwise(x: Value, dim: int, indices: Value) -> Callable[[Index], list[ir.Expr]]:
-    """The same for an index at each point."""
+def _pointwise_place(x: Value, dim: int, indices: Value) -> Callable[[Index], list[ir.Expr]]:
+    """Maps an index to its place in `x`, where `indices` has a position along `dim` for each point."""
     return lambda at: replaced(at, dim, checked(indices[at], x.shape[dim]))
 
 
 @translates(aten.index_select.default)
 def _index_select(_: Result, x: Value, dim: int, indices: Value) -> Value:
-    _require_elements(x := _with_an_axis(x))
-    place = _along(x, dim := dim % x.rank, indices)
+    x = _with_an_axis(x)
+    _require_elements(x)
+    dim %= x.rank
+    place = _place_along(x, dim, indices)
     return computed("index_select", replaced(x.shape, dim, count(indices.shape)), lambda at: x[place(at)])
 
 
@@ -122,16 +123,15 @@ def _index_select(_: Result, x: Value, dim: int, indices: Value) -> Value:
 def _gather(_: Result, x: Value, dim: int, indices: Value, **_named: Any) -> Value:
     x, indices = map(_with_an_axis, (x, indices))
     _require_elements(x)
-    place = _elementwise(x, dim % x.rank, indices)
+    place = _pointwise_place(x, dim % x.rank, indices)
     return computed("gather", indices.shape, lambda at: x[place(at)])
 
 
 @translates(aten.embedding.default)
 def _embedding(out: Result, table: Value, indices: Value, *_: Any) -> Value:
     _require_elements(table)
-    return computed(
-        "embedding", out.shape, lambda at: table[[checked(indices[at[:-1]], table.shape[0]), at[-1]]]
-    )
+    rows = table.shape[0]
+    return computed("embedding", out.shape, lambda at: table[[checked(indices[at[:-1]], rows), at[-1]]])
 
 
 def _terms(out: Result, position: int, source: Any) -> Element:
@@ -154,9 +154,8 @@ def _index_put(
     advanced = _Advanced(x, indices, out.node.target in _UNSAFE)
     if values.rank > len(advanced.shape):
         values = with_shape(values, values.shape[values.rank - len(advanced.shape) :])
-    return written(
-        x, Write(advanced.shape, advanced.place, _terms(out, 2, values), "add" if accumulate else "assign")
-    )
+    operation = "add" if accumulate else "assign"
+    return written(x, Write(advanced.shape, advanced.place, _terms(out, 2, values), operation))
 
 
 def _masked_put(x: Value, dim: int, mask: Value, value: ir.Expr, accumulate: bool) -> Value:
@@ -169,7 +168,8 @@ def _masked_put(x: Value, dim: int, mask: Value, value: ir.Expr, accumulate: boo
 
 @translates(aten.put.default)
 def _put(_: Result, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
-    source, length = with_shape(source, indices.shape), index(count(x.shape))
+    source = with_shape(source, indices.shape)
+    length = index(count(x.shape))
 
     def place(at: Index) -> list[ir.Expr]:
         flat = checked(indices[at], length, from_the_end=True)
@@ -182,7 +182,7 @@ def _rows(out: Result, x: Value, dim: int, indices: Value, source: Any) -> tuple
     x = _with_an_axis(x)
     dim %= x.rank
     shape = replaced(x.shape, dim, count(indices.shape))
-    return x, Write(shape, _along(x, dim, indices), _terms(out, 3, source))
+    return x, Write(shape, _place_along(x, dim, indices), _terms(out, 3, source))
 
 
 @translates(aten.index_copy.default)
@@ -193,11 +193,8 @@ def _index_copy(out: Result, *args: Any) -> Value:
 @translates(aten.index_add.default)
 def _index_add(out: Result, *args: Any, alpha: Any) -> Value:
     x, write = _rows(out, *args)
-
-    def term(at: Index) -> ir.Expr:
-        return scalars.scaled(write.value(at), alpha)
-
-    return written(x, replace(write, value=term, operation="add"))
+    scaled = replace(write, value=lambda at: scalars.scaled(write.value(at), alpha), operation="add")
+    return written(x, scaled)
 
 
 @translates(aten.index_reduce.default)
@@ -207,7 +204,7 @@ def _index_reduce(out: Result, *args: Any, include_self: bool) -> Value:
 
 def _points(out: Result, x: Value, dim: int, indices: Value, source: Any) -> tuple[Value, Write]:
     x, indices = map(_with_an_axis, (x, indices))
-    return x, Write(indices.shape, _elementwise(x, dim % x.rank, indices), _terms(out, 3, source))
+    return x, Write(indices.shape, _pointwise_place(x, dim % x.rank, indices), _terms(out, 3, source))
 
 
 @translates(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -222,7 +219,7 @@ def _scatter(out: Result, x: Value, dim: int, indices: Value, source: Any, reduc
 
 
 def _one_hot(x: Value, dim: int, indices: Value, value: ir.Expr) -> Value:
-    """A formula, which fuses, as in the gradient of a cross-entropy."""
+    """Scatters one number a row as a formula, which fuses, as in the gradient of a cross-entropy."""
 
     def element(at: Index) -> ir.Expr:
         return tirx.Select(tirx.EQ(checked(indices[at], x.shape[dim]), at[dim]), value, x[at])

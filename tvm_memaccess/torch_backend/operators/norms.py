@@ -1,7 +1,5 @@
 """Normalisations. Each is one function where only its first result is used."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +24,8 @@ def _normalised(
     epsilon: Any,
 ) -> list[Value]:
     """The result, each row's mean, and the reciprocal of its standard deviation."""
-    dtype, (gain, bias) = widened(x.dtype), affine
+    gain, bias = affine
+    dtype = widened(x.dtype)
     are_kept = any(out.is_used for out in outs[1:])
     mean = mean_of(x, rows, dtype)
     mean = stored("mean", mean) if are_kept else mean
@@ -69,19 +68,19 @@ def _group_norm(outs: list[Result], x: Value, gain: Any, bias: Any, *settings: A
 def _batch_norm(
     outs: list[Result], x: Value, gain: Any, bias: Any, mean: Value, variance: Value, _: Any, epsilon: Any
 ) -> list[Value | None]:
-    """As a scale and a shift for each channel, which fuse into the kernel before."""
+    """Applies a scale and a shift for each channel, which fuse into the kernel before."""
     dtype = widened(x.dtype)
     gain = filled(mean.shape, 1, dtype) if gain is None else gain
     bias = filled(mean.shape, 0, dtype) if bias is None else bias
 
-    def deviation(channel: Index) -> ir.Expr:
+    def inverse_deviation(channel: Index) -> ir.Expr:
         return tirx.rsqrt(scalars.add(cast(variance[channel], dtype), epsilon))
 
     def element(at: Index) -> ir.Expr:
         channel = [at[1]]
-        scale = scalars.multiply(deviation(channel), gain[channel])
+        scale = scalars.multiply(inverse_deviation(channel), gain[channel])
         shift = tirx.Sub(cast(bias[channel], dtype), scalars.multiply(scale, mean[channel]))
         return cast(tirx.Add(scalars.multiply(scale, x[at]), shift), outs[0].dtype)
 
-    inverse = computed("scale", mean.shape, deviation) if outs[2].is_used else None
+    inverse = computed("scale", mean.shape, inverse_deviation) if outs[2].is_used else None
     return [computed("batch_norm", x.shape, element), mean, inverse]

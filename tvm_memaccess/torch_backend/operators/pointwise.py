@@ -1,7 +1,5 @@
 """Element-wise operators. Each is a function of scalars, which are promoted and broadcast in one place."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from ...kernels.matmul.match import HALVES
 from .. import scalars
 from ..scalars import Number, Unsupported, cast, is_float, like, select, type_name, type_of, widened
 from ..table import Result, aten, prims, translates
-from ..values import Index, Value, broadcast_at, computed, converted, expanded, mapped
+from ..values import Index, Value, broadcast_at, computed, converted, elementwise, expanded
 
 Scalar = Callable[..., ir.Expr]
 
@@ -54,16 +52,15 @@ def pointwise(*operators: Any, operands: int = 1, keeps_halves: bool = False) ->
 
 
 def _promoted(x: Any, at: Index, common: str, dtype: str) -> ir.Expr:
-    """ATen rounds a tensor to the common type before it widens it, and a single number not at all."""
+    """An operand in `dtype`. ATen rounds a tensor to the common type first, but not a single number."""
     element = broadcast_at(x, at)
     return cast(cast(element, common) if isinstance(x, Value) and x.rank else element, dtype)
 
 
 def common_type(node: fx.Node) -> str:
     examples = fx.node.map_arg(node.args[:2], lambda arg: arg.meta["val"])
-    return type_name(
-        elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
-    )
+    _, dtype = elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return type_name(dtype)
 
 
 def _compared(compare: Scalar, out: Result, a: Any, b: Any) -> Value:
@@ -139,12 +136,10 @@ def _fmin(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def _exact_quotient(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """ATen too multiplies by the reciprocal of a constant."""
-    return (
-        arithmetic.divide(a, b)
-        if type_of(a) == "float32" and not isinstance(b, tirx.FloatImm)
-        else scalars.divide(a, b)
-    )
+    """Divides with exact rounding, except by a constant, whose reciprocal ATen also multiplies by."""
+    if type_of(a) == "float32" and not isinstance(b, tirx.FloatImm):
+        return arithmetic.divide(a, b)
+    return scalars.divide(a, b)
 
 
 def _of_integers(node: Scalar, a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -185,7 +180,7 @@ def _floor_divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 @translates(aten.div, aten.true_divide, aten.reciprocal)
 def _divide(out: Result, *operands: Any, rounding_mode: str | None = None) -> Value:
-    """A quotient that is rounded to 16 bits anyway may be approximate."""
+    """Divides. A quotient that is rounded to 16 bits anyway may be approximate."""
 
     def element(at: Index) -> ir.Expr:
         a, b = (_promoted(x, at, out.dtype, widened(out.dtype)) for x in (1, *operands)[-2:])
@@ -209,7 +204,8 @@ def _product(x: ir.Expr, factors: int) -> ir.Expr:
 
 @pointwise(aten.pow, operands=2)
 def power(x: ir.Expr, y: ir.Expr) -> ir.Expr:
-    dtype, exponent = type_of(x), getattr(y, "value", None)
+    dtype = type_of(x)
+    exponent = getattr(y, "value", None)
     if isinstance(exponent, Number) and exponent in range(_MOST_FACTORS + 1):
         return _product(x, int(exponent))
     if not is_float(dtype):
@@ -221,7 +217,7 @@ def power(x: ir.Expr, y: ir.Expr) -> ir.Expr:
     return arithmetic.power(x, y) if dtype == "float32" else tirx.power(x, y)
 
 
-def _is_shift(x: ir.Expr, distance: ir.Expr) -> ir.Expr:
+def _is_valid_shift(x: ir.Expr, distance: ir.Expr) -> ir.Expr:
     return tirx.all(distance >= 0, distance < x.ty.dtype.bits)
 
 
@@ -230,7 +226,7 @@ def _shifted_left(x: ir.Expr, distance: ir.Expr) -> ir.Expr:
     if isinstance(distance, tirx.IntImm):
         return scalars.multiply(x, 1 << distance.value if distance.value in range(64) else 0)
     factor = tirx.const(1, "uint64") << (distance.astype("uint64") & 63)
-    return select(_is_shift(x, distance), scalars.multiply(x, factor), 0)
+    return select(_is_valid_shift(x, distance), scalars.multiply(x, factor), 0)
 
 
 @pointwise(aten.bitwise_right_shift, aten.__rshift__, operands=2)
@@ -239,7 +235,7 @@ def _shifted_right(x: ir.Expr, distance: ir.Expr) -> ir.Expr:
     beyond = like(x, 0) if type_of(x) == "uint8" else x >> like(x, last)
     if isinstance(distance, tirx.IntImm):
         return x >> distance if distance.value in range(last + 1) else beyond
-    return tirx.Select(_is_shift(x, distance), x >> (distance & like(x, last)), beyond)
+    return tirx.Select(_is_valid_shift(x, distance), x >> (distance & like(x, last)), beyond)
 
 
 @pointwise(aten.sign, aten.sgn)
@@ -281,13 +277,13 @@ pointwise(aten.special_ndtri)(arithmetic.normcdfinv)
 pointwise(aten.gcd, operands=2)(arithmetic.gcd)
 
 
-def _logarithm(word: str) -> Scalar:
-    """CUDA's own, since programs round a logarithm to find a bucket or a number of bits."""
-    return lambda x: (arithmetic.FUNCTIONS[word] if type_of(x) == "float32" else getattr(tirx, word))(x)
+def _logarithm(word: str, x: ir.Expr) -> ir.Expr:
+    """Uses CUDA's accurate logarithm, since programs round one to find a bucket or a number of bits."""
+    return arithmetic.FUNCTIONS[word](x) if type_of(x) == "float32" else getattr(tirx, word)(x)
 
 
 for _word in ("log", "log2", "log10"):
-    pointwise(getattr(aten, _word))(_logarithm(_word))
+    pointwise(getattr(aten, _word))(functools.partial(_logarithm, _word))
 
 
 def _nan_at_infinity(function: Scalar) -> Scalar:
@@ -341,7 +337,7 @@ def _gelu(x: ir.Expr, approximate: str) -> ir.Expr:
 
 @translates(aten.frexp.Tensor)
 def _mantissa_and_exponent(_: list[Result], x: Value) -> list[Value]:
-    """From the bits of a float64, in which no narrower float is subnormal."""
+    """Reads both from the bits of a float64, in which no narrower float is subnormal."""
     if x.dtype == "float64":
         raise Unsupported("it takes float64")
 
@@ -355,13 +351,13 @@ def _mantissa_and_exponent(_: list[Result], x: Value) -> list[Value]:
     def mantissa(element: ir.Expr, exponent: ir.Expr) -> ir.Expr:
         return cast(tirx.reinterpret("float64", bits(element) - (cast(exponent, "int64") << 52)), x.dtype)
 
-    exponents = mapped("exponent", exponent, x)
-    return [mapped("mantissa", mantissa, x, exponents), exponents]
+    exponents = elementwise("exponent", exponent, x)
+    return [elementwise("mantissa", mantissa, x, exponents), exponents]
 
 
 @translates(aten.isnan)
 def _is_nan(_: Result, x: Value) -> Value:
-    return mapped("isnan", scalars.is_nan, x)
+    return elementwise("isnan", scalars.is_nan, x)
 
 
 @translates(aten.isinf)
@@ -370,7 +366,7 @@ def _is_infinite(_: Result, x: Value) -> Value:
         wide = cast(element, widened(x.dtype))
         return tirx.EQ(tirx.abs(wide), like(wide, math.inf)) if is_float(x.dtype) else tirx.const(False)
 
-    return mapped("isinf", test, x)
+    return elementwise("isinf", test, x)
 
 
 @translates(aten.signbit)
@@ -381,7 +377,7 @@ def _sign_bit(_: Result, x: Value) -> Value:
         wide = cast(element, widened(x.dtype))
         return tirx.reinterpret(f"int{wide.ty.dtype.bits}", wide) < 0
 
-    return mapped("signbit", test, x)
+    return elementwise("signbit", test, x)
 
 
 @translates(aten.where.self)

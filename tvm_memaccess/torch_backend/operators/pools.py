@@ -1,7 +1,5 @@
 """Pooling in windows of a fixed or an adaptive size, and the gradients of both."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -40,12 +38,13 @@ class _Fixed:
         return index(self.length)
 
     def pixels(self, window: ir.Expr, with_padding: bool) -> ir.Expr:
-        margin, start = self.padding if with_padding else 0, self.start(window)
+        margin = self.padding if with_padding else 0
+        start = self.start(window)
         return tirx.min(start + self.taps, self.length + margin) - tirx.max(start, -margin)
 
     @property
     def most_windows(self) -> int:
-        """That have one pixel."""
+        """The most windows that can contain one pixel."""
         return -(-self.taps // self.stride)
 
     def last_window(self, pixel: ir.Expr) -> ir.Expr:
@@ -54,7 +53,7 @@ class _Fixed:
 
 @dataclass(frozen=True)
 class _Adaptive:
-    """The same for `count` windows that do not divide the axis."""
+    """The windows along one axis of `length` pixels, where their `count` does not divide it."""
 
     length: Size
     count: Size
@@ -85,15 +84,13 @@ Axis = _Fixed | _Adaptive
 
 
 def _fixed(rank: int, x: Value, *settings: Sequence[int]) -> list[Axis]:
-    """`settings` are the size, the stride, the padding and perhaps the dilation."""
+    """The windows along each axis. `settings` are the size, stride, padding and perhaps dilation."""
     size, stride, *rest = settings
     lists = [[each] if isinstance(each, int) else list(each) for each in (size, stride or size, *rest)]
     if not all(isinstance(n, int) for each in lists for n in each):
         raise Unsupported("its windows are symbolic")
-    return [
-        _Fixed(*own)
-        for own in zip(x.shape[-rank:], *(each * (rank // len(each)) for each in lists), strict=True)
-    ]
+    for_each_axis = (each * (rank // len(each)) for each in lists)
+    return [_Fixed(*own) for own in zip(x.shape[-rank:], *for_each_axis, strict=True)]
 
 
 def _adaptive(rank: int, x: Value, shape: Sequence[Size]) -> list[Axis]:
@@ -111,13 +108,11 @@ def _where(tests: Sequence[ir.Expr], value: ir.Expr, otherwise: ir.Expr) -> ir.E
 
 
 def _tap(x: Value, axes: list[Axis], at: Index, taps: Index, dtype: str, outside: ir.Expr) -> ir.Expr:
-    own = list(zip(axes, at[-len(axes) :], taps, strict=True))
-    pixels = [axis.start(window) + tap * axis.dilation for axis, window, tap in own]
-    tests = [
-        test
-        for (axis, window, _), i in zip(own, pixels, strict=True)
-        for test in (i >= 0, i < axis.end(window))
-    ]
+    pixels, tests = [], []
+    for axis, window, tap in zip(axes, at[-len(axes) :], taps, strict=True):
+        pixel = axis.start(window) + tap * axis.dilation
+        pixels.append(pixel)
+        tests += [pixel >= 0, pixel < axis.end(window)]
     return _where(tests, cast(x[[*at[: -len(axes)], *pixels]], dtype), outside)
 
 
@@ -133,10 +128,10 @@ def _nearest_pixels(axes: list[Axis], at: Index, taps: Index) -> list[ir.Expr]:
 
 
 def _max_pool(outs: list[Result], x: Value, axes: list[Axis]) -> list[Value | None]:
-    shape, taps = outs[0].shape, [axis.taps for axis in axes]
-    largest = reduced(
-        "maximum", shape, taps, lambda at, k: _tap(x, axes, at, k, x.dtype, scalars.least(x.dtype))
-    )
+    shape = outs[0].shape
+    taps = [axis.taps for axis in axes]
+    outside = scalars.least(x.dtype)
+    largest = reduced("maximum", shape, taps, lambda at, k: _tap(x, axes, at, k, x.dtype, outside))
     results: list[Value | None] = [stored("max_pool", largest), None]
     if outs[1].is_used:
 
@@ -153,7 +148,8 @@ def _max_pool(outs: list[Result], x: Value, axes: list[Axis]) -> list[Value | No
 
 
 def _max_pool_gradient(rank: int, _: Result, gradient: Value, x: Value, *rest: Any) -> Value:
-    indices, pixels = rest[-1], extents(x.shape[-rank:])
+    indices = rest[-1]
+    pixels = extents(x.shape[-rank:])
 
     def place(at: Index) -> list[ir.Expr]:
         total = index(count(x.shape[-rank:]))
@@ -169,13 +165,12 @@ def _divisor(axes: list[Axis], windows: Index, with_padding: bool, given: int | 
 
 
 def _average(
-    out: Result, x: Value, axes: list[Axis], with_padding: bool = False, divisor: Any = None
+    out: Result, x: Value, axes: list[Axis], with_padding: bool = False, divisor: int | None = None
 ) -> Value:
-    is_float = scalars.is_float(x.dtype)
-    zero = scalars.number(0, dtype := widened(x.dtype) if is_float else "int64")
-    total = reduced(
-        "sum", out.shape, [axis.taps for axis in axes], lambda at, k: _tap(x, axes, at, k, dtype, zero)
-    )
+    dtype = widened(x.dtype) if scalars.is_float(x.dtype) else "int64"
+    zero = scalars.number(0, dtype)
+    taps = [axis.taps for axis in axes]
+    total = reduced("sum", out.shape, taps, lambda at, k: _tap(x, axes, at, k, dtype, zero))
 
     def element(at: Index) -> ir.Expr:
         pixels = _divisor(axes, at[-len(axes) :], with_padding, divisor)
@@ -185,23 +180,24 @@ def _average(
 
 
 def _average_gradient(
-    out: Result, gradient: Value, axes: list[Axis], with_padding: bool = False, divisor: Any = None
+    out: Result, gradient: Value, axes: list[Axis], with_padding: bool = False, divisor: int | None = None
 ) -> Value:
-    rank, dtype = len(axes), widened(out.dtype)
+    rank = len(axes)
+    dtype = widened(out.dtype)
 
     def share(at: Index, back: Index) -> ir.Expr:
         windows, tests = [], []
         for axis, pixel, step, total in zip(axes, at[-rank:], back, gradient.shape[-rank:], strict=True):
-            windows.append(window := axis.last_window(pixel) - step)
+            window = axis.last_window(pixel) - step
+            windows.append(window)
             end = tirx.min(axis.end(window), axis.start(window) + axis.taps)
             tests += [window >= 0, window < total, pixel < end]
         pixels = _divisor(axes, windows, with_padding, divisor)
         value = scalars.divide(cast(gradient[[*at[:-rank], *windows]], dtype), pixels)
         return _where(tests, value, scalars.number(0, dtype))
 
-    return stored(
-        "avg_pool_gradient", reduced("sum", out.shape, [a.most_windows for a in axes], share), out.dtype
-    )
+    lengths = [axis.most_windows for axis in axes]
+    return stored("avg_pool_gradient", reduced("sum", out.shape, lengths, share), out.dtype)
 
 
 def _register(rank: int) -> None:

@@ -1,7 +1,5 @@
 """Matmuls and convolutions. Products of 16-bit floats are summed in float32."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,16 +14,12 @@ from ..table import Result, aten, translates
 from ..values import Index, Stored, Value, broadcast_at, computed, converted, filled
 
 
-def _product(out: Result, a: Value, b: Value) -> Value:
+@translates(aten.mm, aten.bmm, aten._int_mm)
+def _product(out: Result, a: Value, b: Value, *_: Any) -> Value:
     dtype = widened(out.dtype) if scalars.is_float(out.dtype) or out.dtype == "int64" else "int32"
     if a.is_empty:
         return filled(out.shape, 0, dtype)
     return Stored(current().emit(relax.op.matmul(a.tensor, b.tensor, out_dtype=dtype)))
-
-
-@translates(aten.mm, aten.bmm, aten._int_mm)
-def _matmul(out: Result, a: Value, b: Value, *_: Any) -> Value:
-    return _product(out, a, b)
 
 
 @translates(aten.addmm.default, aten.baddbmm.default)
@@ -36,9 +30,8 @@ def _scaled_and_added(out: Result, bias: Value, a: Value, b: Value, beta: Any, a
         y = scalars.scaled(product[at], alpha)
         if isinstance(beta, Number) and not beta:  # Then even a NaN in the bias is ignored.
             return cast(y, out.dtype)
-        return cast(
-            scalars.add(y, scalars.scaled(cast(broadcast_at(bias, at), product.dtype), beta)), out.dtype
-        )
+        addend = scalars.scaled(cast(broadcast_at(bias, at), product.dtype), beta)
+        return cast(scalars.add(y, addend), out.dtype)
 
     return computed("add_bias", out.shape, element)
 
@@ -60,7 +53,8 @@ def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *sett
         y = _by_phases(out, x, weight, axes, groups)
     else:
         how = {"strides": each(stride), "padding": each(padding) * 2, "dilation": each(dilation)}
-        how |= {"output_padding": each(more)} if is_transposed else {}
+        if is_transposed:
+            how["output_padding"] = each(more)
         y = _convolved(x, weight, "_transpose" if is_transposed else "", groups=groups, **how)
     if bias is None:
         return y
@@ -87,14 +81,14 @@ class _Axis(NamedTuple):
         return self.dilation > 1 or self.taps % self.stride > 0
 
     def taps_of(self, phase: int) -> range:
-        """Those that reach the phase, from the last to the first."""
+        """The taps that reach the phase, from the last to the first."""
         taps = [tap for tap in range(self.taps) if tap * self.dilation % self.stride == phase]
         step = self.stride // math.gcd(self.stride, self.dilation)
         return range(taps[-1], taps[0] - 1, -step) if taps else range(0)
 
 
 def _by_phases(out: Result, x: Value, weight: Value, axes: list[_Axis], groups: int) -> Value:
-    """A transposed convolution as an ordinary one for each phase. No zero of a filter meets an infinity."""
+    """Runs one ordinary convolution for each phase, so that no filler zero meets an infinity."""
     phases = itertools.product(*(range(axis.stride) for axis in axes))
     parts = {own: _one_phase(out, x, weight, axes, groups, own) for own in phases}
 

@@ -1,10 +1,8 @@
 """Reductions, softmax and scans. Floats of 16 bits are summed in float32."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import ir, relax, tirx
@@ -36,13 +34,14 @@ def _primitive_total(out: Result, x: Value, dims: Sequence[int], **_: Any) -> Va
 
 
 def mean_of(x: Value, rows: Rows, dtype: str) -> Value:
-    """An inner value."""
-    total, terms = rows.reduced("sum", lambda at: cast(x[at], dtype)), count(rows.lengths)
+    """Each row's mean, as an inner value."""
+    total = rows.reduced("sum", lambda at: cast(x[at], dtype))
+    terms = count(rows.lengths)
     return Value("mean", rows.shape, dtype, lambda row: scalars.divide(total[row], terms))
 
 
 def variance_of(x: Value, rows: Rows, mean: Value, correction: Any = 0) -> Value:
-    """An inner value. It sums the squared distances from the mean, which cancels nothing."""
+    """Each row's variance, as an inner value. It sums squared distances, so nothing cancels."""
 
     def square(at: Index) -> ir.Expr:
         distance = tirx.Sub(cast(x[at], mean.dtype), mean[rows.row_of(at)])
@@ -61,10 +60,8 @@ def _mean(out: Result, x: Value, dims: Dims = None, keepdim: bool = False, **_: 
 @translates(aten.var.correction)
 def _variance(out: Result, x: Value, dims: Dims, correction: Any, keepdim: bool) -> Value:
     rows = Rows(x, dims, keepdim)
-    variance = variance_of(
-        x, rows, mean_of(x, rows, widened(out.dtype)), 1 if correction is None else correction
-    )
-    return stored("variance", variance, out.dtype)
+    mean = mean_of(x, rows, widened(out.dtype))
+    return stored("variance", variance_of(x, rows, mean, 1 if correction is None else correction), out.dtype)
 
 
 @translates(aten.var_mean.correction)
@@ -80,7 +77,8 @@ def _variance_and_mean(
 def _vector_norm(out: Result, x: Value, order: Any, dims: Dims, keepdim: bool, **_: Any) -> Value:
     if not isinstance(order, int | float):
         raise Unsupported("its order is symbolic")
-    rows, dtype = Rows(x, dims, keepdim), widened(out.dtype)
+    rows = Rows(x, dims, keepdim)
+    dtype = widened(out.dtype)
 
     def size(at: Index) -> ir.Expr:
         return tirx.abs(cast(x[at], dtype))
@@ -115,24 +113,25 @@ def _position(kind: str, _: Result, x: Value, dim: int | None, keepdim: bool) ->
 
 
 def _extremum_and_position(kind: str, outs: list[Result], *args: Any) -> list[Value | None]:
+    value, position = outs
     return [
-        make(kind, out, *args) if out.is_used else None
-        for make, out in zip((_extremum, _position), outs, strict=True)
+        _extremum(kind, value, *args) if value.is_used else None,
+        _position(kind, position, *args) if position.is_used else None,
     ]
 
 
 for _kind, _word in ("maximum", "max"), ("minimum", "min"):
-    translates(getattr(aten, f"a{_word}").default, getattr(aten, _word).default)(
-        functools.partial(_extremum, _kind)
-    )
+    translates(getattr(aten, f"a{_word}").default)(functools.partial(_extremum, _kind))
+    translates(getattr(aten, _word).default)(functools.partial(_extremum, _kind))
     translates(getattr(aten, f"arg{_word}").default)(functools.partial(_position, _kind))
     translates(getattr(aten, _word).dim)(functools.partial(_extremum_and_position, _kind))
 
 
 @translates(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(_: Result, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    """As Relax's own maximum, which is how an attention's test for a row with no keys is recognised."""
-    flags, rows = converted(x, "bool"), Rows(x, dims, keepdim)
+    """Uses Relax's own `max`, which is how attention's test for a row with no keys is recognised."""
+    flags = converted(x, "bool")
+    rows = Rows(x, dims, keepdim)
     if not rows.dims or (dims is not None and not isinstance(dims, int) and not dims):
         return flags
     if x.is_empty:
@@ -149,7 +148,7 @@ def _softmax(out: Result, x: Value, dim: int, _half_to_float: bool) -> Value:
     return Stored(current().emit(relax.op.nn.softmax(x.tensor, dim)))
 
 
-def _scan(scan: Any, out: Result, x: Value, dim: int, **_: Any) -> Value:
+def _scan(scan: Callable[..., ir.Expr], out: Result, x: Value, dim: int, **_: Any) -> Value:
     x = converted(x, out.dtype)
     if not x.rank or is_one(x.shape[dim]):
         return x

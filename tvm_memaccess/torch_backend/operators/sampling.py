@@ -1,7 +1,5 @@
 """`grid_sample`: each result is a weighted sum of the pixels around a point."""
 
-from __future__ import annotations
-
 import functools
 
 from tvm import ir, tirx
@@ -17,11 +15,12 @@ _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _TAPS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
 _SHARPNESS = -0.75  # of the cubic filter
-_FAR, _OUTSIDE = 2e9, -100.0  # A coordinate beyond the first, or one that is NaN, counts as the second.
+_FAR = 2e9
+_OUTSIDE = -100.0  # stands in for a coordinate that is NaN or beyond `_FAR`
 
 
 def _in_pixels(coordinate: ir.Expr, length: Size, corners: bool) -> ir.Expr:
-    """For a coordinate from -1 to 1, which spans the pixels or, with `corners`, their centres."""
+    """Scales a coordinate in [-1, 1], which spans the pixels or, with `corners`, their centres."""
     if corners:
         return multiply(multiply(add(coordinate, 1), 0.5), length - 1)
     return multiply(subtract(multiply(add(coordinate, 1), length), 1), 0.5)
@@ -40,10 +39,10 @@ def _padded(place: ir.Expr, length: Size, padding: int, corners: bool) -> ir.Exp
 
 def _cubic_weight(distance: ir.Expr) -> ir.Expr:
     def polynomial(*factors: float) -> ir.Expr:
-        start = like(distance, factors[0])
-        return functools.reduce(
-            lambda total, factor: add(multiply(total, distance), factor), factors[1:], start
-        )
+        total = like(distance, factors[0])
+        for factor in factors[1:]:
+            total = add(multiply(total, distance), factor)
+        return total
 
     near = polynomial(_SHARPNESS + 2, -_SHARPNESS - 3, 0, 1)
     far = polynomial(*(_SHARPNESS * factor for factor in (1, -5, 8, -4)))
@@ -52,7 +51,8 @@ def _cubic_weight(distance: ir.Expr) -> ir.Expr:
 
 @translates(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def _grid_sample(out: Result, x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
-    dtype, lengths = widened(x.dtype), x.shape[2:]
+    dtype = widened(x.dtype)
+    lengths = x.shape[2:]
 
     def coordinate(axis: int, at: Index) -> ir.Expr:
         place = _in_pixels(cast(grid[[*at, len(lengths) - 1 - axis]], dtype), lengths[axis], corners)
@@ -62,7 +62,8 @@ def _grid_sample(out: Result, x: Value, grid: Value, mode: int, padding: int, co
     points = [computed("coordinate", grid.shape[:-1], functools.partial(coordinate, axis)) for axis in axes]
 
     def term(at: Index, taps: Index) -> ir.Expr:
-        pixels, tests, weight = [], [], scalars.number(1, dtype)
+        pixels, tests = [], []
+        weight = scalars.number(1, dtype)
         for point, tap, length in zip(points, taps, lengths, strict=True):
             place = point[[at[0], *at[2:]]]
             if mode == _NEAREST:

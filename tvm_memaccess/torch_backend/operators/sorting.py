@@ -1,7 +1,5 @@
 """Sorts, selections and searches. NaN counts as the largest value, and equal values keep their order."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -23,9 +21,9 @@ from ..values import (
     computed,
     converted,
     count,
+    elementwise,
     filled,
     is_one,
-    mapped,
     replaced,
     with_shape,
 )
@@ -45,7 +43,7 @@ def _order(x: Value, dim: int, descending: bool = False) -> Value:
     length = x.shape[dim]
     if is_one(length) or x.is_empty:
         return filled(x.shape, 0, "int64")
-    keys = mapped("key", lambda element: ~order_key(element) if descending else order_key(element), x)
+    keys = elementwise("key", lambda element: ~order_key(element) if descending else order_key(element), x)
     if not isinstance(length, int) or length > SHORT_ROW:
         if current().has_fallback:
             raise Unsupported(f"its rows may be longer than {SHORT_ROW}")
@@ -99,7 +97,8 @@ def _median(skips_nan: bool, outs: Any, x: Value, dim: int | None = None, _keepd
     if x.is_empty:
         raise Unsupported("an operand is empty")
     x, axis = _as_rows(with_shape(x, [count(x.shape)]), 0) if dim is None else _as_rows(x, dim)
-    order, length = _order(x, axis), index(x.shape[axis])
+    order = _order(x, axis)
+    length = index(x.shape[axis])
     nans = stored("nans", Rows(x, axis, True).reduced("sum", lambda at: cast(scalars.is_nan(x[at]), "int64")))
 
     def position(at: Index) -> ir.Expr:
@@ -137,10 +136,11 @@ translates(aten.cummin.default)(functools.partial(_running_best, False))
 def _search(
     out: Result, edges: Value, x: Any, out_int32: bool, right: bool, side: str | None, sorter: Value | None
 ) -> Value:
-    """By bisection, in ATen's own steps, which also decide where a NaN goes."""
+    """Bisects in the same steps as ATen, which also decide where a NaN goes."""
     if edges.is_empty:
         return filled(out.shape, 0, out.dtype)
-    dtype, length = common_type(out.node), index(edges.shape[-1])
+    length = index(edges.shape[-1])
+    dtype = common_type(out.node)
     dtype = "int32" if dtype == "bool" else dtype
     edges = edges if sorter is None else _taken(edges, edges.rank - 1, converted(sorter, "int64"))[0]
 

@@ -1,7 +1,5 @@
 """Views, the operators that only move elements, and those that replace a view's part of a tensor."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -10,22 +8,23 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.nodes import constant
-from .. import scalars
 from ..function import current
 from ..layouts import dense_order
 from ..scalars import Unsupported, cast, index
 from ..sizes import Size
 from ..table import Result, aten, base_of, prims, translates
 from ..values import (
+    Element,
     Index,
+    Place,
     Value,
     View,
     computed,
     count,
+    elementwise,
     expanded,
     filled,
     is_one,
-    mapped,
     permuted,
     replaced,
     same_shape,
@@ -61,11 +60,11 @@ def _broadcast_in(out: Result, x: Value, _: Any, dims: Sequence[int]) -> Value:
 def _reinterpret(out: Result, x: Value, _: Any) -> Value:
     if "bool" in (x.dtype, out.dtype) or not same_shape(x.shape, out.shape):
         raise Unsupported("it changes the size of an element")
-    return mapped("reinterpret", lambda element: tirx.reinterpret(out.dtype, element), x)
+    return elementwise("reinterpret", lambda element: tirx.reinterpret(out.dtype, element), x)
 
 
 def _from_the_start(position: Size | None, length: Size) -> Size:
-    """A position that may count from the end."""
+    """Turns a position that may count from the end into one that counts from the start."""
     if isinstance(position, int | None) and (position or 0) >= 0:
         return position or 0
     counted = tirx.Select(index(position) < 0, tirx.max(index(position) + length, 0), index(position))
@@ -75,9 +74,8 @@ def _from_the_start(position: Size | None, length: Size) -> Size:
 def sliced(x: Value, dim: int, start: Size | None, length: Size, step: Size = 1) -> View:
     dim %= x.rank
     first = _from_the_start(start, x.shape[dim])
-    return View(
-        "slice", x, replaced(x.shape, dim, length), lambda at: replaced(at, dim, at[dim] * step + first)
-    )
+    shape = replaced(x.shape, dim, length)
+    return View("slice", x, shape, lambda at: replaced(at, dim, at[dim] * step + first))
 
 
 def _selected(x: Value, dim: int, position: Size) -> View:
@@ -133,10 +131,11 @@ def strided(flat: Value, shape: Sequence[Size], strides: Sequence[Size], offset:
 
 
 def _storage(out: Result, offset: Size | None) -> tuple[Value, list[int], Size]:
-    """The first argument's base, with its axes in memory order; that order; the offset."""
+    """The first argument's base with its axes in memory order, that order, and the offset into the base."""
     source = out.node.args[0]
     base = base_of(source)
-    own, whole, sizes = source.meta["val"], base.meta["val"], current().sizes
+    own, whole = source.meta["val"], base.meta["val"]
+    sizes = current().sizes
     order = dense_order(whole)
     if order is None or own.dtype != whole.dtype or (offset is not None and base.op == "placeholder"):
         raise Unsupported("it reads memory that may lie outside a tensor")
@@ -168,13 +167,14 @@ def _as_strided_scatter(
         raise Unsupported("it writes through a view")
     storage, order, first = _storage(out, offset)
     flat = with_shape(storage, [count(storage.shape)])
-    _require_inside(region := strided(flat, shape, strides, first))
+    region = strided(flat, shape, strides, first)
+    _require_inside(region)
     changed = written(flat, Write(shape, region.place, part.__getitem__))
     return permuted(with_shape(changed, storage.shape), [order.index(dim) for dim in range(x.rank)])
 
 
-def _chosen(name: str, base: Value, part: Value, inside: Any, place: Any) -> Value:
-    """The part where `inside` holds. Unlike a scatter, a formula fuses with its neighbours."""
+def _chosen(name: str, base: Value, part: Value, inside: Element, place: Place) -> Value:
+    """`part` where `inside` holds, and else `base`. Unlike a scatter, this formula fuses."""
 
     def element(at: Index) -> ir.Expr:
         return tirx.if_then_else(inside(at), cast(part[place(at)], base.dtype), base[at])
@@ -242,7 +242,8 @@ def _pad(out: Result, x: Value, padding: Sequence[Size], fill: Any) -> Value:
     margins = [*[(0, 0)] * (x.rank - len(padding) // 2), *zip(padding[-2::-2], padding[::-2], strict=True)]
 
     def element(at: Index) -> ir.Expr:
-        place, tests = [i - before for i, (before, _) in zip(at, margins, strict=True)], []
+        place = [i - before for i, (before, _) in zip(at, margins, strict=True)]
+        tests = []
         for i, n, (before, after) in zip(place, x.shape, margins, strict=True):
             if constant(before) is None or before > 0:
                 tests.append(i >= 0)
@@ -260,7 +261,8 @@ def _extended(reflects: bool, out: Result, x: Value, padding: Sequence[Size]) ->
     def place(i: ir.Expr, before: Size | None, length: Size) -> ir.Expr:
         if before is None:
             return i
-        i, last = i - before, index(length - 1)
+        i = i - before
+        last = index(length - 1)
         return tirx.min(tirx.max(i, 0 - i), 2 * last - i) if reflects else tirx.min(tirx.max(i, 0), last)
 
     return computed("pad", out.shape, lambda at: x[list(map(place, at, befores, x.shape))])
@@ -289,5 +291,5 @@ def _joined(parts: Sequence[Value], dim: int, dtype: str) -> Value:
         middle = (first + end) // 2
         return tirx.if_then_else(at[dim] < starts[middle], among(first, middle, at), among(middle, end, at))
 
-    length = current().sizes.ranges.simplify(scalars.index(starts[-1]))
+    length = current().sizes.ranges.simplify(index(starts[-1]))
     return computed("concatenate", replaced(parts[0].shape, dim, length), lambda at: among(0, len(parts), at))
