@@ -10,8 +10,8 @@ from benchmarks.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET, scheduled
 from tests.support.tensors import graph
 from tvm_memaccess.build.stock import compile_baseline
-from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
-from tvm_memaccess.graph.automatic import fused, scheduled
+from tvm_memaccess.core.decisions import SCHEDULE, is_by_a_rule
+from tvm_memaccess.graph.automatic import fused
 from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
 from tvm_memaccess.runtime.check import compare
 
@@ -48,13 +48,12 @@ def test_relax_allocates_the_workspaces(rows, depth):
 
 
 def test_a_decoders_kernels_get_our_rules_and_its_reshapes_stay_views():
-    left = [
-        name
-        for name, f in prim_funcs(scheduled(fused(llama(SMALL, TARGET)[0], TARGET), TARGET))
-        if SCHEDULE in f.attrs and BY_A_RULE not in f.attrs[SCHEDULE]
-    ]
-    assert any(name.startswith("fused_reshape") for name in left)
-    assert [name for name in left if not any(word in name for word in ("reshape", "kv_cache", "rope"))] == []
+    mod = llama(SMALL, TARGET)[0]
+    functions = dict(prim_funcs(scheduled(mod)))
+    left = [name for name, f in functions.items() if SCHEDULE in f.attrs and not is_by_a_rule(f)]
+    assert [name for name in left if not any(word in name for word in ("kv_cache", "rope"))] == []
+    views = dict(prim_funcs(fused(mod, TARGET))).keys() - functions.keys()
+    assert any(name.startswith("fused_reshape") for name in views)
 
 
 def test_a_reshape_that_became_a_view_is_not_compiled():

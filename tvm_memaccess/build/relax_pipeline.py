@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from ..core.arch import arch_of, as_target
-from ..core.decisions import BY_A_RULE, SCHEDULE
+from ..core.decisions import is_by_a_rule
 from ..core.errors import MemaccessError
 from ..core.options import Options
 from ..graph import automatic
@@ -58,7 +58,7 @@ def _only_for_our_lowering(mod: tvm.IRModule) -> tvm.IRModule:
     """A rule's kernel has no barriers yet. TVM's own lowering raises at this marker, and ours drops it."""
     mod = mod.clone()
     for name, func in prim_funcs(mod):
-        if any(note.startswith(f"{BY_A_RULE} ") for note in str(func.attrs.get(SCHEDULE, "")).splitlines()):
+        if is_by_a_rule(func):
             marker = ops.statement(ops.PIN, next(filter(tirx.is_buffer_var, func.params)).data)
             root = func.body.block
             mod[name] = with_statements(func, [marker, root.body], root.alloc_buffers)

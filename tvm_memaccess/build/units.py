@@ -12,13 +12,12 @@ from ..core.errors import MemaccessError, warn
 from ..core.options import OPTIONS
 from ..graph.schedules import Unassembled
 from ..ir.nodes import nodes_in, prim_funcs
+from ..passes.lowering import ENTRY
 from . import keys, workers
 from .cache import Cache
 from .kernel import Built, Goal, build_kernel, cached
 from .progress import showing_progress
 from .renaming import PLACEHOLDER, anonymous, renamed
-
-_ENTRY = "tirx.is_entry_func"
 
 
 @dataclass
@@ -35,7 +34,7 @@ def build_functions(mod: tvm.IRModule, goal: Goal) -> list[Built]:
     functions = {mod.get_global_var(name): func for name, func in prim_funcs(mod)}
     # TVM marks a module's lone function, and so it would mark each unit's.
     marked = tirx.transform.AnnotateEntryFunc()(tvm.IRModule(functions))
-    entries = {name for name, func in prim_funcs(marked) if _ENTRY in func.attrs}
+    entries = {name for name, func in prim_funcs(marked) if ENTRY in func.attrs}
     cache = None if keys.is_watched() else Cache.configured()
     units = _units(mod)
     jobs = _jobs(units, goal, cache)
@@ -125,6 +124,6 @@ def _naming_errors(names: list[str]) -> Iterator[None]:
 def _with_entries(built: Built, entries: set[str]) -> Built:
     lowered = built.lowered.clone()
     for name, func in prim_funcs(lowered):
-        if name not in entries and _ENTRY in func.attrs:
-            lowered[name] = func.without_attr(_ENTRY)
+        if name not in entries and ENTRY in func.attrs:
+            lowered[name] = func.without_attr(ENTRY)
     return dataclasses.replace(built, lowered=lowered)

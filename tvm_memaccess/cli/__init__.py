@@ -15,7 +15,7 @@ from ..build import driver, nvrtc, toolchain
 from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..demo.run import run_demo
-from ..report.source import diff_of, kernels_in, lines_of
+from ..report.source import diff_of, kernel_sources, lines_of
 from ..runtime import gpu
 from . import doctor as health
 from .files import last_line, load
@@ -122,7 +122,7 @@ def show(
         source = driver.cuda_source(executable)
         if translate:
             return translate(source, arch)
-        return "\n".join(lines_of(kernels_in(source))) if diff else source
+        return "\n".join(lines_of(kernel_sources(source))) if diff else source
 
     with _working("Compiling"):
         output = text(ma.compile(mod, target, options=_options(records)))

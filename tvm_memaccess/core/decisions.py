@@ -1,7 +1,9 @@
 """What a pass did or declined, as data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from tvm import tirx
 
 Lever = Literal[
     "schedule", "barrier", "shuffle", "reduction", "pipeline", "remap", "hint", "alias", "launch", "compile"
@@ -43,3 +45,19 @@ SCHEDULE = "memaccess.schedule"
 # The attribute of a function whose kernels are launched dependently: the positions of its weights.
 DEPENDENT = "memaccess.dependent"
 BY_A_RULE = "scheduled"  # Such a function has no barriers until the passes place them.
+
+
+class Note(NamedTuple):
+    """One line of the attribute `SCHEDULE`."""
+
+    code: str
+    words: str
+
+
+def schedule_notes(func: tirx.PrimFunc) -> list[Note]:
+    lines = (line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines())
+    return [Note(code, words) for code, _, words in lines]
+
+
+def is_by_a_rule(func: tirx.PrimFunc) -> bool:
+    return any(note.code == BY_A_RULE for note in schedule_notes(func))

@@ -19,7 +19,7 @@ from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.attention.kernel import attention
-from ..kernels.attention.problem import RAW, Attention, Axes, new_axes
+from ..kernels.attention.problem import RAW, Attention, AttentionAxes, new_axes
 from ..kernels.axes import simplified, stride_of
 from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type
@@ -75,7 +75,7 @@ class _Found:
     """A matched attention, with int64 indices. `index` is where an output element lies in its tensor."""
 
     elements: Elements
-    axes: Axes
+    axes: AttentionAxes
     widths: tuple[ir.Expr, ir.Expr]
     operands: list[ir.Expr]
     score: ir.Expr
@@ -129,7 +129,7 @@ class _Block:
         result = self._absorb_users(found, var)
         return {result: [relax.VarBinding(result, self._call(found, result))]}
 
-    def _elements(self, sizes: list[ir.Expr]) -> tuple[Axes, Elements]:
+    def _elements(self, sizes: list[ir.Expr]) -> tuple[AttentionAxes, Elements]:
         axes = new_axes("int64")
         return axes, Elements(self.mod, self.made_by, dict(zip(axes, sizes, strict=False)))
 
@@ -303,7 +303,7 @@ class _Block:
         formulas += [Formula(x[axes[:3]], RAW, domain, {}, True) for x in outputs[1:]]
         index = index_type([*inputs, output], [replace(formulas[0], reduced=dict(list(domain.items())[:3]))])
         formulas, views = flattened(formulas, [*inputs, *outputs], index)
-        new = Axes(*formulas[0].axes)
+        new = AttentionAxes(*formulas[0].axes)
         q, k, v, score = (substitute(f.value, dict(zip(f.axes, new, strict=True))) for f in formulas[:4])
         log_sums = (substitute(f.target, dict(zip(f.axes, new, strict=True))) for f in formulas[4:])
         sequences, queries, keys = (n.astype(index) for n in (sequences, queries, keys))
@@ -347,7 +347,7 @@ class _Block:
         return callee
 
 
-def _bias(elements: Elements, mask: ir.Expr, axes: Axes) -> ir.Expr:
+def _bias(elements: Elements, mask: ir.Expr, axes: AttentionAxes) -> ir.Expr:
     """What the mask adds to a score."""
     return elements.traced(elements.load(mask, broadcast(mask.ty.shape.values, axes[:4]))).astype("float32")
 
@@ -395,7 +395,7 @@ def _sources(
     return found
 
 
-def _group(operands: list[ir.Expr], axes: Axes, heads: int) -> int:
+def _group(operands: list[ir.Expr], axes: AttentionAxes, heads: int) -> int:
     """How many adjacent heads read the same keys and values."""
     outer, inner = (ir.Var(name, axes.head.ty) for name in ("outer", "inner"))
     for group in (n for n in range(heads, 1, -1) if heads % n == 0):

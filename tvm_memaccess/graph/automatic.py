@@ -33,9 +33,9 @@ from ..kernels.scan.forms import as_running, needs_rules
 from ..passes.codegen.host_memory import require_not_for_a_cpu
 from ..passes.codegen.launches import require_no_tirx_scopes
 from .attention import DECLINED, with_fused_attention
-from .dlight_checks import dlight_rules, for_dlight, is_reshape
+from .dlight_checks import as_reshape, dlight_rules, for_dlight
 from .edges import with_exact_edges
-from .fusion import with_streams_fused
+from .fusion import with_memory_bound_fused
 from .in_place import safe_pairs
 from .kv_cache import with_our_body
 from .launches import with_dependent_launches
@@ -163,7 +163,7 @@ def fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         mod = with_keyed_sorts(with_our_operators(mod, arch))
 
     def fuse(mod: tvm.IRModule) -> tvm.IRModule:
-        return with_streams_fused(_fused_by_tvm(mod, target), target, may_use_rings)
+        return with_memory_bound_fused(_fused_by_tvm(mod, target), target, may_use_rings)
 
     return with_updates_in_place(without_scalars(_legalized(mod, target), fuse))
 
@@ -198,10 +198,8 @@ def _with_views(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Has Relax turn reshapes into views. It is shown only the bodies that it cannot mistake for one."""
     shown = mod.clone()
     for name, func in prim_funcs(mod):
-        if needs_schedule(func) and is_reshape(func, target):
-            shown[name] = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({name: func}))[name]
-        elif needs_schedule(func):
-            shown[name] = func.with_body(tirx.Evaluate(0))
+        if needs_schedule(func):
+            shown[name] = as_reshape(func, target) or func.with_body(tirx.Evaluate(0))
     result = relax.transform.RewriteDataflowReshape()(shown)
     for name, func in prim_funcs(mod):
         result[name] = func

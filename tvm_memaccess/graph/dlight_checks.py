@@ -131,13 +131,13 @@ def _ends_along(axis: ir.Var, block: s_tir.SBlock) -> list[tuple[ir.Var, ir.Expr
     return [(buffer, end) for buffer, i, end in ends if buffer.scope() == "global" and i.same_as(axis)]
 
 
-def is_reshape(func: tirx.PrimFunc, target: Target) -> bool:
-    """Whether Relax will take the function for a reshape. Fused reshapes must be inlined to look like one."""
+def as_reshape(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc | None:
+    """The function in a form that Relax takes for a reshape, if it is one. Fused reshapes must be inlined."""
     stores = nodes_in(func.body, tirx.BufferStore)
     if SCATTER in func.attrs or len({store.buffer for store in stores} & set(func.params)) > 1:
-        return False
+        return None
     if not all(isinstance(store.value, ir.TensorLoad) for store in stores) or _inlining_may_abort(func):
-        return False
+        return None
     with target, contextlib.suppress(RuntimeError):
         func = dlight.ApplyDefaultSchedule(dlight.gpu.Fallback())(tvm.IRModule({"main": func}))["main"]
-    return bool(tvm.relax.analysis.has_reshape_pattern(func))
+    return func if tvm.relax.analysis.has_reshape_pattern(func) else None

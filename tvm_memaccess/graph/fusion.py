@@ -19,12 +19,12 @@ from ..ir.build import mapped, substitute
 from ..ir.nodes import bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.computation import Computation
-from ..kernels.fusing import is_memory_bound, is_one_stream, only_casts, reuses
-from ..kernels.matmul.fusing import badly_read
+from ..kernels.fusing import fits_one_kernel, is_memory_bound, only_casts, reuses
+from ..kernels.matmul.fusing import uncoalesced_params
 from ..kernels.matmul.match import own_axes
 from ..kernels.reading import read_computation
 from ..kernels.writing import function_of_nests
-from .dlight_checks import is_reshape
+from .dlight_checks import as_reshape
 from .elements import may_fuse
 from .operators import OPAQUE
 
@@ -33,7 +33,7 @@ _MOST_CALLS = 16
 Group = tuple[int, ...]  # the positions of its bindings, in order
 
 
-def with_streams_fused(mod: tvm.IRModule, target: Target, may_use_rings: bool) -> tvm.IRModule:
+def with_memory_bound_fused(mod: tvm.IRModule, target: Target, may_use_rings: bool) -> tvm.IRModule:
     functions = _Functions(mod, target, may_use_rings)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
@@ -76,11 +76,12 @@ class _Functions:
     def _slow_params(self, func: tirx.PrimFunc) -> set[int] | None:
         """The positions of the parameters that the matmul rule reads slowly. None if it declines."""
         computation = self.read(func)
-        slow = badly_read(computation) if computation else None
+        slow = uncoalesced_params(computation) if computation else None
         return None if slow is None else {i for i, param in enumerate(func.params) if param in slow}
 
     def _is_view(self, name: ir.GlobalVar) -> bool:
-        return isinstance(self.mod[name], tirx.PrimFunc) and is_reshape(self.mod[name], self.target)
+        func = self.mod[name]
+        return isinstance(func, tirx.PrimFunc) and as_reshape(func, self.target) is not None
 
     def _memory_bound(self, name: ir.GlobalVar) -> Computation | None:
         """The function's computation, if it is bound by memory, and is no mere view."""
@@ -220,7 +221,7 @@ class _Block:
         for others in [*([other] for other in near), *([other, *self._neighbours(other)] for other in near)]:
             union = tuple(sorted({*group, *(i for other in others for i in other)}))
             computation = self._may_join(union) and self.functions.read(self._function(union))
-            if computation and is_one_stream(computation):
+            if computation and fits_one_kernel(computation):
                 return union
         return None
 

@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from ..ir.build import substitute
 from ..ir.nodes import loads_in, nodes_in
-from ..kernels.attention.problem import Axes
+from ..kernels.attention.problem import AttentionAxes
 from ..kernels.axes import stride_of
 from ..kernels.matmul.match import HALVES
 
@@ -72,7 +72,7 @@ def intersection(a: Band, b: Band) -> Band:
     return tighter(tirx.max, a[0], b[0]), tighter(tirx.min, a[1], b[1])
 
 
-def with_band(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
+def with_band(score: ir.Expr, axes: AttentionAxes, is_square: bool) -> tuple[ir.Expr, Band]:
     """The score without those of its masks that only bound `key - query`, and their bounds."""
     rest, band = _without_masks(score, axes, is_square)
     if loads_in(rest) or nodes_in(rest, tirx.Select):  # These may put a row's kept keys below a finite fill.
@@ -87,7 +87,7 @@ def _has_diagonal(band: Band) -> bool:
     return all(n is None or tvm.sym.Analyzer().can_prove(n * sign >= 0) for n, sign in pairs)
 
 
-def _without_masks(score: ir.Expr, axes: Axes, is_square: bool) -> tuple[ir.Expr, Band]:
+def _without_masks(score: ir.Expr, axes: AttentionAxes, is_square: bool) -> tuple[ir.Expr, Band]:
     """Moves masks from the score into a band. A finite fill needs `is_square`, and a kept diagonal."""
     band: Band = None, None
     while found := _mask_in(score):
@@ -143,7 +143,7 @@ def _normalised(test: ir.Expr, holds: bool = True) -> ir.Expr:
     return test.astype("bool") if holds else tirx.Not(test.astype("bool"))
 
 
-def _band_kept_by(test: ir.Expr, axes: Axes) -> Band | None:
+def _band_kept_by(test: ir.Expr, axes: AttentionAxes) -> Band | None:
     if isinstance(test, tirx.And):
         a, b = _band_kept_by(test.a, axes), _band_kept_by(test.b, axes)
         return intersection(a, b) if a and b else None

@@ -10,7 +10,7 @@ from tvm import ir, s_tir, tirx
 from tvm.backend.cuda.op import cuda_mov_sreg
 
 from ..core.arch import WARP_SIZE
-from .nodes import STORAGE_SYNC, name_of, nodes_in
+from .nodes import STORAGE_SYNC, defined_in, name_of, nodes_in
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -71,9 +71,8 @@ def twin(var: ir.Var) -> ir.Var:
 
 def renewed(node: Any) -> Any:
     """A copy of a statement or an expression that can stand beside it: what it defines is defined anew."""
-    definitions = nodes_in(node, tirx.For, tirx.Bind, tirx.Let, tirx.AllocBuffer, tirx.DeclBuffer)
-    old = (getattr(d, next(f for f in ("loop_var", "var", "buffer") if hasattr(d, f))) for d in definitions)
-    return substitute(node, {var: twin(var) for var in old}) if definitions else node
+    twins = {var: twin(var) for var in defined_in(node)}
+    return substitute(node, twins) if twins else node
 
 
 def without_variables(expr: ir.Expr, scope: tirx.Stmt) -> ir.Expr:

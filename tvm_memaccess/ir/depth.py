@@ -36,7 +36,7 @@ def levels_of(node: Any) -> int:
 
 
 def require_shallow(name: str, func: tirx.PrimFunc) -> None:
-    if (levels := levels_of(func.body)) > MOST_LEVELS:
+    if len(nodes_in(func.body, ir.Expr)) > MOST_LEVELS and (levels := levels_of(func.body)) > MOST_LEVELS:
         raise MemaccessError(
             f"{name} has an expression that is nested {levels} deep, and the limit is {MOST_LEVELS}. "
             "Write it as a loop, or store a part of it in a buffer."

@@ -136,6 +136,12 @@ def thread_axes(launch: tirx.AttrStmt) -> list[tirx.AttrStmt]:
     return sorted(bindings, key=lambda binding: str(binding.node.thread_tag), reverse=True)
 
 
+def defined_in(node: Any) -> list[ir.Var]:
+    """The variables and buffers that its loops, bindings and declarations define."""
+    found = nodes_in(node, tirx.For, tirx.Bind, tirx.Let, tirx.AllocBuffer, tirx.DeclBuffer)
+    return [getattr(d, next(f for f in ("loop_var", "var", "buffer") if hasattr(d, f))) for d in found]
+
+
 def allocated_in(stmt: tirx.Stmt) -> list[ir.Var]:
     return [allocation.buffer for allocation in nodes_in(stmt, tirx.AllocBuffer)]
 

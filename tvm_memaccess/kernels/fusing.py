@@ -36,7 +36,7 @@ def reuses(computation: Computation, param: ir.Var) -> bool:
     return False
 
 
-def is_one_stream(computation: Computation) -> bool:
+def fits_one_kernel(computation: Computation) -> bool:
     formulas = computation.formulas
     try:
         if not any(formula.combine for formula in formulas):

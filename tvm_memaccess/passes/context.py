@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property
@@ -49,7 +48,9 @@ class Retry(Exception):
     """Raised by a pass to have its function lowered again from the start. Earlier modes stay in force."""
 
     def __init__(self, mode: Mode, why: Refusal, loop: int | None = None) -> None:
-        self.mode, self.why, self.loop = mode, why, loop
+        self.mode = mode
+        self.why = why
+        self.loop = loop
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,15 @@ class Context:
     expected: dict[Decision, str] = field(default_factory=dict)
     _values: dict[type, Any] = field(default_factory=dict, init=False)
     _kernels: dict[tirx.AttrStmt, Kernel] = field(default_factory=dict, init=False)
+    _obstacles: dict[tirx.AttrStmt, Refusal | None] = field(default_factory=dict, init=False)
 
     def put(self, value: object) -> None:
         """Hands a value to later passes. Its type is declared by the one pass that makes it."""
         self._values[type(value)] = value
 
     def get(self, kind: type[T]) -> T:
-        return self._values[kind]
+        """The value of that type. If its pass was skipped, it is the type's default."""
+        return self._values[kind] if kind in self._values else kind()
 
     @cached_property
     def arch(self) -> Arch:
@@ -97,8 +100,10 @@ class Context:
 
     def obstacle(self, launch: tirx.AttrStmt) -> Refusal | None:
         """Why the passes must leave this kernel alone, if they must. `check_eligibility` finds that."""
-        found = (Refusal(str(mark.node), mark.value.value) for mark in attributes_in(launch, OBSTACLE))
-        return self.retried(Mode.STOCK) or next(found, None)
+        if launch not in self._obstacles:
+            found = (Refusal(str(mark.node), mark.value.value) for mark in attributes_in(launch, OBSTACLE))
+            self._obstacles[launch] = self.retried(Mode.STOCK) or next(found, None)
+        return self._obstacles[launch]
 
     def freedom(self, launch: tirx.AttrStmt) -> Freedom:
         if not (why := self.obstacle(launch)):
@@ -112,17 +117,23 @@ class Context:
 
     def kernels(self, func: tirx.PrimFunc, least: Freedom = Freedom.ALL) -> list[Kernel]:
         """The kernels that allow at least that freedom. With `Freedom.NONE`, all that can be read."""
-        launches, found = kernels_in(func.body), []
+        launches = kernels_in(func.body)
         for stale in self._kernels.keys() - set(launches):
             del self._kernels[stale]
-        for launch in (launch for launch in launches if self.freedom(launch) >= least):
-            with contextlib.suppress(*[Refusal] * (least == Freedom.NONE)):
-                found.append(self.read(func, launch))
+        found = []
+        for launch in launches:
+            try:
+                if self.freedom(launch) >= least:
+                    found.append(self.read(func, launch))
+            except Refusal:
+                if least > Freedom.NONE:
+                    raise
         return found
 
     def did(self, lever: Lever, subject: str, code: str, message: str, expect: str | None = None) -> None:
         self.decisions.append(Decision(self.name, lever, subject, True, code, message))
-        self.expected.update({self.decisions[-1]: expect} if expect else {})
+        if expect:
+            self.expected[self.decisions[-1]] = expect
 
     def declined(self, lever: Lever, subject: str, why: Refusal) -> None:
         self.decisions.append(Decision(self.name, lever, subject, False, why.code, why.message))

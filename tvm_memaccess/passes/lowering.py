@@ -11,7 +11,7 @@ from tvm.ir.transform import Pass
 
 from ..core.arch import arch_of
 from ..core.choices import Choice, choice_of
-from ..core.decisions import BY_A_RULE, SCHEDULE, Decision, Refusal
+from ..core.decisions import BY_A_RULE, SCHEDULE, Decision, Refusal, is_by_a_rule, schedule_notes
 from ..core.errors import MemaccessError, MemaccessWarning, describe
 from ..core.options import options_of
 from ..core.recursion import deep_recursion
@@ -19,7 +19,8 @@ from ..ir.nodes import calls_in, prim_funcs
 from .cache.aliasing import drop_restrict
 from .codegen.launches import CannotLaunch
 from .context import Context, Mode, Retry
-from .order import Rewrite, steps
+from .needs import Rewrite, Step, contents_of
+from .order import steps
 
 PIPELINE = "memaccess"
 _APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")  # the codes of schedules that were used
@@ -86,6 +87,8 @@ class _Run:
         self.expected: dict[Decision, str] = {}
         self.contexts: dict[str, Context] = {}
         self.current: str | None = None
+        self.contents: dict[tirx.Stmt, set[str]] = {}  # of the last body that was asked about
+        self.is_watched = bool(tvm.transform.PassContext.current().instruments)
         for name, _ in prim_funcs(mod):
             self._begin(name, (crashes[name],) if name in crashes else ())
 
@@ -95,46 +98,69 @@ class _Run:
         target = func.attrs.get("target") or tvm.target.Target("llvm")
         if not arch_of(target).is_cuda:
             retries = (Retry(Mode.STOCK, Refusal("stock", "its target is not CUDA")),)
-        notes = [line.partition(" ") for line in str(func.attrs.get(SCHEDULE, "")).splitlines()]
+        notes = schedule_notes(func)
         self.decisions[:] = (decision for decision in self.decisions if decision.function != name)
-        self.decisions += (Decision(name, "schedule", "kernel", c in _APPLIED, c, why) for c, _, why in notes)
-        settings = options_of(func, self.source), choice_of(func)
-        origin = SCHEDULE in func.attrs, any(code == BY_A_RULE for code, _, _ in notes)
-        context = Context(name, target, *settings, *origin, retries, self.decisions, self.expected)
+        self.decisions += (Decision(name, "schedule", "kernel", c in _APPLIED, c, why) for c, why in notes)
+        context = Context(
+            name,
+            target,
+            options_of(func, self.source),
+            choice_of(func),
+            is_automatic=SCHEDULE in func.attrs,
+            by_a_rule=is_by_a_rule(func),
+            retries=retries,
+            decisions=self.decisions,
+            expected=self.expected,
+        )
         self.contexts[name] = context
         if context.choice != Choice():
             context.did("compile", "kernel", "tuned", f"its tuning record chooses {context.choice}")
 
     def lower(self, last: Rewrite | None) -> Lowered:
-        mod = self._through(self.source, next((i + 1 for i, s in enumerate(self.steps) if s is last), None))
+        rewrites = [step.rewrite if isinstance(step, Step) else step for step in self.steps]
+        mod = self._through(self.source, rewrites.index(last) + 1 if last else len(rewrites))
         kernels = None if last else finished_kernels(mod)  # If TVM fails there, we can still retry.
         for name, crash in self.crashes.items():
             self.contexts[name].warn("compile", "kernel", Refusal("internal-error", crash.why.message))
         return Lowered(mod, self.split, kernels, self.decisions, self.expected)
 
-    def _through(self, mod: tvm.IRModule, end: int | None) -> tvm.IRModule:
-        for is_stock, run in itertools.groupby(enumerate(self.steps[:end]), lambda s: isinstance(s[1], Pass)):
-            if is_stock:
-                mod = ir.transform.Sequential([step for _, step in run])(mod)
-            for position, _ in () if is_stock else run:
-                mod = self._apply(position, mod)
+    def _through(self, mod: tvm.IRModule, end: int) -> tvm.IRModule:
+        for is_tvms, run in itertools.groupby(range(end), lambda i: isinstance(self.steps[i], Pass)):
+            if is_tvms:
+                mod = ir.transform.Sequential([self.steps[position] for position in run])(mod)
+                self._adopt_kernels(mod)
+            else:
+                for position in run:
+                    mod = self._apply(position, mod)
         return mod
 
     def _apply(self, position: int, mod: tvm.IRModule) -> tvm.IRModule:
         """Runs one of our passes. TVM would change its exceptions, so instruments see only the result."""
-        self._adopt_kernels(mod)
-        rewrite, result, outer = self.steps[position], mod.clone(), self.current
-        for name, func in (pair for pair in prim_funcs(mod) if pair[0] in self.contexts):
+        rewrite, needs = self.steps[position]
+        functions = [(name, func) for name, func in prim_funcs(mod) if self._has_any(name, func, needs)]
+        if not functions:
+            return mod
+        result = mod.clone()
+        outer = self.current
+        for name, func in functions:
             self.current = self.contexts[name].name
             try:
-                func = rewrite(func, self.contexts[name])
+                result[name] = rewrite(func, self.contexts[name])
             except Retry as retry:
-                func = self._again(name, func, retry, position)
-            result[mod.get_global_var(name)] = func
+                result[name] = self._again(name, func, retry, position)
+        self.current = outer
         if rewrite is drop_restrict:
             self.split = result
-        self.current, label = outer, f"{PIPELINE}.{rewrite.__name__}"
-        return tvm.transform.module_pass(lambda *_: result, opt_level=0, name=label)(mod)
+        if not self.is_watched:
+            return result
+        return tvm.transform.module_pass(lambda *_: result, 0, f"{PIPELINE}.{rewrite.__name__}")(mod)
+
+    def _has_any(self, name: str, func: tirx.PrimFunc, needs: frozenset[str]) -> bool:
+        if name not in self.contexts:
+            return False
+        if needs and func.body not in self.contents:
+            self.contents = {func.body: contents_of(func.body, self.contexts[name])}
+        return not needs or not needs.isdisjoint(self.contents[func.body])
 
     def _again(self, name: str, failed: tirx.PrimFunc, retry: Retry, position: int) -> tirx.PrimFunc:
         """Lowers one function from its source until it has caught up with the others."""
@@ -148,5 +174,6 @@ class _Run:
         if all(name in self.contexts for name, _ in prim_funcs(mod)):
             return
         for name, func in prim_funcs(mod):
-            for call in calls_in(func.body, "tirx.call_ffi_kernel") if name in self.contexts else ():
-                self.contexts.setdefault(str(call.args[0].value), self.contexts[name])
+            if name in self.contexts:
+                for call in calls_in(func.body, "tirx.call_ffi_kernel"):
+                    self.contexts.setdefault(str(call.args[0].value), self.contexts[name])

@@ -13,6 +13,9 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
+from ..ir import ops
+from ..ir.foreign_calls import ALLREDUCE
+from ..ir.nodes import ACCESS_PTR, RINGS, STORAGE_SYNC
 from .cache.aliasing import drop_restrict, find_aliasing
 from .cache.coherence import coherence
 from .cache.hints import choose_hints
@@ -26,8 +29,9 @@ from .codegen.instructions import choose_instructions
 from .codegen.launches import fit_launches, require_kernels
 from .codegen.mathematics import accurate_functions, exact_narrow_types, widen_arithmetic
 from .codegen.workspaces import allocate_on_streams
-from .context import Context
+from .context import OBSTACLE
 from .eligibility import check_eligibility, drop_obstacles
+from .needs import NOT_BY_A_RULE, SHARED, WARP, WHILE, WORKSPACE, Rewrite, Step, needing
 from .pipeline.pipelines import collect_requests, pipelines
 from .pipeline.replace_tvm import take_over
 from .pipeline.shared_limit import opt_in, verify_room
@@ -66,23 +70,24 @@ from .workarounds.reversed_indices import hide_reversed, reveal
 from .workarounds.stale_reads import reread
 from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
 
-Rewrite = Callable[[tirx.PrimFunc, Context], tirx.PrimFunc]
+_BARRIERS = STORAGE_SYNC, ops.BARRIER, "tirx.cuda.cta_sync", "tirx.cuda.warp_sync"
 
 
-def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
+def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
     """The passes in order, for the `config` of the current PassContext."""
-    s, t = s_tir.transform, tirx.transform
+    s = s_tir.transform
+    t = tirx.transform
 
     def when(key: str, make: Callable[[], Pass], setting: bool = True) -> list[Pass]:
         return [make()] if bool(config.get(key, False)) == setting else []
 
-    return [
+    order: list[Pass | Step | Rewrite] = [
         require_kernels,
         find_overlaps,
         block_float_identities,
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
-        guard_write_backs,
+        needing(guard_write_backs, NOT_BY_A_RULE),
         s.LowerInitBlock(),
         take_over,
         attach_requests,
@@ -105,7 +110,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         s.TransformMmaBufferLayout(),
         s.LowerOpaqueBlock(),
         tensor_pipelines,
-        lower_rings,
+        needing(lower_rings, ops.RING, ops.RING_STEP, ops.ROLE, ops.TENSOR_COPY),
         hide_reversed,
         t.FlattenBuffer(),
         reveal,
@@ -119,22 +124,22 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         # Here vectors are formed, loops are not yet unrolled, and no buffers share storage.
         collect_requests,
         forward_copies,
-        check_eligibility,
-        share_warp_buffers,
-        exact_masks,
-        warp_stages,
-        broadcasts,
-        shuffles,
-        reserve_copy_targets,
-        pipelines,
+        needing(check_eligibility, NOT_BY_A_RULE, SHARED, WARP, ALLREDUCE, WHILE, *_BARRIERS),
+        needing(share_warp_buffers, WARP),
+        needing(exact_masks, ops.WHOLE_WARP),
+        needing(warp_stages, ops.STAGED),
+        needing(broadcasts, ALLREDUCE),
+        needing(shuffles, NOT_BY_A_RULE, SHARED),
+        needing(reserve_copy_targets, ops.ASYNC_COPY),
+        needing(pipelines, NOT_BY_A_RULE, SHARED),
         swizzle_buffers,
         widen,
         merge_blocks,
         unroll_loads,
-        reserve_viewed_workspaces,
+        needing(reserve_viewed_workspaces, WORKSPACE),
         *when("tirx.disable_storage_rewrite", t.StorageRewrite, False),
-        release_workspaces,
-        retype_pointers,
+        needing(release_workspaces, ops.PIN),
+        needing(retype_pointers, ACCESS_PTR),
         *when("tirx.use_async_copy", s.LowerAsyncDMA),
         s.HoistIfThenElse(),
         hide_long_extents,
@@ -159,24 +164,24 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         mark_barriers,  # in place of ThreadSync for "shared" and "shared.dyn"
         s.ThreadSync("warp"),
         s.InferFragment(),
-        reductions,
+        needing(reductions, ALLREDUCE),
         s.LowerThreadAllreduce(),  # for those that are left
         *when("tirx.use_async_copy", s.InjectPTXAsyncCopy),
         *when("tirx.s_tir.ldg32", s.InjectPTXLDG32),
         opt_in,
-        enclose_bound_loads,
+        needing(enclose_bound_loads, SHARED),
         s.MergeSharedMemoryAllocations(),
-        release_bound_loads,
-        release_copy_targets,
+        needing(release_bound_loads, "extern_scope"),
+        needing(release_copy_targets, ops.PIN),
         verify_room,
-        report_waits,
+        needing(report_waits, WHILE),
         find_aliasing,
         choose_hints,
-        place_barriers,
+        needing(place_barriers, SHARED, *_BARRIERS),
         unswitch,
         launch_dependently,
-        add_extra_warps,
-        drop_obstacles,
+        needing(add_extra_warps, RINGS),
+        needing(drop_obstacles, OBSTACLE),
         fit_launches,
         keep_host_buffers,
         check_arguments,
@@ -200,3 +205,4 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Rewrite]:
         reread,
         identifiers,
     ]
+    return [step if isinstance(step, Pass | Step) else Step(step) for step in order]

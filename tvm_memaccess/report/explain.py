@@ -147,7 +147,7 @@ class Report:
 
     @cached_property
     def _lines(self) -> dict[str, list[list[str]]]:
-        builds = [source.kernels_in(cuda) for cuda in (self._stock_cuda or "", self._cuda)]
+        builds = [source.kernel_sources(cuda) for cuda in (self._stock_cuda or "", self._cuda)]
         symbols = {name: str(f.attrs.get("global_symbol", name)) for name, f in prim_funcs(self._functions)}
         return {name: [source.lines_of(build, symbols[name]) for build in builds] for name in self.functions}
 

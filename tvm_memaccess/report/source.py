@@ -7,7 +7,7 @@ from ..passes.workarounds.identifiers import kernel_prefix
 from .evidence import sections
 
 
-def kernels_in(source: str) -> dict[str, list[str]]:
+def kernel_sources(source: str) -> dict[str, list[str]]:
     """The lines of each kernel, without TVM's preamble or the casts around thread indices."""
     source = re.sub(r"\(\(int\)(\w+Idx\.\w)\)", r"\1", source)
     texts = sections(source, r'^(?=extern "C" __global__ void .*?(\w+)\([^()]*\) \{$)')

@@ -22,7 +22,7 @@ from ..build import driver
 from ..build.kernel import Built
 from ..build.linking import joined, linked
 from ..build.stock import assembled_for
-from ..core.decisions import SCHEDULE
+from ..core.decisions import schedule_notes
 from ..core.options import Options
 from ..graph.launchers import arena_function, launchers_of
 from ..ir.build import mapped, mutated, sequence
@@ -128,9 +128,8 @@ def _listed(builts: list[Built], launchers: tvm.IRModule) -> list[Kernel]:
     kernels = joined(built.scheduled for built in builts)
     bodies = [func.body for _, func in sorted(prim_funcs(launchers), key=lambda item: item[0])]
     counts = Counter(str(call.args[0].value) for call in calls_in(bodies, _CALL))
-    notes = {name: str(func.attrs.get(SCHEDULE, "")).splitlines() for name, func in prim_funcs(kernels)}
     return [
-        Kernel(name, calls, "; ".join(note.partition(" ")[2] for note in notes[name]))
+        Kernel(name, calls, "; ".join(note.words for note in schedule_notes(kernels[name])))
         for name, calls in counts.items()
     ]
 

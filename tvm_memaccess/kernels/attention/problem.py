@@ -18,7 +18,7 @@ _ASSUMED_KEYS = 4096  # for a symbolic number
 _MOST_LENGTH = 1 << 30  # a bound on a symbolic number of queries or keys
 
 
-class Axes(NamedTuple):
+class AttentionAxes(NamedTuple):
     sequence: ir.Var
     head: ir.Var
     query: ir.Var
@@ -26,8 +26,8 @@ class Axes(NamedTuple):
     column: ir.Var
 
 
-def new_axes(index: str) -> Axes:
-    return Axes(*(ir.Var(name, index) for name in Axes._fields))
+def new_axes(index: str) -> AttentionAxes:
+    return AttentionAxes(*(ir.Var(name, index) for name in AttentionAxes._fields))
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Attention:
         empty: If set, a fully masked row outputs zeros and stores this in `log_sum`. If None, it outputs NaN.
     """
 
-    axes: Axes
+    axes: AttentionAxes
     sequences: ir.Expr
     heads: int
     group: int

@@ -15,7 +15,7 @@ from .packing import has_windows
 _LEAST_RUN = 16  # adjacent results
 
 
-def badly_read(computation: Computation) -> set[ir.Var] | None:
+def uncoalesced_params(computation: Computation) -> set[ir.Var] | None:
     """The parameters that the matmul rule would load or store uncoalesced. None if the rule declines."""
     with contextlib.suppress(Refusal):
         products, outputs = read_products(computation)

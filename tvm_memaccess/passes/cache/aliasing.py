@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from tvm import ir, tirx
 
 from ...ir.foreign_calls import orders_memory
-from ...ir.nodes import NOALIAS, is_kernel, nodes_in
+from ...ir.nodes import NOALIAS, is_kernel, kernels_in, loads_in, name_of, nodes_in
 from ..context import Context, Freedom
 from .coherence import Concurrent
 
@@ -22,9 +23,12 @@ class Aliasing:
 
 def find_aliasing(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Finds a kernel that writes memory through one view and uses it through another."""
-    context.put(Aliasing(noalias := bool(func.attrs.get(NOALIAS))))
+    noalias = bool(func.attrs.get(NOALIAS))
+    context.put(Aliasing(noalias))
+    if not context.arch.is_cuda or not noalias or not _may_have_two_views(func):
+        return func
     try:
-        for kernel in context.kernels(func, Freedom.NONE) if context.arch.is_cuda and noalias else ():
+        for kernel in context.kernels(func, Freedom.NONE):
             accesses = [a for a in kernel.accesses if a.storage.is_global and a.node is not None]
             written = {access.storage: access.buffer for access in accesses if access.writes}
             if any(not a.buffer.same_as(written.get(a.storage, a.buffer)) for a in accesses):
@@ -34,6 +38,21 @@ def find_aliasing(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             raise
         context.put(Aliasing(False))  # The analysis crashed in the first attempt too, so nothing is known.
     return func
+
+
+def _may_have_two_views(func: tirx.PrimFunc) -> bool:
+    """Whether a kernel accesses a buffer that it stores to, and another that is not known to be apart."""
+    roots: dict[ir.Var, ir.Var | None] = {}  # None stands for any memory.
+    for view in nodes_in(func.body, tirx.DeclBuffer):
+        source = view.data.args[0] if name_of(view.data) == "tirx.buffer_data" else None
+        roots[view.buffer] = roots.get(source, source) if isinstance(source, ir.Var) else None
+    for launch in kernels_in(func.body):
+        stored = {store.buffer for store in nodes_in(launch, tirx.BufferStore)}
+        buffers = [x for x in stored | {load.source for load in loads_in(launch)} if x.scope() == "global"]
+        views = Counter(roots.get(buffer, buffer) for buffer in buffers)
+        if None in views or any(views[roots.get(buffer, buffer)] > 1 for buffer in stored):
+            return True
+    return False
 
 
 def drop_restrict(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

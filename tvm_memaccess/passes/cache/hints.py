@@ -13,7 +13,7 @@ from ...core.choices import STREAM_POLICIES
 from ...core.policy import L2_ONLY, Policy, decode, for_copy, supported, takes
 from ...ir import ops
 from ...ir.build import mapped, mutated
-from ...ir.nodes import bytes_of, calls_in, loads_in, name_of
+from ...ir.nodes import bytes_of, calls_in, loads_in, name_of, nodes_in
 from ..context import Context
 from ..rewrite import replace_kernel
 
@@ -23,23 +23,32 @@ _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no differenc
 def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.options.hints or context.choice.streams == "plain":
         return func
-    device = context.arch.device
-    for kernel in context.kernels(func):
-        sizes = [bytes_of(buffer) for buffer, storage in kernel.storages.items() if storage.is_global]
-        has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
-        may_pay = context.choice.streams or (has_table and sum(sizes) > usable_l2(device))
-        if may_pay and (policies := _policies(kernel, context)):
-            func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
-    for kernel in context.kernels(func) if calls_in(func.body, ops.ASYNC_COPY) else ():
-        if not (body := _through_l1(kernel, context)).same_as(kernel.root.stmt):
-            func = replace_kernel(func, kernel, [body])
+    declared = [stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer, tirx.DeclBuffer)]
+    buffers = [x for x in (*func.params, *declared) if tirx.is_buffer_var(x) and x.scope() == "global"]
+    if _may_pay(buffers, context):
+        for kernel in context.kernels(func):
+            own = [buffer for buffer, storage in kernel.storages.items() if storage.is_global]
+            if _may_pay(own, context) and (policies := _policies(kernel, context)):
+                func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
+    if calls_in(func.body, ops.ASYNC_COPY):
+        for kernel in context.kernels(func):
+            if not (body := _through_l1(kernel, context)).same_as(kernel.root.stmt):
+                func = replace_kernel(func, kernel, [body])
     return func
+
+
+def _may_pay(buffers: list[ir.Var], context: Context) -> bool:
+    """Whether one buffer is small enough to stay in a cache, and all are large enough to push it out."""
+    device = context.arch.device
+    sizes = list(map(bytes_of, buffers))
+    has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
+    return bool(context.choice.streams) or (has_table and sum(sizes) > usable_l2(device))
 
 
 def _through_l1(kernel: Kernel, context: Context) -> tirx.Stmt:
     """A copy that bypasses L1 and takes half of each sector would fetch every sector from L2 twice."""
     reads = {access.node: access for access in kernel.accesses if not access.writes}
-    names = set[str]()
+    names: set[str] = set()
 
     def on_call(call: ir.Call) -> ir.Expr:
         if name_of(call) != ops.ASYNC_COPY or call.args[3] or decode(call.args[2].value) != Policy():

@@ -40,7 +40,7 @@ def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
 
 def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Raises for a store outside any kernel. TVM would run it on the host, which would crash."""
-    if context.arch.is_cuda:
+    if context.arch.is_cuda and not context.is_automatic:  # Else it was checked before it was scheduled.
         require_no_tirx_scopes(context.name, func)
         require_shallow(context.name, func)
     if context.arch.is_cuda and context.target.host is not None and "global_symbol" in func.attrs:

@@ -48,7 +48,7 @@ def collect_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 class Pipelined(NamedTuple):
-    any_loop: bool
+    any_loop: bool = False
 
 
 def pipelines(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

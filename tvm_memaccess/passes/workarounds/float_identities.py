@@ -85,7 +85,10 @@ def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFu
         return _Value(hash(name), 1 << bits.setdefault(name, len(bits)), needs)
 
     def value_of(node: Any) -> _Value:
-        if isinstance(node, _COMPOUND) or (isinstance(node, ir.Var) and node in known):
+        if isinstance(node, (*_COMPOUND, ir.Var)) and (value := known.get(node)):
+            return value
+        if isinstance(node, _ARITHMETIC):  # of integers, which `rewritten` passes over
+            known[node] = _summary(node, node, [value_of(node.a), value_of(node.b)])
             return known[node]
         if isinstance(node, tirx.IntImm):
             return _Value(node.value, 0, _Needs.NOTHING)
@@ -100,7 +103,9 @@ def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFu
             return _Value(hash(node), 0, _Needs.SIZES if node in sizes else _Needs.POSITION)
         return leaf(node, _Needs.DATA)
 
-    def rewritten(node: Any) -> ir.Expr:
+    def rewritten(node: ir.Expr) -> ir.Expr:
+        if isinstance(node, _ARITHMETIC) and not _is_float(node):
+            return node
         if isinstance(node, tirx.Cast) and _is_float(node) and isinstance(node.value, _LITERALS):
             return _rounded(node.value, node.ty.dtype)
         operands = [value_of(operand) for operand in _operands(node)]
@@ -233,4 +238,4 @@ def _like(expr: ir.Expr, scalar: Any) -> ir.Expr:
 
 
 def _is_float(expr: ir.Expr) -> bool:
-    return "float" in str(expr.ty.dtype)
+    return "float" in expr.ty.dtype

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from ...ir.build import substitute
-from ...ir.nodes import has_kernels, is_kernel, nodes_in
+from ...ir.nodes import attributes_in, defined_in, has_kernels, is_kernel
 from ..context import Context
 
 _SYMBOL = "global_symbol"
@@ -54,7 +54,8 @@ def restore_name(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
-    names = {var: _identifier(var.name) for var in {*kernel.params, *nodes_in(kernel.body, ir.Var)}}
+    launched = [launch.node.var for launch in attributes_in(kernel.body, "thread_extent")]
+    names = {var: _identifier(var.name) for var in [*kernel.params, *launched, *defined_in(kernel.body)]}
     renamed = {var: ir.Var(name, var.ty) for var, name in names.items() if name != var.name}
     if not renamed:
         return kernel
