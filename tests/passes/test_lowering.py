@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tvm
 
 import tvm_memaccess as ma
@@ -48,9 +49,29 @@ def test_a_retry_lowers_only_its_own_function_again(monkeypatch):
 
     seen = []
     monkeypatch.setattr(order, "verify_room", verify_room)
-    mod = tvm.IRModule({name: kernel(STAGED).with_attr("global_symbol", name) for name in "ab"})
+    mod = tvm.IRModule(
+        {
+            name: kernel(STAGED, size=size).with_attr("global_symbol", name)
+            for name, size in (("a", 1024), ("b", 2048))
+        }
+    )
     found = {(d.function, d.code) for d in ma.explain(mod, TARGET).decisions if d.lever == "pipeline"}
     assert (found, sorted(seen)) == ({("a", "no-room"), ("b", "pipelined")}, ["a", "a", "b"])
+
+
+@pytest.mark.parametrize(("body", "runs"), [(STAGED, True), ("B[b, t] = A[b, t]", False)])
+def test_a_pass_runs_only_where_its_needs_are_met(body, runs):
+    names = set()
+
+    @tvm.instrument.pass_instrument
+    class Recorder:
+        def run_before_pass(self, mod, info):
+            names.add(info.name)
+
+    with tvm.transform.PassContext(instruments=[Recorder()]):
+        cuda(kernel(body))
+    assert ("memaccess.place_barriers" in names) == runs
+    assert "memaccess.emit" in names and "memaccess.lower_rings" not in names
 
 
 def test_stages_that_no_longer_fit_are_reported_as_no_room(monkeypatch):

@@ -1,21 +1,20 @@
-"""A large module is lowered in several processes, to the same result."""
+"""A large module is built in several processes, to the same result."""
 
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import tvm
-from tvm import tirx
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET
 from tests.support.hopper import HOPPER, draws, graph_of
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.workers import each_of
 from tvm_memaccess.core.errors import warn
-from tvm_memaccess.passes.workers import lowered_side_by_side
+from tvm_memaccess.passes import order
 
 JOBS = "TVM_MEMACCESS_JOBS"
 
@@ -28,19 +27,9 @@ def model():
     return graph_of(layers, draws("float16", (64, 64), (32, 64)))
 
 
-def functions():
-    func = tirx.PrimFunc([], tirx.Evaluate(0))
-    return tvm.IRModule({f"f{n}": func.with_attr("global_symbol", f"f{n}") for n in range(8)})
-
-
-def signed(mod):
-    return tvm.IRModule(
-        {name: func.with_attr("process", os.getpid()) for name, func in mod.functions_items()}
-    )
-
-
-def processes(mod):
-    return {int(func.attrs["process"]) for func in mod.functions.values()}
+def processes(work=lambda _: os.getpid()):
+    """The process that gave each of 8 results."""
+    return [result for _, result in sorted(each_of(work, list(range(8)), may_fork=True))]
 
 
 def test_the_cuda_is_the_same(monkeypatch):
@@ -54,19 +43,35 @@ def test_the_cuda_is_the_same(monkeypatch):
 
 def test_other_processes_do_the_work(monkeypatch):
     monkeypatch.setenv(JOBS, "2")
-    lowered = lowered_side_by_side(functions(), signed)
-    assert len(lowered.functions) == 8 and os.getpid() not in processes(lowered)
+    assert len(found := processes()) == 8 and os.getpid() not in found
 
 
-@pytest.mark.parametrize("trouble", [lambda: os._exit(1), lambda: 1 / 0, lambda: warn("slow")])
-def test_the_caller_does_it_again_if_a_worker_dies_raises_or_warns(monkeypatch, trouble):
-    def lower(mod, caller=os.getpid()):  # noqa: B008
-        with warnings.catch_warnings(action="ignore"):
-            _ = os.getpid() != caller and trouble()
-        return signed(mod)
+def test_the_caller_does_again_only_what_a_worker_failed(monkeypatch):
+    def work(task, caller=os.getpid()):  # noqa: B008
+        return os.getpid() // (task != 3 or os.getpid() == caller)
 
     monkeypatch.setenv(JOBS, "2")
-    assert processes(lowered_side_by_side(functions(), lower)) == {os.getpid()}
+    assert [task for task, process in enumerate(processes(work)) if process == os.getpid()] == [3]
+
+
+def test_the_caller_finishes_if_a_worker_dies(monkeypatch):
+    def work(task, caller=os.getpid()):  # noqa: B008
+        return caller if os.getpid() == caller else os._exit(1)
+
+    monkeypatch.setenv(JOBS, "2")
+    assert processes(work) == [os.getpid()] * 8
+
+
+def test_a_workers_warning_reaches_the_caller(monkeypatch):
+    def choose_hints(func, context):
+        warn(f"{context.name} in {os.getpid()}")
+        return func
+
+    monkeypatch.setenv(JOBS, "2")
+    monkeypatch.setattr(order, "choose_hints", choose_hints)
+    with pytest.warns(ma.MemaccessWarning) as warned:
+        builts = driver.build(model(), HOPPER, None)[1]
+    assert len(warned) == len(builts) and not any(str(w.message).endswith(f" {os.getpid()}") for w in warned)
 
 
 @pytest.mark.parametrize("text", ["0", "many"])
@@ -79,8 +84,8 @@ def test_a_bad_number_of_cores_is_refused(monkeypatch, text):
 def test_workers_end_with_their_parent():
     program = """
 import os, time
-from tests.passes.test_workers import functions, lowered_side_by_side
-lowered_side_by_side(functions(), lambda _: os.write(1, b"%d\\n" % os.getpid()) and time.sleep(600))
+from tests.build.test_workers import processes
+processes(lambda _: os.write(1, b"%d\\n" % os.getpid()) and time.sleep(600))
 """
     how = {"env": os.environ | {JOBS: "2"}, "cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], **how) as parent:

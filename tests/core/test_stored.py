@@ -11,11 +11,10 @@ from tvm.s_tir import dlight
 import tvm_memaccess as ma
 from benchmarks.products import Matmul
 from benchmarks.sweep import Entry
+from tests.support.compiled import TARGET, codes, cuda, parse
 from tvm_memaccess.build import driver
 
-from .support.compiled import TARGET, codes, cuda, parse
-
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 # script: what its CUDA must have
 SCRIPTS = {

@@ -12,14 +12,13 @@ from tvm import relax
 from tvm.support import cc
 
 import tvm_memaccess as ma
+from tests.support.compiled import TARGET
+from tests.support.relax_graphs import graph, normal
 from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.build.environment import pip_cuda
 from tvm_memaccess.build.stock import as_stock
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.runtime import gpu
-
-from .support.compiled import TARGET
-from .support.relax_graphs import graph, normal
 
 X = normal(8, 64, dtype="float16")
 MODEL = graph(lambda x: x + relax.const(X), X)
@@ -65,7 +64,9 @@ def fresh_python(tmp_path):
 
     def run(program, *args):
         command = [sys.executable, "-c", program, *map(str, args)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
+        )
         assert done.returncode == 0, done.stderr[-2000:]
 
     return run
@@ -95,6 +96,33 @@ np.save({str(tmp_path / "result.npy")!r}, tvm.relax.VirtualMachine(libraries[0],
 """
     fresh_python(ONLY_TVM + run, path)
     np.testing.assert_array_equal(np.load(tmp_path / "result.npy"), X + 1)
+
+
+def test_with_a_driver_each_function_has_its_own_cubin_and_the_first_shows_all_the_source(
+    tmp_path, fresh_python
+):
+    program = """
+import sys, tvm_memaccess as ma, tvm
+from tests.support.hopper import HOPPER, draws, graph_of
+from tvm_memaccess.build import driver
+from tvm_memaccess.build.exporting import modules_of
+from tvm_memaccess.build.linking import kernels_of
+from tvm_memaccess.build.kernel import codegen_build
+
+op = tvm.relax.op
+mod = graph_of(lambda x, w: op.sum(op.nn.softmax(op.matmul(x, w)), 0), draws("float16", (256, 256), (256, 256)))
+ours = modules_of(ma.compile(mod, HOPPER).mod, "cuda")
+builts = driver.build(mod, HOPPER, None)[1]
+assert len(ours) == len(builts) > 1 and "CUtensorMap" in ours[0].inspect_source("cuda")
+assert ours[0].inspect_source("cuda").count("__global__") == 2 * len(kernels_of(builts).functions)
+pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")
+for module, built in zip(ours, builts):  # TVM's own module has the same launch parameters.
+    with HOPPER:
+        tvms = codegen_build(built.kernels, HOPPER)
+    heads = {pack(each).numpy().tobytes().partition(b"cubin")[2].partition(b"\\x7fELF")[0][:-8] for each in (module, tvms)}
+    assert len(heads) == 1 and b"blockIdx.x" in heads.pop()
+"""
+    fresh_python(program)
 
 
 def test_the_import_alone_lets_tvm_compile_a_library_of_source(fresh_python):

@@ -9,13 +9,12 @@ from tvm import relax, te
 
 import tvm_memaccess as ma
 from benchmarks import dlight_kernels
+from tests.support.compiled import TARGET, barriers, cuda, kernel, parse, ptx, stock_cuda
 from tvm_memaccess.build import driver
 from tvm_memaccess.build.kernel import bound
 from tvm_memaccess.core.options import as_module
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes.warp import shuffles
-
-from .support.compiled import TARGET, barriers, cuda, kernel, parse, ptx, stock_cuda
 
 TEN, DLIGHT = dlight_kernels.small(), ma.Options(rules=False)
 EXCHANGE = "S[t] = A[b, t]\nB[b, t] = S[t ^ 1]"

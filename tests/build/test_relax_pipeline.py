@@ -4,6 +4,8 @@ import tvm
 from tvm import relax, tirx
 
 import tvm_memaccess as ma
+from tests.support.compiled import TARGET, cuda, parse
+from tests.support.relax_graphs import graph, normal
 from tvm_memaccess.build import driver
 from tvm_memaccess.build.kernel import Goal, bound
 from tvm_memaccess.build.units import build_functions
@@ -13,9 +15,6 @@ from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.relax import run_relax
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
-
-from .support.compiled import TARGET, cuda, parse
-from .support.relax_graphs import graph, normal
 
 X, W = normal(8, 2048, dtype="float16"), normal(2048, 40, dtype="float16") / 32
 SPLIT = graph(lambda x, w: relax.op.nn.relu(relax.op.matmul(x, w)), X, W)  # Its kernels need a workspace.
