@@ -1,6 +1,7 @@
 """The three entry points, on real schedules, and the pipeline's manners."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tvm_memaccess.build import driver
 from tvm_memaccess.build.kernel import bound
 from tvm_memaccess.core.options import as_module
 from tvm_memaccess.demo.kernels import warp_exchange
+from tvm_memaccess.passes import order
+from tvm_memaccess.passes.lowering import lower
 from tvm_memaccess.passes.warp import shuffles
 
 TEN, DLIGHT = dlight_kernels.small(), ma.Options(rules=False)
@@ -72,7 +75,8 @@ def relax_model():
 
 def test_relax_through_both_entry_points():
     source = driver.cuda_source(tvm.compile(relax_model(), TARGET, tir_pipeline="memaccess"))
-    assert source == cuda(relax_model(), rules=False, dependent_launch=False)
+    ours = cuda(relax_model(), rules=False, dependent_launch=False)  # It renames Relax's buffers.
+    assert re.sub(r"\w+_ptr", "buffer", source) == re.sub(r"\w+_ptr", "buffer", ours)
     assert barriers(source)[0] < barriers(stock_cuda(relax_model()))[0]
     assert ma.explain(relax_model(), TARGET).functions == ("matmul", "softmax")
 
@@ -124,6 +128,7 @@ def test_stock_compilation_is_unchanged_by_the_import():
 )  # fmt: skip
 def test_the_stock_passes_run_in_the_installed_order(config):
     def passes_of(pipeline):
+        mod = bound(as_module(kernel("B[b, t] = A[b, t]"), None), TARGET)
         names = []
 
         @tvm.instrument.pass_instrument
@@ -132,12 +137,12 @@ def test_the_stock_passes_run_in_the_installed_order(config):
                 names.append(info.name)
 
         with tvm.transform.PassContext(config=config, instruments=[Recorder()]):
-            tvm.tirx.get_tir_pipeline(pipeline)[0](bound(as_module(kernel(EXCHANGE), None), TARGET))
+            pipeline(mod)
         return [name for name in names if name.startswith(("tirx.", "s_tir."))]
 
-    stock = passes_of("s_tir")
+    stock = passes_of(lambda mod: tvm.tirx.get_tir_pipeline("s_tir")[0](mod))
     first = stock.index("s_tir.ThreadSync")
-    assert passes_of("memaccess") == stock[:first] + stock[first + 2 :]
+    assert passes_of(lambda mod: lower(mod, last=order.identifiers)) == stock[:first] + stock[first + 2 :]
 
 
 def test_other_targets_are_lowered_as_stock():

@@ -12,6 +12,7 @@ from ..core.options import Options, as_module
 from ..core.recursion import deep_recursion
 from ..graph import automatic
 from ..graph.automatic import is_relax
+from ..graph.names import with_plain_names
 from ..graph.workspaces import with_workspace_arguments
 from ..ir.nodes import prim_funcs
 from ..passes.lowering import PIPELINE
@@ -64,7 +65,7 @@ def build(mod: Any, target: Target, options: Options | None, **how: Any) -> tupl
     if not is_relax(mod):
         builts = build_functions(automatic.with_records(mod, target), Goal(target, **how))
         return joined([built.scheduled for built in builts], like=mod), builts
-    mod = automatic.with_records(_fused(mod, target), target)
+    mod = with_plain_names(automatic.with_records(_fused(mod, target), target))
     builts = build_functions(relax.transform.AttachGlobalSymbol()(mod), Goal(target, in_relax=True, **how))
     return with_workspace_arguments(mod, joined(built.scheduled for built in builts)), builts
 

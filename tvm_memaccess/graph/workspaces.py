@@ -119,7 +119,7 @@ def with_workspace_parameters(mod: tvm.IRModule) -> tvm.IRModule:
 
 def with_workspace_arguments(mod: tvm.IRModule, scheduled: tvm.IRModule) -> tvm.IRModule:
     """The module with the functions of `scheduled`, whose calls allocate and pass their workspaces."""
-    prefix = mod.get_attr("system_lib_prefix") or ""  # Their names have it already.
+    prefix = mod.attrs.get("system_lib_prefix", "")  # Their names have it already.
     mod = mod.clone()
     grown = {}
     for name, old in prim_funcs(mod):
@@ -128,7 +128,8 @@ def with_workspace_arguments(mod: tvm.IRModule, scheduled: tvm.IRModule) -> tvm.
         if len(new.params) == len(old.params):
             mod[name] = new
         else:  # Its type changes, and the user's module may share the old variable.
-            grown[mod.get_global_var(name)] = ir.GlobalVar(name), new
+            grown[mod.get_global_var(name)] = (var := ir.GlobalVar(name)), new
+            relax.expr._update_type(var, new.ty)
             del mod[name]
     if not grown:
         return mod
