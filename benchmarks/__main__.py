@@ -1,82 +1,140 @@
-"""The demo's kernels, lowered by stock TVM and by our passes: python -m benchmarks"""
+"""Prints the tables of docs/benchmarks.md and docs/caches.md, and exits with 1 if a target is missed."""
 
 import argparse
-import dataclasses
-import json
+import importlib
+import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-import tvm
-
-import tvm_memaccess as ma
-from tvm_memaccess.build import driver
-from tvm_memaccess.core.arch import cuda_target
-from tvm_memaccess.demo import kernels
-from tvm_memaccess.ir.nodes import STORAGE_SYNC, calls_in
-from tvm_memaccess.passes.codegen.fallbacks import without_hints
 from tvm_memaccess.runtime import gpu
 
-TARGETS = {"warp exchange": 2.5, "staged loop": 2.0}  # Everything else must only not be slower.
+from .harness.measure import target
 
 
-def verdict(name, result):
-    """Slower means by more than 3% and by more than the spread."""
-    margin = max(0.03, result.ours.spread, result.stock.spread)
-    if result.ours.micros > result.stock.micros * (1 + margin):
-        return "SLOWER"
-    return f"BELOW {TARGETS[name]}" if result.speedup < TARGETS.get(name, 0) else ""
+class Suite(NamedTuple):
+    """
+    Attributes:
+        runners: The parts of each module in `runners/`, which is imported only if one of them is chosen.
+        flags: Those of `FLAGS` that the suite takes.
+        needs_cupy: Whether it is refused at once without a GPU and CuPy.
+    """
+
+    summary: str
+    runners: dict[str, list[str]]
+    flags: str = ""
+    needs_cupy: bool = True
 
 
-def lowered_by(pipeline, func, target):
-    run = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    return [f.body for f in run(driver.tir_of(without_hints(func), target, None)).functions.values()]
+SUITES = {
+    "pytorch": Suite(
+        "the torch.compile back end on models, whole programs and PyTorch's own operator tests",
+        {"zoo": ["zoo"], "programs": ["programs"], "op_db": ["op-db"]},
+        "--jobs --deadline --builds --kernels --plot --seeds --processes --simulate",
+        needs_cupy=False,
+    ),
+    "models": Suite(
+        "Relax models: the 1B decoder beside PyTorch, and it and ResNet-18 beside stock TVM",
+        {"models": ["decoder", "stock"]},
+        "--kernels --no-graph",
+    ),
+    "operators": Suite(
+        "single operators beside PyTorch, cuBLAS and cuDNN",
+        {
+            "operators": ["first", "further"],
+            "tensor_cores": ["matmul", "4-bit", "convolution", "attention", "decode"],
+        },
+        "--jobs --no-inductor",
+    ),
+    "kernels": Suite(
+        "unscheduled TensorIR beside stock TVM and other libraries",
+        {"matmuls": ["matmuls"], "memory": ["eight", "sweep"]},
+        "--jobs",
+    ),
+    "remap": Suite(
+        "other people's schedules, lowered by stock TVM and by our passes",
+        {"remap": ["eight", "sweep", "compute"]},
+        "--jobs --merge",
+    ),
+    "passes": Suite(
+        "scheduled kernels with and without one rewrite or cache hint",
+        {
+            "passes": ["demo", "convolution", "routes", "round-trips", "choices"],
+            "caches": ["reuse", "residency"],
+        },
+        "--l2",
+    ),
+    "cost": Suite(
+        "what compiling costs, beside stock TVM and as programs grow; it needs no GPU",
+        {"cost": ["llama", "resnet", "growth"]},
+        needs_cupy=False,
+    ),
+}
+FLAGS = {
+    "--jobs": dict(type=int, metavar="N", help="processes at a time"),
+    "--deadline": dict(type=float, default=3600, metavar="SECONDS", help="for each part"),
+    "--builds": dict(nargs="+", default=["memaccess", "inductor"], help="zoo, programs: the back ends"),
+    "--kernels": dict(type=int, metavar="N", help="also report that many of the slowest kernels"),
+    "--plot": dict(type=Path, metavar="FILE", help="zoo: also plot the speed-ups of plain calls"),
+    "--seeds": dict(type=int, nargs="+", default=[0], metavar="N", help="op-db: each picks other samples"),
+    "--processes": dict(type=int, default=16, metavar="N", help="op-db: processes for each seed"),
+    "--simulate": dict(action="store_true", help="op-db: on the CPU, in the simulator"),
+    "--no-graph": dict(action="store_true", help="stock: build both sides without CUDA graphs"),
+    "--no-inductor": dict(action="store_true", help="first, further: leave out torch.compile"),
+    "--merge": dict(type=int, action="append", default=[], metavar="N", help="also merge N blocks"),
+    "--l2": dict(choices=["warm", "cold"], default="warm", help="demo: the state of L2 before a call"),
+}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="suite", required=True, metavar="SUITE")
+    for name, suite in SUITES.items():
+        parts = [part for own in suite.runners.values() for part in own]
+        command = commands.add_parser(name, help=suite.summary, description=suite.summary)
+        command.add_argument("parts", nargs="*", choices=[*parts, []], metavar="PART", help=", ".join(parts))
+        command.add_argument("-k", action="append", metavar="TEXT", help="only workloads whose name has TEXT")
+        command.add_argument("--list", action="store_true", help="print the workloads, and run none")
+        command.add_argument(
+            "--json", default=os.devnull, metavar="FILE", help="append a line for each result"
+        )
+        for flag in suite.flags.split():
+            command.add_argument(flag, **FLAGS[flag])
+    return parser.parse_args()
+
+
+def select(suite, parts, texts):
+    """Yields each runner that has work, with the chosen names of each of its parts."""
+    for module, own in suite.runners.items():
+        wanted = [part for part in own if not parts or part in parts]
+        if not wanted:
+            continue
+        runner = importlib.import_module(f"benchmarks.runners.{module}")
+        workloads = runner.workloads()
+        chosen = {}
+        for part in wanted:
+            if names := [name for name in workloads[part] if any(text in name for text in texts)]:
+                chosen[part] = names
+        if chosen:
+            yield runner, chosen
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", metavar="TEXT", help="only kernels whose name contains TEXT")
-    parser.add_argument("--l2", choices=["warm", "cold"], default="warm")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    options = parser.parse_args()
-    if reason := gpu.why_no_gpu():
-        sys.exit(f"The benchmarks need a GPU, and {reason}.")
-    import cupy
-
-    target, rows = cuda_target(gpu.architecture()), []
-    print("| kernel | stock TVM µs | memaccess µs | speed-up | spread | GB/s | block barriers |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for work in (make() for make in kernels.LEVERS.values()):
-        if options.k not in work.name:
-            continue
-        func, inputs = work.func, work.inputs(cupy)
-        ma.check(
-            func,
-            target,
-            *inputs,
-            reference=work.reference,
-            tolerance=getattr(work, "tolerance", None),
-        )
-        lowered = [lowered_by(pipeline, func, target) for pipeline in ("s_tir", "memaccess")]
-        before, after = (len(calls_in(functions, STORAGE_SYNC)) for functions in lowered)
-        result = ma.benchmark(func, target, *inputs, l2=options.l2)
-        rows.append({"kernel": work.name, "miss": verdict(work.name, result), **dataclasses.asdict(result)})
-        stock, ours = result.stock, result.ours
-        print(
-            f"| {work.name} | {stock.micros:.1f} | {ours.micros:.1f} | {result.speedup:.2f} "
-            f"| {max(stock.spread, ours.spread):.1%} | {ours.gb_per_s:.0f} "
-            f"| {before} → {after} | {rows[-1]['miss']}",
-            flush=True,
-        )
-        del inputs
-        cupy.get_default_memory_pool().free_all_blocks()
-    if not rows:
-        sys.exit(f"No kernel's name contains {options.k!r}.")
-    print(
-        f"\n{result.device}, {result.l2} L2. A device-to-device copy runs at {result.copy_gb_per_s:.0f} GB/s."
-    )
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2))
-    sys.exit(any(row["miss"] for row in rows))
+    options = parse_arguments()
+    suite = SUITES[options.suite]
+    work = list(select(suite, options.parts, options.k or [""]))
+    if not work:
+        sys.exit(f"No workload's name contains any of {options.k}.")
+    if options.list:
+        for _, chosen in work:
+            print(*(f"{part}: {name}" for part, names in chosen.items() for name in names), sep="\n")
+        return
+    if suite.needs_cupy:
+        target()
+    misses = [miss for runner, chosen in work for miss in runner.run(chosen, options)]
+    if suite.needs_cupy:
+        print(gpu.device_name())
+    sys.exit("\n  ".join(["Below target:", *misses]) if misses else 0)
 
 
 if __name__ == "__main__":

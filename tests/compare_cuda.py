@@ -20,8 +20,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import tvm_memaccess as ma
-from benchmarks import choices, dlight_kernels, llama, pipelines, remap, round_trips, routes, searched, sweep
-from schedules import gemv_chain
+from benchmarks.workloads import attention, dlight_kernels, llama, products, scheduled, searched, sweep
+from schedules import convolution, gemv_chain
 from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import LEVERS
 
@@ -48,26 +48,27 @@ def benchmarks():
         yield f"dlight {work.name}", lambda w=work: cuda(w.func, rules=False)
     for work in dlight_kernels.full_size():
         yield f"rule {work.name}", lambda w=work: cuda(w.func)
-    for work in [*sweep.SWEEP, *pipelines.MATMULS]:
+    for work in [*sweep.SWEEP, *products.MATMULS]:
         yield f"rule {work}", lambda w=work: cuda(w.func)
-    for work in remap.ATTENTION:
+    for work in attention.ATTENTION:
         yield f"attention {work}", lambda w=work: cuda(w.func(TARGET))
-    for shape in pipelines.CONVOLUTIONS:
-        yield f"convolution {shape}", lambda s=shape: cuda(pipelines.convolution.schedule(s).mod)
-    for name, (blocks, _, _, body) in choices.PAIRS.items():
-        yield f"choice {name}", lambda args=(blocks, body): cuda(choices.kernel(*args))
-    for size in round_trips.SIZES:
-        yield f"round trip {size}", lambda s=size: cuda(round_trips.asynchronous(*s))
-    for loop in routes.LOOPS:
+    for shape in scheduled.CONVOLUTIONS:
+        yield f"convolution {shape}", lambda s=shape: cuda(convolution.schedule(s).mod)
+    for name, (blocks, _, _, body) in scheduled.CHOICES.items():
+        yield f"choice {name}", lambda args=(blocks, body): cuda(scheduled.row_kernel(*args))
+    for size in scheduled.SPLIT_K_SIZES:
+        yield f"round trip {size}", lambda s=size: cuda(scheduled.asynchronous_split_k(*s))
+    for loop in scheduled.STAGED_LOOPS:
         for via in (None, "bulk"):
-            func = routes.staged_sum(*loop)[0].with_attr(KEY, Choice(via=via).encode())
+            func = scheduled.staged_sum(*loop)[0].with_attr(KEY, Choice(via=via).encode())
             yield f"route {loop} {via}", functools.partial(cuda, func)
     for name, (operator, shapes, _) in searched.OPERATORS.items():
         sample = functools.partial(searched.sampled, operator, shapes, 3, "sm_90")
         yield f"searched {name}", lambda s=sample: "".join(map(cuda, s()))
     yield "model Llama", lambda: cuda(llama.llama(llama.Shape(), TARGET)[0])
     if importlib.util.find_spec("torch"):
-        yield "model ResNet-18", lambda: cuda(importlib.import_module("benchmarks.resnet").resnet()[0])
+        resnet = "benchmarks.workloads.resnet"
+        yield "model ResNet-18", lambda: cuda(importlib.import_module(resnet).resnet()[0])
 
 
 def generated(count):

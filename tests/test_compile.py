@@ -8,7 +8,7 @@ import tvm
 from tvm import relax, te
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
+from benchmarks.workloads import dlight_kernels
 from tvm_memaccess.build import driver
 from tvm_memaccess.demo.kernels import warp_exchange
 from tvm_memaccess.passes.warp import shuffles

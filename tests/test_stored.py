@@ -9,8 +9,8 @@ import tvm
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
-from benchmarks.products import Matmul
-from benchmarks.sweep import Entry
+from benchmarks.workloads.products import Matmul
+from benchmarks.workloads.sweep import Entry
 from tvm_memaccess.build import driver
 
 from .support.compiled import TARGET, codes, cuda, parse

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.products import Matmul
-from benchmarks.sweep import Entry
+from benchmarks.workloads.products import Matmul
+from benchmarks.workloads.sweep import Entry
 from tests.support.compiled import arguments, assert_keeps_meaning, barriers, codes, cuda, kernel
 from tests.support.generator import SYNC
 from tvm_memaccess.analysis import travel

@@ -14,7 +14,7 @@ from tvm import topi
 from typer.testing import CliRunner
 
 import tvm_memaccess as ma
-from benchmarks.sweep import Entry
+from benchmarks.workloads.sweep import Entry
 from tests.support.compiled import TARGET, kernel
 from tests.support.tensors import function, graph, normal, over, tensor
 from tvm_memaccess.build import environment

@@ -7,7 +7,7 @@ from tvm.relax.frontend.nn.llm import kv_cache
 from tvm.relax.frontend.nn.llm.position_embedding import llama_rope_with_position_map
 
 import tvm_memaccess as ma
-from benchmarks.attention import Attention
+from benchmarks.workloads.attention import Attention
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws
 from tvm_memaccess.build import driver
 from tvm_memaccess.core.arch import cuda_target

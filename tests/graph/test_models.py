@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 
 import tvm_memaccess as ma
-from benchmarks.llama import Session, Shape, llama, random_weights
+from benchmarks.workloads.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET
 from tests.support.tensors import graph
 from tvm_memaccess.build import driver

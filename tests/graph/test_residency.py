@@ -9,7 +9,7 @@ from cuda.bindings import runtime
 from tvm import relax
 
 import tvm_memaccess as ma
-from benchmarks.sweep import Entry
+from benchmarks.workloads.sweep import Entry
 from schedules import gemv_chain
 from tests.support.compiled import TARGET, arguments, kernel, ptx
 from tvm_memaccess.runtime import window

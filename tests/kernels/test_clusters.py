@@ -8,7 +8,7 @@ from tvm.relax import op
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
-from benchmarks.sweep import Entry
+from benchmarks.workloads.sweep import Entry
 from tests.support.compiled import TARGET, TINY, cuda, ptx
 from tests.support.relax_graphs import assert_right, normal
 from tvm_memaccess.build import driver

@@ -8,7 +8,7 @@ import pytest
 from tvm import relax, te, tirx
 
 import tvm_memaccess as ma
-from benchmarks.products import Matmul
+from benchmarks.workloads.products import Matmul
 from tests.support.compiled import codes, cuda
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
 from tvm_memaccess.build import toolchain

@@ -12,8 +12,8 @@ from tvm import te, topi
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
-from benchmarks.products import Matmul
-from benchmarks.sweep import nibble, unpacked
+from benchmarks.workloads.products import Matmul
+from benchmarks.workloads.sweep import nibble, unpacked
 from schedules import convolution
 from tests.kernels.test_hopper import quantised
 from tests.kernels.test_rules import rule_for

@@ -11,8 +11,8 @@ from tvm import relax, te, topi
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
-from benchmarks.sweep import OPERATORS, SWEEP, Entry
+from benchmarks.workloads import dlight_kernels
+from benchmarks.workloads.sweep import OPERATORS, SWEEP, Entry
 from tests.passes.test_random_kernels import SEEDED
 from tests.support.compiled import TARGET, TINY, barriers, cuda, parse, ptx
 from tvm_memaccess.core.choices import KEY, VALUES, Choice

@@ -1,4 +1,4 @@
-"""A seeded slice of PyTorch's own operator tests. `python -m benchmarks.op_db` runs them all."""
+"""A seeded slice of PyTorch's own operator tests. `python -m benchmarks pytorch op-db` runs them all."""
 
 import random
 

@@ -8,7 +8,7 @@ import pytest
 from tvm import te, topi
 
 import tvm_memaccess as ma
-from benchmarks.products import Matmul
+from benchmarks.workloads.products import Matmul
 from schedules import pipelined_matmul
 from tests.support.compiled import TARGET, codes, kernel
 from tvm_memaccess.build import toolchain

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import dlight_kernels
-from benchmarks.products import Matmul
+from benchmarks.workloads import dlight_kernels
+from benchmarks.workloads.products import Matmul
 from tests.cases import CASES, launches
 from tests.passes.pipeline import test_pipelines, test_tensor_cores
 from tests.passes.sync import test_barriers, test_rings

@@ -8,7 +8,7 @@ import pytest
 import tvm
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
+from benchmarks.workloads import dlight_kernels
 from tests.support.compiled import TARGET, arguments, kernel, parse
 from tests.support.generator import SYNC
 

@@ -11,7 +11,7 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_memaccess as ma
-from benchmarks.sweep import Entry
+from benchmarks.workloads.sweep import Entry
 from schedules import gemv_chain, pipelined_matmul
 from tests.support.compiled import TARGET, codes, cuda, parse, stock_cuda
 from tvm_memaccess.build import driver

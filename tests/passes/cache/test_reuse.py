@@ -7,8 +7,8 @@ import pytest
 from tvm import te
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
-from benchmarks.sweep import Entry
+from benchmarks.workloads import dlight_kernels
+from benchmarks.workloads.sweep import Entry
 from schedules import lookup_table
 from tests.support.compiled import TARGET, cuda, parse, ptx
 from tvm_memaccess.core.arch import cuda_target

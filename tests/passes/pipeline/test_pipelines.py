@@ -7,7 +7,7 @@ import pytest
 import tvm
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
+from benchmarks.workloads import dlight_kernels
 from schedules import convolution, pipelined_matmul
 from tests.support.compiled import (
     TARGET,

@@ -6,7 +6,7 @@ import tvm
 from tvm import topi
 
 import tvm_memaccess as ma
-from benchmarks.searched import is_asynchronous, sampled
+from benchmarks.workloads.searched import is_asynchronous, sampled
 from tests.support.compiled import TARGET, assert_keeps_meaning, barriers, codes, cuda, parse, stock_cuda
 
 OPERATORS = {

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tvm_memaccess as ma
-from benchmarks.attention import Attention
-from benchmarks.products import Matmul
+from benchmarks.workloads.attention import Attention
+from benchmarks.workloads.products import Matmul
 from tests.support.compiled import TARGET, barriers, codes, cuda, parse, ptx, stock_cuda
 from tvm_memaccess.runtime.check import compare
 

@@ -4,7 +4,7 @@ import tvm
 from tvm import te
 
 import tvm_memaccess as ma
-from benchmarks.dlight_kernels import softmax
+from benchmarks.workloads.dlight_kernels import softmax
 from schedules import short_rows
 from tests.fuzz_remap import TINY
 from tests.support.compiled import TARGET, barriers, cuda

@@ -2,7 +2,7 @@ import pytest
 from tvm import s_tir
 
 import tvm_memaccess as ma
-from benchmarks.attention import Attention
+from benchmarks.workloads.attention import Attention
 from schedules import tile_transpose
 from tests.support.compiled import TARGET, cuda
 

@@ -9,7 +9,7 @@ import tvm
 from tvm import te
 
 import tvm_memaccess as ma
-from benchmarks.round_trips import asynchronous
+from benchmarks.workloads.scheduled import asynchronous_split_k
 from schedules import split_k_reduce
 from tests.support.compiled import TARGET, arguments, codes, cuda, kernel, parse, ptx, stock_cuda
 
@@ -212,7 +212,7 @@ def test_forward_beats_the_switch():
 @pytest.mark.anywhere
 @pytest.mark.parametrize("forwarded", [True, False])
 def test_a_copy_that_is_awaited_at_once_goes_to_registers(forwarded):
-    func, options = asynchronous(4, 7), ma.Options(shuffles=forwarded)
+    func, options = asynchronous_split_k(4, 7), ma.Options(shuffles=forwarded)
     inputs = split_k_reduce.inputs(4, 7, 4096)
     ma.check(func, TARGET, *inputs, reference=split_k_reduce.reference, options=options)
     assert ("shared" not in cuda(func, shuffles=forwarded)) == forwarded

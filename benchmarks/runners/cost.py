@@ -1,9 +1,7 @@
-"""What compiling costs, beside stock TVM and as programs grow: python -m benchmarks.cost. It needs no GPU."""
+"""What compiling costs, beside stock TVM and as programs grow. It needs no GPU."""
 
-import argparse
 import os
 import re
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,10 +14,10 @@ from tvm.support import nvcc
 from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.core.arch import cuda_target
 
-from .llama import Shape, llama
-from .measure import table
-from .products import Matmul
-from .sweep import Entry
+from ..harness.tables import table
+from ..workloads.llama import Shape, llama
+from ..workloads.products import Matmul
+from ..workloads.sweep import Entry
 
 TARGET, MOST, MOST_CACHED = cuda_target("sm_90"), 1.5, 0.2
 ROUNDS = 3
@@ -48,7 +46,7 @@ def unassembled(mod, target):
 def model(name):
     if name == "llama":
         return llama(Shape(), TARGET)[0]
-    from .resnet import resnet
+    from ..workloads.resnet import resnet
 
     return resnet()[0]
 
@@ -141,15 +139,13 @@ def growth():
     table(["program", "as it is", "10 times the size", "ratio of the times"], rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=["llama", "resnet", "growth", []], help="by default, all")
-    parts = parser.parse_args().parts or ["llama", "resnet", "growth"]
-    misses = models([part for part in parts if part != "growth"]) if set(parts) - {"growth"} else []
-    if "growth" in parts:
+def workloads():
+    return {part: [part] for part in ("llama", "resnet", "growth")}
+
+
+def run(chosen, options):
+    names = [part for part in chosen if part != "growth"]
+    misses = models(names) if names else []
+    if "growth" in chosen:
         growth()
-    sys.exit(f"Below target: {misses}" if misses else 0)
-
-
-if __name__ == "__main__":
-    main()
+    return misses

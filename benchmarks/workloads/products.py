@@ -81,3 +81,26 @@ class Matmul:
     def reference(self, a, b, *bias):
         a, b = self.matrices(a.astype("float32"), b.astype("float32"))
         return (np.maximum(a @ b + bias[0].astype("float32"), 0) if bias else a @ b)[None]
+
+
+F32 = "float32"
+SQUARE = 4096, 4096, 4096
+SKINNY = 128, 8192, 8192
+# Each with the least speed-up over stock TVM. Those with 0 must only not be slower.
+MATMULS = {
+    Matmul(*SQUARE, F32): 2.5,
+    Matmul(*SQUARE): 1.6,
+    Matmul(*SKINNY, F32): 1.9,
+    Matmul(*SKINNY): 1.9,
+    Matmul(64, 8192, 8192): 0,
+    Matmul(16, 8192, 8192, symbolic="m"): 0,
+    Matmul(2000, 4096, 4096, symbolic="m", fused=True): 0,
+    Matmul(*SQUARE, layout="kt"): 0,
+    Matmul(*SQUARE, layout="tk"): 0,
+    Matmul(*SQUARE, F32, "tt"): 0,
+    Matmul(4097, 4095, 4099): 0,
+    Matmul(1000, 1001, 1003): 0,
+    Matmul(1000, 1001, 1003, F32): 0,
+    Matmul(127, 4097, 4099): 0,
+    Matmul(256, 256, 256): 0,
+}

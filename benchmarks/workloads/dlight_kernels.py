@@ -106,6 +106,11 @@ def full_size():
     ]
 
 
+def memory_bound():
+    """Eight of them. Here the GEMV accumulates in float32, as its peers do."""
+    return [*full_size()[:7], gemv(28672, 8192, "float32")]
+
+
 def small():
     """The same schedules with few blocks, for tests and compute-sanitizer."""
     return [

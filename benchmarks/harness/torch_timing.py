@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .isolation import cpu_seconds
+from .isolation import cpu_seconds, run_all
 
 OURS, INDUCTOR = "memaccess", "inductor"
 
@@ -18,6 +18,15 @@ def backend_named(name):
     from tvm_memaccess.torch_backend.backend import backend  # A clone need not be installed.
 
     return backend
+
+
+def measure_each_build(measure, names, options):
+    """What `measure(name, build, kernels)` returns in a process of its own, by name and then by build."""
+    jobs = [(name, build, options.kernels or 0) for name in names for build in options.builds]
+    results = {name: {} for name in names}
+    for (name, build, _), row in run_all(measure, jobs, options):
+        results[name][build] = row
+    return results
 
 
 def first_call(run):

@@ -1,4 +1,4 @@
-"""The README's plot, from what `benchmarks.zoo` measures."""
+"""The README's plot, from what the zoo's runner measures."""
 
 AHEAD, BEHIND = "#0072b2", "#d55e00"
 

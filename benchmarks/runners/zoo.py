@@ -1,24 +1,30 @@
-"""Unmodified models through the back end, beside eager PyTorch and Inductor: python -m benchmarks.zoo
+"""Unmodified models through the back end, beside eager PyTorch and Inductor.
 
 "Graph" is the replay of a CUDA graph, and "call" a plain call by the wall clock. Each speed-up is over the
 better peer. "First" is the CPU time of the first call, which compiles.
 """
 
-import collections
 import contextlib
 import copy
 import statistics
-import sys
-from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .isolation import alone, arguments, run_all
-from .measure import table
-from .plot import plot_speed_ups
-from .torch_models import ZOO
-from .torch_timing import INDUCTOR, OURS, backend_named, distance, first_call, micros, slowest_kernels
+from ..harness.isolation import alone
+from ..harness.plot import plot_speed_ups
+from ..harness.tables import table
+from ..harness.torch_timing import (
+    INDUCTOR,
+    OURS,
+    backend_named,
+    distance,
+    first_call,
+    measure_each_build,
+    micros,
+    slowest_kernels,
+)
+from ..workloads.torch_models import ZOO
 
 MEDIAN_OF_CALLS = 1.6
 WAYS = "graph", "call"
@@ -77,28 +83,21 @@ def _fault(ours):
     return None if is_right else f"its error is {ours['error']:.0e}, and PyTorch's {ours['eager error']:.0e}"
 
 
-def main():
-    parser = arguments(__doc__)
-    parser.add_argument("--builds", nargs="+", default=[OURS, INDUCTOR])
-    parser.add_argument("--kernels", type=int, default=0, help="put that many of the slowest in the JSON")
-    parser.add_argument("--plot", type=Path, help="also plot the speed-ups of plain calls to this file")
-    options = parser.parse_args()
-    names = [name for name in ZOO if any(text in name for text in options.k or [""])]
-    jobs = [(name, build, options.kernels) for name in names for build in options.builds]
-    results = collections.defaultdict(lambda: collections.defaultdict(dict))
-    for (name, build, _), row in run_all("benchmarks.zoo.measure", jobs, options):
-        results[name][build] = row
-    report(results, options.plot)
-
-
 def report(results, plot):
-    rows, misses, ratios, device = [], [], {way: {} for way in WAYS}, ""
+    rows = []
+    misses = []
+    ratios = {way: {} for way in WAYS}
+    device = ""
     for name, builds in results.items():
-        ours, theirs = builds[OURS], builds[INDUCTOR]
+        if OURS not in builds:
+            continue
+        ours = builds[OURS]
+        theirs = builds.get(INDUCTOR, {})
         if fault := _fault(ours):
             misses.append(f"{name}: {fault}")
             continue
-        cells, device = [], ours["device"]
+        device = ours["device"]
+        cells = []
         for way in WAYS:
             *peers, own = (
                 row.get(f"{side} {way}")
@@ -123,8 +122,12 @@ def report(results, plot):
     print(device)
     if plot:
         plot_speed_ups(dict(sorted(ratios["call"].items(), key=lambda item: -item[1])), device, plot)
-    sys.exit("\n".join(misses) or 0)
+    return misses
 
 
-if __name__ == "__main__":
-    main()
+def workloads():
+    return {"zoo": list(ZOO)}
+
+
+def run(chosen, options):
+    return report(measure_each_build(measure, chosen["zoo"], options), options.plot)

@@ -51,6 +51,11 @@ def triton_matmul(a, b):
     return c
 
 
+def triton_linear(x, w, bias=None):
+    y = triton_matmul(x.flatten(0, -2), w.T).unflatten(0, x.shape[:-1])
+    return y if bias is None else y + bias
+
+
 def tune_again():
     """Forgets the tiles that were chosen while other processes used the GPU."""
     kernel.cache.clear()

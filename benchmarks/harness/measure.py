@@ -1,10 +1,11 @@
-"""What the benchmarks share: builds whose results are checked, timed in turn."""
+"""Builds whose results are checked, and ways to time them in turn."""
 
 import collections
 import functools
 import re
 import statistics
 import sys
+import time
 from dataclasses import dataclass
 
 import tvm
@@ -22,6 +23,11 @@ class Time:
     micros: float
     spread: float
 
+    @classmethod
+    def of(cls, samples):
+        median = statistics.median(samples)
+        return cls(median, (max(samples) - min(samples)) / median)
+
     def is_slower_than(self, other):
         return self.micros > other.micros * (1 + max(0.03, self.spread, other.spread))
 
@@ -31,6 +37,11 @@ def target():
     if reason := gpu.why_no_gpu():
         sys.exit(f"The benchmarks need a GPU, and {reason}.")
     return cuda_target({"sm_90": "sm_90a"}.get(arch := gpu.architecture(), arch))
+
+
+def plain_target():
+    """`target()`, but with sm_90 in place of sm_90a."""
+    return cuda_target(gpu.architecture())
 
 
 def built(mod, inputs, wanted, tolerance=None, stock=False, options=None, of=None):
@@ -75,10 +86,20 @@ def timed(launches, rounds=9, **how):
 
     samples = timer.sample(list(launches.values()), rounds, **how)
     cupy.get_default_memory_pool().free_all_blocks()
-    medians = map(statistics.median, samples)
-    return {
-        name: Time(m, (max(s) - min(s)) / m) for name, s, m in zip(launches, samples, medians, strict=True)
-    }
+    return dict(zip(launches, map(Time.of, samples), strict=True))
+
+
+def wall_times(runs, rounds=7, calls=5):
+    """The time of each by the wall clock, with the host's part, after one round that warms up."""
+    samples = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                run()
+            tvm.cuda().sync()
+            samples[name].append((time.perf_counter() - start) * 1e6 / calls)
+    return {name: Time.of(own[1:]) for name, own in samples.items()}
 
 
 def torch_timed(functions, rounds=5, calls=10, **how):
@@ -92,7 +113,7 @@ def torch_timed(functions, rounds=5, calls=10, **how):
 
     launches = {name: functools.partial(replay, torch_graph(run, calls)) for name, run in functions.items()}
     times = timed(launches, rounds, **how)
-    return {name: Time(time.micros / calls, time.spread) for name, time in times.items()}
+    return {name: Time(each.micros / calls, each.spread) for name, each in times.items()}
 
 
 def on_torchs_stream(function):
@@ -118,6 +139,22 @@ def torch_graph(function, calls=1):
     return graph
 
 
+class Replayed:
+    """A step in a CUDA graph. It keeps the step, whose memory the graph uses, and returns its result."""
+
+    def __init__(self, step):
+        self.step = step
+        self.graph = torch_graph(self._run)
+
+    def _run(self):
+        self.result = None  # Nothing can be allocated during the capture, so it takes the warm-up's memory.
+        self.result = self.step()
+
+    def __call__(self):
+        self.graph.replay()
+        return self.result
+
+
 def kernel_times(run):
     """Microseconds in the kernels of each function."""
     from torch.profiler import ProfilerActivity, profile
@@ -129,9 +166,3 @@ def kernel_times(run):
     for event in profiler.key_averages():
         totals[re.sub(r"_kernel(_\d+)?$", "", event.key)] += event.device_time_total
     return +totals
-
-
-def table(header, rows):
-    """In Markdown, with the first column to the left."""
-    lines = [header, ["--", *["--:"] * (len(header) - 1)], *rows]
-    print("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) + "\n", flush=True)

@@ -3,11 +3,8 @@
 A crash or a hang then costs one job. While one is timed, the others are paused.
 """
 
-import argparse
 import contextlib
 import fcntl
-import importlib
-import json
 import multiprocessing
 import os
 import signal
@@ -16,17 +13,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from .tables import record
+
 # A folder with a file for each running job, named by its process id. Runs that share it pause each other.
 FOLDER = "BENCHMARK_RUN"
-
-
-def arguments(description):
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("-k", action="append", metavar="TEXT", help="only the work whose name has TEXT")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at a time")
-    parser.add_argument("--deadline", type=float, default=3600, help="seconds for all")
-    parser.add_argument("--json", default=os.devnull, help="gets a line for each job")
-    return parser
 
 
 def _signal_the_others(number):
@@ -63,8 +53,7 @@ def _work(pipe, function, job):
     caches = "TVM_MEMACCESS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
     os.environ |= {name: f"{folder}/{name}" for name in caches}
     try:
-        module, _, name = function.rpartition(".")
-        pipe.send(getattr(importlib.import_module(module), name)(*job))
+        pipe.send(function(*job))
     except BaseException as error:
         pipe.send({"failed": f"{type(error).__name__}: {str(error).strip()[:300]}"})
     os._exit(0)
@@ -90,7 +79,7 @@ def _isolated(function, job, seconds):
 
 
 def run_all(function, jobs, options):
-    """Yields each job with what `function`, which is given by its dotted name, returned for it."""
+    """Yields each job with what `function` returned for it, or with {"failed": why}."""
     os.environ.setdefault(FOLDER, tempfile.mkdtemp())
     os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TVM_MEMACCESS_JOBS": "1", "OMP_NUM_THREADS": "1"}
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
@@ -98,9 +87,8 @@ def run_all(function, jobs, options):
 
     def one(job):
         row = _isolated(function, job, end - time.time())
-        with open(options.json, "a") as file:
-            print(json.dumps({"job": job, **row}), file=file)
+        record(options.json, {"job": job, **row})
         return job, row
 
-    with ThreadPoolExecutor(options.jobs) as threads:
+    with ThreadPoolExecutor(options.jobs or os.cpu_count()) as threads:
         yield from threads.map(one, jobs)

@@ -94,3 +94,10 @@ class Attention:
         half = self.width // 2
         angles = positions[:, None] / 1e4 ** (xp.arange(self.width) % half / half)
         return x * xp.cos(angles) + xp.concatenate([-x[..., half:], x[..., :half]], -1) * xp.sin(angles)
+
+
+ATTENTION = [
+    Attention("prefill", (1024,)),
+    Attention("decode", (2048,) * 16),
+    Attention("decode", (512,) * 128),
+]

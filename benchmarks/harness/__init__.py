@@ -1,0 +1,1 @@
+"""What the runners share: checked builds, timing, processes and tables."""

@@ -1,0 +1,212 @@
+"""Matmuls, convolutions and attention beside cuBLAS and cuDNN."""
+
+import functools
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import tvm
+from torch.nn import functional as nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from tvm import relax, te, tirx
+
+import tvm_memaccess as ma
+from tvm_memaccess.runtime.program import Program
+
+from ..harness.measure import on_torchs_stream, target, torch_timed
+from ..harness.tables import record, spread_cell, table, time_cells
+from ..harness.workers import measured
+from ..workloads.torch_operators import HALF, imported
+from ..workloads.torch_products import (
+    ATTENTION,
+    CONVOLUTIONS,
+    DECODING,
+    MATMULS,
+    QUANTISED,
+    attention,
+    matmuls,
+)
+
+PAUSE = 0.03  # before each round, for steady clocks
+FEW_ROWS = 16
+LEAST_AT_FEW_ROWS = 3  # the speed-up of 4-bit weights
+
+
+class Part(NamedTuple):
+    """`mean` and `least` are the targets over `peer`, for the geometric mean and for each case."""
+
+    cases: dict
+    peer: str
+    mean: float
+    least: float
+
+
+PARTS = {
+    "matmul": Part(MATMULS, "PyTorch", 1.0, 0.85),
+    "4-bit": Part(QUANTISED, "PyTorch", 0, 0),
+    "convolution": Part(CONVOLUTIONS, "PyTorch", 0.9, 0.6),
+    "attention": Part(ATTENTION, "cuDNN", 0.85, 0),
+    "decode": Part(DECODING, "cuDNN", 0.95, 0),
+}
+
+
+def _in_triton(name):
+    from ..workloads.triton_matmul import triton_linear, triton_matmul
+
+    return matmuls(triton_linear, triton_matmul)[name]
+
+
+def _main_of(mod):
+    return relax.VirtualMachine(ma.compile(mod, target()), tvm.cuda())["main"]
+
+
+def _spelled_out(operator):
+    """An attention as the matmuls and the softmax that PyTorch writes it in."""
+    with sdpa_kernel(SDPBackend.MATH):
+        program = torch.export.export(operator, tuple(operator.inputs("meta"))).run_decompositions()
+    return ma.from_torch(program.module(), *operator.inputs("meta"))
+
+
+def _on_tensors(main, inputs):
+    tensors = list(map(tvm.runtime.from_dlpack, inputs))
+    return on_torchs_stream(lambda: torch.from_dlpack(main(*tensors)))
+
+
+def _back_ends(operator, inputs):
+    def run(back_end):
+        with sdpa_kernel(back_end):
+            return operator(*inputs)
+
+    peers = {"cuDNN": SDPBackend.CUDNN_ATTENTION} | (
+        {} if inputs[3:] else {"FlashAttention": SDPBackend.FLASH_ATTENTION}
+    )
+    return {name: functools.partial(run, back_end) for name, back_end in peers.items()}
+
+
+def _four_bits(rows, n, k, group=32):
+    def unpacked(words, scales):
+        def element(j, i):
+            number = words[j, i // 8] >> (i % 8 * 4).astype("uint32") & tirx.const(15, "uint32")
+            return (number.astype("float16") - tirx.const(7, "float16")) * scales[j, i // group]
+
+        return te.compute([tirx.const(size, "int64") for size in (n, k)], element)
+
+    kinds = ((rows, k), "float16"), ((n, k // 8), "uint32"), ((n, k // group), "float16")
+    builder, params = relax.BlockBuilder(), [relax.Var("x", relax.TensorType(*kind)) for kind in kinds]
+    with builder.function("main", params):
+        with builder.dataflow():
+            result = builder.emit_output(relax.op.linear(params[0], builder.emit_te(unpacked, *params[1:])))
+        builder.emit_func_output(result)
+    x, scales = (torch.randn(kinds[i][0], dtype=HALF, device="cuda") for i in (0, 2))
+    words = torch.randint(-(2**31), 2**31, kinds[1][0], dtype=torch.int32, device="cuda")
+    numbers = (words[:, :, None] >> torch.arange(0, 32, 4, dtype=torch.int32, device="cuda") & 15).flatten(1)
+    weights = (numbers.half() - 7) * scales.repeat_interleave(group, 1)
+    ours = _on_tensors(_main_of(builder.get()), [x, words.view(torch.uint32), scales])
+    return {"PyTorch": lambda: nn.linear(x, weights), "ours": ours}, lambda: nn.linear(
+        x.float(), weights.float()
+    )
+
+
+def _paged(work):
+    import cupy
+
+    args = work.arguments(cupy)
+    launch = Program(func := work.func(target()), ma.compile(func, target())).bind(list(args.values()))
+    q, pages, numbers, output = (
+        torch.from_dlpack(args[name]) for name in ("q", "pages", "page_numbers", "output")
+    )
+    k, v = pages[numbers].unflatten(0, (len(q), -1)).permute(2, 0, 3, 1, 4, 5).flatten(3, 4).contiguous()
+    operator, inputs = (
+        attention(len(q), (work.heads, work.kv_heads), 1, k.shape[2], work.width),
+        [q[:, :, None], k, v],
+    )
+    ours = on_torchs_stream(lambda: launch() or output[:, :, None])
+    return _back_ends(operator, inputs) | {"ours": ours}, functools.partial(_exact, operator, inputs)
+
+
+def _exact(operator, inputs):
+    """In float64, a sequence at a time, since the scores of all would not fit."""
+    return torch.cat([operator(*(x[i : i + 1].double() for x in inputs)) for i in range(len(inputs[0]))])
+
+
+def _built(job):
+    """The functions to time, by name, and one for the exact result."""
+    part, name = job
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    if part in ("4-bit", "decode"):
+        return _four_bits(*QUANTISED[name]) if part == "4-bit" else _paged(DECODING[name])
+    operator = PARTS[part].cases[name]
+    inputs = operator.inputs("cuda")
+    ours = {"ours": _on_tensors(_main_of(imported(operator)), inputs)}
+    if part == "attention":
+        ours["ours, spelled out"] = _on_tensors(_main_of(_spelled_out(operator)), inputs)
+        return _back_ends(operator, inputs) | ours, functools.partial(_exact, operator, inputs)
+    runs = {"PyTorch": functools.partial(operator, *inputs)}
+    if part == "matmul":
+        runs["Triton"] = functools.partial(_in_triton(name), *inputs)
+        runs["Triton"]()  # It compiles on the first call.
+    return runs | ours, lambda: operator(*(x.float() for x in inputs))
+
+
+def _timed(job, built):
+    from ..workloads.triton_matmul import tune_again
+
+    part, case = job
+    runs, reference = built
+    exact = reference()
+    tune_again()
+    errors = {
+        name: float((run().to(exact.dtype) - exact).norm() / exact.norm()) for name, run in runs.items()
+    }
+    worst = np.max([error for name, error in errors.items() if "ours" in name])
+    usual = errors[PARTS[part].peer]
+    if not worst <= 2 * usual:
+        raise ma.MemaccessError(f"its error is {worst:.1e}, and PyTorch's {usual:.1e}")
+    del exact
+    times = torch_timed(runs, pause=PAUSE)
+    torch.cuda.empty_cache()
+    return {"part": part, "name": case, "times": times, "error": worst / usual}
+
+
+def report(part, rows):
+    """Prints a part's table, and returns what misses its targets."""
+    _, peer, mean, least = PARTS[part]
+    builds = list(rows[0]["times"])
+    ratios = []
+    lines = []
+    misses = []
+    for row in rows:
+        name = row["name"]
+        times = row["times"]
+        ours = max(time.micros for build, time in times.items() if "ours" in build)
+        ratio = times[peer].micros / ours
+        ratios.append(ratio)
+        lines.append(
+            [name, *time_cells(times, builds), f"{ratio:.2f}", f"{row['error']:.2f}", spread_cell(times)]
+        )
+        rivals = times.keys() & {"Triton", "FlashAttention"}
+        is_behind = part != "decode" and any(times[rival].micros < ours for rival in rivals)
+        has_few_rows = part == "4-bit" and QUANTISED[name][0] <= FEW_ROWS
+        if is_behind or ratio < (LEAST_AT_FEW_ROWS if has_few_rows else least):
+            misses.append(name)
+    table([part, *(f"{build} µs" for build in builds), f"over {peer}", "error over its", "spread"], lines)
+    print(f"The geometric mean is {statistics.geometric_mean(ratios):.2f}.\n")
+    if statistics.geometric_mean(ratios) < mean:
+        misses.append(f"the mean of {part}")
+    return misses
+
+
+def workloads():
+    return {name: list(part.cases) for name, part in PARTS.items()}
+
+
+def run(chosen, options):
+    jobs = [(part, name) for part, names in chosen.items() for name in names]
+    rows, misses = measured(_built, _timed, jobs, options.jobs)
+    record(options.json, *rows)
+    for part in chosen:
+        if own := [row for row in rows if row["part"] == part]:
+            misses += report(part, own)
+    return misses
