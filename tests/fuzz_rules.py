@@ -58,11 +58,14 @@ def run(executable, device, args):
 
 
 def judge(seed):
+    return judge_computation(random_computation(seed), *settings(seed))
+
+
+def judge_computation(drawn, arch, options):
     """Raises unless the computation compiles, launches and is right. Returns what happened.
 
     Under `rules=False` a 16-bit sum keeps its declared type, and a long one strays from the reference.
     """
-    drawn, (arch, options) = random_computation(seed), settings(seed)
     on_gpu = not gpu.why_no_gpu()
     try:
         return _judged(drawn, arch, options, on_gpu)
