@@ -18,8 +18,10 @@ STAGED_LOOPS = [
     (132, 4, 1, "float32"),
     (132, 4, 16, "float32"),
     (1056, 4, 1, "float32"),
+    (132, 1, 1, "float16"),
+    (132, 4, 1, "float16"),
+    (264, 1, 1, "float16"),
 ]
-STAGED_LOOPS += [(132, 1, 1, "float16"), (132, 4, 1, "float16"), (264, 1, 1, "float16")]
 
 
 def staged_sum(blocks, turns, rows, dtype):
