@@ -9,7 +9,7 @@ import tvm
 from tvm import relax, te
 
 import tvm_memaccess as ma
-from benchmarks import dlight_kernels
+from benchmarks.workloads import dlight_kernels
 from tests.support.compiled import TARGET, barriers, cuda, kernel, parse, ptx, stock_cuda
 from tvm_memaccess.build import driver
 from tvm_memaccess.build.kernel import bound
