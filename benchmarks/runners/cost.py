@@ -15,7 +15,7 @@ from tvm.support import nvcc
 from tvm_memaccess.build import driver
 from tvm_memaccess.build.cache import Cache
 from tvm_memaccess.build.environment import assembling_through
-from tvm_memaccess.build.kernel import Built, cuda_of
+from tvm_memaccess.build.kernel import Built, Goal, cuda_of
 from tvm_memaccess.build.linking import kernels_of
 from tvm_memaccess.build.stock import as_stock, compile_baseline
 from tvm_memaccess.core.arch import cuda_target
@@ -167,7 +167,7 @@ def grown(make, count):
     """Seconds and megabytes. It runs in a process of its own, whose peak memory starts low."""
     mod = make(count)
     before = peak_megabytes()
-    _, took = seconds(lambda: cuda_of(kernels_of(driver.build(mod, TARGET, None)[1])))
+    _, took = seconds(lambda: cuda_of(kernels_of(driver.build(mod, Goal(TARGET))[1])))
     return took, peak_megabytes() - before
 
 

@@ -7,7 +7,7 @@ import tvm
 import tvm_memaccess as ma
 from schedules import convolution, split_k_reduce
 from tvm_memaccess.build import driver
-from tvm_memaccess.build.kernel import bound
+from tvm_memaccess.build.kernel import Goal, bound
 from tvm_memaccess.core.choices import KEY, Choice
 from tvm_memaccess.demo.kernels import LEVERS
 from tvm_memaccess.ir.nodes import STORAGE_SYNC, calls_in
@@ -34,7 +34,7 @@ SPLIT_K_SIZES = {
 
 def _block_barriers(pipeline, func):
     lower = tvm.tirx.get_tir_pipeline(pipeline)[0]
-    mod = lower(bound(driver.build(without_hints(func), plain_target(), None)[0], plain_target()))
+    mod = lower(bound(driver.build(without_hints(func), Goal(plain_target()))[0], plain_target()))
     return len(calls_in([function.body for function in mod.functions.values()], STORAGE_SYNC))
 
 

@@ -15,6 +15,7 @@ from tests.support.relax_graphs import graph, normal
 from tvm_memaccess.build import driver, keys, toolchain
 from tvm_memaccess.build import kernel as building
 from tvm_memaccess.build.cache import Cache
+from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.core import records
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.core.choices import Choice
@@ -137,7 +138,7 @@ def test_equal_functions_are_built_once_under_their_own_names(is_on, work, monke
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_120"])
 def test_a_renamed_cubin_has_the_code_of_one_built_under_that_name(arch):
-    _, (built,) = driver.build(kernel(EXCHANGE), cuda_target(arch), None, arch=arch)
+    _, (built,) = driver.build(kernel(EXCHANGE), Goal(cuda_target(arch), arch=arch))
     direct = toolchain.to_cubin(building.cuda_of(built.kernels), arch)
     assert built.cubin != direct
     assert toolchain.disassembled(built.cubin, "--print-code") == toolchain.disassembled(
@@ -199,7 +200,7 @@ def test_a_damaged_entry_is_replaced(folder, cache, work):
 
 def test_whatever_changes_a_function_builds_it_again(monkeypatch, tmp_path, work):
     def is_built(func=None, target=TARGET, options=None):
-        driver.build(row_sum() if func is None else func, target, options)
+        driver.build(row_sum() if func is None else func, Goal(target), options)
         return work()[1] == 1
 
     device = ma.Device(sm_count=2, l2_bytes=1 << 20, shared_bytes_per_sm=1 << 17)
@@ -246,7 +247,7 @@ def test_a_graph_with_large_constants_is_not_kept():
 
 def test_a_build_that_is_watched_is_not_kept(folder):
     with tvm.transform.PassContext(instruments=[tvm.instrument.PassTimingInstrument()]):
-        driver.build(model(), TARGET, None)
+        driver.build(model(), Goal(TARGET))
     assert not folder.exists()
 
 
@@ -331,7 +332,7 @@ def test_what_a_killed_writer_left_is_removed_in_time(folder):
     (old := folder / f"{KEY}.old.part").touch()
     (recent := folder / f"{KEY}.new.part").touch()
     os.utime(old, (0, 0))
-    driver.build(row_sum(), TARGET, None)
+    driver.build(row_sum(), Goal(TARGET))
     assert (old.exists(), recent.exists()) == (False, True)
 
 

@@ -112,7 +112,7 @@ from tvm_memaccess.build.kernel import codegen_build
 op = tvm.relax.op
 mod = graph_of(lambda x, w: op.sum(op.nn.softmax(op.matmul(x, w)), 0), draws("float16", (256, 256), (256, 256)))
 ours = modules_of(ma.compile(mod, HOPPER).mod, "cuda")
-builts = driver.build(mod, HOPPER, None)[1]
+builts = driver.build(mod, driver.Goal(HOPPER))[1]
 assert len(ours) == len(builts) > 1 and "CUtensorMap" in ours[0].inspect_source("cuda")
 assert ours[0].inspect_source("cuda").count("__global__") == 2 * len(kernels_of(builts).functions)
 pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")

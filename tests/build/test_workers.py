@@ -12,6 +12,7 @@ import tvm_memaccess as ma
 from tests.support.compiled import TARGET
 from tests.support.hopper import HOPPER, draws, graph_of
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.build.workers import each_of
 from tvm_memaccess.core.errors import warn
 from tvm_memaccess.passes import order
@@ -70,7 +71,7 @@ def test_a_workers_warning_reaches_the_caller(monkeypatch):
     monkeypatch.setenv(JOBS, "2")
     monkeypatch.setattr(order, "choose_hints", choose_hints)
     with pytest.warns(ma.MemaccessWarning) as warned:
-        builts = driver.build(model(), HOPPER, None)[1]
+        builts = driver.build(model(), Goal(HOPPER))[1]
     assert len(warned) == len(builts) and not any(str(w.message).endswith(f" {os.getpid()}") for w in warned)
 
 

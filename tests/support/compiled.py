@@ -10,7 +10,7 @@ from cuda.bindings import nvjitlink
 
 import tvm_memaccess as ma
 from tvm_memaccess.build import driver, toolchain
-from tvm_memaccess.build.kernel import bound, cuda_of
+from tvm_memaccess.build.kernel import Goal, bound, cuda_of
 from tvm_memaccess.build.linking import kernels_of
 from tvm_memaccess.build.stock import compile_baseline
 from tvm_memaccess.core.arch import cuda_target
@@ -41,7 +41,7 @@ def parse(text):
 
 def cuda(mod, arch="sm_90", **options):
     """What `ma.compile` generates, without its calls of NVRTC and LLVM."""
-    return cuda_of(kernels_of(driver.build(mod, cuda_target(arch), ma.Options(**options))[1]))
+    return cuda_of(kernels_of(driver.build(mod, Goal(cuda_target(arch)), ma.Options(**options))[1]))
 
 
 def scheduled(mod, target=TARGET, options=None):
@@ -54,7 +54,7 @@ def scheduled(mod, target=TARGET, options=None):
 
 def simulated(mod, target=TARGET, options=None):
     """What the simulator runs for the module, and the passes' decisions."""
-    builts = driver.build(mod, target, options, is_simulated=True, keeps_split=True)[1]
+    builts = driver.build(mod, Goal(target, is_simulated=True), options)[1]
     return final_form(builts), [decision for built in builts for decision in built.decisions]
 
 

@@ -1,5 +1,6 @@
 """`ma.compile`, as a list of steps: fuse Relax's operators, build each function, and link them."""
 
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -42,7 +43,7 @@ def compile_for(mod: Any, target: Target, options: Options | None, gpu: Target |
     if not arch_of(target).is_cuda:
         return tvm.compile(as_stock(mod, target, options), target, relax_pipeline=None, tir_pipeline=PIPELINE)
     gpu = assembled_for(gpu or target)
-    mod, builts = build_for_the_machine(mod, target, options, arch=assemblable(gpu))
+    mod, builts = build_for_the_machine(mod, Goal(target, assemblable(gpu)), options)
     return linked(mod, builts, target, gpu)
 
 
@@ -54,33 +55,29 @@ def assemblable(gpu: Target) -> str | None:
 
 
 @deep_recursion()
-def build(mod: Any, target: Target, options: Options | None, **how: Any) -> tuple[tvm.IRModule, list[Built]]:
-    """The scheduled module, whose Relax functions allocate what they pass, and its built PrimFuncs.
-
-    Args:
-        how: Fields of the `Goal`.
-    """
+def build(mod: Any, goal: Goal, options: Options | None = None) -> tuple[tvm.IRModule, list[Built]]:
+    """The scheduled module, whose Relax functions allocate what they pass, and its built PrimFuncs."""
     name_frozen_modules()
     mod = as_module(mod, options)
     if not is_relax(mod):
-        builts = build_functions(automatic.with_records(mod, target), Goal(target, **how))
+        builts = build_functions(automatic.with_records(mod, goal.target), goal)
         return joined([built.scheduled for built in builts], like=mod), builts
-    mod = with_plain_names(automatic.with_records(_fused(mod, target), target))
-    builts = build_functions(relax.transform.AttachGlobalSymbol()(mod), Goal(target, in_relax=True, **how))
+    mod = _fused(mod, goal.target)
+    mod = automatic.with_records(mod, goal.target)
+    mod = with_plain_names(mod)
+    builts = build_functions(relax.transform.AttachGlobalSymbol()(mod), replace(goal, in_relax=True))
     return with_workspace_arguments(mod, joined(built.scheduled for built in builts)), builts
 
 
-def build_for_the_machine(
-    mod: Any, target: Target, options: Options | None, **how: Any
-) -> tuple[tvm.IRModule, list[Built]]:
+def build_for_the_machine(mod: Any, goal: Goal, options: Options | None) -> tuple[tvm.IRModule, list[Built]]:
     """Like `build`, with Relax lowered for its virtual machine. That adds functions that compute sizes."""
-    mod, builts = build(mod, target, options, **how)
+    mod, builts = build(mod, goal, options)
     if not is_relax(mod):
         return mod, builts
-    mod = automatic.for_the_machine(mod, target)
+    mod = automatic.for_the_machine(mod, goal.target)
     known = {name for built in builts for name, _ in prim_funcs(built.scheduled)}
     added = tvm.IRModule({name: func for name, func in prim_funcs(mod) if name not in known})
-    return mod, builts + build_functions(bound(added, target), Goal(**how))
+    return mod, builts + build_functions(bound(added, goal.target), replace(goal, target=None))
 
 
 def _fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

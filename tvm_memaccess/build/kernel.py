@@ -35,7 +35,7 @@ class Goal:
         arch: The architecture to assemble for, if any.
         in_relax: Whether the functions come from a Relax module.
         is_simulated: Stop at the form that the simulator runs.
-        keeps_split: Keep `Built.split`.
+        keeps_split: Keep `Built.split`, as a simulated build does anyway.
     """
 
     target: Target | None = None
@@ -110,7 +110,9 @@ def _lowered(scheduled: tvm.IRModule, goal: Goal, cache: Cache | None) -> Built:
     mod, split, kernels, decisions, expected = lower(
         functions, choose_instructions if goal.is_simulated else None
     )
-    built = Built(scheduled, mod, split if goal.keeps_split else None, decisions, expected, kernels)
+    built = Built(
+        scheduled, mod, split if goal.keeps_split or goal.is_simulated else None, decisions, expected, kernels
+    )
     return _assembled(built, goal.arch, cache) if goal.arch else built
 
 

@@ -18,6 +18,7 @@ from ..ir.build import with_statements
 from ..ir.nodes import prim_funcs
 from ..passes.lowering import PIPELINE
 from . import driver
+from .kernel import Goal
 
 
 def relax_pass(target: Any = None, *, options: Options | None = None) -> Any:
@@ -32,7 +33,7 @@ def relax_pass(target: Any = None, *, options: Options | None = None) -> Any:
 
     @tvm.transform.module_pass(opt_level=0, name=PIPELINE)
     def run(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        return _only_for_our_lowering(driver.build(mod, _cuda_target(target), options)[0])
+        return _only_for_our_lowering(driver.build(mod, Goal(_cuda_target(target)), options)[0])
 
     return run
 

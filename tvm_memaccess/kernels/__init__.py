@@ -21,10 +21,10 @@ from .computation import Computation
 from .elementwise import elementwise
 from .inlining import expanded
 from .matmul.kernel import matmul
+from .pieces import Writer, in_pieces
 from .reading import read_computation
 from .reduction.kernel import rows
 from .scan.kernel import scan
-from .stages import Writer, in_stages
 from .transpose import transpose
 from .window.kernel import window
 
@@ -76,7 +76,7 @@ def _writers() -> list[Writer]:
 
 
 def general(computation: Computation) -> tirx.Stmt:
-    return in_stages(computation, _writers())
+    return in_pieces(computation, _writers())
 
 
 def rules() -> list[Rule]:

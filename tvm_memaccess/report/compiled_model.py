@@ -10,7 +10,7 @@ from ..core.errors import MemaccessError
 from .text import aligned
 
 if TYPE_CHECKING:
-    from ..torch_backend.history import Built
+    from ..torch_backend.history import CompiledPart
 
 _FORMAT = 1
 
@@ -20,7 +20,7 @@ class Compile:
     """One compile of a graph: its inputs' types and shapes, and its forward and backward parts."""
 
     inputs: list[str]
-    parts: list[Built]
+    parts: list[CompiledPart]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _lines_of(part: Built) -> list[str]:
+def _lines_of(part: CompiledPart) -> list[str]:
     if part.problem:
         return [f"    {part.kind}: all of it runs in PyTorch. {part.problem}"]
     kernels = _counted(sum(kernel.calls for kernel in part.kernels), "kernel")

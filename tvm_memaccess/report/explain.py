@@ -59,7 +59,9 @@ class Report:
         self._source = mod
         if arch_of(target).is_cuda:
             arch = driver.assemblable(assembled_for(target))
-            _, self._builts = driver.build_for_the_machine(mod, target, options, arch=arch, keeps_split=True)
+            _, self._builts = driver.build_for_the_machine(
+                mod, Goal(target, arch=arch, keeps_split=True), options
+            )
         else:
             self._builts = build_functions(
                 bound(as_stock(mod, target, options), target), Goal(keeps_split=True)

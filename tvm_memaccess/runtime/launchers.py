@@ -19,7 +19,7 @@ from tvm.target import Target
 from tvm.tirx.build import codegen_build
 
 from ..build import driver
-from ..build.kernel import Built
+from ..build.kernel import Built, Goal
 from ..build.linking import joined, linked
 from ..build.stock import assembled_for
 from ..core.decisions import schedule_notes
@@ -73,7 +73,7 @@ class Library:
 
 def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     gpu = assembled_for(target)
-    launchers, builts = _built(mod, target, options, arch=driver.assemblable(gpu))
+    launchers, builts = _built(mod, Goal(target, driver.assemblable(gpu)), options)
     unchecked = [replace(built, lowered=_without_argument_checks(built.lowered)) for built in builts]
     host = _host_module(launchers)
     host.import_module(linked(tvm.IRModule(), unchecked, target, gpu).mod)
@@ -82,7 +82,7 @@ def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
 
 def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     """The launchers are real, and take addresses on the CPU. The simulator runs their kernels."""
-    launchers, builts = _built(mod, target, options, is_simulated=True, keeps_split=True)
+    launchers, builts = _built(mod, Goal(target, is_simulated=True), options)
     simulation = _Simulation(Simulator(final_form(builts)))
     symbol = f"memaccess.simulate.{uuid.uuid4().hex}"
     tvm_ffi.register_global_func(symbol, functools.partial(_Simulation.call, weakref.proxy(simulation)))
@@ -96,14 +96,12 @@ def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Li
     return Library(lambda name: functools.partial(simulation.launch, host[name]), _listed(builts, launchers))
 
 
-def _built(
-    mod: tvm.IRModule, target: Target, options: Options, **how: Any
-) -> tuple[tvm.IRModule, list[Built]]:
+def _built(mod: tvm.IRModule, goal: Goal, options: Options) -> tuple[tvm.IRModule, list[Built]]:
     """The module's launchers, and the functions that they call."""
     with _without_constants():
-        mod, builts = driver.build(mod, target, options, **how)
+        mod, builts = driver.build(mod, goal, options)
         launchers, copiers = launchers_of(mod)
-        return launchers, builts + driver.build(copiers, target, options, **how)[1]
+        return launchers, builts + driver.build(copiers, goal, options)[1]
 
 
 def _without_argument_checks(mod: tvm.IRModule) -> tvm.IRModule:

@@ -9,7 +9,7 @@ import tvm
 from tvm import ir, tirx
 
 from ..build import driver
-from ..build.kernel import Built, bound
+from ..build.kernel import Built, Goal, bound
 from ..build.linking import joined
 from ..build.stock import as_stock
 from ..core.arch import arch_of, as_target
@@ -65,9 +65,7 @@ def simulate(
         lowered = as_stock(mod, target)
         final = _stock_form(bound(lowered, target))
     else:
-        lowered, builts = driver.build_for_the_machine(
-            mod, target, options, is_simulated=True, keeps_split=True
-        )
+        lowered, builts = driver.build_for_the_machine(mod, Goal(target, is_simulated=True), options)
         final = final_form(builts)
     simulator = Simulator(final, blocks, flushes=stock)
     if signature.returns:

@@ -15,7 +15,7 @@ from ..core.errors import MemaccessError, MemaccessWarning, describe
 from ..core.options import Options
 from .compiling import Boxed, Settings, compile_graph
 from .decompositions import decompositions
-from .history import Built, Compile, new_compile
+from .history import Compile, CompiledPart, new_compile
 from .preparing import give_strides
 
 # By mode, whether it replays CUDA graphs.
@@ -66,7 +66,7 @@ def _compiled(
     settings: Settings, record: Compile, results: Any, kind: str, module: fx.GraphModule, _inputs: Any
 ) -> Boxed:
     """Compiles one of AOTAutograd's graphs. `results` are the user's, as Dynamo traced them."""
-    built = Built(kind)
+    built = CompiledPart(kind)
     record.parts.append(built)
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     try:
@@ -82,7 +82,7 @@ def _compiled(
     return _CompiledGraph(run, record, _complaint(built), settings.options.strict)
 
 
-def _complaint(built: Built) -> str | None:
+def _complaint(built: CompiledPart) -> str | None:
     if built.problem:
         return f"A graph runs in PyTorch instead. {built.problem}"
     lines = dict.fromkeys(f"  {fallback}" for fallback in built.fallbacks if not fallback.is_custom)

@@ -20,7 +20,7 @@ from . import devices
 from .assembly import assembled
 from .calls import Call
 from .function import Function, finished
-from .history import Built
+from .history import CompiledPart
 from .partition import Segment, steps_of
 from .preparing import prepare
 from .replay import Replay
@@ -40,7 +40,11 @@ class Settings:
 
 
 def compile_graph(
-    module: fx.GraphModule, settings: Settings, built: Built, fixed: Collection[int], are_inputs_guarded: bool
+    module: fx.GraphModule,
+    settings: Settings,
+    built: CompiledPart,
+    fixed: Collection[int],
+    are_inputs_guarded: bool,
 ) -> Boxed:
     """Changes the graph, but not its meaning, and adds what it did to `built`.
 
@@ -99,7 +103,7 @@ def _library(mod: tvm.IRModule, device: torch.device, settings: Settings) -> lau
         )
 
 
-def _compile_branches(module: fx.GraphModule, settings: Settings, built: Built) -> None:
+def _compile_branches(module: fx.GraphModule, settings: Settings, built: CompiledPart) -> None:
     """Each branch of a `torch.cond` is a graph of its own, between which Python chooses."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         test, *branches, operands = node.args

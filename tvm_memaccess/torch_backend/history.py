@@ -18,7 +18,7 @@ from .triage import Fallback
 
 
 @dataclass
-class Built:
+class CompiledPart:
     """What became of a forward or a backward graph.
 
     Attributes:
@@ -50,7 +50,7 @@ class Compile:
     inputs: list[str]
     owners: list[Any]
     codes: list[Any]
-    parts: list[Built] = field(default_factory=list)
+    parts: list[CompiledPart] = field(default_factory=list)
 
 
 _numbers = itertools.count()

@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..build import driver
+from ..build.kernel import Goal
 from ..core.choices import KEY, STOCK, VALUES, Choice
 from ..core.errors import MemaccessError, MemaccessWarning
 from ..core.records import MARGIN
@@ -52,7 +53,7 @@ class Candidates:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", MemaccessWarning)
                 try:
-                    _, (built,) = driver.build(module_for(self.func, choice), self.target, None)
+                    _, (built,) = driver.build(module_for(self.func, choice), Goal(self.target))
                 except MemaccessError:
                     if choice == Choice():
                         raise

@@ -183,15 +183,20 @@ class _Search:
         """Builds and times the choices. Stock runs first and alone, since it gives the reference."""
         from tvm.s_tir import meta_schedule as ms
 
-        todo = list(dict.fromkeys([STOCK] * (not bench.results.exists()) + todo))
+        if not bench.results.exists():
+            todo = list(dict.fromkeys([STOCK, *todo]))
         built = self.builder.build([ms.builder.BuilderInput(module_for(func, c), self.target) for c in todo])
-        pending, runner = list(zip(todo, built, strict=True)), None
+        pending = list(zip(todo, built, strict=True))
+        runner = None
         with contextlib.ExitStack() as cleanup:
             for path in (result.artifact_path for result in built if result.artifact_path):
                 cleanup.callback(shutil.rmtree, Path(path).parent, ignore_errors=True)
             while pending:
                 count = self.servers if bench.results.exists() else 1
-                batch, pending, runner = pending[:count], pending[count:], runner or self._runner(bench)
+                batch, pending = pending[:count], pending[count:]
+                if runner is None:
+                    runner = self._runner(bench)
+                    cleanup.callback(runner.pool.shutdown)  # Left to the garbage collector, it can deadlock.
                 device = "cpu" if "cpu" in self.target.keys else self.target.kind.name
                 paths = (build.artifact_path for _, build in batch if build.artifact_path)
                 futures = iter(runner.run([ms.runner.RunnerInput(path, device, []) for path in paths]))
@@ -203,6 +208,7 @@ class _Search:
                             f"tune: {name} fails as stock TVM builds it, so there is no reference: {error}"
                         )
                     if error and not self.rpc:  # A fault leaves the process with a broken CUDA context.
+                        runner.pool.shutdown()
                         runner = None
                     yield choice, [] if error else [float(s) for s in result.run_secs], error
 

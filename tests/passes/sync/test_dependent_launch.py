@@ -11,6 +11,7 @@ from tests.support.compiled import cuda, parse, ptx
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws, graph_of, kernels_of, result_of
 from tests.support.tensors import graph
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.core.decisions import DEPENDENT
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import mapped
@@ -47,7 +48,7 @@ def model(name):
 def lowered(mod):
     """The module for the virtual machine, and its functions for the simulator."""
     options = ma.Options(device=TWO_SMS)
-    mod, builts = driver.build_for_the_machine(mod, HOPPER, options, is_simulated=True, keeps_split=True)
+    mod, builts = driver.build_for_the_machine(mod, Goal(HOPPER, is_simulated=True), options)
     return mod, final_form(builts)
 
 

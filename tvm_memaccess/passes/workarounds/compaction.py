@@ -5,8 +5,8 @@ CompactBufferAllocation takes an index or a bound that is read from a register, 
 index of a store, and takes `address_of(S[i])` for one element. Each way it can cut a buffer down to less
 than is used. So the buffer's allocation is hidden from it. One that a block allocates cannot be, but is
 left whole if its pointer is mentioned. The workspaces of our own schedules are hidden too, since their
-sizes are exact and their indices are often in registers. A rule sizes its buffers exactly, so its whole function is hidden, which
-saves seconds on a large kernel.
+sizes are exact and their indices are often in registers. A rule sizes its buffers exactly, so its whole
+function is hidden, which saves seconds on a large kernel.
 """
 
 from __future__ import annotations
