@@ -182,7 +182,7 @@ def test_an_error_names_the_function():
     with pytest.raises(ma.MemaccessError, match=r"^Cannot order the shared memory of main: "):
         ma.compile(
             kernel(
-                "for k in range(4):\n    if t == n:\n        break\n    S[t] = k\n    B[b, t] += S[127 - t]"
+                "for k in range(4):\n    if t == k:\n        break\n    S[t] = 0\n    S[127 - t] = k\nB[b, t] = S[t]"
             ),
             TARGET,
         )

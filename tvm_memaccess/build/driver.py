@@ -19,7 +19,7 @@ from ..ir.nodes import prim_funcs
 from ..passes.lowering import PIPELINE
 from . import keys, nvrtc
 from .cache import Cache
-from .environment import has_own_assembler, name_frozen_modules
+from .environment import has_own_assembler, has_postprocessor, name_frozen_modules
 from .exporting import modules_of
 from .kernel import Built, Goal, bound
 from .linking import joined, linked
@@ -50,8 +50,7 @@ def compile_for(mod: Any, target: Target, options: Options | None, gpu: Target |
 def assemblable(gpu: Target) -> str | None:
     """The architecture to assemble each unit for. None if NVRTC lacks it, or the user has a hook."""
     arch = str(gpu.attrs.get("arch"))
-    is_hooked = has_own_assembler() or tvm.get_global_func("tvm_callback_cuda_postproc", allow_missing=True)
-    return arch if nvrtc.knows(arch) and not is_hooked else None
+    return arch if nvrtc.knows(arch) and not has_own_assembler() and not has_postprocessor() else None
 
 
 @deep_recursion()

@@ -71,6 +71,11 @@ def use_headers_in(root: Path) -> None:
     os.environ.update({"CUDA_PATH": str(root), _NVRTC_OPTIONS: extra})
 
 
+def has_postprocessor() -> bool:
+    """Whether the user has a hook that edits a module's CUDA."""
+    return bool(import_module("tvm").get_global_func("tvm_callback_cuda_postproc", allow_missing=True))
+
+
 def has_own_assembler() -> bool:
     """Whether the user has a hook in place of TVM's call of NVRTC, or has asked TVM for nvcc."""
     with _HOOK_LOCK:

@@ -23,7 +23,7 @@ from ..passes.codegen.instructions import choose_instructions
 from ..passes.lowering import finished_kernels, lower
 from . import keys, toolchain
 from .cache import Cache
-from .environment import assembling_through
+from .environment import assembling_through, has_postprocessor
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,11 @@ def _lowered(scheduled: tvm.IRModule, goal: Goal, cache: Cache | None) -> Built:
     built = Built(
         scheduled, mod, split if goal.keeps_split or goal.is_simulated else None, decisions, expected, kernels
     )
-    return _assembled(built, goal.arch, cache) if goal.arch else built
+    if goal.arch:
+        return _assembled(built, goal.arch, cache)
+    if goal.target and not goal.is_simulated and not has_postprocessor():
+        cuda_of(kernels)  # The code generator rejects some schedules.
+    return built
 
 
 def _assembled(built: Built, arch: str, cache: Cache | None) -> Built:

@@ -12,7 +12,7 @@ from ..build import driver, toolchain
 from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..report.explain import explain
-from ..report.source import diff_of, kernels_in, lines_of
+from ..report.source import diff_of, kernel_sources, lines_of
 from ..runtime import gpu
 from ..runtime.benchmark import benchmark
 from ..runtime.check import check
@@ -57,7 +57,7 @@ def run_demo(arch: str) -> None:
             "stock TVM": driver.cuda_source(compile_baseline(example.func, target)),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
-        diff = diff_of(*(lines_of(kernels_in(source)) for source in sources.values()))
+        diff = diff_of(*(lines_of(kernel_sources(source)) for source in sources.values()))
         console.print(Syntax("\n".join(diff), "diff", background_color="default", word_wrap=True))
         console.print()
         for name, source in sources.items():

@@ -114,7 +114,7 @@ class Elements:
         if isinstance(tensor, ir.GenericConst) and math.prod(tensor.value.shape) == 1:
             return tirx.const(tensor.value.numpy().item(), str(tensor.value.dtype))
         if tensor not in self._buffers:
-            name = getattr(tensor, "name", "constant")
+            name = f"input{len(self._buffers)}"  # Its own name would depend on its place in the model.
             buffer = tirx.decl_buffer(shape_of(tensor), tensor.ty.dtype.dtype, name, layout=None)
             self._buffers[tensor] = buffer
             self.tensors[buffer] = tensor

@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
 from ..ir import ops
-from ..ir.foreign_calls import ALLREDUCE
+from ..ir.foreign_calls import ACTIVE_MASK, ALLREDUCE
 from ..ir.nodes import ACCESS_PTR, RINGS, STORAGE_SYNC
 from .cache.aliasing import drop_restrict, find_aliasing
 from .cache.coherence import coherence
@@ -177,7 +177,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         needing(report_waits, WHILE),
         find_aliasing,
         choose_hints,
-        needing(place_barriers, SHARED, *_BARRIERS),
+        needing(place_barriers, SHARED, ACTIVE_MASK, ops.LANDED, *_BARRIERS),
         unswitch,
         launch_dependently,
         needing(add_extra_warps, RINGS),

@@ -14,7 +14,7 @@ from tvm import tirx
 from ..build import driver, toolchain
 from ..build.kernel import Goal, bound, cuda_of
 from ..build.linking import joined, kernels_of
-from ..build.stock import as_stock, assembled_for, compile_baseline
+from ..build.stock import as_stock, compile_baseline
 from ..build.units import build_functions
 from ..core.arch import Device, arch_of, as_target
 from ..core.decisions import Decision
@@ -58,10 +58,7 @@ class Report:
         self._target = target
         self._source = mod
         if arch_of(target).is_cuda:
-            arch = driver.assemblable(assembled_for(target))
-            _, self._builts = driver.build_for_the_machine(
-                mod, Goal(target, arch=arch, keeps_split=True), options
-            )
+            _, self._builts = driver.build_for_the_machine(mod, Goal(target, keeps_split=True), options)
         else:
             self._builts = build_functions(
                 bound(as_stock(mod, target, options), target), Goal(keeps_split=True)

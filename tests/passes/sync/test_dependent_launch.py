@@ -81,7 +81,7 @@ def test_each_kernel_is_launched_with_the_flag(name):
 def test_weights_are_prefetched_before_the_wait():
     sources = kernels_of(model("products with a vector")[0]).values()
     early = [re.findall(r"ma_prefetch_bytes_\d+\(\(&\((\w+)_ptr", s.split("ma_griddep")[0]) for s in sources]
-    assert sorted(early) == [["x0", "x1"], ["x2"]]
+    assert sorted(early) == [["input0"], ["input1", "input0"]]
 
 
 def test_a_small_weight_is_prefetched_whole_in_a_grid_of_any_size():
@@ -89,7 +89,7 @@ def test_a_small_weight_is_prefetched_whole_in_a_grid_of_any_size():
         return relax.op.nn.softmax(relax.op.nn.rms_norm(x, gain), 0)
 
     mod = graph(body, ((ir.Var("rows", "int64"), 256), "float32"), ((256,), "float32"))
-    assert "ma_prefetch_bytes_1024((&(x1_ptr[0])))" in cuda(mod, "sm_90a")
+    assert "ma_prefetch_bytes_1024((&(input1_ptr[0])))" in cuda(mod, "sm_90a")
 
 
 @pytest.mark.parametrize(
