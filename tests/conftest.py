@@ -5,6 +5,7 @@ import pytest
 from tvm_memaccess.runtime import gpu
 
 os.environ |= {"TVM_MEMACCESS_CACHE": "off", "TVM_MEMACCESS_JOBS": "1"}  # pytest has a process on each core.
+os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # Then the tests' own subprocesses do not import torch.
 
 
 def pytest_generate_tests(metafunc):

@@ -9,6 +9,8 @@ import tvm_memaccess as ma
 from benchmarks.workloads.llama import Session, Shape, llama, random_weights
 from tests.support.compiled import TARGET, scheduled
 from tests.support.tensors import graph
+from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.build.stock import compile_baseline
 from tvm_memaccess.core.decisions import SCHEDULE, is_by_a_rule
 from tvm_memaccess.graph.automatic import fused
@@ -40,7 +42,7 @@ def product(rows, depth):
 def test_relax_allocates_the_workspaces(rows, depth):
     """One from TVM's pool could be freed while a CUDA graph still points at it."""
     mod, rng = product(rows, depth), np.random.default_rng(0)
-    func = scheduled(mod, TARGET, None)["fused_matmul_relu"]
+    func = driver.build(mod, Goal(TARGET))[0]["fused_matmul_relu"]
     assert len(func.params) > 3
     assert all(stmt.buffer.scope() != "global" for stmt in nodes_in(func.body, tvm.tirx.AllocBuffer))
     x, w = (rng.standard_normal(shape, np.float32).astype("float16") for shape in ((8, depth), (depth, 264)))

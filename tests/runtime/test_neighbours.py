@@ -32,7 +32,7 @@ def test_cuda_13_is_used_though_cuda_12_is_loaded(tmp_path):
         )
         lines.append(f"ctypes.CDLL({str(old)!r})")
     lines += [
-        "from tvm_memaccess import toolchain",
+        "from tvm_memaccess.build import toolchain",
         "ctypes.CDLL('libcudart.so.13', os.RTLD_NOLOAD)",
         "assert toolchain.to_cubin('__global__ void f() {}', 'sm_90')",
     ]

@@ -1,5 +1,6 @@
 """The back end as a part of PyTorch: modes, threads, streams, packaging, and what `ma.explain` says of it."""
 
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -87,6 +88,7 @@ def test_explain_lists_graphs_compiles_kernels_and_pytorchs_operators():
 
 
 def test_explain_finds_a_compiled_method_and_a_model_that_shares_anothers_code():
+    gc.collect()  # Code that Dynamo has dropped is remembered until then.
     models = [nn.Sequential(nn.Tanh()) for _ in range(2)]
     for model in models:
         compiled(model)(torch.randn(4))

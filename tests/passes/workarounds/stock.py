@@ -5,10 +5,9 @@ import textwrap
 import tvm
 
 from tests.support.compiled import parse
-from tvm_memaccess.build import driver
-from tvm_memaccess.build.environment import assembling_through
-from tvm_memaccess.build.kernel import bound
+from tvm_memaccess.build.kernel import bound, cuda_of
 from tvm_memaccess.core.arch import cuda_target
+from tvm_memaccess.passes.lowering import finished_kernels
 
 
 def function(params, body):
@@ -34,8 +33,7 @@ def after(stock_pass, func):
 def cuda(func, arch="sm_90"):
     """Stock TVM's source, which need not compile."""
     mod = bound(tvm.IRModule({"main": func}), cuda_target(arch))
-    with assembling_through(lambda _: b"no cubin"):  # With a GPU, TVM would call NVRTC at once.
-        return driver.cuda_of_lowered(tvm.tirx.get_tir_pipeline("s_tir")[0](mod))
+    return cuda_of(finished_kernels(tvm.tirx.get_tir_pipeline("s_tir")[0](mod)))
 
 
 def lines_of(func, arch="sm_90"):
