@@ -219,9 +219,11 @@ def _same_in_warp(launch: Launch, value: Term) -> bool:
     if math.prod(map(len, domains.values())) > MAX_POINTS:
         inner = (arg for a in value.parts for arg in (a.args if isinstance(a, Apply) else (term(a),)))
         return all(arg != value and _same_in_warp(launch, arg.where(_varies)) for arg in inner)
-    points = Points(domains)
     leader = axes_of(launch, apply("div", launch.thread, Term(WARP_SIZE)) * WARP_SIZE)
-    return bool((points.values(value) == points.values(substitute(value, leader))).all())
+    leaders_value = substitute(value, leader)
+    ends = {s: domain[:: max(len(domain) - 1, 1)] for s, domain in domains.items()} | launch.domains
+    tries = map(Points, (ends, domains))  # Most values that differ do so at an end, which is quick to see.
+    return all((points.values(value) == points.values(leaders_value)).all() for points in tries)
 
 
 def axes_of(launch: Launch, thread: Term) -> dict[Symbol, Term]:

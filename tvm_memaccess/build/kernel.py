@@ -19,8 +19,9 @@ from ..graph import automatic
 from ..graph.schedules import Unassembled
 from ..graph.workspaces import with_workspace_parameters
 from ..ir.nodes import prim_funcs
+from ..passes.codegen.arguments import without_type_checks
 from ..passes.codegen.instructions import choose_instructions
-from ..passes.lowering import finished_kernels, lower
+from ..passes.lowering import finished_kernels, is_on_host, lower
 from . import keys, toolchain
 from .cache import Cache
 from .environment import assembling_through, has_postprocessor
@@ -36,6 +37,8 @@ class Goal:
         in_relax: Whether the functions come from a Relax module.
         is_simulated: Stop at the form that the simulator runs.
         keeps_split: Keep `Built.split`, as a simulated build does anyway.
+        checks_types: Keep the checks of arguments' types and shapes. They take most of LLVM's time, and a
+            launcher, which makes the arguments itself, cannot fail them.
     """
 
     target: Target | None = None
@@ -43,6 +46,7 @@ class Goal:
     in_relax: bool = False
     is_simulated: bool = False
     keeps_split: bool = False
+    checks_types: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class Built:
     """What a unit is built into.
 
     Attributes:
-        scheduled: Its functions as the lowering got them, but without targets.
+        scheduled: Its functions as the lowering got them, but without targets. If it is assembled, only
+            their parameters and attributes are kept.
         lowered: Its host functions and kernels, as a TIR pipeline returns them.
         split: Those just after they were split apart, if the goal asks for them.
         expected: For a decision, how the PTX that it should leave starts.
@@ -110,9 +115,14 @@ def _lowered(scheduled: tvm.IRModule, goal: Goal, cache: Cache | None) -> Built:
     mod, split, kernels, decisions, expected = lower(
         functions, choose_instructions if goal.is_simulated else None
     )
-    built = Built(
-        scheduled, mod, split if goal.keeps_split or goal.is_simulated else None, decisions, expected, kernels
-    )
+    if not goal.checks_types:
+        for name, func in prim_funcs(mod):
+            mod[name] = without_type_checks(func) if is_on_host(func) else func
+    if goal.arch:
+        empty = {name: func.with_body(tirx.Evaluate(0)) for name, func in prim_funcs(scheduled)}
+        scheduled = tvm.IRModule(empty, attrs=scheduled.attrs)
+    keeps_split = goal.keeps_split or goal.is_simulated
+    built = Built(scheduled, mod, split if keeps_split else None, decisions, expected, kernels)
     if goal.arch:
         return _assembled(built, goal.arch, cache)
     if goal.target and not goal.is_simulated and not has_postprocessor():

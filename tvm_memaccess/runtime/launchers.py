@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -25,9 +25,8 @@ from ..build.stock import assembled_for
 from ..core.decisions import schedule_notes
 from ..core.options import Options
 from ..graph.launchers import arena_function, launchers_of
-from ..ir.build import mapped, mutated, sequence
+from ..ir.build import mapped
 from ..ir.nodes import calls_in, name_of, prim_funcs
-from ..passes.lowering import is_on_host
 from ..simulator.function import Simulator
 from .relax import as_array
 from .simulate import final_form
@@ -73,10 +72,9 @@ class Library:
 
 def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     gpu = assembled_for(target)
-    launchers, builts = _built(mod, Goal(target, driver.assemblable(gpu)), options)
-    unchecked = [replace(built, lowered=_without_argument_checks(built.lowered)) for built in builts]
+    launchers, builts = _built(mod, Goal(target, driver.assemblable(gpu), checks_types=False), options)
     host = _host_module(launchers)
-    host.import_module(linked(tvm.IRModule(), unchecked, target, gpu).mod)
+    host.import_module(linked(tvm.IRModule(), builts, target, gpu).mod)
     return Library(host.__getitem__, _listed(builts, launchers))
 
 
@@ -102,24 +100,6 @@ def _built(mod: tvm.IRModule, goal: Goal, options: Options) -> tuple[tvm.IRModul
         mod, builts = driver.build(mod, goal, options)
         launchers, copiers = launchers_of(mod)
         return launchers, builts + driver.build(copiers, goal, options)[1]
-
-
-def _without_argument_checks(mod: tvm.IRModule) -> tvm.IRModule:
-    """Drops TVM's checks of types and shapes. A launcher cannot fail them, and LLVM is slow on them.
-
-    Our own checks, of what depends on the caller's memory, are inside the scope of the function's work.
-    """
-
-    def keep_the_work(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
-        return stmt if stmt.attr_key == "compute_scope" else mutator.default_mutate(stmt)
-
-    mod = mod.clone()
-    for name, func in prim_funcs(mod):
-        if is_on_host(func):
-            mod[name] = mutated(
-                func, [(tirx.AttrStmt, keep_the_work), (tirx.AssertStmt, lambda *_: sequence([]))]
-            )
-    return mod
 
 
 def _listed(builts: list[Built], launchers: tvm.IRModule) -> list[Kernel]:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -14,7 +15,7 @@ from ...core.arch import MAX_ACCESS_BYTES
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import ops
-from ...ir.build import sequence, without_attributes
+from ...ir.build import mutated, sequence, without_attributes
 from ...ir.nodes import (
     APART,
     NOALIAS,
@@ -82,6 +83,15 @@ def distrust_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda or is_kernel(func) or not calls_in(func.body, ops.ADDRESS):
         return func
     return func.with_body(without_attributes(func.body, "storage_alignment")).without_attr(NOALIAS)
+
+
+def without_type_checks(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A lowered host function without TVM's checks of its arguments. Ours are inside its "compute_scope"."""
+
+    def on_attribute(stmt: tirx.AttrStmt, mutator: Any) -> tirx.Stmt:
+        return stmt if stmt.attr_key == "compute_scope" else mutator.default_mutate(stmt)
+
+    return mutated(func, [(tirx.AttrStmt, on_attribute), (tirx.AssertStmt, lambda *_: sequence([]))])
 
 
 def is_entry(func: tirx.PrimFunc) -> bool:
