@@ -1,7 +1,5 @@
 """Reads the expressions of one statement: their values as terms, and the accesses that they make."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,7 +85,8 @@ class Expressions:
         key = tvm_ffi.structural_hash(expr)
         if (known := self._known.get(key)) and tvm_ffi.structural_equal(known[0], expr):
             return known[1]
-        before, value = self._impurities, self._arithmetic(expr, kind, dtype)
+        before = self._impurities
+        value = self._arithmetic(expr, kind, dtype)
         if self._impurities == before and all(symbol.expr is not None for symbol in value.symbols):
             self._known[key] = expr, value
         return value
@@ -168,7 +167,8 @@ class Expressions:
         if name == "tirx.address_of" and isinstance(expr.args[0], ir.TensorLoad):
             return self._element(expr.args[0].source, expr.args[0].indices)[0]
         if name == ACCESS_PTR:
-            base, bits = self.pointer(expr.args[1]), _bits(expr.args[0].ty.dtype)
+            base = self.pointer(expr.args[1])
+            bits = _bits(expr.args[0].ty.dtype)
             return Pointer(base.storage, base.offset + _bytes(self.value(expr.args[2]), bits))
         if name == "tirx.buffer_data" or (name == "tirx.reinterpret" and not ir.is_prim_expr(expr.args[0])):
             return self.pointer(expr.args[0])
@@ -181,9 +181,11 @@ class Expressions:
 
     def _element(self, buffer: ir.Var, indices: Any) -> tuple[Pointer, int, int]:
         """The element's address, its size in bytes, and the length of its index vector."""
-        base, bits = self.pointer(buffer), _bits(buffer.ty.dtype.dtype)
+        base = self.pointer(buffer)
+        bits = _bits(buffer.ty.dtype.dtype)
         indices = indices[:]  # A list is quicker to go through than TVM's array.
-        values, length = [self.value(index) for index in indices], indices[-1].ty.dtype.lanes
+        values = [self.value(index) for index in indices]
+        length = indices[-1].ty.dtype.lanes
         offset = _bytes(recombined(values[0]), bits) if len(values) == 1 else _anywhere()
         return Pointer(base.storage, base.offset + offset), 4 if bits % 8 else bits // 8, length
 
@@ -208,7 +210,8 @@ class Expressions:
                 self.access(Kind.ATOMIC, Pointer(FENCE, Term()), 1)
 
     def _marked(self, marker: ir.Call) -> Term:
-        first, value = len(self.step.accesses), self.value(marker.args[0])
+        first = len(self.step.accesses)
+        value = self.value(marker.args[0])
         accesses = self.step.accesses
         if len(accesses) > first:  # The marked load is the last, after any in its index.
             accesses[-1] = replace(accesses[-1], marked=True)
@@ -234,10 +237,13 @@ class Expressions:
 
     def store(self, store: tirx.BufferStore) -> None:
         stored = store.value
-        value, dtype, name = self.value(stored), stored.ty.dtype, name_of(stored)
+        value = self.value(stored)
+        dtype = stored.ty.dtype
+        name = name_of(stored)
         at, width, length = self._element(store.buffer, store.indices)
-        marked, issued = name in (ops.STORE, ops.ASYNC_COPY), self.copies_by_hand and name == ops.ASYNC_COPY
-        self.access(Kind.WRITE, at, width, length, node=store, marked=marked, phase="issue" * issued)
+        marked = name in (ops.STORE, ops.ASYNC_COPY)
+        issued = self.copies_by_hand and name == ops.ASYNC_COPY
+        self.access(Kind.WRITE, at, width, length, node=store, marked=marked, phase="issue" if issued else "")
         if name == ops.STORE:
             self._ordered(stored, self.step.accesses[-1])
         if at.storage.shared or at.storage.is_global:
@@ -251,7 +257,8 @@ class Expressions:
             self.scalars[at.storage] = known | {(at.offset.const, dtype): checked(value, dtype, [value])}
 
     def _call(self, call: ir.Call) -> Term:
-        name, args = name_of(call), list(call.args)
+        name = name_of(call)
+        args = list(call.args)
         dtype = call.ty.dtype if isinstance(call.ty, ir.PrimType) else "handle"
         if name == "prim.if_then_else":
             condition = self.value(args[0])
@@ -340,13 +347,17 @@ class Expressions:
         label = foreign_calls.label_of(call)
         kind = Kind.WRITE if "store" in label else Kind.READ
         if label.endswith("_matrix_sync"):
-            fragment, (m, n, k), stride = pointers[0].storage, map(int, call.args[1:4]), values[6]
+            fragment = pointers[0].storage
+            m, n, k = map(int, call.args[1:4])
+            stride = values[6]
             rows, columns = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}.get(fragment.scope, (m, n))
             if call.args[7].value == "col_major":
                 rows, columns = columns, rows
             bits = _bits(fragment.root.ty.dtype.dtype) if fragment.root is not None else 0
         elif kind is Kind.WRITE:
-            rows, columns, stride = int(call.args[0]), int(call.args[1]), values[5]
+            rows = int(call.args[0])
+            columns = int(call.args[1])
+            stride = values[5]
             bits = _bits(call.args[2].ty.element_type.dtype)
         else:
             bits = 0

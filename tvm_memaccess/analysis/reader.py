@@ -1,7 +1,5 @@
 """Reads the kernels of a lowered PrimFunc into trees."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter
@@ -57,7 +55,8 @@ def read_kernel(func: tirx.PrimFunc, launch: tirx.AttrStmt, earlier: Kernel | No
 
     An `earlier` reading of the same launch is returned if the declarations around it have not changed.
     """
-    host, noalias = list[tirx.Stmt](), bool(func.attrs.get(NOALIAS))
+    host: list[tirx.Stmt] = []
+    noalias = bool(func.attrs.get(NOALIAS))
 
     def visit(stmt: tirx.Stmt) -> tvm_ffi.WalkResult:
         if not isinstance(stmt, tirx.AttrStmt) and not _computed_on_host(stmt):
@@ -115,7 +114,8 @@ class Reader(Expressions):
         blocks: float = 1
         grid = []
         for binding in self._bindings:
-            var, tag = binding.node.var, str(binding.node.thread_tag)
+            var = binding.node.var
+            tag = str(binding.node.thread_tag)
             extent = int(binding.value) if isinstance(binding.value, tirx.IntImm) else INF
             if tag in axes and (math.isinf(extent) or axes[tag].expr is not None):
                 raise Refusal("unmodelled", f"{tag} has no single constant extent")
@@ -237,7 +237,8 @@ class Reader(Expressions):
         before = dict(self.scalars)
         with self.assuming(condition):
             branch.body = self._nodes(stmt.then_case, branch)
-        then, self.scalars = self.scalars, before
+        then = self.scalars
+        self.scalars = before
         with self.assuming(negate(condition)):
             branch.orelse = self._nodes(stmt.else_case, branch)
         self.scalars = {
@@ -278,8 +279,10 @@ class Reader(Expressions):
         else:
             if stmt.step is not None and constant(stmt.step) != 1:
                 raise Refusal("unmodelled", f"loop {counter.name} has a step")
-            start, loop.trips = self.value(stmt.min), self.value(stmt.extent)
-            counter.hi, counter.expr = max(loop.trips.hi - 1, 0), stmt.loop_var - stmt.min
+            start = self.value(stmt.min)
+            loop.trips = self.value(stmt.extent)
+            counter.hi = max(loop.trips.hi - 1, 0)
+            counter.expr = stmt.loop_var - stmt.min
             counter.exhaustive = True  # With the guard below.
             self.define(stmt.loop_var, start + term(counter))
             running = apply("nonneg", loop.trips - term(counter) - 1)

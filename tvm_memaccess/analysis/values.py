@@ -1,7 +1,5 @@
 """Converts TensorIR's integer expressions to terms, and back."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

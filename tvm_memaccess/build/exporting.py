@@ -4,8 +4,6 @@ There TVM keeps only the CUDA source, and would compile it when the library is l
 CUDA's headers and Python on the machine that runs it.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -37,15 +35,18 @@ def _sized(data: bytes) -> bytes:
 
 def _with_cubins(blob: bytes, sources: list[str], assemble: Assemble) -> bytes:
     """A library holds a CUDA module as its kind, and then a string of its format, functions and code."""
-    kind, end = _sized(b"cuda"), 8
+    kind = _sized(b"cuda")
+    end = 8
     for source in sources:
         start = blob.index(kind, end) + len(kind)
         end = start + 8 + struct.unpack_from("<Q", blob, start)[0]
-        entry, code = blob[start + 8 : end], _sized(source.encode())
+        entry = blob[start + 8 : end]
+        code = _sized(source.encode())
         if not entry.startswith(kind) or not entry.endswith(code):
             raise MemaccessError("Cannot export the library: TVM has serialised its CUDA in an unknown form.")
         entry = _sized(_sized(b"cubin") + entry[len(kind) : -len(code)] + _sized(assemble(source)))
-        blob, end = blob[:start] + entry + blob[end:], start + len(entry)
+        blob = blob[:start] + entry + blob[end:]
+        end = start + len(entry)
     return _sized(blob[8:])
 
 

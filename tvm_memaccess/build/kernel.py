@@ -1,7 +1,5 @@
 """Schedules, lowers and assembles one *unit*: a PrimFunc, or a few that call each other."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from dataclasses import dataclass, field

@@ -43,7 +43,8 @@ def linked(mod: tvm.IRModule, builts: list[Built], target: Target, gpu: Target) 
     """
     hosts = joined([tirx.transform.Filter(is_on_host)(built.lowered) for built in builts], like=mod)
     if any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values()):
-        lowered, hosts = hosts, mod.clone()
+        lowered = hosts
+        hosts = mod.clone()
         for name, _ in prim_funcs(mod):
             hosts[name] = lowered[name]
     executable = tvm.compile(hosts, target, relax_pipeline=None, tir_pipeline=_LINKING)

@@ -3,8 +3,6 @@
 TVM's own call parses CUDA's C++ library for a few integer types, which takes longer than most kernels do.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """For those who build with Relax's pipelines: `ma.relax_pass`, and `relax.get_pipeline("memaccess")`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm

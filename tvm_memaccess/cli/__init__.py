@@ -21,7 +21,8 @@ from . import doctor as health
 from .files import last_line, load
 from .running import arguments_of, run_check
 
-FINDING, BAD_INPUT = 1, 2
+FINDING = 1
+BAD_INPUT = 2
 
 app = typer.Typer(
     add_completion=False,
@@ -97,7 +98,8 @@ def explain(
     records: Records = None,
 ) -> None:
     """Say what is done to each access, barrier and loop, and why not more."""
-    target, mod = _target(arch), load(file).mod
+    target = _target(arch)
+    mod = load(file).mod
     with _working("Compiling and assembling"):
         report = ma.explain(mod, target, options=_options(records))
         output = report.to_json() if as_json else str(report)
@@ -115,7 +117,8 @@ def show(
     records: Records = None,
 ) -> None:
     """Print the generated code."""
-    target, mod = _target(arch), load(file).mod
+    target = _target(arch)
+    mod = load(file).mod
     translate = {Form.ptx: toolchain.to_ptx, Form.sass: toolchain.to_sass}.get(emit)
 
     def text(executable: Any) -> str:
@@ -141,7 +144,8 @@ def check(
     It uses the file's inputs() and reference(*inputs), or else random data and stock TVM's results,
     with 16-bit sums kept in float32.
     """
-    target, loaded = _target(arch), load(file, function)
+    target = _target(arch)
+    loaded = load(file, function)
     with _working("Checking"):
         outcome = run_check(loaded, target, _sizes(size), _options(records))
     print(outcome)
@@ -159,7 +163,8 @@ def bench(
     arch: OwnArch = None,
 ) -> None:
     """Check the results, and time the kernel beside stock TVM's. It is a finding if ours is slower."""
-    loaded, options = load(file, function), _options(records)
+    loaded = load(file, function)
+    options = _options(records)
     gpu.require_cupy("bench")
     target = _target(arch)
     with _working("Checking and timing"):

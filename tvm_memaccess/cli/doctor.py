@@ -1,7 +1,5 @@
 """What is installed, and whether it works together."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -57,13 +55,15 @@ def _compiler(arch: str) -> Iterator[Finding]:
 
 def _card(arch: str) -> Iterator[Finding]:
     cupy = gpu.require_cupy("doctor")
-    found, known = cupy.cuda.Device().attributes, arch_of(cuda_target(arch))
+    found = cupy.cuda.Device().attributes
+    known = arch_of(cuda_target(arch))
     yield "ok", "GPU", f"{gpu.device_name()}, {arch}, with CuPy {cupy.__version__}"
     if (version := cupy.cuda.runtime.driverGetVersion() // 1000) < nvrtc.version()[0]:
         yield "problem", "driver", f"it is for CUDA {version}, too old for this NVRTC. Update it"
     if not known.has(Feature.CP_ASYNC):
         yield "note", "GPU", "before sm_80 there is no cp.async and no L2 policy, so those fall back"
-    sms, l2 = found["MultiProcessorCount"], found["L2CacheSize"]
+    sms = found["MultiProcessorCount"]
+    l2 = found["L2CacheSize"]
     if (sms, l2) != (known.device.sm_count, known.device.l2_bytes):
         shared = found["MaxSharedMemoryPerMultiprocessor"]
         device = f"ma.Device(sm_count={sms}, l2_bytes={l2}, shared_bytes_per_sm={shared})"

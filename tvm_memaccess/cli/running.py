@@ -1,7 +1,5 @@
 """Finds arguments and a reference for a FILE, and checks it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -43,7 +41,9 @@ def arguments_of(loaded: Loaded, sizes: dict[str, Any]) -> list[Any]:
 
 def run_check(loaded: Loaded, target: Any, sizes: dict[str, Any], options: Options | None) -> str:
     """Checks the file's kernel, and returns a sentence that says how. A wrong result or a fault raises."""
-    mod, args, absent = loaded.mod, arguments_of(loaded, sizes), gpu.why_no_gpu()
+    mod = loaded.mod
+    args = arguments_of(loaded, sizes)
+    absent = gpu.why_no_gpu()
     place = "in the simulator, with no race" if absent else f"on the {gpu.device_name()}"
     try:
         if loaded.inputs and loaded.reference:

@@ -1,7 +1,5 @@
 """`ma.Options`, and how a module or a function carries them."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -57,7 +55,8 @@ class Options:
             "records": (str | os.PathLike | None, "a folder or None"),
         }
         for field in fields(self):
-            value, (kind, wanted) = getattr(self, field.name), kinds.get(field.name, (bool, "True or False"))
+            value = getattr(self, field.name)
+            kind, wanted = kinds.get(field.name, (bool, "True or False"))
             if not isinstance(value, kind):
                 raise MemaccessError(f"Options({field.name}={value!r}): {field.name} must be {wanted}.")
 
@@ -101,7 +100,8 @@ def module_options(mod: tvm.IRModule) -> Options:
 
 
 def options_of(func: tvm.tirx.PrimFunc, mod: tvm.IRModule) -> Options:
-    options, choice = _stored(func.attrs.get(OPTIONS) or mod.get_attr(OPTIONS)), choice_of(func)
+    options = _stored(func.attrs.get(OPTIONS) or mod.get_attr(OPTIONS))
+    choice = choice_of(func)
     options = replace(options, **{name: False for name, value in choice.settings.items() if value is False})  # type: ignore[arg-type]
     safe = os.environ.get(_SAFE, "").strip().lower() not in ("", "0", "false", "no", "off")
     return replace(options, safe=True) if safe else options

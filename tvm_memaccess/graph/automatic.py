@@ -1,7 +1,5 @@
 """Gives a schedule to the functions that have none, in TIR and within Relax's own pipeline."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm

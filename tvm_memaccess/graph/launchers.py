@@ -6,8 +6,6 @@ of its tensor arguments and of its new results, the arena's address, and the dev
 A second function takes a table of the sizes alone, and returns the bytes that the arena needs.
 """
 
-from __future__ import annotations
-
 import tvm
 from tvm import ir, relax, te, tirx
 
@@ -72,7 +70,8 @@ def _arena_size(plan: MemoryPlan) -> tirx.PrimFunc:
 def _launcher(plan: MemoryPlan) -> tirx.PrimFunc:
     table = _Table(plan)
     addresses: dict[Memory, ir.Expr] = {memory: table.next("given") for memory in plan.given}
-    arena, device = table.next("arena"), table.next("device")
+    arena = table.next("arena")
+    device = table.next("device")
 
     def argument(arg: Tensor | ir.Expr) -> ir.Expr:
         if not isinstance(arg, Tensor):

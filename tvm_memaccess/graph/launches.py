@@ -1,7 +1,5 @@
 """Chooses the functions of a Relax module whose kernels are launched dependently, and finds their weights."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import tvm

@@ -1,7 +1,5 @@
 """Puts legalisations of ours in place of TVM's, and tells what the registered ones make of a module."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 import tvm
@@ -28,7 +26,8 @@ def with_legalizers(mod: tvm.IRModule, legalizers: Mapping[str, Legalizer]) -> t
     @relax.expr_functor.mutator
     class Mutator(relax.PyExprMutator):
         def visit_call_(self, old: ir.Call) -> ir.Expr:
-            call, legalize = self.visit_expr_post_order(old), ours.get(name_of(old) or "")
+            call = self.visit_expr_post_order(old)
+            legalize = ours.get(name_of(old) or "")
             tensors = (x for x in (old, *old.args) if isinstance(x.ty, relax.TensorType))
             if legalize is None or any(shape_of(x) is None for x in tensors):
                 return call

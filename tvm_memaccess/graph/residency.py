@@ -1,7 +1,5 @@
 """`ma.keep_in_l2`: gives the loads of weights L2 priorities that keep them cached between launches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -54,14 +52,16 @@ def keep_in_l2(
             of bytes, or None to leave it to the budget.
         budget: Bytes to keep in all. By default, 45% of the device's L2.
     """
-    target, mod = as_target(target), as_module(mod, options)
+    target = as_target(target)
+    mod = as_module(mod, options)
     if isinstance(weights, str) or not isinstance(weights, Iterable):
         raise MemaccessError(f"keep_in_l2: weights must be a list of names or a mapping, and is {weights!r}.")
     if budget is not None and (type(budget) is not int or budget < 0):
         raise MemaccessError(f"keep_in_l2: budget must be a number of bytes, and is {budget!r}.")
     parts = dict(weights) if isinstance(weights, Mapping) else dict.fromkeys(weights)
     mod = fused(mod, target) if is_relax(mod) and arch_of(target).is_cuda else mod
-    found, kept = {}, 0.0
+    found = {}
+    kept = 0.0
     for name, part in parts.items():
         for key, weight in _find(mod, name).items():
             found[key] = weight
@@ -121,7 +121,8 @@ def _calls(func: Any) -> list[ir.Call]:
 
 def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
     """The weights of that name, by function and parameter. In a Relax module, only Relax functions count."""
-    found, known = {}, []
+    found = {}
+    known = []
     for var, func in mod.functions_items():
         params = func.params if isinstance(func, relax.Function) == is_relax(mod) else ()
         for position, param in enumerate(params):
@@ -131,7 +132,8 @@ def _find(mod: tvm.IRModule, name: Any) -> dict[tuple[Any, ir.Var], _Weight]:
             else:
                 readers = [(var, position)]
             readers = [(f, i) for f, i in readers if _reads(mod[f], i)]
-            known += [param.name] * bool(readers)
+            if readers:
+                known.append(param.name)
             if readers and name in (param.name, f"{var.name_hint}.{param.name}"):
                 callee, i = readers[0]
                 found[var, param] = _Weight(param.name, bytes_of(mod[callee].params[i]), readers)
@@ -164,12 +166,14 @@ def _hinted(mod: tvm.IRModule, weights: dict[tuple[Any, ir.Var], _Weight]) -> tv
             policies = {w.readers[0][1]: w.policy for (f, _), w in weights.items() if f.name_hint == name}
             mod[name] = _with_hints(func, policies) if policies else func
         return mod
-    by_param, builder = {param: w.policy for (_, param), w in weights.items()}, relax.BlockBuilder(mod)
+    by_param = {param: w.policy for (_, param), w in weights.items()}
+    builder = relax.BlockBuilder(mod)
 
     def redirect(call: ir.Call) -> ir.Expr:
         if name_of(call) not in _CALLS:
             return call
-        callee, args = mod[call.args[0]], getattr(call.args[1], "fields", ())
+        callee = mod[call.args[0]]
+        args = getattr(call.args[1], "fields", ())
         read = ((i, arg) for i, arg in enumerate(args) if arg in by_param and _reads(callee, i))
         policies = {i: by_param[arg] for i, arg in read}
         if not policies:

@@ -3,8 +3,6 @@
 They are our rules, then dlight's, then each half or each loop nest by itself, and last the plain schedule.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -69,7 +67,8 @@ class Scheduler:
         self, func: tirx.PrimFunc, declined: Collection[str]
     ) -> Iterator[tuple[str, Callable[[], Written]]]:
         """`declined` fills with the rules' reasons as they are tried."""
-        wide, options = with_wide_sums(func), options_of(func, tvm.IRModule())
+        wide = with_wide_sums(func)
+        options = options_of(func, tvm.IRModule())
         arch = arch_of(self.target, options.device)
 
         def fused(write: Callable[[], Written]) -> Written:
@@ -100,10 +99,11 @@ class Scheduler:
             written = by_dlight(wide if self.use_rules else func, self.target, self.in_relax)
             share = share_of_the_gpu(written, arch.device)
             words = f"no rule of ours takes it, and {share}: {'; '.join(declined)}"
-            return written, [f"left-to-dlight {words}"] * bool(declined)
+            return written, [f"left-to-dlight {words}"] if declined else []
 
-        for rule in rules() if self.use_rules else ():
-            yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
+        if self.use_rules:
+            for rule in rules():
+                yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
         yield "dlight", partial(fused, by_stock)
         nests = len(tirx.stmt_list(wide.body.block.body))
         if nests > _MANY_NESTS and not names_a_block(func):
@@ -180,7 +180,8 @@ class Scheduler:
         uses = [set(nodes_in(piece, ir.Var)) for piece in pieces]
         users = Counter(var for used in uses for var in used)
         shared = [buffer for buffer in root.alloc_buffers if users[buffer] > 1 or size == 1]
-        stmts, own = list(map(tirx.AllocBuffer, shared)), []
+        stmts = list(map(tirx.AllocBuffer, shared))
+        own = []
         notes = [f"unfused its loop nests are scheduled {'one by one' if size == 1 else 'in groups'}"]
         for nests, used in zip(pieces, uses, strict=True):
             inner = [buffer for buffer in root.alloc_buffers if buffer in used and users[buffer] == 1 < size]

@@ -4,8 +4,6 @@ A PrimFunc takes its own from a pool, which may free one that a CUDA graph still
 its tensors with such graphs in mind, and reuses them from kernel to kernel.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 

@@ -1,7 +1,5 @@
 """Builds TensorIR statements and expressions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,15 +22,20 @@ FLATTEN = (tirx.SeqStmt, lambda stmts: sequence(stmts.seq))  # for callbacks tha
 def mapped(node: Any, callbacks: Any) -> Any:
     """The node, or a PrimFunc's body, with each (types, callback) applied. Inner nodes come first."""
     if isinstance(node, tirx.PrimFunc):
-        return node.with_body(mapped(node.body, callbacks))
+        return _with_new_body(node, mapped(node.body, callbacks))
     return tvm_ffi.structural_map(node, callbacks)
 
 
 def mutated(node: Any, callbacks: Any) -> Any:
     """Like `mapped`, but outer nodes come first, and a callback goes on by `mutator.default_mutate`."""
     if isinstance(node, tirx.PrimFunc):
-        return node.with_body(mutated(node.body, callbacks))
+        return _with_new_body(node, mutated(node.body, callbacks))
     return tvm_ffi.structural_mutate(node, callbacks)
+
+
+def _with_new_body(func: tirx.PrimFunc, body: tirx.Stmt) -> tirx.PrimFunc:
+    """Making a PrimFunc walks its whole body, so an unchanged one is kept."""
+    return func if body.same_as(func.body) else func.with_body(body)
 
 
 def unless_lazy(node: Any, mutator: Any) -> ir.Expr:
@@ -108,7 +111,8 @@ def ramp(first: Any, length: int) -> ir.Expr:
 
 
 def shifted(index: ir.Expr, offset: ir.Expr) -> ir.Expr:
-    offset, is_ramp = offset.astype(index.ty.dtype.with_lanes(1)), type(index) is tirx.Ramp
+    offset = offset.astype(index.ty.dtype.with_lanes(1))
+    is_ramp = type(index) is tirx.Ramp
     return tirx.Ramp(index.base + offset, index.stride, index.lanes) if is_ramp else index + offset
 
 
@@ -121,7 +125,8 @@ def at_index(access: ir.TensorLoad | tirx.BufferStore, index: ir.Expr) -> Any:
 
 def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
     """A warp shuffle. `lane` counts from the start of a group of `width`, or for "down" from the caller."""
-    dtype, make = value.ty.dtype, tirx.op.tvm_warp_shuffle_down if mode else tirx.op.tvm_warp_shuffle
+    dtype = value.ty.dtype
+    make = tirx.op.tvm_warp_shuffle_down if mode else tirx.op.tvm_warp_shuffle
     carrier = "float16" if dtype.startswith("float8") else "int32" if dtype == "bool" else dtype
     return make(mask, value.astype(carrier), lane, width, WARP_SIZE).astype(dtype)
 

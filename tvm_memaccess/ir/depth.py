@@ -1,7 +1,5 @@
 """Deeply nested expressions: their limit, and flatter chains of choices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +22,10 @@ def levels_of(node: Any) -> int:
     """How deeply its expressions are nested. It takes no recursion in Python."""
     entered: list[ir.Expr] = []
     tvm_ffi.structural_walk(node, (ir.Expr, entered.append), order="pre")
-    left, most = iter(nodes_in(node, ir.Expr)), 0
-    path, next_left = list[ir.Expr](), next(left, None)
+    left = iter(nodes_in(node, ir.Expr))
+    most = 0
+    path: list[ir.Expr] = []
+    next_left = next(left, None)
     for expr in entered:
         path.append(expr)
         most = max(most, len(path))
@@ -47,7 +47,8 @@ def with_balanced_choices(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Makes a tree of each long chain of `if_then_else`, such as a concatenation of many tensors is."""
 
     def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
-        arms, last = list[Arm](), call
+        arms: list[Arm] = []
+        last = call
         while name_of(last) == _CHOICE:
             test, value, last = last.args
             arms.append((test, value))
@@ -71,7 +72,8 @@ def _any(tests: Sequence[ir.Expr]) -> ir.Expr:
     if len(tests) == 1:
         return tests[0]
     if all(isinstance(test, tirx.EQ) and test.a.ty.dtype in ("int32", "int64") for test in tests):
-        analyzer, first = tvm.sym.Analyzer(), tests[0].a - tests[0].b
+        analyzer = tvm.sym.Analyzer()
+        first = tests[0].a - tests[0].b
         steps = [constant(analyzer.simplify(first - (test.a - test.b))) for test in tests]
         for low in (0, 1 - len(tests)):  # They pick adjacent values of one index, as a stack's do.
             if set(steps) == set(range(low, low + len(tests))):

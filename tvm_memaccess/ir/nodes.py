@@ -1,7 +1,5 @@
 """Finds things in TensorIR, and names the operations and attributes of TVM's that many modules need."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -23,7 +21,7 @@ RINGS = "memaccess.rings"
 
 def name_of(node: Any) -> str | None:
     """The operation that `node` calls, if it is a call of one."""
-    return node.op.name if isinstance(node, ir.Call) and isinstance(node.op, ir.Op) else None
+    return op.name if type(node) is ir.Call and type(op := node.op) is ir.Op else None
 
 
 def nodes_in(node: Any, *kinds: type) -> list[Any]:

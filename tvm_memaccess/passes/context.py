@@ -1,7 +1,5 @@
 """What a pass knows about the function that it rewrites, and where it records its decisions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property

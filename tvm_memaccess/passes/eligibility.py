@@ -1,7 +1,5 @@
 """Marks each kernel that the analysis cannot see through. The passes go on with the other kernels."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ..core.decisions import Refusal

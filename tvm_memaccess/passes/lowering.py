@@ -1,7 +1,5 @@
 """Runs the passes of `order.py` over a module."""
 
-from __future__ import annotations
-
 import itertools
 from typing import NamedTuple
 

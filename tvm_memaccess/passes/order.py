@@ -5,8 +5,6 @@ which would restart the user's instruments. So its passes are named here, and a 
 the order of the installed TVM.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

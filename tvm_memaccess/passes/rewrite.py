@@ -1,7 +1,5 @@
 """Small tools for turning a kernel's tree back into TensorIR."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`ma.explain` and the report that it returns."""
 
-from __future__ import annotations
-
 import json
 import sys
 from dataclasses import asdict, dataclass

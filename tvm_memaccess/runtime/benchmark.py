@@ -1,7 +1,5 @@
 """`ma.benchmark`: times a module beside stock TVM's build of it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import statistics
@@ -96,7 +94,8 @@ def benchmark(
         raise MemaccessError(
             'ma.benchmark takes l2="warm" or "cold", rounds of at least 1 and a pause of at least 0.'
         )
-    mod, target = with_entry(mod, function), as_target(target)
+    mod = with_entry(mod, function)
+    target = as_target(target)
     with gpu.holding(args, "ma.benchmark"):
         executable = driver.compile_for(mod, target, options, gpu.instead_of(target))
         programs = [Program(mod, executable)]
@@ -109,17 +108,16 @@ def benchmark(
         ours, *stock = (_measured(each, size) for each in timer.sample(launches, rounds, l2 == "cold", pause))
         table: tuple[KernelTime, ...] = ()
         if kernels:
-            program, tensors = programs[0], launches[0].args
+            program = programs[0]
+            tensors = launches[0].args
             if program.returns:
                 functions = dict(prim_funcs(automatic.fused(as_module(mod, options), target)))
                 calls = kernel_times.calls_in_a_run(
                     executable, gpu.current(), program.name, tensors, functions
                 )
             else:
-                functions, calls = (
-                    {program.name: program.func},
-                    {program.name: [Call(launches[0].func, tensors)]},
-                )
+                functions = {program.name: program.func}
+                calls = {program.name: [Call(launches[0].func, tensors)]}
             table = kernel_times.timed(functions, calls, rounds, l2 == "cold")
         return Benchmark(gpu.device_name(), l2, ours, stock[0] if stock else None, timer.copy_speed(), table)
 

@@ -1,7 +1,5 @@
 """`ma.check`: compares a module's results with a reference, on a GPU or in the simulator."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -47,7 +45,8 @@ def check(
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
             Integers must be exact.
     """
-    mod, target = with_entry(mod, function), as_target(target)
+    mod = with_entry(mod, function)
+    target = as_target(target)
     if reason := gpu.why_no_gpu():
         print(f"ma.check runs in the simulator, because {reason}.", file=sys.stderr)
         run = functools.partial(simulate, mod, target, options=options)
@@ -87,7 +86,8 @@ def _judge(
             _require_shape(param.name, shape or value.shape, value)
             given.append(_poison(xp, value.astype(str(param.dtype))))
         run(*given)
-        names, outputs = [param.name for param in program.params], given[-len(wanted) :]
+        names = [param.name for param in program.params]
+        outputs = given[-len(wanted) :]
         expected = list(zip(names[-len(wanted) :], outputs, wanted, strict=True))
         for name, now, before in zip(names, given, args, strict=False):
             if isinstance(now, xp.ndarray) and not any(now is output for output in outputs):

@@ -1,7 +1,5 @@
 """Builds the [launchers](../graph/launchers.py) of a Relax module, for a GPU or for the simulator."""
 
-from __future__ import annotations
-
 import array
 import functools
 import threading

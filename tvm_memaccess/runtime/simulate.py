@@ -1,7 +1,5 @@
 """`ma.simulate`: lowers a module, and runs it in the simulator."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Compiles one graph of ATen's operators, as AOTAutograd gives it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The device that a graph is compiled for."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import torch

@@ -1,7 +1,5 @@
 """What `ma.tune` tries on one function, and on which data."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -28,7 +26,8 @@ def module_for(func: tirx.PrimFunc, choice: Choice) -> tvm.IRModule:
 
 class Candidates:
     def __init__(self, func: tirx.PrimFunc, target: Any) -> None:
-        self.func, self.target = func, target
+        self.func = func
+        self.target = target
         self._seen: set[int] = set()
 
     def first(self) -> list[Choice]:

@@ -1,7 +1,5 @@
 """`ma.tune`, which times candidates and records them, and `ma.builder`, for MetaSchedule's searches."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -88,7 +86,8 @@ def tune(
         tolerance: As in `ma.check`.
         rpc: A `meta_schedule.runner.RPCConfig`, to spread the candidates over a tracker's servers.
     """
-    target, mod = as_target(target), as_module(mod, options)
+    target = as_target(target)
+    mod = as_module(mod, options)
     if args and is_relax(mod):
         raise MemaccessError(
             "tune: a Relax module's kernels run on random data. Pass sizes, and no arguments."
@@ -101,7 +100,8 @@ def tune(
     given = {entry_name(mod): args} if args else {}
     makers = {key: _arguments(key, f, given.get(key, ()), dict(sizes or {})) for key, f in functions.items()}
     columns = TextColumn("{task.description}", markup=False), MofNCompleteColumn(), TimeElapsedColumn()
-    progress, trials = Progress(*columns, console=Console(stderr=True)), []
+    progress = Progress(*columns, console=Console(stderr=True))
+    trials = []
     with tempfile.TemporaryDirectory() as scratch, progress:
         search = _Search(target, Path(work_dir), Path(scratch), rpc, progress)
         for name, func in sorted(functions.items()):
@@ -134,8 +134,12 @@ def _last_line(message: str) -> str:
 
 class _Search:
     def __init__(self, target: Any, folder: Path, scratch: Path, rpc: Any, progress: Progress) -> None:
-        self.target, self.folder, self.scratch = target, folder, scratch
-        self.rpc, self.progress, self.servers = rpc, progress, 1
+        self.target = target
+        self.folder = folder
+        self.scratch = scratch
+        self.rpc = rpc
+        self.progress = progress
+        self.servers = 1
         if rpc is not None:
             try:
                 self.servers = rpc.count_num_servers(allow_missing=False)
@@ -148,7 +152,8 @@ class _Search:
         return builder()
 
     def run(self, name: str, func: tirx.PrimFunc, bench: workers.Bench, arguments: Any) -> list[Trial]:
-        task, candidates = self.progress.add_task(name, total=None), Candidates(func, self.target)
+        task = self.progress.add_task(name, total=None)
+        candidates = Candidates(func, self.target)
         errors: dict[Choice | None, str] = {}
         bench.results.unlink(missing_ok=True)
         tried = candidates.first()

@@ -1,7 +1,5 @@
 """The functions that MetaSchedule's builder and runners call in their worker processes."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 from dataclasses import dataclass
@@ -40,7 +38,8 @@ class Bench:
         return self.folder / "results"
 
     def allocate(self, *given: Any) -> list[list[Any]]:
-        device, args = given[-3], pickle.loads((self.folder / "arguments").read_bytes())
+        device = given[-3]
+        args = pickle.loads((self.folder / "arguments").read_bytes())
         return [[tvm.runtime.tensor(arg, device) if isinstance(arg, np.ndarray) else arg for arg in args]]
 
     def run(self, *given: Any) -> list[float]:

@@ -1,7 +1,5 @@
 """Keeps `__restrict__`, and with it `.nc` loads, out of kernels in which they could read stale data."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Makes the loads of concurrently written buffers coherent."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Chooses cache hints. A stream gets one only to protect reused data, since a hint can also be slower."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -78,20 +76,23 @@ def _spoken_for(kernel: Kernel) -> set[Storage | None]:
 
 def _policies(kernel: Kernel, context: Context) -> dict[Storage, tuple[Policy, Policy]]:
     """The policy for each buffer's loads, and that for its stores."""
-    reuse, taken = find_reuse(kernel, context.arch.device), _spoken_for(kernel)
+    reuse = find_reuse(kernel, context.arch.device)
+    taken = _spoken_for(kernel)
     taken |= {
         a.storage for a in kernel.accesses if a.node is not None and context.arch.emulates(a.buffer.dtype)
     }
-    l2, streams = context.arch.device.l2_bytes, context.choice.streams
-    names, policies = {access.storage: access.name for access in kernel.accesses}, {}
+    l2 = context.arch.device.l2_bytes
+    streams = context.choice.streams
+    names = {access.storage: access.name for access in kernel.accesses}
+    policies = {}
     victims = [f"{names[s]} ({size >> 10} KB) out of L2" for s, size in reuse.evicted.items()]
     victims += [f"{names[s]} ({size >> 10} KB) out of L1" for s, size in reuse.crowded.items()]
     code, cause = "protects-reuse", f"it would push {' and '.join(victims)}"
     if streams:
         code, cause = "tuned", "that measured fastest"
     load, store = (supported(p, context.arch) for p in STREAM_POLICIES[streams or "evict_first"])
-    for storage in reuse.streams if victims or streams else ():
-        if storage not in taken:
+    for storage in reuse.streams:
+        if (victims or streams) and storage not in taken:
             policies[storage] = load, store
             context.did("hint", names[storage], code, f"it is used once, and is marked because {cause}")
     for storage, size in reuse.hot.items():
@@ -106,11 +107,13 @@ def _marked(body: tirx.Stmt, kernel: Kernel, policies: dict[Storage, tuple[Polic
         return policies.get(kernel.storages[buffer], (Policy(), Policy()))[way]
 
     def on_load(load: ir.TensorLoad, mutator: Any) -> ir.Expr:
-        policy, load = policy_of(load.source, 0), mutator.default_mutate(load)
+        policy = policy_of(load.source, 0)
+        load = mutator.default_mutate(load)
         return load if policy == Policy() else ops.hinted(ops.LOAD, load, policy)
 
     def on_store(store: tirx.BufferStore, mutator: Any) -> tirx.Stmt:
-        policy, store = policy_of(store.buffer, 1), mutator.default_mutate(store)
+        policy = policy_of(store.buffer, 1)
+        store = mutator.default_mutate(store)
         if policy == Policy():
             return store
         return tirx.BufferStore(store.buffer, ops.hinted(ops.STORE, store.value, policy), store.indices)

@@ -5,8 +5,6 @@ of threadIdx out of the way. So `for i: if test: body` becomes `if test: for i: 
 same statements in the same order as before.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx

@@ -1,7 +1,5 @@
 """Makes a host function check, before any launch, what its kernels assume of the caller's arrays."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -54,7 +52,8 @@ def find_overlaps(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     pairs: dict[tuple[int, int], bool] = {}
     if _is_called_by_users(func, context) and (func.attrs.get(NOALIAS) or context.is_automatic):
         compact = [i for i, x in enumerate(func.params) if tirx.is_buffer_var(x) and not x.strides]
-        written, allowed = _written(func), in_place_pairs(func)
+        written = _written(func)
+        allowed = in_place_pairs(func)
         for source, output in itertools.product(compact, (i for i in compact if func.params[i] in written)):
             if source != output and (output, source) not in pairs:
                 pairs[source, output] = (source, output) in allowed or (output, source) in allowed
@@ -142,7 +141,8 @@ def _is_elementwise(func: tirx.PrimFunc, source: ir.Var, output: ir.Var) -> bool
 
 def _alignments(func: tirx.PrimFunc) -> dict[ir.Var, int]:
     """The bytes that each parameter's address must be a multiple of, where that is more than an element's."""
-    roots, needs = roots_of(func, func.params), dict[ir.Var, int]()
+    roots = roots_of(func, func.params)
+    needs: dict[ir.Var, int] = {}
     for buffer, size in _wide_uses(func):
         if (param := roots.get(buffer)) is not None:
             needs[param] = max(needs.get(param, 1), math.gcd(size, param.data_alignment))
@@ -155,7 +155,8 @@ def _alignments(func: tirx.PrimFunc) -> dict[ir.Var, int]:
 
 def _wide_uses(func: tirx.PrimFunc) -> Iterator[tuple[ir.Var, int]]:
     for access in nodes_in(func.body, ir.TensorLoad, tirx.BufferStore):
-        buffer, index = buffer_of(access), access.indices[-1]
+        buffer = buffer_of(access)
+        index = access.indices[-1]
         lanes = index.ty.dtype.lanes if isinstance(index, tirx.Ramp) else 1
         yield buffer, math.gcd(buffer.dtype.itemsize * lanes, MAX_ACCESS_BYTES)
     for call in calls_in(func.body, *_THROUGH_POINTERS):

@@ -5,8 +5,6 @@ hoisting, unrolling or merging could change the rounding. Here a product that is
 sum is always fused, the right one if both are, and no other ever is.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -39,17 +37,16 @@ def _helper(form: str, element: str, lanes: int) -> Helper:
         parameters = ", ".join(f"{kind} {name}" for name in names)
         return helper(
             form,
-            [kind] * (kind != "float"),
+            [] if kind == "float" else [kind],
             f"{kind} {{}}({parameters})",
             [f"return {function}({_FORMS[form].format(*names)});"],
         )
-    variant, count = [kind, f"x{lanes}"], lanes
+    variant = [kind, f"x{lanes}"]
+    count = lanes
     if "16" in element and lanes % 2 == 0:  # One instruction takes a pair.
-        kind, function, count = (
-            f"{kind}2",
-            function.replace("hfma", "hfma2").replace("hadd", "hadd2"),
-            lanes // 2,
-        )
+        kind = f"{kind}2"
+        function = function.replace("hfma", "hfma2").replace("hadd", "hadd2")
+        count = lanes // 2
     operands = _FORMS[form].format(*(f"{name}s[i]" for name in names))
     lines = [
         *(f"{kind} {name}s[{count}]; memcpy({name}s, &{name}, sizeof {name}s);" for name in names),
@@ -99,14 +96,16 @@ def pin_contraction(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Applies whether or not anything was remapped. A rule's kernels never are, so they stay as they are."""
     if not context.arch.is_cuda or not is_kernel(func) or context.by_a_rule or context.untouched:
         return func
-    holders, pinned = _product_holders(func.body), set[ir.Expr]()
+    holders = _product_holders(func.body)
+    pinned: set[ir.Expr] = set()
 
     def is_fused(operand: ir.Expr) -> bool:
         """TVM may give a product without a load a variable of its own, depending on how often it occurs."""
         return isinstance(operand, tirx.Mul) and bool(loads_in(operand))
 
     def pin(node: tirx.Add | tirx.Sub) -> ir.Expr:
-        dtype, adds = node.ty.dtype, isinstance(node, tirx.Add)
+        dtype = node.ty.dtype
+        adds = isinstance(node, tirx.Add)
         if element_type(node) not in _TYPES or context.arch.emulates(dtype):
             return node
         args: tuple[ir.Expr, ...]

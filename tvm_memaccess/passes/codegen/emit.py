@@ -1,7 +1,5 @@
 """Replaces each of our instructions with a call of the CUDA helper that holds its PTX."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...core.arch import arch_of

@@ -1,7 +1,5 @@
 """Removes what the target lacks. A speed hint falls back and is reported. A missing order is an error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -26,13 +24,15 @@ def apply_fallbacks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 class _Port:
     def __init__(self, context: Context) -> None:
-        self.context, self.arch = context, context.arch
+        self.context = context
+        self.arch = context.arch
 
     def _lacks(self, subject: str, what: object) -> None:
         fall_back(self.context, subject, f"{self.arch.name} has no {what}")
 
     def store(self, store: tirx.BufferStore) -> tirx.Stmt:
-        marker, name = store.value, name_of(store.value)
+        marker = store.value
+        name = name_of(store.value)
         if name == ops.STORE:
             return tirx.BufferStore(store.buffer, self._access(marker, "store", store.buffer), store.indices)
         emulated = self.arch.emulates(marker.ty.dtype)
@@ -69,7 +69,8 @@ class _Port:
         return call
 
     def _access(self, marker: ir.Call, use: str, buffer: ir.Var) -> ir.Expr:
-        policy, dtype = decode(marker.args[1].value), marker.ty.dtype
+        policy = decode(marker.args[1].value)
+        dtype = marker.ty.dtype
         widened = dtype.lanes > 1 or (buffer.scope() != "global" and len(marker.args) > 2)
         if self.arch.emulates(dtype) and widened:
             raise MemaccessError(

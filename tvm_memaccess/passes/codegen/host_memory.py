@@ -3,8 +3,6 @@
 TVM puts every buffer of a host function on the GPU, even a loop's counter, and the host then crashes on it.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

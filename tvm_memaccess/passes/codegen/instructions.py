@@ -1,7 +1,5 @@
 """Chooses the instructions for hinted accesses and asynchronous copies: their width, policy and cache."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import replace
@@ -65,8 +63,10 @@ class _Chooser:
         self.follows_a_grid = any(map(waits_for_a_grid, nodes_in(func.body, ir.Call)))
         markers = calls_in(func.body, *_MARKERS)
         is_proved = all(name_of(call) == ops.ASYNC_COPY and not call.args[3] for call in markers)
+        if is_proved:
+            return
         # If the kernel cannot be read, nothing in it is taken to be aligned or read-only.
-        for self.kernel in () if is_proved else context.kernels(func, Freedom.NONE):
+        for self.kernel in context.kernels(func, Freedom.NONE):
             for access in self.kernel.accesses:
                 key = access.address if access.node is None else access.node
                 self.accesses.setdefault(key, []).append(access)
@@ -95,7 +95,9 @@ class _Chooser:
 
     def _policy(self, text: Any, buffer: ir.Var, use: Use) -> Policy:
         """The marker's policy, without what this target lacks or these options turn off."""
-        asked, subject, context = decode(text.value), f"{use} of {buffer.name}", self.context
+        asked = decode(text.value)
+        subject = f"{use} of {buffer.name}"
+        context = self.context
         require_legal(asked, use, buffer.name, buffer.scope())
         is_safe = context.options.safe or (asked.nc and not context.options.hints)
         policy = made_safe(asked) if is_safe else asked
@@ -142,7 +144,8 @@ class _Chooser:
         return piece
 
     def _why_not_read_only(self, load: ir.TensorLoad) -> str | None:
-        kernel, name = self.kernel, load.source.name
+        kernel = self.kernel
+        name = load.source.name
         if kernel is None or load not in self.accesses:
             return "the kernel could not be analysed"
         if name in self.context.get(Concurrent):
@@ -178,14 +181,18 @@ class _Chooser:
         return replace(policy, nc=(not cause and (policy.nc or unasked)) or None)
 
     def _load(self, marker: ir.Call) -> ir.Expr:
-        load, exact = _first_load(marker.args[0]), len(marker.args) > 2
+        load = _first_load(marker.args[0])
+        exact = len(marker.args) > 2
         if load is None:
             return self.lower(marker.args[0])
-        buffer, dtype, index = load.source, load.ty.dtype, self.lower(load.indices[0])
+        buffer = load.source
+        dtype = load.ty.dtype
+        index = self.lower(load.indices[0])
         policy = self._policy(marker.args[1], buffer, "load")
         if policy == Policy() and not exact:
             return self.lower(marker.args[0])
-        policy, piece = self._with_nc(policy, load), self._piece(load, buffer, dtype, exact)
+        policy = self._with_nc(policy, load)
+        piece = self._piece(load, buffer, dtype, exact)
         movable = policy.nc is True and not any(access.pattern.guards for access in self.accesses[load])
         size = piece or buffer.dtype.itemsize
         self._record("load", buffer, instruction("ld", policy, size, _space(buffer)), policy)
@@ -205,8 +212,11 @@ class _Chooser:
             return mutator.default_mutate(store)
         if name_of(markers[-1]) == ops.ASYNC_COPY:
             return self._copy(store, markers[-1])
-        buffer, dtype, index = store.buffer, store.value.ty.dtype, self.lower(store.indices[0])
-        value, exact = self.lower(unmarked(store.value, ops.STORE)), len(markers[-1].args) > 2
+        buffer = store.buffer
+        dtype = store.value.ty.dtype
+        index = self.lower(store.indices[0])
+        value = self.lower(unmarked(store.value, ops.STORE))
+        exact = len(markers[-1].args) > 2
         policy = self._policy(markers[-1].args[1], buffer, "store")
         if policy == Policy() and not exact:
             return tirx.BufferStore(buffer, value, [index])
@@ -224,7 +234,8 @@ class _Chooser:
 
     def _copy(self, store: tirx.BufferStore, marker: ir.Call) -> tirx.Stmt:
         source, in_bounds, text, exact = marker.args
-        load, dtype = _first_load(source), store.value.ty.dtype
+        load = _first_load(source)
+        dtype = store.value.ty.dtype
         assert load is not None and load.ty.dtype == dtype, "cp.async cannot convert"
         ends = (store, store.buffer), (load, load.source)
         for node, buffer in ends if exact else ():  # A pipeline has proved its own.
@@ -238,7 +249,8 @@ class _Chooser:
         return ops.statement(ops.CP_ASYNC, to, source, *how)
 
     def _discard(self, call: ir.Call) -> ir.Expr:
-        buffer, options = call.args[0].args[0].source, self.context.options
+        buffer = call.args[0].args[0].source
+        options = self.context.options
         is_known = call.args[0] in self.accesses
         if not is_known or self._alignment(call.args[0], buffer, _LINE_BYTES) % _LINE_BYTES:
             raise MemaccessError(

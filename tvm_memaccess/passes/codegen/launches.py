@@ -1,7 +1,5 @@
 """Keeps each launch within what CUDA allows, whatever the sizes are at run time."""
 
-from __future__ import annotations
-
 import math
 
 import tvm
@@ -60,7 +58,8 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
     """The launch, sliced if its grid may be too long, and skipped if empty: TVM would launch one block."""
     bindings = attributes_in(launch, "thread_extent")
     extents = {str(stmt.node.thread_tag): without_variables(stmt.value, launch) for stmt in bindings}
-    grid, stmt = {tag: extents[tag] for tag in MAX_GRID if tag in extents}, launch
+    grid = {tag: extents[tag] for tag in MAX_GRID if tag in extents}
+    stmt = launch
     if context.is_automatic:
         if not str(func.attrs[SCHEDULE]).startswith("plain "):  # That keeps the function's own kernels.
             _require_threads(extents, context)
@@ -73,7 +72,9 @@ def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tir
 
 def _is_short(extent: ir.Expr, tag: str, func: tirx.PrimFunc) -> bool:
     """Whether the extent fits that axis of the grid for all arguments that fit in memory."""
-    extent, ranges, most = without_variables(extent, func.body), tvm.sym.Analyzer(), dict[ir.Var, int]()
+    extent = without_variables(extent, func.body)
+    ranges = tvm.sym.Analyzer()
+    most: dict[ir.Var, int] = {}
     for buffer in filter(tirx.is_buffer_var, func.params):
         sizes = [n for n in buffer.shape if not isinstance(n, tirx.IntImm)]
         others = math.prod(int(n) for n in buffer.shape if isinstance(n, tirx.IntImm))
@@ -100,7 +101,8 @@ def _require_threads(extents: dict[str, ir.Expr], context: Context) -> None:
     block = [extents.get(f"threadIdx.{axis}", tirx.const(1)) for axis in "xyz"]
     if not all(isinstance(n, tirx.IntImm) for n in block):
         raise CannotLaunch("its blocks have a symbolic number of threads")
-    threads, most = math.prod(map(int, block)), context.arch.threads
+    threads = math.prod(map(int, block))
+    most = context.arch.threads
     if threads > most or int(block[2]) > _MAX_DEPTH:
         raise CannotLaunch(f"its blocks have {threads} threads, and the target allows {most}")
 
@@ -125,7 +127,8 @@ def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
     def sliced(stmt: tirx.AttrStmt) -> tirx.Stmt:
         if not is_launch(stmt) or (tag := str(stmt.node.thread_tag)) not in starts:
             return stmt
-        var, first = stmt.node.var, starts[tag]
+        var = stmt.node.var
+        first = starts[tag]
         extent = tirx.min(grid[tag] - first, tirx.const(MAX_GRID[tag], first.ty.dtype))
         whole = ir.Var(f"block_{tag[-1]}", var.ty)
         body = [tirx.Bind(whole, var + first.astype(var.ty.dtype)), substitute(stmt.body, {var: whole})]
@@ -133,6 +136,7 @@ def _in_slices(launch: tirx.AttrStmt, grid: dict[str, ir.Expr]) -> tirx.Stmt:
 
     stmt = mapped(launch, (tirx.AttrStmt, sliced))
     for tag, first in starts.items():
-        turn, count = ir.Var("turn", first.ty), (grid[tag] - 1) // MAX_GRID[tag] + 1
+        turn = ir.Var("turn", first.ty)
+        count = (grid[tag] - 1) // MAX_GRID[tag] + 1
         stmt = serial(turn, count, sequence([tirx.Bind(first, turn * MAX_GRID[tag]), stmt]))
     return stmt

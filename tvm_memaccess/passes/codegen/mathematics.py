@@ -4,8 +4,6 @@ TVM always compiles with `--use_fast_math`, and spells some operations on narrow
 not exist. These passes run last, so that no analysis or simplification meets their helpers.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm_ffi

@@ -4,8 +4,6 @@ TVM's pool hands one block to calls on different streams, and may free one that 
 While a graph is captured, CUDA's allocator gives the graph memory of its own.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -20,7 +18,8 @@ from .host_memory import ON_THE_STACK
 _CUDA = 2  # DLPack's code
 _MOST_DEVICES = 256
 _RTLD_NOW = 2
-_RELEASE_THRESHOLD, _RESERVED_BYTES = 4, 5  # CUDA's codes for two attributes of a pool
+_RELEASE_THRESHOLD = 4
+_RESERVED_BYTES = 5  # CUDA's codes for two attributes of a pool
 # TensorIR cannot call through a pointer, and TVM loads the driver with its symbols hidden.
 _TRAMPOLINE = """define i32 @ma_call(i64 %address, i64 %a, i64 %b, i64 %c) {
   %function = inttoptr i64 %address to ptr
@@ -46,7 +45,8 @@ def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
 
     def replaced(stmts: tirx.SeqStmt) -> tirx.Stmt:
-        body, releases = [], list[tirx.Stmt]()
+        body = []
+        releases: list[tirx.Stmt] = []
         for stmt in stmts.seq:
             if _is_workspace(stmt):
                 stmt, release = _allocated(stmt.buffer, devices[0].value)

@@ -1,7 +1,5 @@
 """Keeps arrays of bool out of vectors. TVM's CUDA gives each element of one two bytes, and memory has one."""
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...ir.build import loop_like, mapped

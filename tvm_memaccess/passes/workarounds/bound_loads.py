@@ -4,16 +4,15 @@ MergeSharedMemoryAllocations raises for a load that stands in no store, loop or 
 work goes inside an attribute that counts as a scope, until the buffers are merged. They then share no bytes.
 """
 
-from __future__ import annotations
-
 from tvm import tirx
 
 from ...ir.build import mapped, with_body
-from ...ir.nodes import allocated_in, attributes_in, innermost, loads_in
+from ...ir.nodes import allocated_in, innermost, loads_in
 from ..context import Context
 from ..rewrite import map_launches
 
-_SCOPE, _OURS = "extern_scope", "memaccess"
+_SCOPE = "extern_scope"
+_OURS = "memaccess"
 
 
 def enclose_bound_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -40,4 +39,4 @@ def release_bound_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             else stmt
         )
 
-    return mapped(func, (tirx.AttrStmt, released)) if attributes_in(func.body, _SCOPE) else func
+    return mapped(func, (tirx.AttrStmt, released))

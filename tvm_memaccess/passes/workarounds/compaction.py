@@ -9,8 +9,6 @@ sizes are exact and their indices are often in registers. A rule sizes its buffe
 function is hidden, which saves seconds on a large kernel.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm_ffi

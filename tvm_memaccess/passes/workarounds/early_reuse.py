@@ -4,19 +4,16 @@ TVM takes a buffer to be free after the last statement that names it, and a wait
 buffer is named once more at the end of the kernel, until shared memory has been laid out.
 """
 
-from __future__ import annotations
-
 from tvm import tirx
 
 from ...analysis.kernel import Kernel, Node
 from ...ir import ops
-from ...ir.nodes import calls_in
 from ..context import Context, Freedom
 from ..rewrite import rebuild, replace_kernel, replace_pins, with_bodies
 
 
 def reserve_copy_targets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    for kernel in context.kernels(func, Freedom.ADD_BARRIERS) if calls_in(func.body, ops.ASYNC_COPY) else ():
+    for kernel in context.kernels(func, Freedom.ADD_BARRIERS):
         func = replace_kernel(func, kernel, _reserved(kernel))
     return func
 

@@ -85,9 +85,9 @@ def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFu
         return _Value(hash(name), 1 << bits.setdefault(name, len(bits)), needs)
 
     def value_of(node: Any) -> _Value:
-        if isinstance(node, (*_COMPOUND, ir.Var)) and (value := known.get(node)):
+        if value := known.get(node):
             return value
-        if isinstance(node, _ARITHMETIC):  # of integers, which `rewritten` passes over
+        if type(node) in _ARITHMETIC:  # of integers, which `rewritten` passes over
             known[node] = _summary(node, node, [value_of(node.a), value_of(node.b)])
             return known[node]
         if isinstance(node, tirx.IntImm):
@@ -104,7 +104,7 @@ def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFu
         return leaf(node, _Needs.DATA)
 
     def rewritten(node: ir.Expr) -> ir.Expr:
-        if isinstance(node, _ARITHMETIC) and not _is_float(node):
+        if type(node) in _ARITHMETIC and not _is_float(node):
             return node
         if isinstance(node, tirx.Cast) and _is_float(node) and isinstance(node.value, _LITERALS):
             return _rounded(node.value, node.ty.dtype)
@@ -140,12 +140,12 @@ def _blocked(node: Any, operands: list[_Value]) -> ir.Expr:
         return tirx.Sub(node, _opaque_zero(node))
     if isinstance(node, tirx.Not) and operands[0].orders:
         return tirx.Not(tirx.NE(node.a, _like(node, False)))
-    if not isinstance(node, _BINARY):
+    if type(node) not in _BINARY:
         return node
     a, b = operands
     if isinstance(node, tirx.Or) and a.orders and b.orders and a.leaves & b.leaves in (a.leaves, b.leaves):
         return tirx.Or(node.a, tirx.NE(node.b, _like(node, False)))
-    if isinstance(node, _ORDERS) and _is_float(node.a) and not (a.loads or b.loads):
+    if type(node) in _ORDERS and _is_float(node.a) and not (a.loads or b.loads):
         return tirx.NE(node, _like(node, False))
     if isinstance(node, tirx.Mul | tirx.Div):
         return _without_zeros(node, operands)
@@ -181,7 +181,7 @@ def _summary(node: Any, result: ir.Expr, operands: list[_Value]) -> _Value:
             nonzero = None if (hidden := _without_zeros(node, operands)).same_as(node) else hidden
         elif not isinstance(node, tirx.Mul | tirx.Div):  # Their operands have no zeros left.
             nonzero = tirx.Sub(result, _opaque_zero(node))
-    is_order = isinstance(node, _ORDERS) and _is_float(node.a)
+    is_order = type(node) in _ORDERS and _is_float(node.a)
     passes_orders = is_choice or isinstance(node, tirx.And | tirx.Or | tirx.Broadcast | tirx.Cast)
     is_trivial = _may_be_an_operand(node, operands)
     return _Value(
@@ -206,7 +206,7 @@ def _may_be_an_operand(node: Any, operands: list[_Value]) -> bool:
 
 
 def _operands(node: Any) -> list[Any]:
-    if isinstance(node, _BINARY):
+    if type(node) in _BINARY:
         return [node.a, node.b]
     if isinstance(node, tirx.Select):
         return [node.condition, node.true_value, node.false_value]
@@ -233,7 +233,8 @@ def _opaque_zero(like: ir.Expr) -> ir.Expr:
 
 
 def _like(expr: ir.Expr, scalar: Any) -> ir.Expr:
-    scalar, lanes = tirx.convert(scalar).astype(element_type(expr)), expr.ty.dtype.lanes
+    scalar = tirx.convert(scalar).astype(element_type(expr))
+    lanes = expr.ty.dtype.lanes
     return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 

@@ -4,8 +4,6 @@ There TVM computes in float16, and its own conversions treat every value as a no
 as 2**-7. So the loads and stores of fp8 get conversions of ours, which leave TVM's nothing to do.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm_ffi
@@ -49,7 +47,8 @@ def convert_fp8(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         if not is_stored(node.buffer) or calls_in(node.value, ops.STORE, ops.ASYNC_COPY):
             return node
         # In a register, since TVM does not legalise the fp8 inside a reinterpret or a Bind.
-        wide = in_register("wide", node.value.astype(_like(node.value, "float32")), fill := list[tirx.Stmt]())
+        fill: list[tirx.Stmt] = []
+        wide = in_register("wide", node.value.astype(_like(node.value, "float32")), fill)
         encoded = tirx.BufferStore(node.buffer, _encoded(wide, node.value.ty.dtype), node.indices)
         return sequence([*fill, encoded])
 
@@ -62,7 +61,8 @@ def _allocated(func: tirx.PrimFunc) -> set[ir.Var]:
 
 def _without_aliases(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Where StorageRewrite has let one fp8 buffer reuse another, the two become one."""
-    allocated, roots = _allocated(func), {}
+    allocated = _allocated(func)
+    roots = {}
 
     def declare(view: tirx.DeclBuffer) -> tirx.Stmt:
         for root in allocated.intersection(nodes_in(view.data, ir.Var)):
@@ -82,7 +82,8 @@ def _without_binds(func: tirx.PrimFunc) -> tirx.PrimFunc:
         inside = nodes_in(stmt.value, ir.TensorLoad, tirx.Cast, tirx.FloatImm)
         if not ir.is_prim_expr(stmt.value) or not any(x.ty.dtype.startswith("float8") for x in inside):
             return stmt
-        dtype, stmts = stmt.value.ty.dtype, list[tirx.Stmt]()
+        dtype = stmt.value.ty.dtype
+        stmts: list[tirx.Stmt] = []
         wide = stmt.value.astype(_like(stmt.value, "float32") if "float8" in dtype else dtype)
         registers[stmt.var] = in_register(stmt.var.name, wide, stmts).astype(dtype)
         return sequence(stmts)
@@ -95,7 +96,8 @@ def _like(expr: ir.Expr, element: str) -> Any:
 
 
 def _decoded(value: ir.Expr) -> ir.Expr:
-    word, whole = ir.Var("bits", str(_like(value, "uint32"))), _like(value, "uint32")
+    word = ir.Var("bits", str(_like(value, "uint32")))
+    whole = _like(value, "uint32")
     if value.ty.dtype.startswith("float8_e5m2"):  # It is the upper half of a float16.
         bits, scale = word * 256, 1
     else:
@@ -109,8 +111,11 @@ def _decoded(value: ir.Expr) -> ir.Expr:
 def _encoded(value: ir.Expr, dtype: Any) -> ir.Expr:
     """Rounds to the nearest even, and saturates, as the hardware does."""
     mantissa, bias, largest = _FORMATS[str(dtype.with_lanes(1))]
-    whole, real, unit = _like(value, "uint32"), _like(value, "float32"), 1 << 23 - mantissa
-    word, least = ir.Var("bits", str(whole)), (128 - bias) << 23  # the smallest normal number
+    whole = _like(value, "uint32")
+    real = _like(value, "float32")
+    unit = 1 << 23 - mantissa
+    word = ir.Var("bits", str(whole))
+    least = (128 - bias) << 23  # the smallest normal number
     size = word % tirx.const(1 << 31, "uint32")
     normal = tirx.max(tirx.min(size, largest), least) - least
     # Adding this number leaves a subnormal one, rounded, in the low bits.

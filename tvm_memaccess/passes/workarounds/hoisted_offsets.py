@@ -4,8 +4,6 @@ As a parameter, an offset such as `n * 2048` is no longer known to be aligned. T
 one by one, and raises if there are more than four and the index has 64 bits.
 """
 
-from __future__ import annotations
-
 from tvm import ir, tirx
 
 from ...ir.build import mapped, sequence, without_variables

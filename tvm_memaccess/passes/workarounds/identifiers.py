@@ -1,7 +1,5 @@
 """Makes each name in a kernel a C identifier, since TVM writes them into CUDA as they are."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from dataclasses import dataclass

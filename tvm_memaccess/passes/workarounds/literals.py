@@ -1,7 +1,5 @@
 """Two uses of a float literal for which TVM writes CUDA that does not compile."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

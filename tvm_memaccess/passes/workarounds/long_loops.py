@@ -4,8 +4,6 @@ It multiplies a loop's extent by its statements in 32 bits, and takes an overflo
 It leaves alone a loop whose extent holds a call.
 """
 
-from __future__ import annotations
-
 from tvm import tirx
 
 from ...ir.build import loop_like, mapped

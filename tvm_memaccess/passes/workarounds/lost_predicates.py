@@ -4,8 +4,6 @@ LowerCrossThreadReduction guards that store with the operands of each `and` in t
 finds none in a single condition. The block that accumulates each thread's part still has the condition.
 """
 
-from __future__ import annotations
-
 from tvm import ir, s_tir, tirx
 
 from ...ir.build import mapped

@@ -4,8 +4,6 @@ It points the `tvm_access_ptr` of one buffer at the other, and TVM later rejects
 tile into stages changes which buffers it pairs, so this could break a kernel that stock TVM compiles.
 """
 
-from __future__ import annotations
-
 import math
 
 from tvm import ir, tirx

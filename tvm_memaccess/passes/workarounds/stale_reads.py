@@ -5,8 +5,6 @@ for all later operands of the same text. So `T.Cast("float32x4", L[0:4])` misses
 one. Passing such a read through an identity function with a number of its own makes its text unique.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from typing import Any
@@ -45,7 +43,8 @@ def _changing(kernel: tirx.PrimFunc) -> set[ir.Var]:
 def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if not context.arch.is_cuda or not is_kernel(kernel):
         return kernel
-    changing, numbers = _changing(kernel), itertools.count()
+    changing = _changing(kernel)
+    numbers = itertools.count()
 
     def fresh(read: ir.Expr) -> ir.Expr:
         if changing.isdisjoint(load.source for load in loads_in(read)):

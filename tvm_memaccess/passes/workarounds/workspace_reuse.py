@@ -5,8 +5,6 @@ only where it is written. It overlooks the accesses that go through a view. So a
 through a view is named once more after that kernel, until storage has been laid out.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm import ir, tirx
@@ -19,8 +17,10 @@ from ..rewrite import replace_pins
 
 
 def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    if not context.arch.is_cuda:
+        return func
     roots = {buffer: buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
-    for view in nodes_in(func.body, tirx.DeclBuffer) if roots and context.arch.is_cuda else ():
+    for view in nodes_in(func.body, tirx.DeclBuffer):
         for viewed in roots.keys() & nodes_in(view.data, ir.Var):
             roots[view.buffer] = roots[viewed]
     views = {view: root for view, root in roots.items() if not view.same_as(root)}
