@@ -134,8 +134,9 @@ class _Run:
 
     def _apply(self, position: int, mod: tvm.IRModule) -> tvm.IRModule:
         """Runs one of our passes. TVM would change its exceptions, so instruments see only the result."""
-        rewrite, needs = self.steps[position]
-        functions = [(name, func) for name, func in prim_funcs(mod) if self._has_any(name, func, needs)]
+        step = self.steps[position]
+        rewrite = step.rewrite
+        functions = [(name, func) for name, func in prim_funcs(mod) if self._is_for(step, name, func)]
         if not functions:
             return mod
         result = mod.clone()
@@ -153,12 +154,13 @@ class _Run:
             return result
         return tvm.transform.module_pass(lambda *_: result, 0, f"{PIPELINE}.{rewrite.__name__}")(mod)
 
-    def _has_any(self, name: str, func: tirx.PrimFunc, needs: frozenset[str]) -> bool:
-        if name not in self.contexts:
+    def _is_for(self, step: Step, name: str, func: tirx.PrimFunc) -> bool:
+        context = self.contexts.get(name)
+        if context is None or (step.is_for_cuda and not context.arch.is_cuda):
             return False
-        if needs and func.body not in self.contents:
-            self.contents = {func.body: contents_of(func.body, self.contexts[name])}
-        return not needs or not needs.isdisjoint(self.contents[func.body])
+        if step.needs and func.body not in self.contents:
+            self.contents = {func.body: contents_of(func.body, context)}
+        return not step.needs or not step.needs.isdisjoint(self.contents[func.body])
 
     def _again(self, name: str, failed: tirx.PrimFunc, retry: Retry, position: int) -> tirx.PrimFunc:
         """Lowers one function from its source until it has caught up with the others."""

@@ -25,10 +25,16 @@ class Step(NamedTuple):
 
     rewrite: Rewrite
     needs: frozenset[str] = frozenset()
+    is_for_cuda: bool = False
 
 
 def needing(rewrite: Rewrite, *needs: str) -> Step:
     return Step(rewrite, frozenset(needs))
+
+
+def for_cuda(rewrite: Rewrite, *needs: str) -> Step:
+    """A step that also leaves the functions of other targets alone."""
+    return Step(rewrite, frozenset(needs), is_for_cuda=True)
 
 
 def contents_of(body: tirx.Stmt, context: Context) -> set[str]:

@@ -192,7 +192,7 @@ class _Search:
             todo = list(dict.fromkeys([STOCK, *todo]))
         built = self.builder.build([ms.builder.BuilderInput(module_for(func, c), self.target) for c in todo])
         pending = list(zip(todo, built, strict=True))
-        runner = None
+        runner: Any = None
         with contextlib.ExitStack() as cleanup:
             for path in (result.artifact_path for result in built if result.artifact_path):
                 cleanup.callback(shutil.rmtree, Path(path).parent, ignore_errors=True)

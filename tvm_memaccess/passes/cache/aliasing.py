@@ -15,7 +15,7 @@ from .coherence import Concurrent
 class Aliasing:
     """Whether kernels may assume that their parameters do not overlap, and if not, whether views are why."""
 
-    noalias: bool
+    noalias: bool = False
     views_overlap: bool = False
 
 
@@ -23,7 +23,7 @@ def find_aliasing(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Finds a kernel that writes memory through one view and uses it through another."""
     noalias = bool(func.attrs.get(NOALIAS))
     context.put(Aliasing(noalias))
-    if not context.arch.is_cuda or not noalias or not _may_have_two_views(func):
+    if not noalias or not _may_have_two_views(func):
         return func
     try:
         for kernel in context.kernels(func, Freedom.NONE):
@@ -55,7 +55,7 @@ def _may_have_two_views(func: tirx.PrimFunc) -> bool:
 
 def drop_restrict(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Removes the tirx.noalias that SplitHostDevice puts on every kernel, where it is not true."""
-    if not context.arch.is_cuda or not kernel.attrs.get(NOALIAS) or not is_kernel(kernel):
+    if not kernel.attrs.get(NOALIAS) or not is_kernel(kernel):
         return kernel
     if context.get(Aliasing).views_overlap:
         code, cause = "may-alias", "a kernel writes memory that it reaches through two buffers"

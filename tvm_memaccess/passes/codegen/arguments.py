@@ -69,7 +69,7 @@ def find_overlaps(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def check_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs last before the kernels are split off, when their accesses have their widths."""
-    if not context.arch.is_cuda or not is_entry(func):
+    if not is_entry(func):
         return func
     checks = [_aligned(param, size) for param, size in _alignments(func).items()]
     for (source, output), may_be_one in context.get(Overlaps).pairs.items():
@@ -79,7 +79,7 @@ def check_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def distrust_arguments(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Drops what TVM would promise LLVM of a host function's pointers. LLVM would then drop the checks."""
-    if not context.arch.is_cuda or is_kernel(func) or not calls_in(func.body, ops.ADDRESS):
+    if is_kernel(func) or not calls_in(func.body, ops.ADDRESS):
         return func
     return func.with_body(without_attributes(func.body, "storage_alignment")).without_attr(NOALIAS)
 

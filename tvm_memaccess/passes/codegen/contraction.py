@@ -94,7 +94,7 @@ def _may_be_product(value: Any, holders: set[ir.Var]) -> bool:
 
 def pin_contraction(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Applies whether or not anything was remapped. A rule's kernels never are, so they stay as they are."""
-    if not context.arch.is_cuda or not is_kernel(func) or context.by_a_rule or context.untouched:
+    if not is_kernel(func) or context.by_a_rule or context.untouched:
         return func
     holders = _product_holders(func.body)
     pinned: set[ir.Expr] = set()

@@ -33,7 +33,7 @@ def require_not_for_a_cpu(function: str, caller: str) -> None:
 
 def keep_host_buffers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Puts the buffers that only the host uses on its stack. Raises if it uses one that is on the GPU."""
-    if not context.arch.is_cuda or "global_symbol" not in func.attrs or func.attrs["target"].host is None:
+    if "global_symbol" not in func.attrs or func.attrs["target"].host is None:
         return func
     host = map_launches(func, lambda _: tirx.Evaluate(0)).body
     for call in calls_in(host, "tirx.tvm_call_packed"):

@@ -38,10 +38,10 @@ def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
 
 def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Raises for a store outside any kernel. TVM would run it on the host, which would crash."""
-    if context.arch.is_cuda and not context.is_automatic:  # Else it was checked before it was scheduled.
+    if not context.is_automatic:  # Else it was checked before it was scheduled.
         require_no_tirx_scopes(context.name, func)
         require_shallow(context.name, func)
-    if context.arch.is_cuda and context.target.host is not None and "global_symbol" in func.attrs:
+    if context.target.host is not None and "global_symbol" in func.attrs:
         for buffer in set(func.params).intersection(stores_on_host(func.body)):
             raise MemaccessError(
                 f"{context.name} stores to {buffer.name} outside any kernel. Bind the loops around it "
@@ -51,7 +51,7 @@ def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def fit_launches(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    return map_launches(func, lambda launch: _fitted(launch, func, context)) if context.arch.is_cuda else func
+    return map_launches(func, lambda launch: _fitted(launch, func, context))
 
 
 def _fitted(launch: tirx.AttrStmt, func: tirx.PrimFunc, context: Context) -> tirx.Stmt:

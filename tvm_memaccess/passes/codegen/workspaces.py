@@ -31,11 +31,7 @@ _TRAMPOLINE = """define i32 @ma_call(i64 %address, i64 %a, i64 %b, i64 %c) {
 
 def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Runs once a host function has TVM's calling convention, and so knows its device."""
-    if (
-        not context.arch.is_cuda
-        or is_kernel(func)
-        or not any(map(_is_workspace, nodes_in(func.body, tirx.AllocBuffer)))
-    ):
+    if is_kernel(func) or not any(map(_is_workspace, nodes_in(func.body, tirx.AllocBuffer))):
         return func
     if not (devices := attributes_in(func.body, "device_id")):
         return func

@@ -13,8 +13,6 @@ from ..pipeline.shared_limit import allocated_bytes
 
 def report_waits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Reports possible deadlocks, once shared buffers are merged. Registers may allow yet fewer blocks."""
-    if not context.arch.is_cuda:
-        return func
     for launch in kernels_in(func.body):
         if not any(map(_polls, nodes_in(nodes_in(launch, tirx.While), ir.Call))):
             continue

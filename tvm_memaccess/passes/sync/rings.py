@@ -74,7 +74,7 @@ def lower_rings(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 raise
             raise MemaccessError(f"Cannot order the rings of {context.name}: {refusal.message}.") from None
 
-    return map_launches(func, lowered) if context.arch.is_cuda else func
+    return map_launches(func, lowered)
 
 
 class _Position:

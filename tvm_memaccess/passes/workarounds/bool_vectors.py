@@ -21,4 +21,4 @@ def unroll_bool_loops(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             else loop
         )
 
-    return mapped(func, (tirx.For, unrolled)) if context.arch.is_cuda else func
+    return mapped(func, (tirx.For, unrolled))

@@ -28,7 +28,7 @@ def enclose_bound_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             launch, (tirx.AttrStmt, lambda stmt: with_body(stmt, body) if stmt.same_as(inner) else stmt)
         )
 
-    return map_launches(func, enclosed) if context.arch.is_cuda else func
+    return map_launches(func, enclosed)
 
 
 def release_bound_loads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

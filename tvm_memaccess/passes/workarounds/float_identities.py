@@ -75,8 +75,6 @@ class _Value(NamedTuple):
 
 
 def block_float_identities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda:
-        return func
     sizes = set(nodes_in([p.shape if tirx.is_buffer_var(p) else p for p in func.params], ir.Var))
     known: dict[ir.Expr, _Value] = {}
     bits: dict[Any, int] = {}

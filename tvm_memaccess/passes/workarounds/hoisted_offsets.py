@@ -13,8 +13,6 @@ from ..rewrite import map_launches
 
 
 def restore_offsets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda:
-        return func
     inner = set(nodes_in(kernels_in(func.body), tirx.Bind))
     binds = nodes_in(func.body, tirx.Bind)
     sums = [b for b in binds if ir.is_prim_expr(b.var) and not nodes_in(b.value, ir.TensorLoad, ir.Call)]

@@ -50,7 +50,7 @@ def restore_name(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda or not is_kernel(kernel):
+    if not is_kernel(kernel):
         return kernel
     launched = [launch.node.var for launch in attributes_in(kernel.body, "thread_extent")]
     names = {var: _identifier(var.name) for var in [*kernel.params, *launched, *defined_in(kernel.body)]}

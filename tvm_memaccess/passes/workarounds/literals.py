@@ -20,7 +20,7 @@ def fold_literal_bits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return call
         return tirx.const(np.array(literal.value, str(literal.ty.dtype)).view(dtype).item(), dtype)
 
-    return mapped(func, (ir.Call, folded)) if context.arch.is_cuda else func
+    return mapped(func, (ir.Call, folded))
 
 
 def widen_infinities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -33,4 +33,4 @@ def widen_infinities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         bits = tirx.const(np.float32(literal.value).view("uint32").item(), "uint32")
         return tirx.Cast(dtype, tirx.call_pure_extern("float32", "__uint_as_float", bits))
 
-    return mapped(func, (tirx.FloatImm, widened)) if context.arch.is_cuda else func
+    return mapped(func, (tirx.FloatImm, widened))

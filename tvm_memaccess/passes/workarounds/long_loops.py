@@ -19,4 +19,4 @@ def hide_long_extents(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         is_long = loop.kind == tirx.ForKind.SERIAL and (constant(loop.extent) or 0) >= _LONG
         return loop_like(loop, extent=hidden(loop.extent)) if is_long else loop
 
-    return mapped(func, (tirx.For, guarded)) if context.arch.is_cuda else func
+    return mapped(func, (tirx.For, guarded))

@@ -12,7 +12,7 @@ from ..context import Context
 
 
 def guard_write_backs(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    return mapped(func, (tirx.SeqStmt, _guarded)) if context.arch.is_cuda else func
+    return mapped(func, (tirx.SeqStmt, _guarded))
 
 
 def _guarded(stmts: tirx.SeqStmt) -> tirx.Stmt:

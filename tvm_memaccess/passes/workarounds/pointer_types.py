@@ -31,7 +31,7 @@ def retype_pointers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         own = views.get(stmt.buffer, {}).values()
         return sequence([stmt, *(tirx.DeclBuffer(view, data=stmt.buffer.data) for view in own)])
 
-    body = mapped(func.body, (ir.Call, retype)) if context.arch.is_cuda else None
+    body = mapped(func.body, (ir.Call, retype))
     if not views:
         return func
     return func.with_body(mapped(body, [((tirx.AllocBuffer, tirx.DeclBuffer), declare), FLATTEN]))

@@ -49,7 +49,7 @@ def hide_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return node
         return type(node)(hidden(node.a), node.b)
 
-    return mapped(func, ((tirx.FloorDiv, tirx.FloorMod), guarded)) if context.arch.is_cuda else func
+    return mapped(func, ((tirx.FloorDiv, tirx.FloorMod), guarded))
 
 
 def reveal(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -57,4 +57,4 @@ def reveal(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         is_extern = name_of(call) == "tirx.call_pure_extern"
         return call.args[1] if is_extern and call.args[0].value == _MARK else call
 
-    return mapped(func, (ir.Call, revealed)) if context.arch.is_cuda else func
+    return mapped(func, (ir.Call, revealed))

@@ -41,7 +41,7 @@ def _changing(kernel: tirx.PrimFunc) -> set[ir.Var]:
 
 
 def reread(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda or not is_kernel(kernel):
+    if not is_kernel(kernel):
         return kernel
     changing = _changing(kernel)
     numbers = itertools.count()

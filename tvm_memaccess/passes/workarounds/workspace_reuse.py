@@ -17,8 +17,6 @@ from ..rewrite import replace_pins
 
 
 def reserve_viewed_workspaces(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
-    if not context.arch.is_cuda:
-        return func
     roots = {buffer: buffer for buffer in allocated_in(func.body) if buffer.scope() == "global"}
     for view in nodes_in(func.body, tirx.DeclBuffer):
         for viewed in roots.keys() & nodes_in(view.data, ir.Var):
