@@ -10,7 +10,7 @@ import tvm
 from tvm import relax, te, topi
 
 import tvm_memaccess as ma
-from tests.support.compiled import TARGET, kernel
+from tests.support.compiled import TARGET, kernel, parse
 from tests.support.relax_graphs import graph, normal
 from tvm_memaccess.build import driver, keys, toolchain
 from tvm_memaccess.build import kernel as building
@@ -176,6 +176,26 @@ def test_a_model_with_one_layer_changed_builds_only_that_layer(work):
         layers(lambda x: relax.op.sum(relax.op.exp(x) + x, 1, True) * x), TARGET
     )  # All later names change.
     assert work() == (1, 1, 1)
+
+
+def test_functions_that_call_each_other_or_have_odd_names_are_kept_too(work):
+    mod = parse("""
+@I.ir_module
+class Module:
+    @T.prim_func(private=True, s_tir=True)
+    def twice(x: T.float32) -> T.float32:
+        return x + x
+
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((32,), "float32")):
+        for t in T.thread_binding(32, "threadIdx.x"):
+            A[t] = Module.twice(A[t])
+""")
+    for name in "a", "a_kernel", "a.b c":
+        mod[name] = row_sum(name)
+    sources = [driver.cuda_source(ma.compile(mod, TARGET)) for _ in range(2)]
+    assert work() == (0, 3, 3) and sources[0] == sources[1]
+    assert toolchain.to_ptx(sources[1], "sm_90").count(".entry") == 4
 
 
 def test_an_error_names_the_function():

@@ -42,6 +42,18 @@ def test_the_cuda_is_the_same(monkeypatch):
     assert forks == ["2", "2"] and sources[0] == sources[1]
 
 
+@pytest.mark.gpu
+def test_workers_assemble_after_the_caller_has_used_the_gpu(monkeypatch):
+    def sums(x):
+        return tuple(tvm.relax.op.sum(tvm.relax.op.reshape(x, (2 << n, 512 >> n)), 1) for n in range(8))
+
+    (x,) = draws("float32", (1024,))
+    tvm.runtime.tensor(x, tvm.cuda())
+    monkeypatch.setenv(JOBS, "2")
+    wanted = tuple(x.reshape(2 << n, -1).sum(1) for n in range(8))
+    ma.check(graph_of(sums, [x]), TARGET, x, reference=lambda _: wanted)
+
+
 def test_other_processes_do_the_work(monkeypatch):
     monkeypatch.setenv(JOBS, "2")
     assert len(found := processes()) == 8 and os.getpid() not in found

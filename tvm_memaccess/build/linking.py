@@ -11,6 +11,7 @@ from tvm.target import Target
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
 from ..core.errors import MemaccessError
+from ..graph.automatic import is_relax
 from ..graph.schedules import Unassembled
 from ..ir.nodes import prim_funcs
 from ..passes.lowering import finished_kernels, is_on_host
@@ -42,16 +43,16 @@ def linked(mod: tvm.IRModule, builts: list[Built], target: Target, gpu: Target) 
         gpu: What the kernels are assembled for.
     """
     hosts = joined([tirx.transform.Filter(is_on_host)(built.lowered) for built in builts], like=mod)
-    if any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values()):
-        lowered = hosts
-        hosts = mod.clone()
-        for name, _ in prim_funcs(mod):
-            hosts[name] = lowered[name]
+    if is_relax(mod):
+        own = {var.name_hint: var for var in mod.get_global_vars()}  # Relax's calls hold these.
+        graphs = {var: func for var, func in mod.functions_items() if not isinstance(func, tirx.PrimFunc)}
+        functions = {own.get(var.name_hint, var): func for var, func in hosts.functions_items()}
+        hosts = tvm.IRModule(graphs | functions, attrs=mod.attrs, global_infos=mod.global_infos)
     executable = tvm.compile(hosts, target, relax_pipeline=None, tir_pipeline=_LINKING)
     arch = str(gpu.attrs.get("arch"))
     assemble = functools.partial(_cubin, arch=arch)
     if (kernels := kernels_of(builts)).functions:
-        library = executable.mod.imports[0] if executable.mod.kind.startswith("relax") else executable.mod
+        library, *_ = modules_of(executable.mod, "llvm") + modules_of(executable.mod, "c")
         with gpu:  # TVM's hook gives NVRTC the current target's architecture, or GPU 0's.
             for module in _device_modules(kernels, builts, assemble):
                 library.import_module(module)

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import shlex
+import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,11 @@ from ..core.errors import MemaccessError
 from .environment import pip_cuda, use_headers_in
 
 _KEEP_SUBNORMALS = "--ftz=false"
+# A fork made while another thread is inside NVRTC would inherit its locks, and never get them.
+_RUNNING = threading.Lock()
+os.register_at_fork(
+    before=_RUNNING.acquire, after_in_parent=_RUNNING.release, after_in_child=_RUNNING.release
+)
 
 # The lines with which TVM's CUDA starts. They are replaced by as many, so that line numbers stay.
 _TVMS_START = re.compile(r"#ifdef __CUDACC_RTC__\n  #include <cuda/std/cstdint>\n.*?\n#endif\n", re.S)
@@ -106,7 +112,9 @@ def compiled(cuda: str, arch: str, form: Literal["ptx", "cubin"], *flags: str) -
     start = _TVMS_START.search(cuda)
     try:
         if start is None or _NEEDS_THE_LIBRARY.search(cuda.replace(start[0], "")):
-            return bytes(nvcc.compile_cuda(cuda, form, arch, [_KEEP_SUBNORMALS, *flags], compiler="nvrtc"))
+            return bytes(
+                nvcc.compile_cuda(cuda, form, arch, ["-no-cache", _KEEP_SUBNORMALS, *flags], compiler="nvrtc")
+            )
         padding = "\n" * (start[0].count("\n") - _OUR_START.count("\n"))
         source = cuda.replace(start[0], _OUR_START + padding)
         arch_flags = flags_for(arch if form == "cubin" else arch.replace("sm", "compute"))
@@ -122,6 +130,7 @@ def flags_for(arch: str) -> list[str]:
     for_ptxas = [f"--register-usage-level={level}", *shlex.split(os.getenv("TVM_CUDA_PTXAS_EXTRA_OPTS", ""))]
     return [
         f"--gpu-architecture={arch}",
+        "-no-cache",  # Its own cache would start CUDA's driver, which a forked worker must not use.
         "-default-device",
         "--device-int128",
         "--use_fast_math",
@@ -142,7 +151,8 @@ def _run(source: str, form: str, flags: list[str]) -> bytes:
         return bytes(data)
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        with _RUNNING:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(fetch("ProgramLog").decode(errors="replace").rstrip("\0") or status.name)
         return fetch(form.upper())
