@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -194,8 +195,15 @@ class Module:
     for name in "a", "a_kernel", "a.b c":
         mod[name] = row_sum(name)
     sources = [driver.cuda_source(ma.compile(mod, TARGET)) for _ in range(2)]
-    assert work() == (0, 3, 3) and sources[0] == sources[1]
+    assert work() == (0, 2, 2) and sources[0] == sources[1]
     assert toolchain.to_ptx(sources[1], "sm_90").count(".entry") == 4
+
+
+@pytest.mark.parametrize(("levels", "has_key"), [(290, True), (2100, False)])
+def test_a_function_too_deep_to_print_has_no_key(levels, has_key):
+    x = te.placeholder((32,), "float32")
+    y = te.compute((32,), lambda i: functools.reduce(lambda a, _: te.tanh(a), range(levels), x[i]))
+    assert bool(keys.of_unit(tvm.IRModule({"main": te.create_prim_func([x, y])}))) == has_key
 
 
 def test_an_error_names_the_function():

@@ -11,11 +11,13 @@ from tvm.target import Target
 
 from ..core.options import module_options, options_of
 from ..graph.legalizations import legalized_samples
+from ..ir.depth import levels_of
 from ..ir.nodes import bodies_of, nodes_in, prim_funcs
 from . import nvrtc
 from .cache import digest
 
 _MOST_CONSTANT_BYTES = 64 << 20
+_MOST_PRINTED_LEVELS = 300  # TVM's printer overflows its stack on the deepest expressions that we take.
 
 
 def is_watched() -> bool:
@@ -37,10 +39,12 @@ def of_graph(mod: tvm.IRModule, target: Target) -> str | None:
 
 
 def of_unit(unit: tvm.IRModule, *more: object) -> str | None:
-    """For what a module of PrimFuncs is built into. None if TVM cannot hash it.
+    """For what a module of PrimFuncs is built into. None if TVM cannot print or hash it.
 
     The script has the names of its variables, which reach the CUDA, and the hash what a script leaves out.
     """
+    if any(levels_of(func.body) > _MOST_PRINTED_LEVELS for _, func in prim_funcs(unit)):
+        return None
     try:
         parts = [
             f"{name} {options_of(func, unit)} {tvm_ffi.structural_hash(func, True)} {func.script()}"

@@ -130,6 +130,8 @@ class _Run:
             else:
                 for position in run:
                     mod = self._apply(position, mod)
+                    if self.steps[position].rewrite is drop_restrict:
+                        self.split = mod
         return mod
 
     def _apply(self, position: int, mod: tvm.IRModule) -> tvm.IRModule:
@@ -148,8 +150,6 @@ class _Run:
             except Retry as retry:
                 result[name] = self._again(name, func, retry, position)
         self.current = outer
-        if rewrite is drop_restrict:
-            self.split = result
         if not self.is_watched:
             return result
         return tvm.transform.module_pass(lambda *_: result, 0, f"{PIPELINE}.{rewrite.__name__}")(mod)
