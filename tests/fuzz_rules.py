@@ -32,6 +32,7 @@ from .support.fuzzing import main
 ARCHITECTURES = ("sm_90",) * 2 + ("sm_90a",) * 4 + ("sm_75", "sm_80", "sm_89", "sm_120")
 NO_REFERENCE = "left out: the CPU build fails, and it is too large for NumPy"
 LAUNCHED = "too large to run: launches checked"
+AS_WRITTEN = "right only beside the function with its own rounding"
 NARROW_SUM = "right only with its sums declared in float32, under rules=False"
 
 
@@ -115,10 +116,36 @@ def _judged(drawn, arch, options, on_gpu):
         views = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in drawn.shapes]
         Simulator(mod, "corners").jobs("main", Arguments(mod["main"], views))
         return {*outcome, LAUNCHED}
-    for judged_by, wanted in references.items():
-        for number, pair in enumerate(zip(got, wanted, strict=True)):
-            compare(np, f"argument {number}, by {judged_by}", *pair, drawn.tolerance)
+    try:
+        for judged_by, wanted in references.items():
+            _compare_all(got, wanted, judged_by, drawn.tolerance)
+    except ma.CheckError:
+        if not _is_as_written(got, drawn, options):
+            raise
+        return {*outcome, AS_WRITTEN}
     return {*outcome, *(f"judged by {name}" for name in references)}
+
+
+def _compare_all(got, wanted, judged_by, tolerance):
+    for number, pair in enumerate(zip(got, wanted, strict=True)):
+        compare(np, f"argument {number}, by {judged_by}", *pair, tolerance)
+
+
+def _is_as_written(got, drawn, options):
+    """The references are more exact than the function, which may round to fp8 or add in a long row.
+
+    Only `rules=False` keeps such a row's order, which is then that of the function's own CPU build.
+    """
+    with contextlib.suppress(ma.CheckError, TooManyTerms, RuntimeError, ValueError):
+        if any("float8" in str(dtype) for _, dtype in drawn.shapes):
+            wanted = evaluate(drawn.func, arguments(drawn))
+        elif not options.rules:
+            wanted = run(tvm.compile(drawn.func, "llvm"), tvm.cpu(), arguments(drawn))
+        else:
+            return False
+        _compare_all(got, wanted, "the function as written", drawn.tolerance)
+        return True
+    return False
 
 
 def _references(drawn):

@@ -56,6 +56,7 @@ from .workarounds.bool_vectors import unroll_bool_loops
 from .workarounds.bound_loads import enclose_bound_loads, release_bound_loads
 from .workarounds.compaction import pin_sizes, unpin_sizes
 from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
+from .workarounds.empty_shared import drop_empty_shared
 from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.hoisted_offsets import restore_offsets
@@ -63,9 +64,11 @@ from .workarounds.identifiers import identifiers, name_kernels, restore_name
 from .workarounds.literals import fold_literal_bits, widen_infinities
 from .workarounds.long_loops import hide_long_extents
 from .workarounds.lost_predicates import guard_write_backs
+from .workarounds.narrow_binds import bfloat16_in_registers
 from .workarounds.pointer_types import retype_pointers
 from .workarounds.reversed_indices import hide_reversed, reveal
 from .workarounds.stale_reads import reread
+from .workarounds.unsigned_binds import inline_unsigned
 from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
 
 _BARRIERS = STORAGE_SYNC, ops.BARRIER, "tirx.cuda.cta_sync", "tirx.cuda.warp_sync"
@@ -112,6 +115,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         for_cuda(hide_reversed),
         t.FlattenBuffer(),
         for_cuda(reveal),
+        for_cuda(bfloat16_in_registers),
         t.BF16ComputeLegalize(),
         t.NarrowDataType(32),
         s.LoopPartition(),
@@ -152,6 +156,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
         *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
         for_cuda(restore_offsets),
+        for_cuda(inline_unsigned),
         *when("tirx.instrument_lwp", s.InstrumentProfileIntrinsics),
         convert_fp8,
         t.FP8ComputeLegalize(),
@@ -169,6 +174,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         opt_in,
         for_cuda(enclose_bound_loads, SHARED),
         s.MergeSharedMemoryAllocations(),
+        for_cuda(drop_empty_shared, SHARED),
         needing(release_bound_loads, "extern_scope"),
         needing(release_copy_targets, ops.PIN),
         verify_room,

@@ -10,9 +10,10 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import ops
-from ...ir.build import FLATTEN, in_register, mapped, mutated, sequence, substitute
+from ...ir.build import in_register, mapped, mutated, sequence, substitute
 from ...ir.nodes import calls_in, name_of, nodes_in
 from ..context import Context
+from .narrow_binds import without_binds
 
 # bits of the mantissa, the exponent's bias, and the largest number's bits in float32
 _FORMATS = {"float8_e4m3fn": (3, 7, 0x43E00000), "float8_e5m2": (2, 15, 0x47600000)}
@@ -23,7 +24,7 @@ def convert_fp8(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     if not any(tirx.is_buffer_var(var) and var.dtype in _FORMATS for var in nodes_in(func.body, ir.Var)):
         return func
-    func = _without_aliases(_without_binds(func))
+    func = _without_aliases(without_binds(func, "float8"))
     promoted = _allocated(func)  # TVM gives these a wider type, unless they have views.
     for view in nodes_in(func.body, tirx.DeclBuffer):
         promoted.difference_update(nodes_in(view.data, ir.Var))
@@ -72,23 +73,6 @@ def _without_aliases(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return view
 
     return func.with_body(substitute(mapped(func.body, (tirx.DeclBuffer, declare)), roots))
-
-
-def _without_binds(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM does not legalise the fp8 in a Bind's value, so such a variable becomes a register."""
-    registers: dict[ir.Var, ir.Expr] = {}
-
-    def bind(stmt: tirx.Bind) -> tirx.Stmt:
-        inside = nodes_in(stmt.value, ir.TensorLoad, tirx.Cast, tirx.FloatImm)
-        if not ir.is_prim_expr(stmt.value) or not any(x.ty.dtype.startswith("float8") for x in inside):
-            return stmt
-        dtype = stmt.value.ty.dtype
-        stmts: list[tirx.Stmt] = []
-        wide = stmt.value.astype(_like(stmt.value, "float32") if "float8" in dtype else dtype)
-        registers[stmt.var] = in_register(stmt.var.name, wide, stmts).astype(dtype)
-        return sequence(stmts)
-
-    return mapped(func, [(tirx.Bind, bind), (ir.Var, lambda var: registers.get(var, var)), FLATTEN])
 
 
 def _like(expr: ir.Expr, element: str) -> Any:
