@@ -89,6 +89,19 @@ def test_a_hit_compiles_nothing_and_equals_a_fresh_build(symbolic, tmp_path, mon
     assert contents()[:2] == fresh[:2]
 
 
+def test_computed_sizes_are_stored_in_the_same_order_each_time(work):
+    def reshaped(x):
+        rows = x.ty.shape[0]
+        return relax.Tuple([relax.op.reshape(x, (rows * k, 64 // k)) for k in (2, 4, 8, 16, 32)])
+
+    def build():
+        driver.build_for_the_machine(graph(reshaped, X, symbolic=[8]), Goal(TARGET), None)
+        return work()
+
+    assert build()[1] > 0
+    assert [build() for _ in range(4)] == [(0, 0, 0)] * 4
+
+
 @pytest.mark.gpu
 def test_a_hit_gives_the_right_results(work):
     mod, target = model(symbolic=[8]), cuda_target(gpu.architecture())

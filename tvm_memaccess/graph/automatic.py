@@ -211,7 +211,20 @@ def _called(mod: tvm.IRModule) -> set[str]:
 def for_the_machine(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """A module whose calls are explicit, lowered for Relax's virtual machine."""
     with target:
-        return tvm.transform.Sequential(parts.finalize_passes(target))(mod)
+        result = tvm.transform.Sequential(parts.finalize_passes(target))(mod)
+    given = dict(prim_funcs(mod))
+    for name, func in prim_funcs(result):
+        if name not in given:
+            result[name] = _in_slot_order(func)
+    return result
+
+
+def _in_slot_order(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Relax stores the sizes that it computes in an order that varies from run to run. None reads another."""
+    stores = func.body.seq if isinstance(func.body, tirx.SeqStmt) else ()
+    if not stores or not all(isinstance(store, tirx.BufferStore) for store in stores):
+        return func
+    return func.with_body(tirx.SeqStmt(sorted(stores, key=lambda store: int(store.indices[0]))))
 
 
 def finished_as_stock(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
