@@ -5,6 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -21,8 +22,8 @@ from .support.streams import random_stream
 
 # So small a card is filled by a few blocks.
 TINY = ma.Device(sm_count=1, l2_bytes=50 << 20, shared_bytes_per_sm=228 << 10, threads_per_sm=128)
-REWRITES = ("merged", "widened", "joined", "ahead", "kept", "padded", "swizzled")
-REFUSED = "left out: its request to merge blocks is refused"
+REWRITES = ("merged", "widened", "joined", "ahead", "kept", "padded", "swizzled", "folded")
+REFUSED = "left out: its request is refused"
 
 
 def in_the_simulator(func, args, options):
@@ -46,14 +47,14 @@ def assert_same_bits(results, wanted):
 
 def judge(stream, run=in_the_simulator):
     """Raises unless remapping keeps every bit. Returns the rewrites that were applied."""
-    plain = parse(stream.script.replace("memaccess.coarsen", "unused"))
+    plain = parse(re.sub(r"memaccess\.(coarsen|fold)", "unused", stream.script))
     with warnings.catch_warnings():
         warnings.simplefilter("error", ma.MemaccessWarning)
         wanted, _ = run(plain, stream.args, ma.Options(remap=False, device=TINY))
         try:
             results, decisions = run(parse(stream.script), stream.args, ma.Options(device=TINY))
         except ma.MemaccessError as error:
-            if not str(error).startswith("coarsen("):
+            if not str(error).startswith(("coarsen(", "fold(")):
                 raise
             return {REFUSED}
     assert_same_bits(results, wanted)

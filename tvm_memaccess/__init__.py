@@ -24,7 +24,7 @@ from .schedule.cache_hint import cache_hint
 from .schedule.concurrent import concurrent
 from .schedule.pipeline import pipeline
 from .schedule.registers import forward, warp_stage
-from .schedule.remap import coarsen, swizzle
+from .schedule.remap import coarsen, fold, swizzle
 from .script import namespace as _namespace  # noqa: F401  # It lets printed scripts be read back.
 from .script.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
 from .script.rings import copy_tensor, ring, role
@@ -66,6 +66,7 @@ __all__ = [
     "discard",
     "explain",
     "fence",
+    "fold",
     "forward",
     "from_torch",
     "keep_in_l2",

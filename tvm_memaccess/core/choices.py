@@ -26,6 +26,7 @@ VALUES: dict[str, tuple[Any, ...]] = {
     "shuffles": (False,),
     "remap": (False,),
     "merge": (1, 2, 4, 8, 16),
+    "fold": (1, 2, 4, 8, 16, 32),
     "stages": (1, 2, 3, 4, 6, 8, 12),
     "via": ("cp.async", "bulk"),
     "tile": tuple(range(MMA_TILES + 22)),
@@ -43,6 +44,7 @@ class Choice:
     Attributes:
         rules, barriers, shuffles, remap: False turns that switch of `ma.Options` off.
         merge: How many blocks of a schedule become one.
+        fold: How many of its threads become one.
         stages: The stages of each automatic pipeline. 1 means no pipeline.
         via: The route of those pipelines' copies.
         tile: The position of a tile in the matmul rule's list.
@@ -57,6 +59,7 @@ class Choice:
     shuffles: bool | None = None
     remap: bool | None = None
     merge: int | None = None
+    fold: int | None = None
     stages: int | None = None
     via: str | None = None
     tile: int | None = None

@@ -124,9 +124,9 @@ def at_index(access: ir.TensorLoad | tirx.BufferStore, index: ir.Expr) -> Any:
 
 
 def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
-    """A warp shuffle. `lane` counts from the start of a group of `width`, or for "down" from the caller."""
+    """A warp shuffle. `lane` counts from the start of a group of `width`, unless `mode` is "down" or "xor"."""
     dtype = value.ty.dtype
-    make = tirx.op.tvm_warp_shuffle_down if mode else tirx.op.tvm_warp_shuffle
+    make = getattr(tirx.op, f"tvm_warp_shuffle_{mode}" if mode else "tvm_warp_shuffle")
     carrier = "float16" if dtype.startswith("float8") else "int32" if dtype == "bool" else dtype
     return make(mask, value.astype(carrier), lane, width, WARP_SIZE).astype(dtype)
 

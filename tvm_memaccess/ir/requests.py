@@ -12,6 +12,7 @@ from ..core.stored import from_json, to_json
 PIPELINE = "memaccess.pipeline"  # on a loop
 SAMPLED_STAGES = "memaccess.stages"  # on the same loop, since a sampled number cannot be part of the JSON
 COARSEN = "memaccess.coarsen"  # on a loop that is bound to blocks
+FOLD = "memaccess.fold"  # on a kernel's outermost bound loop
 # Stock TVM ignores annotations that it does not know. These it takes for host code, which fails to compile.
 _NEEDS_US = 'This schedule orders memory. Pass tir_pipeline="memaccess" to tvm.compile, or call ma.compile.'
 TRIPWIRES = {"pragma_import_llvm": _NEEDS_US, "pragma_import_c": f"#error {_NEEDS_US}"}
@@ -96,8 +97,8 @@ def _read(kind: type[R], key: str, text: str) -> R:
 
 
 @dataclass(frozen=True)
-class CoarsenRequest:
-    """Asks for `factor` neighbouring blocks along one axis of the grid to become one."""
+class FactorRequest:
+    """Asks for `factor` blocks along one axis of the grid, or `factor` threads, to become one."""
 
     factor: int
 
@@ -105,9 +106,9 @@ class CoarsenRequest:
         return to_json(vars(self))
 
     @staticmethod
-    def decode(text: str) -> CoarsenRequest:
-        with from_json(text, f"annotation {COARSEN}=") as stored:
-            request = CoarsenRequest(**stored)
+    def decode(key: str, text: str) -> FactorRequest:
+        with from_json(text, f"annotation {key}=") as stored:
+            request = FactorRequest(**stored)
             if type(request.factor) is not int or request.factor < 1:
                 raise ValueError("the factor is no positive integer")
             return request

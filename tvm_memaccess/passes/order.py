@@ -29,6 +29,7 @@ from .codegen.mathematics import accurate_functions, exact_narrow_types, widen_a
 from .codegen.workspaces import allocate_on_streams
 from .context import OBSTACLE
 from .eligibility import check_eligibility, drop_obstacles
+from .fold.fold import fold_threads
 from .needs import NOT_BY_A_RULE, SHARED, WARP, WHILE, WORKSPACE, Rewrite, Step, for_cuda, needing
 from .pipeline.pipelines import collect_requests, pipelines
 from .pipeline.replace_tvm import take_over
@@ -131,6 +132,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         needing(exact_masks, ops.WHOLE_WARP),
         needing(warp_stages, ops.STAGED),
         needing(broadcasts, ALLREDUCE),
+        needing(fold_threads, NOT_BY_A_RULE),
         needing(shuffles, NOT_BY_A_RULE, SHARED),
         needing(reserve_copy_targets, ops.ASYNC_COPY),
         needing(pipelines, NOT_BY_A_RULE, SHARED),

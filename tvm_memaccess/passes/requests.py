@@ -13,10 +13,11 @@ from ..ir.build import block_like, loop_like, mapped, mutated, with_root_block
 from ..ir.nodes import name_of, root_annotations
 from ..ir.requests import (
     COARSEN,
+    FOLD,
     PIPELINE,
     SAMPLED_STAGES,
-    CoarsenRequest,
     ConcurrentRequest,
+    FactorRequest,
     ForwardRequest,
     HintRequest,
     PipelineRequest,
@@ -67,22 +68,29 @@ def attach_requests(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 f"{_call_of(lost)}: {where} no longer has a {lost.direction} of it. "
                 "Name the block that now accesses it, after the primitive that moved the access."
             )
-    return mapped(func, (tirx.For, lambda loop: _move_pipeline(_move_coarsen(loop, context), context)))
+
+    def move(loop: tirx.For) -> tirx.Stmt:
+        return _move_pipeline(_move_factor(_move_factor(loop, COARSEN, context), FOLD, context), context)
+
+    return mapped(func, (tirx.For, move))
 
 
-def _move_coarsen(loop: tirx.For, context: Context) -> tirx.For:
-    """Moves a request of `ma.coarsen` to an attribute inside the loop, which names the grid's axis."""
-    if COARSEN not in loop.annotations:
+def _move_factor(loop: tirx.For, key: str, context: Context) -> tirx.For:
+    """Moves a request of `ma.coarsen` or `ma.fold` to an attribute inside the loop, which names its axis."""
+    if key not in loop.annotations:
         return loop
     notes = dict(loop.annotations)
     tag = str(getattr(loop.thread_binding, "thread_tag", ""))
-    factor = CoarsenRequest.decode(str(notes.pop(COARSEN))).factor
+    factor = FactorRequest.decode(key, str(notes.pop(key))).factor
+    name = loop.loop_var.name
     if not context.arch.is_cuda:
-        fall_back(context, f"merging of loop {loop.loop_var.name}", "only CUDA has it")
+        fall_back(context, f"{'merging' if key == COARSEN else 'folding'} of loop {name}", "only CUDA has it")
         return loop_like(loop, annotations=notes)
-    if not tag.startswith("blockIdx"):
-        raise MemaccessError(f"coarsen({loop.loop_var.name}, {factor}): bind the loop to blockIdx.")
-    return loop_like(loop, annotations=notes, body=tirx.AttrStmt(tag, COARSEN, tirx.const(factor), loop.body))
+    if key == COARSEN and not tag.startswith("blockIdx"):
+        raise MemaccessError(f"coarsen({name}, {factor}): bind the loop to blockIdx.")
+    if not tag.startswith(("blockIdx", "threadIdx")):
+        raise MemaccessError(f"fold({name}, {factor}): bind the loop to blockIdx or threadIdx.")
+    return loop_like(loop, annotations=notes, body=tirx.AttrStmt(tag, key, tirx.const(factor), loop.body))
 
 
 def _move_pipeline(loop: tirx.For, context: Context) -> tirx.Stmt:

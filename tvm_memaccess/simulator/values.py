@@ -143,6 +143,15 @@ def _truncated(a: Any, b: Any) -> Any:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
+def _maximum(a: Any, b: Any) -> Any:
+    """CUDA's passes over a NaN, and puts +0 above -0."""
+    return np.where((a == 0) & (b == 0), a + b, np.fmax(a, b)) if is_float(a.dtype) else np.maximum(a, b)
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return -_maximum(-a, -b) if is_float(a.dtype) else np.minimum(a, b)
+
+
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     tirx.Add: np.add,
     tirx.Sub: np.subtract,
@@ -151,8 +160,8 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     tirx.Mod: np.fmod,
     tirx.FloorDiv: np.floor_divide,
     tirx.FloorMod: np.remainder,
-    tirx.Min: np.fmin,  # CUDA's min and max pass over a NaN.
-    tirx.Max: np.fmax,
+    tirx.Min: _minimum,
+    tirx.Max: _maximum,
     tirx.BitwiseAnd: np.bitwise_and,
     tirx.BitwiseOr: np.bitwise_or,
     tirx.BitwiseXor: np.bitwise_xor,

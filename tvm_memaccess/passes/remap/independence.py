@@ -117,10 +117,18 @@ def require_independent_threads(kernel: Kernel) -> None:
     require_independent_blocks(kernel)
     for call in (call for call in nodes_in(kernel.root.stmt, ir.Call) if not is_arithmetic(call)):
         raise Refusal("cooperates", f"its threads work together, in {label_of(call)}")
+    require_no_global_exchange(kernel)
+
+
+def require_no_global_exchange(kernel: Kernel, with_writes: bool = False) -> None:
+    """Raises if a thread may read, or `with_writes` overwrite, what another of its block wrote there."""
     travel = Travel(kernel)
-    for write, read in _pairs(kernel, "threads"):
-        if travel.scope(write, read, Timing()) > Scope.THREAD:
-            raise Refusal("communicates", f"a thread may read an element of {write.name} that another writes")
+    for write, other in _pairs(kernel, "threads", with_writes):
+        if travel.scope(write, other, Timing()) > Scope.THREAD:
+            verb = "write" if other.writes else "read"
+            raise Refusal(
+                "communicates", f"a thread may {verb} an element of {write.name} that another writes"
+            )
 
 
 def has_independent_iterations(kernel: Kernel, loop: Loop) -> bool:

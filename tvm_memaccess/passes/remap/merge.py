@@ -22,7 +22,7 @@ from ..rewrite import map_launches
 from .independence import require_independent_blocks
 from .launches import build_launch, split_launch
 from .merge_plan import MergePlan, axes_for_tiles, plan_for_streams, saved_reads
-from .replicas import Replicas
+from .replicas import block_replicas
 from .room import shared_bytes, shared_limit
 from .scope import is_automatic, spills, switched_off
 
@@ -97,7 +97,7 @@ def _sharing_tiles(kernel: Kernel, context: Context) -> MergePlan | None:
     """A merge of two blocks that stage the same tile, as neighbours in a matmul do."""
     savings = {}
     for axis in axes_for_tiles(kernel, context.arch.device):
-        private = Replicas(split_launch(kernel.root.stmt)[1], axis.expr, axis.expr * 2, 2).private
+        private = block_replicas(split_launch(kernel.root.stmt)[1], axis.expr, axis.expr * 2, 2).private
         savings[axis.name] = saved_reads(kernel, {s for s in kernel.allocations if s.root in private})
     tag = max(savings, key=savings.__getitem__, default=None)
     if tag is None or savings[tag] < _WORTH_SHARING:
@@ -128,7 +128,7 @@ def _merged(launch: tirx.Stmt, plan: MergePlan) -> tirx.Stmt:
     analyzer = tvm.sym.Analyzer()
     grid = analyzer.simplify((extent - 1) // factor + 1)
     extent = extent.astype(old.ty.dtype)
-    stmt = Replicas(body, old, var * factor, factor).interleaved()
+    stmt = block_replicas(body, old, var * factor, factor).interleaved()
     if plan.least or not analyzer.can_prove(extent % factor == 0):
         first, count = var * factor, extent - var * factor
         is_full = var < extent // factor

@@ -13,7 +13,7 @@ from ...core.decisions import Refusal
 _IN_FLIGHT = 64 << 10  # bytes on an SM, with which a kernel reaches the speed of a copy
 _MOST_BLOCKS = 16
 _WAVES = 2  # that the merged grid must still have
-_HELD_BYTES = 256  # in a thread's arrays
+ARRAY_BYTES = 256  # in a thread's arrays
 _SCALAR_BYTES = 8  # A buffer up to this size does not count as an array.
 _SHORT = 64  # iterations, beyond which a block is busy with its loops and not with being launched
 _THREADS_FOR_TILES = 224  # on an SM, below which sharing a tile leaves it too idle
@@ -29,7 +29,7 @@ class MergePlan:
     least: int = 0
 
 
-def _streams(kernel: Kernel) -> list[Access]:
+def streams_of(kernel: Kernel) -> list[Access]:
     """The loads whose addresses differ from block to block, or failing those, such stores."""
 
     def differs(symbol: Symbol) -> bool:
@@ -50,7 +50,7 @@ def _block_bytes(kernel: Kernel, streams: list[Access]) -> float:
     return sum(sizes.values())
 
 
-def _held_bytes(kernel: Kernel, private: Container[Storage] | None = None) -> int:
+def held_bytes(kernel: Kernel, private: Container[Storage] | None = None) -> int:
     arrays = ((storage, n) for storage, n in kernel.sizes.items() if not storage.shared and n > _SCALAR_BYTES)
     return sum(size for storage, size in arrays if private is None or storage in private)
 
@@ -63,7 +63,7 @@ def _in_step(access: Access, axis: Symbol) -> bool:
 
 def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> MergePlan:
     """Plans to merge blocks that have too few bytes in flight, along the axis with the closest streams."""
-    streams = _streams(kernel)
+    streams = streams_of(kernel)
     axes = [axis for axis in kernel.launch.grid if axis.hi]
     if not axes or not streams:
         raise Refusal("unprofitable", "it has one block, or its blocks have no data of their own")
@@ -81,7 +81,7 @@ def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> Merge
     by_grid = (kernel.launch.blocks or math.inf) / filling
     if by_grid < 2:
         raise Refusal("unprofitable", "its blocks are too few to fill the GPU if merged")
-    by_registers = _HELD_BYTES / max(_held_bytes(kernel), 1)
+    by_registers = ARRAY_BYTES / max(held_bytes(kernel), 1)
     if by_registers < 2:
         raise Refusal("unprofitable", "its threads' registers are too full for a second block")
     most = min(_IN_FLIGHT / max(in_flight, 1), _MOST_BLOCKS, axis.hi + 1, by_grid, by_registers)
@@ -104,7 +104,7 @@ def axes_for_tiles(kernel: Kernel, device: Device) -> list[Symbol]:
 
 def saved_reads(kernel: Kernel, private: Container[Storage]) -> float:
     """The share of two blocks' reads of shared memory that merging saves; 0 if registers would run out."""
-    if _held_bytes(kernel) + _held_bytes(kernel, private) > _HELD_BYTES:
+    if held_bytes(kernel) + held_bytes(kernel, private) > ARRAY_BYTES:
         return 0
     reads = {(a.storage, a.pattern): a for a in kernel.accesses if a.storage.shared and not a.writes}
     sizes = [(access.storage, _distinct_reads(access)) for access in reads.values()]

@@ -1,6 +1,8 @@
 """Runs several copies of a block's statements in step, each with its own registers and shared memory."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tvm
@@ -17,35 +19,46 @@ def _variables(*nodes: Any) -> Variables:
     return set(nodes_in(list(nodes), ir.Var))
 
 
+def block_replicas(body: tirx.Stmt, var: ir.Var, first: ir.Expr, count: int) -> Replicas:
+    """The copies of `body` in which the block index `var` is `first`, `first + 1` and so on."""
+    copy = ir.Var("copy", var.ty)
+    analyzer = tvm.sym.Analyzer()
+    analyzer.update(copy, tvm.sym.ConstIntBound(0, count - 1))
+
+    def common(quotient: tirx.FloorDiv) -> ir.Expr:
+        """Simplifies a quotient that all copies share, as 4 merged blocks do `block // 8`."""
+        if copy not in _variables(quotient) or nodes_in(quotient, ir.TensorLoad, ir.Call):
+            return quotient
+        simpler = analyzer.simplify(quotient)
+        return quotient if copy in _variables(simpler) else simpler
+
+    return Replicas(
+        mapped(substitute(body, {var: first + copy}), (tirx.FloorDiv, common)), copy, range(count)
+    )
+
+
 class Replicas:
-    """The copies of `body` in which the block index `var` is `first`, `first + 1` and so on.
+    """The copies of `body` in which `copy` takes each of the `values`. They all use the `shared` buffers.
 
     Attributes:
         private: The variables and buffers whose contents may differ between the copies. A statement that
             names none of them runs once for all, so the copies share a tile that they would all stage.
     """
 
-    def __init__(self, body: tirx.Stmt, var: ir.Var, first: ir.Expr, count: int) -> None:
-        copy = ir.Var("copy", var.ty)
-        analyzer = tvm.sym.Analyzer()
-        analyzer.update(copy, tvm.sym.ConstIntBound(0, count - 1))
-
-        def common(quotient: tirx.FloorDiv) -> ir.Expr:
-            """Simplifies a quotient that all copies share, as 4 merged blocks do `block // 8`."""
-            if copy not in _variables(quotient) or nodes_in(quotient, ir.TensorLoad, ir.Call):
-                return quotient
-            simpler = analyzer.simplify(quotient)
-            return quotient if copy in _variables(simpler) else simpler
-
-        self._body = mapped(substitute(body, {var: first + copy}), (tirx.FloorDiv, common))
-        self._buffers = {stmt.buffer for stmt in nodes_in(self._body, tirx.AllocBuffer, tirx.DeclBuffer)}
-        self._buffers |= {b.var for b in nodes_in(self._body, tirx.Bind) if not ir.is_prim_expr(b.var)}
+    def __init__(
+        self, body: tirx.Stmt, copy: ir.Var, values: Iterable[int], shared: Iterable[ir.Var] = ()
+    ) -> None:
+        self._body = body
+        self._copy = copy
+        self._buffers = {stmt.buffer for stmt in nodes_in(body, tirx.AllocBuffer, tirx.DeclBuffer)}
+        self._buffers |= {bind.var for bind in nodes_in(body, tirx.Bind) if not ir.is_prim_expr(bind.var)}
+        self._buffers.difference_update(shared)
         self.private = {copy}
         flows = list(self._flows(self._body, set()))
         while new := {v for reads, writes in flows if reads & self.private for v in writes} - self.private:
             self.private |= new
         self._copies = [
-            {v: twin(v) for v in self.private} | {copy: tirx.const(i, var.ty.dtype)} for i in range(count)
+            {v: twin(v) for v in self.private} | {copy: tirx.const(i, copy.ty.dtype)} for i in values
         ]
 
     def _flows(self, stmt: tirx.Stmt | None, control: Variables) -> Iterator[tuple[Variables, Variables]]:

@@ -53,22 +53,34 @@ class ReductionPlan:
     stride: int
     alternates: Loop | None
 
+    @property
+    def steps(self) -> list[int]:
+        """For each step of the tree in turn, the bit in which the members that it combines differ."""
+        bits = [1 << bit for bit in reversed(range((self.size - 1).bit_length()))]
+        return sorted(bits, key=lambda bit: bit >= WARP_SIZE) if self.warps_first else bits
+
+
+def operands_of(call: ir.Call, combiner: Any) -> tuple[list[ir.Expr], list[ir.Expr]]:
+    """The values that a thread brings to a reduction, and the places of its results."""
+    args = list(call.args)
+    count = int(args[0])
+    wanted = args[count + 1]
+    pairs = zip(args[1 : count + 1], combiner.identity_element, strict=True)
+    always = isinstance(wanted, tirx.IntImm) and wanted.value
+    values = [value if always else tirx.Select(wanted, value, identity) for value, identity in pairs]
+    return values, args[count + 2 : 2 * count + 2]
+
 
 def reductions_in(kernel: Kernel) -> list[Reduction]:
     found = []
     for step in walk([kernel.root]):
         if isinstance(step, Step) and name_of(getattr(step.stmt, "value", None)) == ALLREDUCE:
-            args = list(step.stmt.value.args)
-            count = int(args[0])
             scopes = [n.stmt for n in step.ancestors if getattr(n.stmt, "attr_key", "") == "reduce_scope"]
             combiner = scopes[-1].node
-            wanted = args[count + 1]
-            pairs = zip(args[1 : count + 1], combiner.identity_element, strict=True)
-            always = isinstance(wanted, tirx.IntImm) and wanted.value
-            values = [value if always else tirx.Select(wanted, value, identity) for value, identity in pairs]
-            named = args[2 * count + 2 :]
+            values, results = operands_of(step.stmt.value, combiner)
+            named = list(step.stmt.value.args)[2 * len(values) + 2 :]
             axes = tuple(a for a in kernel.launch.threads if a.hi and any(v.same_as(a.expr) for v in named))
-            found.append(Reduction(step, combiner, values, args[count + 2 : 2 * count + 2], axes))
+            found.append(Reduction(step, combiner, values, results, axes))
     return found
 
 

@@ -1,0 +1,224 @@
+"""Folds threads, where that is requested or expected to pay. Every value is computed as it was."""
+
+from collections.abc import Iterable
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...analysis.kernel import Barrier, Kernel, Loop, Node
+from ...analysis.reader import read_kernel
+from ...analysis.terms import Symbol, Term, apply, substitute, term
+from ...analysis.values import to_expr
+from ...core.arch import WARP_SIZE
+from ...core.decisions import Refusal
+from ...core.errors import MemaccessError
+from ...ir import build
+from ...ir.nodes import attributes_in, buffer_of, calls_in, nodes_in
+from ...ir.requests import COARSEN, FOLD
+from ..context import Context
+from ..pipeline.pipelines import PipelineRequests
+from ..remap.launches import LaunchAxes, build_launch, split_launch
+from ..remap.room import shared_bytes, shared_limit
+from ..remap.scope import is_automatic
+from ..remap.widen_plan import digits
+from ..requests import BufferRequests
+from ..rewrite import map_launches, rebuild
+from ..warp.reductions_plan import ReductionPlan
+from .exchanges import Exchanges
+from .plan import FoldPlan, plan_unasked, plan_with_factor
+from .proof import WARP_CALLS, cooperates, require_foldable, teams_of
+from .threads import Threads, key_of
+
+_TREE_STEPS = 10  # iterations, up to which a loop of exchanges is unrolled
+
+
+def fold_threads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    def change(launch: tirx.AttrStmt) -> tirx.Stmt:
+        if marks := attributes_in(launch, FOLD):
+            return _as_requested(func, build.without_attributes(launch, FOLD), int(marks[0].value), context)
+        if not is_automatic(context) or context.obstacle(launch):
+            return launch
+        kernel = context.read(func, launch)
+        try:
+            return _unasked(func, kernel, context) if cooperates(kernel) else launch
+        except Refusal as refusal:
+            context.declined("remap", "teams", Refusal(refusal.code, f"not folded: {refusal.message}"))
+            return launch
+
+    return map_launches(func, change)
+
+
+def _as_requested(func: tirx.PrimFunc, launch: tirx.Stmt, factor: int, context: Context) -> tirx.Stmt:
+    if factor == 1:
+        context.did("remap", "teams", "requested", "each thread keeps its own work")
+        return launch
+    try:
+        if why := context.obstacle(launch):
+            raise why
+        kernel = read_kernel(func, launch)
+        return _applied(
+            func, kernel, plan_with_factor(kernel, teams_of(kernel), factor, context.arch), context
+        )
+    except Refusal as why:
+        fix = (
+            "Choose another factor" if why.code in ("factor", "no-room") else "Drop the request, or its cause"
+        )
+        raise MemaccessError(f"fold({factor}) in {context.name}: {why.message}. {fix}.") from None
+
+
+def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt:
+    choice = context.choice
+    if not (context.options.barriers and context.options.shuffles):
+        raise Refusal("switched-off", "Options(barriers=False) or Options(shuffles=False)")
+    if choice.fold == 1 or (choice.merge and not choice.fold):
+        raise Refusal("tuned", "it measured faster without")
+    requests = context.get(BufferRequests)
+    names = {storage.name for storage in kernel.allocations}
+    loops = {loop.loop_var for loop in nodes_in(kernel.root.stmt, tirx.For)}
+    is_named = (
+        names & (requests.forwarded | requests.swizzled) or loops & context.get(PipelineRequests).keys()
+    )
+    if is_named or attributes_in(kernel.root.stmt, COARSEN):
+        raise Refusal("requested", "another request chose how its threads work")
+    teams = teams_of(kernel)
+    if choice.fold:
+        return _applied(func, kernel, plan_with_factor(kernel, teams, choice.fold, context.arch), context)
+    return _applied(func, kernel, plan_unasked(kernel, teams, context.arch), context)
+
+
+def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: FoldPlan, context: Context) -> tirx.Stmt:
+    require_foldable(kernel, plan.teams)
+    folded = _folded(kernel, plan)
+    if plan.layout.lanes > WARP_SIZE or any(storage.shared for storage in kernel.allocations):
+        result = read_kernel(func, folded)
+        size, limit = shared_bytes(result), shared_limit(result, context.arch, False)
+        if size > limit:
+            raise Refusal(
+                "no-room", f"folded, a block needs {size} bytes of shared memory, and may use {limit}"
+            )
+    layout = plan.layout
+    words = f"{layout.lanes} threads do the work of {layout.size}, {layout.run} neighbours at a time"
+    words += f", and {plan.blocks} blocks become one" if plan.blocks > 1 else ""
+    words += ", in calls with many short rows" if plan.conditions else ""
+    context.did("remap", "teams", "folded", words)
+    return (
+        tirx.IfThenElse(tirx.all(*plan.conditions), folded, kernel.root.stmt) if plan.conditions else folded
+    )
+
+
+def _folded(kernel: Kernel, plan: FoldPlan) -> tirx.Stmt:
+    teams, layout = plan.teams, plan.layout
+    axes, body = split_launch(rebuild([kernel.root], _prepared)[0])
+    var, copy = ir.Var("thread", "int32"), ir.Var("copy", "int32")
+    thread = term(Symbol("thread", 0, plan.threads - 1, expr=var))
+    lane, team = (apply(name, thread, Term(layout.lanes)) for name in ("mod", "div"))
+    old_team, slot = (apply(name, team, Term(teams.count)) for name in ("mod", "div"))
+
+    mapping = {old: build.zero(old.ty.dtype) for tag, (old, _) in axes.items() if tag.startswith("thread")}
+    member = term(Symbol("member", 0, teams.size - 1, expr=to_expr(lane * layout.run) + copy))
+    for group, number in (teams.axes, member), (teams.others, old_team):
+        values = digits(group, number).items() if group else ()
+        mapping |= {axis.expr: to_expr(value).astype(axis.expr.ty.dtype) for axis, value in values}
+    grid, indices, exists = _grid(axes, plan.blocks, to_expr(slot))
+
+    analyzer = tvm.sym.Analyzer()
+    analyzer.bind(var, ir.Range(0, plan.threads))
+    for loop in nodes_in(body, tirx.For):
+        if isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm):
+            analyzer.bind(loop.loop_var, ir.Range.from_min_extent(loop.min, loop.extent), True)
+    mask = _mask(plan, thread, exists is True)
+    exchanges = Exchanges(layout, lane, team, plan.blocks * teams.count, mask)
+    body = build.substitute(_sliced(body, plan.blocks, to_expr(slot)), mapping | indices)
+    reductions = {
+        key_of(each.reduction.values): (each, _idle(kernel, plan, each)) for each in teams.reductions
+    }
+    values = [layout.first(number) for number in range(layout.factor)]
+    body = Threads(body, copy, values, exchanges, reductions, analyzer).interleaved()
+    body = build.renewed(build.when(exists, body))
+    return build_launch(grid | {"threadIdx.x": (var, tirx.const(plan.threads))}, body)
+
+
+def _prepared(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
+    """Drops barriers, which are placed anew, and unrolls a tree, so that each step's partners are known."""
+    if isinstance(node, Barrier):
+        return []
+    if not isinstance(node, Loop) or not 1 < (node.constant_trips or 0) <= _TREE_STEPS:
+        return [stmt]
+    is_private = not any(access.storage.is_global for access in node.accesses)
+    exchanges = any(a.storage.shared and a.writes for a in node.accesses) or calls_in(stmt, *WARP_CALLS)
+    if not (is_private and exchanges) or attributes_in(stmt, "reduce_scope"):
+        return [stmt]
+    steps = ({stmt.loop_var: stmt.min + step} for step in range(int(node.trips.hi)))
+    return [build.renewed(build.substitute(stmt.body, step)) for step in steps]
+
+
+def _grid(
+    axes: LaunchAxes, blocks: int, slot: ir.Expr
+) -> tuple[LaunchAxes, dict[ir.Var, ir.Expr], ir.Expr | bool]:
+    """The new grid, the old blocks' indices in it, and whether the thread's old block exists."""
+    grid = {tag: (build.twin(var), extent) for tag, (var, extent) in axes.items() if tag.startswith("block")}
+    indices = {axes[tag][0]: var for tag, (var, _) in grid.items()}
+    if blocks == 1:
+        return grid, indices, True
+    analyzer = tvm.sym.Analyzer()
+    var, extent = grid["blockIdx.x"]
+    grid["blockIdx.x"] = var, analyzer.simplify((extent - 1) // blocks + 1)
+    indices[axes["blockIdx.x"][0]] = index = var * blocks + slot.astype(var.ty.dtype)
+    return grid, indices, bool(analyzer.can_prove(extent % blocks == 0)) or index < extent
+
+
+def _mask(plan: FoldPlan, thread: Term, is_whole: bool) -> ir.Expr:
+    """The whole warp if its teams are sure to run each exchange together, and else the thread's own team."""
+    lanes = plan.layout.lanes
+    symbols: Iterable[Symbol] = (
+        s for step in plan.teams.steps for guard in step.guards for s in guard.symbols
+    )
+    is_convergent = is_whole and plan.threads % WARP_SIZE == 0 and set(plan.teams.axes).issuperset(symbols)
+    if lanes >= WARP_SIZE or is_convergent:
+        return tirx.const((1 << WARP_SIZE) - 1, "uint32")
+    first = apply("mod", thread, Term(WARP_SIZE)) - apply("mod", thread, Term(lanes))
+    return tirx.const((1 << lanes) - 1, "uint32") << to_expr(first).astype("uint32")
+
+
+def _sliced(body: tirx.Stmt, blocks: int, slot: ir.Expr) -> tirx.Stmt:
+    """Gives each of a block's old blocks its own part of each shared buffer."""
+    old = [
+        stmt.buffer for stmt in nodes_in(body, tirx.AllocBuffer) if stmt.buffer.scope().startswith("shared")
+    ]
+    if blocks == 1 or not old:
+        return body
+    sizes = {b: -(-int(b.shape[0]) * b.dtype.itemsize // 16) * 16 // b.dtype.itemsize for b in old}
+    new = {
+        buffer: build.buffer_like(buffer, [size * blocks], buffer.scope()) for buffer, size in sizes.items()
+    }
+
+    def moved(access: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
+        size = sizes.get(buffer_of(access))
+        return (
+            access if size is None else build.at_index(access, build.shifted(access.indices[0], slot * size))
+        )
+
+    return build.substitute(build.mapped(body, ((ir.TensorLoad, tirx.BufferStore), moved)), new)
+
+
+def _idle(kernel: Kernel, plan: FoldPlan, reduction: ReductionPlan) -> set[int]:
+    """The copies that bring to the reduction only the constants with which its registers were filled."""
+    guards = []
+    for value in reduction.reduction.values:
+        if type(value) is not ir.TensorLoad or value.source.scope() != "local":
+            return set()
+        stores = [access for access in kernel.accesses_to(kernel.storages[value.source]) if access.writes]
+        first = stores[0].node.value if stores and all(store.node is not None for store in stores) else None
+        if not isinstance(first, tirx.IntImm | tirx.FloatImm):
+            return set()
+        guards += [
+            store.step.guards for store in stores if not tvm_ffi.structural_equal(store.node.value, first)
+        ]
+
+    def is_idle(copy: int) -> bool:
+        member = plan.layout.member(copy, term(Symbol("lane", 0, plan.layout.lanes - 1)))
+        axes = digits(plan.teams.axes, member)
+        return all(any(substitute(guard, axes).hi == 0 for guard in each) for each in guards)
+
+    return set(filter(is_idle, range(plan.layout.factor)))
