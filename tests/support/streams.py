@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import tvm
 
+import tvm_memaccess as ma
 from tvm_memaccess.simulator.values import numpy_type
 
 DTYPES = (
     ["float32"] * 4 + ["float16"] * 3 + ["float64", "bfloat16", "int32", "int8", "uint8", "int16", "int64"]
 )
 SHAPES = [(64, 1), (128, 1), (32, 1), (256, 1), (96, 1), (16, 4), (32, 2), (8, 8), (20, 1), (512, 1)]
+# So small a card is filled by a few blocks.
+TINY = ma.Device(sm_count=1, l2_bytes=50 << 20, shared_bytes_per_sm=228 << 10, threads_per_sm=128)
 TABLE = 64  # elements of W and of Index
 
 
@@ -20,6 +23,7 @@ TABLE = 64  # elements of W and of Index
 class Stream:
     script: str
     args: list = field(repr=False)
+    device: ma.Device = TINY
 
 
 class Writer:

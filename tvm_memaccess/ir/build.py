@@ -124,7 +124,7 @@ def at_index(access: ir.TensorLoad | tirx.BufferStore, index: ir.Expr) -> Any:
 
 
 def shuffle(mask: ir.Expr, value: ir.Expr, lane: Any, width: int = WARP_SIZE, mode: str = "") -> ir.Expr:
-    """A warp shuffle. `lane` counts from the start of a group of `width`, unless `mode` is "down" or "xor"."""
+    """A warp shuffle. Without a `mode`, such as "xor", `lane` counts from the start of a group of `width`."""
     dtype = value.ty.dtype
     make = getattr(tirx.op, f"tvm_warp_shuffle_{mode}" if mode else "tvm_warp_shuffle")
     carrier = "float16" if dtype.startswith("float8") else "int32" if dtype == "bool" else dtype

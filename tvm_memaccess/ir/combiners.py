@@ -1,8 +1,11 @@
-"""Tells which operations of a reduction give the same bits with their operands in another order."""
+"""Builds reductions across threads, and tells which give the same bits in another order."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import ir, tirx
+
+from .foreign_calls import ALLREDUCE
 
 _EXTREMA = tirx.Max, tirx.Min  # A GPU's skip a NaN, and put -0 below +0.
 COMMUTATIVE = (
@@ -15,6 +18,15 @@ COMMUTATIVE = (
     tirx.BitwiseOr,
     tirx.BitwiseXor,
 )
+
+
+def allreduce(
+    combiner: Any, values: Sequence[ir.Expr], results: Sequence[ir.Expr], axis: ir.Var
+) -> tirx.Stmt:
+    """TVM's reduction across the threads along one axis."""
+    args = [tirx.const(len(values), "uint32"), *values, tirx.const(True), *results, axis]
+    call = ir.Call(ALLREDUCE, args, ret_ty="void")
+    return tirx.AttrStmt(combiner, "reduce_scope", tirx.const(0), tirx.Evaluate(call))
 
 
 def is_associative(operation: ir.Expr) -> bool:

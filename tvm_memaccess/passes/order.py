@@ -46,6 +46,7 @@ from .sync.dependent_launch import launch_dependently
 from .sync.extra_warp import add_extra_warps
 from .sync.residency import report_waits
 from .sync.rings import lower_rings
+from .walks.walks import spread_walks
 from .warp.broadcasts import broadcasts
 from .warp.forward_copies import forward_copies
 from .warp.masks import exact_masks
@@ -132,6 +133,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         needing(exact_masks, ops.WHOLE_WARP),
         needing(warp_stages, ops.STAGED),
         needing(broadcasts, ALLREDUCE),
+        needing(spread_walks, NOT_BY_A_RULE),
         needing(fold_threads, NOT_BY_A_RULE),
         needing(shuffles, NOT_BY_A_RULE, SHARED),
         needing(reserve_copy_targets, ops.ASYNC_COPY),

@@ -5,8 +5,9 @@ import textwrap
 import numpy as np
 
 import tvm_memaccess as ma
-from tests.fuzz_remap import TINY, assert_same_bits, in_the_simulator
+from tests.fuzz_remap import assert_same_bits, in_the_simulator
 from tests.support import compiled
+from tests.support.streams import TINY
 
 SIZE = 8192
 

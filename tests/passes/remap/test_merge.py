@@ -6,8 +6,8 @@ from tvm import te
 import tvm_memaccess as ma
 from benchmarks.workloads.dlight_kernels import softmax
 from schedules import short_rows
-from tests.fuzz_remap import TINY
 from tests.support.compiled import TARGET, barriers, cuda
+from tests.support.streams import TINY
 from tvm_memaccess.build.stock import as_stock
 from tvm_memaccess.core.choices import Choice
 from tvm_memaccess.tuning.candidates import Candidates

@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ...ir import ops
 from ...ir.build import in_register, new_buffer, sequence, serial, stores_at, sync_block, when
-from ...ir.foreign_calls import ALLREDUCE
+from ...ir.combiners import allreduce
 from ...ir.layout import Layout, thread
 from ..computation import Formula
 from ..reducers import merged, updated
@@ -39,9 +39,7 @@ def _with_shuffles(batch: Sequence[Formula], own: list[ir.Var], totals: list[ir.
     """TVM's cross-thread reduction along `threadIdx.x`, which is lowered to shuffles."""
     left, right = ([ir.Var(name, formula.value.ty) for formula in batch] for name in "ab")
     combiner = tvm.te.CommReducer(left, right, merged(batch, left, right), [f.start for f in batch])
-    args = *(partial[0] for partial in own), tirx.const(True), *(total[0] for total in totals), x
-    call = ir.Call(ALLREDUCE, [tirx.const(len(batch), "uint32"), *args], ret_ty="void")
-    return tirx.AttrStmt(combiner, "reduce_scope", tirx.const(0), tirx.Evaluate(call))
+    return allreduce(combiner, [partial[0] for partial in own], [total[0] for total in totals], x)
 
 
 def _shared(batch: Sequence[Formula], suffix: str, size: int) -> list[ir.Var]:

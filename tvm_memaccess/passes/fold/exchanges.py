@@ -1,4 +1,4 @@
-"""Writes a folded kernel's reductions and shuffles. A step between two copies in one lane needs no shuffle."""
+"""Writes a folded kernel's reductions and shuffles. A step within one lane needs no shuffle."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple

@@ -19,6 +19,7 @@ from ...ir.requests import COARSEN, FOLD
 from ..context import Context
 from ..pipeline.pipelines import PipelineRequests
 from ..remap.launches import LaunchAxes, build_launch, split_launch
+from ..remap.on_host import chosen_on_host
 from ..remap.room import shared_bytes, shared_limit
 from ..remap.scope import is_automatic
 from ..remap.widen_plan import digits
@@ -102,9 +103,7 @@ def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: FoldPlan, context: Conte
     words += f", and {plan.blocks} blocks become one" if plan.blocks > 1 else ""
     words += ", in calls with many short rows" if plan.conditions else ""
     context.did("remap", "teams", "folded", words)
-    return (
-        tirx.IfThenElse(tirx.all(*plan.conditions), folded, kernel.root.stmt) if plan.conditions else folded
-    )
+    return chosen_on_host(plan.conditions, folded, kernel.root.stmt)
 
 
 def _folded(kernel: Kernel, plan: FoldPlan) -> tirx.Stmt:

@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from tvm import ir, tirx
+from tvm import ir
 
 from ...analysis.estimates.banks_and_sectors import active_share
 from ...analysis.kernel import Access, Kernel, Loop, base_alignment, walk
 from ...analysis.terms import Term, substitute
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, Arch
 from ...core.decisions import Refusal
-from ...ir.nodes import defined_in, nodes_in
 from ..remap.batch_plan import HELD_BYTES, REGISTER_BYTES
-from ..remap.launches import split_launch
 from ..remap.merge_plan import ARRAY_BYTES, held_bytes, streams_of
 from ..remap.movable import is_joinable
+from ..remap.on_host import blocks_on_host, extent_on_host
 from .layout import Layout
 from .proof import Teams
 
@@ -52,7 +51,7 @@ def plan_with_factor(kernel: Kernel, teams: Teams, factor: int, arch: Arch) -> F
 
 
 def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> FoldPlan:
-    """Folds a short row into the fewest lanes whose registers hold it, and into at most a warp if they can."""
+    """Folds a short row into a warp or less, or else into the fewest warps whose registers hold it."""
     streams = streams_of(kernel)
     shared = _shared_bytes(kernel)
     if shared > _EXCHANGE_BYTES * kernel.launch.size or (shared and teams.others):
@@ -74,7 +73,7 @@ def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> FoldPlan:
         raise Refusal("unprofitable", "each thread has enough work of its own")
     if held_bytes(kernel) * layout.factor > ARRAY_BYTES:
         raise Refusal("unprofitable", "its threads' registers are too full")
-    conditions = [_extent_on_host(kernel, loop) <= trips for loop in loops if math.isinf(loop.trips.hi)]
+    conditions = [extent_on_host(kernel, loop) <= trips for loop in loops if math.isinf(loop.trips.hi)]
     conditions += _filling(kernel, teams.count * lanes, arch)
     distinct = tuple({str(condition): condition for condition in conditions}.values())
     return FoldPlan(teams, layout, _blocks(kernel, teams.count * lanes, arch), distinct)
@@ -130,24 +129,11 @@ def _row_bytes(kernel: Kernel, teams: Teams, accesses: list[Access], run: int) -
     return sum(sizes.values())
 
 
-def _extent_on_host(kernel: Kernel, loop: Loop) -> ir.Expr:
-    if isinstance(loop.stmt, tirx.For) and not nodes_in(loop.stmt.extent, ir.TensorLoad):
-        inside = {
-            *defined_in(kernel.root.stmt),
-            *(var for var, _ in split_launch(kernel.root.stmt)[0].values()),
-        }
-        if inside.isdisjoint(nodes_in(loop.stmt.extent, ir.Var)):
-            return loop.stmt.extent
-    raise Refusal("unprofitable", f"the length of loop {loop.counter.name} is not known at the launch")
-
-
 def _filling(kernel: Kernel, threads: int, arch: Arch) -> list[ir.Expr]:
     """The condition under which the folded grid still has half the threads that the GPU holds."""
     least = -(-arch.device.sm_count * arch.device.threads_per_sm // (2 * threads))
     if kernel.launch.blocks is None:
-        axes = split_launch(kernel.root.stmt)[0]
-        extents = (axes[axis.name][1].astype("int64") for axis in kernel.launch.grid)
-        return [math.prod(extents) >= least]
+        return [blocks_on_host(kernel) >= least]
     if kernel.launch.blocks < least:
         raise Refusal("unprofitable", "its blocks are too few to fill the GPU if folded")
     return []
