@@ -53,8 +53,8 @@ SUITES = {
     ),
     "remap": Suite(
         "other people's schedules, lowered by stock TVM and by our passes",
-        {"remap": ["eight", "sweep", "compute"]},
-        "--jobs --merge",
+        {"remap": ["eight", "sweep", "compute", "awkward"]},
+        "--jobs --merge --fold",
     ),
     "passes": Suite(
         "scheduled kernels with and without one rewrite or cache hint",
@@ -82,6 +82,7 @@ FLAGS = {
     "--no-graph": dict(action="store_true", help="stock: build both sides without CUDA graphs"),
     "--no-inductor": dict(action="store_true", help="first, further: leave out torch.compile"),
     "--merge": dict(type=int, action="append", default=[], metavar="N", help="also merge N blocks"),
+    "--fold": dict(type=int, action="append", default=[], metavar="N", help="also fold N threads"),
     "--l2": dict(choices=["warm", "cold"], default="warm", help="demo: the state of L2 before a call"),
 }
 

@@ -17,7 +17,6 @@ from .support.streams import random_stream
 from .support.teams import random_team
 from .support.walks import random_walk
 
-REWRITES = ("merged", "widened", "joined", "ahead", "kept", "padded", "swizzled", "folded", "split", "fed")
 GENERATORS = random_stream, random_team, random_stream, random_walk
 REFUSED = "left out: its request is refused"
 
@@ -40,6 +39,18 @@ def assert_same_bits(results, wanted):
         if isinstance(got, np.ndarray):
             got = np.where((got != got) & (value != value), value, got)  # NumPy's NaNs differ in their sign.
             np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), value.view(f"u{got.itemsize}"))
+
+
+def runner(machine):
+    return in_the_simulator if machine == "simulator" else on_the_gpu
+
+
+def assert_remapped(device, mod, args, code, run=in_the_simulator):
+    """The rewrite with that code is applied, and keeps every bit."""
+    wanted, _ = run(mod, args, ma.Options(remap=False, device=device))
+    results, decisions = run(mod, args, ma.Options(device=device))
+    assert code in {decision.code for decision in decisions}
+    assert_same_bits(results, wanted)
 
 
 def judge(stream, run=in_the_simulator):

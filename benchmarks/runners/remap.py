@@ -27,10 +27,19 @@ from ..harness.workers import gpu_turn, measured_in_turns
 from ..workloads import dlight_kernels, searched
 from ..workloads.attention import ATTENTION, Attention
 from ..workloads.products import MATMULS
-from ..workloads.sweep import SWEEP
+from ..workloads.sweep import SWEEP, Entry
 from .matmuls import PAUSE
 
-TARGETS = {"eight": 1.6, "sweep": 1.4, "compute": 1.25}  # geometric means over stock TVM
+PARTS = "eight", "sweep", "compute", "awkward"
+TARGETS = {"sweep": 2.6, "compute": 1.35}  # geometric means over stock TVM
+OF_THE_RULES = 0.9  # of their speed, for each of the eight
+AWKWARD = [
+    Entry("column max", 100000, 1000, "float32"),
+    Entry("column sum", 100000, 1000, "float32", "m"),
+    Entry("row sum", 8192, 3001, "float32", "n"),
+    Entry("softmax", 262144, 300, "float32", "mn"),
+    Entry("transpose", 5001, 12000, "float32"),
+]
 LARGE = 1 << 20  # bytes, from which a kernel counts in its part's mean
 SAMPLES = 6  # of MetaSchedule's, for each operator
 
@@ -68,9 +77,10 @@ def works():
     found = []
     for w in dlight_kernels.memory_bound():
         found.append(Work("eight", "", w.name, lambda w=w: w.func, _checked(w.inputs, w.reference)))
-    for e in SWEEP:
-        data = _checked(e.inputs, e.operator.reference)
-        found.append(Work("sweep", e.operator.family, str(e), lambda e=e: e.func, data))
+    for part, entries in ("sweep", SWEEP), ("awkward", AWKWARD):
+        for e in entries:
+            data = _checked(e.inputs, e.operator.reference)
+            found.append(Work(part, e.operator.family, str(e), lambda e=e: e.func, data))
     for m in list(MATMULS)[:4]:
         data = _checked(m.inputs, m.reference)
         pause = PAUSE if m.dtype == "float16" else 0
@@ -91,7 +101,7 @@ def works():
     return {work.name: work for work in found}
 
 
-def measure(kernel, factors):
+def measure(kernel, choices):
     """None if MetaSchedule drew too few asynchronous schedules to give this sample."""
     import cupy
 
@@ -104,9 +114,11 @@ def measure(kernel, factors):
         "unmapped": ma.compile(mod, target(), options=ma.Options(remap=False)),
         "ours": ma.compile(mod, target()),
     }
-    for factor in factors:
-        forced = next(iter(mod.functions.values())).with_attr(KEY, Choice(merge=factor).encode())
-        builds[f"merge={factor}"] = ma.compile(forced, target())
+    if work.part != "compute":
+        builds["rules"] = ma.compile(source, target())
+    for choice in choices:
+        forced = next(iter(mod.functions.values())).with_attr(KEY, choice.encode())
+        builds[str(choice)] = ma.compile(forced, target())
     with gpu_turn():
         args, wanted = work.data(cupy)
         launches = {}
@@ -119,7 +131,7 @@ def measure(kernel, factors):
             launches[name]()
             results[name] = args[work.output].copy()
         compare(cupy, work.name, results["ours"], wanted.reshape(results["ours"].shape), None)
-        bits = [result.view("uint8") for name, result in results.items() if name != "stock"]
+        bits = [result.view("uint8") for name, result in results.items() if name not in ("stock", "rules")]
         is_equal = all(bool((each == bits[0]).all()) for each in bits)
         size = sum(getattr(arg, "nbytes", 0) for arg in args)
         times = timed(launches, 5, pause=work.pause)
@@ -137,7 +149,7 @@ def measure(kernel, factors):
 
 def report(part, rows):
     """Prints a part's tables, and returns what misses its target."""
-    headers = {"stock": "stock TVM", "unmapped": "`remap=False`", "ours": "memaccess"}
+    headers = {"stock": "stock TVM", "unmapped": "`remap=False`", "ours": "memaccess", "rules": "unscheduled"}
     lines = []
     misses = []
     for row in rows:
@@ -146,6 +158,8 @@ def report(part, rows):
         lines.append([row["name"], *time_cells(times), f"{ratio:.2f}", spread_cell(times, ["stock", "ours"])])
         if times["ours"].is_slower_than(times["stock"]):
             misses.append(f"{row['name']} is slower")
+        if part == "eight" and speed_up(times, "rules", "ours") < OF_THE_RULES:
+            misses.append(f"{row['name']} is behind our rules")
         if not row["equal"]:
             misses.append(f"{row['name']} changes bits")
     table(["kernel", *(f"{headers.get(build, build)} µs" for build in times), "speed-up", "spread"], lines)
@@ -155,19 +169,20 @@ def report(part, rows):
         means = (f"{mean_speed_up(own, 'stock', build):.2f}" for build in ("unmapped", "ours"))
         lines.append([family, len(own), *means, f"{least_speed_up(own, 'stock', 'ours'):.2f}"])
     table(["family", "kernels", "mean with `remap=False`", "geometric mean", "least"], lines)
-    if large and mean_speed_up(large, "stock", "ours") < TARGETS[part]:
+    if large and mean_speed_up(large, "stock", "ours") < TARGETS.get(part, 0):
         misses.append(f"the mean of {part}")
     return misses
 
 
 def workloads():
-    return {part: [name for name, work in works().items() if work.part == part] for part in TARGETS}
+    return {part: [name for name, work in works().items() if work.part == part] for part in PARTS}
 
 
 def run(chosen, options):
     jobs = [name for names in chosen.values() for name in names]
     processes = options.jobs or max(os.cpu_count() // 2, 1)
-    rows, misses = measured_in_turns(functools.partial(measure, factors=options.merge), jobs, processes)
+    choices = [Choice(merge=n) for n in options.merge] + [Choice(fold=n) for n in options.fold]
+    rows, misses = measured_in_turns(functools.partial(measure, choices=choices), jobs, processes)
     record(options.json, *rows)
     for part in chosen:
         if own := [row for row in rows if row["part"] == part]:

@@ -173,6 +173,7 @@ OPERATORS = {
     "column sum": Operator(
         "column reduction", over("mn", lambda x: topi.sum(topi.cast(x, F32), 0)), lambda x: wide(x).sum(0)
     ),
+    "column max": Operator("column reduction", over("mn", lambda x: topi.max(x, 0)), lambda x: x.max(0)),
     "column softmax": Operator(
         "column reduction", over("mn", lambda x: topi.nn.softmax(x, 0)), lambda x: softmax_of(x.T).T
     ),

@@ -93,7 +93,11 @@ class Writer:
                 f"Out[{i}]",
                 [sources[0], *(s for s in chosen if "B[" not in s and "Out" not in s), sources[1]],
             )
-        self.emit(depth, f"{out} = {self.formula(*chosen)}")
+        if rng.random() < 0.15:
+            chosen[0] = f"ma.load({chosen[0]}, ma.STREAM)"
+            self.emit(depth, f"ma.store({out}, {self.formula(*chosen)}, ma.STREAM)")
+        else:
+            self.emit(depth, f"{out} = {self.formula(*chosen)}")
         if rng.random() < 0.25:
             self.emit(depth, f"{out} = {self.formula(out, *chosen)}")
 

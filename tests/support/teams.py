@@ -102,6 +102,16 @@ class Writer:
         self.emit(depth + 1, f"{shared}[t] = {shared}[t] - {shared}[{other}]", f"acc[0] = {shared}[{other}]")
         self.emit(depth, f"acc[0] = acc[0] + {shared}[{self.threads - 1} - t]")
 
+    def gathered(self, depth):
+        """All the threads add up the same few elements."""
+        shared = self.buffer(self.threads, "shared")
+        total = self.buffer()
+        self.emit(depth, f"{shared}[t] = acc[0]", f"{total}[0] = {self.number(1)}", "for j in range(3):")
+        self.emit(depth + 1, f"{total}[0] = {total}[0] + {shared}[j * 5]")
+        if self.rng.random() < 0.5:
+            self.emit(depth, f"{shared}[1] = {shared}[1] + {total}[0]", f"{total}[0] = {shared}[1]")
+        self.emit(depth, f"acc[0] = {total}[0]")
+
     def shuffles(self, depth):
         rng = self.rng
         width = rng.choice([32, 32, 16, 4])
@@ -121,7 +131,7 @@ class Writer:
 
     def work(self):
         rng = self.rng
-        kinds = [self.reduction] * 4 + [self.tree, self.neighbours]
+        kinds = [self.reduction] * 4 + [self.tree, self.neighbours, self.gathered]
         if self.threads % 32 == 0 and self.dtype in ("float32", "float64", "int32"):
             kinds += [self.shuffles] * 2
             self.team = "x, y"

@@ -214,7 +214,7 @@ class Expressions:
         value = self.value(marker.args[0])
         accesses = self.step.accesses
         if len(accesses) > first:  # The marked load is the last, after any in its index.
-            accesses[-1] = replace(accesses[-1], marked=True)
+            accesses[-1] = replace(accesses[-1], marked=True, hint=ops.speed_hint(marker))
             self._ordered(marker, accesses[-1])
         return value
 
@@ -245,6 +245,7 @@ class Expressions:
         issued = self.copies_by_hand and name == ops.ASYNC_COPY
         self.access(Kind.WRITE, at, width, length, node=store, marked=marked, phase="issue" if issued else "")
         if name == ops.STORE:
+            self.step.accesses[-1] = replace(self.step.accesses[-1], hint=ops.speed_hint(store.value))
             self._ordered(stored, self.step.accesses[-1])
         if at.storage.shared or at.storage.is_global:
             return

@@ -12,6 +12,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ..core.arch import WARP_SIZE
+from ..core.policy import Policy
 from ..ir.nodes import ACCESS_PTR, buffer_of, bytes_of, calls_in, name_of
 from .terms import Symbol, Term, flat_index, substitute
 
@@ -102,6 +103,7 @@ class Access:
         collective: The warp makes it together, so any lane may touch any lane's bytes.
         commutes: Atomics with the same non-empty label need no order among themselves.
         marked: The user chose its instruction, so it must stay a load or store.
+        hint: Its policy, if that is all that marks it, and is only about speed.
         phase: For a user's asynchronous copy, "issue" where it starts, which must follow earlier accesses,
             and "landing" at each wait, which must precede later ones.
         address: If one of our operations makes the access, its pointer operand.
@@ -118,6 +120,7 @@ class Access:
     collective: bool = False
     commutes: str = ""
     marked: bool = False
+    hint: Policy | None = None
     phase: str = ""
     address: ir.Expr | None = None
     result: Term | None = None

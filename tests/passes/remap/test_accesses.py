@@ -54,13 +54,21 @@ def test_a_sum_in_global_memory_is_stored_once_a_batch():
         ("B[i + n] = A[i]", {}, "unaligned"),
         ("B[i] = A[i]", {"align": 4}, "unaligned"),
         ("B[i] = A[i]", {"noalias": False}, "may-alias"),
-        ("B[i] = ma.load(A[i], ma.STREAM)", {}, "hinted"),
+        ("B[i] = ma.load(A[i], ma.STREAM, width=4)", {}, "hinted"),
+        ("B[i] = ma.load(A[i], ma.Policy(cache='cv'))", {}, "hinted"),
         ("B[i] = ma.shuffle(A[i], 0)", {}, "cooperates"),
         ("B[i] = B[i ^ 1]", {}, "communicates"),
     ],
 )
 def test_threads_that_stay_as_they_are(body, settings, code):
     assert refusal(grid(body, threads=256, **settings), "threads") == code
+
+
+def test_hinted_accesses_are_widened_and_keep_their_hints():
+    func = grid("ma.store(B[i], ma.load(A[i], ma.L2_ONLY) + A[i + 4096], ma.STREAM)", threads=256)
+    found = set(re.findall(r"\b(?:ld|st)\.global\S*", ptx(func)))
+    assert found == {"ld.global.cg.nc.v4.b32", "ld.global.v4.f32", "st.global.cs.v4.b32"}
+    assert_keeps_meaning(func)
 
 
 def test_a_misaligned_operand_stays_narrow():

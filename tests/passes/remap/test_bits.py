@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.fuzz_remap import REWRITES, judge, on_the_gpu
+from tests.fuzz_remap import judge, on_the_gpu
 from tests.support.streams import random_stream
 
 from .support import grid, ptx
@@ -13,7 +13,7 @@ from .support import grid, ptx
 
 def test_drawn_kernels():
     fired = set().union(*(judge(random_stream(random.Random(seed))) for seed in range(40)))
-    assert fired >= set(REWRITES) - {"swizzled"}  # Padding is preferred wherever it fits.
+    assert fired >= {"merged", "widened", "joined", "ahead", "kept", "padded"}
 
 
 @pytest.mark.gpu

@@ -27,8 +27,8 @@ def blocks(func, **options):
 
 def test_merged_blocks_share_their_barrier():
     func = grid(EXCHANGE, blocks=64)
-    assert blocks(func) == 4
-    assert barriers(cuda(func, device=TINY)) == (1, 0)
+    assert blocks(func, shuffles=False) == 4  # Else its threads are folded.
+    assert barriers(cuda(func, device=TINY, shuffles=False)) == (1, 0)
     assert_keeps_meaning(func)
 
 
@@ -98,7 +98,8 @@ def test_a_block_may_update_its_own_elements():
 def test_only_blocks_with_few_bytes_in_flight_and_many_waves_merge():
     def codes(rows, columns):
         mod = as_stock(softmax(rows, columns).func, TARGET)
-        return {d.code for d in ma.explain(mod, TARGET).decisions if d.subject.startswith("blocks")}
+        report = ma.explain(mod, TARGET, options=ma.Options(shuffles=False))
+        return {d.code for d in report.decisions if d.subject.startswith("blocks")}
 
     assert codes(8192, 128) == {"merged"}
     assert codes(512, 128) == codes(8192, 4096) == {"unprofitable"}

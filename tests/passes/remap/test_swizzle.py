@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 from tvm import s_tir
 
 import tvm_memaccess as ma
 from benchmarks.workloads.attention import Attention
 from schedules import tile_transpose
-from tests.support.compiled import TARGET, cuda
+from tests.fuzz_remap import assert_remapped, runner
+from tests.support.compiled import TARGET, cuda, parse
+from tests.support.streams import TINY
 
 from .support import applied, assert_keeps_meaning, decisions, grid, refusal
 
@@ -25,6 +28,40 @@ def column_reads(rows=32, read="S[t * 32 + k]", request=False):
     )
     block = s_tir.SBlock([], [], [], "root", func.body, annotations=note)
     return func.with_body(s_tir.SBlockRealize([], True, block)) if request else func
+
+
+def wmma_tiles(stride=64):
+    """A warp multiplies two 16 by 16 tiles of a shared buffer whose rows are 128 bytes long."""
+    return parse(f"""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((2048,), "float16"), C: T.Buffer((256,), "float32")):
+    T.func_attr({{"tirx.noalias": True}})
+    for x in T.thread_binding(32, "threadIdx.x"):
+        S = T.alloc_buffer((2048,), "float16", scope="shared")
+        a = T.alloc_buffer((256,), "float16", scope="wmma.matrix_a")
+        b = T.alloc_buffer((256,), "float16", scope="wmma.matrix_b")
+        c = T.alloc_buffer((256,), "float32", scope="wmma.accumulator")
+        for i in range(8):
+            for v in T.vectorized(8):
+                S[i * 256 + x * 8 + v] = A[i * 256 + x * 8 + v]
+        T.tvm_fill_fragment(c.data, 16, 16, 16, 0, T.float32(0))
+        for k in range(2):
+            T.tvm_load_matrix_sync(a.data, 16, 16, 16, 0, S.access_ptr("r", offset=1024 + k * 16), 64, "row_major")
+            T.tvm_load_matrix_sync(b.data, 16, 16, 16, 0, S.access_ptr("r", offset=16), {stride}, "col_major")
+            T.tvm_mma_sync(c.data, 0, a.data, 0, b.data, 0, c.data, 0)
+        T.tvm_store_matrix_sync(c.data, 16, 16, 16, 0, C.access_ptr("w"), 16, "row_major")
+""")
+
+
+@pytest.mark.anywhere
+def test_a_buffer_that_wmma_reads_is_padded(machine):
+    args = [np.random.default_rng(0).standard_normal(2048).astype("float16"), np.zeros(256, "float32")]
+    assert_remapped(TINY, wmma_tiles(), args, "padded", runner(machine))
+    assert cuda(wmma_tiles()).count(", 72);") == 2
+
+
+def test_tiles_with_two_strides_keep_their_layout():
+    assert refusal(wmma_tiles(32), "S") == "no-layout"
 
 
 def worst_conflict(mod, **options):

@@ -19,6 +19,7 @@ from .markers import (
     STORE,
     address,
     hinted,
+    speed_hint,
 )
 from .matrices import LOAD_MATRICES, MULTIPLY, STORE_MATRICES
 from .pairs import NIBBLES, PAIR, PAIRWISE

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...core.policy import SCOPES, Policy
+from ..nodes import name_of
 from .definition import cache_policy, call, define, expression, flag, needs_our_pipeline, nothing, one_of
 
 
@@ -59,3 +60,12 @@ def address(buffer: ir.Var) -> ir.Call:
 
 def hinted(op: str, value: ir.Expr, hint: Policy, exact: bool = False) -> ir.Call:
     return call(op, value, hint, True) if exact else call(op, value, hint)
+
+
+def speed_hint(marker: ir.Expr) -> Policy | None:
+    """The policy of a hinted access, if it allows the access to be moved and joined as a plain one may be."""
+    if name_of(marker) not in (LOAD, STORE) or len(marker.args) > 2:
+        return None
+    policy = cache_policy(marker.args[1])
+    is_direct = name_of(marker) == STORE or isinstance(marker.args[0], ir.TensorLoad)
+    return policy if is_direct and not policy.order and policy.cache != "cv" else None

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...analysis.kernel import Barrier, Kernel, Loop, Node
+from ...analysis.kernel import Access, Barrier, Kernel, Loop, Node
 from ...analysis.reader import read_kernel
 from ...analysis.terms import Symbol, Term, apply, substitute, term
 from ...analysis.values import to_expr
@@ -14,14 +13,13 @@ from ...core.arch import WARP_SIZE
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import build
-from ...ir.nodes import attributes_in, buffer_of, calls_in, nodes_in
-from ...ir.requests import COARSEN, FOLD
+from ...ir.nodes import allocated_in, attributes_in, buffer_of, calls_in, innermost, nodes_in
+from ...ir.requests import FOLD
 from ..context import Context
-from ..pipeline.pipelines import PipelineRequests
-from ..remap.launches import LaunchAxes, build_launch, split_launch
+from ..remap.launches import LaunchAxes, build_launch, replace_body, split_launch
 from ..remap.on_host import chosen_on_host
 from ..remap.room import shared_bytes, shared_limit
-from ..remap.scope import is_automatic
+from ..remap.scope import has_requests, is_automatic
 from ..remap.widen_plan import digits
 from ..requests import BufferRequests
 from ..rewrite import map_launches, rebuild
@@ -57,15 +55,23 @@ def _as_requested(func: tirx.PrimFunc, launch: tirx.Stmt, factor: int, context: 
     try:
         if why := context.obstacle(launch):
             raise why
-        kernel = read_kernel(func, launch)
-        return _applied(
-            func, kernel, plan_with_factor(kernel, teams_of(kernel), factor, context.arch), context
-        )
+        kernel = read_kernel(func, _with_own_buffers(func, launch))
+        plan = plan_with_factor(kernel, teams_of(kernel), factor, context.arch)
+        return _applied(func, kernel, plan, context)
     except Refusal as why:
-        fix = (
-            "Choose another factor" if why.code in ("factor", "no-room") else "Drop the request, or its cause"
-        )
+        is_about_factor = why.code in ("factor", "no-room")
+        fix = "Choose another factor" if is_about_factor else "Drop the request, or its cause"
         raise MemaccessError(f"fold({factor}) in {context.name}: {why.message}. {fix}.") from None
+
+
+def _with_own_buffers(func: tirx.PrimFunc, launch: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM allocates the registers and shared memory of a kernel with no grid outside its launch."""
+    outside = set(allocated_in(func.body)).difference(allocated_in(launch))
+    used = (var for var in nodes_in(launch, ir.Var) if var in outside)
+    twins = {buffer: build.twin(buffer) for buffer in used if not buffer.scope().startswith("global")}
+    launch = build.substitute(launch, twins)
+    inner = innermost(launch)
+    return replace_body(launch, inner, build.sequence([*map(tirx.AllocBuffer, twins.values()), inner.body]))
 
 
 def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt:
@@ -76,11 +82,7 @@ def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt
         raise Refusal("tuned", "it measured faster without")
     requests = context.get(BufferRequests)
     names = {storage.name for storage in kernel.allocations}
-    loops = {loop.loop_var for loop in nodes_in(kernel.root.stmt, tirx.For)}
-    is_named = (
-        names & (requests.forwarded | requests.swizzled) or loops & context.get(PipelineRequests).keys()
-    )
-    if is_named or attributes_in(kernel.root.stmt, COARSEN):
+    if names & (requests.forwarded | requests.swizzled) or has_requests(kernel.root.stmt, context):
         raise Refusal("requested", "another request chose how its threads work")
     teams = teams_of(kernel)
     if choice.fold:
@@ -95,11 +97,11 @@ def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: FoldPlan, context: Conte
         result = read_kernel(func, folded)
         size, limit = shared_bytes(result), shared_limit(result, context.arch, False)
         if size > limit:
-            raise Refusal(
-                "no-room", f"folded, a block needs {size} bytes of shared memory, and may use {limit}"
-            )
+            words = f"folded, a block needs {size} bytes of shared memory, and may use {limit}"
+            raise Refusal("no-room", words)
     layout = plan.layout
-    words = f"{layout.lanes} threads do the work of {layout.size}, {layout.run} neighbours at a time"
+    words = f"{layout.lanes} threads do the work of {layout.size}"
+    words += f", {layout.run} neighbours at a time" if layout.run > 1 else ""
     words += f", and {plan.blocks} blocks become one" if plan.blocks > 1 else ""
     words += ", in calls with many short rows" if plan.conditions else ""
     context.did("remap", "teams", "folded", words)
@@ -132,8 +134,8 @@ def _folded(kernel: Kernel, plan: FoldPlan) -> tirx.Stmt:
     reductions = {
         key_of(each.reduction.values): (each, _idle(kernel, plan, each)) for each in teams.reductions
     }
-    values = [layout.first(number) for number in range(layout.factor)]
-    body = Threads(body, copy, values, exchanges, reductions, analyzer).interleaved()
+    firsts = [layout.first(number) for number in range(layout.factor)]
+    body = Threads(body, copy, firsts, exchanges, reductions, analyzer).interleaved()
     body = build.renewed(build.when(exists, body))
     return build_launch(grid | {"threadIdx.x": (var, tirx.const(plan.threads))}, body)
 
@@ -201,6 +203,12 @@ def _sliced(body: tirx.Stmt, blocks: int, slot: ir.Expr) -> tirx.Stmt:
     return build.substitute(build.mapped(body, ((ir.TensorLoad, tirx.BufferStore), moved)), new)
 
 
+def _literal(store: Access) -> str | None:
+    """The constant that it stores, as text, so that 0.0 and -0.0 differ."""
+    value = getattr(store.node, "value", None)
+    return repr(value.value) if isinstance(value, tirx.IntImm | tirx.FloatImm) else None
+
+
 def _idle(kernel: Kernel, plan: FoldPlan, reduction: ReductionPlan) -> set[int]:
     """The copies that bring to the reduction only the constants with which its registers were filled."""
     guards = []
@@ -208,12 +216,10 @@ def _idle(kernel: Kernel, plan: FoldPlan, reduction: ReductionPlan) -> set[int]:
         if type(value) is not ir.TensorLoad or value.source.scope() != "local":
             return set()
         stores = [access for access in kernel.accesses_to(kernel.storages[value.source]) if access.writes]
-        first = stores[0].node.value if stores and all(store.node is not None for store in stores) else None
-        if not isinstance(first, tirx.IntImm | tirx.FloatImm):
+        fills = [_literal(store) for store in stores]
+        if not fills or fills[0] is None:
             return set()
-        guards += [
-            store.step.guards for store in stores if not tvm_ffi.structural_equal(store.node.value, first)
-        ]
+        guards += [store.step.guards for store, fill in zip(stores, fills, strict=True) if fill != fills[0]]
 
     def is_idle(copy: int) -> bool:
         member = plan.layout.member(copy, term(Symbol("lane", 0, plan.layout.lanes - 1)))

@@ -75,7 +75,12 @@ def require_foldable(kernel: Kernel, teams: Teams) -> None:
     require_no_global_exchange(kernel, with_writes=bool(kernel.barriers))
     known = {barrier.stmt.value for barrier in kernel.barriers}
     for plan in teams.reductions:
-        known.add(plan.reduction.step.stmt.value)
+        step = plan.reduction.step
+        known.add(step.stmt.value)
+        if getattr(step.ancestors[-1].stmt, "attr_key", "") != "reduce_scope" or step.ancestors[
+            -1
+        ].children != [step]:
+            raise Refusal("not-plain", "a reduce_scope holds more than its reduction")
         if any(value.ty.dtype.startswith("float8") for value in plan.reduction.values):
             raise Refusal("not-plain", "it reduces 8-bit floats")
     for step in teams.steps:

@@ -56,7 +56,7 @@ class Threads(Replicas):
 
     def _flows(self, stmt: tirx.Stmt | None, control: Variables) -> Iterator[tuple[Variables, Variables]]:
         """A reduction gives all its threads one result, and a shuffle may give each its own."""
-        if _is_reduction(stmt):
+        if isinstance(stmt, tirx.AttrStmt) and _is_reduction(stmt):
             results = operands_of(stmt.body.value, stmt.node)[1]
             indices = nodes_in([result.indices for result in results], ir.Var)
             yield control.union(indices), {result.source for result in results}
@@ -72,7 +72,7 @@ class Threads(Replicas):
         everywhere = all(guard is True for guard in guards)
         if all(guard is False for guard in guards):
             return sequence([])
-        if everywhere and not _cooperates(stmt) and not self._differs(stmt):
+        if everywhere and not self._differs(stmt) and not calls_in(stmt, ALLREDUCE, *WARP_CALLS):
             return stmt
         match stmt:
             case tirx.SeqStmt():
@@ -94,7 +94,9 @@ class Threads(Replicas):
                 return self._in_step(stmt)
             case tirx.Bind() | tirx.BufferStore():
                 return self._assignment(stmt, guards)
-            case tirx.For() | tirx.While() | tirx.AttrStmt() if _cooperates(stmt):
+            case tirx.AttrStmt():
+                raise Refusal("not-plain", f"its attribute {stmt.attr_key} differs from thread to thread")
+            case tirx.For() | tirx.While() if _cooperates(stmt):
                 raise Refusal("divergent", "threads work together in a loop that they may not run alike")
         return self._guarded([self._of_copy(stmt, copy) for copy in self._copies], guards)
 
@@ -222,8 +224,8 @@ def _is_shared(buffer: ir.Var) -> bool:
     return bool(tirx.is_buffer_var(buffer) and buffer.scope().startswith("shared"))
 
 
-def _is_reduction(stmt: Any) -> bool:
-    return isinstance(stmt, tirx.AttrStmt) and name_of(getattr(stmt.body, "value", None)) == ALLREDUCE
+def _is_reduction(scope: tirx.AttrStmt) -> bool:
+    return name_of(getattr(scope.body, "value", None)) == ALLREDUCE
 
 
 def _cooperates(stmt: tirx.Stmt) -> bool:

@@ -4,6 +4,7 @@ It runs on unrolled code. Each statement keeps its arithmetic, and only takes an
 """
 
 from collections import defaultdict
+from typing import Any
 
 import tvm
 from tvm import ir, tirx
@@ -11,7 +12,9 @@ from tvm import ir, tirx
 from ...analysis.kernel import Access, Branch, Node
 from ...analysis.values import to_index
 from ...core.decisions import Refusal
+from ...ir import ops
 from ...ir.build import mutated, new_buffer, ramp, renewed, sequence, when
+from ...ir.nodes import name_of
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel
 from .batch_plan import Batch, Run, plan_batches
@@ -82,7 +85,7 @@ class _Writer:
     def _load(self, run: Run, array: ir.Var, at: int) -> None:
         size = array.dtype.itemsize
         value = tirx.BufferLoad(run.first.buffer, [renewed(_index(run, run.first))])
-        fetch = tirx.BufferStore(array, value, [ramp(at, run.width // size)])
+        fetch = tirx.BufferStore(array, _with_hint(ops.LOAD, value, run), [ramp(at, run.width // size)])
         self.before[run.anchor or run.first.step].setdefault(run.branches, []).append(fetch)
         for access, offset in run.members.items():
             self.loaded[access.step][access.node] = array[ramp(at + offset // size, access.length)]
@@ -91,18 +94,19 @@ class _Writer:
         size = array.dtype.itemsize
         for access, offset in run.members.items():
             self.stored[access.step] = array[ramp(at + offset // size, access.length)]
-        value = array[ramp(at, run.width // size)]
+        value = _with_hint(ops.STORE, array[ramp(at, run.width // size)], run)
         self.after[run.last.step].append(tirx.BufferStore(run.last.buffer, value, [_index(run, run.last)]))
 
     def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if held := self.loaded.get(node):
-            value = mutated(stmt.value, (ir.TensorLoad, lambda load, _: held.get(load, load)))
+            value = _from_registers(stmt.value, held)
             if isinstance(stmt, tirx.Bind):
                 stmt = tirx.Bind(stmt.var, value)
             else:
                 stmt = tirx.BufferStore(stmt.buffer, value, stmt.indices)
         if (register := self.stored.get(node)) is not None:
-            stmt = tirx.BufferStore(register.source, stmt.value, register.indices)
+            value = stmt.value.args[0] if ops.speed_hint(stmt.value) else stmt.value
+            stmt = tirx.BufferStore(register.source, value, register.indices)
         fetches = []
         for branches, stmts in self.before.get(node, {}).items():
             fetch = sequence(stmts)
@@ -110,6 +114,18 @@ class _Writer:
                 fetch = when(renewed(branch.stmt.condition), fetch)
             fetches.append(fetch)
         return [*self.declarations.get(node, ()), *fetches, stmt, *self.after.get(node, ())]
+
+
+def _with_hint(op: str, value: ir.Expr, run: Run) -> ir.Expr:
+    return ops.hinted(op, value, run.first.hint) if run.first.hint else value
+
+
+def _from_registers(value: ir.Expr, held: dict[ir.TensorLoad, ir.Expr]) -> ir.Expr:
+    def on_call(call: ir.Call, mutator: Any) -> ir.Expr:
+        is_held = name_of(call) == ops.LOAD and call.args[0] in held
+        return held[call.args[0]] if is_held else mutator.default_mutate(call)
+
+    return mutated(value, [(ir.Call, on_call), (ir.TensorLoad, lambda load, _: held.get(load, load))])
 
 
 def _index(run: Run, member: Access) -> ir.Expr:

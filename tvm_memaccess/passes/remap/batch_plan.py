@@ -113,9 +113,10 @@ class _Planner:
         return self._canonical(access.pattern.address)
 
     def _key(self, access: Access) -> tuple[Any, ...]:
-        """A key shared by accesses that run under the same conditions, a constant number of bytes apart."""
+        """A key shared by accesses with the same conditions and hint, a constant number of bytes apart."""
         address = self._address(access)
-        return access.buffer, address - address.const, frozenset(map(self._canonical, access.step.guards))
+        guards = frozenset(map(self._canonical, access.step.guards))
+        return access.buffer, address - address.const, guards, access.hint
 
     def _conflict(self, a: Access, b: Access) -> bool:
         if not (a.writes or b.writes) or not self.kernel.may_alias(a.storage, b.storage):

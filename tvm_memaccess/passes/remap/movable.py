@@ -20,7 +20,7 @@ def _certain_loads(stmt: tirx.Stmt) -> set[ir.TensorLoad]:
         is_eager = isinstance(node, ir.Call) and name_of(node) not in ("prim.if_then_else", ops.LOAD)
         if isinstance(node, ir.TensorLoad):
             found.add(node)
-        elif is_eager and is_arithmetic(node):
+        elif (is_eager and is_arithmetic(node)) or ops.speed_hint(node):
             return tvm_ffi.WalkResult.ADVANCE
         # Elsewhere the same node may stand under a condition, or for an instruction of the user's choice.
         tvm_ffi.structural_walk(node, (ir.TensorLoad, lambda n: None if n.same_as(node) else passed.add(n)))
@@ -32,11 +32,13 @@ def _certain_loads(stmt: tirx.Stmt) -> set[ir.TensorLoad]:
 
 
 def movable(kernel: Kernel) -> Iterator[Access]:
-    """The plain loads and stores of adjacent elements that their statements always make, in order."""
+    """The loads and stores of adjacent elements that their statements always make, in order."""
     certain: dict[Step, set[ir.TensorLoad]] = {}
     for access in kernel.accesses:
         stmt = access.step.stmt
-        if not access.storage.is_global or access.node is None or access.marked or access.step.owner:
+        if not access.storage.is_global or access.node is None or access.step.owner:
+            continue
+        if access.marked and not access.hint:
             continue
         if not isinstance(stmt, tirx.BufferStore | tirx.Bind) or len(access.node.indices) != 1:
             continue

@@ -5,7 +5,10 @@ from tvm import tirx
 from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Kernel
 from ...core.decisions import Refusal
+from ...ir.nodes import attributes_in, nodes_in
+from ...ir.requests import COARSEN, FOLD
 from ..context import Context
+from ..pipeline.pipelines import PipelineRequests
 
 
 def switched_off(context: Context) -> Refusal | None:
@@ -17,6 +20,13 @@ def switched_off(context: Context) -> Refusal | None:
 def is_automatic(context: Context) -> bool:
     """Whether to remap without a request. A rule's kernels are not, since it has placed their work."""
     return not (context.by_a_rule or switched_off(context))
+
+
+def has_requests(launch: tirx.Stmt, context: Context) -> bool:
+    """Whether `ma.coarsen`, `ma.fold` or `ma.pipeline` names one of the kernel's loops."""
+    pipelined = context.get(PipelineRequests)
+    is_pipelined = any(loop.loop_var in pipelined for loop in nodes_in(launch, tirx.For))
+    return is_pipelined or bool(attributes_in(launch, COARSEN) or attributes_in(launch, FOLD))
 
 
 def spills(kernel: Kernel) -> Refusal | None:

@@ -19,7 +19,15 @@ from ..requests import BufferRequests
 from ..rewrite import map_launches
 from .room import shared_bytes, shared_limit
 from .scope import is_automatic, spills
-from .swizzle_plan import BankLayout, SwizzlePlan, has_conflicts, plan_swizzle, vector_stride
+from .swizzle_plan import (
+    BankLayout,
+    SwizzlePlan,
+    has_conflicts,
+    is_seen,
+    plan_swizzle,
+    tile_call,
+    vector_stride,
+)
 
 _WORTHWHILE = 0.8  # of a buffer's cost
 _GROWTH = 1 / 7  # of a block's shared memory, that padding may add even if fewer blocks then fit on an SM
@@ -65,7 +73,7 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
     for storage in (storage for storage in kernel.allocations if storage.shared):
         if not has_conflicts(kernel, storage):
             if storage.name in asked:
-                if any(access.node is None for access in kernel.accesses_to(storage)):
+                if not all(map(is_seen, kernel.accesses_to(storage))):
                     words = "it is used through a pointer, whose addresses are not seen"
                     raise _cannot(storage.name, Refusal("not-plain", words))
                 context.did("remap", storage.name, "no-conflicts", "it has no bank conflicts as it is")
@@ -90,9 +98,23 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
     return _laid_out(kernel, plans) if plans else kernel.root.stmt
 
 
+def _in_layout(tile: ir.Call, layout: BankLayout) -> ir.Call:
+    """A load or store of wmma's, on padded rows."""
+    pointer, stride = tile.args[5], tile.args[6]
+    kind, data, offset, extent, use = pointer.args
+    unit = kind.ty.dtype.itemsize
+    offset, extent = (
+        to_expr(layout.place(term(Symbol("index", 0, expr=x)), unit), x.ty.dtype) for x in (offset, extent)
+    )
+    pointer = ir.Call(pointer.op, [kind, data, offset, extent, use], pointer.attrs, ret_ty=pointer.ty)
+    args = [*tile.args[:5], pointer, stride + layout.granule // unit, *tile.args[7:]]
+    return ir.Call(tile.op, args, tile.attrs, ret_ty=tile.ty)
+
+
 def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
     layouts: dict[ir.Var, BankLayout] = {plan.storage.root: plan.layout for plan in plans}
     vectors = {a.node: a for plan in plans for a in kernel.accesses_to(plan.storage) if a.element}
+    tiles = {tile_call(a): plan.layout for plan in plans for a in kernel.accesses_to(plan.storage)}
 
     def moved(old: ir.TensorLoad | tirx.BufferStore, mutator: Any) -> ir.TensorLoad | tirx.BufferStore:
         new = mutator.default_mutate(old)
@@ -108,7 +130,11 @@ def _laid_out(kernel: Kernel, plans: list[SwizzlePlan]) -> tirx.Stmt:
         stride = tirx.const((vector_stride(vectors[old], layouts[buffer]) or 0) // unit, first.ty.dtype)
         return at_index(new, tirx.Ramp(first, stride, index.lanes))
 
-    stmt = mutated(kernel.root.stmt, ((ir.TensorLoad, tirx.BufferStore), moved))
+    def moved_tile(old: ir.Call, mutator: Any) -> ir.Expr:
+        new = mutator.default_mutate(old)
+        return _in_layout(new, tiles[old]) if old in tiles else new
+
+    stmt = mutated(kernel.root.stmt, [((ir.TensorLoad, tirx.BufferStore), moved), (ir.Call, moved_tile)])
     sizes = {old: layout.size(kernel.sizes[kernel.storages[old]]) for old, layout in layouts.items()}
     grown = {old: buffer_like(old, (size // old.dtype.itemsize,), old.scope()) for old, size in sizes.items()}
     return substitute(stmt, grown)

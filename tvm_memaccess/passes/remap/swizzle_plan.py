@@ -8,9 +8,10 @@ import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 
 from ...analysis.estimates.banks_and_sectors import (
     ROW_BYTES,
@@ -20,11 +21,11 @@ from ...analysis.estimates.banks_and_sectors import (
     wavefronts,
 )
 from ...analysis.kernel import Access, Kernel, Loop, Storage, counters
-from ...analysis.terms import Apply, Symbol, Term, apply, evaluate, term
+from ...analysis.terms import Apply, Symbol, Term, apply, evaluate, substitute, term
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...core.decisions import Refusal
 from ...ir import ops
-from ...ir.nodes import name_of
+from ...ir.nodes import ACCESS_PTR, name_of
 
 _XOR_GRANULES = (16, 8, 4)  # bytes, in order of preference
 _PADDINGS = (*_XOR_GRANULES, 32, 64)
@@ -32,6 +33,9 @@ _LEAST_PERIOD = 4  # paddings, so that padding adds at most a quarter
 _ASSUMED_TRIPS = 64  # where a loop's length is symbolic, or longer
 _FINALISTS = 8
 _INDEXING = 0.25  # of a turn of the banks, for one more operation in an address
+_TILE_CALLS = "tirx.tvm_load_matrix_sync", "tirx.tvm_store_matrix_sync"
+_TILE_ALIGNMENT = 32  # bytes
+_TILE_ROWS = 16
 _ADDRESS = Symbol("address", 0)
 
 
@@ -68,6 +72,34 @@ class SwizzlePlan:
     layout: BankLayout
     before: float
     after: float
+
+
+def tile_call(access: Access) -> ir.Call | None:
+    """The call, if wmma loads or stores a tile through `access_ptr`, with a constant stride between rows."""
+    call: Any = getattr(access.step.stmt, "value", None)
+    is_tile = access.collective and name_of(call) in _TILE_CALLS and name_of(call.args[5]) == ACCESS_PTR
+    if not is_tile or not isinstance(call.args[6], tirx.IntImm):
+        return None
+    kind, data, *_ = call.args[5].args
+    return call if name_of(data) == "tirx.buffer_data" and kind.ty.dtype.bits % 8 == 0 else None
+
+
+def _tile_stride(access: Access) -> int:
+    """In bytes. 0 if the access is no tile."""
+    call = tile_call(access)
+    return 0 if call is None else int(call.args[6]) * call.args[5].args[0].ty.dtype.itemsize
+
+
+def _keeps_tile(access: Access, layout: BankLayout) -> bool:
+    """Whether the tile's rows stay whole and evenly spaced, and its start as aligned as wmma needs."""
+    address = access.pattern.address
+    if not layout.is_padded or layout.period != _tile_stride(access) or layout.granule % MAX_ACCESS_BYTES:
+        return False
+    rows = {symbol: Term() for symbol in address.symbols if symbol.expr is None and symbol.exhaustive}
+    is_aligned = layout.place(substitute(address, rows)).divisor % _TILE_ALIGNMENT == 0
+    return (
+        is_aligned and apply("mod", address, Term(layout.period)).hi + access.pattern.width <= layout.period
+    )
 
 
 def _stored_by(access: Access) -> str | None:
@@ -110,6 +142,11 @@ class _Traffic:
         self.counts = {access: _count(kernel, access) for access in accesses}
         self.requests: dict[tuple[tuple[int, ...], int, int], float] = defaultdict(float)
         for access, count in self.counts.items():
+            if stride := _tile_stride(access):  # As in ldmatrix, each lane names 16 bytes of a row.
+                column, row = np.divmod(np.arange(WARP_SIZE), _TILE_ROWS)
+                starts = row * stride + column * MAX_ACCESS_BYTES
+                self.requests[tuple(starts.tolist()), MAX_ACCESS_BYTES, MAX_ACCESS_BYTES] += count
+                continue
             starts = starts_of(kernel.launch, access)
             width = min(access.pattern.width, MAX_ACCESS_BYTES)
             joined = max(math.gcd(_joined(access, addresses), *(starts - starts[0]).tolist()), width)
@@ -127,8 +164,12 @@ class _Traffic:
         return total
 
 
+def is_seen(access: Access) -> bool:
+    return access.node is not None or tile_call(access) is not None
+
+
 def has_conflicts(kernel: Kernel, storage: Storage) -> bool:
-    traffic = _Traffic(kernel, [access for access in kernel.accesses_to(storage) if access.node is not None])
+    traffic = _Traffic(kernel, list(filter(is_seen, kernel.accesses_to(storage))))
     return traffic.cost() > traffic.cost(ideal=True)
 
 
@@ -161,7 +202,9 @@ def _indexing(access: Access, layout: BankLayout) -> float:
 def plan_swizzle(kernel: Kernel, storage: Storage, spare_bytes: float) -> SwizzlePlan:
     """The best layout that adds at most `spare_bytes`. Raises Refusal if none lessens the conflicts."""
     accesses = kernel.accesses_to(storage)
-    is_hidden = any(a.node is None or a.collective or len(a.node.indices) > 1 for a in accesses)
+    tiles = [access for access in accesses if _tile_stride(access)]
+    plain = [access for access in accesses if access not in tiles]
+    is_hidden = any(a.node is None or a.collective or len(a.node.indices) > 1 for a in plain)
     if is_hidden or list(kernel.storages.values()).count(storage) > 1:
         words = "it is used through a pointer or another view, whose addresses are not seen"
         raise Refusal("not-plain", words)
@@ -175,6 +218,7 @@ def plan_swizzle(kernel: Kernel, storage: Storage, spare_bytes: float) -> Swizzl
     periods = sorted({*lines, *(n for n in strides if n >= ROW_BYTES // 2 and n % unit == 0)}, reverse=True)
     layouts = [BankLayout(n, g, True) for n in periods for g in _PADDINGS if unit <= g <= n // _LEAST_PERIOD]
     layouts += [BankLayout(n, g, False) for n in lines for g in _XOR_GRANULES if unit <= g]
+    layouts = [layout for layout in layouts if all(_keeps_tile(access, layout) for access in tiles)]
     vectors = list({access.elements: access for access in accesses if access.element}.values())
     costs = {layout: traffic.cost(layout) for layout in layouts if layout.size(size) - size <= spare_bytes}
     before, least = traffic.cost(), traffic.cost(ideal=True)

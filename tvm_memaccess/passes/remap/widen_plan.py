@@ -83,8 +83,8 @@ def plan_widening(kernel: Kernel, arch: Arch) -> WidenPlan | None:
         raise Refusal("unprofitable", "each thread has a long loop, and fewer threads would be slower")
     if (launch.blocks or math.inf) * items < _THREADS * arch.device.sm_count * inner:
         raise Refusal("unprofitable", "it has too little work for fewer threads")
-    for access in (access for access in accesses if access.marked):
-        raise Refusal("hinted", f"the instruction for {access.name} was chosen by a hint")
+    for access in (access for access in accesses if access.marked and not access.hint):
+        raise Refusal("hinted", f"the script chose the very instruction for {access.name}")
     length, width = _widest(kernel, accesses, lead, axes, arch)
     slots = items // length
     blocks = 1

@@ -23,7 +23,7 @@ _MOST_DEPTH = 64
 
 @dataclass(frozen=True)
 class FeedPlan:
-    """A block takes a warp of the old threads, and stages `depth` iterations of each of the `tiles` at a time.
+    """A block takes a warp of the old threads, and stages `depth` iterations at a time in `tiles`.
 
     Attributes:
         tiles: The loads that read the same elements, and whether those are adjacent along the walk.
@@ -51,7 +51,7 @@ def plan_feed(found: Walk, arch: Arch) -> FeedPlan:
     if any(isinstance(node, Loop) for node in walk(loop.body)):
         raise Refusal("irregular", "the loop has loops inside")
     require_independent_threads(kernel)
-    plain = set(movable(kernel))
+    plain = {access for access in movable(kernel) if not access.marked}
     constant = read_only(kernel)
     groups: dict[object, list[Access]] = {}
     for load in found.loads:

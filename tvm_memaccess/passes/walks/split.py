@@ -16,7 +16,7 @@ from .split_plan import SplitPlan
 
 
 def split_walk(plan: SplitPlan) -> tirx.Stmt:
-    """Each part first reduces its share. Part 0 then runs the old thread, with the total in place of the walk."""
+    """Each part reduces its share. Part 0 then runs the old thread, with the total in place of the walk."""
     item, part = ir.Var("item", "int32"), ir.Var("part", "int32")
     stmts: list[tirx.Stmt] = []
     operations = [update.operation for update in plan.updates]
@@ -82,7 +82,7 @@ def _strided(loop: tirx.For, plan: SplitPlan, part: ir.Var) -> tirx.Stmt:
 
 
 def _finished(plan: SplitPlan, totals: list[ir.Expr]) -> tirx.Stmt:
-    """An update is left out if its total changes nothing, since the walk may then never have touched its place."""
+    """A total that changes nothing is not stored, since the walk may never have touched its place."""
     stores = []
     for update, total in zip(plan.updates, totals, strict=True):
         store, operation = update.step.stmt, update.operation

@@ -4,12 +4,9 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel
 from ...core.decisions import Refusal
-from ...ir.nodes import attributes_in, nodes_in
-from ...ir.requests import COARSEN, FOLD
 from ..context import Context
-from ..pipeline.pipelines import PipelineRequests
 from ..remap.on_host import chosen_on_host
-from ..remap.scope import is_automatic
+from ..remap.scope import has_requests, is_automatic
 from ..rewrite import map_launches
 from .feed import fed_walk
 from .feed_plan import plan_feed
@@ -22,19 +19,13 @@ _IDLE = 0.25  # of the threads that the GPU holds, below which a kernel is far f
 
 def spread_walks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def change(launch: tirx.AttrStmt) -> tirx.Stmt:
-        if context.obstacle(launch) or _has_requests(launch, context):
+        if context.obstacle(launch) or has_requests(launch, context):
             return launch
         kernel = context.read(func, launch)
         found = None if _has_tiles(kernel) else longest_walk(kernel)
         return _spread(found, context) if found else launch
 
     return map_launches(func, change) if is_automatic(context) else func
-
-
-def _has_requests(launch: tirx.AttrStmt, context: Context) -> bool:
-    pipelined = context.get(PipelineRequests)
-    is_pipelined = any(loop.loop_var in pipelined for loop in nodes_in(launch, tirx.For))
-    return is_pipelined or bool(attributes_in(launch, COARSEN) or attributes_in(launch, FOLD))
 
 
 def _has_tiles(kernel: Kernel) -> bool:

@@ -1,0 +1,83 @@
+"""A long loop in a kernel with few threads is shared among more, or fed by cp.async, with the same bits."""
+
+import random
+
+import numpy as np
+import pytest
+from tvm import te, topi
+
+import tvm_memaccess as ma
+from tests.fuzz_remap import assert_remapped, judge, runner
+from tests.passes.remap.support import grid
+from tests.support.compiled import TARGET, ptx
+from tests.support.walks import WIDE, random_walk
+from tvm_memaccess.build.stock import as_stock
+
+
+def reduction(operation, shape, axis, dtype="float32"):
+    """Under dlight's schedule, with a thread for each result."""
+    x = te.placeholder(shape, dtype)
+    return as_stock(te.create_prim_func([x, operation(x, axis, keepdims=True)]), TARGET)
+
+
+def walk(update, **settings):
+    return grid(f"for k in range(256):\n    {update}", blocks=1, threads=32, **settings)
+
+
+def outcomes(mod, **options):
+    report = ma.explain(mod, TARGET, options=ma.Options(device=WIDE, **options))
+    return [d for d in report.decisions if d.lever == "remap" and d.subject.startswith("loop")]
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(("axis", "dtype"), [(0, "float32"), (1, "float16")])
+def test_a_maximum_is_split(axis, dtype, machine):
+    shape = [(301, 20), (20, 320)][axis]
+    data = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    result = np.zeros_like(data.max(axis, keepdims=True))
+    mod = reduction(topi.max, shape, axis, dtype)
+    assert_remapped(WIDE, mod, [data, result], "split", runner(machine))
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("values", [[np.nan], [-0.0, 0.0, -0.0], [np.nan, -np.inf]], ids=str)
+def test_a_split_maximum_keeps_nan_and_the_sign_of_zero(values, machine):
+    args = [np.resize(np.float32(values), 8192), 0, np.full(8192, values[0], "float32")]
+    assert_remapped(WIDE, walk("B[t] = T.max(B[t], A[k * 32 + t])"), args, "split", runner(machine))
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_of_floats_keeps_its_order_and_is_fed(axis, machine):
+    length = te.var("n", "int64")
+    mod = reduction(topi.sum, [(length, 64), (64, length)][axis], axis)
+    assert "cp.async" in ptx(mod, device=WIDE)
+    for length in 3, 301:
+        data = np.random.default_rng(0).standard_normal([(length, 64), (64, length)][axis], "float32")
+        result = np.zeros_like(data.sum(axis, keepdims=True))
+        assert_remapped(WIDE, mod, [data, result], "fed", runner(machine))
+
+
+@pytest.mark.anywhere
+def test_drawn_kernels(machine):
+    fired = set().union(*(judge(random_walk(random.Random(seed)), runner(machine)) for seed in range(8)))
+    assert {"split", "fed"} <= fired
+
+
+@pytest.mark.parametrize(
+    ("update", "settings", "codes"),
+    [
+        ("B[t] = T.max(B[t], A[k * 32 + t])", {"noalias": False}, ["not-a-reduction", "may-alias"]),
+        ("B[t] = T.max(B[t], A[k * 32 + t] - B[t])", {}, ["not-a-reduction", "fed"]),
+        ("B[t] = B[t] + A[(k * 64 + t * 2) % 8192]", {}, ["fixed-order", "irregular"]),
+        ("B[t] = B[t] ^ A[k * 32 + t]", {"dtype": "int32"}, ["split"]),
+    ],
+)
+def test_what_each_walk_gets(update, settings, codes):
+    assert [decision.code for decision in outcomes(walk(update, **settings))] == codes
+
+
+def test_the_report_says_what_a_fixed_order_costs():
+    first, second = outcomes(walk("B[t] = B[t] + A[k * 32 + t]"), pipelines=False)
+    assert "leaves it 32 threads" in first.message and "Left unscheduled" in first.message
+    assert second.code == "switched-off"
