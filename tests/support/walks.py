@@ -38,11 +38,14 @@ def _work(rng, dtype, items, threads, steps, length):
     start = [f"{total} = W[0]"] if total == "acc[0]" or rng.random() < 0.5 else []
     body = [_update(rng, dtype, total, f"A[{at}]")]
     if rng.random() < 0.25:
+        body = [f"own{rng.choice(['', f': T.let[T.{dtype}]'])} = A[{at}]", _update(rng, dtype, total, "own")]
+    if rng.random() < 0.25:
         body.append(_update(rng, dtype, f"Out[{items} + i]", f"A[{at}]"))
     if rng.random() < 0.25:
         body = [f"if {rng.choice(['k <= i * 3', 'k % 2 == 0', 'i > 7', 'W[k] != W[1]'])}:", *_indented(body)]
     end = ["Out[i] = acc[0]"] if total == "acc[0]" else []
-    loop = f"for k in range({rng.choice([0, 0, 0, 2])}, {steps}):"
+    notes = rng.choice([{}, {}, {"pragma_vectorize": 1}, {"pragma_auto_unroll_max_step": 16}])
+    loop = f"for k in T.serial({rng.choice([0, 0, 0, 2])}, {steps}, annotations={notes}):"
     if is_outside:
         return [*lines, *exists, *_indented([*start, loop, *_indented(body), *end])]
     start, body, end = (exists + _indented(part) if part else [] for part in (start, body, end))

@@ -70,6 +70,7 @@ def test_drawn_kernels(machine):
         ("B[t] = T.max(B[t], A[k * 32 + t])", {"noalias": False}, ["not-a-reduction", "may-alias"]),
         ("B[t] = T.max(B[t], A[k * 32 + t] - B[t])", {}, ["not-a-reduction", "fed"]),
         ("B[t] = B[t] + A[(k * 64 + t * 2) % 8192]", {}, ["fixed-order", "irregular"]),
+        ("B[t] = T.min(B[t], A[k * 32 + t])", {"dtype": "bfloat16"}, ["split"]),
         ("B[t] = B[t] ^ A[k * 32 + t]", {"dtype": "int32"}, ["split"]),
     ],
 )

@@ -6,15 +6,15 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ...analysis.kernel import Access, Node
+from ...analysis.kernel import Access, Node, Pattern
 from ...analysis.space import axes_of
-from ...analysis.terms import Symbol, Term, apply, slack, term
+from ...analysis.terms import Symbol, Term, apply, flat_index, slack, term
 from ...analysis.values import to_index
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
-from ...ir.build import mutated, new_buffer, sequence, serial, substitute, unrolled, when, zero
+from ...ir.build import mutated, new_buffer, renewed, sequence, serial, substitute, unrolled, when, zero
 from ..remap.launches import build_launch
 from ..rewrite import rebuild
-from .feed_plan import FeedPlan
+from .feed_plan import FeedPlan, Tile
 from .pieces import in_pieces
 
 
@@ -31,22 +31,20 @@ class _Writer:
         self.lane = ir.Var("lane", "int32")
         self.stage, self.step = (ir.Var(name, self.loop.stmt.loop_var.ty) for name in ("stage", "step"))
         self.pieces = in_pieces(plan.walk.kernel, WARP_SIZE, self.lane)
-        self.tiles = []
+        self.tiles = {tile: self._buffer_for(tile) for tile in plan.tiles}
         self.places: dict[tuple[Node, ir.TensorLoad | tirx.BufferStore], ir.TensorLoad] = {}
         step = self.step.astype("int32")
-        for loads, is_along in plan.tiles:
-            buffer = loads[0].buffer
-            self.tiles.append(
-                new_buffer(f"{buffer.name}_tile", WARP_SIZE * plan.depth, buffer.dtype, "shared")
-            )
-            place = self.tiles[-1][
-                self.lane * plan.depth + step if is_along else step * WARP_SIZE + self.lane
-            ]
-            self.places |= {(load.step, load.node): place for load in loads}
+        for tile, buffer in self.tiles.items():
+            index = self.lane * plan.depth + step if tile.is_along_rows else step * WARP_SIZE + self.lane
+            self.places |= {(load.step, load.node): buffer[index] for load in tile.loads}
         self.registers = [new_buffer(f"{each.name}_total", 1, each.buffer.dtype) for each in plan.totals]
         for total, register in zip(plan.totals, self.registers, strict=True):
             uses = (access for access in total.step.accesses if access.storage is total.storage)
             self.places |= {(access.step, access.node): register[0] for access in uses}
+
+    def _buffer_for(self, tile: Tile) -> ir.Var:
+        source = tile.loads[0].buffer
+        return new_buffer(f"{source.name}_tile", WARP_SIZE * self.plan.depth, source.dtype, "shared")
 
     def edit(self, node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node is self.loop:
@@ -71,53 +69,54 @@ class _Writer:
         work = unrolled(self.step, plan.depth, body)
         analyzer = tvm.sym.Analyzer()
         if not analyzer.can_prove(loop.extent % plan.depth == 0):
-            rest = ir.Var("step", self.step.ty)
-            tail = serial(rest, loop.extent - self.stage * plan.depth, substitute(body, {self.step: rest}))
+            tail = renewed(serial(self.step, loop.extent - self.stage * plan.depth, body))
             work = tirx.IfThenElse(self.stage < loop.extent // plan.depth, work, tail)
-        copies = (
-            self._copy(tile, loads[0], along)
-            for tile, (loads, along) in zip(self.tiles, plan.tiles, strict=True)
-        )
         stages = analyzer.simplify((loop.extent + (plan.depth - 1)) // plan.depth)
-        before: list[tirx.Stmt] = [*map(tirx.AllocBuffer, [*self.tiles, *self.registers])]
+        before: list[tirx.Stmt] = [*map(tirx.AllocBuffer, [*self.tiles.values(), *self.registers])]
         after = []
         for total, register in zip(plan.totals, self.registers, strict=True):
             guards = [guard for guard in total.pattern.guards if guard not in self.loop.body_guards]
-            runs = _all_hold([*guards, apply("nonneg", self.loop.trips - 1)])
-            index = [to_index(total.pattern.address.exact_div(total.pattern.width))]
-            before.append(when(runs, tirx.BufferStore(register, total.buffer[index[0]], [0])))
-            after.append(when(runs, tirx.BufferStore(total.buffer, register[0], index)))
-        return [*before, serial(self.stage, stages, sequence([*copies, work])), *after]
+            runs = _all_hold([*guards, apply("nonneg", self.loop.trips - 1)], total)
+            index = _index(total.pattern, total)
+            before.append(when(runs, tirx.BufferStore(register, total.buffer[index], [0])))
+            after.append(when(runs, tirx.BufferStore(total.buffer, register[0], [index])))
+        return [*before, serial(self.stage, stages, sequence([*map(self._copy, plan.tiles), work])), *after]
 
-    def _copy(self, tile: ir.Var, load: Access, is_along: bool) -> tirx.Stmt:
+    def _copy(self, tile: Tile) -> tirx.Stmt:
         """Each lane copies 16 adjacent bytes at a time. What no thread would have loaded becomes zero."""
+        load = tile.loads[0]
         depth = self.plan.depth
         run = MAX_ACCESS_BYTES // load.pattern.width
         turn, place = ir.Var("turn", "int32"), ir.Var("place", "int32")
         digits = (turn, depth // run), (self.lane, WARP_SIZE), (place, run)
-        position = Term()
-        for var, count in digits:
-            position = position * count + term(Symbol(var.name, 0, count - 1, expr=var))
-        slow, fast = (
-            apply(name, position, Term(depth if is_along else WARP_SIZE)) for name in ("div", "mod")
-        )
-        item, step = (slow, fast) if is_along else (fast, slow)
-        counter = term(Symbol("stage", 0, self.loop.trips.hi // depth, expr=self.stage)) * depth + step
-        mapping = axes_of(self.plan.walk.kernel.launch, self.pieces.first + item) | {
-            self.loop.counter: counter
-        }
-        pattern = load.pattern.substitute(mapping)
-        value = load.buffer[to_index(pattern.address.exact_div(pattern.width))]
-        is_loaded = _all_hold([*pattern.guards, apply("nonneg", self.loop.trips - counter - 1)])
-        value = value if is_loaded is True else tirx.if_then_else(is_loaded, value, zero(value.ty.dtype))
-        return serial(
-            turn, depth // run, serial(place, run, tirx.BufferStore(tile, value, [to_index(position)]))
-        )
+        position = flat_index(Symbol(var.name, 0, count - 1, expr=var) for var, count in digits)
+        row = Term(depth if tile.is_along_rows else WARP_SIZE)
+        slow, fast = apply("div", position, row), apply("mod", position, row)
+        item, step = (slow, fast) if tile.is_along_rows else (fast, slow)
+        counter = term(Symbol("stage", 0, expr=self.stage)) * depth + step
+        threads = axes_of(self.plan.walk.kernel.launch, self.pieces.first + item)
+        pattern = load.pattern.substitute(threads | {self.loop.counter: counter})
+        value = load.buffer[_index(pattern, load)]
+        conditions = list(pattern.guards)
+        if self.loop.trips.divisor % depth:
+            conditions.append(apply("nonneg", self.loop.trips - counter - 1))
+        if (is_loaded := _all_hold(conditions, load)) is not True:
+            value = tirx.if_then_else(is_loaded, value, zero(value.ty.dtype))
+        store = tirx.BufferStore(self.tiles[tile], value, [to_index(position)])
+        return serial(turn, depth // run, serial(place, run, store))
 
 
-def _all_hold(conditions: list[Term]) -> ir.Expr | bool:
-    open_ones = (condition for condition in dict.fromkeys(conditions) if condition.lo < 1)
-    tests = [
-        to_index(each) > 0 if (margin := slack(each)) is None else to_index(margin) >= 0 for each in open_ones
-    ]
+def _like_index(value: Term, access: Access) -> ir.Expr:
+    return to_index(value, access.node.indices[0].ty.dtype)
+
+
+def _index(pattern: Pattern, access: Access) -> ir.Expr:
+    return _like_index(pattern.address.exact_div(pattern.width), access)
+
+
+def _all_hold(conditions: list[Term], access: Access) -> ir.Expr | bool:
+    tests = []
+    for condition in (each for each in dict.fromkeys(conditions) if each.lo < 1):
+        margin = slack(condition)
+        tests.append(_like_index(condition - 1 if margin is None else margin, access) >= 0)
     return functools.reduce(tirx.And, tests) if tests else True

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import ir
 
 from ...analysis.estimates.banks_and_sectors import stride_along
-from ...analysis.kernel import Access, Kernel, Loop, walk
+from ...analysis.kernel import Access, Kernel, Loop, Pattern, walk
 from ...analysis.terms import Symbol, Term
 from ...analysis.values import is_expressible
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, Arch, Feature
@@ -21,19 +22,25 @@ _STAGE_BYTES = 8 << 10
 _MOST_DEPTH = 64
 
 
+class Tile(NamedTuple):
+    """Loads that read the same elements, which are adjacent from step to step or from thread to thread."""
+
+    loads: tuple[Access, ...]
+    is_along_rows: bool
+
+
 @dataclass(frozen=True)
 class FeedPlan:
     """A block takes a warp of the old threads, and stages `depth` iterations at a time in `tiles`.
 
     Attributes:
-        tiles: The loads that read the same elements, and whether those are adjacent along the walk.
-        totals: Stores to one element of global memory in every iteration. A register stands in for it.
+        totals: Updates of one element of global memory in every iteration. A register stands in for it.
         conditions: On the host's values. Calls that fail one run the kernel as it was.
     """
 
     walk: Walk
     depth: int
-    tiles: tuple[tuple[list[Access], bool], ...]
+    tiles: tuple[Tile, ...]
     totals: tuple[Access, ...]
     conditions: tuple[ir.Expr, ...]
 
@@ -53,21 +60,21 @@ def plan_feed(found: Walk, arch: Arch) -> FeedPlan:
     require_independent_threads(kernel)
     plain = {access for access in movable(kernel) if not access.marked}
     constant = read_only(kernel)
-    groups: dict[object, list[Access]] = {}
+    groups: dict[tuple[ir.Var, Pattern], list[Access]] = {}
     for load in found.loads:
         if load in plain and load.storage in constant and _can_be_staged(found, load, arch):
             groups.setdefault((load.buffer, load.pattern), []).append(load)
     if not groups:
         raise Refusal("irregular", "no load is adjacent from thread to thread or from step to step")
-    tiles = tuple(
-        (loads, stride_along(loads[0], loop.counter) == loads[0].pattern.width) for loads in groups.values()
-    )
-    row = WARP_SIZE * sum(loads[0].pattern.width for loads, _ in tiles)
+    tiles = []
+    for (_, pattern), loads in groups.items():
+        tiles.append(Tile(tuple(loads), stride_along(loads[0], loop.counter) == pattern.width))
+    row = WARP_SIZE * sum(pattern.width for _, pattern in groups)
     depth = 1 << int(math.log2(max(min(_STAGE_BYTES / row, _MOST_DEPTH), MAX_ACCESS_BYTES)))
     if row * depth > 2 * _STAGE_BYTES:
         raise Refusal("no-room", "the loop reads too many arrays")
     totals = tuple(access for access in loop.accesses if access in plain and _is_total(found, access))
-    return FeedPlan(found, depth, tiles, totals, tuple(found.conditions(most_threads)))
+    return FeedPlan(found, depth, tuple(tiles), totals, tuple(found.conditions(most_threads)))
 
 
 def _is_known(kernel: Kernel, value: Term, others: tuple[Symbol, ...]) -> bool:
@@ -101,9 +108,6 @@ def _is_total(found: Walk, store: Access) -> bool:
         for access in others
     )
     is_same = all((access.buffer, access.pattern) == (store.buffer, store.pattern) for access in others)
-    values = (
-        store.pattern.address,
-        *(guard for guard in store.pattern.guards if guard not in loop.body_guards),
-    )
-    is_known = all(_is_known(kernel, value, kernel.launch.threads) for value in values)
-    return is_alone and is_same and is_known and kernel.is_viewed_plainly(store.storage)
+    guards = (guard for guard in store.pattern.guards if guard not in loop.body_guards)
+    is_known = all(_is_known(kernel, x, kernel.launch.threads) for x in (store.pattern.address, *guards))
+    return len(others) > 1 and is_alone and is_same and is_known and kernel.is_viewed_plainly(store.storage)
