@@ -99,6 +99,11 @@ class Writer:
         other = rng.choice([f"(t + {n}) % {self.threads}" for n in (1, 4, self.threads - 1)] + ["t // 2"])
         condition = rng.choice(["t > 0", "t % 3 == 0", f"{shared}[t] > {self.number(1)}", "b % 2 == 0"])
         self.emit(depth, f"{shared}[t] = acc[0]", f"if {condition}:")
+        if rng.random() < 0.5:
+            self.emit(
+                depth + 1, f"at: T.let[T.int32] = {other}", f"old: T.let[T.{self.dtype}] = {shared}[at]"
+            )
+            self.emit(depth + 1, f"{shared}[t] = old + {shared}[t]")
         self.emit(depth + 1, f"{shared}[t] = {shared}[t] - {shared}[{other}]", f"acc[0] = {shared}[{other}]")
         self.emit(depth, f"acc[0] = acc[0] + {shared}[{self.threads - 1} - t]")
 

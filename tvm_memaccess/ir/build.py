@@ -8,7 +8,7 @@ from tvm import ir, s_tir, tirx
 from tvm.backend.cuda.op import cuda_mov_sreg
 
 from ..core.arch import WARP_SIZE
-from .nodes import STORAGE_SYNC, defined_in, name_of, nodes_in
+from .nodes import STORAGE_SYNC, constant, defined_in, name_of, nodes_in
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -177,6 +177,21 @@ def unrolled(var: ir.Var, extent: Any, body: tirx.Stmt) -> tirx.Stmt:
 
 def when(condition: Any, stmt: tirx.Stmt) -> tirx.Stmt:
     return stmt if condition is True else tirx.IfThenElse(condition, stmt, None)
+
+
+def only_if(active: ir.Expr | None, value: ir.Expr) -> ir.Expr:
+    """`value` where `active` holds; elsewhere zero, with nothing loaded."""
+    return value if active is None else tirx.if_then_else(active, value, zero(value.ty.dtype))
+
+
+def bound_if(active: ir.Expr, var: ir.Var, value: ir.Expr) -> tirx.Stmt:
+    """Binds a value that is used only where `active` holds.
+
+    Plain arithmetic is done everywhere, so that TVM still sees how an index is aligned.
+    """
+    quotients = nodes_in(value, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+    is_safe = not nodes_in(value, ir.TensorLoad, ir.Call) and all(constant(q.b) for q in quotients)
+    return tirx.Bind(var, value if is_safe else only_if(active, value))
 
 
 def first_of(arms: Sequence[tuple[Any, tirx.Stmt]]) -> tirx.Stmt:

@@ -105,6 +105,18 @@ def test_exchanges_written_by_hand(body):
     assert_keeps_meaning(grid(body))
 
 
+def test_vectors_stay_aligned_in_a_branch_that_a_barrier_splits():
+    """Each block's own test divides a warp once several blocks share it."""
+    body = """
+        S = T.alloc_buffer((64,), "float16", scope="shared")
+        if b != 2:
+            S[t] = A[i]
+            B[i] = A[i] + S[t * 5 % 64]
+        """
+    text = ptx(grid(body, blocks=19, dtype="float16"))
+    assert "bar.warp.sync" in text and "st.global.v4" in text
+
+
 @pytest.mark.anywhere
 @pytest.mark.parametrize("seed", [1, 3, 6, 9, 10, 11, 13])
 def test_drawn_kernels(seed, machine):

@@ -10,7 +10,18 @@ from tvm import ir, tirx
 
 from ...core.decisions import Refusal
 from ...ir import ops
-from ...ir.build import in_register, loop_like, mapped, renewed, sequence, substitute, when, with_body, zero
+from ...ir.build import (
+    bound_if,
+    in_register,
+    loop_like,
+    mapped,
+    renewed,
+    sequence,
+    substitute,
+    when,
+    with_body,
+    zero,
+)
 from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import allocated_in, calls_in, constant, loads_in, name_of, nodes_in
 from ..remap.replicas import Replicas, Variables
@@ -153,8 +164,8 @@ class Threads(Replicas):
         if isinstance(stmt, tirx.Bind):
             values = self._without_shuffles([stmt.value], guards, stmts)
             for copy, (value,), guard in zip(self._copies, values, guards, strict=True):
-                value = value if guard is True else tirx.if_then_else(guard, value, zero(value.ty.dtype))
-                stmts.append(tirx.Bind(copy[stmt.var], value))
+                var = copy[stmt.var]
+                stmts.append(tirx.Bind(var, value) if guard is True else bound_if(guard, var, value))
             return sequence(stmts)
         parts = self._without_shuffles([stmt.value, *stmt.indices], guards, stmts)
         values = [part[0] for part in parts]

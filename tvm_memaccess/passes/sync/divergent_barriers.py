@@ -16,7 +16,7 @@ from ...analysis.terms import Term, apply
 from ...analysis.values import to_expr
 from ...core.arch import WARP_SIZE
 from ...ir import ops
-from ...ir.build import new_buffer, sequence, sync_block, zero
+from ...ir.build import bound_if, new_buffer, only_if, sequence, sync_block
 from ..rewrite import Edit, rebuild, warp_mask, with_bodies
 from .named_barriers_plan import Teams
 
@@ -64,7 +64,7 @@ class BarrierWriter:
             return parts + [(False, stmt) for stmt in self._around_barrier(node, active)]
         for stmt in rebuild([node], self.edit):
             if isinstance(stmt, tirx.Bind) and active is not None and ir.is_prim_expr(stmt.var):
-                stmt = tirx.Bind(stmt.var, _only_if(active, stmt.value))
+                stmt = bound_if(active, stmt.var, stmt.value)
             parts.append((not isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer), stmt))
         return parts
 
@@ -97,7 +97,7 @@ class BarrierWriter:
 
     def _branch(self, branch: Branch, active: ir.Expr | None) -> list[tirx.Stmt]:
         taken = ir.Var("taken", "bool")
-        stmts = [tirx.Bind(taken, _only_if(active, branch.stmt.condition.astype("bool")))]
+        stmts = [tirx.Bind(taken, only_if(active, branch.stmt.condition.astype("bool")))]
         skipped = tirx.Not(taken) if active is None else tirx.And(active, tirx.Not(taken))
         return stmts + self.write(branch.body, taken) + self.write(branch.orelse, skipped)
 
@@ -112,12 +112,12 @@ class BarrierWriter:
         if isinstance(stmt, tirx.For):
             done = new_buffer(f"{stmt.loop_var.name}_done", 1, stmt.loop_var.ty.dtype)
             setup += [tirx.AllocBuffer(done), tirx.BufferStore(done, tirx.const(0, done.dtype), [0])]
-            enter.append(tirx.Bind(stmt.loop_var, _only_if(running, stmt.min + done[0])))
+            enter.append(tirx.Bind(stmt.loop_var, only_if(running, stmt.min + done[0])))
             advance.append(tirx.BufferStore(done, done[0] + 1, [0]))
         condition = done[0] < stmt.extent if isinstance(stmt, tirx.For) else stmt.condition.astype("bool")
 
         def test(guard: ir.Expr | None) -> tirx.Stmt:
-            return tirx.BufferStore(alive, _only_if(guard, condition).astype("int32"), [0])
+            return tirx.BufferStore(alive, only_if(guard, condition).astype("int32"), [0])
 
         if self.inside[loop] == Scope.BLOCK:
             anyone = cuda.cuda_syncthreads_or(alive[0])
@@ -125,8 +125,3 @@ class BarrierWriter:
             anyone = cuda.cuda_any_sync(self.mask, alive[0])
         body = [*enter, *self.write(loop.body, running), *advance, test(running)]
         return [*setup, test(active), tirx.While(anyone != 0, sequence(body))]
-
-
-def _only_if(active: ir.Expr | None, value: ir.Expr) -> ir.Expr:
-    """`value` where `active` holds; elsewhere zero, with nothing loaded."""
-    return value if active is None else tirx.if_then_else(active, value, zero(value.ty.dtype))
