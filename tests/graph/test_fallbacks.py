@@ -224,15 +224,6 @@ def test_a_plain_loop_in_the_default_style_gets_a_kernel_or_a_message():
         tvm.compile(func, TARGET, tir_pipeline="memaccess")
 
 
-@pytest.mark.parametrize(
-    "entry", [ma.compile, ma.explain, lambda *args: ma.simulate(*args, *np.zeros((2, 64), "int32"))]
-)
-def test_the_tirx_style_gets_a_message(entry):
-    func = loops("T.device_entry()\nb = T.cta_id([2])\nt = T.thread_id([32])\nB[b * 32 + t] = t", style="")
-    with pytest.raises(ma.MemaccessError, match='only tir_pipeline="tirx" lowers'):
-        entry(func, TARGET)
-
-
 @pytest.mark.anywhere
 def test_a_scatter_is_parallel_along_the_axes_that_its_blocks_declare():
     func = kv_cache._kv_cache_transpose_append(2, 64, "float16").with_attr("global_symbol", "main")

@@ -10,7 +10,7 @@ from ..core.arch import arch_of, as_target
 from ..core.options import Options, as_module
 from ..graph import automatic
 from ..graph.automatic import is_relax
-from ..ir.nodes import prim_funcs
+from ..ir.nodes import is_default_style, prim_funcs
 from ..passes.codegen.fallbacks import without_hints
 from . import nvrtc
 from .environment import name_frozen_modules
@@ -31,6 +31,10 @@ def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IR
     )
 
 
+def stock_pipeline(mod: tvm.IRModule) -> str:
+    return "tirx" if any(is_default_style(func) for _, func in prim_funcs(mod)) else "s_tir"
+
+
 def compile_baseline(mod: Any, target: Any, gpu: Target | None = None) -> Any:
     """The user's schedules without their hints, or else dlight's, lowered by stock TVM."""
     target = as_target(target)
@@ -39,7 +43,7 @@ def compile_baseline(mod: Any, target: Any, gpu: Target | None = None) -> Any:
         mod[name] = without_hints(func)
     nvrtc.show_tvm_the_headers()
     with assembled_for(gpu or target):  # TVM gives NVRTC the current target's architecture, or GPU 0's.
-        return tvm.compile(mod, target, relax_pipeline=None, tir_pipeline="default")
+        return tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=stock_pipeline(mod))
 
 
 def assembled_for(target: Target) -> Target:

@@ -20,6 +20,7 @@ from ..ir.nodes import (
     bodies_of,
     calls_in,
     has_kernels,
+    is_default_style,
     nodes_in,
     prim_funcs,
     root_annotations,
@@ -29,7 +30,6 @@ from ..kernels.computation import HINTS
 from ..kernels.host_sorts import without_host_sorts
 from ..kernels.scan.forms import as_running, needs_rules
 from ..passes.codegen.host_memory import require_not_for_a_cpu
-from ..passes.codegen.launches import require_no_tirx_scopes
 from .attention import DECLINED, with_fused_attention
 from .dlight_checks import as_reshape, dlight_rules, for_dlight
 from .edges import with_exact_edges
@@ -57,7 +57,8 @@ def is_relax(mod: Any) -> bool:
 def _is_open(func: tirx.PrimFunc) -> bool:
     """Whether the function is for the GPU, and not marked as scheduled."""
     on_host = "gpu" not in func.attrs["target"].keys if "target" in func.attrs else False
-    return not (on_host or func.attrs.get(_SCHEDULED) or func.attrs.get("tirx.is_host_func"))
+    is_marked = func.attrs.get(_SCHEDULED) or func.attrs.get("tirx.is_host_func")
+    return not (on_host or is_marked or is_default_style(func))
 
 
 def needs_schedule(func: tirx.PrimFunc) -> bool:
@@ -86,7 +87,6 @@ def scheduled(mod: tvm.IRModule, target: Target, in_relax: bool, trial: Trial | 
     mod = mod.clone()
     called = {var.name_hint for var in nodes_in([func.body for _, func in prim_funcs(mod)], ir.GlobalVar)}
     for name, func in prim_funcs(mod):
-        require_no_tirx_scopes(name, func)
         _require_within_limits(name, func)
         options = options_of(func, mod)
         own_target = func.attrs.get("target") or target

@@ -89,6 +89,12 @@ def has_kernels(stmt: tirx.Stmt) -> bool:
     return any(map(_starts_kernel, nodes_in(stmt, tirx.For, tirx.AttrStmt)))
 
 
+def is_default_style(func: tirx.PrimFunc) -> bool:
+    """Whether it uses `T.device_entry`, `T.thread_id` or tile primitives, and so is a kernel as it stands."""
+    found = nodes_in(func.body, tirx.AttrStmt, tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall)
+    return any(not isinstance(x, tirx.AttrStmt) or x.attr_key == "tirx.device_entry" for x in found)
+
+
 def stores_on_host(stmt: tirx.Stmt) -> list[ir.Var]:
     """The global buffers that the statement stores to outside any kernel."""
     found = []

@@ -58,6 +58,7 @@ class Context:
     Attributes:
         is_automatic: Whether `ma.compile` scheduled the function, in any way.
         by_a_rule: Whether one of our rules wrote it.
+        is_default_style: Whether it is written with `T.device_entry` or tile primitives.
         retries: Why this is not the first attempt.
         decisions: The decisions for the whole module so far.
         expected: For a decision, how the PTX that it should leave starts. The report looks for that.
@@ -69,6 +70,7 @@ class Context:
     choice: Choice = field(default_factory=Choice)
     is_automatic: bool = False
     by_a_rule: bool = False
+    is_default_style: bool = False
     retries: tuple[Retry, ...] = ()
     decisions: list[Decision] = field(default_factory=list)
     expected: dict[Decision, str] = field(default_factory=dict)
@@ -95,6 +97,11 @@ class Context:
     @property
     def untouched(self) -> bool:
         return bool(self.retried(Mode.STOCK))
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether it gets no barrier, and none of TVM's passes for schedules."""
+        return self.is_default_style and self.untouched
 
     def obstacle(self, launch: tirx.AttrStmt) -> Refusal | None:
         """Why the passes must leave this kernel alone, if they must. `check_eligibility` finds that."""

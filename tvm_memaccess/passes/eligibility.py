@@ -7,6 +7,7 @@ from ..ir.build import with_body, without_attributes
 from ..ir.foreign_calls import ALLREDUCE
 from ..ir.nodes import calls_in, kernels_in
 from .context import NO_NEW_BARRIERS, OBSTACLE, Context
+from .default_style.scopes import keep_as_written
 from .rewrite import map_launches
 from .sync.barriers_plan import unordered_global_exchange
 
@@ -21,6 +22,8 @@ def check_eligibility(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return launch
         if why.code in NO_NEW_BARRIERS and context.by_a_rule:
             raise why
+        if context.is_default_style:
+            keep_as_written(func, why.message)
         subject = f"kernel {launches.index(launch) + 1} of {len(launches)}" if launches[1:] else "kernel"
         words = f"keeps stock TVM's barriers, buffers and loops: {why.message}"
         context.declined("compile", subject, Refusal(why.code, words))

@@ -13,10 +13,11 @@ from ..core.decisions import BY_A_RULE, SCHEDULE, Decision, Refusal, is_by_a_rul
 from ..core.errors import MemaccessError, MemaccessWarning, describe
 from ..core.options import options_of
 from ..core.recursion import deep_recursion
-from ..ir.nodes import calls_in, prim_funcs
+from ..ir.nodes import calls_in, is_default_style, prim_funcs
 from .cache.aliasing import drop_restrict
 from .codegen.launches import CannotLaunch
 from .context import Context, Mode, Retry
+from .default_style.scopes import AS_WRITTEN
 from .needs import Rewrite, Step, contents_of
 from .order import steps
 
@@ -106,6 +107,7 @@ class _Run:
             choice_of(func),
             is_automatic=SCHEDULE in func.attrs,
             by_a_rule=is_by_a_rule(func),
+            is_default_style=is_default_style(func),
             retries=retries,
             decisions=self.decisions,
             expected=self.expected,
@@ -125,7 +127,10 @@ class _Run:
     def _through(self, mod: tvm.IRModule, end: int) -> tvm.IRModule:
         for is_tvms, run in itertools.groupby(range(end), lambda i: isinstance(self.steps[i], Pass)):
             if is_tvms:
-                mod = ir.transform.Sequential([self.steps[position] for position in run])(mod)
+                passes: list[Pass] = [self.steps[position] for position in run]
+                if any(context.is_as_written for context in self.contexts.values()):
+                    passes = [each for each in passes if each.info.name in AS_WRITTEN]
+                mod = ir.transform.Sequential(passes)(mod)
                 self._adopt_kernels(mod)
             else:
                 for position in run:

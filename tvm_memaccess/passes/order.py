@@ -28,6 +28,7 @@ from .codegen.launches import fit_launches, require_kernels
 from .codegen.mathematics import accurate_functions, exact_narrow_types, widen_arithmetic
 from .codegen.workspaces import allocate_on_streams
 from .context import OBSTACLE
+from .default_style.scopes import lower_scopes
 from .eligibility import check_eligibility, drop_obstacles
 from .fold.fold import fold_threads
 from .needs import NOT_BY_A_RULE, SHARED, WARP, WHILE, WORKSPACE, Rewrite, Step, for_cuda, needing
@@ -85,6 +86,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         return [make()] if bool(config.get(key, False)) == setting else []
 
     order: list[Pass | Step | Rewrite] = [
+        lower_scopes,
         for_cuda(require_kernels),
         find_overlaps,
         for_cuda(block_float_identities),

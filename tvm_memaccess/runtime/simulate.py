@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from ..build import driver
 from ..build.kernel import Built, Goal, bound
 from ..build.linking import joined
-from ..build.stock import as_stock
+from ..build.stock import as_stock, stock_pipeline
 from ..core.arch import arch_of, as_target
 from ..core.errors import MemaccessError
 from ..core.options import Options, as_module
@@ -104,7 +104,9 @@ def _stock_form(functions: tvm.IRModule) -> tvm.IRModule:
     outer = tvm.transform.PassContext.current()
     settings = outer.opt_level, outer.required_pass, outer.disabled_pass
     with tvm.transform.PassContext(*settings, [Keep()], dict(outer.config)):
-        lowered = tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(plain, attrs=functions.attrs))
+        lowered = tirx.get_tir_pipeline(stock_pipeline(functions))[0](
+            tvm.IRModule(plain, attrs=functions.attrs)
+        )
     return runnable(lowered, split[0])
 
 

@@ -11,7 +11,7 @@ from ...core.decisions import SCHEDULE
 from ...core.errors import MemaccessError
 from ...ir.build import mapped, sequence, serial, substitute, without_variables
 from ...ir.depth import require_shallow
-from ...ir.nodes import allocated_in, attributes_in, is_launch, nodes_in, stores_on_host
+from ...ir.nodes import allocated_in, attributes_in, is_launch, stores_on_host
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
 from ..rewrite import map_launches
@@ -26,20 +26,9 @@ class CannotLaunch(RuntimeError):
     """A schedule that `ma.compile` chose needs more than a block may have."""
 
 
-def require_no_tirx_scopes(name: str, func: tirx.PrimFunc) -> None:
-    entries = attributes_in(func.body, "tirx.device_entry")
-    if entries or nodes_in(func.body, tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall):
-        raise MemaccessError(
-            f"{name} is written in the TIRx style, with T.device_entry, T.thread_id or tile primitives, "
-            'which only tir_pipeline="tirx" lowers. Compile it with that, or write it as '
-            "@T.prim_func(s_tir=True) with T.thread_binding loops."
-        )
-
-
 def require_kernels(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Raises for a store outside any kernel. TVM would run it on the host, which would crash."""
     if not context.is_automatic:  # Else it was checked before it was scheduled.
-        require_no_tirx_scopes(context.name, func)
         require_shallow(context.name, func)
     if context.target.host is not None and "global_symbol" in func.attrs:
         for buffer in set(func.params).intersection(stores_on_host(func.body)):

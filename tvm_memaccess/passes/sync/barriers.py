@@ -39,6 +39,8 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 _warn_or_refuse(context, why)
             return launch
 
+    if context.is_as_written:
+        return func
     return map_launches(func, mark) if context.arch.is_cuda else _with_stock_barriers(func)
 
 
