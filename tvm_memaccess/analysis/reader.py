@@ -11,6 +11,7 @@ from tvm import ir, tirx
 
 from ..core.decisions import Refusal
 from ..ir import ops
+from ..ir.foreign_calls import ALLREDUCE, polls_global
 from ..ir.nodes import (
     NOALIAS,
     RINGS,
@@ -140,7 +141,7 @@ class Reader(Expressions):
                     self.access(Kind.WRITE, Pointer(storage, term(Symbol("anywhere"))), 1)
         _add_landings([node for node in nodes if isinstance(node, Step)])
         for loop in nodes:
-            if isinstance(loop, Loop) and _may_spin(loop, self.facts):
+            if isinstance(loop, Loop) and _may_spin(loop, self.facts) and not _is_sealed(loop):
                 self.obstacles.setdefault("hand-synchronised", "a while loop may wait for another thread")
         bindings = [node for node in nodes if isinstance(node, Group) and is_launch(node.stmt)]
         storages = {var: pointer.storage for var, pointer in self.pointers.items()}
@@ -316,6 +317,35 @@ def _may_spin(loop: Loop, facts: Facts) -> bool:
     through_pointers = (a.storage for a in accesses_in([loop]) if a.node is None and not a.collective)
     polls = any(s.shared or (s.is_global and s.root in facts.varying) for s in polled)
     return polls or any(s.shared or s.is_global for s in through_pointers)
+
+
+def _is_sealed(wait: Loop) -> bool:
+    """Whether no barrier that shared memory may need can keep the wait from ending.
+
+    That holds if it polls global memory in an ordered way, and the user's own block barrier comes between it
+    and the next use of shared memory. Any thread that the wait depends on then does its part before that one.
+    """
+
+    def shares(node: Node) -> bool:
+        uses_shared = any(access.storage.shared for access in accesses_in([node]))
+        return uses_shared or bool(calls_in(node.stmt, ALLREDUCE))
+
+    if shares(wait) or not polls_global(wait.stmt):
+        return False
+    node: Node = wait
+    while node.parent is not None:
+        siblings = node.parent.children
+        if isinstance(node.parent, Branch) and shares(node.parent):
+            return False
+        for later in siblings[siblings.index(node) + 1 :]:
+            if isinstance(later, Barrier) and later.scope == later.control == Scope.BLOCK:
+                return True
+            if shares(later):
+                return False
+        node = node.parent
+        if isinstance(node, Loop) and shares(node):
+            return False
+    return True
 
 
 def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:

@@ -4,11 +4,11 @@ import functools
 import re
 from enum import Enum, auto
 
-from tvm import ir
+from tvm import ir, tirx
 
 from ..core.policy import decode
 from . import ops
-from .nodes import name_of
+from .nodes import name_of, nodes_in
 
 
 class Effect(Enum):
@@ -68,6 +68,15 @@ def orders_memory(call: ir.Call) -> bool:
         return bool(decode(call.args[1].value).order)
     in_ptx = name.startswith("tirx.ptx.") and not _ORDERS.isdisjoint(_strings_in(call))
     return in_ptx or effect_of(call) is Effect.FENCE or waits_for_a_grid(call)
+
+
+def polls_global(stmt: tirx.Stmt) -> bool:
+    """Whether a while loop has an ordered access or an atomic in global memory, as a wait does."""
+    for call in nodes_in(nodes_in(stmt, tirx.While), ir.Call):
+        is_global = any(tirx.is_buffer_var(x) and x.scope() == "global" for x in nodes_in(call, ir.Var))
+        if is_global and (orders_memory(call) or effect_of(call) is Effect.ATOMIC):
+            return True
+    return False
 
 
 def waits_for_a_grid(call: ir.Call) -> bool:

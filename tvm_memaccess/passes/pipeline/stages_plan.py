@@ -6,7 +6,7 @@ from ...analysis.estimates.occupancy import blocks_by_registers, blocks_per_sm
 from ...analysis.kernel import Kernel, Storage, aligned_size, most_trips
 from ...core.arch import RESERVED_SHARED_BYTES, Arch
 from ...core.decisions import Refusal
-from ...ir.foreign_calls import ALLREDUCE
+from ...ir.foreign_calls import ALLREDUCE, polls_global
 from ...ir.nodes import calls_in
 from .loop_plan import StagingPlan
 from .route_plan import held_bytes
@@ -60,7 +60,8 @@ def choose_stages(
         raise Refusal("no-room", f"{need} and a block may use {limit}. Make the tiles smaller")
     in_flight = any(copy.piece for copy in plan.every_copy)
     if asked is None and not preferred:
-        if resident(2) < (min(resident(1), 2) if in_flight else resident(1)):
+        may_crowd = in_flight and not polls_global(kernel.root.stmt)  # Waiting blocks must all fit.
+        if resident(2) < (min(resident(1), 2) if may_crowd else resident(1)):
             raise Refusal("unprofitable", "a second stage would leave room for too few blocks on an SM")
         is_full = resident(1) * kernel.launch.size >= device.threads_per_sm // 2
         reads = _reads_of_tiles(plan)

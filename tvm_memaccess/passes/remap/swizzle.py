@@ -12,6 +12,7 @@ from ...core.arch import RESERVED_SHARED_BYTES
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir.build import at_index, buffer_like, mutated, substitute
+from ...ir.foreign_calls import polls_global
 from ...ir.nodes import allocated_in, buffer_of
 from ..context import Context
 from ..pipeline.pipelines import Pipelined
@@ -68,7 +69,8 @@ def _swizzled(kernel: Kernel, asked: set[str], context: Context) -> tirx.Stmt:
     by_memory = device.shared_bytes_per_sm // (used + RESERVED_SHARED_BYTES)
     blocks = min(blocks_per_sm(kernel.launch, device), by_memory)
     free = device.shared_bytes_per_sm // max(blocks, 1) - RESERVED_SHARED_BYTES - used
-    spare = min(spare, max(free, used * _GROWTH) if blocks > _FEW_BLOCKS else free)
+    may_crowd = blocks > _FEW_BLOCKS and not polls_global(kernel.root.stmt)  # Waiting blocks must all fit.
+    spare = min(spare, max(free, used * _GROWTH) if may_crowd else free)
     plans = []
     for storage in (storage for storage in kernel.allocations if storage.shared):
         if not has_conflicts(kernel, storage):

@@ -2,11 +2,11 @@
 
 import math
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...core.decisions import Refusal
-from ...ir.foreign_calls import Effect, effect_of, orders_memory
-from ...ir.nodes import attributes_in, constant, kernels_in, nodes_in
+from ...ir.foreign_calls import polls_global
+from ...ir.nodes import attributes_in, constant, kernels_in
 from ..context import Context
 from ..pipeline.shared_limit import allocated_bytes
 
@@ -14,7 +14,7 @@ from ..pipeline.shared_limit import allocated_bytes
 def report_waits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     """Reports possible deadlocks, once shared buffers are merged. Registers may allow yet fewer blocks."""
     for launch in kernels_in(func.body):
-        if not any(map(_polls, nodes_in(nodes_in(launch, tirx.While), ir.Call))):
+        if not polls_global(launch):
             continue
         extents = {str(a.node.thread_tag): constant(a.value) for a in attributes_in(launch, "thread_extent")}
         grid = [n for tag, n in extents.items() if tag.startswith("blockIdx")]
@@ -30,8 +30,3 @@ def report_waits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             )
             context.declined("launch", "kernel", Refusal("may-deadlock", words))
     return func
-
-
-def _polls(call: ir.Call) -> bool:
-    is_global = any(tirx.is_buffer_var(x) and x.scope() == "global" for x in nodes_in(call, ir.Var))
-    return is_global and (orders_memory(call) or effect_of(call) is Effect.ATOMIC)
