@@ -30,7 +30,8 @@ def test_global_accesses():
             B[b, t * 4 + v] = ma.load(A[b, t * 4 + v], ma.STREAM)
         B[b, 512 + t] = A[b, t * 16] + A[b, A[b, t + 1024] % 64]
     """
-    found = [(a.buffer, a.kind, a.width, a.coalescing, a.policy) for a in facts(kernel(body)).global_accesses]
+    accesses = facts(kernel(body), remap=False).global_accesses
+    found = [(a.buffer, a.kind, a.width, a.coalescing, a.policy) for a in accesses]
     assert found == [
         ("A", "load", 16, 1, "cache='cs'"),
         ("B", "store", 16, 1, None),

@@ -39,13 +39,16 @@ def _work(rng, dtype, items, threads, steps, length):
     body = [_update(rng, dtype, total, f"A[{at}]")]
     if rng.random() < 0.25:
         body = [f"own{rng.choice(['', f': T.let[T.{dtype}]'])} = A[{at}]", _update(rng, dtype, total, "own")]
+    first = rng.choice([0, 0, 0, 2])
+    if rng.random() < 0.3:
+        body = [f"if k == {rng.choice([first, first, 5])}:", f"    {total} = W[2]", *body]
     if rng.random() < 0.25:
         body.append(_update(rng, dtype, f"Out[{items} + i]", f"A[{at}]"))
     if rng.random() < 0.25:
         body = [f"if {rng.choice(['k <= i * 3', 'k % 2 == 0', 'i > 7', 'W[k] != W[1]'])}:", *_indented(body)]
     end = ["Out[i] = acc[0]"] if total == "acc[0]" else []
     notes = rng.choice([{}, {}, {"pragma_vectorize": 1}, {"pragma_auto_unroll_max_step": 16}])
-    loop = f"for k in T.serial({rng.choice([0, 0, 0, 2])}, {steps}, annotations={notes}):"
+    loop = f"for k in T.serial({first}, {steps}, annotations={notes}):"
     if is_outside:
         return [*lines, *exists, *_indented([*start, loop, *_indented(body), *end])]
     start, body, end = (exists + _indented(part) if part else [] for part in (start, body, end))

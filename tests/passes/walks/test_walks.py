@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import tvm
 from tvm import te, topi
 
 import tvm_memaccess as ma
@@ -76,6 +77,22 @@ def test_drawn_kernels(machine):
 )
 def test_what_each_walk_gets(update, settings, codes):
     assert [decision.code for decision in outcomes(walk(update, **settings))] == codes
+
+
+@pytest.mark.parametrize("factor", [1, 4])
+def test_a_reduction_whose_start_is_inside_its_loops(factor):
+    x = te.placeholder((320, 32), "int32")
+    sch = tvm.s_tir.Schedule(te.create_prim_func([x, topi.sum(x, 0)]))
+    column, row = sch.get_loops(sch.get_child_blocks(sch.get_sblock("root"))[0])
+    sch.bind(column, "threadIdx.x")
+    sch.split(row, [None, factor])
+    data = np.random.default_rng(0).integers(99, size=(320, 32), dtype="int32")
+    assert_remapped(WIDE, sch.mod, [data, np.ones(32, "int32")], "split")
+
+
+def test_a_walk_is_not_split_if_another_loop_would_be_left_to_one_thread():
+    func = walk("B[t] = T.max(B[t], A[k * 32 + t])\nfor k in range(64):\n    B[32 + k * 32 + t] = B[t]")
+    assert outcomes(func)[0].code == "unprofitable"
 
 
 def test_the_report_says_what_a_fixed_order_costs():

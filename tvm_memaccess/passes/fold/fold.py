@@ -13,6 +13,7 @@ from ...core.arch import WARP_SIZE
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import build
+from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import allocated_in, attributes_in, buffer_of, calls_in, innermost, nodes_in
 from ...ir.requests import FOLD
 from ..context import Context
@@ -42,7 +43,8 @@ def fold_threads(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         try:
             return _unasked(func, kernel, context) if cooperates(kernel) else launch
         except Refusal as refusal:
-            context.declined("remap", "teams", Refusal(refusal.code, f"not folded: {refusal.message}"))
+            if refusal.code != "unprofitable" or calls_in(launch, ALLREDUCE):  # Most others only stage tiles.
+                context.declined("remap", "teams", Refusal(refusal.code, f"not folded: {refusal.message}"))
             return launch
 
     return map_launches(func, change)

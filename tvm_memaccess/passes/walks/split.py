@@ -53,7 +53,7 @@ def _share(plan: SplitPlan, part: ir.Var, partials: list[ir.Expr]) -> tirx.Stmt:
     loop = plan.walk.loop
     updates = {update.step: (update, own) for update, own in zip(plan.updates, partials, strict=True)}
     registers = {step.stmt.buffer for step in plan.inputs if isinstance(step.stmt, tirx.BufferStore)}
-    kept = {*loop.ancestors, *walk([loop]), *plan.inputs}
+    kept = {*loop.ancestors, *walk([loop]), *plan.inputs} - plan.starts
 
     def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
         if node in updates:
@@ -83,7 +83,12 @@ def _strided(loop: tirx.For, plan: SplitPlan, part: ir.Var) -> tirx.Stmt:
 
 def _finished(plan: SplitPlan, totals: list[ir.Expr]) -> tirx.Stmt:
     """A total that changes nothing is not stored, since the walk may never have touched its place."""
+    loop = plan.walk.loop
     stores = []
+    if plan.starts:
+        updates = {update.step for update in plan.updates}
+        first = rebuild(loop.body, lambda node, stmt: [] if node in updates else [stmt])
+        stores.append(substitute(sequence(first), {loop.stmt.loop_var: loop.stmt.min}))
     for update, total in zip(plan.updates, totals, strict=True):
         store, operation = update.step.stmt, update.operation
         old = operation.b if operation.a.same_as(update.operand) else operation.a
