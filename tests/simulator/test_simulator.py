@@ -364,7 +364,7 @@ def test_chosen_blocks_may_read_what_the_others_would_write():
     ("body", "change", "keywords", "message"),
     [
         ('T.call_extern("void", "mystery")', None, {}, "does not model mystery"),
-        ("acc[0] = T.Cast('int32', T.cuda.clock64())\nB[b, t] = acc[0]", None, {}, r"does not model tirx\.cuda\.clock64"),
+        ("B[b, t] = T.cuda.mov_sreg(32, 'smid')", None, {}, "does not model the register %smid"),
         ("B[b, t] = t", lambda args: args * 2, {}, r"takes \(A, n, B\), and 6 arguments"),
         ("B[b, t] = t", lambda args: [args[0][:1], *args[1:]], {}, r"A must be a NumPy array of int32 of shape \(2, 4096\)"),
         ("B[b, t] = t", lambda args: [args[0], 1.5, args[2]], {}, "n is int32, which cannot hold 1.5"),

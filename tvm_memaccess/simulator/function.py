@@ -58,6 +58,7 @@ class Simulator:
         self.mod, self.blocks, self.lockstep, self.flushes = mod, blocks, lockstep, flushes
         self._programs: dict[str, Program] = {}
         self._in_flight: list[MemoryUse] = []
+        self._time = 0
 
     def run(self, name: str, args: Sequence[Any]) -> list[Any]:
         """Calls a host function, in place on NumPy arrays. Returns those that it wrote.
@@ -117,6 +118,7 @@ class Simulator:
         program, compiler = job.program, job.program.compiler
         agents = MOST_MBARRIERS if compiler.has_mbarriers else 0
         launch = Launch(job.grid, job.shape, job.blocks, compiler.sites, self.lockstep, job.cluster, agents)
+        launch.time = self._time
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
         if program.is_kernel:  # The last ordinary launch waited for all before it.
@@ -133,6 +135,7 @@ class Simulator:
                 raise
         if launch.undefined:
             raise launch.undefined
+        self._time = launch.time
         for memory in launch.written:
             memory.watcher = None  # The end of a kernel orders everything.
             if len(job.blocks) < math.prod(job.grid) and memory.taint is not None:

@@ -35,6 +35,7 @@ class Launch:
         changes: Counts stores to shared and global memory, to tell waiting from progress.
         signals: Counts ordered stores and atomics.
         polls: Counts ordered loads and atomics.
+        time: What the clocks last showed.
         undefined: The fault for the first use of an undefined value.
     """
 
@@ -57,6 +58,7 @@ class Launch:
         self.changes = 0
         self.signals = 0
         self.polls = 0
+        self.time = 0
         self.undefined: Exception | None = None
         self.spawned: list[Any] = []  # The host function's launches.
 

@@ -143,13 +143,13 @@ def _truncated(a: Any, b: Any) -> Any:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
-def _maximum(a: Any, b: Any) -> Any:
+def maximum(a: Any, b: Any) -> Any:
     """CUDA's passes over a NaN, and puts +0 above -0."""
     return np.where((a == 0) & (b == 0), a + b, np.fmax(a, b)) if is_float(a.dtype) else np.maximum(a, b)
 
 
-def _minimum(a: Any, b: Any) -> Any:
-    return -_maximum(-a, -b) if is_float(a.dtype) else np.minimum(a, b)
+def minimum(a: Any, b: Any) -> Any:
+    return -maximum(-a, -b) if is_float(a.dtype) else np.minimum(a, b)
 
 
 ARITHMETIC: dict[type, Callable[..., Any]] = {
@@ -160,8 +160,8 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     tirx.Mod: np.fmod,
     tirx.FloorDiv: np.floor_divide,
     tirx.FloorMod: np.remainder,
-    tirx.Min: _minimum,
-    tirx.Max: _maximum,
+    tirx.Min: minimum,
+    tirx.Max: maximum,
     tirx.BitwiseAnd: np.bitwise_and,
     tirx.BitwiseOr: np.bitwise_or,
     tirx.BitwiseXor: np.bitwise_xor,

@@ -1,7 +1,20 @@
 """The calls that the simulator models. Importing a module registers its own."""
 
 # ruff: noqa: F401
-from . import atomics, barriers, bulk, grids, hinted, mathematics, mma, pairs, ptx, shuffles, wmma
+from . import (
+    atomics,
+    barriers,
+    bulk,
+    grids,
+    hinted,
+    mathematics,
+    mma,
+    pairs,
+    ptx,
+    shuffles,
+    special_registers,
+    wmma,
+)
 from .clusters import require_outlived
 from .copies import commit_copies, wait_code
 from .mbarriers import MOST_MBARRIERS, require_landed, why_waiting

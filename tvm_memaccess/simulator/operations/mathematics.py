@@ -36,9 +36,13 @@ _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _bits(x: Any) -> Any:
+def bits_of(x: Any) -> Any:
     """The bits of each element along a new last axis, lowest first."""
     return np.unpackbits(np.ascontiguousarray(x)[..., None].view(np.uint8), axis=-1, bitorder="little")
+
+
+def leading_zeros(x: Any) -> Any:
+    return (bits_of(x)[..., ::-1].cumsum(-1) == 0).sum(-1)
 
 
 def _dot_of_bytes(a: Any, b: Any, total: Any) -> Any:
@@ -129,11 +133,11 @@ _OURS: dict[str, Callable[..., Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"tirx.memaccess.{name}": function for name, function in _OURS.items()},
     **{f"{space}.{name}": f for name, f in _FLOAT_FUNCTIONS.items() for space in ("tirx", "prim")},
-    **dict.fromkeys(("tirx.popcount", "tirx.ctpop"), lambda x: _bits(x).sum(-1)),
+    **dict.fromkeys(("tirx.popcount", "tirx.ctpop"), lambda x: bits_of(x).sum(-1)),
     "tirx.dp4a": _dot_of_bytes,
     "__dp4a": _dot_of_bytes,
-    "prim.clz": lambda x: (_bits(x)[..., ::-1].cumsum(-1) == 0).sum(-1),
-    "tirx.cuda.ffs_u32": lambda x: (_bits(x).argmax(-1) + 1) * (x != 0),
+    "prim.clz": leading_zeros,
+    "tirx.cuda.ffs_u32": lambda x: (bits_of(x).argmax(-1) + 1) * (x != 0),
 }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import tvm
 from tvm import ir
 
+from .. import rounding
 from ..compiler import Code, Compiler, operation
 from ..threads import Threads
 from ..values import Value, cast, computed, numpy_type, side_by_side
@@ -26,8 +27,11 @@ def _pair(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.memaccess.pairwise")
 def _pairwise(compiler: Compiler, call: ir.Call) -> Code:
-    function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[call.args[0].value]
     pairs, kind = list(map(compiler.value, call.args[1:3])), _kind(call)
+    exact = rounding.arithmetic(call.args[0].value, kind)
+
+    def function(*halves: Any) -> Any:
+        return rounding.narrowed(rounding.rounded(exact(*map(rounding.widened, halves)), kind, "rn"), kind)
 
     def run(threads: Threads) -> Value:
         return computed(function, *(pair(threads).reinterpreted(kind) for pair in pairs)).reinterpreted(_WORD)

@@ -88,15 +88,6 @@ def index_code(tag: str, dtype: Any) -> Code:
     return run
 
 
-@operation("tirx.cuda.mov_sreg", "tirx.cuda.thread_rank")
-def _special_register(compiler: Compiler, call: ir.Call) -> Code:
-    name = str(call.args[1].value) if call.args else "rank"
-    dtype = numpy_type(call.ty.dtype)
-    if name not in ("laneid", "rank"):
-        raise unsupported(f"the register %{name}")
-    return lambda threads: Value((threads.index if name == "rank" else threads.lane).astype(dtype)[:, None])
-
-
 @operation("tirx.call_ffi_kernel")
 def _launch(compiler: Compiler, call: ir.Call) -> Code:
     name, args = str(call.args[0].value), [compiler.value(arg) for arg in call.args[1:]]

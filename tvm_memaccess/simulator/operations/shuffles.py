@@ -13,6 +13,8 @@ from ..threads import Threads
 from ..values import Value, computed, constant, numpy_type, selected
 from .atomics import UPDATES
 
+Tally = Callable[[Threads, Any, Any], Any]  # takes the masks and the operands
+
 FULL_MASK = constant(0xFFFFFFFF, np.uint32)
 _MODES = ("", "_up", "_down", "_xor")
 _SHUFFLES = {
@@ -86,13 +88,17 @@ def _shuffle(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
+def active_mask(threads: Threads) -> Value:
+    return Value(threads.lanes_present.astype(np.uint32)[:, None])
+
+
 @operation("tirx.tvm_warp_activemask", "tirx.cuda.__activemask", "__activemask")
 def _active_mask(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    return lambda threads: Value(threads.lanes_present.astype(np.uint32)[:, None])
+    return active_mask
 
 
-def _over_masks(threads: Threads, masks: Any, data: Any, combine: Any) -> Any:
+def over_masks(threads: Threads, masks: Any, data: Any, combine: Any) -> Any:
     _, first, group = np.unique(threads.warp << 32 | masks, return_index=True, return_inverse=True)
     totals, rest = data[first], np.setdiff1d(np.arange(len(data)), first)
     combine.at(totals, group[rest], data[rest])
@@ -100,34 +106,49 @@ def _over_masks(threads: Threads, masks: Any, data: Any, combine: Any) -> Any:
 
 
 def _ballot(threads: Threads, masks: Any, data: Any) -> Any:
-    return _over_masks(threads, masks, (data != 0) << threads.lane, np.add)
+    return over_masks(threads, masks, (data != 0) << threads.lane, np.add)
 
 
-_VOTES: dict[str, Callable[[Threads, Any, Any], Any]] = {
+VOTES: dict[str, Tally] = {
     "ballot_sync": _ballot,
     "any_sync": lambda *args: _ballot(*args) != 0,
     "all_sync": lambda threads, masks, data: _ballot(threads, masks, data) == masks,
-    "reduce_add_sync_u32": functools.partial(_over_masks, combine=np.add),
-    "reduce_min_sync_u32": functools.partial(_over_masks, combine=np.minimum),
+    "uni_sync": lambda threads, masks, data: _ballot(threads, masks, data) == masks * (data != 0),
+    "reduce_add_sync_u32": functools.partial(over_masks, combine=np.add),
+    "reduce_min_sync_u32": functools.partial(over_masks, combine=np.minimum),
 }
 
 
-@operation(*(prefix + name for name in _VOTES for prefix in ("tirx.cuda.", "__")))
+def tallied(threads: Threads, mask: Value, value: Value, count: Tally, dtype: Any, site: Site) -> Value:
+    """What each thread learns from the values of all lanes in its mask."""
+    masks, value = members(threads, mask, site), value.spread(threads.count)
+    taint = None
+    if value.taint is not None:
+        taint = over_masks(threads, masks, value.taint[:, 0], np.maximum)[:, None]
+    return Value(count(threads, masks, value.data[:, 0]).astype(dtype)[:, None], taint)
+
+
+@operation(*(prefix + name for name in VOTES for prefix in ("tirx.cuda.", "__")))
 def _vote(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
-    count = _VOTES[label_of(call).removeprefix("tirx.cuda.").lstrip("_")]
+    count = VOTES[label_of(call).removeprefix("tirx.cuda.").lstrip("_")]
     site = compiler.site
     mask, operand = map(compiler.value, arguments(call))
     dtype = numpy_type(call.ty.dtype)
+    return lambda threads: tallied(threads, mask(threads), operand(threads), count, dtype, site)
 
-    def run(threads: Threads) -> Value:
-        masks, value = members(threads, mask(threads), site), operand(threads).spread(threads.count)
-        taint = None
-        if value.taint is not None:
-            taint = _over_masks(threads, masks, value.taint[:, 0], np.maximum)[:, None]
-        return Value(count(threads, masks, value.data[:, 0]).astype(dtype)[:, None], taint)
 
-    return run
+def elected(threads: Threads, mask: Value, site: Site) -> Value:
+    """The leader of each thread's mask. PTX allows any lane, and this is the lowest."""
+    lanes = over_masks(threads, members(threads, mask, site), threads.lane, np.minimum)
+    return Value(lanes.astype(np.uint32)[:, None])
+
+
+@operation("tirx.cuda.elect_sync")
+def _elect(compiler: Compiler, call: ir.Call) -> Code:
+    compiler.needs(Gate.WARP)
+    site = compiler.site
+    return lambda t: Value((elected(t, FULL_MASK, site).data == t.lane[:, None]).astype(np.uint32))
 
 
 @operation("tirx.cuda.warp_reduce", "tirx.memaccess.reduce")

@@ -1,0 +1,4 @@
+"""The instructions of TVM's own table, `T.ptx`. Importing a module registers its own."""
+
+# ruff: noqa: F401
+from . import bits, comparisons, conversions, floats, integers, matrices, memory, warps
