@@ -24,6 +24,7 @@ from .values import ARITHMETIC, Value, cast, computed, constant, flushing, numpy
 Code = Callable[[Threads], Any]
 OPERATIONS: dict[str, Callable[[Compiler, ir.Call], Code]] = {}
 _EXTERNAL = ("tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call")
+_SHARED_ALIGNMENT = 1024
 
 
 class Gate(IntEnum):
@@ -75,6 +76,7 @@ class Compiler:
         read_only: The parameters whose plain loads CUDA may make through .nc.
         polled: The volatile allocations whose accesses are coherent.
         wgmma_registers: The allocations that a wgmma reads or accumulates in.
+        has_descriptors: A wgmma takes addresses of shared memory in 18 bits.
     """
 
     site: Site
@@ -91,6 +93,7 @@ class Compiler:
         self.polled: set[ir.Var] = set()
         self.wgmma_registers: set[ir.Var] = set()
         self.has_mbarriers = False
+        self.has_descriptors = False
         self.fragment_shapes: dict[int, tuple[int, int]] = {}
 
     def begin(self, stmt: tirx.Stmt) -> None:
@@ -253,10 +256,13 @@ class Compiler:
         return lambda threads: access.load(threads, at(threads), dtype, site, final(), count)
 
 
-def as_number(threads: Threads, at: Pointer, dtype: Any) -> Value:
-    """A pointer as a number. Shared memory lies in the low 32 bits."""
+def as_number(threads: Threads, at: Pointer, dtype: Any, is_packed: bool = False) -> Value:
+    """A pointer as a number. Shared memory lies in the low 32 bits, or if it `is_packed` in the low 18."""
     regions = threads.wave.state.setdefault("regions", {})
     fresh = len(regions) + 1 << (24 if at.memory.scope == "shared" else 40)
+    if is_packed and at.memory.scope == "shared":
+        ends = [base + other.stop for other, base in regions.values() if other.memory.scope == "shared"]
+        fresh = (max(ends, default=0) // _SHARED_ALIGNMENT + 1) * _SHARED_ALIGNMENT
     _, base = regions.setdefault((at.memory, at.start, at.stop), (at, fresh))
     return computed(lambda offset: (offset + base).astype(dtype), at.offset)
 
@@ -266,5 +272,10 @@ def as_pointer(threads: Threads, address: Value) -> Pointer:
     regions = threads.wave.state.get("regions", {})
     if not regions:
         raise unsupported("a pointer that is made from a number")
-    start, base = min(regions.values(), key=lambda region: abs(region[1] - first))
+
+    def distance(region: tuple[Pointer, int]) -> int:
+        at, base = region
+        return max(base + at.start - first, first - base - at.stop + 1)
+
+    start, base = min(regions.values(), key=distance)
     return replace(start, offset=computed(lambda data: data.astype(np.int64) - base, address))

@@ -121,10 +121,13 @@ class Simulator:
         launch.time = self._time
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
+        launch.written |= {memory.tensor_map.start.memory for memory in launch.written if memory.tensor_map}
         if program.is_kernel:  # The last ordinary launch waited for all before it.
             launch.in_flight = self._in_flight if _DEPENDENT in program.func.attrs[_LAUNCH] else []
             used = {at.memory for at in job.given.values() if isinstance(at, Pointer)}
-            own = (MemoryUse(compiler.name, memory, memory in launch.written) for memory in used)
+            own = (
+                MemoryUse(compiler.name, memory, memory in launch.written) for memory in used | launch.written
+            )
             self._in_flight = [*launch.in_flight, *own]
         gated = known.statements if delay and known else ()
         turns = Turns(launch, program, program.variables(job.given), job.room, delay, gated)

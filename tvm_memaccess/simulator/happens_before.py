@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .clocks import EVERY_LANE, Clock, Ledger, joined
+from .clocks import EVERY_LANE, SOME_LANE, Clock, Ledger, joined
 from .faults import Site
 
 
@@ -128,13 +128,27 @@ class Order:
             for actor in actors:
                 ledger.add(actor, clock)
 
-    def fence_proxies(self, warps: Any, path: Path) -> None:
+    def fence_proxies(self, warps: Any, paths: list[Path]) -> None:
         """Orders all that the warps did or know of before their later accesses through the other proxy."""
         if not self.agents:
             return
-        for each in range(Path.SHARED_FENCE, path + 1):
+        for each in paths:
             self.known[warps, each] = np.maximum(self.known[warps, each], self.known[warps, Path.ANY])
             self.known[warps, each, self.column[warps]] = self.tick()
+
+    def end_collectives(self, warps: list[int]) -> None:
+        """Orders the accesses that each warp has made as a whole before what any of its lanes does next."""
+        time = self.tick()
+        for warp in warps:
+            self.learn([warp << 6 | EVERY_LANE], Clock({warp << 6 | SOME_LANE: time}))
+
+    def learned_by(self, actors: list[int]) -> Clock | None:
+        """What is ordered before the actors' next steps, beyond `known`."""
+        return joined(clock for actor in actors for clock in self._learned.of(actor))
+
+    def learn(self, actors: list[int], clock: Clock | None) -> None:
+        for actor in actors:
+            self._learned.add(actor, clock)
 
     def follows(self, warp: int, other: int, time: int) -> bool:
         return bool(self.known[warp, Path.ANY, self.column[other]] >= time)

@@ -251,7 +251,8 @@ class Watcher:
             ]
             what = f"a copy still in flight is {'overwritten' if kind.writes else 'read'}"
             advice = "Commit the copy, wait until its group is no longer pending, and then pass a barrier."
-            advice = "Wait for the phase of its mbarrier." if self._by_proxy[now.keys[i]] else advice
+            if self._by_proxy[now.keys[i]] and self.memory.scope == "shared":
+                advice = "Wait for the phase of its mbarrier."
             raise fault("in-flight", what, parties, advice, *self._place(now.keys[i], at))
 
     def _place(self, key: Any, at: Any) -> tuple[str, int]:

@@ -30,7 +30,7 @@ def without_subnormals(x: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def rounded(x: Any, dtype: np.dtype[Any], mode: str, spare_bits: int = 0, saturates: bool = False) -> Any:
-    """Rounds to a value of `dtype` whose last `spare_bits` are zero, and which is finite if it `saturates`."""
+    """Rounds to a value of `dtype` whose last `spare_bits` are zero. It is finite if it `saturates`."""
     if dtype == np.float64:
         return x
     limits = ml_dtypes.finfo(dtype)

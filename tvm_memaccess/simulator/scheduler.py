@@ -14,7 +14,7 @@ from tvm import tirx
 from .compiler import Gate
 from .delays import Delay, Signals
 from .faults import Party
-from .operations import require_landed, require_outlived, why_waiting
+from .operations import require_landed, require_outlived, require_sent, why_waiting
 from .program import Instruction
 from .threads import Threads, Wave
 
@@ -102,6 +102,7 @@ class Scheduler:
         if self.finished:
             require_outlived(self.wave)
             require_landed(self.wave)
+            require_sent(self.wave)
 
     def _run(self, pc: int, threads: Threads) -> None:
         instruction, wave = self.instructions[pc], self.wave

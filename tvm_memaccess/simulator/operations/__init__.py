@@ -13,10 +13,11 @@ from . import (
     ptx,
     shuffles,
     special_registers,
+    tensor_maps,
     wmma,
 )
 from .clusters import require_outlived
-from .copies import commit_copies, wait_code
+from .copies import commit_copies, require_sent, wait_code
 from .mbarriers import MOST_MBARRIERS, require_landed, why_waiting
 from .pointers import index_code
 from .wgmma import WgmmaUses

@@ -53,7 +53,7 @@ def _out_of_turn(threads: Threads, what: str, site: Site) -> Exception:
 
 
 @operation("tirx.memaccess.cluster_arrive")
-def _arrive(compiler: Compiler, call: ir.Call) -> Code:
+def arrive(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.CLUSTER)
     site = compiler.site
 
@@ -68,7 +68,7 @@ def _arrive(compiler: Compiler, call: ir.Call) -> Code:
 
 
 @operation("tirx.memaccess.cluster_wait")
-def _wait(compiler: Compiler, call: ir.Call) -> Code:
+def wait(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.CLUSTER)
     site = compiler.site
 
@@ -83,6 +83,12 @@ def _wait(compiler: Compiler, call: ir.Call) -> Code:
             np.maximum(own, fenced, out=own)
 
     return run
+
+
+@operation("tirx.cuda.cluster_sync")
+def _sync(compiler: Compiler, call: ir.Call) -> Code:
+    first, second = arrive(compiler, call), wait(compiler, call)
+    return lambda threads: first(threads) or second(threads)
 
 
 @operation("tirx.memaccess.remote_load")

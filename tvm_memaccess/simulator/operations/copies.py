@@ -1,4 +1,7 @@
-"""Models cp.async. From its start until its thread waits for it, any access to its target is a race."""
+"""Models cp.async. From its start until its thread waits for it, any access to its target is a race.
+
+Bulk copies to global memory are waited for in the same way, in groups of their own.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from .. import access
 from ..compiler import Code, Compiler, operation
 from ..faults import Site, fault
 from ..memory import Pointer
-from ..threads import Threads
+from ..threads import Threads, Wave
 from ..values import Value, computed
 from .pointers import moved
 
@@ -36,15 +39,17 @@ class _CopyEnd:
         return replace(self, threads=threads, groups=groups, at=self.at.take(chosen))
 
 
-def _queue(threads: Threads) -> tuple[Any, list[_CopyEnd]]:
-    state = threads.wave.state
-    if "copies" not in state:
-        state["copies"] = np.zeros(threads.wave.count, np.int64), []
-    return state["copies"]
+def _queue(wave: Wave, is_bulk: bool = False) -> tuple[Any, list[_CopyEnd]]:
+    if ("copies", is_bulk) not in wave.state:
+        wave.state["copies", is_bulk] = np.zeros(wave.count, np.int64), []
+    return wave.state["copies", is_bulk]
 
 
-def _track(threads: Threads, at: Pointer, size: int, site: Site, is_source: bool) -> None:
-    committed, flights = _queue(threads)
+def track(
+    threads: Threads, at: Pointer, size: int, site: Site, is_source: bool, is_bulk: bool = False
+) -> None:
+    """Adds one end of the threads' copies to their uncommitted group."""
+    committed, flights = _queue(threads.wave, is_bulk)
     time = threads.launch.order.tick(site)
     if at.memory.watcher:
         flights.append(_CopyEnd(threads, committed[threads.ids], at, size, site, time, is_source))
@@ -69,27 +74,27 @@ def start_copy(threads: Threads, to: Pointer, source: Pointer, size: int, read: 
         part = access.load(readers, at, _BYTE, site, mode, count)
         part = part.map(lambda data, n=count: np.pad(data, ((0, 0), (0, size - n))))  # type: ignore[misc]
         value = part.reinterpreted(_WORD).put(chosen, value, threads.count)
-        _track(readers, at, count, site, is_source=True)
+        track(readers, at, count, site, is_source=True)
     # Nothing may look before the wait, so the bytes can be put in place now.
     access.store(threads, to, value, site, mode)
     to.memory.watcher.mark_in_flight(access.locate(threads, to, size, site))
-    _track(threads, to, size, site, is_source=False)
+    track(threads, to, size, site, is_source=False)
 
 
-def commit_copies(threads: Threads) -> None:
-    _queue(threads)[0][threads.ids] += 1
+def commit_copies(threads: Threads, is_bulk: bool = False) -> None:
+    _queue(threads.wave, is_bulk)[0][threads.ids] += 1
 
 
-def wait_code(pending: int) -> Code:
+def wait_code(pending: int, is_bulk: bool = False, sources_only: bool = False) -> Code:
     def run(threads: Threads) -> None:
-        committed, flights = _queue(threads)
+        committed, flights = _queue(threads.wave, is_bulk)
         due = np.full(threads.wave.count, -1)
         due[threads.ids] = committed[threads.ids] - pending
         still = []
         for flight in flights:
-            lands = flight.groups < due[flight.threads.ids]
+            lands = (flight.groups < due[flight.threads.ids]) & (flight.is_source or not sources_only)
             if lands.any():
-                _land(flight if lands.all() else flight.of(lands))
+                _land(flight if lands.all() else flight.of(lands), is_bulk)
             if not lands.all():
                 still.append(flight.of(~lands) if lands.any() else flight)
         flights[:] = still
@@ -99,7 +104,7 @@ def wait_code(pending: int) -> Code:
 
 def hand_over(threads: Threads) -> list[tuple[Threads, Pointer, int]]:
     """Takes the threads' copies in flight off their queue, for an mbarrier to await. Returns the targets."""
-    _, flights = _queue(threads)
+    _, flights = _queue(threads.wave)
     targets, still = [], []
     for flight in flights:
         taken = np.isin(flight.threads.ids, threads.ids)
@@ -115,13 +120,22 @@ def hand_over(threads: Threads) -> list[tuple[Threads, Pointer, int]]:
     return targets
 
 
-def _land(flight: _CopyEnd) -> None:
+def require_sent(wave: Wave) -> None:
+    """Raises if a block has ended while a bulk copy may still read its shared memory."""
+    for flight in _queue(wave, is_bulk=True)[1]:
+        if flight.is_source:
+            what = "a block may end while a copy from it is in flight"
+            party = flight.threads.party(0, "starts it", flight.site)
+            raise fault("in-flight", what, [party], "Commit the copy and wait for it.", flight.at.name, 0)
+
+
+def _land(flight: _CopyEnd, is_bulk: bool = False) -> None:
     threads, at, watcher = flight.threads, flight.at, flight.at.memory.watcher
     keys = access.locate(threads, at, flight.size, flight.site)
     now = access.touches(threads, keys, flight.site)
     if flight.is_source:
         watcher.require_unchanged(now._replace(times=np.full(keys.size, flight.time)), at)
-        access.watch(threads, at, keys, flight.site, access.PLAIN)
+        access.watch(threads, at, keys, flight.site, access.Mode(proxy=is_bulk))
     else:
         watcher.land(now)
 

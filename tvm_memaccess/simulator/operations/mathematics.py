@@ -180,7 +180,7 @@ def _first_argument(compiler: Compiler, call: ir.Call) -> Code:
 
 
 @operation("tirx.assume", "tirx.cuda.nano_sleep", "tirx.prefetch", "tirx.cuda.printf")
-@operation("tirx.memaccess.hold", "tirx.memaccess.prefetch_map")
+@operation("tirx.memaccess.hold", "tirx.memaccess.prefetch_map", "tirx.cuda.wgmma_noop_barrier")
 def _nothing(compiler: Compiler, call: ir.Call) -> Code:
     return lambda _: None
 

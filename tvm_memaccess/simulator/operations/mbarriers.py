@@ -4,7 +4,6 @@ A wait names a phase only by its parity. So the model also checks that no other 
 count an arrival in another phase, let a wait pass on an older one, or end two before a wait has looked.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from tvm import ir
 
 from .. import access
+from ..clocks import Clock, joined
 from ..compiler import Code, Compiler, Gate, operation
 from ..faults import Party, Site, fault, unsupported
 from ..happens_before import Path
@@ -42,20 +42,29 @@ class Mbarrier:
     """One mbarrier. `agent` is its number among the launch's warps.
 
     Attributes:
+        maker: The actor that initialised it.
         gathered: What is ordered before this phase's arrivals. `passed` is that of the previous phase.
+        lanes_gathered: What single lanes add to that. `lanes_passed` is that of the previous phase.
         ended: When the last two phases ended, the newest first.
         waits: The warps that have passed on the previous phase, each with its time.
+        is_polled: A test has found this phase incomplete.
+        is_fenced: Its maker has passed a fence.mbarrier_init, so that copies need no proxy fence for it.
     """
 
     wave: Wave
     name: str
     agent: int
+    maker: int
     count: int
     pending: int
     phase: int = 0
     bytes_due: int = 0
     gathered: Any = 0
     passed: Any = 0
+    lanes_gathered: Clock | None = None
+    lanes_passed: Clock | None = None
+    is_polled: bool = False
+    is_fenced: bool = False
     ended: tuple[int, int] = (0, 0)
     flights: list[Flight] = field(default_factory=list)
     sleepers: list[tuple[Threads, Site]] = field(default_factory=list)
@@ -69,35 +78,58 @@ class Mbarrier:
         if (order.known[threads.actor >> 6, Path.ANY, order.column[self.agent]] < time).any():
             raise self.refuse("race", threads, site, what, "Wait for each phase in turn, with its parity.")
 
-    def expect(self, threads: Threads, size: int, site: Site) -> None:
-        """Models mbarrier.expect_tx: adds `size` pending bytes.
-
-        Other lanes' writes are ordered before the waiters only after a __syncwarp.
-        """
+    def count_bytes(self, threads: Threads, size: int, site: Site) -> None:
         what = "an arrival or a copy may count in an earlier phase"
         self._require_after(threads, self.ended[0], site, what)
         self.bytes_due += size
+
+    def expect(self, threads: Threads, size: int, site: Site) -> None:
+        """Adds `size` pending bytes. Only a __syncwarp orders other lanes' writes before the waiters."""
+        self.count_bytes(threads, size, site)
         known = threads.launch.order.known[np.unique(threads.actor >> 6)]
         self.gathered = np.maximum(self.gathered, known.max(0))
+
+    def release(self, threads: Threads) -> None:
+        """Orders the threads' own accesses before the waiters, even those since their last barrier."""
+        order = threads.launch.order
+        time, whole = order.tick(), threads.lanes_present == threads.lanes_existing
+        own = np.zeros_like(order.known[0])
+        own[Path.ANY, order.column[threads.actor[whole] >> 6]] = time
+        self.gathered = np.maximum(self.gathered, own)
+        lanes = None if whole.all() else Clock(dict.fromkeys(threads.actor[~whole].tolist(), time))
+        self.lanes_gathered = joined([self.lanes_gathered, lanes, order.learned_by(threads.actor.tolist())])
+
+    def take_copies(self, threads: Threads, site: Site) -> None:
+        """Makes this phase await the cp.async copies that the threads have in flight."""
+        for starters, target, size in hand_over(threads):
+            self.await_copies(starters, target, access.locate(starters, target, size, site), site)
 
     def await_copies(self, threads: Threads, at: Pointer, keys: Any, site: Site) -> None:
         threads.launch.order.starters[self.agent] = int(threads.actor[0])
         self.flights.append(Flight(at, keys.ravel(), at.memory.cell, threads.party(0, "starts it", site)))
 
-    def arrive(self, threads: Threads, site: Site, size: int = 0) -> None:
-        self.expect(threads, size * threads.count, site)
-        self.pending -= threads.count
+    def arrive(self, threads: Threads, site: Site, size: int = 0, count: int | None = None) -> None:
+        """The threads expect `size` bytes in all, and arrive `count` times in all, by default once each."""
+        self.expect(threads, size, site)
+        self.pending -= threads.count if count is None else count
         if self.pending < 0:
             what = "more arrivals than an mbarrier's phase has"
             raise self.refuse("in-flight", threads, site, what, "Wait for its phase first.")
         self.end_if_complete(site)
+
+    def _follows(self, threads: Threads, time: int) -> bool:
+        """Whether this phase's arrivals come after what some lane of each of the warps did at that time."""
+        columns = threads.launch.order.column[threads.actor >> 6]
+        unknown = threads.actor[self.gathered[Path.ANY, columns] <= time].tolist()
+        lanes = self.lanes_gathered
+        return {a >> 6 for a in unknown} == {a >> 6 for a in unknown if lanes and lanes.covers(a, time)}
 
     def end_if_complete(self, site: Site) -> None:
         if self.pending or self.bytes_due:
             return
         order = self.wave.launch.order
         for threads, where, time in self.waits:
-            if (self.gathered[Path.ANY, order.column[threads.actor >> 6]] <= time).any():
+            if not self._follows(threads, time):
                 what = "two phases may end before a wait looks"
                 raise self.refuse("deadlock", threads, where, what, "Let each warp that waits also arrive.")
         for flight in self.flights:
@@ -108,6 +140,8 @@ class Mbarrier:
             flight.at.memory.watcher.land(Touches(keys, actors, times))
         self.gathered[Path.ANY, order.column[self.agent]] = time = order.tick()
         self.passed, self.gathered = self.gathered, 0
+        self.lanes_passed, self.lanes_gathered = self.lanes_gathered, None
+        self.is_polled = False
         self.ended = time, self.ended[0]
         self.phase += 1
         self.pending = self.count
@@ -117,24 +151,39 @@ class Mbarrier:
             self.wave.wake(self.sleepers[-1][0].ids)
             self._pass(*self.sleepers.pop())
 
-    def wait(self, threads: Threads, parity: int, site: Site) -> None:
-        if parity == self.phase % 2:
-            self.sleepers.append((threads, site))
-            self.wave.waiting[threads.ids] = True
-        else:  # It names the phase before, which is over.
-            self._pass(threads, site)
+    def _pass_if_over(self, threads: Threads, parities: Any, site: Site) -> Any:
+        """Lets those threads pass that name the phase before, which is over, and returns which they are."""
+        is_over = parities & 1 != self.phase % 2
+        if is_over.any():
+            self._pass(threads.where(is_over), site)
+        return is_over
+
+    def wait(self, threads: Threads, parities: Any, site: Site) -> None:
+        rest = threads.where(~self._pass_if_over(threads, parities, site))
+        if rest.count:
+            self.sleepers.append((rest, site))
+            self.wave.waiting[rest.ids] = True
+
+    def test(self, threads: Threads, parities: Any, site: Site) -> Any:
+        """Whether each thread's phase is over. A loop in which it is not lets the other threads run."""
+        is_over = self._pass_if_over(threads, parities, site)
+        if not is_over.all():
+            self.is_polled = self.wave.polled = True
+        return is_over
 
     def _pass(self, threads: Threads, site: Site) -> None:
         self._require_after(threads, self.ended[1], site, "a wait may pass on an earlier phase of its parity")
         order = threads.launch.order
         warps = np.unique(threads.actor >> 6)
         order.known[warps] = np.maximum(order.known[warps], self.passed)
+        if self.lanes_passed:
+            order.learn(threads.actor.tolist(), self.lanes_passed)
         self.waits.append((threads, site, order.tick()))
 
 
 def mbarriers_at(
     threads: Threads, at: Pointer, site: Site, ranks: Any = None, proxy: bool = False
-) -> Iterator[tuple[Mbarrier, Any]]:
+) -> list[tuple[Mbarrier, Any]]:
     """Each mbarrier that `at` points to, with the threads that do. With `ranks`, it is in those blocks."""
     keys = access.locate(threads, at, 8, site, 8)
     blocks = threads.block
@@ -147,8 +196,10 @@ def mbarriers_at(
             parties = [threads.party(chosen.argmax(), "uses it", site)]
             what = "an mbarrier is not initialised"
             raise fault("uninitialised", what, parties, "Initialise it.", at.name, 0)
-    access.watch(threads, at, keys, site, access.Mode(proxy=proxy))
-    return ((threads.wave.state[_ALL][key], chosen) for key, chosen in _places(threads, at, blocks))
+    found = [(threads.wave.state[_ALL][key], chosen) for key, chosen in _places(threads, at, blocks)]
+    needs_fence = proxy and not all(mbarrier.is_fenced for mbarrier, _ in found)
+    access.watch(threads, at, keys, site, access.Mode(proxy=needs_fence))
+    return found
 
 
 def _places(threads: Threads, at: Pointer, blocks: Any) -> list[tuple[Any, Any]]:
@@ -156,7 +207,8 @@ def _places(threads: Threads, at: Pointer, blocks: Any) -> list[tuple[Any, Any]]
     return [((at.memory, int(place)), places == place) for place in np.unique(places)]
 
 
-def _init(threads: Threads, at: Pointer, counts: Any) -> None:
+def initialise(threads: Threads, at: Pointer, counts: Any, site: Site) -> None:
+    _clear(threads, at, site)
     wave, order = threads.wave, threads.launch.order
     numbers = wave.state.setdefault(_NUMBERS, {})
     for key, chosen in _places(threads, at, threads.block):
@@ -165,14 +217,27 @@ def _init(threads: Threads, at: Pointer, counts: Any) -> None:
         if number >= order.agents:
             raise unsupported(f"more than {order.agents} mbarriers in a block")
         agent = order.real + (wave.first + block) * order.agents + number
-        count = int(counts[chosen][0])
-        wave.state.setdefault(_ALL, {})[key] = Mbarrier(wave, at.name, agent, count, count)
+        count, maker = int(counts[chosen][0]), int(threads.actor[chosen][0])
+        wave.state.setdefault(_ALL, {})[key] = Mbarrier(wave, at.name, agent, maker, count, count)
 
 
 def _clear(threads: Threads, at: Pointer, site: Site) -> None:
     access.store(threads, at, Value(np.zeros((threads.count, 1), np.uint64)), site)
     for key, _ in _places(threads, at, threads.block):
         threads.wave.state.get(_ALL, {}).pop(key, None)
+
+
+def invalidate(threads: Threads, at: Pointer, site: Site) -> None:
+    for mbarrier, chosen in mbarriers_at(threads, at, site):
+        if mbarrier.flights or mbarrier.pending < mbarrier.count:
+            what = "an mbarrier is reused while its copies are in flight"
+            raise mbarrier.refuse("in-flight", threads.where(chosen), site, what, "Wait for its phase first.")
+    _clear(threads, at, site)
+
+
+def fence_initialisation(threads: Threads) -> None:
+    for mbarrier in threads.wave.state.get(_ALL, {}).values():
+        mbarrier.is_fenced |= mbarrier.maker in threads.actor
 
 
 @operation("tirx.memaccess.mbarrier")
@@ -186,40 +251,32 @@ def _mbarrier(compiler: Compiler, call: ir.Call) -> Code:
     def run(threads: Threads) -> None:
         at, values = pointer(threads), operand(threads).spread(threads.count).data[:, 0]
         if step == "init":
-            _clear(threads, at, site)
-            return _init(threads, at, values)
+            return initialise(threads, at, values, site)
+        if step == "inval":
+            return invalidate(threads, at, site)
         if step == "wait":
             require_whole_warps(threads, site)
         for mbarrier, chosen in mbarriers_at(threads, at, site, values if step == "arrive_at" else None):
             own = threads.where(chosen)
+            if step == "copies":
+                mbarrier.take_copies(own, site)
             if step == "wait":
-                for parity in np.unique(values[chosen] & 1):
-                    mbarrier.wait(own.where(values[chosen] & 1 == parity), parity, site)
-            elif step == "inval":
-                if mbarrier.flights or mbarrier.pending < mbarrier.count:
-                    what = "an mbarrier is reused while its copies are in flight"
-                    raise mbarrier.refuse("in-flight", own, site, what, "Wait for its phase first.")
-            elif step == "copies":
-                for starters, target, size in hand_over(own):
-                    mbarrier.await_copies(starters, target, access.locate(starters, target, size, site), site)
-                mbarrier.arrive(own, site)
+                mbarrier.wait(own, values[chosen], site)
             else:
-                mbarrier.arrive(own, site, int(values[chosen][0]) if step == "expect" else 0)
-        if step == "inval":
-            _clear(threads, at, site)
+                mbarrier.arrive(own, site, int(values[chosen].sum()) if step == "expect" else 0)
 
     return run
 
 
 @operation("tirx.memaccess.proxy_fence")
 def _fence(compiler: Compiler, call: ir.Call) -> Code:
-    path = Path.SHARED_FENCE if call.args[0] else Path.GLOBAL_FENCE
-    return lambda threads: threads.launch.order.fence_proxies(np.unique(threads.actor >> 6), path)
+    paths = [Path.SHARED_FENCE] if call.args[0] else [Path.SHARED_FENCE, Path.GLOBAL_FENCE]
+    return lambda threads: threads.launch.order.fence_proxies(np.unique(threads.actor >> 6), paths)
 
 
 def why_waiting(wave: Wave) -> str | None:
     """Says what an awaited mbarrier still lacks, or None if no warp waits. A wrong byte count comes first."""
-    awaited = [mbarrier for mbarrier in wave.state.get(_ALL, {}).values() if mbarrier.sleepers]
+    awaited = [each for each in wave.state.get(_ALL, {}).values() if each.sleepers or each.is_polled]
     if not awaited:
         return None
     stuck = min(awaited, key=lambda mbarrier: bool(mbarrier.pending))

@@ -1,5 +1,7 @@
 """ldmatrix, stmatrix and mma, whose layouts over a warp's lanes PTX defines."""
 
+from typing import Any
+
 import numpy as np
 from tvm import ir
 
@@ -46,6 +48,12 @@ def store_matrices(threads: Threads, at: Pointer, words: Value, transposed: bool
     access.store(*_rows(threads, at, count), rows, site, _MODE)
 
 
+def as_accumulator(product: Value, dtype: np.dtype[Any], saturates: bool) -> Value:
+    """A product in its accumulator's type. An integer wraps around, unless it `saturates`."""
+    data = product.data if is_float(dtype) or saturates else product.data.astype(np.int64)
+    return Value(cast(data, dtype), product.taint)
+
+
 def multiply(
     threads: Threads, a: Value, b: Value, c: Value, steps: int, site: Site, saturates: bool = False
 ) -> Value:
@@ -62,8 +70,7 @@ def multiply(
         arranged(b, (8, 4, steps, each), (2, 1, 3, 0), depth, 8),
         arranged(c, (8, 4, parts, 2), (2, 0, 1, 3), 8 * parts, 8),
     )
-    data = product.data if is_float(dtype) or saturates else product.data.astype(np.int64)  # It wraps around.
-    return arranged(Value(cast(data, dtype), product.taint), (parts, 8, 4, 2), (1, 2, 0, 3), 2 * parts)
+    return arranged(as_accumulator(product, dtype, saturates), (parts, 8, 4, 2), (1, 2, 0, 3), 2 * parts)
 
 
 @operation("tirx.memaccess.load_matrices")

@@ -17,7 +17,8 @@ _ADDRESS_BITS = 44  # within one memory
 @operation("tirx.address_of")
 def _address(compiler: Compiler, call: ir.Call) -> Code:
     if not isinstance(call.args[0], ir.TensorLoad):
-        return compiler.value(call.args[0])
+        handle = compiler.value(call.args[0])
+        return (lambda t: as_number(t, handle(t), np.uint64)) if ir.is_prim_expr(call) else handle
     element = compiler.element(call.args[0].source, call.args[0].indices)
     return lambda threads: element(threads).first()
 
@@ -51,7 +52,7 @@ def _reinterpret(compiler: Compiler, call: ir.Call) -> Code:
         value = compiler.value(arg)
         return lambda threads: value(threads).reinterpreted(dtype)
     pointer = compiler.pointer(arg, writes=True)  # Nothing says what the number will be used for.
-    return lambda threads: as_number(threads, pointer(threads), dtype)
+    return lambda threads: as_number(threads, pointer(threads), dtype, compiler.has_descriptors)
 
 
 @operation("tirx.memaccess.address")

@@ -5,7 +5,7 @@ rows r and r + 8.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -17,8 +17,8 @@ from ..faults import Site, fault, first_true
 from ..memory import Memory, Pointer
 from ..threads import Threads
 from ..values import Value, numpy_type, selected
-from .bulk import swizzled
-from .mma import arranged
+from .mma import arranged, as_accumulator
+from .tensor_maps import swizzled
 from .wmma import multiply_add
 
 _MODE = access.Mode(collective=True, proxy=True)
@@ -84,7 +84,7 @@ def _queue(threads: Threads) -> _Queue:
     return state[_STATE]
 
 
-def _require_warpgroups(threads: Threads, site: Site) -> None:
+def require_warpgroups(threads: Threads, site: Site) -> None:
     group = threads.block * threads.launch.order.warps + threads.index // 128
     if (row := first_true(np.bincount(group)[group] < 128)) is not None:
         party = threads.party(row, "reaches it without the rest", site)
@@ -92,35 +92,79 @@ def _require_warpgroups(threads: Threads, site: Site) -> None:
         raise fault("divergent-barrier", "a divergent warpgroup", [party], advice)
 
 
+class Tile(NamedTuple):
+    """An operand's layout in shared memory, in a descriptor's terms. Sizes are bytes.
+
+    Attributes:
+        span: The length of a swizzled line, or 0.
+        transposed: A line has adjacent rows, and not adjacent steps along K.
+    """
+
+    span: int
+    leading: Any
+    stride: Any
+    transposed: bool
+
+    def places(self, first: Any, rows: int, size: int) -> Any:
+        """Where each 16 bytes of the rows from `first` on lie before the swizzle. `size` is an element's."""
+        line = self.span or _CHUNK
+        if not self.transposed:
+            row, chunk = first + np.arange(rows)[:, None], np.arange(_K_BYTES // _CHUNK)
+            return row % 8 * line + row // 8 * self.stride + chunk * (_CHUNK if self.span else self.leading)
+        along, k = first * size + np.arange(0, rows * size, _CHUNK), np.arange(_K_BYTES // size)[:, None]
+        across, down = (self.leading, self.stride) if self.span else (self.stride, self.leading)
+        return k % 8 * line + k // 8 * down + along // line * across + along % line
+
+
+def read_tile(
+    warps: Threads, at: Pointer, tile: Tile, rows: int, own_rows: bool, dtype: Any, site: Site
+) -> Value:
+    """Each warp's operand, as `rows` by K. With `own_rows`, each warp of a group has other rows."""
+    first = (warps.index // 32 % 4 * (rows if own_rows else 0))[:, None, None]
+    places = tile.places(first, rows, dtype.itemsize).reshape(warps.count, -1)
+    at = replace(at, offset=Value(swizzled(at.offset.data + places, tile.span)))
+    found = access.load(warps, at, dtype, site, _MODE._replace(alignment=_CHUNK), _CHUNK // dtype.itemsize)
+    queue = _queue(warps)
+    queue.reads.append((warps, queue.committed[warps.ids], at, site, warps.launch.order.tick(site)))
+    if tile.transposed:
+        return found.map(lambda x: x.reshape(warps.count, -1, rows).swapaxes(1, 2))
+    return found.map(lambda x: x.reshape(warps.count, rows, -1))
+
+
+def claim(threads: Threads, at: Pointer, size: int, site: Site, writes: bool) -> tuple[Any, Value]:
+    """Hands registers to a wgmma. Returns their keys and their cells."""
+    keys = at.memory.wgmma_uses.claim(threads, at, size, site, writes)
+    return keys, access.fetch(threads, at, keys, site)
+
+
+def as_matrix(held: Value) -> Value:
+    """Each warp's 16 rows of A, from the elements in its lanes' four registers."""
+    each = held.data.shape[1] // 4
+    return arranged(held, (8, 4, 2, 2, each), (3, 0, 2, 1, 4), 16, 8 * each)
+
+
+def accumulated(a: Value, b: Value, held: Value, adds: Value, saturates: bool = False) -> Value:
+    """The accumulator's next elements, from those `held` where the wgmma `adds` to them."""
+    n, dtype = 2 * held.data.shape[1], held.data.dtype
+    before = selected(adds, held, Value(np.zeros((1, 1), dtype)))
+    before = arranged(before, (8, 4, n // 8, 2, 2), (3, 0, 2, 1, 4), 16, n)
+    total = as_accumulator(multiply_add(a, b.map(lambda x: x.swapaxes(1, 2)), before), dtype, saturates)
+    return arranged(total, (2, 8, n // 8, 4, 2), (1, 3, 2, 0, 4), n // 2)
+
+
 def _matrix(compiler: Compiler, args: list[ir.Expr], rows: int, own_rows: bool) -> Code:
-    """Code for each warp's operand, as `rows` by K. With `own_rows`, each warp of a group has other rows."""
     pointer, site = compiler.source(args[0])
     offset = compiler.value(args[1])
     dtype, span, panel = numpy_type(tvm.DataType(args[2].value)), int(args[3]), int(args[4])
-    depth, each = _K_BYTES // dtype.itemsize, _CHUNK // dtype.itemsize
+    tile = Tile(span, panel, 8 * span, transposed=bool(panel))
 
     def in_registers(threads: Threads) -> Value:
-        at = pointer(threads)
-        keys = at.memory.wgmma_uses.claim(threads, at, _CHUNK, site, writes=False)
-        held = access.fetch(threads, at, keys, site)
-        return arranged(held.reinterpreted(dtype), (8, 4, 2, 2, each // 4), (3, 0, 2, 1, 4), 16, depth)
+        _, held = claim(threads, pointer(threads), _CHUNK, site, writes=False)
+        return as_matrix(held.reinterpreted(dtype))
 
     def in_shared(threads: Threads) -> Value:
         warps = threads.where(threads.lane == 0)
-        at = pointer(warps).moved(offset(warps), 1)
-        first = (warps.index // 32 % 4 * (rows if own_rows else 0))[:, None, None]
-        if panel:  # A line has adjacent rows.
-            along = (first + np.arange(0, rows, each)) * dtype.itemsize
-            places = np.arange(depth)[:, None] * span + along // span * panel + along % span
-        else:
-            places = (first + np.arange(rows)[:, None]) * span + np.arange(0, _K_BYTES, _CHUNK)
-        at = replace(at, offset=Value(swizzled(at.offset.data + places.reshape(warps.count, -1), span)))
-        found = access.load(warps, at, dtype, site, _MODE._replace(alignment=_CHUNK), each)
-        queue = _queue(threads)
-        queue.reads.append((warps, queue.committed[warps.ids], at, site, warps.launch.order.tick(site)))
-        if panel:
-            return found.map(lambda x: x.reshape(-1, depth, rows).swapaxes(1, 2))
-        return found.map(lambda x: x.reshape(-1, rows, depth))
+        return read_tile(warps, pointer(warps).moved(offset(warps), 1), tile, rows, own_rows, dtype, site)
 
     if not span:
         compiler.wgmma_registers |= compiler.roots_of(args[0])
@@ -139,14 +183,10 @@ def _wgmma(compiler: Compiler, call: ir.Call) -> Code:
     a, b = _matrix(compiler, operands[:5], 16, True), _matrix(compiler, operands[5:], n, False)
 
     def run(threads: Threads) -> None:
-        _require_warpgroups(threads, site)
+        require_warpgroups(threads, site)
         at = pointer(threads)
-        keys = at.memory.wgmma_uses.claim(threads, at, 2 * n, site, writes=True)
-        held = access.fetch(threads, at, keys, reading).reinterpreted(_FLOAT)
-        before = selected(adds(threads), held, Value(np.zeros((1, 1), _FLOAT)))
-        before = arranged(before, (8, 4, n // 8, 2, 2), (3, 0, 2, 1, 4), 16, n)
-        total = multiply_add(a(threads), b(threads).map(lambda x: x.swapaxes(1, 2)), before)
-        total = arranged(total, (2, 8, n // 8, 4, 2), (1, 3, 2, 0, 4), n // 2)
+        keys, held = claim(threads, at, 2 * n, reading, writes=True)
+        total = accumulated(a(threads), b(threads), held.reinterpreted(_FLOAT), adds(threads))
         access.deposit(at, keys, total.reinterpreted(at.memory.data.dtype))
 
     return run
@@ -154,12 +194,16 @@ def _wgmma(compiler: Compiler, call: ir.Call) -> Code:
 
 @operation("tirx.memaccess.wgmma_step")
 def _step(compiler: Compiler, call: ir.Call) -> Code:
+    return step_code(compiler, call.args[0].value, int(call.args[1]))
+
+
+def step_code(compiler: Compiler, step: str, pending: int) -> Code:
+    """Code for a "fence", a "commit", or a "wait" that leaves `pending` groups."""
     compiler.needs(Gate.WARPGROUP)
-    step, pending = call.args[0].value, int(call.args[1])
     site = compiler.site
 
     def run(threads: Threads) -> None:
-        _require_warpgroups(threads, site)
+        require_warpgroups(threads, site)
         queue, ids = _queue(threads), threads.ids
         if step == "fence":
             queue.fenced[ids] = threads.launch.order.tick() + 1
@@ -185,7 +229,7 @@ def _finish(queue: _Queue, warps: Threads, groups: Any, at: Pointer, site: Site,
 
 
 @operation("tirx.memaccess.set_registers")
-def _set_registers(compiler: Compiler, call: ir.Call) -> Code:
+def set_registers(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARPGROUP)
     site = compiler.site
-    return lambda threads: _require_warpgroups(threads, site)
+    return lambda threads: require_warpgroups(threads, site)

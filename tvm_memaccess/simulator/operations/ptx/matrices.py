@@ -47,7 +47,7 @@ def _transpose(compiler: Compiler, instruction: Instruction) -> Code:
     return run
 
 
-def _elements(registers: Value, kind: str) -> Value:
+def elements(registers: Value, kind: str) -> Value:
     """The elements of that PTX type which the registers hold."""
     if kind in ("u4", "s4"):
         both = registers.reinterpreted(ELEMENTS[f"{kind[0]}8"]).map(lambda data: np.repeat(data, 2, 1))
@@ -68,7 +68,7 @@ def _multiply(compiler: Compiler, instruction: Instruction) -> Code:
     assign, steps = writer(compiler, instruction, "d"), len(instruction.operands["b"])
 
     def run(threads: Threads) -> None:
-        a, b, c = (_elements(read(threads), kind) for read, kind in operands)
+        a, b, c = (elements(read(threads), kind) for read, kind in operands)
         assign(threads, mma.multiply(threads, a, b, c, steps, site, instruction.has("satfinite")))
 
     return run

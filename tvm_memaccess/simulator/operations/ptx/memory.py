@@ -67,7 +67,9 @@ def _address(compiler: Compiler, instruction: Instruction) -> Code:
         compiler.pointer(instruction.operands["ptr"][0], writes=True),
         writer(compiler, instruction, "d"),
     )
-    return lambda threads: assign(threads, as_number(threads, at(threads), np.uint64))
+    return lambda threads: assign(
+        threads, as_number(threads, at(threads), np.uint64, compiler.has_descriptors)
+    )
 
 
 @models("fence")
