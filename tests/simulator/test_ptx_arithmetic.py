@@ -365,3 +365,20 @@ def main(A: T.Buffer((32,), "float32"), B: T.Buffer((10, 32), "float32")):
     a = np.random.default_rng(0).uniform(0.1, 3, 32).astype("float32")
     wanted = np.stack([*(function(a) for function in functions.values()), 3 / a, np.exp2(a)])
     ma.check(func, TARGET, a, reference=lambda _: wanted, tolerance=2e-3)
+
+
+@pytest.mark.anywhere
+def test_nibbles_and_bytes_are_unpacked_into_halves():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((32,), "uint32"), B: T.Buffer((32, 2), "uint32")):
+    for t in T.thread_binding(32, "threadIdx.x"):
+        r = T.uint32(0)
+        T.ptx["lop3.b32"](r, A[t], T.uint32(0x000F000F), T.uint32(0x64006400), 0xEA)
+        B[t, 0] = r
+        T.ptx["prmt.b32"](r, A[t], T.uint32(0x64646464), T.uint32(0x5150))
+        B[t, 1] = r
+""")
+    a = np.random.default_rng(0).integers(1 << 32, size=32, dtype="uint32")
+    wanted = np.stack([a & 0x000F000F, a & 0xFF | (a & 0xFF00) << 8], 1) | 0x64006400
+    ma.check(func, TARGET, a, reference=lambda _: wanted)

@@ -63,7 +63,7 @@ def test_a_ring_of_bulk_copies():
     ("right", "wrong", "kind", "words"),
     [
         ("T.cuda.warp_sync()", "pass", "race", "a race on shared memory"),
-        ("while done == 0", "while done == 1", "in-flight|uninitialised|race", ""),
+        ("while done == 0", "while done == 1", "race", "a race on shared memory"),
         ("Bars[k % 2]), 256)", "Bars[k % 2]), 272)", "deadlock", "16 bytes fewer than it expects"),
         ('T.ptx["fence.proxy.async.shared::cta"]()', "pass", "race", "not ordered after an ordinary store"),
         ('T.ptx["cp.async.bulk.wait_group.read"](0)', "pass", "in-flight", "may end while a copy from it"),
@@ -103,6 +103,65 @@ def main(A: T.Buffer((64,), "int32"), B: T.Buffer((64,), "int32")):
     ma.check(func, TARGET, a, reference=lambda _: (a + np.arange(64, dtype="int32"))[::-1].copy())
 
 
+@pytest.mark.anywhere
+def test_a_copy_is_multicast_to_a_cluster():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((64,), "int32"), B: T.Buffer((2, 64), "int32")):
+    b = T.launch_thread("blockIdx.x", 2)
+    rank = T.launch_thread("clusterCtaIdx.x", 2)
+    t = T.launch_thread("threadIdx.x", 64)
+    S = T.alloc_buffer((64,), "int32", scope="shared", align=128)
+    Bar = T.alloc_buffer((1,), "uint64", scope="shared")
+    if t == 0:
+        T.ptx["mbarrier.init.shared.b64"](T.address_of(Bar[0]), 1)
+        T.ptx["fence.mbarrier_init.release.cluster"]()
+        T.ptx["mbarrier.arrive.expect_tx.shared.b64"](T.address_of(Bar[0]), 256)
+    T.ptx["barrier.cluster.arrive"]()
+    T.ptx["barrier.cluster.wait"]()
+    if t == 0 and rank == 1:
+        T.ptx["cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"](
+            T.address_of(S[0]), T.address_of(A[0]), 256, T.address_of(Bar[0]), 3
+        )
+    T.cuda.mbarrier_wait(T.address_of(Bar[0]), 0)
+    B[b, t] = S[63 - t]
+    T.cuda.cluster_sync()
+""")
+    a = TILES[0, 0]
+    ma.check(func, TARGET, a, reference=lambda _: np.tile(a[::-1], (2, 1)))
+
+
+@pytest.mark.anywhere
+def test_wgmma_takes_a_from_registers_and_accumulates_halves():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((64, 8), "uint32"), B: T.Buffer((8, 8), "uint32"), C: T.Buffer((64, 4), "uint32")):
+    for t in T.thread_binding(128, "threadIdx.x"):
+        S = T.alloc_buffer((64,), "uint32", scope="shared", align=128)
+        a = T.alloc_buffer((4,), "uint32", scope="local")
+        row = T.meta_var(t // 32 * 16 + t % 32 // 4)
+        upper = T.uint32(0x3C003C00)
+        lower = T.uint32(0x3C003C00)
+        for i in T.unroll(4):
+            a[i] = A[row + i % 2 * 8, t % 4 + i // 2 * 4]
+        if t < 64:
+            S[t] = B[t % 32 // 4, t // 32 * 4 + t % 4]
+        T.ptx["fence.proxy.async"]()
+        T.tvm_storage_sync("shared")
+        start = T.Cast("uint64", T.cuda.cvta_generic_to_shared(T.address_of(S[0])) >> 4)
+        T.ptx["wgmma.fence.sync.aligned"]()
+        T.ptx["wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16"](
+            upper, lower, a[0], a[1], a[2], a[3], start | T.uint64(128 // 16 << 16), True, 1, -1, 0
+        )
+        T.ptx["wgmma.commit_group.sync.aligned"]()
+        T.ptx["wgmma.wait_group.sync.aligned"](0)
+        C[row, t % 4] = upper
+        C[row + 8, t % 4] = lower
+""")
+    a, b = (np.random.default_rng(n).integers(1, 5, (n, 16)).astype("float16") for n in (64, 8))
+    ma.check(func, HOPPER, a.view("u4"), b.view("u4"), reference=lambda *_: (1 - a @ b.T).view("u4"))
+
+
 def product(dtype, form, swizzle, transposed=False):
     """C = A @ B.T for 128 bytes of K. The operands come by tensor copies, and C leaves by one that is clipped.
 
@@ -132,8 +191,7 @@ def main(A: T.Buffer((64, {128 // size}), "{dtype}"), B: T.Buffer((64, {128 // s
     {encode.format("B")}
     T.call_packed("runtime.cuTensorMapEncodeTiled", C_map, "{total}", 2, C.data, 64, 60, 256, 64, 64, 1, 1, 0, 0, 0, 0)
     for t in T.thread_binding(128, "threadIdx.x"):
-        S = T.alloc_buffer((16384,), "uint8", scope="shared", align=1024)
-        Out = T.alloc_buffer((4096,), "{register}", scope="shared", align=1024)
+        S = T.alloc_buffer((8192,), "{register}", scope="shared", align=1024)
         Bar = T.alloc_buffer((1,), "uint64", scope="shared")
         d = T.alloc_buffer((32,), "{register}", scope="local")
         descriptors = T.alloc_buffer((2,), "uint64", scope="local")
@@ -143,22 +201,22 @@ def main(A: T.Buffer((64, {128 // size}), "{dtype}"), B: T.Buffer((64, {128 // s
         if t == 0:
             T.ptx["mbarrier.arrive.expect_tx.shared.b64"](T.address_of(Bar[0]), 16384)
             for i in range({128 // line}):
-                {load}(T.address_of(S[i * {panel}]), T.address_of(A_map), i * {columns}, 0, T.address_of(Bar[0]))
-                {load}(T.address_of(S[8192 + i * {panel}]), T.address_of(B_map), i * {columns}, 0, T.address_of(Bar[0]))
+                {load}(T.address_of(S[i * {panel // 4}]), T.address_of(A_map), i * {columns}, 0, T.address_of(Bar[0]))
+                {load}(T.address_of(S[2048 + i * {panel // 4}]), T.address_of(B_map), i * {columns}, 0, T.address_of(Bar[0]))
         T.cuda.mbarrier_wait(T.address_of(Bar[0]), 0)
         T.ptx["wgmma.fence.sync.aligned"]()
         for k in T.unroll(4):
-            T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptors[0]), T.address_of(S[{start}]), {leading // 16}, {stride // 16}, {swizzle})
+            T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptors[0]), T.address_of(S[({start}) // 4]), {leading // 16}, {stride // 16}, {swizzle})
             descriptors[1] = descriptors[0] + T.uint64(8192 // 16)
             T.ptx["wgmma.mma_async.sync.aligned.m64n64k{32 // size}.{form}"]({", ".join(f"d[{i}]" for i in range(32))}, descriptors[0], descriptors[1], k > 0{flags})
         T.ptx["wgmma.commit_group.sync.aligned"]()
         T.ptx["wgmma.wait_group.sync.aligned"](0)
         for i in T.unroll(32):
-            Out[(t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8) * 64 + i // 4 * 8 + t % 4 * 2 + i % 2] = d[i]
+            S[4096 + (t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8) * 64 + i // 4 * 8 + t % 4 * 2 + i % 2] = d[i]
         T.ptx["fence.proxy.async"]()
         T.tvm_storage_sync("shared")
         if t == 0:
-            T.ptx["cp.async.bulk.tensor.2d.global.shared::cta.bulk_group"](T.address_of(C_map), 0, 0, T.address_of(Out[0]))
+            T.ptx["cp.async.bulk.tensor.2d.global.shared::cta.bulk_group"](T.address_of(C_map), 0, 0, T.address_of(S[4096]))
             T.ptx["cp.async.bulk.commit_group"]()
             T.ptx["cp.async.bulk.wait_group"](0)
 """

@@ -140,6 +140,26 @@ def test_mma():
 
 
 @pytest.mark.anywhere
+def test_an_mma_accumulates_in_place_from_global_memory():
+    func = parse("""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((16, 8), "uint32"), B: T.Buffer((8, 8), "uint32"), C: T.Buffer((16, 8), "float32")):
+    for t in T.thread_binding(32, "threadIdx.x"):
+        c = T.alloc_buffer((4,), "float32", scope="local")
+        for i in T.unroll(4):
+            c[i] = T.float32(0)
+        row, k = T.meta_var(t // 4), T.meta_var(t % 4)
+        T.ptx["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"](
+            c[0], c[1], c[2], c[3], A[row, k], A[row + 8, k], A[row, k + 4], A[row + 8, k + 4], B[row, k], B[row, k + 4], c[0], c[1], c[2], c[3]
+        )
+        for i in T.unroll(4):
+            C[row + i // 2 * 8, k * 2 + i % 2] = c[i]
+""")
+    a, b = (np.random.default_rng(n).integers(-4, 5, (n, 16)).astype("float16") for n in (16, 8))
+    ma.check(func, TARGET, a.view("u4"), b.view("u4"), reference=lambda *_: a.astype("f4") @ b.T, tolerance=0)
+
+
+@pytest.mark.anywhere
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_matrices_move_through_shared_memory(count):
     rows = np.random.default_rng(0).integers(1 << 16, size=(64, 8), dtype="uint16")

@@ -136,7 +136,8 @@ def _test(compiler: Compiler, instruction: Instruction) -> Code:
 def _wait(compiler: Compiler, call: ir.Call) -> Code:
     compiler.needs(Gate.WARP)
     site = compiler.site
-    return _at_each(compiler, *call.args[:2], lambda mbarrier, t, phases: mbarrier.wait(t, phases, site))
+    address, parity = call.args
+    return _at_each(compiler, address, parity, lambda mbarrier, t, phases: mbarrier.wait(t, phases, site))
 
 
 @models("fence_mbarrier_init")
