@@ -138,7 +138,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         needing(spread_walks, NOT_BY_A_RULE),
         needing(fold_threads, NOT_BY_A_RULE),
         needing(shuffles, NOT_BY_A_RULE, SHARED),
-        needing(reserve_copy_targets, ops.ASYNC_COPY),
+        needing(reserve_copy_targets, ops.ASYNC_COPY, OBSTACLE),
         needing(pipelines, NOT_BY_A_RULE, SHARED),
         swizzle_buffers,
         widen,

@@ -40,6 +40,7 @@ class Job:
     blocks: Any
     cluster: int = 1
     room: int = 1  # how many blocks the device holds at once
+    dynamic_bytes: int = 0  # of shared memory
 
 
 class Simulator:
@@ -112,13 +113,14 @@ class Simulator:
             blocks = (np.unique(blocks // cluster)[:, None] * cluster + np.arange(cluster)).ravel()
         device = arch_of(kernel.attrs["target"], device).device
         room = device.resident_blocks(math.prod(shape), static_shared_bytes(kernel) + dynamic)
-        return Job(self._program(name, True), given, grid, shape, blocks, cluster, room)
+        return Job(self._program(name, True), given, grid, shape, blocks, cluster, room, dynamic)
 
     def _launch(self, job: Job, delay: Delay | None = None, known: Signals | None = None) -> Turns:
         program, compiler = job.program, job.program.compiler
         agents = MOST_MBARRIERS if compiler.has_mbarriers else 0
         launch = Launch(job.grid, job.shape, job.blocks, compiler.sites, self.lockstep, job.cluster, agents)
         launch.time = self._time
+        launch.dynamic_bytes = job.dynamic_bytes
         pointers = [job.given[program.func.params[i]] for i in program.written]
         launch.written = {at.memory for at in pointers if isinstance(at, Pointer)}
         launch.written |= {memory.tensor_map.start.memory for memory in launch.written if memory.tensor_map}

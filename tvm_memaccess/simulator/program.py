@@ -154,6 +154,8 @@ class Program:
             wave = threads.wave
             if wave.variables[slot] is None or scope == "global":  # A kernel allocates once, even in a loop.
                 size = element * math.prod(int(extent(threads).data.max()) for extent in extents)
+                if buffer.scope() == "shared.dyn":  # `T.SMEMPool` leaves its size to the launch.
+                    size = size or threads.launch.dynamic_bytes
                 memory = Memory(name, scope, size, {"local": wave.count, "shared": wave.blocks}.get(scope, 1))
                 wave.variables[slot] = Pointer.to(memory)
                 if buffer in compiler.wgmma_registers:

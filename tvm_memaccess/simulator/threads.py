@@ -36,6 +36,7 @@ class Launch:
         signals: Counts ordered stores and atomics.
         polls: Counts ordered loads and atomics.
         time: What the clocks last showed.
+        dynamic_bytes: Of shared memory, in each block.
         undefined: The fault for the first use of an undefined value.
     """
 
@@ -59,6 +60,7 @@ class Launch:
         self.signals = 0
         self.polls = 0
         self.time = 0
+        self.dynamic_bytes = 0
         self.undefined: Exception | None = None
         self.spawned: list[Any] = []  # The host function's launches.
 

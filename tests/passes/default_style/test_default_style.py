@@ -104,6 +104,25 @@ def test_the_simulator_finds_a_barrier_that_such_a_kernel_lacks():
         ma.simulate(tile_copies(is_synced=False), TARGET, DATA.reshape(32, 32))
 
 
+@pytest.mark.anywhere
+def test_a_pool_of_shared_memory():
+    @T.prim_func
+    def main(A: T.Buffer((1024,), "float32"), B: T.Buffer((1024,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([1024])
+        pool = T.SMEMPool()
+        first = pool.alloc([1024], "float32")
+        second = pool.alloc([1024], "float32")
+        pool.commit()
+        first[t] = A[t]
+        second[t] = A[t] * A[t]
+        T.cuda.cta_sync()
+        B[t] = first[1023 - t] + second[t]
+
+    ma.check(main, TARGET, DATA, reference=lambda a: a[::-1] + a * a, tolerance=0)
+
+
 def test_warps_that_wait_for_each_other_get_no_barrier():
     @T.prim_func
     def main(A: T.Buffer((32,), "float32"), B: T.Buffer((32,), "float32")):
