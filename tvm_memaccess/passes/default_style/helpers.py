@@ -49,9 +49,8 @@ def _is_warp_index(bind: tirx.Bind) -> bool:
     if bind.var.name != _WARP_INDEX or name_of(bind.value) != "tirx.tvm_warp_shuffle":
         return False
     value = bind.value.args[1]
-    return isinstance(value, tirx.IntImm) or (
-        isinstance(value, tirx.FloorDiv) and constant(value.b) == WARP_SIZE
-    )
+    is_quotient = isinstance(value, tirx.FloorDiv) and constant(value.b) == WARP_SIZE
+    return is_quotient or isinstance(value, tirx.IntImm)
 
 
 def _with_plain_pointer(bind: tirx.Bind) -> tirx.Bind:
@@ -108,8 +107,6 @@ def _without_block_reductions(stmt: tirx.Bind | tirx.BufferStore, thread: ir.Exp
         return in_register("total", first, stmts)
 
     value = mapped(stmt.value, (ir.Call, spelled))
-    is_bind = isinstance(stmt, tirx.Bind)
-    stmts.append(
-        tirx.Bind(stmt.var, value) if is_bind else tirx.BufferStore(stmt.buffer, value, stmt.indices)
-    )
-    return sequence(stmts)
+    if isinstance(stmt, tirx.Bind):
+        return sequence([*stmts, tirx.Bind(stmt.var, value)])
+    return sequence([*stmts, tirx.BufferStore(stmt.buffer, value, stmt.indices)])

@@ -15,21 +15,22 @@ from ..context import Context, Mode, Retry
 from .helpers import with_plain_warp_index, without_helpers
 
 # TVM's passes in `order.py` that tir_pipeline="tirx" runs too.
-AS_WRITTEN = frozenset(
-    f"tirx.{name}"
-    for name in (
-        *(
-            "StmtSimplify",
-            "FlattenBuffer",
-            "NarrowDataType",
-            "VectorizeLoop",
-            "UnrollLoop",
-            "CommonSubexprElim",
-        ),
-        *("BF16ComputeLegalize", "FP8ComputeLegalize", "BF16StorageLegalize", "FP8StorageLegalize"),
-        *("VerifyMemory", "AnnotateEntryFunc", "SplitHostDevice", "MakePackedAPI"),
-    )
-)
+AS_WRITTEN = {
+    "tirx.StmtSimplify",
+    "tirx.FlattenBuffer",
+    "tirx.BF16ComputeLegalize",
+    "tirx.NarrowDataType",
+    "tirx.VectorizeLoop",
+    "tirx.UnrollLoop",
+    "tirx.CommonSubexprElim",
+    "tirx.FP8ComputeLegalize",
+    "tirx.VerifyMemory",
+    "tirx.AnnotateEntryFunc",
+    "tirx.SplitHostDevice",
+    "tirx.MakePackedAPI",
+    "tirx.FP8StorageLegalize",
+    "tirx.BF16StorageLegalize",
+}
 _KNOWN_CALLS = {*POINTER_OPS, STORAGE_SYNC, "tirx.cuda.cta_sync", "prim.if_then_else"}
 _KNOWN_EFFECTS = Effect.PURE, Effect.REGISTERS, Effect.ATOMIC, Effect.FENCE
 

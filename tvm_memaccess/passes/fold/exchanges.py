@@ -53,11 +53,9 @@ class Exchanges:
         """The totals of each copy's `values`, in every lane. The `idle` copies hold equal constants."""
         layout = self.layout
         partials = {layout.first(c): Partial(x, "idle" if c in idle else None) for c, x in enumerate(values)}
-        if is_exact(combiner):
-            steps = sorted(
-                steps, key=lambda bit: (layout.lane_bit(bit) > 0, layout.lane_bit(bit) < WARP_SIZE)
-            )
         lane_bits = {bit: layout.lane_bit(bit) for bit in steps}
+        if is_exact(combiner):  # Steps within a lane come first, then those between warps, then shuffles.
+            steps = sorted(steps, key=lambda bit: (lane_bits[bit] > 0, lane_bits[bit] < WARP_SIZE))
         for bit in steps:
             if not (lane_bit := lane_bits.pop(bit)):
                 partials = self._within_lanes(combiner, partials, bit)

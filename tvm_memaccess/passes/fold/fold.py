@@ -1,15 +1,14 @@
 """Folds threads, where that is requested or expected to pay. Every value is computed as it was."""
 
-from collections.abc import Iterable
 
 import tvm
 from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Barrier, Kernel, Loop, Node
 from ...analysis.reader import read_kernel
-from ...analysis.terms import Symbol, Term, apply, substitute, term
+from ...analysis.terms import Symbol, Term, apply, substitute, symbols_of, term
 from ...analysis.values import to_expr
-from ...core.arch import WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import build
@@ -133,9 +132,7 @@ def _folded(kernel: Kernel, plan: FoldPlan) -> tirx.Stmt:
     mask = _mask(plan, thread, exists is True)
     exchanges = Exchanges(layout, lane, team, plan.blocks * teams.count, mask)
     body = build.substitute(_sliced(body, plan.blocks, to_expr(slot)), mapping | indices)
-    reductions = {
-        key_of(each.reduction.values): (each, _idle(kernel, plan, each)) for each in teams.reductions
-    }
+    reductions = {key_of(r.reduction.values): (r, _idle(kernel, plan, r)) for r in teams.reductions}
     firsts = [layout.first(number) for number in range(layout.factor)]
     body = Threads(body, copy, firsts, exchanges, reductions, analyzer).interleaved()
     body = build.renewed(build.when(exists, body))
@@ -174,9 +171,7 @@ def _grid(
 def _mask(plan: FoldPlan, thread: Term, is_whole: bool) -> ir.Expr:
     """The whole warp if its teams are sure to run each exchange together, and else the thread's own team."""
     lanes = plan.layout.lanes
-    symbols: Iterable[Symbol] = (
-        s for step in plan.teams.steps for guard in step.guards for s in guard.symbols
-    )
+    symbols = symbols_of(guard for step in plan.teams.steps for guard in step.guards)
     is_convergent = is_whole and plan.threads % WARP_SIZE == 0 and set(plan.teams.axes).issuperset(symbols)
     if lanes >= WARP_SIZE or is_convergent:
         return tirx.const((1 << WARP_SIZE) - 1, "uint32")
@@ -186,21 +181,19 @@ def _mask(plan: FoldPlan, thread: Term, is_whole: bool) -> ir.Expr:
 
 def _sliced(body: tirx.Stmt, blocks: int, slot: ir.Expr) -> tirx.Stmt:
     """Gives each of a block's old blocks its own part of each shared buffer."""
-    old = [
-        stmt.buffer for stmt in nodes_in(body, tirx.AllocBuffer) if stmt.buffer.scope().startswith("shared")
-    ]
-    if blocks == 1 or not old:
+    if blocks == 1:
         return body
-    sizes = {b: -(-int(b.shape[0]) * b.dtype.itemsize // 16) * 16 // b.dtype.itemsize for b in old}
-    new = {
-        buffer: build.buffer_like(buffer, [size * blocks], buffer.scope()) for buffer, size in sizes.items()
-    }
+    sizes = {}
+    new = {}
+    for buffer in (buffer for buffer in allocated_in(body) if buffer.scope().startswith("shared")):
+        vector = max(MAX_ACCESS_BYTES // buffer.dtype.itemsize, 1)
+        sizes[buffer] = -(-int(buffer.shape[0]) // vector) * vector
+        new[buffer] = build.buffer_like(buffer, [sizes[buffer] * blocks], buffer.scope())
 
     def moved(access: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
-        size = sizes.get(buffer_of(access))
-        return (
-            access if size is None else build.at_index(access, build.shifted(access.indices[0], slot * size))
-        )
+        if (size := sizes.get(buffer_of(access))) is None:
+            return access
+        return build.at_index(access, build.shifted(access.indices[0], slot * size))
 
     return build.substitute(build.mapped(body, ((ir.TensorLoad, tirx.BufferStore), moved)), new)
 

@@ -102,9 +102,7 @@ def _is_adjacent(access: Access, teams: Teams) -> bool:
 
 def _longest_run(kernel: Kernel, teams: Teams, arch: Arch) -> int:
     """The most neighbours whose accesses to the block's own data form aligned vectors."""
-    adjacent = [
-        access for access in kernel.accesses if access.storage.is_global and _is_adjacent(access, teams)
-    ]
+    adjacent = [a for a in kernel.accesses if a.storage.is_global and _is_adjacent(a, teams)]
     streams = [access for access in streams_of(kernel) if access in adjacent and is_joinable(access, arch)]
     if not streams:
         return 1

@@ -77,9 +77,8 @@ def require_foldable(kernel: Kernel, teams: Teams) -> None:
     for plan in teams.reductions:
         step = plan.reduction.step
         known.add(step.stmt.value)
-        if getattr(step.ancestors[-1].stmt, "attr_key", "") != "reduce_scope" or step.ancestors[
-            -1
-        ].children != [step]:
+        scope = step.ancestors[-1]
+        if getattr(scope.stmt, "attr_key", "") != "reduce_scope" or scope.children != [step]:
             raise Refusal("not-plain", "a reduce_scope holds more than its reduction")
         if any(value.ty.dtype.startswith("float8") for value in plan.reduction.values):
             raise Refusal("not-plain", "it reduces 8-bit floats")
@@ -99,9 +98,7 @@ def _require_plain(kernel: Kernel, access: Access) -> None:
     views = [buffer for buffer, viewed in kernel.storages.items() if viewed is storage]
     is_array = storage in kernel.sizes and (storage.shared or storage.scope == "local")
     if not is_array or access.marked or len(views) > 1:
-        raise Refusal(
-            "not-plain", f"{storage.name} is not an array of constant size that is indexed directly"
-        )
+        raise Refusal("not-plain", f"{storage.name} is not a directly indexed array of constant size")
     if storage.shared and access.writes and storage.root in set(nodes_in(access.node.indices, ir.Var)):
         raise Refusal("not-plain", f"a store to {storage.name} takes its index from {storage.name}")
 

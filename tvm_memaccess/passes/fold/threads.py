@@ -214,14 +214,13 @@ class Threads(Replicas):
         stmts: list[tirx.Stmt] = []
         values, results = operands_of(scope.body.value, scope.node)
         plan, idle = self._reductions[key_of(values)]
-        held = [
-            self._held("partial", [self._of_copy(x, c) for c in self._copies], guards, stmts) for x in values
-        ]
+        each = [[self._of_copy(value, copy) for copy in self._copies] for value in values]
+        by_value = [self._held("partial", copies, guards, stmts) for copies in each]
+        by_copy = [list(own) for own in zip(*by_value, strict=True)]
+        if not all(guard is True for guard in guards):
+            idle = set()
         self._exchanges.stmts = stmts
-        everywhere = all(guard is True for guard in guards)
-        totals = self._exchanges.reduce(
-            scope.node, plan.steps, [list(x) for x in zip(*held, strict=True)], idle if everywhere else ()
-        )
+        totals = self._exchanges.reduce(scope.node, plan.steps, by_copy, idle)
         stores = (tirx.BufferStore(to.source, x, to.indices) for to, x in zip(results, totals, strict=True))
         return sequence([*stmts, self._together(sequence(stores), guards)])
 

@@ -93,13 +93,11 @@ def _finished(plan: SplitPlan, totals: list[ir.Expr]) -> tirx.Stmt:
         store, operation = update.step.stmt, update.operation
         old = operation.b if operation.a.same_as(update.operand) else operation.a
         value = type(operation)(old, total).astype(store.value.ty.dtype)
-        is_float = "float" in total.ty.dtype
-        changes = (
-            tirx.Not(tirx.isnan(total.astype("float32")))
-            if is_float
-            else tirx.NE(total, _identity(operation))
-        )
-        stores.append(when(changes, tirx.BufferStore(store.buffer, value, store.indices)))
-    return rebuild([plan.walk.kernel.root], lambda node, stmt: stores if node is plan.walk.loop else [stmt])[
-        0
-    ]
+        stores.append(when(_changes(total, operation), tirx.BufferStore(store.buffer, value, store.indices)))
+    return rebuild([plan.walk.kernel.root], lambda node, stmt: stores if node is loop else [stmt])[0]
+
+
+def _changes(total: ir.Expr, operation: ir.Expr) -> ir.Expr:
+    if "float" in total.ty.dtype:
+        return tirx.Not(tirx.isnan(total.astype("float32")))
+    return tirx.NE(total, _identity(operation))

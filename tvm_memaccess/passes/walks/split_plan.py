@@ -162,6 +162,4 @@ def _update(step: Step, loop: Loop) -> Update:
                 if not is_associative(operation):
                     raise Refusal("fixed-order", f"another order would round {store.buffer.name} differently")
                 return Update(step, operation, operand)
-    raise Refusal(
-        "not-a-reduction", "the loop does more than take maxima, minima and integer or logical totals"
-    )
+    raise Refusal("not-a-reduction", "the loop does more than take extrema and integer or logical totals")
