@@ -147,3 +147,8 @@ def test_two_masks_together(masks, kind):
     mod, arrays, wanted = masked_twice(masks, 20, 20, 32, "float16", kind=kind)
     assert list(kernels_of(mod)) == ["attention_kernel"]
     assert_close(result_of(mod, arrays), wanted)
+
+
+def test_tiles_that_a_turing_block_cannot_hold_are_left_unfused():
+    body, arrays, wanted = whole(17, 17, 256, (1, 1), "float32", 64)
+    assert_close(result_of(graph_of(body, arrays), arrays, cuda_target("sm_75")), wanted)

@@ -137,6 +137,10 @@ _CHECK_INDEX = [
 ]
 
 _EX2_FTZ = ['asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));', "return a;"]
+_NEAREST_BFLOAT16 = [
+    "unsigned bits = __float_as_uint(a);",
+    "return a != a ? a : __uint_as_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);",
+]
 _INTEGER_POWER = [
     "unsigned long long result = 1, base = a;",
     "if (b < 0) return a == 1 || a == (T)-1 ? (b & 1 ? a : 1) : 0;",
@@ -180,6 +184,7 @@ erfinv, erfcx, normcdfinv = (_define(word, _calling(word)) for word in ("erfinv"
 bessel_i0 = _define("bessel_i0", _calling("cyl_bessel_i0"))
 bessel_i1 = _define("bessel_i1", _calling("cyl_bessel_i1"))
 digamma = _define("digamma", lambda _: _DIGAMMA)
+nearest_bfloat16 = _define("nearest_bfloat16", lambda _: _NEAREST_BFLOAT16)  # of a float32, as one
 integer_power = _define("integer_power", lambda _: _INTEGER_POWER)
 gcd = _define("gcd", lambda _: _GCD)
 # The index `a`, if it is from 0 to below `b`. Otherwise a kernel fails an assertion, and a CPU clamps it.

@@ -55,6 +55,7 @@ from .warp.reductions import reductions
 from .warp.shuffles import shuffles
 from .warp.warp_buffers import share_warp_buffers
 from .warp.warp_stage import warp_stages
+from .workarounds.bfloat16_rounding import round_bfloat16
 from .workarounds.bool_vectors import unroll_bool_loops
 from .workarounds.bound_loads import enclose_bound_loads, release_bound_loads
 from .workarounds.compaction import pin_sizes, unpin_sizes
@@ -120,6 +121,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         t.FlattenBuffer(),
         for_cuda(reveal),
         for_cuda(bfloat16_in_registers),
+        for_cuda(round_bfloat16),
         t.BF16ComputeLegalize(),
         t.NarrowDataType(32),
         s.LoopPartition(),

@@ -27,8 +27,7 @@ def attention(problem: Attention, arch: Arch, may_use_rings: bool) -> tirx.Stmt:
     widths = [power_of_two(max(n, 32)) for n in problem.widths]
     width = max(widths)
     if problem.dtype not in HALVES or not arch.has(Feature.MMA) or any(n % 8 for n in problem.widths):
-        room = max(arch.opt_in_shared, arch.most_shared) if arch.sm < 80 else arch.opt_in_shared
-        if (WARP_SIZE * (sum(widths) + 2) + 16 * width) * problem.dtype.itemsize > room:
+        if (WARP_SIZE * (sum(widths) + 2) + 16 * width) * problem.dtype.itemsize > arch.opt_in_shared:
             raise unsuited("its tiles do not fit in shared memory")
         return StagedKernel(problem, StagedConfig(4, 16, WARP_SIZE, 2, by_mma=False)).kernel()
     rows = problem.queries * problem.group

@@ -1,6 +1,5 @@
 """Folds threads, where that is requested or expected to pay. Every value is computed as it was."""
 
-
 import tvm
 from tvm import ir, tirx
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from tvm import ir
 
@@ -121,6 +122,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "integer_power": _integer_power,
     "bessel_i0": _for_each(functools.partial(_modified_bessel, 0)),
     "bessel_i1": _for_each(functools.partial(_modified_bessel, 1)),
+    "nearest_bfloat16": lambda x: x.astype(ml_dtypes.bfloat16).astype(x.dtype),
     "gcd": np.gcd,
     "digamma": _for_each(_digamma),
     "expm1": np.expm1,
