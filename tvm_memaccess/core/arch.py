@@ -11,6 +11,7 @@ from .errors import MemaccessError
 
 _KIB, _MIB = 1 << 10, 1 << 20
 WARP_SIZE, WARPGROUP = 32, 128  # threads
+ALL_LANES = (1 << WARP_SIZE) - 1  # as a mask
 MAX_CLUSTER = 8  # blocks
 MAX_ACCESS_BYTES = 16  # of one load or store
 ASYNC_BYTES = (16, 8, 4)  # of one cp.async

@@ -36,6 +36,12 @@ def calls_in(node: Any, *names: str) -> list[ir.Call]:
     return [call for call in nodes_in(node, ir.Call) if name_of(call) in names]
 
 
+def always_calls(node: Any, *names: str) -> bool:
+    """Whether none of its calls of these operations stands under a condition, and it has no `Let`."""
+    lazy = [*calls_in(node, "prim.if_then_else"), *nodes_in(node, tirx.Select, tirx.And, tirx.Or)]
+    return not calls_in(lazy, *names) and not nodes_in(node, tirx.Let)
+
+
 def constant(expr: Any) -> int | None:
     return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
 

@@ -4,18 +4,17 @@ import math
 
 from tvm import ir, tirx
 
-from ...core.arch import WARP_SIZE
+from ...core.arch import ALL_LANES, WARP_SIZE
 from ...ir import ops
 from ...ir.build import FLATTEN, in_register, mapped, sequence, sync_block, when
 from ...ir.foreign_calls import label_of
-from ...ir.nodes import calls_in, constant, name_of, nodes_in, thread_axes
+from ...ir.nodes import always_calls, calls_in, constant, name_of, nodes_in, thread_axes
 from ..rewrite import map_launches
 
 _BLOCK_REDUCE = "tirx.cuda.cta_reduce"
 _WARP_REDUCE = "tirx.cuda.warp_reduce"
 _WARP_INDEX = "warp_id_in_cta"
 _IDENTITIES = {"sum": 0, "max": -math.inf, "min": math.inf}
-_WHOLE_WARP = (1 << WARP_SIZE) - 1
 
 
 def without_helpers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -69,7 +68,7 @@ def _is_reducible(call: ir.Call) -> bool:
 
 
 def _reduced(value: ir.Expr, operation: str, width: int = WARP_SIZE) -> ir.Expr:
-    return ops.call(ops.REDUCE, tirx.const(_WHOLE_WARP, "uint32"), value, width, operation)
+    return ops.call(ops.REDUCE, tirx.const(ALL_LANES, "uint32"), value, width, operation)
 
 
 def _our_warp_reduction(call: ir.Call) -> ir.Expr:
@@ -80,10 +79,7 @@ def _our_warp_reduction(call: ir.Call) -> ir.Expr:
 
 def _without_block_reductions(stmt: tirx.Bind | tirx.BufferStore, thread: ir.Expr) -> tirx.Stmt:
     """Each warp's result goes to `scratch`. The first warp combines those, and leaves the total there."""
-    if not calls_in(stmt.value, _BLOCK_REDUCE):
-        return stmt
-    lazy = [*calls_in(stmt.value, "prim.if_then_else"), *nodes_in(stmt.value, tirx.Select, tirx.And, tirx.Or)]
-    if calls_in(lazy, _BLOCK_REDUCE) or nodes_in(stmt.value, tirx.Let):
+    if not calls_in(stmt.value, _BLOCK_REDUCE) or not always_calls(stmt.value, _BLOCK_REDUCE):
         return stmt
     stmts: list[tirx.Stmt] = []
     warp, lane = thread // WARP_SIZE, thread % WARP_SIZE

@@ -7,7 +7,7 @@ from ...analysis.kernel import Access, Barrier, Kernel, Loop, Node
 from ...analysis.reader import read_kernel
 from ...analysis.terms import Symbol, Term, apply, substitute, symbols_of, term
 from ...analysis.values import to_expr
-from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
+from ...core.arch import ALL_LANES, MAX_ACCESS_BYTES, WARP_SIZE
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir import build
@@ -15,7 +15,7 @@ from ...ir.foreign_calls import ALLREDUCE
 from ...ir.nodes import allocated_in, attributes_in, buffer_of, calls_in, innermost, nodes_in
 from ...ir.requests import FOLD
 from ..context import Context
-from ..remap.launches import LaunchAxes, build_launch, replace_body, split_launch
+from ..remap.launches import LaunchAxes, build_launch, packed_axis, replace_body, split_launch
 from ..remap.on_host import chosen_on_host
 from ..remap.room import shared_bytes, shared_limit
 from ..remap.scope import has_requests, is_automatic
@@ -160,11 +160,9 @@ def _grid(
     indices = {axes[tag][0]: var for tag, (var, _) in grid.items()}
     if blocks == 1:
         return grid, indices, True
-    analyzer = tvm.sym.Analyzer()
-    var, extent = grid["blockIdx.x"]
-    grid["blockIdx.x"] = var, analyzer.simplify((extent - 1) // blocks + 1)
-    indices[axes["blockIdx.x"][0]] = index = var * blocks + slot.astype(var.ty.dtype)
-    return grid, indices, bool(analyzer.can_prove(extent % blocks == 0)) or index < extent
+    axis = axes["blockIdx.x"]
+    grid["blockIdx.x"], indices[axis[0]], exists = packed_axis(axis, blocks, slot)
+    return grid, indices, exists
 
 
 def _mask(plan: FoldPlan, thread: Term, is_whole: bool) -> ir.Expr:
@@ -173,7 +171,7 @@ def _mask(plan: FoldPlan, thread: Term, is_whole: bool) -> ir.Expr:
     symbols = symbols_of(guard for step in plan.teams.steps for guard in step.guards)
     is_convergent = is_whole and plan.threads % WARP_SIZE == 0 and set(plan.teams.axes).issuperset(symbols)
     if lanes >= WARP_SIZE or is_convergent:
-        return tirx.const((1 << WARP_SIZE) - 1, "uint32")
+        return tirx.const(ALL_LANES, "uint32")
     first = apply("mod", thread, Term(WARP_SIZE)) - apply("mod", thread, Term(lanes))
     return tirx.const((1 << lanes) - 1, "uint32") << to_expr(first).astype("uint32")
 

@@ -6,11 +6,11 @@ from tvm import ir, tirx
 
 from ...analysis.kernel import Access, Kernel, Scope, Step, walk
 from ...analysis.terms import Symbol, Term, flat_index
-from ...core.arch import WARP_SIZE
+from ...core.arch import ALL_LANES, WARP_SIZE
 from ...core.decisions import Refusal
 from ...ir import ops
-from ...ir.foreign_calls import ALLREDUCE, label_of
-from ...ir.nodes import calls_in, constant, name_of, nodes_in
+from ...ir.foreign_calls import ACTIVE_MASK, ALLREDUCE, label_of
+from ...ir.nodes import always_calls, calls_in, constant, name_of, nodes_in
 from ..remap.independence import is_arithmetic, require_independent_blocks, require_no_global_exchange
 from ..warp.reductions_plan import ReductionPlan, plan_reduction, reductions_in
 
@@ -18,8 +18,6 @@ TVM_SHUFFLES = {"tirx.tvm_warp_shuffle": "lane"} | {
     f"tirx.tvm_warp_shuffle_{mode}": mode for mode in ("up", "down", "xor")
 }
 WARP_CALLS = (*TVM_SHUFFLES, ops.SHUFFLE, ops.REDUCE)
-_ACTIVE_MASK = "tirx.tvm_warp_activemask"
-_ALL_LANES = (1 << WARP_SIZE) - 1
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,8 @@ def _require_plain(kernel: Kernel, access: Access) -> None:
 
 def _require_whole_warps(kernel: Kernel, step: Step, call: ir.Call) -> None:
     mask = call.args[0]
-    is_full = name_of(mask) == _ACTIVE_MASK or (constant(mask) or 0) & _ALL_LANES == _ALL_LANES
-    lazy = [*calls_in(step.stmt, "prim.if_then_else"), *nodes_in(step.stmt, tirx.Select, tirx.And, tirx.Or)]
-    is_certain = not calls_in(lazy, *WARP_CALLS) and not nodes_in(step.stmt, tirx.Let)
+    is_full = name_of(mask) == ACTIVE_MASK or (constant(mask) or 0) & ALL_LANES == ALL_LANES
+    is_certain = always_calls(step.stmt, *WARP_CALLS)
     if not (is_full and is_certain) or step.control < Scope.WARP or kernel.launch.size % WARP_SIZE:
         raise Refusal("divergent", f"only some lanes of a warp may take part in {label_of(call)}")
     dtype = call.ty.dtype

@@ -1,8 +1,9 @@
 """Takes a kernel's body out of its launch, and puts a body into a launch."""
 
+import tvm
 from tvm import ir, tirx
 
-from ...ir.build import mapped, with_body, without_attributes, without_variables
+from ...ir.build import mapped, twin, with_body, without_attributes, without_variables
 from ...ir.nodes import attributes_in
 
 LaunchAxes = dict[str, tuple[ir.Var, ir.Expr]]  # each tag's variable and extent, outermost first
@@ -20,6 +21,18 @@ def build_launch(axes: LaunchAxes, body: tirx.Stmt) -> tirx.Stmt:
         axis = tirx.IterVar(ir.Range(tirx.const(0, var.ty.dtype), extent), var, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", extent, body)
     return body
+
+
+def packed_axis(
+    axis: tuple[ir.Var, ir.Expr], blocks: int, slot: ir.Expr
+) -> tuple[tuple[ir.Var, ir.Expr], ir.Expr, ir.Expr | bool]:
+    """An axis with `blocks` old blocks in each, the old block at `slot`, and whether that one exists."""
+    old, extent = axis
+    var = twin(old)
+    analyzer = tvm.sym.Analyzer()
+    index = var * blocks + slot.astype(var.ty.dtype)
+    exists = bool(analyzer.can_prove(extent % blocks == 0)) or index < extent
+    return (var, analyzer.simplify((extent - 1) // blocks + 1)), index, exists
 
 
 def replace_body(launch: tirx.Stmt, inner: tirx.AttrStmt, body: tirx.Stmt) -> tirx.Stmt:

@@ -1,18 +1,17 @@
 """Hands the work of independent threads out anew. `unroll` and `batch` then form the vectors."""
 
-import tvm
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel, Loop, Node
 from ...analysis.terms import Symbol, term
 from ...analysis.values import to_expr
 from ...core.decisions import Refusal
-from ...ir.build import serial, substitute, twin, when
+from ...ir.build import serial, substitute, when
 from ...ir.nodes import attributes_in
 from ...ir.requests import COARSEN
 from ..context import Context
 from ..rewrite import rebuild, replace_kernel
-from .launches import build_launch, split_launch
+from .launches import build_launch, packed_axis, split_launch
 from .scope import remappable
 from .widen_plan import WidenPlan, digits, plan_widening
 
@@ -51,12 +50,8 @@ def _widened(kernel: Kernel, plan: WidenPlan) -> tirx.Stmt:
     grid = {tag: axis for tag, axis in axes.items() if not tag.startswith("thread")}
     exists = slot < plan.slots if plan.blocks == 1 and plan.slots % plan.threads else True
     if plan.blocks > 1:
-        old, extent = grid["blockIdx.x"]
-        var = twin(old)
-        analyzer = tvm.sym.Analyzer()
-        grid["blockIdx.x"] = var, analyzer.simplify((extent - 1) // plan.blocks + 1)
-        mapping[old] = var * plan.blocks + (thread // plan.slots).astype(var.ty.dtype)
-        exists = analyzer.can_prove(extent % plan.blocks == 0) or mapping[old] < extent
+        axis = axes["blockIdx.x"]
+        grid["blockIdx.x"], mapping[axis[0]], exists = packed_axis(axis, plan.blocks, thread // plan.slots)
     body = substitute(body, mapping)
     body = when(exists, serial(place, plan.length, body) if plan.length > 1 else body)
     body = serial(turn, turns, body) if turns > 1 else body

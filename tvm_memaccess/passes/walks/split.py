@@ -7,6 +7,7 @@ import tvm
 from tvm import ir, tirx
 
 from ...analysis.kernel import Control, Node, Step, walk
+from ...ir.arithmetic import is_nan
 from ...ir.build import in_register, sequence, serial, substitute, when
 from ...ir.combiners import allreduce
 from ..remap.launches import build_launch
@@ -99,5 +100,5 @@ def _finished(plan: SplitPlan, totals: list[ir.Expr]) -> tirx.Stmt:
 
 def _changes(total: ir.Expr, operation: ir.Expr) -> ir.Expr:
     if "float" in total.ty.dtype:
-        return tirx.Not(tirx.isnan(total.astype("float32")))
+        return tirx.Not(is_nan(total))
     return tirx.NE(total, _identity(operation))
