@@ -58,6 +58,11 @@ class Device:
             if type(value) is not int or value <= 0:
                 raise MemaccessError(f"Device({name}={value!r}): {name} must be a positive integer.")
 
+    @property
+    def busy_threads(self) -> int:
+        """How many threads keep the whole GPU busy: half of those that it holds."""
+        return self.sm_count * self.threads_per_sm // 2
+
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         """How many blocks of that size run at once, unless their registers allow fewer."""
         by_threads = self.threads_per_sm // (threads + -threads % WARP_SIZE)

@@ -76,7 +76,7 @@ def test_threads_that_only_add_the_identity_cost_no_shuffle():
 def test_a_symbolic_row_is_folded_in_calls_with_many_short_rows():
     x = te.placeholder((te.var("m", "int64"), te.var("n", "int64")), "float32")
     mod = as_stock(te.create_prim_func([x, topi.nn.softmax(x)]), TARGET)
-    assert cuda(mod, device=TINY).count("__launch_bounds__") == 4  # Each kernel is also declared.
+    assert cuda(mod, device=TINY).count("__launch_bounds__") == 6  # Each of three is also declared.
     for shape in (9, 300), (2, 1025):
         data = np.random.default_rng(0).standard_normal(shape, "float32")
         assert_folds_to_the_same_bits(mod, [data, np.zeros_like(data)])

@@ -10,7 +10,7 @@ from tvm import te, topi
 import tvm_memaccess as ma
 from tests.fuzz_remap import assert_remapped, judge, runner
 from tests.passes.remap.support import grid
-from tests.support.compiled import TARGET, ptx
+from tests.support.compiled import TARGET, parse, ptx
 from tests.support.walks import WIDE, random_walk
 from tvm_memaccess.build.stock import as_stock
 
@@ -99,3 +99,47 @@ def test_the_report_says_what_a_fixed_order_costs():
     first, second = outcomes(walk("B[t] = B[t] + A[k * 32 + t]"), pipelines=False)
     assert "leaves it 32 threads" in first.message and "Left unscheduled" in first.message
     assert second.code == "switched-off"
+
+
+def cooperating(update="acc[0] + A[k, t, b]", first="T.float32(0)", steps=1030, threads=16):
+    """Three blocks each reduce a column: every thread a part of it, and then all together."""
+    return parse(f"""
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((1030, {threads}, 3), "float32"), n: T.int32, B: T.Buffer((3, {threads}), "float32")):
+    T.func_attr({{"tirx.noalias": True}})
+    for b in T.thread_binding(3, "blockIdx.x"):
+        for t in T.thread_binding({threads}, "threadIdx.x"):
+            acc = T.alloc_buffer((2,), "float32", scope="local")
+            total = T.alloc_buffer((1,), "float32", scope="local")
+            acc[0] = {first}
+            acc[1] = T.Cast("float32", t + b)
+            for k in range({steps}):
+                acc[0] = {update}
+            with T.attr(T.comm_reducer(lambda x, y: x + y, [T.float32(0)]), "reduce_scope", 0):
+                T.tvm_thread_allreduce(T.uint32(1), acc[0], True, total[0], t)
+            B[b, t] = total[0] * acc[1] + acc[0]
+""")
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("func", "n"),
+    [
+        ({}, 0),
+        ({"update": "T.max(acc[0], A[k, t, b])", "steps": "n", "threads": 32}, 1027),
+        ({"steps": "n"}, 9),
+    ],
+    ids=["a sum", "a maximum", "too short"],
+)
+def test_the_walk_of_threads_that_cooperate_gets_its_own_kernel(func, n, machine):
+    threads = func.get("threads", 16)
+    data = np.random.default_rng(0).standard_normal((1030, threads, 3), "float32")
+    args = [data, n, np.zeros((3, threads), "float32")]
+    assert_remapped(WIDE, cooperating(**func), args, "detached", runner(machine))
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"), [({"steps": 512}, "unprofitable"), ({"first": "B[b, t]"}, "cooperates")]
+)
+def test_a_walk_that_is_not_detached(settings, code):
+    assert [decision.code for decision in outcomes(cooperating(**settings))] == [code]

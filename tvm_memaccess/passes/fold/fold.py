@@ -87,7 +87,12 @@ def _unasked(func: tirx.PrimFunc, kernel: Kernel, context: Context) -> tirx.Stmt
     teams = teams_of(kernel)
     if choice.fold:
         return _applied(func, kernel, plan_with_factor(kernel, teams, choice.fold, context.arch), context)
-    return _applied(func, kernel, plan_unasked(kernel, teams, context.arch), context)
+    plans = plan_unasked(kernel, teams, context.arch)
+    forms = [_applied(func, kernel, plan, context) for plan in plans]
+    result = kernel.root.stmt
+    for plan, form in reversed(list(zip(plans, forms, strict=True))):
+        result = chosen_on_host(plan.conditions, form, result)
+    return result
 
 
 def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: FoldPlan, context: Context) -> tirx.Stmt:
@@ -103,9 +108,9 @@ def _applied(func: tirx.PrimFunc, kernel: Kernel, plan: FoldPlan, context: Conte
     words = f"{layout.lanes} threads do the work of {layout.size}"
     words += f", {layout.run} neighbours at a time" if layout.run > 1 else ""
     words += f", and {plan.blocks} blocks become one" if plan.blocks > 1 else ""
-    words += ", in calls with many short rows" if plan.conditions else ""
+    words += ", in calls whose sizes suit that" if plan.conditions else ""
     context.did("remap", "teams", "folded", words)
-    return chosen_on_host(plan.conditions, folded, kernel.root.stmt)
+    return folded
 
 
 def _folded(kernel: Kernel, plan: FoldPlan) -> tirx.Stmt:

@@ -19,6 +19,7 @@ from .proof import Teams
 
 _THREADS = 256  # in a block that takes several of the old ones
 _MOST_COPIES = 32
+_LONG_ROW_FACTOR = 4  # for rows that a warp cannot hold
 _EXCHANGE_BYTES = 8  # of shared memory for each thread. More than that holds tiles.
 _SHORT = 64  # iterations of a nest of loops
 
@@ -50,33 +51,70 @@ def plan_with_factor(kernel: Kernel, teams: Teams, factor: int, arch: Arch) -> F
     return FoldPlan(teams, Layout(teams.size, lanes, run), _blocks(kernel, teams.count * lanes, arch))
 
 
-def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> FoldPlan:
-    """Folds a short row into a warp or less, or else into the fewest warps whose registers hold it."""
+def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> list[FoldPlan]:
+    """The plans in order of preference. Each call runs the first whose conditions hold."""
     streams = streams_of(kernel)
     shared = _shared_bytes(kernel)
-    if shared > _EXCHANGE_BYTES * kernel.launch.size or (shared and teams.others):
+    if shared > _EXCHANGE_BYTES * kernel.launch.size or (shared and teams.others) or not streams:
         raise Refusal("unprofitable", "its shared memory holds tiles")
-    if not streams or not all(_is_adjacent(a, teams) or _is_common(a, teams) for a in streams):
-        raise Refusal("unprofitable", "neighbouring threads do not read neighbouring elements")
-    run = _longest_run(kernel, teams, arch)
-    most = (teams.size & -teams.size) // run
+    if any(_trips([*loop.loops, loop]) > _SHORT for loop in _loops(kernel)):
+        raise Refusal("unprofitable", "each thread has enough work of its own")
     active = max(active_share(kernel.launch, access) for access in streams) * teams.size
-    lanes = _power_from(max(min(active / run, WARP_SIZE), teams.size / _MOST_COPIES))
+    if not all(_is_adjacent(a, teams) or _is_common(a, teams) for a in streams):
+        return [_without_idle_threads(kernel, teams, active, arch)]
+    run = _longest_run(kernel, teams, arch)
     loads = [access for access in kernel.accesses if access.storage.is_global and not access.writes]
-    lanes = min(max(lanes, _power_from(_row_bytes(kernel, teams, loads, run) / HELD_BYTES)), most)
-    layout = Layout(teams.size, lanes, run)
+    lanes = _power_from(max(min(active / run, WARP_SIZE), teams.size / _MOST_COPIES))
+    lanes = max(lanes, _power_from(_row_bytes(kernel, teams, loads, run) / HELD_BYTES))
+    tight = Layout(teams.size, min(lanes, (teams.size & -teams.size) // run), run)
+    layouts = {tight: HELD_BYTES}
+    if teams.size % (_LONG_ROW_FACTOR * WARP_SIZE) == 0 and teams.size.bit_count() == 1:
+        lanes = teams.size // _LONG_ROW_FACTOR
+        layouts[Layout(teams.size, lanes, min(run, _LONG_ROW_FACTOR))] = 2 * HELD_BYTES
+    plans: list[FoldPlan] = []
+    for layout, room in layouts.items():
+        try:
+            plans.append(_for_rows(kernel, teams, layout, room, arch))
+        except Refusal as refusal:
+            why = refusal
+        if plans and all(math.isfinite(loop.trips.hi) for loop in _loops(kernel)):
+            break
+    if not plans:
+        raise why
+    return plans
+
+
+def _for_rows(kernel: Kernel, teams: Teams, layout: Layout, room: int, arch: Arch) -> FoldPlan:
+    """The plan for the calls in which a lane's part of a row is at most `room` bytes."""
     if not 2 <= layout.factor <= _MOST_COPIES:
         raise Refusal("unprofitable", "its threads are as few as its rows allow")
-    trips = int(HELD_BYTES * lanes // max(_row_bytes(kernel, teams, streams, run), 1))
-    loops = [node for node in walk([kernel.root]) if isinstance(node, Loop)]
-    if not trips or any(_trips([*loop.loops, loop]) > _SHORT for loop in loops):
+    trips = int(room * layout.lanes // max(_row_bytes(kernel, teams, streams_of(kernel), layout.run), 1))
+    if not trips:
         raise Refusal("unprofitable", "each thread has enough work of its own")
+    _require_registers(kernel, layout)
+    symbolic = (loop for loop in _loops(kernel) if math.isinf(loop.trips.hi))
+    conditions = [extent_on_host(kernel, loop) <= trips for loop in symbolic]
+    conditions += _filling(kernel, teams.count * layout.lanes, arch)
+    distinct = tuple({str(condition): condition for condition in conditions}.values())
+    return FoldPlan(teams, layout, _blocks(kernel, teams.count * layout.lanes, arch), distinct)
+
+
+def _without_idle_threads(kernel: Kernel, teams: Teams, active: float, arch: Arch) -> FoldPlan:
+    """For threads that read far apart. The blocks stay apart too, since merging them joins their loads."""
+    layout = Layout(teams.size, _power_from(max(active, WARP_SIZE)), 1)
+    if teams.size % layout.lanes or layout.factor < 2:
+        raise Refusal("unprofitable", "neighbouring threads do not read neighbouring elements")
+    _require_registers(kernel, layout)
+    return FoldPlan(teams, layout, 1, tuple(_filling(kernel, teams.count * layout.lanes, arch)))
+
+
+def _require_registers(kernel: Kernel, layout: Layout) -> None:
     if held_bytes(kernel) * layout.factor > ARRAY_BYTES:
         raise Refusal("unprofitable", "its threads' registers are too full")
-    conditions = [extent_on_host(kernel, loop) <= trips for loop in loops if math.isinf(loop.trips.hi)]
-    conditions += _filling(kernel, teams.count * lanes, arch)
-    distinct = tuple({str(condition): condition for condition in conditions}.values())
-    return FoldPlan(teams, layout, _blocks(kernel, teams.count * lanes, arch), distinct)
+
+
+def _loops(kernel: Kernel) -> list[Loop]:
+    return [node for node in walk([kernel.root]) if isinstance(node, Loop)]
 
 
 def _power_from(least: float) -> int:
@@ -128,8 +166,8 @@ def _row_bytes(kernel: Kernel, teams: Teams, accesses: list[Access], run: int) -
 
 
 def _filling(kernel: Kernel, threads: int, arch: Arch) -> list[ir.Expr]:
-    """The condition under which the folded grid still has half the threads that the GPU holds."""
-    least = -(-arch.device.sm_count * arch.device.threads_per_sm // (2 * threads))
+    """The condition under which the folded grid still keeps the GPU busy."""
+    least = -(-arch.device.busy_threads // threads)
     if kernel.launch.blocks is None:
         return [blocks_on_host(kernel) >= least]
     if kernel.launch.blocks < least:

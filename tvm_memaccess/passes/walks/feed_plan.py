@@ -53,7 +53,8 @@ def plan_feed(found: Walk, arch: Arch) -> FeedPlan:
         raise Refusal("architecture", f"cp.async needs sm_80, and the target is {arch.name}")
     if kernel.launch.size % WARP_SIZE:
         raise Refusal("irregular", "its blocks are not whole warps")
-    if loop.header.guards or loop.loops or not _is_known(kernel, loop.trips, ()):
+    is_once = all(outer.constant_trips == 1 for outer in loop.loops)
+    if loop.header.guards or not is_once or not _is_known(kernel, loop.trips, ()):
         raise Refusal("divergent", "not all threads are sure to run the loop alike")
     if any(isinstance(node, Loop) for node in walk(loop.body)):
         raise Refusal("irregular", "the loop has loops inside")

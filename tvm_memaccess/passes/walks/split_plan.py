@@ -53,7 +53,7 @@ class SplitPlan:
 
 
 def plan_split(found: Walk, arch: Arch) -> SplitPlan:
-    most_threads = math.inf if found.is_along_rows else _filling(arch)
+    most_threads = math.inf if found.is_along_rows else arch.device.busy_threads
     found.require_few(most_threads)
     updates, starts, inputs = _updates(found)
     others = (access for access in found.kernel.accesses if found.loop not in access.step.loops)
@@ -66,10 +66,6 @@ def plan_split(found: Walk, arch: Arch) -> SplitPlan:
     return SplitPlan(found, updates, starts, inputs, items, parts, run, tuple(found.conditions(most_threads)))
 
 
-def _filling(arch: Arch) -> int:
-    return arch.device.sm_count * arch.device.threads_per_sm // 2
-
-
 def _floor_power(most: float) -> int:
     return 1 << int(math.log2(max(most, 1)))
 
@@ -79,7 +75,7 @@ def _shape(found: Walk, arch: Arch) -> tuple[int, int, int]:
     lead, counter = found.loads[0], found.loop.counter
     width = lead.pattern.width
     size = found.kernel.launch.size
-    wanted = _floor_power(2 * _filling(arch) / found.threads)
+    wanted = _floor_power(2 * arch.device.busy_threads / found.threads)
     if found.is_along_rows:
         aligned = math.gcd((lead.pattern.address - term(counter) * width).divisor, base_alignment([lead]))
         is_adjacent = stride_along(lead, counter) == width

@@ -3,11 +3,15 @@
 from tvm import ir, tirx
 
 from ...analysis.kernel import Kernel
+from ...analysis.reader import read_kernel
 from ...core.decisions import Refusal
+from ...ir.build import sequence
 from ..context import Context
+from ..fold.proof import cooperates
 from ..remap.on_host import chosen_on_host
 from ..remap.scope import has_requests, is_automatic
 from ..rewrite import map_launches
+from .detach import detached, plan_detaching
 from .feed import fed_walk
 from .feed_plan import plan_feed
 from .split import split_walk
@@ -23,13 +27,32 @@ def spread_walks(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return launch
         kernel = context.read(func, launch)
         found = None if _has_tiles(kernel) else longest_walk(kernel)
-        return _spread(found, context) if found else launch
+        if not found:
+            return launch
+        return _spread_apart(func, found, context) if cooperates(kernel) else _spread(found, context)
 
     return map_launches(func, change) if is_automatic(context) else func
 
 
 def _has_tiles(kernel: Kernel) -> bool:
     return any(storage.scope != "local" for storage in kernel.allocations)
+
+
+def _spread_apart(func: tirx.PrimFunc, found: Walk, context: Context) -> tirx.Stmt:
+    launch = found.kernel.root.stmt
+    subject = f"loop {found.loop.counter.name}"
+    try:
+        plan = plan_detaching(found, context.arch)
+    except Refusal as why:
+        context.declined("remap", subject, Refusal(why.code, f"not detached: {why.message}"))
+        return launch
+    parts = detached(plan)
+    alone = longest_walk(read_kernel(func, parts.walking))
+    if alone is None or (walking := _spread(alone, context)).same_as(parts.walking):
+        return launch
+    words = "it gets a kernel of its own, which hands its results on in a workspace"
+    context.did("remap", subject, "detached", words + _when(plan.conditions))
+    return chosen_on_host(plan.conditions, sequence([*parts.workspaces, walking, parts.rest]), launch)
 
 
 def _spread(found: Walk, context: Context) -> tirx.Stmt:
