@@ -7,6 +7,7 @@ import numpy as np
 
 from .clocks import SOME_LANE
 from .faults import Site, fault
+from .handovers import Signal
 from .happens_before import Reach
 from .memory import NEVER_WRITTEN, Pointer
 from .overlap import require_waited
@@ -109,7 +110,7 @@ def load(threads: Threads, at: Pointer, dtype: Any, site: Site, mode: Mode = PLA
     cells = fetch(threads, at, keys, site)
     if mode.reach:
         _note_poll(threads, keys, cells, site)
-        _synchronise(threads, at, mode, reads=True, writes=False)
+        _synchronise(threads, at, site, mode, reads=True, writes=False)
     return cells.reinterpreted(dtype)
 
 
@@ -128,7 +129,7 @@ def store(threads: Threads, at: Pointer, value: Value, site: Site, mode: Mode = 
         memory.wgmma_uses.access(threads, at, keys, site, writes=True)
     deposit(at, keys, cells)
     if mode.reach:
-        _synchronise(threads, at, mode, reads=False, writes=True)
+        _synchronise(threads, at, site, mode, reads=False, writes=True)
 
 
 def update(
@@ -140,7 +141,7 @@ def update(
         change = flushing(change)
     width = dtype.itemsize * args[0].data.shape[1]
     keys = locate(threads, at, width, site, width)
-    _synchronise(threads, at, mode, reads=True, writes=True)
+    _synchronise(threads, at, site, mode, reads=True, writes=True)
     watch(threads, at, keys, site, mode, keys)
     before = fetch(threads, at, keys, site)
     for value in (before, *args):
@@ -172,10 +173,17 @@ def _note_poll(threads: Threads, keys: Any, cells: Value, site: Site) -> None:
     last[threads.ids] = seen
 
 
-def _synchronise(threads: Threads, at: Pointer, mode: Mode, reads: bool, writes: bool) -> None:
+def _synchronise(threads: Threads, at: Pointer, site: Site, mode: Mode, reads: bool, writes: bool) -> None:
     order = threads.launch.order
     threads.launch.polls += reads
     threads.launch.signals += writes
+    if at.memory.scope == "global":
+        time, is_wide = order.tick(), mode.reach == Reach.DEVICE
+        for block in np.unique(order.block_of(threads.actor)).tolist():
+            if reads:
+                order.handovers.loads[block][at.memory] = Signal(site, time, mode.acquire, is_wide)
+            if writes:
+                order.handovers.stores[block][at.memory] = Signal(site, time, mode.release, is_wide)
     if not (mode.release or order.has_releases):
         return
     rows, offsets = threads.rows_in(at.memory), at.offset.spread(threads.count).data[:, 0]

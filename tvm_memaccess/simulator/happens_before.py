@@ -10,6 +10,7 @@ import numpy as np
 
 from .clocks import EVERY_LANE, SOME_LANE, Clock, Ledger, joined
 from .faults import Site
+from .handovers import Handovers
 
 
 class Reach(IntEnum):
@@ -68,6 +69,7 @@ class Order:
         self._group = np.r_[real // (near * warps), others // max(near * agents, 1)]
         self.known = np.zeros((self.real, len(Path) if agents else 1, near * (warps + agents)), np.int32)
         self.cluster_known = np.zeros(blocks, np.int32)
+        self.handovers = Handovers()
         self._learned = Ledger()
         self._fenced = {reach: Ledger() for reach in _REACHES}  # released by the next coherent store
         self._observed = {reach: Ledger() for reach in _REACHES}  # acquired by the next fence
@@ -177,6 +179,8 @@ class Order:
 
     def fence(self, actors: list[int], reach: Reach, acquire: bool = True, release: bool = True) -> None:
         reaches = [r for r in _REACHES if r <= reach]
+        if reach == Reach.DEVICE:
+            self.handovers.fence(set(map(self.block_of, actors)), self.tick())
         if acquire:
             for actor in actors:
                 self._learned.add(actor, *(clock for r in reaches for clock in self._observed[r].of(actor)))

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .faults import Party, fault, first_true
+from .handovers import advice_without_a_flag
 from .happens_before import Order, Path, Reach
 from .memory import Memory
 
 _LOG_LIMIT = 1 << 22
 _ADVICE = {
     "shared": "Put a barrier between the two.",
-    "global": 'Within a block, put T.tvm_storage_sync("shared") between the two. '
-    "Blocks are ordered only by a release and an acquire.",
+    "global": 'Put T.tvm_storage_sync("shared") between the two.',
 }
 _NO_ORDER = "Nothing can order one statement with itself: give each thread bytes of its own."
 
@@ -264,6 +264,13 @@ class Watcher:
             what = "a .nc load may be stale, since the kernel writes its bytes"
             advice = "Load them without .nc. If two arguments overlap, drop tirx.noalias."
             raise fault("stale-read", what, parties, advice, *self._place(now.keys, at))
-        advice = _NO_ORDER if old.times == now.times else _ADVICE[self.memory.scope]
+        advice = _ADVICE[self.memory.scope]
+        first, second = (int(self.order.block_of(touch.actors)) for touch in (old, now))
+        if old.times == now.times:
+            advice = _NO_ORDER
+        elif self.memory.scope == "global" and first != second:
+            weak = {k.writes: party.site for k, party in zip((was, kind), parties, strict=True) if not k.reach}
+            by_flag = None if was.reach or kind.reach else self.order.handovers.advice(first, old.times, second)
+            advice = by_flag or advice_without_a_flag(at.name, weak.get(False), weak.get(True))
         what = f"a race on {self.memory.scope} memory"
         raise fault("race", what, parties, advice, *self._place(now.keys, at))
