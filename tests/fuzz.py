@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -12,7 +13,8 @@ import tvm_memaccess as ma
 from tvm_memaccess.simulator.function import Simulator
 
 from .support.compiled import TARGET, assert_same, copies, meaning, parse, simulated
-from .support.generator import random_kernel
+from .support.generator import Writer, random_kernel
+from .support.obstacles import ObstacleWriter
 
 # name: whether a decision and the script show it
 REWRITES = {
@@ -34,6 +36,14 @@ REWRITES = {
     "bank conflicts removed": lambda d, _: d.code in ("padded", "swizzled"),
     "cache hint": lambda d, _: d.applied and d.code == "hinted",
 }
+_SHARED = "shuffled", "pipelined", "reduced"
+AROUND_OBSTACLES = {
+    "stretch set apart": lambda d, _: d.code == "set-apart",
+    "rewritten around a jump": lambda d, script: (
+        d.code in _SHARED and re.search("break|continue|return", script)
+    ),
+    "rewritten around a wait": lambda d, script: d.code in _SHARED and "acquire" in script,
+}
 ILL_DEFINED, BY_HAND = "left out: the source has a fault", "left out: it is synchronised by hand"
 
 
@@ -46,18 +56,30 @@ def judge(kernel):
         return {ILL_DEFINED}
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        mod, decisions = simulated(func, TARGET, None)
-    if any(decision.code == "hand-synchronised" for decision in decisions):
+        try:
+            mod, decisions = simulated(func, TARGET, None)
+        except ma.MemaccessError as error:
+            if "leave early" in str(error):
+                return {BY_HAND}
+            raise
+    if any(decision.code in ("hand-synchronised", "early-exit") for decision in decisions):
         return {BY_HAND}
-    assert [str(w.message) for w in warned if w.category is ma.MemaccessWarning] == []
-    Simulator(mod).run("main", results := copies(kernel.args))
+    messages = [str(w.message) for w in warned if w.category is ma.MemaccessWarning]
+    assert [text for text in messages if "only the barriers that you wrote" not in text] == [], messages
+    try:
+        Simulator(mod).run("main", results := copies(kernel.args))
+    except ma.RaceError as error:  # A stretch has stock TVM's barriers, which may be too few.
+        if any(d.code == "set-apart" and error.buffer in d.subject.split(", ") for d in decisions):
+            return {BY_HAND}
+        raise
     assert_same(results, wanted)
-    return {name for name, shows in REWRITES.items() if any(shows(d, kernel.script) for d in decisions)}
+    known = REWRITES | AROUND_OBSTACLES
+    return {name for name, shows in known.items() if any(shows(d, kernel.script) for d in decisions)}
 
 
 def _judge_seed(seed):
     try:
-        return judge(random_kernel(random.Random(seed)))
+        return judge(random_kernel(random.Random(seed), ObstacleWriter if seed % 4 == 3 else Writer))
     except Exception as error:
         print(f"seed {seed}: {type(error).__name__}: {str(error)[:600]}", flush=True)
         return {"FAILED"}
@@ -72,7 +94,7 @@ def main():
     with ProcessPoolExecutor(options.jobs) as pool:
         outcomes = pool.map(_judge_seed, range(options.first, options.first + options.count))
         counts = Counter(itertools.chain.from_iterable(outcomes))
-    for name in (*REWRITES, ILL_DEFINED, BY_HAND, "FAILED"):
+    for name in (*REWRITES, *AROUND_OBSTACLES, ILL_DEFINED, BY_HAND, "FAILED"):
         print(f"| {name} | {counts[name]} | {counts[name] / options.count:.0%} |")
     sys.exit(counts["FAILED"] > 0)
 

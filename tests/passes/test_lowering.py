@@ -26,6 +26,7 @@ def main(A: T.Buffer((64,), "int32"), B: T.Buffer((64,), "int32")):
         S[t] = A[t]
         T.ptx.bar.sync(0)
         B[t] = S[t ^ 1]
+        T.ptx.bar.sync(0)
     for t in T.thread_binding(64, "threadIdx.x"):
         S = T.alloc_buffer((64,), "int32", scope="shared")
         S[t] = B[t]

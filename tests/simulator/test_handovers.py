@@ -71,5 +71,5 @@ def test_a_schedule_whose_blocks_read_each_others_results():
     sch.bind(sch.merge(*(outer for outer, _ in splits)), "blockIdx.x")
     for name in "YZ":
         sch.bind(sch.get_loops(name)[1], "threadIdx.x")
-    with pytest.raises(ma.RaceError, match="(?s)Declare ma.concurrent for Y.*two kernels"):
+    with pytest.raises(ma.RaceError, match=r"(?s)Declare ma.concurrent for Y.*two kernels"):
         ma.simulate(sch.mod, TARGET, np.zeros(64, "int32"))

@@ -20,6 +20,7 @@ from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import new_buffer, substitute
 from tvm_memaccess.ir.nodes import nodes_in
 from tvm_memaccess.passes.codegen.fallbacks import unmarked, without_hints
+from tvm_memaccess.passes.codegen.instructions import choose_instructions
 from tvm_memaccess.passes.context import Context
 from tvm_memaccess.passes.lowering import lower
 from tvm_memaccess.passes.warp.forward_copies import forward_copies
@@ -109,8 +110,11 @@ def source_of(mod):
         # A kernel may have only one dynamic allocation.
         dynamic = [a.buffer for a in nodes_in(func.body, tvm.tirx.AllocBuffer) if "dyn" in a.buffer.scope()]
         static = {old: new_buffer(old.name, old.shape[0], old.dtype, "shared") for old in dynamic}
-        flat[name] = func.with_body(unmarked(substitute(func.body, static), ops.LOAD, ops.STORE, ops.STAGED))
-    return tvm.tirx.transform.SplitHostDevice()(tvm.s_tir.transform.LowerThreadAllreduce()(flat))
+        flat[name] = func.with_body(unmarked(substitute(func.body, static), ops.STAGED))
+    split = tvm.tirx.transform.SplitHostDevice()(tvm.s_tir.transform.LowerThreadAllreduce()(flat))
+    for name, func in split.functions_items():  # Only ordered accesses are left to choose for.
+        split[name] = choose_instructions(func, Context("main", TARGET, ma.Options()))
+    return split
 
 
 def meaning(mod, args):

@@ -28,6 +28,8 @@ SHAPES = [
 class Writer:
     """Every index stays in bounds. `acc` sums what a thread reads, weighted so that order shows."""
 
+    out_rows = BLOCKS
+
     def __init__(self, rng):
         self.rng, self.lines, self.names = rng, [], 0
         self.shape = rng.choice(SHAPES)
@@ -381,9 +383,9 @@ class Writer:
             depth, f"ma.load(Source[b, {self.partner([])}], {self.rng.choice(['ma.STREAM', 'ma.KEEP'])})"
         )
 
-    def script(self):
+    def parts(self):
         parts = [self.free_form, self.exchange, self.staged, self.reduction, self.among_warps]
-        parts = [
+        return [
             *parts,
             *parts[:4],
             self.round_trip,
@@ -397,6 +399,9 @@ class Writer:
             self.warp_stage,
             *[self.routed] * 4,
         ]
+
+    def script(self):
+        parts = self.parts()
         for _ in range(self.rng.randint(2, 4)):
             depth = 5
             if self.chance(0.15):
@@ -410,7 +415,7 @@ class Writer:
         arrays = "".join(f'{name}: T.Buffer(({BLOCKS}, {LENGTH}), "{self.dtype}"), ' for name in ARRAYS)
         head = [
             "@T.prim_func(s_tir=True)",
-            f'def main({arrays}Index: T.Buffer(({BLOCKS}, {n}), "int32"), n: T.int32, Out: T.Buffer(({BLOCKS}, {n}), "int32")):',
+            f'def main({arrays}Index: T.Buffer(({BLOCKS}, {n}), "int32"), n: T.int32, Out: T.Buffer(({self.out_rows}, {n}), "int32")):',
             f"    T.func_attr({ {'tirx.noalias': self.noalias, 'memaccess.choice': json.dumps({'version': 1, **self.choice})} })",
             '    with T.sblock("root"):',
             f"      T.sblock_attr({self.requests})",
@@ -437,14 +442,14 @@ class Kernel:
     args: list = field(repr=False)
 
 
-def random_kernel(rng):
+def random_kernel(rng, writer_class=Writer):
     """Without tirx.noalias, `A` and `Alias` are one array."""
-    writer = Writer(rng)
+    writer = writer_class(rng)
     script, data = writer.script(), np.random.default_rng(0)
     arrays = [data.integers(0, 100, (BLOCKS, LENGTH)).astype(writer.dtype) for _ in ARRAYS]
     arrays[1] = arrays[1 if writer.noalias else 0]
     index, n = data.integers(0, 128, (BLOCKS, writer.threads), np.int32), rng.choice([5, 0, 1, 2, 9])
-    return Kernel(script, n, [*arrays, index, n, np.zeros_like(index)])
+    return Kernel(script, n, [*arrays, index, n, np.zeros((writer.out_rows, writer.threads), np.int32)])
 
 
 def kernels():

@@ -12,11 +12,24 @@ from tvm import ir, tirx
 
 from ..core.arch import WARP_SIZE
 from ..core.policy import decode
-from ..ir import foreign_calls, ops
+from ..ir import foreign_calls, ops, tvm_ptx
 from ..ir.foreign_calls import Effect
 from ..ir.nodes import ACCESS_PTR, COMPARISONS, name_of
 from ..ir.ops.definition import Touch
-from .kernel import ANY_GLOBAL, FENCE, Access, Kind, Launch, Pattern, Scope, Step, Storage, counters
+from .kernel import (
+    ANY_GLOBAL,
+    FENCE,
+    SET_APART,
+    Access,
+    Kind,
+    Launch,
+    Node,
+    Pattern,
+    Scope,
+    Step,
+    Storage,
+    counters,
+)
 from .terms import Symbol, Term, apply, conjuncts, negate, recombined, term
 from .values import RULES, checked, function_of, is_integer, unknown
 
@@ -63,6 +76,7 @@ class Expressions:
         self.scalars: dict[Storage, dict[tuple[int, str], Term]] = {}  # Known contents of registers.
         self.guards: tuple[Term, ...] = ()
         self.obstacles: dict[str, str] = {}
+        self.by_hand: list[Node] = []
         self.unknown_steps: list[Step] = []
         self._known: dict[int, tuple[Any, Term]] = {}
         self._impurities = 0  # How many expressions so far do more than arithmetic.
@@ -73,6 +87,12 @@ class Expressions:
         self.guards += conjuncts(condition)
         yield
         self.guards = outer
+
+    def obstruct(self, code: str, cause: str) -> None:
+        """Notes that the step orders or uses shared memory in a way that the analysis cannot follow."""
+        if not self.step.is_apart:
+            self.obstacles.setdefault(code, cause)
+            self.by_hand.append(self.step)
 
     def value(self, expr: Any) -> Term:
         """The expression as a term. Index arithmetic is cached, since unrolled code repeats it."""
@@ -194,7 +214,8 @@ class Expressions:
         i = _position_in(length) if length > 1 else None
         if i and i not in (first := at.offset - term(i) * width).symbols:
             pattern = Pattern(first, width * length, self.guards)
-        access = Access(at.storage, kind, pattern, elements, self.step, element=i, **details)
+        storage = SET_APART if at.storage.shared and self.step.is_apart else at.storage
+        access = Access(storage, kind, pattern, elements, self.step, element=i, **details)
         self.step.accesses.append(access)
         if kind is not Kind.READ and at.storage.is_global and at.storage is not FENCE:
             self.facts.varying.add(at.storage.root)
@@ -205,7 +226,7 @@ class Expressions:
         if policy.order or policy.nc == "unsafe":
             self.facts.varying.add(access.storage.root)
             if access.storage.shared:
-                self.obstacles.setdefault("hand-synchronised", f"{access.name} has ordered accesses")
+                self.obstruct("hand-synchronised", f"{access.name} has ordered accesses")
             else:
                 self.access(Kind.ATOMIC, Pointer(FENCE, Term()), 1)
 
@@ -231,6 +252,7 @@ class Expressions:
             self.trusted.escaped.add(root)
             return known
         uniform = at.offset.uniform and root is not None and root not in self.facts.varying
+        uniform = uniform and not (at.storage.shared and self.step.is_apart)
         if uniform:
             self.trusted.varying.add(root)
         return unknown(at.storage.name, dtype, uniform, set(counters(self.step.loops)))
@@ -278,6 +300,8 @@ class Expressions:
                 return self.value(args[0])
         if (op := ops.definition_of(call)) and op.touches:
             self._touch(args, op.touches(ops.operands_of(call.op.name, args)))
+            if name == ops.BY_HAND:  # Other threads may act in the stretch, so nothing moves across it.
+                self.access(Kind.ATOMIC, Pointer(FENCE, Term()), 1)
             return self._private(dtype)
         if name == "tirx.tvm_thread_invariant":
             self.value(args[0])
@@ -288,6 +312,10 @@ class Expressions:
         if effect is Effect.PURE and not pointers:
             return function_of(dtype, list(values.values()))
         self._apply_effect(call, effect, pointers, values)
+        for result in tvm_ptx.written_by(call):
+            at, width, length = self._element(result.source, result.indices)
+            self.access(Kind.WRITE, at, width, length, marked=True)
+            self._lose_track(at.storage)
         return self._private(dtype)
 
     def _touch(self, args: list[Any], touches: list[Touch]) -> None:
@@ -333,14 +361,14 @@ class Expressions:
             self.obstacles.setdefault("early-exit", f"threads may leave early, through {label}")
         elif effect is not Effect.REGISTERS or memory:
             if effect is Effect.SYNCHRONISES:
-                self.obstacles.setdefault("hand-synchronised", f"it synchronises by hand, with {label}")
+                self.obstruct("hand-synchronised", f"it synchronises by hand, with {label}")
             self.unknown_steps.append(self.step)
             self.access(Kind.WRITE, Pointer(ANY_GLOBAL, _anywhere()), 1)
             for pointer in memory:
                 self._lose_track(pointer.storage)
                 if pointer.storage.shared:
                     words = f"{label} is given a pointer into {pointer.storage.name}"
-                    self.obstacles.setdefault("unknown-call", words)
+                    self.obstruct("unknown-call", words)
 
     def _tile(
         self, call: ir.Call, at: Pointer, pointers: dict[int, Pointer], values: dict[int, Term]
@@ -377,7 +405,7 @@ class Expressions:
         storage = self.pointer(expr).storage
         self._lose_track(storage)
         if storage.shared:
-            self.obstacles.setdefault("unmodelled", f"a pointer into {storage.name} is used as a value")
+            self.obstruct("unmodelled", f"a pointer into {storage.name} is used as a value")
         return self._private("handle")
 
 

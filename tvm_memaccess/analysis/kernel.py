@@ -77,6 +77,7 @@ class Storage:
 
 ANY_GLOBAL = Storage("any global memory", "global")
 FENCE = Storage("a fence", "global")
+SET_APART = Storage("shared memory that is ordered by hand", "by hand")
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,7 @@ class Step(Node):
     owner: Control | None = None
     accesses: list[Access] = field(default_factory=list)
     choices: list[Term] = field(default_factory=list)  # the conditions inside its expressions
+    is_apart: bool = False  # It is in a stretch between two `ops.BY_HAND`.
 
 
 @dataclass(eq=False)
@@ -268,6 +270,8 @@ class Kernel:
         definitions: The step that gives each variable, and each scalar assigned only once, its value.
         obstacles: A reason code and a message for each thing that the analysis cannot model.
         host: The host's declarations that it may use.
+        by_hand: The statements with which threads order shared memory by their own means.
+        spins: The loops that may wait for another thread to write.
     """
 
     root: Group
@@ -278,6 +282,8 @@ class Kernel:
     definitions: dict[ir.Var, Step]
     obstacles: dict[str, str]
     host: list[tirx.Stmt]
+    by_hand: list[Node]
+    spins: list[Loop]
 
     @cached_property
     def accesses(self) -> list[Access]:

@@ -11,7 +11,6 @@ from tvm import ir, tirx
 
 from ..core.decisions import Refusal
 from ..ir import ops
-from ..ir.foreign_calls import ALLREDUCE, polls_global
 from ..ir.nodes import (
     NOALIAS,
     RINGS,
@@ -45,7 +44,7 @@ from .terms import INF, Symbol, Term, apply, negate, symbols_of, term
 from .values import checked
 
 _AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
-_BY_HAND = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromkeys(
+BY_HAND_SCOPES = {"hand_threaded": "it is annotated with hand_threaded"} | dict.fromkeys(
     ("async_scope", "async_commit_queue_scope", "async_wait_queue_scope"),
     "it has an asynchronous pipeline of TVM's, which uses cp.async only under tirx.use_async_copy",
 )
@@ -108,6 +107,8 @@ class Reader(Expressions):
     def __init__(self, facts: Facts, root: tirx.AttrStmt) -> None:
         super().__init__(facts)
         self._positions = itertools.count()
+        self._volatile: set[Storage] = set()
+        self._is_apart = False
         self._bindings = list(_bindings(root))
         self._has_rings = bool(attributes_in(root, RINGS))
         self.copies_by_hand = not calls_in(root, ops.LANDED)  # A pipeline of ours says where each lands.
@@ -140,20 +141,26 @@ class Reader(Expressions):
                     self.step = step
                     self.access(Kind.WRITE, Pointer(storage, term(Symbol("anywhere"))), 1)
         _add_landings([node for node in nodes if isinstance(node, Step)])
-        for loop in nodes:
-            if isinstance(loop, Loop) and _may_spin(loop, self.facts) and not _is_sealed(loop):
-                self.obstacles.setdefault("hand-synchronised", "a while loop may wait for another thread")
+        spins = [loop for loop in nodes if isinstance(loop, Loop) and _may_spin(loop, self.facts)]
+        for access in accesses_in(spins):
+            if access.storage.shared and (access.step.owner in spins or access.node is None):
+                self.step = access.step
+                self.obstruct("hand-synchronised", "a while loop may wait for another thread")
+        for access in accesses_in([tree]):
+            if access.storage in self._volatile:  # Threads may poll it.
+                self.step = access.step
+                self.obstruct("hand-synchronised", f"{access.storage.name} is volatile")
         bindings = [node for node in nodes if isinstance(node, Group) and is_launch(node.stmt)]
         storages = {var: pointer.storage for var, pointer in self.pointers.items()}
         found = storages, _definitions(nodes), self.obstacles
-        return Kernel(bindings[0], bindings[-1], self.launch, noalias, *found, host)
+        return Kernel(bindings[0], bindings[-1], self.launch, noalias, *found, host, self.by_hand, spins)
 
     def _scope_of(self, buffer: ir.Var) -> str:
         """A ring orders its own tiles, so they do not count as shared memory."""
         return "ring" if self._has_rings and buffer.scope() == "shared.dyn" else str(buffer.scope())
 
     def _begin(self, stmt: tirx.Stmt, parent: Node | None, owner: Control | None = None) -> Step:
-        self.step = Step(stmt, parent, next(self._positions), self.guards, owner)
+        self.step = Step(stmt, parent, next(self._positions), self.guards, owner, is_apart=self._is_apart)
         return self.step
 
     def _nodes(self, stmt: tirx.Stmt | None, parent: Node | None) -> list[Node]:
@@ -168,7 +175,7 @@ class Reader(Expressions):
                 return [self._branch(stmt, parent)]
             case tirx.For() | tirx.While():
                 return [self._loop(stmt, parent)]
-            case tirx.Evaluate() if barrier := self._barrier(stmt, parent):
+            case tirx.Evaluate() if not self._is_apart and (barrier := self._barrier(stmt, parent)):
                 return [barrier]
         return [self._step(stmt, parent)]
 
@@ -181,13 +188,16 @@ class Reader(Expressions):
                 self.bind(stmt.var, stmt.value)
             case tirx.Evaluate():
                 self.value(stmt.value) if ir.is_prim_expr(stmt.value) else self.pointer(stmt.value)
+                if name_of(stmt.value) == ops.BY_HAND:
+                    self._is_apart = bool(stmt.value.args[0].value)
             case tirx.AssertStmt():
                 self.value(stmt.condition)
             case tirx.AllocBuffer():
                 buffer = stmt.buffer
                 self.pointers[buffer] = Pointer(Storage(buffer.name, self._scope_of(buffer), buffer), Term())
-                if "tirx.volatile" in stmt.annotations:  # Threads may poll it.
-                    self.obstacles.setdefault("hand-synchronised", f"{buffer.name} is volatile")
+                if "tirx.volatile" in stmt.annotations:
+                    self._volatile.add(self.pointers[buffer].storage)
+                    self.facts.varying.add(buffer)
             case tirx.DeclBuffer():
                 self.pointers[stmt.buffer] = pointer = self.pointer(stmt.data)
                 if self._scope_of(stmt.buffer).startswith("shared") and not pointer.storage.shared:
@@ -209,13 +219,15 @@ class Reader(Expressions):
         else:
             return None
         barrier = Barrier(stmt, parent, Scope.WARP if words == "warp" else Scope.BLOCK, origin)
-        if barrier.control < barrier.scope and origin == "fixed":
+        if barrier.control < barrier.scope == Scope.WARP and origin == "fixed":
             return None
-        if barrier.control < barrier.scope == Scope.BLOCK and origin == "user":
-            # CUDA requires all threads to reach it, which vouches for conditions that depend on data.
+        if barrier.control < barrier.scope == Scope.BLOCK and words != "all" and origin in ("user", "fixed"):
+            barrier.origin = "fixed"
             if any(s in self.launch.threads for guard in self.guards for s in guard.symbols):
                 self.obstacles.setdefault("hand-synchronised", "a barrier stands under a test of threadIdx")
-            barrier.origin = "fixed"
+                self.by_hand.append(barrier)
+                return barrier
+            # CUDA requires all threads to reach it, which vouches for conditions that depend on data.
             for node in barrier.ancestors:
                 if isinstance(node, Control):
                     node.agreement = Scope.BLOCK
@@ -224,8 +236,8 @@ class Reader(Expressions):
     def _group(self, stmt: tirx.AttrStmt, parent: Node | None) -> Group:
         if is_launch(stmt) and not any(stmt.same_as(binding) for binding in self._bindings):
             raise Refusal("unmodelled", f"{stmt.node.thread_tag} is bound around only part of the kernel")
-        if stmt.attr_key in _BY_HAND:
-            self.obstacles.setdefault("hand-synchronised", _BY_HAND[stmt.attr_key])
+        if stmt.attr_key in BY_HAND_SCOPES:
+            self.obstacles.setdefault("hand-synchronised", BY_HAND_SCOPES[stmt.attr_key])
         group = Group(stmt, parent)
         group.body = self._nodes(stmt.body, group)
         return group
@@ -317,35 +329,6 @@ def _may_spin(loop: Loop, facts: Facts) -> bool:
     through_pointers = (a.storage for a in accesses_in([loop]) if a.node is None and not a.collective)
     polls = any(s.shared or (s.is_global and s.root in facts.varying) for s in polled)
     return polls or any(s.shared or s.is_global for s in through_pointers)
-
-
-def _is_sealed(wait: Loop) -> bool:
-    """Whether no barrier that shared memory may need can keep the wait from ending.
-
-    That holds if it polls global memory in an ordered way, and the user's own block barrier comes between it
-    and the next use of shared memory. Any thread that the wait depends on then does its part before that one.
-    """
-
-    def shares(node: Node) -> bool:
-        uses_shared = any(access.storage.shared for access in accesses_in([node]))
-        return uses_shared or bool(calls_in(node.stmt, ALLREDUCE))
-
-    if shares(wait) or not polls_global(wait.stmt):
-        return False
-    node: Node = wait
-    while node.parent is not None:
-        siblings = node.parent.children
-        if isinstance(node.parent, Branch) and shares(node.parent):
-            return False
-        for later in siblings[siblings.index(node) + 1 :]:
-            if isinstance(later, Barrier) and later.scope == later.control == Scope.BLOCK:
-                return True
-            if shares(later):
-                return False
-        node = node.parent
-        if isinstance(node, Loop) and shares(node):
-            return False
-    return True
 
 
 def _definitions(nodes: list[Node]) -> dict[ir.Var, Step]:

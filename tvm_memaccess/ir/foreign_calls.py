@@ -7,7 +7,7 @@ from enum import Enum, auto
 from tvm import ir, tirx
 
 from ..core.policy import decode
-from . import ops
+from . import ops, tvm_ptx
 from .nodes import name_of, nodes_in
 
 
@@ -40,7 +40,7 @@ _BY_NAME = (
     (
         Effect.REGISTERS,
         r"tirx\.(tvm_warp_\w+|tvm_thread_allreduce|tvm_fill_fragment|tvm_b?mma_sync|mma_fill(_legacy)?|undef"
-        r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep))"
+        r"|ptx_legacy\.mma|cuda\.(warp_sync|warp_reduce|mov_sreg|nano_sleep|clock64))"
         r"|(tirx\.(cuda|ptx)\.)?_*(shfl|ballot|any|all|vote|match|redux|reduce)_\w*sync\w*|__syncwarp",
     ),
 )
@@ -105,6 +105,8 @@ def effect_of(call: ir.Call) -> Effect:
 
 @functools.cache
 def _effect(name: str | None, label: str) -> Effect:
+    if tvm_ptx.IN_REGISTERS.fullmatch(tvm_ptx.mnemonic_of(name or "")):
+        return Effect.REGISTERS
     for effect, pattern in _BY_NAME:
         if re.fullmatch(pattern, label) and name not in (None, "tirx.cuda.func_call"):
             return effect

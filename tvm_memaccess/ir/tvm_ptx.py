@@ -1,10 +1,33 @@
 """Reads the calls that a script makes through TVM's own table of instructions, `T.ptx`."""
 
+import re
+
 from tvm import ir
 from tvm.backend.cuda.ptx import table
 
 PREFIX = "tirx.ptx."
 CP_ASYNC_FORMS = [f"cp_async_{c}{form}" for c in ("ca", "cg") for form in ("", "_src_size", "_ignore_src")]
+# The instructions that use nothing but registers, and are complete when they return.
+IN_REGISTERS = re.compile(
+    "abs|add|and|bfe|bfi|bfind|bmsk|brev|clz|cnot|copysign|cos|cvt|div|dp2a|dp4a|ex2|fma|fns|lg2|lop3|mad|"
+    "mad24|max|min|mma|movmatrix|mul|mul24|neg|not|or|popc|prmt|rcp|rem|rsqrt|sad|selp|set|setp|shf|shl|shr|"
+    "sin|slct|sqrt|sub|szext|tanh|testp|xor"
+)
+
+
+def mnemonic_of(name: str) -> str:
+    """For the name of an operation of `T.ptx`, its instruction without modifiers. Empty for any other."""
+    entry = table.TABLE.get(name.removeprefix(PREFIX)) if name.startswith(PREFIX) else None
+    return entry.ptx_name.partition(".")[0] if entry else ""
+
+
+def written_by(call: ir.Call) -> list[ir.TensorLoad]:
+    """The elements that a call of `T.ptx` takes by reference and writes."""
+    if not mnemonic_of(getattr(call.op, "name", "")):
+        return []
+    instruction = Instruction(call)
+    slots = (slot.name for slot in table.TABLE[instruction.name].typed_operands if "w" in slot.rw)
+    return [arg for name in slots for arg in instruction.operands[name] if isinstance(arg, ir.TensorLoad)]
 
 
 class Instruction:

@@ -193,7 +193,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         unswitch,
         launch_dependently,
         needing(add_extra_warps, RINGS),
-        needing(drop_obstacles, OBSTACLE),
+        needing(drop_obstacles, OBSTACLE, ops.BY_HAND),
         for_cuda(fit_launches),
         for_cuda(keep_host_buffers),
         for_cuda(check_arguments),

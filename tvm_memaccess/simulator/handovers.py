@@ -41,9 +41,9 @@ class Handovers:
                 continue
             steps = []
             if not store.orders and not any(time <= at <= store.time for at in self._fences[first]):
-                steps.append(f'This store must release: {store.site}\n{_how("release", "before")}')
+                steps.append(f"This store must release: {store.site}\n{_how('release', 'before')}")
             if not load.orders and not any(load.time <= at for at in self._fences[second]):
-                steps.append(f'This load must acquire: {load.site}\n{_how("acquire", "after")}')
+                steps.append(f"This load must acquire: {load.site}\n{_how('acquire', 'after')}")
             steps += (f'This access needs scope="gpu": {s.site}' for s in (store, load) if not s.is_wide)
             return "\n".join(steps) or (
                 "A release covers only its own thread's accesses, and so does an acquire. Put "
@@ -60,9 +60,13 @@ def advice_without_a_flag(buffer: str, weak_load: Site | None, weak_store: Site 
     """For accesses that no flag stands between. They may be a flag's own."""
     lines = [f"If {buffer} is a flag, or either value will do, both accesses must be coherent."]
     if weak_load:
-        lines.append(f"This load is not: {weak_load}\nDeclare ma.concurrent for {buffer}, or use ma.COHERENT.")
+        lines.append(
+            f"This load is not: {weak_load}\nDeclare ma.concurrent for {buffer}, or use ma.COHERENT."
+        )
     if weak_store:
-        lines.append(f'This store is not: {weak_store}\nGive it ma.Policy(order="release"), or use an atomic.')
+        lines.append(
+            f'This store is not: {weak_store}\nGive it ma.Policy(order="release"), or use an atomic.'
+        )
     if not weak_load and not weak_store:
         lines.append('They are so only within a block: give both scope="gpu".')
     lines.append("Otherwise put a release and an acquire of a flag between them, or use two kernels.")

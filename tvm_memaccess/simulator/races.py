@@ -269,8 +269,12 @@ class Watcher:
         if old.times == now.times:
             advice = _NO_ORDER
         elif self.memory.scope == "global" and first != second:
-            weak = {k.writes: party.site for k, party in zip((was, kind), parties, strict=True) if not k.reach}
-            by_flag = None if was.reach or kind.reach else self.order.handovers.advice(first, old.times, second)
+            weak = {
+                k.writes: party.site for k, party in zip((was, kind), parties, strict=True) if not k.reach
+            }
+            by_flag = (
+                None if was.reach or kind.reach else self.order.handovers.advice(first, old.times, second)
+            )
             advice = by_flag or advice_without_a_flag(at.name, weak.get(False), weak.get(True))
         what = f"a race on {self.memory.scope} memory"
         raise fault("race", what, parties, advice, *self._place(now.keys, at))

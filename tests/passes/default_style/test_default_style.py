@@ -76,6 +76,11 @@ def test_an_exchange_between_warps_has_its_barrier(is_synced):
     ma.check(exchange(64, is_synced), TARGET, DATA, reference=lambda a: a[np.arange(1024) ^ 64], tolerance=0)
 
 
+def test_a_barrier_that_the_author_left_out_is_reported():
+    assert "missing" in codes(exchange(64, is_synced=False), "barrier")
+    assert "missing" not in codes(exchange(64), "barrier")
+
+
 def test_stock_tvm_adds_no_barrier():
     with pytest.raises(ma.RaceError, match="S"):
         ma.simulate(exchange(64, is_synced=False), TARGET, DATA, stock=True)

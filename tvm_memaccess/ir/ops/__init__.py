@@ -11,6 +11,7 @@ from .markers import (
     ADDRESS,
     ASYNC_COPY,
     BARRIER,
+    BY_HAND,
     CONCURRENT,
     LANDED,
     LOAD,

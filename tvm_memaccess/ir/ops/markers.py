@@ -34,11 +34,14 @@ ASYNC_COPY = define(
 # The value of a placeholder store that marks where a pipeline's copy lands, until barriers are placed.
 LANDED = define("landed", operands={}, touches=nothing)
 # A barrier that may yet be narrowed or removed. `analysis.kernel.Barrier` explains the origins.
+# One for "all" holds the whole block, even the threads that a condition around it leaves out.
 BARRIER = define(
     "barrier",
-    operands={"scope": one_of("warp", "block"), "origin": one_of("user", "pipeline", "tvm", "fixed")},
+    operands={"scope": one_of("warp", "block", "all"), "origin": one_of("user", "pipeline", "tvm", "fixed")},
     touches=None,
 )
+# The start or the end of a stretch whose shared memory the user orders.
+BY_HAND = define("by_hand", operands={"is_start": flag}, touches=nothing)
 CONCURRENT = define(
     "concurrent", operands={"pointer": expression, "scope": one_of(*SCOPES)}, touches=None, in_scripts=True
 )

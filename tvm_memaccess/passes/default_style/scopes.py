@@ -32,7 +32,7 @@ AS_WRITTEN = {
     "tirx.BF16StorageLegalize",
 }
 _KNOWN_CALLS = {*POINTER_OPS, STORAGE_SYNC, "tirx.cuda.cta_sync", "prim.if_then_else"}
-_KNOWN_EFFECTS = Effect.PURE, Effect.REGISTERS, Effect.ATOMIC, Effect.FENCE
+_KNOWN_EFFECTS = Effect.PURE, Effect.REGISTERS, Effect.ATOMIC, Effect.FENCE, Effect.JUMPS
 
 
 def lower_scopes(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

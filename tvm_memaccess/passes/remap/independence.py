@@ -46,6 +46,8 @@ def require_unordered(kernel: Kernel) -> None:
     for call in nodes_in(kernel.root.stmt, ir.Call):
         if effect_of(call) is Effect.ATOMIC:
             raise Refusal("atomics", f"it calls {label_of(call)}, whose order among blocks would change")
+        if name_of(call) == ops.BY_HAND:
+            raise Refusal("communicates", "its threads wait for each other by their own means")
         if orders_memory(call) or (name_of(call) == STORAGE_SYNC and call.args[0].value == "global"):
             raise Refusal("communicates", "it has a fence or an ordered access, so others may wait for it")
         if not _stays_in_the_block(call):

@@ -33,7 +33,7 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         if not _keeps_stock_barriers(launch, context):
             return _labelled(launch, "user")
         try:  # One kernel at a time, since TVM would count a branch on the host as a condition.
-            return _with_stock_barriers(func.with_body(launch), bool(attributes_in(launch, RINGS))).body
+            return with_stock_barriers(func.with_body(launch), bool(attributes_in(launch, RINGS))).body
         except tvm.error.InternalError:  # It refuses barriers under conditions, so it has none to keep.
             if (why := context.obstacle(launch)) and why.code in NO_NEW_BARRIERS:
                 _warn_or_refuse(context, why)
@@ -41,10 +41,10 @@ def mark_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
     if context.is_as_written:
         return func
-    return map_launches(func, mark) if context.arch.is_cuda else _with_stock_barriers(func)
+    return map_launches(func, mark) if context.arch.is_cuda else with_stock_barriers(func)
 
 
-def _with_stock_barriers(func: tirx.PrimFunc, has_rings: bool = False) -> tirx.PrimFunc:
+def with_stock_barriers(func: tirx.PrimFunc, has_rings: bool = False) -> tirx.PrimFunc:
     mod = s_tir.transform.ThreadSync("shared")(tvm.IRModule({"main": func}))
     return (mod if has_rings else s_tir.transform.ThreadSync("shared.dyn")(mod))["main"]
 
@@ -55,6 +55,10 @@ def _warn_or_refuse(context: Context, why: Refusal) -> None:
         advice = 'Write T.tvm_storage_sync("shared") where threads exchange data'
         cause = f"{why.message}, and stock TVM places no barrier under a condition"
         raise _cannot_order(context, f"{cause}. {advice}")
+    warn_unordered(context)
+
+
+def warn_unordered(context: Context) -> None:
     advice = "only the barriers that you wrote order its shared memory. Check it with ma.simulate"
     context.warn("barrier", "kernel", Refusal("unordered", advice))
 

@@ -6,6 +6,8 @@ from ...analysis.hazards import ExchangeSearch, GlobalSearch, Hazard, Search, co
 from ...analysis.kernel import Access, Barrier, Kernel, Kind, Node, Scope, Step, counters
 from ...analysis.travel import Timing, Travel
 from ...core.arch import Device
+from ...ir import ops
+from ...ir.nodes import calls_in
 from .named_barriers_plan import Teams, plan_teams
 
 _LEVELS = (Scope.BLOCK, Scope.WARP)  # Block barriers first, since they make warp barriers needless.
@@ -65,7 +67,8 @@ def plan_barriers(kernel: Kernel, keep_existing: bool, device: Device) -> Barrie
                 del added[node]
     wide: list[Node] = [barrier for barrier in barriers if scopes[barrier] == Scope.BLOCK]
     wide += [node for node, hazard in added.items() if hazard.scope == Scope.BLOCK]
-    teams = {} if keep_existing else plan_teams(travel, wide, device)
+    has_own_names = calls_in(kernel.root.stmt, ops.BY_HAND)  # The user may have named barriers too.
+    teams = {} if keep_existing or has_own_names else plan_teams(travel, wide, device)
     return BarrierPlan({b: (scopes[b], reasons[b]) for b in barriers}, added, teams, travel.budget < 0)
 
 

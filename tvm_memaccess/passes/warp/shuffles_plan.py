@@ -30,6 +30,8 @@ from ...analysis.travel import Timing, Travel
 from ...analysis.values import is_expressible
 from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE
 from ...core.decisions import Refusal
+from ...ir import ops
+from ...ir.nodes import calls_in
 
 _MAX_REGISTER_BYTES = 256
 # A shuffle moves one word, where a load from shared memory can move or broadcast four.
@@ -90,6 +92,8 @@ def register_budget(kernel: Kernel) -> int:
 def plan_exchange(kernel: Kernel, storage: Storage, register_bytes: int) -> ExchangePlan:
     """Raises Refusal unless every load of the buffer can be served from `register_bytes` a thread."""
     accesses = kernel.accesses_to(storage)
+    if not accesses and calls_in(kernel.root.stmt, ops.BY_HAND):
+        raise Refusal("not-plain", "the kernel orders it by hand")
     if any(access.marked for access in accesses):
         raise Refusal("not-plain", "the script names the instructions that access it")
     if any(access.node is None for access in accesses) or not kernel.is_viewed_plainly(storage):

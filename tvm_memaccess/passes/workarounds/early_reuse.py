@@ -8,13 +8,15 @@ import contextlib
 
 from tvm import ir, tirx
 
-from ...analysis.kernel import Kernel, Node, Step, Storage, walk
+from ...analysis.kernel import Kernel, Step, Storage, walk
 from ...core.decisions import Refusal
 from ...ir import ops
+from ...ir.build import FLATTEN, mapped, sequence
 from ...ir.foreign_calls import POINTER_OPS
-from ...ir.nodes import calls_in, kernels_in, nodes_in
+from ...ir.nodes import calls_in, innermost, kernels_in, nodes_in
 from ..context import Context
-from ..rewrite import rebuild, replace_kernel, replace_pins, with_bodies
+from ..remap.launches import replace_body
+from ..rewrite import replace_kernel, replace_pins
 
 _OPAQUE = "unknown-call", "hand-synchronised"
 
@@ -28,8 +30,8 @@ def reserve_copy_targets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc
             kernel = context.read(func, launch)
             targets = {access.storage for access in kernel.accesses if access.phase == "issue"}
             targets |= _pointed_at(kernel) if is_opaque else set()
-            if targets:
-                func = replace_kernel(func, kernel, _reserved(kernel, targets))
+            if buffers := [step.stmt.buffer for s, step in kernel.allocations.items() if s in targets]:
+                func = replace_kernel(func, kernel, [with_pins(kernel.root.stmt, buffers)])
     return func
 
 
@@ -45,14 +47,14 @@ def release_copy_targets(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc
     return replace_pins(func, lambda _: [])
 
 
-def _reserved(kernel: Kernel, targets: set[Storage]) -> list[tirx.Stmt]:
-    steps = [step for storage, step in kernel.allocations.items() if storage in targets]
-    inner = [step for step in steps if kernel.body in step.ancestors]
+def with_pins(launch: tirx.AttrStmt, buffers: list[ir.Var], from_the_start: bool = False) -> tirx.Stmt:
+    """Keeps the buffers' bytes theirs until the kernel ends."""
+    inner = innermost(launch)
+    allocations = [stmt for stmt in nodes_in(inner.body, tirx.AllocBuffer) if stmt.buffer in set(buffers)]
+    moved = (tirx.AllocBuffer, lambda stmt: tirx.Evaluate(0) if stmt.buffer in set(buffers) else stmt)
 
-    def edit(node: Node, stmt: tirx.Stmt) -> list[tirx.Stmt]:
-        if node is kernel.body:
-            pins = (ops.statement(ops.PIN, step.stmt.buffer.data) for step in steps)
-            return [with_bodies(kernel.body, [*(step.stmt for step in inner), stmt.body, *pins])]
-        return [] if node in inner else [stmt]
+    def pins() -> list[tirx.Stmt]:  # TVM knows a statement by its address, so none can stand twice.
+        return [ops.statement(ops.PIN, buffer.data) for buffer in buffers]
 
-    return rebuild([kernel.root], edit)
+    body = [*allocations, *(pins() if from_the_start else []), mapped(inner.body, [moved, FLATTEN]), *pins()]
+    return replace_body(launch, inner, sequence(body))
