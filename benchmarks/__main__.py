@@ -56,6 +56,10 @@ SUITES = {
         {"remap": ["eight", "sweep", "compute", "awkward"]},
         "--jobs --merge --fold",
     ),
+    "authors": Suite(
+        "the three complete kernels of intrinsics/, beside cuBLAS and a copy",
+        {"authors": ["int4-matmul", "dispatch", "quantise"]},
+    ),
     "passes": Suite(
         "scheduled kernels with and without one rewrite or cache hint",
         {

@@ -51,7 +51,10 @@ def require_unordered(kernel: Kernel) -> None:
         if orders_memory(call) or (name_of(call) == STORAGE_SYNC and call.args[0].value == "global"):
             raise Refusal("communicates", "it has a fence or an ordered access, so others may wait for it")
         if not _stays_in_the_block(call):
-            raise Refusal("unknown-call", f"it calls {label_of(call)}, which may read the launch geometry")
+            raise Refusal(
+                "unknown-call",
+                f"it calls {label_of(call)}, which may depend on the block or thread that runs it",
+            )
     if any(access.storage in (FENCE, ANY_GLOBAL) or access.kind is Kind.ATOMIC for access in kernel.accesses):
         raise Refusal("communicates", "it uses memory that others may write while it runs")
     for axis in (axis for axis in kernel.launch.grid if axis.name not in MAX_GRID):

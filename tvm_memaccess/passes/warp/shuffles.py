@@ -1,5 +1,7 @@
 """Moves shared buffers whose values stay in a warp into registers, and exchanges them by shuffles."""
 
+import contextlib
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -9,15 +11,19 @@ from ...analysis.estimates.occupancy import register_limit
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Node, Step, Storage
 from ...analysis.terms import Term, substitute
 from ...analysis.values import to_expr
+from ...core.arch import Arch, Feature
 from ...core.decisions import Refusal
 from ...core.errors import MemaccessError
 from ...ir.build import loop_like, mutated, new_buffer, ramp, shuffle
 from ...ir.nodes import allocated_in, kernels_in, nodes_in
 from ..context import Context
+from ..pipeline.loop_plan import plan_staging, staged_loops
 from ..requests import BufferRequests
 from ..rewrite import prepend, rebuild, replace_kernel, warp_mask
 from .shuffles_plan import ExchangePlan, Fetch, plan_exchange, register_budget, require_profit
 from .warp_buffers import WarpBuffers
+
+_LONG = 8  # iterations of a staged loop
 
 
 def shuffles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -55,7 +61,35 @@ def _plan(kernel: Kernel, storage: Storage, used: int, context: Context) -> Exch
         raise Refusal("switched-off", "Options(shuffles=False)")
     plan = plan_exchange(kernel, storage, register_budget(kernel) - used)
     require_profit(plan)
+    if context.options.pipelines and _joins_a_pipeline(kernel, storage, context.arch):
+        raise Refusal(
+            "unprofitable", "its loop can fetch it ahead with other tiles, and SMs have few threads"
+        )
     return plan
+
+
+def _joins_a_pipeline(kernel: Kernel, storage: Storage, arch: Arch) -> bool:
+    """Whether a long loop can fill it by cp.async, beside a tile that has to stay in shared memory."""
+    launch = kernel.launch
+    if (
+        not arch.has(Feature.CP_ASYNC)
+        or (launch.blocks or math.inf) * launch.size >= arch.device.busy_threads
+    ):
+        return False
+    for loop, tiles in staged_loops(kernel).items():
+        if storage in tiles and loop.trips.hi >= _LONG and not all(_can_go(kernel, tile) for tile in tiles):
+            with contextlib.suppress(Refusal):
+                copies = plan_staging(kernel, loop, tiles).every_copy
+                return all(copy.piece for copy in copies if copy.store.storage is storage)
+    return False
+
+
+def _can_go(kernel: Kernel, storage: Storage) -> bool:
+    try:
+        plan_exchange(kernel, storage, register_budget(kernel))
+    except Refusal:
+        return False
+    return True
 
 
 def _not_forwarded(name: str, cause: str) -> MemaccessError:
