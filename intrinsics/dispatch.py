@@ -18,9 +18,10 @@ ACQUIRE, RELEASE = ma.Policy(order="acquire"), ma.Policy(order="release")
 
 
 @T.inline
-def wait_for(count, least, start, Late, t):
-    if t == 0:
-        while ma.load(count, ACQUIRE) < least:
+def wait_for(count, least, seen, start, Late, t):
+    if t == THREADS:
+        while seen[0] < least:
+            seen[0] = ma.load(count, ACQUIRE)
             if T.cuda.clock64() - start > PATIENCE:
                 ma.store(Late[0], 1, ma.COHERENT)
                 break
@@ -30,7 +31,11 @@ def wait_for(count, least, start, Late, t):
 @T.inline
 def announce(count, value, t):
     T.tvm_storage_sync("shared")  # The release then covers every thread's accesses.
-    ma.store(count, value, RELEASE, when=t == 0)
+    ma.store(count, value, RELEASE, when=t == THREADS)
+
+
+def column(piece, t, v):
+    return (piece * THREADS + t) * VECTOR + v
 
 
 def dispatch(tokens, width, channels, slots):
@@ -50,35 +55,41 @@ def dispatch(tokens, width, channels, slots):
         ma.concurrent(Queue)
         ma.concurrent(Labels)
         for block in T.thread_binding(2 * channels, "blockIdx.x"):  # Partners start together.
-            for t in T.thread_binding(THREADS, "threadIdx.x"):
+            for t in T.thread_binding(THREADS + 32, "threadIdx.x"):  # The last warp only waits and signals.
                 held = T.alloc_buffer((pieces, VECTOR), "float16", scope="local")
+                seen = T.alloc_buffer((1,), "int32", scope="local")
+                seen[0] = 0
                 channel = T.meta_var(block // 2)
                 start = T.cuda.clock64()
                 for i in range(T.ceildiv(tokens - channel, channels)):
                     token, slot = T.meta_var((i * channels + channel, i % slots))
                     if block % 2 == 0:
                         place = Places[token]
-                        for p in T.unroll(pieces):
-                            for v in T.vectorized(VECTOR):
-                                held[p, v] = ma.load(X[token, (p * THREADS + t) * VECTOR + v], ma.STREAM)
-                        wait_for(Counts[channel, TAKEN], i + 1 - slots, start, Late, t)
-                        for p in T.unroll(pieces):
-                            for v in T.vectorized(VECTOR):
-                                Queue[channel, slot, (p * THREADS + t) * VECTOR + v] = held[p, v]
+                        if t < THREADS:
+                            for p in T.unroll(pieces):
+                                for v in T.vectorized(VECTOR):
+                                    held[p, v] = ma.load(X[token, column(p, t, v)], ma.STREAM)
+                        wait_for(Counts[channel, TAKEN], i + 1 - slots, seen, start, Late, t)
+                        if t < THREADS:
+                            for p in T.unroll(pieces):
+                                for v in T.vectorized(VECTOR):
+                                    Queue[channel, slot, column(p, t, v)] = held[p, v]
                         if t == 0:
                             Labels[channel, slot] = place
                         announce(Counts[channel, SENT], i + 1, t)
                     else:
-                        wait_for(Counts[channel, SENT], i + 1, start, Late, t)
+                        wait_for(Counts[channel, SENT], i + 1, seen, start, Late, t)
                         place = Labels[channel, slot]
-                        for p in T.unroll(pieces):
-                            for v in T.vectorized(VECTOR):
-                                held[p, v] = Queue[channel, slot, (p * THREADS + t) * VECTOR + v]
+                        if t < THREADS:
+                            for p in T.unroll(pieces):
+                                for v in T.vectorized(VECTOR):
+                                    held[p, v] = Queue[channel, slot, column(p, t, v)]
                         announce(Counts[channel, TAKEN], i + 1, t)
-                        for p in T.unroll(pieces):
-                            for v in T.vectorized(VECTOR):
-                                ma.store(Y[place, (p * THREADS + t) * VECTOR + v], held[p, v], ma.STREAM)
-                if block % 2 == 1 and t == 0:  # The producer is done, so the next call can start from zero.
+                        if t < THREADS:
+                            for p in T.unroll(pieces):
+                                for v in T.vectorized(VECTOR):
+                                    ma.store(Y[place, column(p, t, v)], held[p, v], ma.STREAM)
+                if block % 2 == 1 and t == THREADS:  # The producer is done, so the next call starts from 0.
                     ma.store(Counts[channel, SENT], 0, ma.COHERENT)
                     ma.store(Counts[channel, TAKEN], 0, ma.COHERENT)
 

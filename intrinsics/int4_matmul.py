@@ -114,7 +114,7 @@ def matmul(n, k, slices):
 
 main = matmul(512, 1024, 2)
 
-# The weights' indices as digits: K is (32s, lane in its four, step, pair, half), and N is (strip, four, word, column).
+# As digits, K is (32s, lane in its four, step, pair, half), and N is (strip, four, word, column).
 DIGITS = -1, 4, 2, 2, 2
 ORDER = 5, 0, 2, 6, 1, 7, 4, 3, 8  # in which `W` has them. The last three choose a nibble.
 

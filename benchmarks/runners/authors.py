@@ -36,7 +36,7 @@ def copy_of(size):
     return functools.partial(cupy.empty_like(source).data.copy_from_device_async, source.data, source.nbytes)
 
 
-def matmul_times(n=28672, k=8192, slices=4):
+def matmul_times(n=28672, k=8192, slices=2):
     import cupy
     import torch
 

@@ -6,6 +6,8 @@ import itertools
 import os
 from collections.abc import Callable
 
+import tvm
+
 import tvm_memaccess as ma
 from tvm_memaccess.build.stock import as_stock, compile_baseline
 from tvm_memaccess.core.choices import KEY, Choice
@@ -101,6 +103,11 @@ def works():
     return {work.name: work for work in found}
 
 
+def _lowered(mod, options):
+    """By our passes alone. `ma.compile` would put our own attention in place of Relax's."""
+    return tvm.compile(options.attach(mod), target(), tir_pipeline="memaccess")
+
+
 def measure(kernel, choices):
     """None if MetaSchedule drew too few asynchronous schedules to give this sample."""
     import cupy
@@ -111,8 +118,8 @@ def measure(kernel, choices):
     mod = as_stock(source, target())
     builds = {
         "stock": compile_baseline(mod, target()),
-        "unmapped": ma.compile(mod, target(), options=ma.Options(remap=False)),
-        "ours": ma.compile(mod, target()),
+        "unmapped": _lowered(mod, ma.Options(remap=False)),
+        "ours": _lowered(mod, ma.Options()),
     }
     if work.part != "compute":
         builds["rules"] = ma.compile(source, target())

@@ -300,8 +300,8 @@ ARITHMETIC = [
     Case("setp.ne.f16x2", "pred pred = f16x2 f16x2", lambda a, b: a < b or a > b),
     Case("setp.hs.xor.u32", "pred = u32 u32 pred", lambda a, b, c: (a >= b) ^ c),
     Case("set.gt.u32.bf16x2", "u16x2 = bf16x2 bf16x2", lambda a, b: -(a > b)),
-    # With integer sources, ptxas 13 may give the bits 1 in place of 1.0.
-    Case("set.le.f32.f32", "f32 = f32 f32", lambda a, b: float(a <= b)),
+    # For a result of type f32 that is then read as bits, ptxas 13 may give 1 in place of 1.0.
+    Case("set.le.f16x2.f16x2", "f16x2 = f16x2 f16x2", lambda a, b: float(a <= b)),
 ]  # fmt: skip
 CONVERSIONS = [
     *(Case(f"cvt.{mode}.f16.f32", "f16 = f32", same) for mode in ("rn", "rz", "rm", "rp", "rn.sat", "rn.satfinite")),

@@ -1,7 +1,7 @@
 """Gives the attention kernels of Relax's paged KV cache our bodies, at the same signatures.
 
 A function counts as one of them only if it equals what TVM generates for its sizes, but for its name. If it
-differs only in how it rotates, it keeps its own body for calls that rotate inside the kernel.
+differs only in how it rotates, it keeps its own body for calls that rotate inside the kernel. So does decode.
 """
 
 import contextlib
@@ -102,7 +102,8 @@ def _ours(
         return turned.astype(element.ty.dtype)
 
     turning = replace(problem, q=rotated(problem.q, positions[0]), k=rotated(problem.k, positions[1]))
-    with_rotation = write(turning) if rotates_as_usual else func.body
+    is_ours = rotates_as_usual and kind != "decode"  # With one query, rotating the keys is most of the work.
+    with_rotation = write(turning) if is_ours else func.body
     stmts.append(tirx.IfThenElse(rotary.equal(1), with_rotation, write(problem)))
     ours = as_function(list(func.params), stmts)
     return ours.with_attr({**dict(func.attrs.items()), NOALIAS: True, "tirx.is_scheduled": True})

@@ -60,6 +60,7 @@ from .workarounds.bool_vectors import unroll_bool_loops
 from .workarounds.bound_loads import enclose_bound_loads, release_bound_loads
 from .workarounds.compaction import pin_sizes, unpin_sizes
 from .workarounds.early_reuse import release_copy_targets, reserve_copy_targets
+from .workarounds.early_uses import spell_out_in_lets
 from .workarounds.empty_shared import drop_empty_shared
 from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
@@ -163,6 +164,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         *when("tirx.instrument_bound_checkers", s.InstrumentBoundCheckers),
         *when("tirx.s_tir.ldg32", lambda: s.InjectPTXLDG32(True)),
         *when("tirx.disable_cse_tir", t.CommonSubexprElim, False),
+        spell_out_in_lets,
         for_cuda(restore_offsets),
         for_cuda(inline_unsigned),
         *when("tirx.instrument_lwp", s.InstrumentProfileIntrinsics),
