@@ -21,10 +21,11 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator")),
-        *(f"docs/{name}.md" for name in ("hopper", "models", "pytorch")),
+        *(f"docs/{name}.md" for name in ("hopper", "models", "pytorch", "export")),
     ],
 )
-def test_the_examples_run(page, with_gpu, tmp_path, capsys):
+def test_the_examples_run(page, with_gpu, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     (script := tmp_path / "page.py").write_text("\n".join(b for b in blocks if with_gpu or "cupy" not in b))
     runpy.run_path(str(script))
@@ -32,6 +33,14 @@ def test_the_examples_run(page, with_gpu, tmp_path, capsys):
     assert blocks
     for shown in re.findall(r"```text\n(.*?)```", (ROOT / page).read_text(), re.S):
         assert shown in printed
+    for program in re.findall(r"```cpp\n(.*?)```", (ROOT / page).read_text(), re.S):
+        (tmp_path / "main.cpp").write_text(program)
+        subprocess.run(re.search("`(nvcc .*main.cpp.*)`", (ROOT / page).read_text())[1].split(), check=True)
+        if with_gpu:
+            assert (
+                subprocess.check_output("./main", text=True).strip()
+                == program.rpartition("// ")[2].split("\n")[0]
+            )
 
 
 def test_the_sample_report_is_current():

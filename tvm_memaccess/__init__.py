@@ -12,6 +12,7 @@ from .core.decisions import Decision
 from .core.errors import CheckError, MemaccessError, MemaccessWarning, RaceError, SimulationError
 from .core.options import Options
 from .core.policy import COHERENT, KEEP, L2_ONLY, STREAM, Policy
+from .export.files import export_cuda
 from .graph.residency import keep_in_l2
 from .kernels import rules
 from .report.compiled_model import ModelReport
@@ -29,7 +30,7 @@ from .script import namespace as _namespace  # noqa: F401  # It lets printed scr
 from .script.accesses import commit, copy_async, discard, fence, load, next_stage, prefetch, store, wait
 from .script.rings import copy_tensor, ring, role
 from .script.warps import lane_id, shuffle, sync_warp, warp_reduce
-from .torch_backend import from_torch
+from .torch_backend import from_torch, torch_op
 from .tuning.search import Trial, builder, tune
 
 _show_tvm_the_headers()  # A library that holds CUDA source is compiled as it is loaded.
@@ -65,6 +66,7 @@ __all__ = [
     "copy_tensor",
     "discard",
     "explain",
+    "export_cuda",
     "fence",
     "fold",
     "forward",
@@ -85,6 +87,7 @@ __all__ = [
     "store",
     "swizzle",
     "sync_warp",
+    "torch_op",
     "tune",
     "wait",
     "warp_reduce",

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.target import Target
 
 from ..core.arch import arch_of, as_target
@@ -14,6 +14,7 @@ from ..ir.nodes import is_default_style, prim_funcs
 from ..passes.codegen.fallbacks import without_hints
 from . import nvrtc
 from .environment import name_frozen_modules
+from .kernel import Built
 
 
 def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IRModule:
@@ -33,6 +34,25 @@ def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IR
 
 def stock_pipeline(mod: tvm.IRModule) -> str:
     return "tirx" if any(is_default_style(func) for _, func in prim_funcs(mod)) else "s_tir"
+
+
+def lowered_as_stock(functions: tvm.IRModule) -> Built:
+    """What TVM's own pipeline makes of PrimFuncs that have targets, without their hints."""
+    plain = {name: without_hints(func) for name, func in functions.functions_items()}
+    split = []
+
+    @tvm.instrument.pass_instrument
+    class Keep:
+        def run_before_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
+            if info.name == "tirx.MakePackedAPI":
+                split.append(mod.clone())
+
+    outer = tvm.transform.PassContext.current()
+    settings = outer.opt_level, outer.required_pass, outer.disabled_pass
+    with tvm.transform.PassContext(*settings, [Keep()], dict(outer.config)):
+        pipeline = tirx.get_tir_pipeline(stock_pipeline(functions))[0]
+        lowered = pipeline(tvm.IRModule(plain, attrs=functions.attrs))
+    return Built(functions, lowered, split[0], [], {})
 
 
 def compile_baseline(mod: Any, target: Any, gpu: Target | None = None) -> Any:

@@ -15,7 +15,8 @@ from ..build import driver, nvrtc, toolchain
 from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..demo.run import run_demo
-from ..report.source import diff_of, kernel_sources, lines_of
+from ..export.files import readable_cuda
+from ..report.source import diff_of
 from ..runtime import gpu
 from . import doctor as health
 from .files import last_line, load
@@ -119,20 +120,40 @@ def show(
     """Print the generated code."""
     target = _target(arch)
     mod = load(file).mod
-    translate = {Form.ptx: toolchain.to_ptx, Form.sass: toolchain.to_sass}.get(emit)
-
-    def text(executable: Any) -> str:
-        source = driver.cuda_source(executable)
-        if translate:
-            return translate(source, arch)
-        return "\n".join(lines_of(kernel_sources(source))) if diff else source
-
+    options = _options(records)
     with _working("Compiling"):
-        output = text(ma.compile(mod, target, options=_options(records)))
-        if diff:
-            lines = diff_of(text(compile_baseline(mod, target)).splitlines(), output.splitlines())
-            output = "\n".join(lines) or "It is the same as stock TVM's."
-    print(output)
+        if emit != Form.cuda:
+            translate = toolchain.to_ptx if emit == Form.ptx else toolchain.to_sass
+            output = translate(driver.cuda_source(ma.compile(mod, target, options=options)), arch)
+            if diff:
+                stock = translate(driver.cuda_source(compile_baseline(mod, target)), arch)
+                output = "\n".join(diff_of(stock.splitlines(), output.splitlines()))
+        elif diff:
+            report = ma.explain(mod, target, options=options)
+            output = "\n".join(line for name in report.functions for line in report.diff(name))
+        else:
+            output = readable_cuda(mod, target, options)
+    print(output or "It is the same as stock TVM's.")
+
+
+@app.command()
+def export(
+    file: File,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .cu file to write.")],
+    arch: Arch = "sm_90",
+    name: Annotated[
+        str | None, typer.Option(help="The launcher's name for main. By default run_main.")
+    ] = None,
+    records: Records = None,
+) -> None:
+    """Write one CUDA file, with a launcher for each function, that builds with nvcc alone."""
+    target = _target(arch)
+    if output.exists() and file.exists() and output.samefile(file):
+        raise ma.MemaccessError(f"{output} is the file to read. Give -o another name.")
+    mod = load(file).mod
+    with _working("Compiling"):
+        source = ma.export_cuda(mod, target, name=name, options=_options(records))
+    _write(output, source)
 
 
 @app.command()

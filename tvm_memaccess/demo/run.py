@@ -12,7 +12,6 @@ from ..build import driver, toolchain
 from ..build.stock import compile_baseline
 from ..core.arch import cuda_target
 from ..report.explain import explain
-from ..report.source import diff_of, kernel_sources, lines_of
 from ..runtime import gpu
 from ..runtime.benchmark import benchmark
 from ..runtime.check import check
@@ -52,12 +51,13 @@ def run_demo(arch: str) -> None:
     for lever, make in LEVERS.items():
         example = make()
         console.rule(f"{lever}: {example.name}")
-        say(f"{example.summary}\n\n{explain(example.func, target)}\n")
+        report = explain(example.func, target)
+        say(f"{example.summary}\n\n{report}\n")
         sources = {
             "stock TVM": driver.cuda_source(compile_baseline(example.func, target)),
             "memaccess": driver.cuda_source(driver.compile(example.func, target)),
         }
-        diff = diff_of(*(lines_of(kernel_sources(source)) for source in sources.values()))
+        diff = [line for name in report.functions for line in report.diff(name)]
         console.print(Syntax("\n".join(diff), "diff", background_color="default", word_wrap=True))
         console.print()
         for name, source in sources.items():

@@ -82,10 +82,13 @@ _FUNCTIONS: dict[str, tuple[str, tuple[str, ...], list[str]]] = {
     "cube": ("float x", (), ["return x * x * x;"]),
     "sqrt": ("float x", (), [*_instruction("sqrt.approx.f32", "x"), "return r;"]),
     "rsqrt": ("float x", (), [*_instruction("rsqrt.approx.f32", "x"), "return r;"]),
+    "hypot": ("float x, float y", (), ["return hypot((double)x, (double)y);"]),
+    "reciprocal": ("float x", (), [*_instruction("rcp.approx.f32", "x"), "return r;"]),
     "divide": ("float x, float y", (), [*_instruction("div.full.f32", "x", "y"), "return r;"]),
     "divide_exactly": ("float x, float y", (), [*_instruction("div.rn.f32", "x", "y"), "return r;"]),
     "sqrt_exactly": ("float x", (), [*_instruction("sqrt.rn.f32", "x"), "return r;"]),
 }
+NAMES = frozenset(_FUNCTIONS)
 
 
 def function(name: str, length: int = 1) -> Helper:

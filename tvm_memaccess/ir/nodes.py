@@ -17,6 +17,8 @@ COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 # An attribute around a kernel's work, until barriers are placed: all its dynamic shared memory is in rings.
 # Its value is the alignment that they need.
 RINGS = "memaccess.rings"
+# An attribute around a barrier: the place of its reason among the function's decisions about barriers.
+REASON = "memaccess.reason"
 
 
 def name_of(node: Any) -> str | None:

@@ -66,7 +66,7 @@ from .workarounds.float_identities import block_float_identities
 from .workarounds.fp8_conversions import convert_fp8
 from .workarounds.hoisted_offsets import restore_offsets
 from .workarounds.identifiers import identifiers, name_kernels, restore_name
-from .workarounds.literals import fold_literal_bits, widen_infinities
+from .workarounds.literals import exact_doubles, fold_literal_bits, widen_infinities
 from .workarounds.long_loops import hide_long_extents
 from .workarounds.lost_predicates import guard_write_backs
 from .workarounds.narrow_binds import bfloat16_in_registers
@@ -215,6 +215,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         for_cuda(pin_contraction),
         for_cuda(fold_literal_bits),
         for_cuda(widen_infinities),
+        for_cuda(exact_doubles),
         emit,
         for_cuda(reread),
         for_cuda(identifiers),

@@ -10,14 +10,16 @@ import tvm
 from tvm import tirx
 
 from ..build import driver, toolchain
-from ..build.kernel import Goal, bound, cuda_of
+from ..build.kernel import Built, Goal, bound, cuda_of
 from ..build.linking import joined, kernels_of
-from ..build.stock import as_stock, compile_baseline
+from ..build.stock import as_stock, lowered_as_stock
 from ..build.units import build_functions
 from ..core.arch import Device, arch_of, as_target
 from ..core.decisions import Decision
 from ..core.errors import MemaccessError
 from ..core.options import Options, options_of
+from ..export.functions import Function, functions_of, kernels_as_text, launches_of
+from ..export.text import Text
 from ..ir.nodes import calls_in, prim_funcs
 from ..runtime.benchmark import Benchmark
 from . import page, source, text
@@ -93,15 +95,24 @@ class Report:
         return cuda_of(kernels_of(self._builts)) if self._kernels else ""
 
     @cached_property
-    def _stock_cuda(self) -> str | None:
+    def _stock(self) -> list[Built] | None:
+        if not arch_of(self._target).is_cuda:
+            return []
         try:
-            return (
-                driver.cuda_source(compile_baseline(self._source, self._target))
-                if arch_of(self._target).is_cuda
-                else ""
-            )
+            return [lowered_as_stock(bound(as_stock(self._source, self._target), self._target))]
         except Exception:  # dlight raises errors of every kind.
             return None
+
+    @cached_property
+    def _stock_cuda(self) -> str | None:
+        try:
+            return None if self._stock is None else cuda_of(kernels_of(self._stock))
+        except Exception:  # Stock TVM lacks our intrinsics.
+            return None
+
+    @cached_property
+    def _exported(self) -> dict[str, Function]:
+        return {each.name: each for each in functions_of(self._builts)} if self._kernels else {}
 
     @cached_property
     def _assembled(self) -> _Assembled:
@@ -123,8 +134,10 @@ class Report:
     def kernels(self) -> tuple[KernelFacts, ...]:
         """Each kernel's accesses, bank conflicts and resources, with the same fields as in the JSON."""
         listing = self._assembled.listing
+        launches = {name: each for f in self._exported.values() for name, each in launches_of(f).items()}
         return tuple(
-            facts_of(k.owner, name, k.func, k.device, listing) for name, k in sorted(self._kernels.items())
+            facts_of(k.owner, name, k.func, k.device, listing, launches[name])
+            for name, k in sorted(self._kernels.items())
         )
 
     @cached_property
@@ -149,8 +162,15 @@ class Report:
         return {name: [source.lines_of(build, symbols[name]) for build in builds] for name in self.functions}
 
     def diff(self, function: str) -> list[str]:
-        """The lines of a unified diff from stock TVM's CUDA to ours."""
-        return source.diff_of(*self._lines[function])
+        """The lines of a unified diff from stock TVM's kernels to ours, as `ma.export_cuda` writes both."""
+        stock = functions_of(self._stock if self._stock and self._stock_cuda is not None else [])
+        before = [line for each in stock if each.name == function for line in kernels_as_text(each).lines]
+        after = self._listing(function).lines
+        is_same = before == [line for line in after if not line.lstrip().startswith("//")]
+        return [] if is_same else source.diff_of(before, after)
+
+    def _listing(self, function: str) -> Text:
+        return kernels_as_text(self._exported[function]) if function in self._exported else Text()
 
     def to_json(self) -> str:
         lists = {key: list(map(asdict, getattr(self, key))) for key in ("decisions", "kernels", "evidence")}
@@ -159,10 +179,10 @@ class Report:
 
     def to_html(self, benchmark: Benchmark | None = None) -> str:
         """One self-contained page. With what `ma.benchmark` returned, it has a bandwidth plot too."""
-        return page.page(self._contents, benchmark, self.diff)
+        return page.page(self._contents, benchmark, self.diff, self._listing)
 
     def _repr_html_(self) -> str:
-        return str(page.fragment(self._contents, None, self.diff))
+        return str(page.fragment(self._contents, None, self.diff, self._listing))
 
     def __str__(self) -> str:
         return text.in_plain_text(self._contents)
@@ -173,7 +193,7 @@ class Report:
             parts: Any = self.decisions, self.kernels, self.evidence
             decisions, kernels, evidence = ([x for x in part if x.function == name] for part in parts)
             barriers = text.barrier_words(self.barriers[name])
-            return text.Section(name, text.decision_rows(decisions), barriers, kernels, evidence)
+            return text.Section(name, decisions, barriers, kernels, evidence)
 
         return text.Contents(self.architecture, list(map(section, self.functions)), self.problem)
 

@@ -15,6 +15,7 @@ from ..analysis.reader import read_kernel
 from ..core import arch
 from ..core.decisions import Refusal
 from ..core.policy import Policy, decode
+from ..export.functions import Launch
 from ..ir import ops
 from ..ir.nodes import calls_in, kernels_in, loads_in, name_of, nodes_in
 
@@ -65,6 +66,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class KernelFacts:
+    """`arguments` are in the order of `ma.compile`'s kernel. `grid` has x, y and z, as expressions of C."""
+
     function: str
     name: str
     blocks: int | None
@@ -72,16 +75,20 @@ class KernelFacts:
     global_accesses: tuple[GlobalAccess, ...]
     shared_accesses: tuple[SharedAccess, ...]
     resources: Resources | None
+    arguments: tuple[str, ...]
+    grid: tuple[str, ...]
 
 
 def facts_of(
-    function: str, name: str, func: tirx.PrimFunc, device: arch.Device, listing: str | None
+    function: str, name: str, func: tirx.PrimFunc, device: arch.Device, listing: str | None, launched: Launch
 ) -> KernelFacts:
     """Gathers one kernel's facts. `listing` is the whole output of nvdisasm."""
     try:
         (kernel,) = (read_kernel(func, launch) for launch in kernels_in(func.body))
     except (Refusal, ValueError):
-        return KernelFacts(function, name, None, None, (), (), _resources(name, None, device, listing or ""))
+        return KernelFacts(
+            function, name, None, None, (), (), _resources(name, None, device, listing or ""), *launched
+        )
     launch = kernel.launch
     marks = _marks(func)
     uses = uses_of_each_byte(kernel, device)
@@ -100,7 +107,7 @@ def facts_of(
     of_global = tuple(GlobalAccess(*row, count) for row, count in in_global.items())  # type: ignore[call-arg]
     of_shared = tuple(SharedAccess(*row, count) for row, count in in_shared.items())  # type: ignore[call-arg]
     resources = _resources(name, kernel, device, listing or "")
-    return KernelFacts(function, name, launch.blocks, launch.size, of_global, of_shared, resources)
+    return KernelFacts(function, name, launch.blocks, launch.size, of_global, of_shared, resources, *launched)
 
 
 def _width(access: Access) -> int:

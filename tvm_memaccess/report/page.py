@@ -1,9 +1,11 @@
 """The report as HTML that needs no script and no other file. Every text passes through `_tag`."""
 
 import html
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..export.text import Text
 from ..runtime import kernel_times
 from ..runtime.benchmark import Benchmark
 from . import text
@@ -24,13 +26,16 @@ _STYLE = """
 .memaccess summary { cursor: pointer; margin-top: .8em }
 .memaccess .added { background: #dcf5e1 }
 .memaccess .removed { background: #fde2e1 }
+.memaccess pre span:target { background: #fff3bf }
 .memaccess .warning { color: #a8320a }
 .memaccess svg { max-width: 46em; width: 100% }
 """
 _MAX_DIFF_LINES = 2000
+_MOST_LINKS = 12  # from one decision
 _FOLD_LINES = 150  # A diff of this length starts folded.
 
 Diff = Callable[[str], list[str]]  # from a function's name
+Listing = Callable[[str], Text]
 
 
 class _Markup(str):
@@ -83,9 +88,31 @@ def _diff(lines: list[str]) -> _Markup:
     return _tag("details", summary, _tag("pre", *spans), open="open" if len(lines) < _FOLD_LINES else None)
 
 
-def _function(section: text.Section, diff: Diff) -> _Markup:
+def _anchor(function: str, line: int) -> str:
+    return f"line-{zlib.crc32(function.encode()):x}-{line}"
+
+
+def _listing(function: str, code: Text) -> _Markup | None:
+    width = len(str(len(code.lines)))
+    lines = (
+        _tag("span", f"{n:>{width}}  {line}", id=_anchor(function, n)) for n, line in enumerate(code.lines, 1)
+    )
+    return (
+        _tag("details", _tag("summary", "The CUDA"), _tag("pre", *lines), open="open") if code.lines else None
+    )
+
+
+def _links(function: str, places: list[int]) -> _Markup:
+    links = (_tag("a", place + 1, href=f"#{_anchor(function, place + 1)}") for place in places[:_MOST_LINKS])
+    return _Markup(" ".join(links))
+
+
+def _function(section: text.Section, diff: Diff, listing: Listing) -> _Markup:
     function, decisions, barriers, kernels, evidence = section
-    parts = [_table(",lever,subject,what and why,code", ((row, False) for row in decisions))]
+    code = listing(function)
+    rows = text.decision_rows(decisions).items()
+    cells = (([*row, _links(function, code.explained.get(decision, []))], False) for decision, row in rows)
+    parts = [_table(",lever,subject,what and why,code,lines", cells)]
     parts.append(_tag("p", barriers))
     for kernel in kernels:
         accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))
@@ -93,17 +120,17 @@ def _function(section: text.Section, diff: Diff) -> _Markup:
     items = [_tag("li", text.evidence_words(e), class_=None if e.confirmed else "warning") for e in evidence]
     if items:
         parts += [_tag("h3", "In the generated code"), _tag("ul", *items)]
-    return _tag("section", _tag("h2", function), *parts, _diff(diff(function)))
+    return _tag("section", _tag("h2", function), *parts, _listing(function, code), _diff(diff(function)))
 
 
-def fragment(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> _Markup:
+def fragment(report: text.Contents, benchmark: Benchmark | None, diff: Diff, listing: Listing) -> _Markup:
     head = _tag("h1", f"tvm-memaccess for {report.architecture}"), _tag("p", report.problem, class_="warning")
-    body = benchmark and _plot(benchmark), *(_function(section, diff) for section in report.sections)
+    body = benchmark and _plot(benchmark), *(_function(section, diff, listing) for section in report.sections)
     return _tag("div", _tag("style", _Markup(_STYLE)), *head, *body, class_="memaccess")
 
 
-def page(report: text.Contents, benchmark: Benchmark | None, diff: Diff) -> str:
+def page(report: text.Contents, benchmark: Benchmark | None, diff: Diff, listing: Listing) -> str:
     meta = _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
     title = _tag("title", f"tvm-memaccess: {', '.join(s.function for s in report.sections[:3])}")
-    body = _tag("body", fragment(report, benchmark, diff))
+    body = _tag("body", fragment(report, benchmark, diff, listing))
     return "<!doctype html>\n" + _tag("html", _tag("head", meta, title), body, lang="en")

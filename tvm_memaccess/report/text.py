@@ -14,7 +14,7 @@ _REUSED = 1.5  # uses of each byte
 
 class Section(NamedTuple):
     function: str
-    decisions: list[list[str]]
+    decisions: list[Decision]
     barriers: str | None
     kernels: list[KernelFacts]
     evidence: list[Evidence]
@@ -29,7 +29,10 @@ class Contents(NamedTuple):
 def in_plain_text(contents: Contents) -> str:
     lines = []
     for function, decisions, barriers, kernels, evidence in contents.sections:
-        rows = [f"  {sign} {lever:<8} {of}: {why} [{code}]" for sign, lever, of, why, code in decisions]
+        rows = [
+            f"  {sign} {lever:<8} {of}: {why} [{code}]"
+            for sign, lever, of, why, code in decision_rows(decisions).values()
+        ]
         lines += [f"{function}:", *(rows or ["  nothing to do"])]
         if barriers:
             lines.append(f"  {barriers}")
@@ -44,9 +47,11 @@ def _times(count: int) -> str:
     return f" (in {count} places)" if count > 1 else ""
 
 
-def decision_rows(decisions: Iterable[Decision]) -> list[list[str]]:
+def decision_rows(decisions: Iterable[Decision]) -> dict[Decision, list[str]]:
     rows = Counter(decisions).items()
-    return [["+" if d.applied else "-", d.lever, d.subject, d.message + _times(n), d.code] for d, n in rows]
+    return {
+        d: ["+" if d.applied else "-", d.lever, d.subject, d.message + _times(n), d.code] for d, n in rows
+    }
 
 
 def barrier_words(counts: dict[str, Any]) -> str | None:

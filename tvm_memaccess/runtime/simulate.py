@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from ..build import driver
 from ..build.kernel import Built, Goal, bound
 from ..build.linking import joined
-from ..build.stock import as_stock, stock_pipeline
+from ..build.stock import as_stock, lowered_as_stock
 from ..core.arch import arch_of, as_target
 from ..core.errors import MemaccessError
 from ..core.options import Options, as_module
@@ -90,24 +90,10 @@ def runnable(lowered: tvm.IRModule, split: tvm.IRModule) -> tvm.IRModule:
 
 
 def _stock_form(functions: tvm.IRModule) -> tvm.IRModule:
-    plain = {name: without_hints(func) for name, func in functions.functions_items()}
-    if any(map(_needs_our_passes, plain.values())):
+    if any(_needs_our_passes(without_hints(func)) for func in functions.functions.values()):
         raise MemaccessError("Stock TVM lacks our orders and warp intrinsics. Drop stock=True.")
-    split = []
-
-    @tvm.instrument.pass_instrument
-    class Keep:
-        def run_before_pass(self, mod: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
-            if info.name == "tirx.MakePackedAPI":
-                split.append(mod.clone())
-
-    outer = tvm.transform.PassContext.current()
-    settings = outer.opt_level, outer.required_pass, outer.disabled_pass
-    with tvm.transform.PassContext(*settings, [Keep()], dict(outer.config)):
-        lowered = tirx.get_tir_pipeline(stock_pipeline(functions))[0](
-            tvm.IRModule(plain, attrs=functions.attrs)
-        )
-    return runnable(lowered, split[0])
+    built = lowered_as_stock(functions)
+    return runnable(built.lowered, built.split)
 
 
 def _needs_our_passes(func: tirx.PrimFunc) -> bool:

@@ -1,6 +1,8 @@
-"""Models from PyTorch. Only the modules in here import torch, and only when they are used."""
+"""Models from PyTorch, and kernels for it. Only the modules in here import torch, and only when they are used."""
 
 from typing import Any
+
+from ..core.options import Options
 
 
 def from_torch(model: Any, /, *inputs: Any, dynamic_shapes: Any = None, **keyword_inputs: Any) -> Any:
@@ -16,3 +18,19 @@ def from_torch(model: Any, /, *inputs: Any, dynamic_shapes: Any = None, **keywor
     from .exporting import as_relax, exported
 
     return as_relax(exported(model, inputs, keyword_inputs, dynamic_shapes))
+
+
+def torch_op(func: Any, /, *, inputs: int | None = None, options: Options | None = None) -> Any:
+    """A PyTorch custom operator that runs a PrimFunc, a module or a schedule.
+
+    It takes the function's leading parameters, and returns new tensors for the buffers after them. Those
+    start as zeros if the function reads them. On a GPU it runs on PyTorch's current stream, and on CPU
+    tensors in the simulator. For gradients, call its `register_autograd`.
+
+    Args:
+        inputs: How many parameters it takes. By default, all up to the last that the function does not store
+            to. One that the function writes is updated in place.
+    """
+    from .custom_ops import custom_op
+
+    return custom_op(func, inputs, options)

@@ -30,7 +30,7 @@ _FORMS = {
 }
 
 
-def _helper(form: str, element: str, lanes: int) -> Helper:
+def sum_helper(form: str, element: str, lanes: int) -> Helper:
     kind, fused, apart = _TYPES[element]
     names, function = ("abc", fused) if form.startswith("f") else ("ab", apart)
     if lanes == 1:
@@ -117,7 +117,7 @@ def pin_contraction(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             form, args = "add" if adds else "sub", (node.a, node.b)
         else:
             return node
-        pinned.add(call := _helper(form, element_type(node), dtype.lanes)(*args, dtype=dtype))
+        pinned.add(call := sum_helper(form, element_type(node), dtype.lanes)(*args, dtype=dtype))
         return call
 
     return mapped(func, ((tirx.Add, tirx.Sub), pin))

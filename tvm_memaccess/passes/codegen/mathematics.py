@@ -203,7 +203,7 @@ def without_fast_maths(stmt: tirx.Stmt) -> tirx.Stmt:
             return node if is_right else _helper(name, *node.args)
         if name in ("sin", "cos"):
             return _helper(name, functions.angles()(node.args[0], dtype=node.ty.dtype))
-        is_replaced = name in ("tan", "tanh", "log", "log2", "log10", "pow", "fmod")
+        is_replaced = name in ("tan", "tanh", "log", "log2", "log10", "pow", "fmod", "hypot")
         return _helper(name, *node.args) if is_replaced else node
 
     stmt = mapped(stmt, ((tirx.Cast, ir.Call), rounding))

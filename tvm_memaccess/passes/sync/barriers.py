@@ -92,10 +92,10 @@ def place_barriers(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
                 raise _cannot_order(context, f"{hazard} inside one call. {advice}")
         keeps = _keeps_stock_barriers(kernel.root.stmt, context)
         plan = plan_barriers(kernel, keeps, context.arch.device)
-        _record(context, kernel, plan, keeps)
+        reasons = _record(context, kernel, plan, keeps)
         scopes: dict[Node, Scope] = {node: hazard.scope for node, hazard in plan.added.items()}
         scopes |= {barrier: scope for barrier, (scope, _) in plan.existing.items()}
-        writer = BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel))
+        writer = BarrierWriter(kernel, scopes, plan.teams, _finisher(kernel), reasons)
         func = replace_kernel(func, kernel, writer.write([kernel.root]))
     return func
 
@@ -166,7 +166,13 @@ def _only_marks(node: Node) -> bool:
     return bool(work) and all(calls_in(n.stmt, ops.LANDED) for n in work)
 
 
-def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bool) -> None:
+def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bool) -> dict[Node, int]:
+    """Returns the value of the `REASON` for each barrier that has one."""
+    reasons: dict[Node, int] = {}
+
+    def count() -> int:
+        return sum(d.lever == "barrier" and d.function == context.name for d in context.decisions)
+
     if plan.over_budget:
         words = f"after {BUDGET} comparisons, other hazards count as crossing warps, and its barriers stay"
         context.declined("barrier", "kernel", Refusal("budget", words))
@@ -175,6 +181,8 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bo
             context.did("barrier", name, "not-needed", "no barrier: nothing in it passes between threads")
     for barrier, (scope, hazard) in plan.existing.items():
         subject = f"the {barrier.origin}'s barrier"
+        if barrier.origin == "fixed" or not (barrier.origin == "tvm" or keeps_stock):
+            reasons[barrier] = count()
         if barrier.origin == "fixed":
             context.declined("barrier", "a fixed barrier", Refusal("kept", "it is kept as written"))
         elif barrier.origin == "tvm" or keeps_stock:
@@ -192,7 +200,9 @@ def _record(context: Context, kernel: Kernel, plan: BarrierPlan, keeps_stock: bo
     for node, hazard in plan.added.items():
         teams = plan.teams.get(node)
         name, expect = (_describe(teams), "barrier.sync") if teams else (_NAMES[hazard.scope], None)
+        reasons[node] = count()
         context.did("barrier", hazard.second.name, hazard.code, f"{name}: {hazard}", expect)
+    return reasons
 
 
 def _describe(teams: Teams) -> str:

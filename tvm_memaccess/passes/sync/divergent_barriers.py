@@ -17,6 +17,7 @@ from ...analysis.values import to_expr
 from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.build import bound_if, new_buffer, only_if, sequence, sync_block
+from ...ir.nodes import REASON
 from ..rewrite import Edit, rebuild, warp_mask, with_bodies
 from .named_barriers_plan import Teams
 
@@ -28,11 +29,18 @@ class BarrierWriter:
         scopes: The barrier to put before each node; for a Barrier node, the one to put in its place.
         teams: For a block barrier that is to be a named one, the sets of warps that wait together.
         edit: Applied to all other statements.
+        reasons: The `REASON` for each barrier that has one.
     """
 
     def __init__(
-        self, kernel: Kernel, scopes: dict[Node, Scope], teams: dict[Node, Teams], edit: Edit
+        self,
+        kernel: Kernel,
+        scopes: dict[Node, Scope],
+        teams: dict[Node, Teams],
+        edit: Edit,
+        reasons: dict[Node, int],
     ) -> None:
+        self.reasons = reasons
         self.warp = to_expr(apply("div", kernel.launch.thread, Term(WARP_SIZE))).astype("uint32")
         self.teams, self.edit = teams, edit
         self.size = kernel.launch.size
@@ -59,7 +67,10 @@ class BarrierWriter:
         """The node's statements, each with whether it still needs the guard `active`."""
         parts = []
         if scope := self.scopes.get(node):
-            parts.append((False, self._barrier_sync(scope, self.teams.get(node), active)))
+            barrier = self._barrier_sync(scope, self.teams.get(node), active)
+            if node in self.reasons:
+                barrier = tirx.AttrStmt(0, REASON, tirx.const(self.reasons[node]), barrier)
+            parts.append((False, barrier))
         if isinstance(node, Group) and node in self.inside:
             return parts + [(False, stmt) for stmt in self._around_barrier(node, active)]
         for stmt in rebuild([node], self.edit):

@@ -13,7 +13,7 @@ from ..context import Context
 _SYMBOL = "global_symbol"
 _FOREIGN = re.compile(r"[^A-Za-z0-9_.]|^(?=\d)")  # TVM itself replaces a dot.
 # What C++ or CUDA has a use for, besides the keywords of C that TVM avoids.
-_TAKEN = re.compile(
+TAKEN = re.compile(
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|catch|class|compl|const|const_cast|constexpr"
     "|decltype|delete|dynamic_cast|explicit|export|false|friend|inline|mutable|namespace|new|noexcept|not"
     "|not_eq|nullptr|operator|or|or_eq|private|protected|public|reinterpret_cast|signed|sizeof|static"
@@ -62,4 +62,4 @@ def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 
 def _identifier(name: str) -> str:
-    return f"{name}_" if _TAKEN.fullmatch(name) else _FOREIGN.sub("_", name)
+    return f"{name}_" if TAKEN.fullmatch(name) else _FOREIGN.sub("_", name)

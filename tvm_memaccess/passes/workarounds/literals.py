@@ -1,4 +1,4 @@
-"""Two uses of a float literal for which TVM writes CUDA that does not compile."""
+"""Uses of a float literal for which TVM writes CUDA that does not compile, or has another value."""
 
 import math
 
@@ -6,8 +6,10 @@ import numpy as np
 from tvm import ir, tirx
 
 from ...ir.build import mapped
-from ...ir.nodes import name_of
+from ...ir.nodes import is_kernel, name_of
 from ..context import Context
+
+DOUBLE_OF_BITS = "__longlong_as_double"
 
 
 def fold_literal_bits(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
@@ -34,3 +36,16 @@ def widen_infinities(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return tirx.Cast(dtype, tirx.call_pure_extern("float32", "__uint_as_float", bits))
 
     return mapped(func, (tirx.FloatImm, widened))
+
+
+def exact_doubles(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
+    """TVM spells a float64 with 15 decimal places, which makes 1e-20 zero, so we give the bits."""
+
+    def exact(literal: tirx.FloatImm) -> ir.Expr:
+        value = literal.value
+        if literal.ty.dtype != "float64" or not math.isfinite(value) or float(f"{value:.15f}") == value:
+            return literal
+        bits = tirx.const(np.float64(value).view("int64").item(), "int64")
+        return tirx.call_pure_extern("float64", DOUBLE_OF_BITS, bits)
+
+    return mapped(func, (tirx.FloatImm, exact)) if is_kernel(func) else func
