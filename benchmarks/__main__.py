@@ -60,6 +60,7 @@ SUITES = {
         "the three complete kernels of intrinsics/, beside cuBLAS and a copy",
         {"authors": ["int4-matmul", "dispatch", "quantise"]},
     ),
+    "export": Suite("exported CUDA, built by nvcc, beside ma.compile's", {"export": ["export"]}, "--jobs"),
     "passes": Suite(
         "scheduled kernels with and without one rewrite or cache hint",
         {

@@ -56,6 +56,11 @@ def test_examples_match_their_references(path):
     ma.check(example["main"], TARGET, *example["inputs"](), reference=example["reference"])
 
 
+def test_export(tmp_path):
+    run("export", ROOT / "intrinsics/stream_scale.py", "-o", path := tmp_path / "scale.cu", "--name", "scale")
+    assert 'extern "C" cudaError_t scale(const half* A, half* B, cudaStream_t stream)' in path.read_text()
+
+
 def test_explain_reads_a_printed_script(tmp_path):
     (path := tmp_path / "printed.py").write_text(kernel("S[t] = A[b, t]\nB[b, t] = S[t ^ 1]").script())
     assert "[shuffled]" in run("explain", path)
@@ -120,7 +125,7 @@ def test_errors_are_one_line(tmp_path, text, flags, message, monkeypatch, capsys
 
 def test_show_a_diff():
     lines = run("show", ROOT / "schedules/pipelined_matmul.py", "--diff").splitlines()
-    assert any(line.startswith("+") and "cp_async" in line for line in lines)
+    assert any(line.startswith("+") and "copy_async(" in line for line in lines)
     assert any(line.startswith("-") and "__syncthreads" in line for line in lines)
 
 

@@ -130,7 +130,8 @@ def test_the_page_is_self_contained_and_names_stay_text():
     report = ma.explain(hostile(), TARGET)
     for text in (report.to_html(BENCHMARK), report._repr_html_()):
         page = Page(text)
-        assert not page.tags & {"script", "img", "link", "b"} and not page.attributes & {"src", "href"}
+        assert not page.tags & {"script", "img", "link", "b"} and "src" not in page.attributes
+        assert text.count(" href=") == text.count(' href="#')
         assert "<script>" in page.text and "registers" in page.text and "+++ memaccess" in page.text
     assert "svg" in Page(report.to_html(BENCHMARK)).tags - Page(report.to_html()).tags
 

@@ -1,11 +1,13 @@
 """Brings a finished kernel's calls into few forms, which mean the same without `--use_fast_math`."""
 
+from typing import Any
+
 import numpy as np
 from tvm import ir, tirx
 from tvm.backend.cuda.codegen.registry import get_codegen
 
 from ..ir import functions
-from ..ir.build import mapped
+from ..ir.build import mapped, mutated
 from ..ir.nodes import element_type, name_of
 from ..passes.workarounds.literals import DOUBLE_OF_BITS
 
@@ -59,15 +61,14 @@ def with_plain_calls(body: tirx.Stmt, tags: set[str]) -> tirx.Stmt:
     It also undoes what only TVM's code generator needs.
     """
 
-    def plain(call: ir.Call) -> ir.Expr:
-        if callee(call) == "ma_fresh":
-            return call.args[1]
-        if callee(call) == DOUBLE_OF_BITS and isinstance(call.args[1], tirx.IntImm):
-            return tirx.FloatImm("float64", np.int64(call.args[1].value).view("float64").item())
+    def plain(call: ir.Call, mutator: Any) -> ir.Expr:
         if generate := get_codegen(name_of(call) or ""):
             generated, needed = generate(call.args)
             tags.update(map(str, needed))
-            return ir.Call(generated.op, generated.args, generated.attrs, ret_ty=call.ty)
-        return call
+            call = ir.Call(generated.op, generated.args, generated.attrs, ret_ty=call.ty)
+        call = mutator.default_mutate(call)
+        if callee(call) == DOUBLE_OF_BITS and isinstance(call.args[1], tirx.IntImm):
+            return tirx.FloatImm("float64", np.int64(call.args[1].value).view("float64").item())
+        return call.args[1] if callee(call) == "ma_fresh" else call
 
-    return mapped(body, (ir.Call, plain))
+    return mutated(body, (ir.Call, plain))

@@ -18,7 +18,7 @@ from .code import Unwritable
 from .helpers import Helpers
 from .host import HostWriter
 from .kernels import KernelCode, write_kernel
-from .launchers import LAUNCH, argument_names, launch_values, roots_in, sizes_of
+from .launchers import LAUNCH, argument_names, launch_values, roots_in, sizes_of, variable_behind
 from .reasons import Reasons
 from .text import Layout, Text
 
@@ -94,7 +94,7 @@ def launches_of(function: Function) -> dict[str, Launch]:
 
     def spelled(expr: ir.Expr) -> str:
         if not ir.is_prim_expr(expr):
-            return next((str(roots.get(var, var).name) for var in nodes_in(expr, ir.Var)), "a pointer")
+            return str(variable_behind(expr, roots).name)
         expr = without_variables(expr, host.body)
         writer = HostWriter(Helpers(), sizes_of(host))
         layout = Layout(writer.variables, {})

@@ -9,6 +9,7 @@ from collections import Counter
 
 from tvm.backend.cuda.codegen.header import header_generator
 
+from ..passes.workarounds.identifiers import TAKEN
 from .text import WIDTH, wrapped
 
 _OWN = {
@@ -94,12 +95,15 @@ _TELLING = {"cs": "streaming", "cg": "past_l1", "last": "kept", "first": "stream
 _TELLING |= {word: word for word in ("acquire", "release", "relaxed", "volatile")}
 _FILLERS = re.compile(r"_(sync_aligned|global|shared|cta|in_place|L2|cache_hint|nc|gpu)(?=_|$)")
 _DETAIL = re.compile(r"_(\d+|[bfsuvx]\d+\w*|m\d+n\d+\w*|half|float|nv|b?float\d+|int|aligned|ca|cg)(_.*)?$")
-_C_FUNCTIONS = re.compile(
-    r"a?(sin|cos|tan)h?|exp2?|log(2|10)?|pow|fmod|fma|min|max|abs|div|and|or|xor|not|set|clock"
-)
 _CUDA_FUNCTIONS = re.compile(
     r"(r?norm([34]d|cdf(inv)?)?|r(sqrt|cbrt|hypot)|(sin|cos)+pi|erfc?(inv|x)|saturate)f?|any|all|std|wmma"
 )
+
+
+def is_in_a_library(name: str) -> bool:
+    """Whether C's library, CUDA's or a fixed helper of ours has a function of that name."""
+    is_cs = any(hasattr(ctypes.CDLL(f"lib{library}.so.6"), name) for library in "cm")
+    return is_cs or name in _OWN or bool(_CUDA_FUNCTIONS.fullmatch(name))
 
 
 class Helpers:
@@ -120,11 +124,6 @@ class Helpers:
         )
         self._sources[name] = f"static __device__ __align__(256) unsigned char {name}[] = {{\n{numbers}\n}};"
         return name
-
-    def is_taken(self, name: str) -> bool:
-        """Whether C's library, CUDA's or a helper of ours has a function of that name."""
-        is_in_a_library = any(hasattr(ctypes.CDLL(f"lib{library}.so.6"), name) for library in "cm")
-        return is_in_a_library or name in _OWN or bool(_CUDA_FUNCTIONS.fullmatch(name))
 
     def use(self, name: str, source: str) -> None:
         """Our helpers come with those that they call."""
@@ -164,16 +163,16 @@ class Helpers:
             _tidy(source, names) if _PREFIX.match(name) else source for name, source in self._sources.items()
         )
         parts = [*filter(None, map(str.strip, sources)), *(_OWN[name] for name in _OWN if name in self._own)]
-        whole = "\n".join([*parts, code])
-        if "CHECK(" in whole:
+        if "CHECK(" in "\n".join([*parts, code]):
             parts.insert(0, _CHECK)
-        lines = [f"#include <{header}>" for header, use in _HEADERS.items() if re.search(use, whole)]
-        if "wmma::" in whole:
-            lines += ["", "namespace wmma = nvcuda::wmma;"]
-        if _DEFINED_BY_TVM.search(whole):
+        if _DEFINED_BY_TVM.search("\n".join([*parts, code])):
             parts.insert(0, header_generator(sorted(self.tags | {"fp16", "bf16", "fp8"})).strip())
         elif tags := sorted(self.tags - _STANDARD_TAGS):
             parts.insert(0, _added_by(tags))
+        whole = "\n".join([*parts, code])
+        lines = [f"#include <{header}>" for header, use in _HEADERS.items() if re.search(use, whole)]
+        if "wmma::" in whole:
+            lines += ["", "namespace wmma = nvcuda::wmma;"]
         return [*lines, *(line for part in parts for line in ["", *part.splitlines()])]
 
 
@@ -206,4 +205,7 @@ def _names_for(name: str) -> list[str]:
             if word in _TELLING and (verb, word) != ("cp_async", "cg")
         ]
         short = "_".join([_VERBS[verb], *telling[:1]])
-    return [f"{each}_of" if _C_FUNCTIONS.fullmatch(each) else each for each in (short, middle, full)]
+    return [
+        f"{each}_of" if is_in_a_library(each) or TAKEN.fullmatch(each) else each
+        for each in (short, middle, full)
+    ]

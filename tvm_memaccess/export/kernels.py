@@ -18,7 +18,7 @@ from ..ir.nodes import (
     name_of,
     nodes_in,
 )
-from .calls import callee, with_plain_calls, without_fast_maths
+from .calls import HELPER, arguments, callee, with_plain_calls, without_fast_maths
 from .code import Line, Unwritable, Variables, variable, variables_in
 from .declarations import sink_declarations
 from .expressions import Place, split_constant
@@ -139,6 +139,10 @@ class _Writer(Statements):
         views = {view for view, root in self.roots.items() if root.same_as(parameter)}
         if any(store.buffer in views for store in nodes_in(self.body, tirx.BufferStore)):
             return False
+        foreign = (call for call in calls_in(self.body, HELPER) if not callee(call).startswith("ma_"))
+        by_reference = (arg for call in foreign for arg in arguments(call) if isinstance(arg, ir.TensorLoad))
+        if any(arg.source in views for arg in by_reference):
+            return False
         readers = [
             call for call in nodes_in(self.body, ir.Call) if self.helpers.takes_constants(callee(call))
         ]
@@ -242,7 +246,7 @@ class _Writer(Statements):
         if (
             not view.scope().startswith("shared")
             or not self.accessed[view]
-            or (own == kind and root.scope() == "shared")
+            or (own == kind and tirx.is_buffer_var(root) and root.scope() == "shared")
         ):
             self.places[view] = Place(number, cast="" if own == kind else f"({kind}*)")
             return []

@@ -18,7 +18,7 @@ from .helpers import Helpers
 from .host import WORKSPACE_ALIGNMENT, HostWriter, aligned_bytes, refusal
 from .kernels import KernelCode
 from .storage import is_generated, without_dead_code
-from .types import c_type, pointer_type
+from .types import c_type, element_name, pointer_type
 
 LAUNCH = "tirx.call_ffi_kernel"
 _DYNAMIC = "tirx.use_dyn_shared_memory"
@@ -68,14 +68,19 @@ def roots_in(host: tirx.PrimFunc) -> dict[ir.Var, ir.Var]:
     return roots
 
 
+def variable_behind(arg: ir.Expr, roots: dict[ir.Var, ir.Var]) -> ir.Var:
+    """The array that a kernel's argument points into, or the first variable in a number."""
+    var = arg.args[0] if name_of(arg) == "tirx.buffer_data" else nodes_in(arg, ir.Var)[0]
+    return roots.get(var, var)
+
+
 def argument_names(host: tirx.PrimFunc, call: ir.Call, kernel: tirx.PrimFunc) -> dict[int | str, str]:
     """A name for each position of the kernel's parameters, in the order of the user's own."""
     order = {var: i for i, var in enumerate([*host.params, *sizes_of(host)])}
     roots = roots_in(host)
     found = []
     for position, arg in enumerate(list(call.args)[1 : 1 + len(kernel.params)]):
-        var = next(iter(nodes_in(arg, ir.Var)), kernel.params[position])
-        var = roots.get(var, var)
+        var = variable_behind(arg, roots) if nodes_in(arg, ir.Var) else kernel.params[position]
         name = var.name
         if is_generated(var):
             name = next((size.name for size in nodes_in(without_variables(var, host.body), ir.Var)), "size")
@@ -139,14 +144,14 @@ class _Writer(HostWriter):
         number = self.declare(var)
         if tirx.is_buffer_var(var):
             self.places[var] = Place(number)
-            self.types[var] = kind = f"{'' if is_written else 'const '}{c_type(var.dtype.with_lanes(1))}*"
+            self.types[var] = kind = f"{'' if is_written else 'const '}{element_name(var.dtype)}*"
         else:
             kind = c_type(var.ty.dtype) if ir.is_prim_expr(var) else pointer_type(var.ty)
         return f"{kind} {variable(number)}"
 
     def workspace(self, buffer: ir.Var, memory: int, offset: ir.Expr) -> Line:
         self.places[buffer] = Place(number := self.declare(buffer))
-        self.types[buffer] = kind = f"{c_type(buffer.dtype.with_lanes(1))}*"
+        self.types[buffer] = kind = f"{element_name(buffer.dtype)}*"
         start = (
             variable(memory)
             if constant(offset) == 0
@@ -163,7 +168,7 @@ class _Writer(HostWriter):
                 return []
             case tirx.DeclBuffer() if stmt.buffer in self.roots:
                 root = self.roots[stmt.buffer]
-                kind = c_type(stmt.buffer.dtype.with_lanes(1))
+                kind = element_name(stmt.buffer.dtype)
                 is_alike = self.types[root].removeprefix("const ") == f"{kind}*"
                 self.places[stmt.buffer] = Place(self.numbers[root], cast="" if is_alike else f"({kind}*)")
                 return []

@@ -47,6 +47,11 @@ def c_type(dtype: Any) -> str:
     return name
 
 
+def element_name(dtype: Any) -> str:
+    """The type that a launcher's pointer points to. Elements of under a byte have none."""
+    return _SCALARS.get(str(dtype.with_lanes(1)), "void")
+
+
 def pointer_type(ty: ir.PointerType) -> str:
     element = ty.element_type
     if isinstance(element, tirx.TensorMapType):

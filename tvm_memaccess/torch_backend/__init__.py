@@ -1,4 +1,4 @@
-"""Models from PyTorch, and kernels for it. Only the modules in here import torch, and only when they are used."""
+"""Models from PyTorch, and kernels for it. Only the modules in here import torch, and only on use."""
 
 from typing import Any
 

@@ -53,7 +53,8 @@ def _owners(func: tirx.PrimFunc) -> dict[ir.Var, ir.Var]:
     for node in reversed(nodes_in(func.body, s_tir.SBlock)):
         owners |= {m.buffer: owners[m.source.source] for m in node.match_buffers if m.source.source in owners}
     for view in nodes_in(func.body, tirx.DeclBuffer):
-        owners |= {view.buffer: owners[var] for var in nodes_in(view.data, ir.Var) if var in owners}
+        for source in set(nodes_in(view.data, ir.Var)).intersection(owners):
+            owners[view.buffer] = owners[source]
     return owners
 
 
@@ -103,7 +104,7 @@ def _value(expr: ir.Expr, sizes: dict[ir.Var, Any]) -> Any:
 
 
 class _Kernel:
-    """A function whose first `count` parameters are the operator's arguments, and whose others are its results."""
+    """A function's first `count` parameters are the operator's arguments, and the others its results."""
 
     def __init__(self, mod: tvm.IRModule, inputs: int | None) -> None:
         self.mod = mod
@@ -119,16 +120,11 @@ class _Kernel:
         self.updated = [i for i, param in enumerate(self.params[:inputs]) if param in stored | handed]
         self.zeroed = _read_before_written(func) | handed
         given, results = self.params[:inputs], self.params[inputs:]
-        if (
-            not any(map(tirx.is_buffer_var, given))
-            or not all(map(tirx.is_buffer_var, results))
-            or inputs > len(self.params)
-        ):
+        has_buffers = any(map(tirx.is_buffer_var, given)) and all(map(tirx.is_buffer_var, results))
+        if not has_buffers or not 0 <= inputs <= len(self.params):
             names = ", ".join(param.name for param in self.params)
-            raise MemaccessError(
-                f"{self.name}({names}) cannot take {inputs} inputs: one must be a buffer, and all parameters after "
-                "them must be. Choose another number, with inputs=."
-            )
+            rule = "one must be a buffer, and so must all later parameters"
+            raise MemaccessError(f"{self.name}({names}) cannot take {inputs} inputs: {rule}. Set inputs=.")
         self.compiled = functools.cache(self._compiled)
 
     def schema(self) -> str:
@@ -151,24 +147,10 @@ class _Kernel:
         sizes = {param: arg for param, arg in pairs if not tirx.is_buffer_var(param)}
         device = tensors[0][1].device
         for buffer, tensor in tensors:
-            if (tensor.dtype, tensor.dim(), tensor.device) != (
-                getattr(torch, str(buffer.dtype)),
-                len(buffer.shape),
-                device,
-            ):
-                wanted = f"{buffer.dtype} with {len(buffer.shape)} axes on {device}"
-                raise MemaccessError(
-                    f"{buffer.name} must be {wanted}, and is {tensor.dtype} with {tensor.dim()} on {tensor.device}."
-                )
-            sizes = {
-                n: size for n, size in zip(buffer.shape, tensor.shape, strict=True) if isinstance(n, ir.Var)
-            } | sizes
+            extents = zip(buffer.shape, tensor.shape, strict=False)
+            sizes = {n: size for n, size in extents if isinstance(n, ir.Var)} | sizes
         for buffer, tensor in tensors:
-            for axis, n in enumerate(buffer.shape):
-                if sizes.keys() >= set(nodes_in(n, ir.Var)) and tensor.shape[axis] != _value(n, sizes):
-                    raise MemaccessError(
-                        f"Axis {axis} of {buffer.name} must have {_value(n, sizes)} elements, and has {tensor.shape[axis]}."
-                    )
+            _require_match(buffer, tensor, device, sizes)
         outputs = []
         for buffer in self.params[self.count :]:
             make = torch.zeros if buffer in self.zeroed else torch.empty
@@ -201,6 +183,19 @@ class _Kernel:
         return driver.compile(self.mod, target, options=replace(options, device=options.device or card))[
             self.name
         ]
+
+
+def _require_match(
+    buffer: ir.Var, tensor: torch.Tensor, device: torch.device, sizes: dict[ir.Var, Any]
+) -> None:
+    dtype = getattr(torch, str(buffer.dtype))
+    if (tensor.dtype, tensor.dim(), tensor.device) != (dtype, len(buffer.shape), device):
+        wanted = f"{dtype} with {len(buffer.shape)} axes on {device}"
+        given = f"{tensor.dtype} with {tensor.dim()} on {tensor.device}"
+        raise MemaccessError(f"{buffer.name} must be {wanted}, and is {given}.")
+    for axis, (extent, size) in enumerate(zip(buffer.shape, tensor.shape, strict=True)):
+        if size != (needed := _value(extent, sizes)):
+            raise MemaccessError(f"Axis {axis} of {buffer.name} must have {needed} elements, and has {size}.")
 
 
 def _laid_out(tensor: torch.Tensor) -> torch.Tensor:
