@@ -24,7 +24,8 @@ TARGET = cuda_target("sm_90a")
 
 
 def _computation(rng):
-    drawn = random_computation(rng.randrange(1 << 30))
+    while (drawn := random_computation(rng.randrange(1 << 30))).inputs is None:  # It is too large to run.
+        pass
     return drawn.func, arguments(drawn), None
 
 

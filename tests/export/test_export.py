@@ -202,7 +202,7 @@ def test_a_graph_gives_the_same_bits(rows):
 
 @pytest.mark.gpu
 def test_a_launcher_refuses_arrays_that_overlap():
-    func = kernel("B[b, t] = A[b, t]")
+    func = kernel("B[b, t] = A[b, 127 - t]")
     a, n, _ = on_the_gpu(arguments(func))
     with pytest.raises(AssertionError, match="error 1"):
         Exported(func, TARGET).bind([a, n, a])()

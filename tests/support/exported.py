@@ -13,6 +13,7 @@ import tvm
 import tvm_memaccess as ma
 from tvm_memaccess.build import driver, toolchain
 from tvm_memaccess.export import launchers
+from tvm_memaccess.export.files import REGISTER_FLAG
 from tvm_memaccess.runtime.program import Program, Signature, sizes_in
 
 # The instructions that touch memory, wait, exchange or round. The rest compute addresses and move registers.
@@ -60,7 +61,7 @@ class Exported:
         source = ma.export_cuda(mod, target, options=options)
         (name,) = re.findall(r'extern "C" cudaError_t (\w+)\(', source)
         with tempfile.TemporaryDirectory() as folder:
-            flags = "-shared", "-Xcompiler=-fPIC"
+            flags = "-shared", "-Xcompiler=-fPIC", REGISTER_FLAG
             library = ctypes.CDLL(nvcc(source, str(target.attrs["arch"]), *flags, folder=folder))
         self.launcher = getattr(library, name)
         self.workspace_size = getattr(library, f"{name}_workspace_size", None)

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 
 from ..core.arch import STATIC_SHARED_BYTES
 from ..ir import ops
-from ..ir.build import without_variables
+from ..ir.build import mapped, without_variables
 from ..ir.nodes import allocated_in, calls_in, constant, name_of, nodes_in
 from .code import Line, Unwritable, Variables, variable
 from .expressions import Code, Level, Place
@@ -200,13 +200,27 @@ class _Writer(HostWriter):
 
     def _failure(self, condition: ir.Expr) -> str:
         """The test that a check fails. That for two arrays that overlap is named."""
-        tests = [test for test in nodes_in(condition, tirx.LE) if name_of(test.b) == ops.ADDRESS]
-        are_ends = all(isinstance(test.a, tirx.Add) and name_of(test.a.a) == ops.ADDRESS for test in tests)
-        is_any = len(nodes_in(condition, tirx.Or)) == len(nodes_in(condition, tirx.LE)) - 1
-        if len(tests) == 2 and are_ends and is_any:
-            parts = (f"{self.text(test.a.a.args[0])}, {self.simplified(test.a.b)}" for test in tests)
-            return f"{self.helpers.own('overlap')}({', '.join(parts)})"
-        return self.text(_negated(condition, self.analyzer))
+        cases = _alternatives(condition)
+        apart = [test for test in cases if isinstance(test, tirx.LE) and name_of(test.b) == ops.ADDRESS]
+        tests = []
+        if len(apart) == 2:
+            pairs = zip(reversed(apart), apart, strict=True)
+            parts = (f"{self.text(start.b.args[0])}, {self._size(end.a)}" for start, end in pairs)
+            tests.append(f"{self.helpers.own('overlap')}({', '.join(parts)})")
+            cases = [test for test in cases if not isinstance(test, tirx.LE)]
+        return " && ".join([*tests, *(self.code(self._negated(test)).within(Level.AND) for test in cases)])
+
+    def _size(self, end: ir.Expr) -> str:
+        """An array's bytes, given the address of its end."""
+        at_zero = (ir.Call, lambda call: tirx.const(0, "int64") if name_of(call) == ops.ADDRESS else call)
+        return self.simplified(mapped(end, at_zero))
+
+    def _negated(self, test: ir.Expr) -> ir.Expr:
+        if not calls_in(test, ops.ADDRESS):
+            return self.analyzer.simplify(tirx.Not(test))
+        if isinstance(test, tirx.And):
+            return self._negated(test.a) if self.analyzer.can_prove(test.b) else tirx.Not(test)
+        return tirx.NE(test.a, test.b) if isinstance(test, tirx.EQ) else tirx.Not(test)
 
     def call(self, call: ir.Call) -> Code:
         name = name_of(call) or ""
@@ -310,11 +324,6 @@ class _Writer(HostWriter):
         return Line(f"CHECK({self.helpers.own('make_tensor_map')}({', '.join(parts)}));")
 
 
-def _negated(condition: ir.Expr, analyzer: tvm.sym.Analyzer) -> ir.Expr:
-    """The opposite of a test of integers. Addresses are left as they are."""
-    match condition:
-        case tirx.Or():
-            return tirx.And(_negated(condition.a, analyzer), _negated(condition.b, analyzer))
-        case tirx.EQ():
-            return tirx.NE(condition.a, condition.b)
-    return tirx.Not(condition) if calls_in(condition, ops.ADDRESS) else analyzer.simplify(tirx.Not(condition))
+def _alternatives(condition: ir.Expr) -> list[ir.Expr]:
+    is_or = isinstance(condition, tirx.Or)
+    return [*_alternatives(condition.a), *_alternatives(condition.b)] if is_or else [condition]
