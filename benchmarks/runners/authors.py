@@ -51,7 +51,7 @@ def matmul_times(n=28672, k=8192, slices=2):
     return timed(launches)
 
 
-def dispatch_times(tokens=32768, width=7168, channels=528, slots=2):
+def dispatch_times(tokens=32768, width=7168, channels=528, slots=3):
     import cupy
 
     inputs = dispatch.inputs(tokens, width, channels, cupy)
@@ -59,7 +59,7 @@ def dispatch_times(tokens=32768, width=7168, channels=528, slots=2):
     return timed({"ours": launch, "a copy": copy_of(2 * inputs[0].nbytes)})
 
 
-def wrong_dispatches(tokens=4096, width=7168, channels=528, slots=2):
+def wrong_dispatches(tokens=4096, width=7168, channels=528, slots=3):
     import cupy
 
     inputs = dispatch.inputs(tokens, width, channels, cupy)

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 from tvm import ir, tirx
 
 from ..core.arch import STATIC_SHARED_BYTES

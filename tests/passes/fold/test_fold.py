@@ -82,6 +82,13 @@ def test_a_symbolic_row_is_folded_in_calls_with_many_short_rows():
         assert_folds_to_the_same_bits(mod, [data, np.zeros_like(data)])
 
 
+@pytest.mark.parametrize(("rows", "is_folded"), [(8192, False), (8195, True), (195, False)])
+def test_a_large_transpose_whose_stores_share_sectors(rows, is_folded):
+    x = te.placeholder((rows, 4096), "float32")
+    report = ma.explain(as_stock(te.create_prim_func([x, topi.transpose(x)]), TARGET), TARGET)
+    assert ("folded" in {decision.code for decision in report.decisions}) == is_folded
+
+
 def test_a_tree_written_by_hand_becomes_shuffles():
     func = grid(TREE, threads=128)
     text = cuda(func, device=TINY)

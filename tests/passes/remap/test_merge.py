@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from tvm import te, topi
+from tvm import te
 
 import tvm_memaccess as ma
 from benchmarks.workloads.dlight_kernels import softmax
@@ -23,13 +23,6 @@ B[i] = S[63 - t]
 
 def blocks(func, **options):
     return ma.explain(func, TARGET, options=ma.Options(device=TINY, **options)).kernels[0].blocks
-
-
-@pytest.mark.parametrize(("rows", "axis"), [(4096, "y"), (4099, "x")])
-def test_a_transpose_whose_stores_share_sectors_is_merged_along_them(rows, axis):
-    x = te.placeholder((rows, 4096), "float32")
-    report = ma.explain(as_stock(te.create_prim_func([x, topi.transpose(x)]), TARGET), TARGET)
-    assert [d.subject for d in report.decisions if d.code == "merged"] == [f"blocks along blockIdx.{axis}"]
 
 
 def test_merged_blocks_share_their_barrier():

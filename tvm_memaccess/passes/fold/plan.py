@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import ir
 
-from ...analysis.estimates.banks_and_sectors import active_share
+from ...analysis.estimates.banks_and_sectors import active_share, coalescing, stride_along
 from ...analysis.kernel import Access, Kernel, Loop, base_alignment, walk
 from ...analysis.terms import Term, substitute
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, Arch
@@ -55,6 +55,10 @@ def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> list[FoldPlan]:
     """The plans in order of preference. Each call runs the first whose conditions hold."""
     streams = streams_of(kernel)
     shared = _shared_bytes(kernel)
+    if shared and _shares_sectors(kernel, streams, arch) and teams.size % (2 * WARP_SIZE) == 0:
+        layout = Layout(teams.size, WARP_SIZE, 1)
+        _require_registers(kernel, layout)
+        return [FoldPlan(teams, layout, _blocks(kernel, teams.count * WARP_SIZE, arch))]
     if shared > _EXCHANGE_BYTES * kernel.launch.size or (shared and teams.others) or not streams:
         raise Refusal("unprofitable", "its shared memory holds tiles")
     if any(_trips([*loop.loops, loop]) > _SHORT for loop in _loops(kernel)):
@@ -82,6 +86,22 @@ def plan_unasked(kernel: Kernel, teams: Teams, arch: Arch) -> list[FoldPlan]:
     if not plans:
         raise why
     return plans
+
+
+def _shares_sectors(kernel: Kernel, streams: list[Access], arch: Arch) -> bool:
+    """Whether small neighbouring blocks write parts of the same sectors, in more memory than L2 holds.
+
+    Such a sector may leave L2 half written, and must then be read back. That is rare within one block.
+    """
+    launch = kernel.launch
+    stores = [access for access in kernel.accesses if access.writes and access.storage.is_global]
+    if len(stores) != 1 or _trips(stores[0].step.loops) > 1 or launch.size > _THREADS // 2 or not launch.grid:
+        return False
+    store, axis = stores[0], min(launch.grid, key=lambda axis: stride_along(stores[0], axis))
+    is_large = (launch.blocks or 0) * launch.size * store.pattern.width > arch.device.l2_bytes
+    is_ragged = active_share(launch, store) == 1 and (coalescing(launch, store) or 1) < 1
+    loads_are_whole = all((coalescing(launch, access) or 0) > 0.5 for access in streams)
+    return is_large and is_ragged and loads_are_whole and axis.name == "blockIdx.x"
 
 
 def _for_rows(kernel: Kernel, teams: Teams, layout: Layout, room: int, arch: Arch) -> FoldPlan:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ...analysis.estimates.banks_and_sectors import active_share, coalescing, stride_along
+from ...analysis.estimates.banks_and_sectors import active_share, stride_along
 from ...analysis.kernel import Access, Branch, Kernel, Loop, Storage, most_trips, walk
 from ...analysis.terms import Symbol
 from ...core.arch import BLOCKS_PER_SM, Device
@@ -61,27 +61,13 @@ def _in_step(access: Access, axis: Symbol) -> bool:
     return not any(b.orelse or any(isinstance(inner, Loop) for inner in walk(b.body)) for b in branches)
 
 
-def _ragged_stores(kernel: Kernel, streams: list[Access]) -> list[Access]:
-    """The stores that write parts of sectors, if the loads use most of theirs.
-
-    A sector that two blocks share may leave L2 half written, and must then be read back.
-    """
-    if any((coalescing(kernel.launch, access) or 0) <= 0.5 for access in streams):
-        return []
-    stores = (access for access in kernel.accesses if access.writes and access.storage.is_global)
-    return [
-        a for a in stores if active_share(kernel.launch, a) == 1 and (coalescing(kernel.launch, a) or 1) < 1
-    ]
-
-
 def plan_for_streams(kernel: Kernel, device: Device, tuned: int | None) -> MergePlan:
     """Plans to merge blocks that have too few bytes in flight, along the axis with the closest streams."""
     streams = streams_of(kernel)
     axes = [axis for axis in kernel.launch.grid if axis.hi]
     if not axes or not streams:
         raise Refusal("unprofitable", "it has one block, or its blocks have no data of their own")
-    closest = _ragged_stores(kernel, streams) or streams
-    axis = min(axes, key=lambda axis: (min(stride_along(access, axis) for access in closest), axis.name))
+    axis = min(axes, key=lambda axis: (min(stride_along(access, axis) for access in streams), axis.name))
     if tuned:
         return MergePlan(axis.name, tuned, "that measured fastest")
     resident = max(1, min(BLOCKS_PER_SM, device.threads_per_sm // kernel.launch.size))
