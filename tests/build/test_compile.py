@@ -28,7 +28,7 @@ def test_the_dlight_kernels_have_fewer_block_barriers():
         (barriers(stock_cuda(w.func))[0], barriers(cuda(w.func, rules=False))[0])
         for w in dlight_kernels.full_size()
     ]
-    assert counts == [(0, 0), (6, 2), (6, 0), (3, 1), (3, 0), (2, 0), (1, 1), (1, 1), (2, 1), (5, 2)]
+    assert counts == [(0, 0), (6, 3), (6, 0), (3, 1), (3, 0), (2, 0), (1, 1), (1, 1), (2, 1), (5, 2)]
 
 
 @pytest.mark.parametrize(

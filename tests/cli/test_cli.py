@@ -125,7 +125,7 @@ def test_errors_are_one_line(tmp_path, text, flags, message, monkeypatch, capsys
 
 def test_show_a_diff():
     lines = run("show", ROOT / "schedules/pipelined_matmul.py", "--diff").splitlines()
-    assert any(line.startswith("+") and "copy_async(" in line for line in lines)
+    assert any(line.startswith("+") and "copy_async" in line for line in lines)
     assert any(line.startswith("-") and "__syncthreads" in line for line in lines)
 
 

@@ -81,7 +81,7 @@ def test_the_text_and_the_page_have_the_table():
         "    1  30.0   75%        80%          0%  bandwidth  add",
         "    1  10.0   25%        10%           ?  unknown    attention",
     ]
-    shown = [page.page(text.Contents("sm_90", [], None), each, list) for each in (plain, result)]
+    shown = [page.page(text.Contents("sm_90", [], None), each, list, list) for each in (plain, result)]
     assert ["<td>attention</td>" in each for each in shown] == [False, True]
 
 

@@ -187,7 +187,7 @@ def test_named_barriers(name):
 def test_named_barriers_in_a_large_grid(name, named):
     """With many blocks, only a barrier that other warps pass by is worth it."""
     func = parse(kernel(*TEAMS[name][:2]).script().replace("thread_binding(2,", "thread_binding(2000,"))
-    assert ("barrier.sync" in ptx(func, "sm_80")) == named
+    assert ("barrier.sync" in ptx(func, "sm_80", remap=False)) == named
 
 
 @pytest.mark.gpu
