@@ -42,7 +42,16 @@ SUITES = {
         "single operators beside PyTorch, cuBLAS and cuDNN",
         {
             "operators": ["first", "further"],
-            "tensor_cores": ["matmul", "4-bit", "convolution", "attention", "decode"],
+            "tensor_cores": [
+                "matmul",
+                "4-bit",
+                "convolution",
+                "attention",
+                "decode",
+                "padded",
+                "tf32-matmul",
+                "tf32-convolution",
+            ],
         },
         "--jobs --no-inductor",
     ),

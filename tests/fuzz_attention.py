@@ -22,7 +22,11 @@ def judge(seed):
         pick(["float16", "float16", "bfloat16", "float32"]),
     )
     queries, width = pick([1, 3, 17, 64, 130]), pick([32, 40, 64, 80, 96, 128, 256])
-    keys, heads, sequences = queries + pick([0, 0, 1, 70, 200]), pick([(1, 1), (2, 1), (6, 2)]), pick([1, 2])
+    keys, heads, sequences = (
+        queries + pick([0, 0, 1, 70, 200, 300]),
+        pick([(1, 1), (2, 1), (6, 2)]),
+        pick([1, 2]),
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error", ma.MemaccessWarning)
         target, device = cuda_target(arch), pick([TWO_SMS, None])

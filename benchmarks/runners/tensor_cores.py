@@ -17,19 +17,23 @@ from tvm_memaccess.runtime.program import Program
 from ..harness.measure import on_torchs_stream, target, torch_timed
 from ..harness.tables import record, spread_cell, table, time_cells
 from ..harness.workers import measured
-from ..workloads.torch_operators import HALF, imported
+from ..workloads.torch_operators import HALF, Operator, imported
 from ..workloads.torch_products import (
     ATTENTION,
     CONVOLUTIONS,
     DECODING,
     MATMULS,
+    PADDED,
     QUANTISED,
+    TF32_CONVOLUTIONS,
+    TF32_MATMULS,
     attention,
     matmuls,
 )
 
 PAUSE = 0.03  # before each round, for steady clocks
 FEW_ROWS = 16
+TF32_ERROR = 2.9e-4  # of a sum of products of rounded normal numbers
 LEAST_AT_FEW_ROWS = 3  # the speed-up of 4-bit weights
 
 
@@ -48,6 +52,9 @@ PARTS = {
     "convolution": Part(CONVOLUTIONS, "PyTorch", 0.9, 0.6),
     "attention": Part(ATTENTION, "cuDNN", 0.85, 0),
     "decode": Part(DECODING, "cuDNN", 0.95, 0),
+    "padded": Part(PADDED, "cuDNN", 1.0, 1.0),
+    "tf32-matmul": Part(TF32_MATMULS, "PyTorch", 1.0, 0.8),
+    "tf32-convolution": Part(TF32_CONVOLUTIONS, "PyTorch", 1.0, 0.8),
 }
 
 
@@ -57,8 +64,8 @@ def _in_triton(name):
     return matmuls(triton_linear, triton_matmul)[name]
 
 
-def _main_of(mod):
-    return relax.VirtualMachine(ma.compile(mod, target()), tvm.cuda())["main"]
+def _main_of(mod, options=None):
+    return relax.VirtualMachine(ma.compile(mod, target(), options=options), tvm.cuda())["main"]
 
 
 def _spelled_out(operator):
@@ -125,6 +132,39 @@ def _paged(work):
     return _back_ends(operator, inputs) | {"ours": ours}, functools.partial(_exact, operator, inputs)
 
 
+def _padded(sequences, heads, tokens, width, is_causal, is_dense):
+    """cuDNN gets the mask ready to add. Ours starts from the dense one, or from a flag for each token."""
+
+    def dense(flags):
+        places = torch.arange(tokens, device=flags.device)
+        kept = flags[:, None, None].expand(-1, 1, tokens, -1)
+        return kept & (places <= places[:, None]) if is_causal else kept
+
+    operator = attention(sequences, heads, tokens, tokens, width)
+    inputs = operator.inputs("cuda")
+    flags = (torch.arange(tokens) < torch.linspace(tokens, tokens // 3, sequences)[:, None]).cuda()
+    added = torch.where(dense(flags), 0, -torch.inf).half().contiguous()
+    own = Operator(lambda q, k, v, mask: operator(q, k, v, mask if is_dense else dense(mask)), HALF)
+    args = [*inputs, dense(flags).contiguous() if is_dense else flags]
+    ours = _on_tensors(_main_of(ma.from_torch(own, *args)), args)
+    return _back_ends(operator, [*inputs, added]) | {"ours": ours}, functools.partial(
+        _exact, operator, [*inputs, added]
+    )
+
+
+def _in_tf32(operator):
+    def by_pytorch():
+        torch.set_float32_matmul_precision("high")
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+            result = operator(*inputs)
+        torch.set_float32_matmul_precision("highest")
+        return result
+
+    inputs = operator.inputs("cuda")
+    ours = _on_tensors(_main_of(imported(operator), ma.Options(tf32=True)), inputs)
+    return {"PyTorch": by_pytorch, "ours": ours}, lambda: operator(*(x.double() for x in inputs))
+
+
 def _exact(operator, inputs):
     """In float64, a sequence at a time, since the scores of all would not fit."""
     return torch.cat([operator(*(x[i : i + 1].double() for x in inputs)) for i in range(len(inputs[0]))])
@@ -137,7 +177,11 @@ def _built(job):
     torch.backends.cudnn.allow_tf32 = False
     if part in ("4-bit", "decode"):
         return _four_bits(*QUANTISED[name]) if part == "4-bit" else _paged(DECODING[name])
+    if part == "padded":
+        return _padded(*PADDED[name])
     operator = PARTS[part].cases[name]
+    if part.startswith("tf32"):
+        return _in_tf32(operator)
     inputs = operator.inputs("cuda")
     ours = {"ours": _on_tensors(_main_of(imported(operator)), inputs)}
     if part == "attention":
@@ -162,6 +206,8 @@ def _timed(job, built):
     }
     worst = np.max([error for name, error in errors.items() if "ours" in name])
     usual = errors[PARTS[part].peer]
+    if part.startswith("tf32"):  # PyTorch may choose a kernel that does not round.
+        usual = max(usual, TF32_ERROR)
     if not worst <= 2 * usual:
         raise ma.MemaccessError(f"its error is {worst:.1e}, and PyTorch's {usual:.1e}")
     del exact

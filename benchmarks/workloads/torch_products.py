@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as nn
 
 from .attention import Attention
-from .torch_operators import BRAIN, HALF, Operator
+from .torch_operators import BRAIN, FLOAT, HALF, Operator
 
 
 def matmuls(linear, product):
@@ -43,6 +43,30 @@ CONVOLUTIONS = {
     ),
 }
 
+TF32_MATMULS = {
+    "4096 cubed": Operator(nn.linear, FLOAT, (4096, 4096), (4096, 4096)),
+    "the same, B along N": Operator(torch.matmul, FLOAT, (4096, 4096), (4096, 4096)),
+    "the same, A along M too": Operator(lambda a, b: a.T @ b, FLOAT, (4096, 4096), (4096, 4096)),
+    "bias and GELU": Operator(
+        lambda *xs: nn.gelu(nn.linear(*xs)), FLOAT, (16, 197, 768), (3072, 768), (3072,)
+    ),
+    "batch of 64": Operator(torch.matmul, FLOAT, (64, 1024, 512), (64, 512, 1024)),
+    "128 rows": Operator(torch.matmul, FLOAT, (128, 8192), (8192, 8192)),
+    "1000 x 1001 x 1003": Operator(nn.linear, FLOAT, (1000, 1003), (1001, 1003)),
+}
+TF32_CONVOLUTIONS = {
+    name: Operator(each.function, FLOAT, *each.shapes) for name, each in CONVOLUTIONS.items()
+} | {
+    "3x3, channels last": Operator(
+        lambda x, w: nn.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1),
+        *(FLOAT, (32, 28, 28, 128), (128, 3, 3, 128)),
+    ),
+    "one dimension": Operator(lambda x, w: nn.conv1d(x, w, stride=2), FLOAT, (8, 512, 8000), (512, 512, 3)),
+    "three dimensions": Operator(
+        lambda x, w: nn.conv3d(x, w, padding=1), FLOAT, (4, 128, 8, 28, 28), (128, 128, 3, 3, 3)
+    ),
+}
+
 
 def attention(sequences, heads, queries, keys, width, dtype=HALF, mask=(), **how):
     shapes = (sequences, heads[0], queries, width), *[(sequences, heads[1], keys, width)] * 2
@@ -58,6 +82,13 @@ ATTENTION = {
     "16 x 512, width 64": attention(16, (12, 12), 512, 512, 64),
     "8 x 1024, width 64, added mask": attention(8, (16, 16), 1024, 1024, 64, BRAIN, [(8, 1, 1024, 1024)]),
     "16 x 1 query, 2048 keys": attention(16, (32, 32), 1, 2048, 128),
+}
+# The zoo's sequences, heads, tokens and width; whether it is causal; and whether the mask is dense.
+PADDED = {
+    "BERT": (16, (12, 12), 384, 64, False, False),
+    "BERT, dense mask": (16, (12, 12), 384, 64, False, True),
+    "Qwen3": (4, (16, 4), 1024, 128, True, False),
+    "Qwen3, dense mask": (4, (16, 4), 1024, 128, True, True),
 }
 DECODING = {
     f"{b} x {n}, width {d}": Attention("decode", (n,) * b, width=d)

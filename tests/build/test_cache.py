@@ -220,7 +220,9 @@ def test_a_function_too_deep_to_print_has_no_key(levels, has_key):
 
 
 def test_an_error_names_the_function():
-    leaving = "if t % 32 >= 16:\n    T.thread_return()\nacc[0] = T.tvm_warp_shuffle(T.uint32(0xFFFF), t, 0, 32, 32)"
+    leaving = (
+        "if t % 32 >= 16:\n    T.thread_return()\nacc[0] = T.tvm_warp_shuffle(T.uint32(0xFFFF), t, 0, 32, 32)"
+    )
     with pytest.raises(ma.MemaccessError, match=r"^Cannot order the shared memory of main: "):
         ma.compile(kernel(f"{leaving}\nS[t] = 0\nS[127 - t] = 1\nB[b, t] = S[t]"), TARGET)
 

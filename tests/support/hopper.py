@@ -27,9 +27,9 @@ def graph_of(body, arrays):
     return graph(body, *((array.shape, str(array.dtype)) for array in arrays))
 
 
-def result_of(mod, arrays, target=HOPPER, device=TWO_SMS):
+def result_of(mod, arrays, target=HOPPER, device=TWO_SMS, **options):
     """What a Relax module gives: on the GPU if the test may use one, and else in the simulator."""
-    options = ma.Options(device=device)
+    options = ma.Options(device=device, **options)
     if gpu.why_no_gpu():
         return ma.simulate(mod, target, *arrays, options=options)
     executable = driver.compile_for(mod, target, options, gpu.instead_of(target))
@@ -44,9 +44,10 @@ def assert_close(got, wanted):
     np.testing.assert_allclose(got.astype("f8"), wanted, 0, tolerance * np.nan_to_num(abs(wanted)).max())
 
 
-def kernels_of(mod, arch="sm_90a", device=TWO_SMS):
+def kernels_of(mod, arch="sm_90a", device=TWO_SMS, **options):
     """The CUDA of each kernel's body, by its name."""
     parts = re.split(
-        r'extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)', cuda(mod, arch, device=device)
+        r'extern "C" __global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)',
+        cuda(mod, arch, device=device, **options),
     )
     return dict(zip(parts[1::2], parts[2::2], strict=True))

@@ -13,6 +13,6 @@ def fresh(request):
     torch.manual_seed(0)
     torch.compiler.reset()
     torch.set_default_device("cuda" if has_gpu else None)
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
     torch.set_default_device(None)

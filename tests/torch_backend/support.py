@@ -14,10 +14,13 @@ def is_simulated():
     return torch.empty(0).is_cpu
 
 
-def compiled(function, *, strict=False, **how):
+def compiled(function, *, strict=False, options=(), **how):
     """Leaving anything to PyTorch gives a warning, which fails a test that does not expect it."""
     return torch.compile(
-        function, backend=backend, options={"simulate": is_simulated(), "strict": strict}, **how
+        function,
+        backend=backend,
+        options={"simulate": is_simulated(), "strict": strict, **dict(options)},
+        **how,
     )
 
 

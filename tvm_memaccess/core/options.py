@@ -28,6 +28,8 @@ class Options:
         remap: Merge blocks, widen accesses, issue loads ahead and remove bank conflicts. If off, each
             thread keeps the work and the accesses that the schedule gave it.
         dependent_launch: From sm_90 on, let each kernel of a Relax module start while the one before drains.
+        tf32: Let the rules round the float32 factors of matmuls, convolutions and attention to TF32, which
+            has 10 bits of fraction, and multiply them on tensor cores. Sums stay in float32.
         strict: Raise if the target lacks a cache hint, or we lack a PyTorch operator.
         safe: Emit no .nc, __restrict__, L1::no_allocate, .lu or discard, and make unsafe loads coherent.
             It also turns `remap` and `dependent_launch` off.
@@ -44,6 +46,7 @@ class Options:
     hints: bool = True
     remap: bool = True
     dependent_launch: bool = True
+    tf32: bool = False
     strict: bool = False
     safe: bool = False
     device: Device | None = None

@@ -26,8 +26,19 @@ from ..kernels.flattening import flattened, index_type
 from ..kernels.matmul.match import HALVES
 from .edges import band_of
 from .elements import RESHAPES, Elements, broadcast, flat_index, is_ours, permutation, reshaped, shape_of
+from .masks import PackedMasks, is_worth_packing, scalars_in
 from .operators import OPAQUE
-from .scores import Band, in_float32, intersection, number_in, rounded_if_masked, with_band, without_factor
+from .scores import (
+    Band,
+    in_float32,
+    intersection,
+    number_in,
+    rounded_if_masked,
+    with_band,
+    with_kept_keys,
+    without_factor,
+)
+from .tf32 import MATMULS, kinds_in_tf32
 
 DECLINED = "memaccess.attention"  # a module's attribute: lines for the report
 # The attribute of a PrimFunc that computes attention, with its "scale" and whether it is "causal". It takes
@@ -103,6 +114,7 @@ class _Block:
         self.may_use_rings = may_use_rings
         self.declined = declined
         self.written: list[tuple[list[Any], ir.GlobalVar]] = []
+        self.masks = PackedMasks(builder, isinstance(block, relax.DataflowBlock))
         self.made_by = {b.var: b.value for b in block.bindings if isinstance(b, relax.VarBinding)}
         self.users: dict[ir.Var, list[ir.Var]] = defaultdict(list)
         for binding in nodes_in(func.body, relax.VarBinding, relax.MatchCast):
@@ -111,6 +123,7 @@ class _Block:
 
     def fused(self) -> relax.BindingBlock:
         replacements: dict[ir.Var, list[relax.VarBinding]] = {}
+        before: dict[ir.Var, list[relax.VarBinding]] = {}
         for var, call in self.made_by.items():
             try:
                 if _settings_of(call, self.mod):
@@ -122,7 +135,10 @@ class _Block:
             except Refusal as why:
                 line = f"unfused-attention {var.name} keeps its scores in memory: {why.message}"
                 self.declined.append(line)
-        bindings = [new for old in self.block.bindings for new in replacements.get(old.var, [old])]
+            before[var], self.masks.bindings = self.masks.bindings, []
+        bindings = []
+        for old in self.block.bindings:
+            bindings += [*before.get(old.var, ()), *replacements.get(old.var, [old])]
         return type(self.block)(bindings) if replacements else self.block
 
     def _replace(self, found: _Found, var: ir.Var) -> dict[ir.Var, list[relax.VarBinding]]:
@@ -282,6 +298,11 @@ class _Block:
         score = in_float32(substitute(found.score, {RAW: RAW * factor}))
         score, band = with_band(score, axes, equal(queries, keys))
         band = intersection(band, found.band)
+        mask = []
+        if is_worth_packing(elements.axes, self.arch.device):
+            score, limits, kept = with_kept_keys(score, axes, elements.axes)
+            band = intersection(band, limits)
+            mask = [] if kept is None else self.masks.loads(kept, elements, axes)
         score = mapped(score, (tirx.Mul, _with_one_factor))
         score = rounded_if_masked(score, found.score)
         bare, scale = without_factor(score)
@@ -290,22 +311,24 @@ class _Block:
             score = RAW
             unit *= scale
         output = tirx.decl_buffer(shape_of(result), result.ty.dtype.dtype, "output", layout=None)
-        inputs = list(dict.fromkeys(load.source for load in loads_in([q, k, v, score])))
+        inputs = list(dict.fromkeys(load.source for load in loads_in([q, k, v, score, *mask])))
         outputs = [output]
         if found.log_sum is not None:
             outputs.append(tirx.decl_buffer(shape_of(found.log_sum), "float32", "log_sum", layout=None))
-        shapes = [n for buffer in (*inputs, *outputs) for n in buffer.shape]
         bounds = [n for n in band if n is not None]
-        used = nodes_in([*shapes, *elements.axes.values(), *bounds, score, q, k, v], ir.Var)
-        scalars = [n for n in dict.fromkeys(used) if ir.is_prim_expr(n) and n not in {*shapes, *axes, RAW}]
+        used = [*elements.axes.values(), *bounds, score, q, k, v]
+        scalars = scalars_in(used, [*inputs, *outputs], [*axes, RAW])
         domain = elements.axes | {axes.column: tirx.max(*found.widths)}
-        formulas = [Formula(output[tuple(found.index)], x, domain, {}, True) for x in (q, k, v, score)]
+        formulas = [Formula(output[tuple(found.index)], x, domain, {}, True) for x in (q, k, v, score, *mask)]
         formulas += [Formula(x[axes[:3]], RAW, domain, {}, True) for x in outputs[1:]]
         index = index_type([*inputs, output], [replace(formulas[0], reduced=dict(list(domain.items())[:3]))])
         formulas, views = flattened(formulas, [*inputs, *outputs], index)
         new = AttentionAxes(*formulas[0].axes)
-        q, k, v, score = (substitute(f.value, dict(zip(f.axes, new, strict=True))) for f in formulas[:4])
-        log_sums = (substitute(f.target, dict(zip(f.axes, new, strict=True))) for f in formulas[4:])
+        count = 4 + len(mask)
+        q, k, v, score, *mask = (
+            substitute(f.value, dict(zip(f.axes, new, strict=True))) for f in formulas[:count]
+        )
+        log_sums = (substitute(f.target, dict(zip(f.axes, new, strict=True))) for f in formulas[count:])
         sequences, queries, keys = (n.astype(index) for n in (sequences, queries, keys))
         low, high = (None if n is None else tirx.max(tirx.min(n, keys), -queries).astype(index) for n in band)
         problem = Attention(
@@ -327,6 +350,9 @@ class _Block:
             log_unit=1 / LOG2_E,
             empty=0 if found.is_safe else None,
             band=(low, high),
+            kept=mask[0] if mask else None,
+            reach=tuple(mask[1:]),
+            may_use_tf32=MATMULS in kinds_in_tf32(self.mod),
         )
         params = [*inputs, *scalars, *outputs]
         stmts = [tirx.DeclBuffer(view, data=buffer.data) for buffer, view in views.items()]

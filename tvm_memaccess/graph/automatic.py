@@ -42,6 +42,7 @@ from .operators import OPAQUE, with_our_operators
 from .scalars import without_scalars
 from .schedules import Scheduler, Trial
 from .sorts import with_keyed_sorts
+from .tf32 import with_tf32_marked
 from .updates import with_updates_in_place
 from .workspaces import with_workspaces_allowed
 
@@ -158,7 +159,7 @@ def fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     with target:
         mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
         mod = with_exact_edges(with_fused_attention(mod, arch, may_use_rings))
-        mod = with_keyed_sorts(with_our_operators(mod, arch))
+        mod = with_tf32_marked(with_keyed_sorts(with_our_operators(mod, arch)))
 
     def fuse(mod: tvm.IRModule) -> tvm.IRModule:
         return with_memory_bound_fused(_fused_by_tvm(mod, target), target, may_use_rings)

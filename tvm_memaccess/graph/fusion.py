@@ -15,6 +15,7 @@ from tvm import ir, relax, s_tir, tirx
 from tvm.target import Target
 
 from ..core.decisions import Refusal
+from ..core.options import module_options
 from ..ir.build import mapped, substitute
 from ..ir.nodes import bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
@@ -71,7 +72,8 @@ class _Functions:
             computation = read_computation(with_wide_sums(without_unit_reductions(func)), self.target)
         except Refusal:
             return None
-        return replace(computation, may_use_rings=self.may_use_rings)
+        tf32 = computation.may_use_tf32 or module_options(self.mod).tf32
+        return replace(computation, may_use_rings=self.may_use_rings, may_use_tf32=tf32)
 
     def _slow_params(self, func: tirx.PrimFunc) -> set[int] | None:
         """The positions of the parameters that the matmul rule reads slowly. None if it declines."""

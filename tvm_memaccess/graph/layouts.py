@@ -21,6 +21,7 @@ from ..kernels.reading import read_formulas
 from ..kernels.reducers import Pair
 from ..kernels.writing import function_of
 from .elements import formulas_of, is_ours, permutation, shape_of
+from .tf32 import CONVOLUTIONS, kinds_in_tf32
 
 _CONVOLUTION, _CONCAT = "relax.nn.conv2d", "relax.concat"
 _CALL = "relax.call_tir"
@@ -55,13 +56,14 @@ def _operands(call: ir.Call) -> list[ir.Expr]:
     return [x for x in args if not ir.is_prim_expr(x)]
 
 
-def _convolves(value: ir.Expr) -> bool:
+def _convolves(value: ir.Expr, mod: tvm.IRModule) -> bool:
     """Whether it is a convolution for tensor cores, with channels first."""
     if name_of(value) != _CONVOLUTION or not all(map(shape_of, (*value.args, value))):
         return False
     attrs = value.attrs
     layouts = tuple(map(str, (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)))
-    is_narrow = value.args[0].ty.dtype.dtype in HALVES
+    dtype = value.args[0].ty.dtype.dtype
+    is_narrow = dtype in HALVES or (dtype == "float32" and CONVOLUTIONS in kinds_in_tf32(mod))
     return layouts == ("NCHW", "OIHW", "NCHW") and attrs.groups == 1 and is_narrow
 
 
@@ -112,7 +114,7 @@ def _chosen(block: relax.DataflowBlock, mod: tvm.IRModule) -> dict[ir.Var, ir.Ca
         var, value = binding.var, binding.value
         used = {x for x in nodes_in(value, ir.Var) if x in region}
         is_plain = type(binding) is relax.VarBinding
-        if is_plain and _convolves(value):
+        if is_plain and _convolves(value, mod):
             image, weights = value.args
             if image in used:  # With channels first in its input, it gains nothing.
                 convolved.add(image)
@@ -149,7 +151,7 @@ class _Rewriter(relax.PyExprMutator):
         self.last: dict[ir.Var, ir.Var] = {}  # each chosen image with its channels last
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
-        if _convolves(old) and old.args[0] in self.last:
+        if _convolves(old, self.mod) and old.args[0] in self.last:
             layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI", "out_layout": "NHWC"}
             made = relax.op.nn.conv2d(*map(self._last, old.args), **_settings(old) | layouts)
         elif old not in self.vars:

@@ -20,7 +20,7 @@ from ..core.options import options_of
 from ..ir import ops
 from ..ir.build import when, with_statements
 from ..ir.nodes import calls_in, has_kernels, in_place_pairs, nodes_in
-from ..kernels import rules, without_barriers
+from ..kernels import rules, uses_tf32, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
@@ -93,6 +93,8 @@ class Scheduler:
                     "needs-sm_90a it uses mma. The target sm_90a would bring TMA and wgmma, "
                     "which on large matrices are about 1.6 times as fast"
                 )
+            if uses_tf32(written):
+                notes.append("tf32 its float32 factors are rounded to TF32, for tensor cores")
             return without_barriers(written), notes
 
         def by_stock() -> Written:

@@ -8,8 +8,9 @@ from tvm import ir, tirx
 
 from ..ir.build import substitute
 from ..ir.nodes import loads_in, nodes_in
-from ..kernels.attention.problem import AttentionAxes
+from ..kernels.attention.problem import RAW, AttentionAxes
 from ..kernels.axes import stride_of
+from ..kernels.computation import Axes, analyzer_over
 from ..kernels.matmul.match import HALVES
 
 Band = tuple[ir.Expr | None, ir.Expr | None]  # the least and the largest `key - query` kept, if bounded
@@ -80,6 +81,28 @@ def with_band(score: ir.Expr, axes: AttentionAxes, is_square: bool) -> tuple[ir.
     if not _has_diagonal(band):  # One mask may hide just the keys that another keeps.
         return _without_masks(score, axes, False)
     return rest, band
+
+
+def with_kept_keys(score: ir.Expr, axes: AttentionAxes, sizes: Axes) -> tuple[ir.Expr, Band, ir.Expr | None]:
+    """The score without its masks of minus infinity, if those read data, and what takes their place.
+
+    That is a band, and a condition under which a key in the band is kept.
+    """
+    rest = score
+    band: Band = None, None
+    tests = []
+    while (found := _mask_in(rest)) and found[2] == -math.inf and RAW not in set(nodes_in(found[1], ir.Var)):
+        rest = found[0]
+        for test in _conjuncts(_normalised(found[1])):
+            if limits := _band_kept_by(test, axes):
+                band = intersection(band, limits)
+            elif loads_in(test) or not analyzer_over(sizes).can_prove(test):
+                tests.append(test)
+    return (rest, band, tirx.all(*tests)) if loads_in(tests) else (score, (None, None), None)
+
+
+def _conjuncts(test: ir.Expr) -> list[ir.Expr]:
+    return [*_conjuncts(test.a), *_conjuncts(test.b)] if isinstance(test, tirx.And) else [test]
 
 
 def _has_diagonal(band: Band) -> bool:

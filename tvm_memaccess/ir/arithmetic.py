@@ -141,6 +141,15 @@ _NEAREST_BFLOAT16 = [
     "unsigned bits = __float_as_uint(a);",
     "return a != a ? a : __uint_as_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);",
 ]
+_NEAREST_TF32 = [
+    "unsigned bits;",
+    "#if __CUDA_ARCH__ >= 900",
+    'asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(a));',
+    "#else",
+    'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(a));',
+    "#endif",
+    "return __uint_as_float(bits);",
+]
 _INTEGER_POWER = [
     "unsigned long long result = 1, base = a;",
     "if (b < 0) return a == 1 || a == (T)-1 ? (b & 1 ? a : 1) : 0;",
@@ -185,6 +194,7 @@ bessel_i0 = _define("bessel_i0", _calling("cyl_bessel_i0"))
 bessel_i1 = _define("bessel_i1", _calling("cyl_bessel_i1"))
 digamma = _define("digamma", lambda _: _DIGAMMA)
 nearest_bfloat16 = _define("nearest_bfloat16", lambda _: _NEAREST_BFLOAT16)  # of a float32, as one
+nearest_tf32 = _define("nearest_tf32", lambda _: _NEAREST_TF32)  # Before sm_90, a tie goes away from zero.
 integer_power = _define("integer_power", lambda _: _INTEGER_POWER)
 gcd = _define("gcd", lambda _: _GCD)
 # The index `a`, if it is from 0 to below `b`. Otherwise a kernel fails an assertion, and a CPU clamps it.

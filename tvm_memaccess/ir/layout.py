@@ -150,3 +150,11 @@ def for_bytes(operand: Layout) -> Layout:
         tuple(d if d.of_thread else d._replace(stride=2 * d.stride) for d in axis) for axis in operand.axes
     ]
     return Layout((doubled[0], (*doubled[1], register(2))), operand.threads)
+
+
+def for_words(operand: Layout) -> Layout:
+    """Converts an m16n8k16 operand's layout to m16n8k8's: each pair along K becomes one float32."""
+    halved = [
+        tuple(d if d.of_thread else d._replace(stride=d.stride // 2) for d in axis) for axis in operand.axes
+    ]
+    return Layout((halved[0], halved[1][:-1]), operand.threads)

@@ -14,8 +14,9 @@ from tvm.target import Target
 
 from ..core.arch import arch_of
 from ..core.decisions import Refusal
+from ..ir import ops
 from ..ir.build import mapped, sequence, with_statements
-from ..ir.nodes import STORAGE_SYNC, name_of
+from ..ir.nodes import STORAGE_SYNC, calls_in, element_type, name_of
 from .accumulators import with_wide_sums, without_unit_reductions
 from .computation import Computation
 from .elementwise import elementwise
@@ -69,6 +70,12 @@ def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return sequence(s for s in stmts.seq if name_of(getattr(s, "value", None)) != STORAGE_SYNC)
 
     return mapped(func, (tirx.SeqStmt, kept))
+
+
+def uses_tf32(func: tirx.PrimFunc) -> bool:
+    by_mma = (element_type(call.args[0]) for call in calls_in(func.body, ops.MULTIPLY))
+    by_wgmma = (ops.operands_of(ops.WGMMA, call.args).b_type for call in calls_in(func.body, ops.WGMMA))
+    return "float32" in (*by_mma, *by_wgmma)
 
 
 def _writers() -> list[Writer]:

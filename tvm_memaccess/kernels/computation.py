@@ -18,6 +18,7 @@ from ..ir.nodes import constant, nodes_in
 Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without those of extent 1
 # An attribute of a module or a function: by its variable's name, the usual value of each symbolic size.
 HINTS = "memaccess.hints"
+TF32 = "memaccess.tf32"  # the annotation of a sum of products whose factors may be rounded to TF32
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Computation:
         routines: Each `inlining.Routine` that the formulas call.
         may_cluster: Our passes will lower its reductions. TVM's own lowering refuses a launch in clusters.
         may_use_rings: Our passes will lower it, and may place barriers and make pipelines.
+        may_use_tf32: The float32 factors of a matmul may be rounded to TF32.
     """
 
     formulas: list[Formula]
@@ -60,6 +62,7 @@ class Computation:
     routines: Sequence[Any] = ()
     may_cluster: bool = False
     may_use_rings: bool = False
+    may_use_tf32: bool = False
 
     @property
     def may_use_wgmma(self) -> bool:

@@ -15,7 +15,7 @@ from ..ir.build import substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
-from .computation import HINTS, Axes, Computation, Formula, equal, unsuited
+from .computation import HINTS, TF32, Axes, Computation, Formula, equal, unsuited
 from .extrema import as_extremum
 from .flattening import flattened, index_type
 from .inlining import Routine, inlined
@@ -32,7 +32,8 @@ def read_computation(func: tirx.PrimFunc, target: tvm.target.Target) -> Computat
     if names_a_block(func):
         raise unsuited("a request names one of its blocks")
     formulas = read_formulas(func)
-    arch = arch_of(target, options_of(func, tvm.IRModule()).device)
+    options = options_of(func, tvm.IRModule())
+    arch = arch_of(target, options.device)
     params = [param for param in func.params if tirx.is_buffer_var(param)]
     buffers = [*params, *func.body.block.alloc_buffers]
     for buffer in buffers:
@@ -47,7 +48,10 @@ def read_computation(func: tirx.PrimFunc, target: tvm.target.Target) -> Computat
     may_alias = not func.attrs.get(NOALIAS)
     hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
     formulas, views = flattened(formulas, params, index)
-    return Computation(formulas, views, index, arch, choice_of(func), may_alias, hints, routines)
+    sums = [block for block in nodes_in(func.body, s_tir.SBlock) if block.init is not None]
+    tf32 = options.tf32 or all(TF32 in block.annotations for block in sums)
+    choice = choice_of(func)
+    return Computation(formulas, views, index, arch, choice, may_alias, hints, routines, may_use_tf32=tf32)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:

@@ -22,7 +22,7 @@ from .needs import Rewrite, Step, contents_of
 from .order import steps
 
 PIPELINE = "memaccess"
-_APPLIED = (BY_A_RULE, "plain", "unfused", "in-place")  # the codes of schedules that were used
+_APPLIED = (BY_A_RULE, "plain", "unfused", "in-place", "tf32")  # the codes of schedules that were used
 ENTRY = "tirx.is_entry_func"
 
 

@@ -43,19 +43,22 @@ def check(
         function: The one to run. By default `main`, or the module's only public function.
         tolerance: A float may be off by this much of its own size plus the array's root mean square.
             By default 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 4e-2 for bfloat16.
-            Integers must be exact.
+            Under `Options(tf32=True)`, float32 gets float16's. Integers must be exact.
     """
     mod = with_entry(mod, function)
     target = as_target(target)
+    judge = functools.partial(_judge, args=args, reference=reference, tolerance=tolerance)
+    if tolerance is None and isinstance(options, Options) and options.tf32:
+        judge = functools.partial(judge, of_float32=_TOLERANCES["float16"])
     if reason := gpu.why_no_gpu():
         print(f"ma.check runs in the simulator, because {reason}.", file=sys.stderr)
         run = functools.partial(simulate, mod, target, options=options)
-        _judge(np, Signature(mod), run, args, reference, tolerance)
+        judge(np, Signature(mod), run)
         return
     with gpu.holding(args, "ma.check"):
         program = Program(mod, driver.compile_for(mod, target, options, gpu.instead_of(target)))
         xp = program.arrays_for(args, gpu.require_cupy("ma.check"))
-        _judge(xp, program, program.through_host if xp is np else program, args, reference, tolerance)
+        judge(xp, program, program.through_host if xp is np else program)
 
 
 def _judge(
@@ -65,6 +68,7 @@ def _judge(
     args: Sequence[Any],
     reference: Callable[..., Any],
     tolerance: float | None,
+    of_float32: float | None = None,
 ) -> None:
     given = private_copies(xp, args)
     missing = program.missing(given)
@@ -94,7 +98,7 @@ def _judge(
                 compare(xp, f"{name}, which the reference leaves unchanged", now, to_array(xp, before), 0)
     for name, got, value in expected:
         _require_shape(name, got.shape, value)
-        compare(xp, name, got, value, tolerance)
+        compare(xp, name, got, value, of_float32 if of_float32 and got.dtype == "float32" else tolerance)
 
 
 def _arrays(xp: Any, values: Any) -> list[Any]:

@@ -19,6 +19,7 @@ TO_INTEGER: dict[str, Callable[[Any], Any]] = {
     "rp": np.ceil,
 }
 DIRECTED = ("rz", "rm", "rp")
+TF32_SPARE_BITS = 13  # of a float32
 
 
 def widened(data: Any) -> Any:
@@ -42,6 +43,17 @@ def rounded(x: Any, dtype: np.dtype[Any], mode: str, spare_bits: int = 0, satura
     is_inward = {"rz": True, "rm": x > 0, "rp": x < 0}.get(mode, False)
     beyond = np.where(is_inward & np.isfinite(x) | saturates, largest, np.inf)
     return np.where(np.abs(result) > largest, np.copysign(beyond, x), result)
+
+
+def nearest_tf32(x: Any) -> Any:
+    return narrowed(rounded(widened(x), x.dtype, "rn", TF32_SPARE_BITS), x.dtype)
+
+
+def truncated_to_tf32(x: Any) -> Any:
+    """What tensor cores make of a float32 operand. Any other is unchanged."""
+    if x.dtype != np.float32:
+        return x
+    return (x.view(np.uint32) >> TF32_SPARE_BITS << TF32_SPARE_BITS).view(x.dtype)
 
 
 def narrowed(x: Any, dtype: np.dtype[Any]) -> Any:

@@ -16,6 +16,7 @@ from ..core.options import Options
 from .compiling import Boxed, Settings, compile_graph
 from .decompositions import decompositions
 from .history import Compile, CompiledPart, new_compile
+from .precision import allowed_kinds, guard_flags
 from .preparing import give_strides
 
 # By mode, whether it replays CUDA graphs.
@@ -59,7 +60,8 @@ def _settings(options: dict[str, Any], mode: str) -> Settings:
         raise MemaccessError(
             f'The back end has no option {unknown[0]!r}. It takes "simulate" and ma.Options\' fields.'
         )
-    return Settings(Options(**options), is_simulated, _MODES[mode])
+    flagged = None if "tf32" in options else allowed_kinds()
+    return Settings(Options(**options), is_simulated, _MODES[mode], flagged)
 
 
 def _compiled(
@@ -73,6 +75,8 @@ def _compiled(
         if kind == "backward" or metadata is None:
             run = compile_graph(module, settings, built, fixed=(), are_inputs_guarded=False)
         else:
+            if settings.tf32 is not None:
+                guard_flags(module.graph)
             give_strides(module.graph, metadata.num_mutated_inp_runtime_indices, results)
             run = compile_graph(module, settings, built, metadata.static_input_indices, True)
     except Exception as error:

@@ -12,7 +12,7 @@ from tvm import relax
 
 from ..core.arch import cuda_target
 from ..core.options import Options
-from ..kernels.computation import HINTS
+from ..kernels.computation import HINTS, TF32
 from ..runtime import launchers
 from . import devices
 from .assembly import assembled
@@ -32,9 +32,12 @@ _ONE_BUILD = threading.RLock()  # Dynamo's own lock does not cover backward grap
 
 @dataclass(frozen=True)
 class Settings:
+    """`tf32` has the kinds of operator that PyTorch's flags allow it in, or None if an option decides."""
+
     options: Options
     is_simulated: bool
     replays: bool
+    tf32: tuple[str, ...] | None
 
 
 def compile_graph(
@@ -94,6 +97,8 @@ def _relax_module(segments: list[Segment], triage: Triage) -> tuple[tvm.IRModule
 def _library(mod: tvm.IRModule, device: torch.device, settings: Settings) -> launchers.Library:
     if settings.is_simulated:
         return launchers.for_the_simulator(mod, cuda_target(devices.SIMULATED), settings.options)
+    if settings.tf32:
+        mod = mod.with_attr(TF32, list(settings.tf32))
     target, card = devices.card_of(device)
     with torch.cuda.device(device):
         return launchers.for_a_gpu(

@@ -1,4 +1,4 @@
-"""The tensor-core instructions for 8-bit and 16-bit matrices. `ir/layout.py` has their layouts."""
+"""The tensor-core instructions for a warp's matrices. `ir/layout.py` has their layouts."""
 
 from tvm import ir, tirx
 
@@ -13,11 +13,11 @@ _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "int8": "s8", 
 
 def _ldmatrix(o: Operands) -> ir.Expr:
     spelled = dotted("ldmatrix.sync.aligned.m8n8.x4", o.transposed and "trans", "shared.b16")
-    outputs = ", ".join(f'"=r"(r.{x})' for x in "xyzw")
+    kind = {"int8x16": "int4", "float32x4": "float4"}.get(str(o.dtype), "uint4")  # as TVM spells the vector
+    outputs = ", ".join(f'"={"f" if kind == "float4" else "r"}"(r.{x})' for x in "xyzw")
     row = SHARED.format("row")
     line = f'asm volatile("{spelled} {{%0, %1, %2, %3}}, [%4];" : {outputs} : {row} : "memory");'
-    kind = "int4" if o.dtype == "int8x16" else "uint4"  # as TVM spells the vector
-    variant = [kind] if kind == "int4" else []
+    variant = [] if kind == "uint4" else [kind]
     lines = [f"{kind} r;", line, "return r;"]
     function = helper(spelled, variant, f"{kind} {{}}(const volatile void* row)", lines)
     return function(tirx.address_of(o.row.source[element_of(o.row.indices[0], 0)]), dtype=o.dtype)
@@ -33,6 +33,8 @@ def _stmatrix(o: Operands) -> ir.Expr:
 
 def _mma(o: Operands) -> ir.Expr:
     a, b, c = (_TYPES[element_type(x)] for x in (o.a, o.b, o.c))
+    if a == "f32":
+        a = b = "tf32"
     spelled = f"mma.sync.aligned.m16n8k{o.a.ty.dtype.lanes * 2}.row.col.{c}.{a}.{b}.{c}"
     letter, vector = ("f", "float4") if c == "f32" else ("r", "int4")
     operands = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
@@ -65,7 +67,8 @@ STORE_MATRICES = define(
     needs=Feature.BULK_COPY,
 )
 # mma.m16n8k16. A lane has 8 elements of `a`, 4 of `b`, and 4 float32 of `c`. With 8-bit integers
-# it is m16n8k32, with twice as many of `a` and `b`, and int32 in `c`.
+# it is m16n8k32, with twice as many of `a` and `b`, and int32 in `c`. With float32 it is m16n8k8, with
+# half as many, which it truncates to TF32.
 MULTIPLY = define(
     "multiply",
     operands={"a": expression, "b": expression, "c": expression},

@@ -1,12 +1,19 @@
 """What a warpgroup of four warps does together on sm_90a: wgmma, and changing its share of the registers."""
 
+import tvm
 from tvm import ir
 
 from ...core.arch import Feature
 from ..ptx import bare, helper
 from .definition import Operands, Touch, count, define, expression, flag, nothing, one_of
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+PTX_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float32": "tf32",
+}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # a descriptor's code for each span
 
 
@@ -18,9 +25,9 @@ def _descriptor(name: str, span: int, panel: int) -> str:
 
 
 def _wgmma(o: Operands) -> ir.Expr:
-    is_fp8 = o.b_type.startswith("float8")
+    depth = 32 // tvm.DataType(o.b_type).itemsize
     results = o.n // 2
-    shape, types = f"m64n{o.n}k{32 if is_fp8 else 16}", f"f32.{PTX_TYPES[o.a_type]}.{PTX_TYPES[o.b_type]}"
+    shape, types = f"m64n{o.n}k{depth}", f"f32.{PTX_TYPES[o.a_type]}.{PTX_TYPES[o.b_type]}"
     lines = [_descriptor("b", o.b_span, o.b_panel)]
     inputs = ['"r"(accumulate)', '"l"(b_at)']
     if o.a_span:
@@ -33,7 +40,7 @@ def _wgmma(o: Operands) -> ir.Expr:
     d = ", ".join(f"%{i}" for i in range(results))
     outputs = ", ".join(f'"+f"(d[{i}])' for i in range(results))
     operands = f"{{{d}}}, {a}, %{results + 1}, p, 1, 1"
-    if not is_fp8:  # Each operand in shared memory has a flag for whether it is transposed.
+    if depth == 16:  # Each 16-bit operand in shared memory has a flag for whether it is transposed.
         panels = [o.a_panel, o.b_panel] if o.a_span else [o.b_panel]
         operands += "".join(", 1" if panel else ", 0" for panel in panels)
     text = f".reg .pred p; setp.ne.b32 p, %{results}, 0; wgmma.mma_async.sync.aligned.{shape}.{types}"
@@ -68,6 +75,7 @@ def _matrix(name: str) -> dict[str, object]:
 # Starts `d = a @ b.T`, plus `d` if `accumulate`, for 64 rows, `n` columns and 32 bytes along K. A matrix lies
 # `offset` bytes into a tile whose lines have `span` bytes and are swizzled. They run along K, unless `panel`
 # gives the bytes from one panel of lines to the next. With a span of 0, `a` points at four registers.
+# It truncates float32 to TF32, so a tensor copy into a tile that it reads rounds.
 WGMMA = define(
     "wgmma",
     operands={"d": expression, "n": count, "accumulate": expression, **_matrix("a"), **_matrix("b")},

@@ -162,10 +162,10 @@ class HopperAttention:
         weights = new_buffer("weights", self.depth // 4, "uint32")
         q, k, v = self.tiles
 
-        def products() -> list[tirx.Stmt]:
+        def products(at: ir.Expr | int) -> list[tirx.Stmt]:
             rows = lambda _, step: q.as_operand(group * WGMMA_ROWS, step)  # noqa: E731
             multiply = wgmma(scores, rows, k, -(-problem.widths[0] // 16), False)
-            return [self.k.use(), wgmma_commit_group([multiply])]
+            return [softmax.mask_loaded(work.first_key(at)), self.k.use(), wgmma_commit_group([multiply])]
 
         def summed() -> list[tirx.Stmt]:
             pairs = lambda _, step: held_as_operand(weights, step * 4, problem.dtype)  # noqa: E731
@@ -188,9 +188,9 @@ class HopperAttention:
             return [wgmma_wait_group(0, output.buffer, weights), self.v.release()]
 
         step = ir.Var("step", problem.index)
-        body = [*products(), *summed(), *weighed(step + 1, 1), fence_registers(scores.buffer)]
+        body = [*products(step + 1), *summed(), *weighed(step + 1, 1), fence_registers(scores.buffer)]
         body += [*wait_for_sum(), softmax.rescaled(), rounded()]
-        stmts = [self.q.use(), *products(), *weighed(0, 0), rounded()]
+        stmts = [self.q.use(), *products(0), *weighed(0, 0), rounded()]
         stmts.append(rolled(step, work.steps - 1, sequence(body)))
         stmts += [self.q.release(), *summed(), *wait_for_sum()]
         before = softmax.started(), tirx.AllocBuffer(weights)

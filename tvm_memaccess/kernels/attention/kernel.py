@@ -13,6 +13,7 @@ from .results import MOST_SPLITS, Parts, has_vectors
 from .staged import StagedConfig, StagedKernel
 
 MOST_WIDTH = 256
+_MOST_TF32_WIDTH = 128  # Wider queries and outputs would not fit in registers.
 _FEW_ROWS = 16  # One warp takes them all.
 _WARPS_ON_AN_SM, _LEAST_KEYS = 8, 32  # that splitting aims at, and leaves to each block
 _WARP_ELEMENTS = 2048  # of the keys in one step of a split kernel, for each warp
@@ -26,7 +27,11 @@ def attention(problem: Attention, arch: Arch, may_use_rings: bool) -> tirx.Stmt:
         raise unsuited(cause)
     widths = [power_of_two(max(n, 32)) for n in problem.widths]
     width = max(widths)
-    if problem.dtype not in HALVES or not arch.has(Feature.MMA) or any(n % 8 for n in problem.widths):
+    suits_mma = arch.has(Feature.MMA) and not any(n % 8 for n in problem.widths)
+    if problem.dtype == "float32" and problem.may_use_tf32 and suits_mma and width <= _MOST_TF32_WIDTH:
+        warps = min(power_of_two(-(-(constant(problem.queries * problem.group) or 64) // 16)), 4)
+        return StagedKernel(problem, StagedConfig(warps, 16 * warps, 32, 2, by_mma=True)).kernel()
+    if problem.dtype not in HALVES or not suits_mma:
         if (WARP_SIZE * (sum(widths) + 2) + 16 * width) * problem.dtype.itemsize > arch.opt_in_shared:
             raise unsuited("its tiles do not fit in shared memory")
         return StagedKernel(problem, StagedConfig(4, 16, WARP_SIZE, 2, by_mma=False)).kernel()

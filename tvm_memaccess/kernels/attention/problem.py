@@ -13,6 +13,7 @@ from ..tile.vector_code import VectorCode
 from ..tile.walk import clamped_index, in_bands
 
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
+MASK_BLOCK = 128  # keys in four words of a mask, and queries that share a `reach`
 _SHARED_IN_L2 = 12 << 20  # bytes of keys and values that the blocks of one wave should stay within
 _ASSUMED_KEYS = 4096  # for a symbolic number
 _MOST_LENGTH = 1 << 30  # a bound on a symbolic number of queries or keys
@@ -28,6 +29,19 @@ class AttentionAxes(NamedTuple):
 
 def new_axes(index: str) -> AttentionAxes:
     return AttentionAxes(*(ir.Var(name, index) for name in AttentionAxes._fields))
+
+
+def mask_word(key: ir.Expr) -> ir.Expr:
+    """Which of a row's words has a key's bit. Each has just the keys that one lane holds the scores of."""
+    return key // MASK_BLOCK * 4 + key % 8 // 2
+
+
+def mask_bit(key: ir.Expr) -> ir.Expr:
+    return key % MASK_BLOCK // 8 * 2 + key % 2
+
+
+def mask_key(word: ir.Expr, bit: ir.Expr) -> ir.Expr:
+    return word // 4 * MASK_BLOCK + bit // 2 * 8 + word % 4 * 2 + bit % 2
 
 
 @dataclass(frozen=True)
@@ -49,9 +63,13 @@ class Attention:
         score: The scaled and masked score, as an expression of `RAW` (q . k).
         unit: A key's weight is `exp2(score * unit)`.
         band: The least and the most that a key's number may exceed its query's, or None for no limit.
+        kept: The `mask_word` that says which keys a query sees, besides the band.
+        reach: With `kept`, how many `MASK_BLOCK`s of keys reach from the first that any query of its own
+            block sees to the last key, and from the first key to the last that any sees.
         usual_keys: The keys of a usual sequence, as the host knows them.
         log_sum: Where the base-2 logarithm of each row's sum goes, times `log_unit`.
         empty: If set, a fully masked row outputs zeros and stores this in `log_sum`. If None, it outputs NaN.
+        may_use_tf32: Float32 operands and weights may be rounded to TF32.
     """
 
     axes: AttentionAxes
@@ -69,11 +87,14 @@ class Attention:
     unit: float
     usual_keys: ir.Expr
     band: tuple[ir.Expr | None, ir.Expr | None] = (None, None)
+    kept: ir.TensorLoad | None = None
+    reach: tuple[ir.TensorLoad, ...] = ()
     known: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)
     ragged: Ragged | None = None
     log_sum: ir.TensorLoad | None = None
     log_unit: float = 1
     empty: float | None = None
+    may_use_tf32: bool = False
 
     @property
     def index(self) -> str:
@@ -127,6 +148,13 @@ class TileWork:
         self.last_query = tirx.min((self.top + rows - 1) // pack, self.queries - 1)
         end = self.keys if self.high is None else tirx.min(self.keys, self.last_query + self.high + 1)
         first = self.top * 0 if self.low is None else tirx.max(self.first_query + self.low, 0) // depth
+        if problem.reach:
+            back, ahead = (self._reach(load) * MASK_BLOCK for load in problem.reach)
+            start = tirx.ceildiv(self.keys, MASK_BLOCK) * MASK_BLOCK - back
+            first, end = (
+                in_register("seen_from", tirx.max(first, start // depth), code.stmts),
+                tirx.min(end, ahead),
+            )
         count = tirx.max(tirx.ceildiv(end, depth) - first, 0)
         count = tirx.Select(self.first_query < self.queries, count, count * 0) if problem.ragged else count
         if constant(splits) != 1:
@@ -134,9 +162,17 @@ class TileWork:
             first = first + self.split * each
             count = tirx.min(tirx.max(count - self.split * each, 0), each)
         most = constant(tirx.ceildiv(problem.keys, depth) + 1) or _MOST_LENGTH // depth
-        is_whole = self.low is None and self.high is None and constant(splits) == 1 and not problem.ragged
+        has_limits = self.low is not None or self.high is not None or problem.reach
+        is_whole = not has_limits and constant(splits) == 1 and not problem.ragged
         self.first_step = first if is_whole else clamped_index(most, "first_step", first, code)
         self.steps = tirx.ceildiv(self.keys, depth) if is_whole else clamped_index(most, "steps", count, code)
+
+    def _reach(self, load: ir.TensorLoad) -> ir.Expr:
+        """The larger of its values for the tile's first and last queries, which may be in two blocks."""
+        query = self.problem.axes.query
+        ends = (substitute(load, self.fixed | {query: each}) for each in (self.first_query, self.last_query))
+        blocks = in_register("reach", tirx.max(*ends).astype(self.problem.index), self.code.stmts)
+        return clamped_index(_MOST_LENGTH // MASK_BLOCK, "blocks", blocks, self.code)
 
     def _search(self, ragged: Ragged, number: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The last sequence whose tiles start at or before this one, by bisection, and the tile in that."""

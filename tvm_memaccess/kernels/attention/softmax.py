@@ -10,7 +10,7 @@ from ...ir.arithmetic import flushing_exp2
 from ...ir.build import new_buffer, sequence, substitute, unrolled, when
 from ..reducers import assign
 from ..tile.tiles import Fragment
-from .problem import RAW, TileWork
+from .problem import RAW, TileWork, mask_bit
 
 _NONE = tirx.const(-math.inf, "float32")
 Inputs = Callable[[ir.Expr, ir.Expr], tuple[list[tirx.Stmt], list[Mapping[ir.Var, ir.Expr]]]]
@@ -45,6 +45,7 @@ class Softmax:
         self.lanes = scores.layout.shape[1] // self.columns
         names = "top", "total", "rescale", "base"
         self.top, self.total, self.rescale, self._base = (new_buffer(n, self.rows, "float32") for n in names)
+        self._kept = new_buffer("kept", self.rows, "uint32")
 
     def _each_row(self, body: Callable[[ir.Var], list[tirx.Stmt]]) -> tirx.Stmt:
         row = ir.Var("r", "int32")
@@ -58,10 +59,46 @@ class Softmax:
         return unrolled(column, fragment.layout.own_shape[1], body(fragment.load((row, column)), column))
 
     def started(self) -> tirx.Stmt:
-        buffers = self.top, self.total, self.rescale, self._base, self.scores.buffer
+        buffers: tuple[ir.Var, ...] = self.top, self.total, self.rescale, self._base, self.scores.buffer
+        if self.work.problem.kept is not None:
+            buffers += (self._kept,)
         zero = tirx.const(0, "float32")
         start = self._each_row(lambda r: [assign(self.top[r], _NONE), assign(self.total[r], zero)])
         return sequence([*map(tirx.AllocBuffer, buffers), start, self.output.allocate()])
+
+    def _first_own_key(self, first: ir.Expr) -> ir.Expr:
+        own = self.scores.layout.own_element(self.thread, (0, 0))[1]
+        return first + own.astype(first.ty.dtype)
+
+    def mask_loaded(self, first: ir.Expr) -> tirx.Stmt:
+        """Loads the mask's words for the keys from `first` on. It goes before their dot products."""
+        work, axes = self.work, self.work.problem.axes
+        if work.problem.kept is None:
+            return sequence([])
+
+        def loading(r: ir.Var) -> list[tirx.Stmt]:
+            at = work.at_row(self.scores.layout.own_element(self.thread, (r, 0))[0])
+            at[axes.query] = tirx.min(at[axes.query], work.queries - 1)
+            at[axes.key] = tirx.min(self._first_own_key(first), work.keys - 1)
+            return [assign(self._kept[r], substitute(work.problem.kept, at))]
+
+        return self._each_row(loading)
+
+    def _hidden(self, first: ir.Expr) -> tirx.Stmt:
+        """Masks the scores whose bits are not set. Most steps have none."""
+        every = tirx.const((1 << self.columns) - 1, "uint32")
+
+        def hiding(r: ir.Var) -> list[tirx.Stmt]:
+            bits = self._kept[r]
+
+            def masked(raw: ir.TensorLoad, c: ir.Var) -> tirx.Stmt:
+                bit = tirx.const(1, "uint32") << c.astype("uint32")
+                return assign(raw, tirx.Select((bits & bit).equal(0), _NONE, raw))
+
+            shift = assign(bits, bits >> mask_bit(self._first_own_key(first)).astype("uint32") & every)
+            return [shift, when(tirx.NE(bits, every), self._each(self.scores, r, masked))]
+
+        return self._each_row(hiding)
 
     def scored(self, first: ir.Expr, score: ir.Expr, inputs: Inputs | None = None) -> tirx.Stmt:
         """Turns the dot products with the keys from `first` on into scores, and masks those.
@@ -104,6 +141,8 @@ class Softmax:
             return [*map(tirx.Bind, limits, near), self._each(self.scores, r, masked)]
 
         stmts = [] if score.same_as(RAW) else [self._each_row(scoring)]
+        if work.problem.kept is not None:
+            stmts.append(self._hidden(first))
         if (needed := work.needs_mask(first)) is not False:
             stmts.append(when(needed, self._each_row(masking)))
         return sequence(stmts)

@@ -1,7 +1,7 @@
 """Attention as a staged loop over keys, which the passes turn into a pipeline and give its barriers.
 
-It multiplies by `mma`, or for float32 and older targets by plain multiply-adds. A tile's rows run over all
-the heads that share their keys, so each key is read once for them.
+It multiplies by `mma`, or for float32 without TF32 and older targets by plain multiply-adds. A tile's
+rows run over all the heads that share their keys, so each key is read once for them.
 """
 
 from collections.abc import Sequence
@@ -10,22 +10,25 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...core.arch import WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import in_register, launch, loop_like, sequence, serial, substitute, unrolled
-from ...ir.layout import MMA_A, MMA_B, MMA_C, Layout, coalesced, register, thread
+from ...ir.layout import MMA_A, MMA_B, MMA_C, Layout, coalesced, for_words, register, thread
 from ...ir.nodes import constant
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..computation import Axes, power_of_two
 from ..reducers import assign
 from ..tile.copy import Source, copy
-from ..tile.mma import mma
+from ..tile.mma import mma, mma_tf32
 from ..tile.tiles import BlockThreads, SharedTile, Window, fragment, shared_tile
 from ..tile.walk import unrolled_by_cuda
 from .problem import Attention, TileWork
 from .results import Parts, has_vectors, stored
 from .softmax import Softmax, shfl_sync
+
+# Of Q, K, the weights and V. The weights stay where the scores were, so a lane takes V's keys in that order.
+_TF32_LAYOUTS = for_words(MMA_A), for_words(MMA_B), MMA_C, Layout((MMA_B.axes[0], MMA_C.axes[1]))
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ class StagedKernel:
             tile = self._tile(name, window.steps)
             tiles.append(tile)
             is_load = isinstance(whole, ir.TensorLoad)
-            vector = 8 if config.by_mma and is_load and has_vectors(problem, whole, 8) else 1
+            widest = MAX_ACCESS_BYTES // problem.dtype.itemsize
+            vector = widest if config.by_mma and is_load and has_vectors(problem, whole, widest) else 1
             if self.parts and vector > 1 and name != "q":  # Only this block reads them.
                 value = ops.hinted(ops.LOAD, value, Policy(l2="evict_first"))
             layout = coalesced(tile.shape, self.threads.extent, 1, vector)
@@ -88,7 +92,16 @@ class StagedKernel:
         scores, output, before, multiply, accumulate = products(*tiles)
         softmax = Softmax(work, scores, output, self.thread.astype("int32"))
         weighing = softmax.scored(work.first_key(step), problem.score), softmax.weighed(), softmax.rescaled()
-        body = sequence([*copies[1:], scores.cleared(), multiply, *weighing, accumulate])
+        body = sequence(
+            [
+                *copies[1:],
+                softmax.mask_loaded(work.first_key(step)),
+                scores.cleared(),
+                multiply,
+                *weighing,
+                accumulate,
+            ]
+        )
         request = {PIPELINE: PipelineRequest(config.stages, origin="rule").encode()}
         loop = loop_like(serial(step, work.steps, body), annotations=request)
         ending = stored(softmax)
@@ -103,16 +116,24 @@ class StagedKernel:
         return launch(grid, unrolled_by_cuda(self.thread, whole))
 
     def _tile(self, name: str, shape: Sequence[int]) -> SharedTile:
-        """An operand's tile. Without `mma`, K's lines have an odd number of words, against bank conflicts."""
-        padding = 0 if self.config.by_mma or name != "k" else 4 // self.problem.dtype.itemsize
-        tile = shared_tile(f"{name}_tile", self.problem.dtype, shape, 1, padding, "shared.dyn")
-        return replace(tile, swizzled_for=MMA_A) if self.config.by_mma else tile
+        """An operand's tile. It is swizzled if ldmatrix reads it, and else padded against bank conflicts."""
+        dtype = self.problem.dtype
+        if not self.config.by_mma:
+            return shared_tile(
+                f"{name}_tile", dtype, shape, 1, 4 // dtype.itemsize if name == "k" else 0, "shared.dyn"
+            )
+        if name == "v" and dtype == "float32":
+            return shared_tile("v_tile", dtype, shape, 1, 4, "shared.dyn")
+        return replace(shared_tile(f"{name}_tile", dtype, shape, 1, 0, "shared.dyn"), swizzled_for=MMA_A)
 
     def _by_mma(self, q: SharedTile, k: SharedTile, v: SharedTile) -> tuple[Any, ...]:
         """The two accumulators, and the statements that load the queries and make the two products."""
         config = self.config
         dtype = self.problem.dtype
-        width, value_width = (n + -n % 16 for n in self.problem.widths)
+        multiply, each, (of_q, of_k, of_weights, of_v) = mma, 16, (MMA_A, MMA_B, MMA_A, MMA_B)
+        if dtype == "float32":
+            multiply, each, (of_q, of_k, of_weights, of_v) = mma_tf32, 8, _TF32_LAYOUTS
+        width, value_width = (n + -n % each for n in self.problem.widths)
         i, j, e = (ir.Var(name, self.problem.index) for name in "ije")
 
         def repeated(unit: Layout, axis: int, size: int, by_warp: bool) -> Layout:
@@ -121,21 +142,22 @@ class StagedKernel:
 
         scores = fragment("scores", "float32", repeated(MMA_C, 1, config.depth, True))
         output = fragment("output", "float32", repeated(MMA_C, 1, value_width, True))
-        queries = fragment("queries", dtype, repeated(MMA_A, 1, 16, True), width // 16)
-        weights = fragment("weights", dtype, repeated(MMA_A, 1, 16, True))
-        keys = fragment("keys", dtype, repeated(MMA_B, 0, config.depth, False))
-        values = fragment("values", dtype, repeated(MMA_B, 0, value_width, False))
-        allocations = [tirx.AllocBuffer(each.buffer) for each in (queries, weights, keys, values)]
-        load_queries = copy(queries[i.astype("int32")], q.starting_at(0, i * 16), self.threads)
-        before = sequence([*allocations, unrolled(i, width // 16, load_queries)])
-        load_keys = copy(keys, k.starting_at(0, j * 16), self.threads)
-        product = mma(scores, queries[j.astype("int32")], keys)
-        multiply = unrolled(j, width // 16, sequence([load_keys, product]))
-        turned = replace(v, shape=v.shape[::-1], contiguous=0, corner=(0, e * 16))
-        first = e.astype("int32") * 8
-        stmts = [assign(weights.buffer[n], scores.buffer[first + n].astype(dtype)) for n in range(8)]
-        stmts += [copy(values, turned, self.threads), mma(output, weights, values)]
-        return scores, output, before, multiply, unrolled(e, config.depth // 16, sequence(stmts))
+        queries = fragment("queries", dtype, repeated(of_q, 1, each, True), width // each)
+        weights = fragment("weights", dtype, repeated(of_weights, 1, each, True))
+        keys = fragment("keys", dtype, repeated(of_k, 0, config.depth, False))
+        values = fragment("values", dtype, repeated(of_v, 0, value_width, False))
+        allocations = [tirx.AllocBuffer(held.buffer) for held in (queries, weights, keys, values)]
+        load_queries = copy(queries[i.astype("int32")], q.starting_at(0, i * each), self.threads)
+        before = sequence([*allocations, unrolled(i, width // each, load_queries)])
+        load_keys = copy(keys, k.starting_at(0, j * each), self.threads)
+        product = multiply(scores, queries[j.astype("int32")], keys)
+        scoring = unrolled(j, width // each, sequence([load_keys, product]))
+        turned = replace(v, shape=v.shape[::-1], contiguous=0, corner=(0, e * each))
+        count = weights.layout.registers
+        first = e.astype("int32") * count
+        stmts = [assign(weights.buffer[n], scores.buffer[first + n].astype(dtype)) for n in range(count)]
+        stmts += [copy(values, turned, self.threads), multiply(output, weights, values)]
+        return scores, output, before, scoring, unrolled(e, config.depth // each, sequence(stmts))
 
     def _plainly(self, q: SharedTile, k: SharedTile, v: SharedTile) -> tuple[Any, ...]:
         """`_by_mma` with multiply-adds. A lane has one key of a step, and every 32nd column of the output."""

@@ -124,6 +124,8 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
     if product.is_integer:  # ldmatrix cannot transpose bytes.
         tiles = tuple(replace(tile, k=2 * tile.k) for tile in tiles)
         left, right = left or not product.left.k_major, right or not product.right.k_major
+    elif product.is_tf32:
+        tiles = tuple(replace(tile, k=tile.k // 2, rate=tile.rate / 2) for tile in tiles)
 
     def fitted(tile: TileConfig) -> TileConfig:
         """The tile with a smaller `k`, if it would take too many registers or too much shared memory."""

@@ -28,16 +28,16 @@ def uncoalesced_params(computation: Computation) -> set[ir.Var] | None:
         if (constant(extent) or _LEAST_RUN) < _LEAST_RUN and last in products[0].batch:
             slow |= {formula.target.source for formula in outputs}
         for operand in (products[0].left, *(product.right for product in products)):
-            if not _has_wide_loads(computation, operand):
+            if not _has_wide_loads(computation, operand, products[0].is_tf32):
                 slow |= {x.source for x in loads_in(operand.value)}
         return {param for param, view in computation.views.items() if view in slow}
     return None
 
 
-def _has_wide_loads(computation: Computation, operand: Operand) -> bool:
+def _has_wide_loads(computation: Computation, operand: Operand, is_tf32: bool) -> bool:
     value = operand.value
     if has_windows(operand):  # It is copied anyway, unless its channels are contiguous.
-        return computation.may_use_wgmma and value.ty.dtype in HALVES and operand.vector == 1
+        return computation.may_use_wgmma and (value.ty.dtype in HALVES or is_tf32) and operand.vector == 1
     if not isinstance(value, ir.TensorLoad) or loads_in(value.indices):
         return is_expanded(value)
     is_matrix = len(operand.axes) == len(operand.k_axes) == 1

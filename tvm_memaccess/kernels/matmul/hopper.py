@@ -21,6 +21,7 @@ from ..tile.panels import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     accumulator_layout,
+    as_tf32,
     held_as_operand,
     panel_tile,
     warpgroup_of,
@@ -164,8 +165,8 @@ class HopperMatmul:
         start += (tirx.AllocBuffer(total.buffer) for total in totals)
 
         def tile(window: Window) -> tirx.Stmt:
-            if any(isinstance(each, Unpacker) for each in self.tiles):
-                loop = self._unpacking(totals, window)
+            if self.plan.held is not None or any(isinstance(each, Unpacker) for each in self.tiles):
+                loop = self._from_registers(totals, window)
             else:
                 loop = self._from_shared(totals, group * (config.rows // config.groups))
             if self.handover:
@@ -210,27 +211,34 @@ class HopperMatmul:
         loop = rolled(trip, self.trips, sequence(body))
         return sequence([*(tirx.AllocBuffer(part.buffer) for part in parts), each(zeros), loop])
 
-    def _unpacking(self, totals: list[Fragment], window: Window) -> tirx.Stmt:
-        """The K loop for quantised weights. It unpacks into one set of registers as wgmma reads another."""
+    def _from_registers(self, totals: list[Fragment], window: Window) -> tirx.Stmt:
+        """The K loop for quantised or held rows. It fills one set of registers as wgmma reads another."""
         trip = ir.Var("trip", self.index)
         config = self.config
         layout = totals[0].layout
         start = (window.fixed[self.split] * self.trips + trip) * config.k
         blocks = layout.own_shape[0] // 2
         depth = min(_UNPACKED_AT_ONCE // blocks // len(totals), config.k // 2)
+        dtype = self._pairs_of_tiles()[0][1].buffer.dtype
+        each = WGMMA_BYTES // dtype.itemsize
+        steps = depth // each
         rows = [layout.own_element(self.thread, (2 * block, 0))[0] for block in range(blocks)]
-        sets = [[new_buffer("weights", blocks * depth // 4, "uint32") for _ in totals] for _ in range(2)]
+        kind = ("weights", "uint32") if self.plan.held is None else ("rounded", "float32")
+        sets = [[new_buffer(kind[0], blocks * steps * 4, kind[1]) for _ in totals] for _ in range(2)]
         body = [self.ring.use()]
         for number, first in enumerate(range(0, config.k, depth)):
             stmts = []
-            for total, pairs, (a, b) in zip(totals, sets[number % 2], self._pairs_of_tiles(), strict=True):
-                body.append(a.unpacked(pairs, rows, start, first, depth, self.thread % 4))
+            for total, words, (a, b) in zip(totals, sets[number % 2], self._pairs_of_tiles(), strict=True):
+                if isinstance(a, Unpacker):
+                    body.append(a.unpacked(words, rows, start, first, depth, self.thread % 4))
+                else:
+                    body.append(as_tf32(words, a, layout, first, steps, self.thread))
 
-                def held(block: ir.Var, step: ir.Var, pairs: ir.Var = pairs, b: Any = b) -> list[Any]:
-                    return held_as_operand(pairs, block * (depth // 4) + step * 4, b.buffer.dtype)
+                def held(block: ir.Var, step: ir.Var, words: ir.Var = words) -> list[Any]:
+                    return held_as_operand(words, block * (steps * 4) + step * 4, dtype)
 
                 adds = first > 0 or trip > 0
-                stmts.append(wgmma(total, held, b, depth // 16, adds, first // 16, config.widest))
+                stmts.append(wgmma(total, held, b, steps, adds, first // each, config.widest))
             body += [wgmma_commit_group(stmts, *sets[number % 2]), wgmma_wait_group(1)]
             if first == 0:
                 body.append(self.ring.release(keep=1))

@@ -38,6 +38,7 @@ _SCALE_BYTES = 4096  # of scales and zero points, for 128 rows of a stage
 _MOST_TOTALS = {4: 128, 8: 64}  # for accumulators, by the number of finishing warps
 _MANY_TOTALS = 96  # beyond which three finishing warps are better, if their work is light
 _OTHER_REGISTERS, _UNPACKING_REGISTERS = 40, 32  # beside the accumulators; the second for each 64 rows
+_TF32_REGISTERS = 40  # for a held operand, and for the epilogue, which no finishing warps take over
 _TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
 
 # What an SM does in a cycle.
@@ -67,7 +68,8 @@ class MatmulTraits:
         sums: 2 for a gated pair, whose right operands differ.
         bits: Of each element, as it is stored.
         gathered: Whether cp.async fetches it.
-        unpacked: The operand that goes through registers, if one does.
+        unpacked: The quantised operand, which goes through registers.
+        held: The TF32 operand that does.
         staged: The 16-bit values for each result that pass through shared memory, or 0.
         finish: About how many instructions each result then takes.
     """
@@ -80,6 +82,7 @@ class MatmulTraits:
     bits: tuple[int, int]
     gathered: tuple[bool, bool]
     unpacked: int | None
+    held: int | None
     staged: int
     finish: int
 
@@ -164,7 +167,7 @@ def _fitted(
     unpacks = work.unpacked is not None
     groups = min(rows // WGMMA_ROWS, 4 if unpacks and columns <= 32 else 2)
     held = rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1)
-    if held > _MOST_TOTALS[finishers] or (unpacks and work.unpacked != swapped):
+    if held > _MOST_TOTALS[finishers] or (not swapped) in (work.unpacked, work.held):
         raise unsuited("the tile does not suit it")
     k = 8 * _LINE_BYTES // work.bits[0]
     if unpacks:
@@ -175,6 +178,8 @@ def _fitted(
     if unpacks:
         stage += _SCALE_BYTES * -(-rows // 128) * work.sums
         needed += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
+    if work.bits[0] == 32:
+        needed += _TF32_REGISTERS
     room = computation.arch.opt_in_shared - _BARRIER_BYTES
     slot = rows * config.chunk * 2 * work.staged if splits == 1 else 0
     steps = -(-work.k // (k * splits))
@@ -220,7 +225,8 @@ def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
         fetched -= of_columns * _MULTICAST_SAVING
     in_shared = sum(sizes) + of_rows + of_columns * config.rows / WGMMA_ROWS
     products = config.rows * config.columns * work.sums * config.k
-    costs = [products / _FMAS / (2 if work.is_fp8 else 1), fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
+    bits = 16 if work.unpacked is not None else work.bits[0]
+    costs = [products / _FMAS * bits / 16, fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
     if work.unpacked is not None:
         weights = config.rows * work.sums * config.k
         costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.groups])

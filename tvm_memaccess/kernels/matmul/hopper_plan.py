@@ -27,6 +27,7 @@ class HopperPlan:
     """A matmul whose `operands` are the left one and then each right one.
 
     Attributes:
+        held: The side, 0 or 1, whose TF32 operands pass through registers, to be rounded or transposed.
         results: The outputs' two sides. They have the same sizes as the operands', but may have other axes.
         packing: The kernels that come first.
         conditions: What must hold of symbolic sizes.
@@ -35,6 +36,7 @@ class HopperPlan:
     product: Matmul
     operands: list[Operand]
     routes: list[Route]
+    held: int | None
     outputs: list[Formula]
     results: tuple[Axes, Axes]
     parts: Cut | None
@@ -49,7 +51,8 @@ class HopperPlan:
         sizes = batch or ASSUMED_BATCH, m, n or ASSUMED_SIZE, k or ASSUMED_SIZE
         staged = len(self.parts.rounded) if self.parts else 0
         finish = instructions(self.parts.outputs if self.parts else self.outputs)
-        return MatmulTraits(*sizes, len(self.operands) - 1, (left, right), gathered, unpacked, staged, finish)
+        sums = len(self.operands) - 1
+        return MatmulTraits(*sizes, sums, (left, right), gathered, unpacked, self.held, staged, finish)
 
 
 def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: list[Formula]) -> HopperPlan:
@@ -57,7 +60,7 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     packing: list[tirx.Stmt] = []
     operands = [product.left, *(each.right for each in products)]
     kinds = {operand.value.ty.dtype for operand in operands}
-    if not (kinds <= set(FP8) or (len(kinds) == 1 and kinds <= set(HALVES))):
+    if not (product.is_tf32 or kinds <= set(FP8) or (len(kinds) == 1 and kinds <= set(HALVES))):
         raise unsuited("wgmma does not take its types")
     if not kinds <= set(FP8) and (blocked := in_channel_blocks(computation, product.batch, operands)):
         operands, packing = blocked
@@ -65,7 +68,8 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     batch = product.batch | left | right
     own = [{v: n for v, n in operand.axes.items() if v not in batch} for operand in operands]
     operands = [_merged(computation, replace(o, axes=own[i]), batch) for i, o in enumerate(operands)]
-    product = Matmul(operands[0], operands[1], batch, product.index)
+    product = replace(product, left=operands[0], right=operands[1], batch=batch)
+    held = _held_side(operands, product)
     routes: list[Route] = []
     for number, operand in enumerate(operands):
         uses = constant(product.sizes[1 if number else 2]) or ASSUMED_SIZE
@@ -73,17 +77,27 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
         dtype = operand.value.ty.dtype
         size = operand.vector * dtype.itemsize
         is_turned = dtype in FP8 and not (route.contiguous if isinstance(route, Matrix) else operand.k_major)
+        if product.is_tf32 and min(number, 1) != held:
+            is_turned = not _is_ready(operand, route)
         is_stuck = is_turned or (route is None and (size < 4 or not guarded_load(operand.value)))
         is_narrow = route is None and size < MAX_ACCESS_BYTES and not operand.across
         if is_stuck or (is_narrow and uses >= _PACK_NARROW_FROM and may_pack(product, operand)):
             lines = constant(size_of(operand.axes, product.index)) or ASSUMED_SIZE
-            if not may_pack(product, operand) or (uses < _PACK_FROM and dtype in HALVES and uses * 4 < lines):
+            is_wasteful = uses < _PACK_FROM and dtype not in FP8 and uses * 4 < lines
+            if is_wasteful or not may_pack(product, operand):
                 raise unsuited("an operand must be computed as it is fetched")
-            operand = replace(operand, k_major=operand.k_major or is_turned)
+            operand = replace(operand, k_major=operand.k_major or is_turned or product.is_tf32)
             operands[number], stmts = packed(computation, product, operand, exact=True)
             route = _route(operands[number], product)
             packing += stmts
         routes.append(route)
+    if product.is_tf32:
+        waiting = {
+            min(i, 1) for i, pair in enumerate(zip(operands, routes, strict=True)) if not _is_ready(*pair)
+        }
+        if waiting - {held}:
+            raise unsuited("wgmma cannot read an operand as TF32")
+        held = held if waiting else None
     quantised = [isinstance(route, Quantised) for route in routes]
     if any(quantised) and quantised not in ([True, False], [False, True], [False, True, True]):
         raise unsuited("its quantised operands do not go together")
@@ -100,7 +114,22 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     pairs = zip(outputs, work, strict=True)
     outputs = [replace(f, target=target, value=value, axes=axes) for f, (target, value) in pairs]
     results = sides[0], sides[1]
-    return HopperPlan(product, operands, routes, outputs, results, cut(outputs), packing, conditions)
+    return HopperPlan(product, operands, routes, held, outputs, results, cut(outputs), packing, conditions)
+
+
+def _is_ready(operand: Operand, route: Route) -> bool:
+    """Whether wgmma can read a float32 operand's tile. That must be K-major and rounded, as TMA rounds it."""
+    return bool(route.contiguous) if isinstance(route, Matrix) else operand.k_major and operand.is_rounded
+
+
+def _held_side(operands: list[Operand], product: Matmul) -> int | None:
+    """Of the sides that are not ready, the one with more rows. Only one can pass through registers."""
+    if not product.is_tf32:
+        return None
+    waiting = {min(i, 1) for i, each in enumerate(operands) if not _is_ready(each, _route(each, product))}
+    return max(
+        sorted(waiting), key=lambda side: constant(product.sizes[1 + side]) or ASSUMED_SIZE, default=None
+    )
 
 
 def _merged(computation: Computation, operand: Operand, batch: Axes) -> Operand:

@@ -29,6 +29,7 @@ class Operand:
         vector: Elements that a thread copies at a time.
         is_load: `value` is a load, perhaps under conditions, with no arithmetic on it.
         across: The vectors of neighbouring rows are adjacent, rather than those of one row.
+        is_rounded: Its elements have been rounded to TF32.
     """
 
     value: ir.Expr
@@ -38,6 +39,7 @@ class Operand:
     vector: int
     is_load: bool
     across: bool = False
+    is_rounded: bool = False
 
     @property
     def is_asynchronous(self) -> bool:
@@ -52,10 +54,11 @@ class Matmul:
     right: Operand
     batch: Axes
     index: str
+    is_tf32: bool
 
     @property
     def on_tensor_cores(self) -> bool:
-        return self.left.value.ty.dtype in HALVES or self.is_integer
+        return self.left.value.ty.dtype in HALVES or self.is_integer or self.is_tf32
 
     @property
     def is_integer(self) -> bool:
@@ -98,7 +101,8 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
         left, right = right, left
     if constant(size_of(right.axes, computation.index)) == 1:
         left, right = right, left
-    return Matmul(left, right, batch, computation.index)
+    is_tf32 = computation.may_use_tf32 and sides[0].ty.dtype == "float32"
+    return Matmul(left, right, batch, computation.index, is_tf32)
 
 
 def own_axes(formula: Formula) -> list[Axes]:

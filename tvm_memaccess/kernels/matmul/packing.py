@@ -9,10 +9,12 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ...core.arch import MAX_ACCESS_BYTES
+from ...ir.arithmetic import nearest_tf32
 from ...ir.build import new_buffer, substitute, zero
 from ...ir.nodes import constant, loads_in, nodes_in
 from ..axes import split_axis, stride_of, uses_of
-from ..computation import Axes, Computation, Formula, advances, equal, ravel, size_of, unravel
+from ..computation import Axes, Computation, Formula, advances, equal, power_of_two, ravel, size_of, unravel
 from ..elementwise import elementwise
 from .match import Matmul, Operand, is_expanded
 
@@ -62,10 +64,10 @@ def packed(
 def in_channel_blocks(
     computation: Computation, batch: Axes, operands: list[Operand]
 ) -> tuple[list[Operand], list[tirx.Stmt]] | None:
-    """Packs a convolution whose channels are not contiguous into blocks of up to 8 channels that are.
+    """Packs a convolution whose channels are not contiguous into blocks of up to 16 bytes that are.
 
     The image is copied once, with its padding, as [batch, block, pixel, channel]. The weights follow its
-    order along K. Returns None for anything else.
+    order along K. Float32 is rounded to TF32 on the way. Returns None for anything else.
     """
     image = max(operands[:2], key=lambda operand: len(operand.axes))
     index = computation.index
@@ -80,14 +82,16 @@ def in_channel_blocks(
         return None
     channel = max(rest, key=lambda k: int(image.k_axes[k]))
     count = int(image.k_axes[channel])
-    length = 8 if count > 4 else 4 if count > 2 else 2
+    dtype = image.value.ty.dtype
+    most = MAX_ACCESS_BYTES // dtype.itemsize
+    length = min(power_of_two(max(count, 2)), most)
     point, split = split_axis({channel: image.k_axes[channel]}, channel, length)
     (high, blocks), (low, width) = split.items()
     k_axes = {high: blocks} | {k: n for k, n in image.k_axes.items() if not k.same_as(channel)} | {low: width}
     results: list[Operand] = []
     stmts: list[tirx.Stmt] = []
     for operand in operands:
-        value = substitute(operand.value, point)
+        value = substitute(nearest_tf32(operand.value) if dtype == "float32" else operand.value, point)
         if count % length:
             value = tirx.if_then_else(point[channel] < count, value, zero(value.ty.dtype))
         used = set(nodes_in(operand.value, ir.Var))
@@ -105,18 +109,20 @@ def in_channel_blocks(
             axes = before | outer | without_taps | own | {low: width}
         else:  # Its lines are padded, so that TMA can describe them.
             axes = outer | operand.axes | k_axes
-            if (depth := constant(size_of(k_axes, index)) or 0) % 8:
+            if (depth := constant(size_of(k_axes, index)) or 0) % most:
                 flat = ir.Var("depth", index)
                 value = substitute(value, unravel(flat, k_axes))
                 value = tirx.if_then_else(flat < depth, value, zero(value.ty.dtype))
-                axes = outer | operand.axes | {flat: tirx.const(depth + -depth % 8, index)}
+                axes = outer | operand.axes | {flat: tirx.const(depth + -depth % most, index)}
                 at = {flat: ravel(k_axes, index)}
         if (constant(size_of(axes, index)) or 0) > _MOST_ELEMENTS:
             return None
         workspace, written = _written(computation, value, axes)
         stmts += written
         element = workspace[substitute(ravel(axes, index), at)]
-        results.append(Operand(element, operand.axes, k_axes, True, length, True, across=operand is image))
+        results.append(
+            Operand(element, operand.axes, k_axes, True, length, True, operand is image, dtype == "float32")
+        )
     return results, stmts
 
 

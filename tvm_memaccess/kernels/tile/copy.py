@@ -65,9 +65,11 @@ def _clamped(tile: SharedTile, source: Source, threads: BlockThreads) -> tirx.St
 
 
 def _to_registers(fragment: Fragment, tile: SharedTile, thread: ir.Expr) -> tirx.Stmt:
-    """Loads a fragment 16 bytes at a time, with ldmatrix if the tile is swizzled for it."""
+    """Loads a fragment up to 16 bytes at a time, with ldmatrix if the tile is swizzled for it."""
     i = ir.Var("i", thread.ty)
     width = MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize
+    if not tile.swizzled_for:
+        width = min(width, fragment.layout.adjacent(tile.contiguous))
     holder, register = thread, i * width
     transposed = not tile.contiguous
     if tile.swizzled_for:

@@ -3,7 +3,8 @@
 from tvm import ir, tirx
 
 from ...ir import ops
-from ...ir.build import unrolled
+from ...ir.arithmetic import nearest_tf32
+from ...ir.build import new_buffer, ramp, renewed, sequence, unrolled
 from .tiles import Fragment
 
 
@@ -23,3 +24,22 @@ def mma(c: Fragment, a: Fragment, b: Fragment) -> tirx.Stmt:
     each = 4 // a.buffer.dtype.itemsize
     result = ops.call(ops.MULTIPLY, a.load((2 * i, 0), 4 * each), b.load((j, 0), 2 * each), total)
     return unrolled(i, m // 2, unrolled(j, n // 2, tirx.BufferStore(c.buffer, result, total.indices)))
+
+
+def mma_tf32(c: Fragment, a: Fragment, b: Fragment) -> tirx.Stmt:
+    """`mma` for float32 on tensor cores, over 8 steps along K. It rounds both operands to TF32.
+
+    `c` has four adjacent registers for each two of a lane's rows of `a` and each of its rows of `b`.
+    """
+    i, j = (ir.Var(name, "int32") for name in "ij")
+    m, n = a.layout.own_shape[0] // 2, b.layout.own_shape[0]
+    left, right = new_buffer("left_tf32", 4 * m, "float32"), new_buffer("right_tf32", 2 * n, "float32")
+    of_a = (
+        tirx.BufferStore(left, nearest_tf32(a.load((2 * i + e % 2, e // 2))), [4 * i + e]) for e in range(4)
+    )
+    of_b = (tirx.BufferStore(right, nearest_tf32(b.load((j, e))), [2 * j + e]) for e in range(2))
+    total = c.buffer[c.registers(4 * (i * n + j), 4)]
+    result = ops.call(ops.MULTIPLY, left[ramp(4 * i, 4)], right[ramp(2 * j, 2)], total)
+    rounding = unrolled(i, m, sequence(of_a)), unrolled(j, n, sequence(of_b))
+    products = unrolled(i, m, unrolled(j, n, tirx.BufferStore(c.buffer, result, total.indices)))
+    return sequence([*map(tirx.AllocBuffer, (left, right)), *map(renewed, rounding), products])

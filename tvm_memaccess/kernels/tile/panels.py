@@ -7,9 +7,10 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...core.arch import MAX_ACCESS_BYTES, WARPGROUP
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, WARPGROUP
 from ...ir import ops
-from ...ir.build import in_register, new_buffer, sequence, shuffle, unrolled
+from ...ir.arithmetic import nearest_tf32
+from ...ir.build import in_register, new_buffer, ramp, sequence, shuffle, unrolled
 from ...ir.layout import Layout, register, thread
 from ...ir.rings import start_of
 from .tiles import Coordinates, Fragment
@@ -84,8 +85,30 @@ def accumulator_layout(rows: int, columns: int, groups: int) -> Layout:
 
 
 def held_as_operand(pairs: ir.Var, first: ir.Expr, dtype: Any) -> list[Any]:
-    """wgmma's operands for 64 by 16 elements in registers, which lie as two blocks of an accumulator do."""
+    """wgmma's operands for 64 rows and one step along K in four registers, as `mma` takes them."""
     return [tirx.address_of(pairs[first]), 0, str(dtype), 0, 0]
+
+
+def as_tf32(
+    words: ir.Var, tile: PanelTile, total: Layout, first: int, steps: int, thread: ir.Expr
+) -> tirx.Stmt:
+    """Loads and rounds a thread's float32 rows of A, for `steps` steps from element `first` along K on."""
+    block, step, i = (ir.Var(name, "int32") for name in ("block", "step", "i"))
+    lane = thread % WARP_SIZE
+    top = total.own_element(thread // WARP_SIZE * WARP_SIZE, (2 * block, 0))[0]
+    k = first + step * 8
+    loaded = new_buffer("loaded", 4, "float32")
+    if tile.contiguous:
+        line = tile.buffer[ramp(tile.address((top + lane % 16, k + lane // 16 * 4)), 4)]
+        loads = [tirx.BufferStore(loaded, ops.call(ops.LOAD_MATRICES, line, False), [ramp(0, 4)])]
+        value = loaded[i]
+    else:  # A warp's upper half takes the two halves of a step in reverse, which avoids bank conflicts.
+        places = ((top + lane // 4 + e % 2 * 8, k + (lane // 16 ^ e // 2) * 4 + lane % 4) for e in range(4))
+        loads = [tirx.BufferStore(loaded, tile.buffer[tile.address(at)], [e]) for e, at in enumerate(places)]
+        value = tirx.Select(lane < 16, loaded[i], loaded[(i + 2) % 4])
+    rounding = unrolled(i, 4, tirx.BufferStore(words, nearest_tf32(value), [(block * steps + step) * 4 + i]))
+    body = sequence([tirx.AllocBuffer(loaded), *loads, rounding])
+    return unrolled(block, total.own_shape[0] // 2, unrolled(step, steps, body))
 
 
 def wgmma(

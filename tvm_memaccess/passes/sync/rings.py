@@ -186,6 +186,8 @@ class _Lowering:
         self.warp = in_register("warp", warp, self.start)
         self.lane = in_register("lane", lane_id(), self.start)
         self.maps = TensorMaps()
+        products = (ops.operands_of(ops.WGMMA, call.args) for call in calls_in(launch, ops.WGMMA))
+        self.tf32 = {buffer_at(x) for o in products if o.b_type == "float32" for x in (o.a, o.b)}
         swizzles = any(call.args[3] for call in calls_in(launch, ops.TENSOR_COPY))
         self.alignment = _SWIZZLED_ALIGNMENT if swizzles or calls_in(launch, ops.WGMMA) else SHARED_ALIGNMENT
         *firsts, count = itertools.accumulate((2 * ring.stages for ring in self.plan.rings), initial=0)
@@ -307,7 +309,8 @@ class _Lowering:
         size = math.prod(axis.box for axis in axes) * buffer_at(o.to).dtype.itemsize
         blocks = ring.plan.cluster if o.multicast else 1
         arrived = ring.full.at(ring.filled.stage)
-        operands = o.to, o.source, size, self.maps.of(o.source, axes, o.swizzle), arrived, o.policy, blocks
+        tensor = self.maps.of(o.source, axes, o.swizzle, buffer_at(stmt.value.args[0]) in self.tf32)
+        operands = o.to, o.source, size, tensor, arrived, o.policy, blocks
         copy = ops.statement(ops.TENSOR_LOAD, *operands, *(axis.start.astype("int32") for axis in axes))
         return sequence([ring.in_one_thread(copy), _set(ring.bytes, ring.bytes + size * blocks)])
 

@@ -12,6 +12,7 @@ from tvm import ir
 
 from ..compiler import Code, Compiler, arguments, either, label_of, operation
 from ..faults import fault
+from ..rounding import nearest_tf32
 from ..threads import Threads
 from ..values import Value, cast, is_float, numpy_type, side_by_side
 
@@ -123,6 +124,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "bessel_i0": _for_each(functools.partial(_modified_bessel, 0)),
     "bessel_i1": _for_each(functools.partial(_modified_bessel, 1)),
     "nearest_bfloat16": lambda x: x.astype(ml_dtypes.bfloat16).astype(x.dtype),
+    "nearest_tf32": nearest_tf32,
     "gcd": np.gcd,
     "digamma": _for_each(_digamma),
     "expm1": np.expm1,

@@ -9,8 +9,9 @@ from .. import access
 from ..compiler import Code, Compiler, Gate, operation
 from ..faults import Site
 from ..memory import Pointer
+from ..rounding import truncated_to_tf32
 from ..threads import Threads
-from ..values import Value, cast, is_float, numpy_type, side_by_side
+from ..values import Value, cast, computed, is_float, numpy_type, side_by_side
 from .shuffles import FULL_MASK, members
 from .wmma import multiply_add
 
@@ -63,6 +64,7 @@ def multiply(
     """
     members(threads, FULL_MASK, site)
     a, b, c = (operand.spread(threads.count) for operand in (a, b, c))
+    a, b = (computed(truncated_to_tf32, operand) for operand in (a, b))
     each, parts = b.data.shape[1] // steps, c.data.shape[1] // 2
     depth, dtype = 4 * steps * each, c.data.dtype
     product = multiply_add(

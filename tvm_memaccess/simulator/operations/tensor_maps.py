@@ -13,12 +13,14 @@ from .. import access
 from ..compiler import Code, Compiler, operation
 from ..faults import Site, fault, unsupported
 from ..memory import Memory, Pointer
+from ..rounding import nearest_tf32
 from ..threads import Threads
-from ..values import Value, numpy_type
+from ..values import Value, computed, numpy_type
 from .bulk import CHUNK, PROXY, deliver, integers, send
 
 _LINE = 128  # bytes
 _SPANS = (0, 32, 64, 128)
+_TF32 = 11  # CUDA's code for that type
 _ENCODER = "runtime.cuTensorMapEncodeTiled"
 _BOX_ADVICE = "A box starts at a multiple of 16 bytes, and goes to one of 128, or of 8 swizzled lines."
 
@@ -32,6 +34,7 @@ class TensorMap(NamedTuple):
     strides: list[int]
     box: list[int]
     span: int
+    rounds: bool  # A load rounds float32 to TF32.
 
 
 def swizzled(offsets: Any, span: int) -> Any:
@@ -46,7 +49,9 @@ def _room_for_a_map(compiler: Compiler, call: ir.Call) -> Code:
     return lambda _: Pointer.to(Memory("a tensor map", "global", _LINE))
 
 
-def _encoder(compiler: Compiler, args: list[ir.Expr], element: int, swizzle: int, is_plain: bool) -> Code:
+def _encoder(
+    compiler: Compiler, args: list[ir.Expr], element: int, swizzle: int, is_plain: bool, rounds: bool = False
+) -> Code:
     """Code that encodes a map. `args` are the map, the array, its sizes and strides, the box and steps."""
     handle, array, *numbers = map(compiler.value, args)
     rank = (len(numbers) + 1) // 4
@@ -70,7 +75,8 @@ def _encoder(compiler: Compiler, args: list[ir.Expr], element: int, swizzle: int
             raise MemaccessError(f"{error}: a box's lines are multiples of 16 bytes, and fit in a swizzle.")
         if line < span:
             raise unsupported("a tensor map whose box's lines do not fill a swizzle")
-        handle(threads).memory.tensor_map = TensorMap(start, element, sizes, [element, *strides], box, span)
+        tensor = TensorMap(start, element, sizes, [element, *strides], box, span, rounds)
+        handle(threads).memory.tensor_map = tensor
 
     return run
 
@@ -78,8 +84,9 @@ def _encoder(compiler: Compiler, args: list[ir.Expr], element: int, swizzle: int
 @operation("tirx.tensormap_encode_tiled")
 def _encode(compiler: Compiler, call: ir.Call) -> Code:
     attrs = call.attrs
-    is_plain = not (attrs.interleave or attrs.oob_fill) and attrs.force_cu_dtype < 0
-    return _encoder(compiler, list(call.args), attrs.descriptor_dtype.itemsize, int(attrs.swizzle), is_plain)
+    is_plain = not (attrs.interleave or attrs.oob_fill) and attrs.force_cu_dtype in (-1, _TF32)
+    element, swizzle = attrs.descriptor_dtype.itemsize, int(attrs.swizzle)
+    return _encoder(compiler, list(call.args), element, swizzle, is_plain, attrs.force_cu_dtype == _TF32)
 
 
 @operation("tirx.tvm_call_packed")
@@ -148,14 +155,16 @@ def load_box(
         return whole
 
     found = access.load(thread, at, dtype, site, PROXY) if inside.any() else Value(np.zeros((1, 0), dtype))
+    if tensor.rounds:
+        found = computed(lambda bits: nearest_tf32(bits.view(np.float32)).view(dtype), found)
     deliver(thread, target, found.map(padded), counter, site, ranks)
 
 
 def store_box(thread: Threads, source: Pointer, handle: Pointer, corner: list[int], site: Site) -> None:
     """Starts one thread's copy of a box from shared memory, without what lies outside the array."""
     tensor = _map_at(thread, handle, corner, site)
-    if min(corner) < 0:
-        raise unsupported("a tensor copy to negative coordinates")
+    if min(corner) < 0 or tensor.rounds:
+        raise unsupported("a tensor copy to negative coordinates, or to an array of TF32")
     chunks = _in_shared(thread, source, tensor, corner, site)
     inside, to = _in_array(tensor, corner)
     if inside.any():

@@ -15,8 +15,9 @@ from .. import access
 from ..compiler import Code, Compiler, Gate, operation
 from ..faults import Site, fault, first_true
 from ..memory import Memory, Pointer
+from ..rounding import truncated_to_tf32
 from ..threads import Threads
-from ..values import Value, numpy_type, selected
+from ..values import Value, computed, numpy_type, selected
 from .mma import arranged, as_accumulator
 from .tensor_maps import swizzled
 from .wmma import multiply_add
@@ -145,6 +146,7 @@ def as_matrix(held: Value) -> Value:
 
 def accumulated(a: Value, b: Value, held: Value, adds: Value, saturates: bool = False) -> Value:
     """The accumulator's next elements, from those `held` where the wgmma `adds` to them."""
+    a, b = (computed(truncated_to_tf32, operand) for operand in (a, b))
     n, dtype = 2 * held.data.shape[1], held.data.dtype
     before = selected(adds, held, Value(np.zeros((1, 1), dtype)))
     before = arranged(before, (8, 4, n // 8, 2, 2), (3, 0, 2, 1, 4), 16, n)

@@ -9,7 +9,6 @@ from ... import rounding
 from ...values import is_float, maximum, minimum
 from .registers import Function, computes, element_type, refusal
 
-_TF32_SPARE_BITS = 13
 _FUNCTIONS: dict[str, Function] = {
     "abs": np.abs,
     "neg": np.negative,
@@ -42,7 +41,7 @@ def number(instruction: Instruction, data: Any) -> Any:
 def finisher(instruction: Instruction) -> Function:
     """The function that rounds a float64 to the result's type, and applies the modifiers."""
     dtype, mode = element_type(instruction, "d"), rounding_mode(instruction)
-    spare_bits = _TF32_SPARE_BITS if instruction.types["d"] == "tf32" else 0
+    spare_bits = rounding.TF32_SPARE_BITS if instruction.types["d"] == "tf32" else 0
     if dtype == np.float64:
         for modifier in filter(instruction.has, (*rounding.DIRECTED, "approx")):
             raise refusal(instruction, modifier)

@@ -11,8 +11,6 @@ from .. import mma
 from ..shuffles import FULL_MASK, members
 from .registers import ELEMENTS, models, reader, refusal, writer
 
-_TF32_BITS = np.uint32(0xFFFFE000)
-
 
 @models("ldmatrix")
 def _load(compiler: Compiler, instruction: Instruction) -> Code:
@@ -53,8 +51,6 @@ def elements(registers: Value, kind: str) -> Value:
         both = registers.reinterpreted(ELEMENTS[f"{kind[0]}8"]).map(lambda data: np.repeat(data, 2, 1))
         lifts = np.resize([4, 0], both.data.shape[1]).astype(both.data.dtype)
         return computed(lambda data: data << lifts >> 4, both)
-    if kind == "tf32":
-        registers = computed(lambda data: data & _TF32_BITS, registers)
     return registers.reinterpreted(ELEMENTS[kind])
 
 

@@ -55,8 +55,7 @@ def _in_shared(compiler: Compiler, instruction: Instruction, name: str, rows: in
             raise unsupported("a wgmma whose descriptor has a base offset, or a swizzle that varies by warp")
         tile = wgmma.Tile(_SPANS[value.data[0, 0] >> 62], leading[:, None], stride[:, None], transposed)
         at = as_pointer(warps, Value(start))
-        found = wgmma.read_tile(warps, at, tile, rows, name == "a", ELEMENTS[kind], site)
-        return elements(found.reinterpreted(_WORD), kind) if kind == "tf32" else found
+        return wgmma.read_tile(warps, at, tile, rows, name == "a", ELEMENTS[kind], site)
 
     return run
 
