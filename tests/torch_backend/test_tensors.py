@@ -1,6 +1,7 @@
 """Results and arguments behave as eager PyTorch's do: their memory, their strides, and updates in place."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 from torch.nn import functional as F
 
 import tvm_memaccess as ma
+from tests.support.compiled import cuda
+from tvm_memaccess.build import toolchain
 
-from .support import INF, agrees, compiled, kernel_names, parts_of, storages
+from .support import INF, agrees, compiled, is_simulated, kernel_names, parts_of, storages
 
 pytestmark = pytest.mark.anywhere
 
@@ -176,6 +179,20 @@ def test_an_updated_input_may_start_anywhere_or_have_gaps():
 
 def add_rows(x, index):
     return x.new_zeros(6, 16).index_add_(0, index, x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 8), (torch.half, 8), (torch.bfloat16, 16), (torch.half, 12)]
+)
+def test_gathered_rows_are_added_as_vectors_if_they_are_aligned(dtype, width):
+    def messages(x, source, target):
+        return x.index_add(0, target, x[source])
+
+    args = torch.randint(-3, 4, (9, width)).to(dtype), *torch.randint(9, (2, 40))
+    agrees(messages, *args, rtol=0, atol=0)
+    if is_simulated():
+        sass = toolchain.to_sass(cuda(ma.from_torch(messages, *args)), "sm_90")
+        assert bool(re.search(r"RED\S*(F32x4|F16x8)", sass)) == (width != 12)
 
 
 def test_rows_are_added_by_index():

@@ -38,6 +38,7 @@ class Feature(Enum):
     FP8 = "fp8", 89
     BULK_COPY = "bulk copies", 90
     CLUSTERS = "clusters", 90
+    VECTOR_ATOMICS = "atomics on vectors", 90
     WGMMA = "wgmma", 90  # on sm_90a alone
 
     def __init__(self, _: str, first: int) -> None:

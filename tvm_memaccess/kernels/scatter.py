@@ -1,18 +1,22 @@
 """Scatters: a tensor is filled or copied, and then some of its elements are assigned or updated.
 
-Unscheduled, a scatter is those two loop nests, which a CPU runs in order. On a GPU each update has a thread.
+Unscheduled, a scatter is those two loop nests, which a CPU runs in order. On a GPU each update has a thread,
+or each 16 bytes of a row that is added to.
 """
 
 from collections.abc import Callable
 
 from tvm import ir, tirx
 
-from ..core.arch import Arch
+from ..core.arch import MAX_ACCESS_BYTES, Arch, Feature
 from ..ir import arithmetic, ops
-from ..ir.build import serial, when
-from ..ir.nodes import loads_in
-from .computation import Axes
+from ..ir.build import new_buffer, ramp, sequence, serial, substitute, when
+from ..ir.nodes import constant, loads_in, nodes_in
+from .computation import Axes, Formula, widest
+from .flattening import flattened
+from .matmul.match import HALVES
 from .plain import launched, outer_loops
+from .tile.vector_code import VectorCode
 
 SCATTER = "memaccess.scatter"  # a function's attribute, which names its operation
 
@@ -43,11 +47,50 @@ def update_kernel(nest: tirx.Stmt, operation: str, arch: Arch) -> tirx.Stmt:
     loops, body = outer_loops(nest)
     is_guarded = isinstance(body, tirx.IfThenElse)
     update = body.then_case if is_guarded else body
-    pointer = tirx.address_of(update.buffer[tuple(update.indices)])
-    if operation != "assign":
-        value = update.value.args[1] if isinstance(update.value, ir.Call) else update.value.b
-        update = ops.statement(ops.SCATTER, pointer, value, operation, str(update.buffer.dtype))
-    elif loads_in(update.indices):  # Two threads may have the same index.
-        update = ops.statement(ops.SCATTER, pointer, update.value, operation, str(update.buffer.dtype))
+    condition = body.condition if is_guarded else True
     axes = {loop.loop_var: loop.extent for loop in loops}
-    return launched(when(body.condition if is_guarded else True, update), axes, min(_THREADS, arch.threads))
+    threads = min(_THREADS, arch.threads)
+    value = update.value
+    if operation != "assign":
+        value = value.args[1] if isinstance(value, ir.Call) else value.b
+    if operation == "add" and arch.has(Feature.VECTOR_ATOMICS) and _adds_rows(update, condition, axes):
+        return _adding_vectors(update, value, condition, axes, threads)
+    if operation != "assign" or loads_in(update.indices):  # Two threads may have the same index.
+        pointer = tirx.address_of(update.buffer[tuple(update.indices)])
+        update = ops.statement(ops.SCATTER, pointer, value, operation, str(update.buffer.dtype))
+    return launched(when(condition, update), axes, threads)
+
+
+def _adds_rows(update: tirx.BufferStore, condition: ir.Expr | bool, axes: Axes) -> bool:
+    """Whether the last loop runs over whole aligned vectors of floats in one row of the target."""
+    buffer = update.buffer
+    if not axes or not update.indices or buffer.dtype not in (*HALVES, "float32") or buffer.strides:
+        return False
+    *others, last = update.indices
+    column, extent = list(axes.items())[-1]
+    count = MAX_ACCESS_BYTES // buffer.dtype.itemsize
+    sizes = extent, buffer.shape[-1]
+    is_aligned = widest(buffer) == count and all((constant(n) or 1) % count == 0 for n in sizes)
+    is_row = last.same_as(column) and column not in set(nodes_in([*others, condition], ir.Var))
+    return is_row and is_aligned and constant(buffer.elem_offset) == 0
+
+
+def _adding_vectors(
+    update: tirx.BufferStore, value: ir.Expr, condition: ir.Expr | bool, axes: Axes, threads: int
+) -> tirx.Stmt:
+    """The kernel in which a thread loads 16 bytes of terms, and adds them with one instruction."""
+    target = update.buffer[tuple(update.indices)]
+    column = list(axes)[-1]
+    count = MAX_ACCESS_BYTES // target.ty.dtype.itemsize
+    buffers = list(dict.fromkeys(load.source for load in loads_in([target, value])))
+    (flat,), views = flattened([Formula(target, value, axes, {}, True)], buffers, "int64")
+    target, value = substitute([flat.target, flat.value], dict(zip(flat.axes, axes, strict=True)))
+    code = VectorCode()
+    values = code.values(value, [{column: column * count + i} for i in range(count)])
+    terms = new_buffer("terms", count, target.ty.dtype)
+    stores = (tirx.BufferStore(terms, each, [i]) for i, each in enumerate(values))
+    pointer = tirx.address_of(substitute(target, {column: column * count}))
+    adding = ops.statement(ops.SCATTER, pointer, terms[ramp(0, count)], "add", str(target.ty.dtype))
+    body = when(condition, sequence([*code.stmts, tirx.AllocBuffer(terms), *stores, adding]))
+    declared = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in views.items())
+    return sequence([*declared, launched(body, axes | {column: axes[column] // count}, threads)])

@@ -12,6 +12,7 @@ _COMBINED = {
     "maximum": "old > value || old != old ? old : value",
     "minimum": "old < value || old != old ? old : value",
 }
+_VECTORS = {"float32": "v4.f32", "float16": "noftz.v4.f16x2", "bfloat16": "noftz.v4.bf16x2"}
 _ADDED_IN_HARDWARE = ("float16", "bfloat16", "float32", "float64", "int32")
 
 
@@ -33,7 +34,19 @@ def _atomic_cas_loop(combined: str, dtype: str) -> list[str]:
     ]
 
 
+def _red_vector(o: Operands) -> ir.Expr:
+    """Adds 16 bytes of floats, each atomically."""
+    spelled = f"red.global.add.{_VECTORS[o.kind]}"
+    kind, letter = ("float4", "f") if o.kind == "float32" else ("uint4", "r")
+    inputs = ", ".join(f'"{letter}"(value.{x})' for x in "xyzw")
+    line = f'asm volatile("{spelled} [%0], {{%1, %2, %3, %4}};" :: "l"(at), {inputs} : "memory");'
+    lines = [f"{kind} value;", "memcpy(&value, &terms, 16);", line]
+    return helper(spelled, [], "template <class V>\nvoid {}(void* at, V terms)", lines)(o.pointer, o.value)
+
+
 def _scatter(o: Operands) -> ir.Expr:
+    if o.value.ty.dtype.lanes > 1:
+        return _red_vector(o)
     dtype = o.kind
     if o.operation == "assign":
         lines = ["*at = value;"]
@@ -51,7 +64,8 @@ def _scatter(o: Operands) -> ir.Expr:
 
 
 # Updates of one element take effect whole, in any order. A maximum or minimum keeps a NaN.
-# The element's type is an operand, since TVM may narrow an int64 value.
+# The element's type is an operand, since TVM may narrow an int64 value. From sm_90 on, the value to add may
+# be an aligned vector of 16 bytes of floats.
 SCATTER = define(
     "scatter",
     operands={
@@ -60,7 +74,7 @@ SCATTER = define(
         "operation": one_of("assign", *_COMBINED),
         "kind": one_of(*C_TYPES),
     },
-    touches=lambda o: [Touch("atomic", o.pointer, tvm_ffi.dtype(o.kind).itemsize)],
+    touches=lambda o: [Touch("atomic", o.pointer, tvm_ffi.dtype(o.kind).itemsize * o.value.ty.dtype.lanes)],
     ptx=_scatter,
     in_scripts=True,
 )
