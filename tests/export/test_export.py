@@ -100,11 +100,12 @@ def test_an_example_assembles_as_what_we_run_does(name):
     [
         lambda: Matmul(256, 256, 256, "float16").func,
         lambda: as_stock(Matmul(256, 256, 256, "float16").func, TARGET),
+        lambda: ma.Options(tf32=True).attach(Matmul(256, 256, 256, "float32", "kt").func),
         symbolic_column_sum,
         graph,
         *(lambda name=name: DRAWS[name](random.Random(1))[0] for name in DRAWS),
     ],
-    ids=["wgmma", "wmma", "two kernels", "Relax", *DRAWS],
+    ids=["wgmma", "wmma", "TF32", "two kernels", "Relax", *DRAWS],
 )
 def test_it_assembles_to_the_same_kinds_of_instruction(make):
     """How often a loop is unrolled is the compiler's choice."""

@@ -20,8 +20,8 @@ from ...ir.requests import PIPELINE, PipelineRequest
 from ..computation import Axes, power_of_two
 from ..reducers import assign
 from ..tile.copy import Source, copy
-from ..tile.mma import mma, mma_tf32
 from ..tile.tiles import BlockThreads, SharedTile, Window, fragment, shared_tile
+from ..tile.units import Mma, Tf32Mma
 from ..tile.walk import unrolled_by_cuda
 from .problem import Attention, TileWork
 from .results import Parts, has_vectors, stored
@@ -130,14 +130,15 @@ class StagedKernel:
         """The two accumulators, and the statements that load the queries and make the two products."""
         config = self.config
         dtype = self.problem.dtype
-        multiply, each, (of_q, of_k, of_weights, of_v) = mma, 16, (MMA_A, MMA_B, MMA_A, MMA_B)
+        unit, (of_q, of_k, of_weights, of_v) = Mma(), (MMA_A, MMA_B, MMA_A, MMA_B)
         if dtype == "float32":
-            multiply, each, (of_q, of_k, of_weights, of_v) = mma_tf32, 8, _TF32_LAYOUTS
+            unit, (of_q, of_k, of_weights, of_v) = Tf32Mma(), _TF32_LAYOUTS
+        each = unit.depth
         width, value_width = (n + -n % each for n in self.problem.widths)
         i, j, e = (ir.Var(name, self.problem.index) for name in "ije")
 
-        def repeated(unit: Layout, axis: int, size: int, by_warp: bool) -> Layout:
-            in_a_warp = unit.over_registers(axis, size // unit.shape[axis])
+        def repeated(part: Layout, axis: int, size: int, by_warp: bool) -> Layout:
+            in_a_warp = part.over_registers(axis, size // part.shape[axis])
             return in_a_warp.over_threads(0 if by_warp else None, config.warps)
 
         scores = fragment("scores", "float32", repeated(MMA_C, 1, config.depth, True))
@@ -150,13 +151,13 @@ class StagedKernel:
         load_queries = copy(queries[i.astype("int32")], q.starting_at(0, i * each), self.threads)
         before = sequence([*allocations, unrolled(i, width // each, load_queries)])
         load_keys = copy(keys, k.starting_at(0, j * each), self.threads)
-        product = multiply(scores, queries[j.astype("int32")], keys)
+        product = unit.multiply(scores, queries[j.astype("int32")], keys)
         scoring = unrolled(j, width // each, sequence([load_keys, product]))
         turned = replace(v, shape=v.shape[::-1], contiguous=0, corner=(0, e * each))
         count = weights.layout.registers
         first = e.astype("int32") * count
         stmts = [assign(weights.buffer[n], scores.buffer[first + n].astype(dtype)) for n in range(count)]
-        stmts += [copy(values, turned, self.threads), multiply(output, weights, values)]
+        stmts += [copy(values, turned, self.threads), unit.multiply(output, weights, values)]
         return scores, output, before, scoring, unrolled(e, config.depth // each, sequence(stmts))
 
     def _plainly(self, q: SharedTile, k: SharedTile, v: SharedTile) -> tuple[Any, ...]:

@@ -14,12 +14,11 @@ from ...ir.requests import PIPELINE, PipelineRequest
 from ..computation import Formula, size_of, unravel
 from ..tile.copy import Source, copy
 from ..tile.map import map_
-from ..tile.mma import mma, mma_tf32
 from ..tile.tiles import BlockThreads, Window, fragment
 from ..tile.vector_code import VectorCode
 from ..tile.walk import unrolled_by_cuda
 from .config import TileConfig
-from .layouts import copy_layout, fragment_layouts, operand_tile
+from .layouts import copy_layout, fragment_layouts, unit_of
 from .match import Matmul, Operand
 from .results import total_of
 
@@ -35,11 +34,13 @@ def mma_kernel(
     result, blocks = _window_of(block, product, tile, code)
     *layouts, accumulator = fragment_layouts(product, tile)
     trips = tirx.ceildiv(product.sizes[3], tile.k * tile.splits)
-    k_step = layouts[0].shape[1]
+    unit = unit_of(product)
 
     allocate, fetch, fragments, tiles = [], [], [], []
     for side, (name, operand, layout) in enumerate(zip(("left", "right"), operands, layouts, strict=True)):
-        shared = operand_tile(f"{name}_tile", product, operand, tile.k, layout)
+        shared = unit.tile(
+            f"{name}_tile", operand.value.ty.dtype, (layout.shape[0], tile.k), operand.k_major, layout
+        )
         held = fragment(name, shared.buffer.dtype, layout, stages=2)
         tiles.append(shared)
         fragments.append(held)
@@ -55,20 +56,23 @@ def mma_kernel(
 
     def load(step: ir.Expr) -> tirx.Stmt:
         pairs = zip(fragments, tiles, strict=True)
-        return sequence(copy(held[step % 2], at.starting_at(0, step * k_step), threads) for held, at in pairs)
+        return sequence(
+            copy(held[step % 2], at.starting_at(0, step * unit.depth), threads) for held, at in pairs
+        )
 
     # Fragments are double-buffered: step s is loaded while step s - 1 is multiplied, even across the
     # barrier between two tiles. So the first multiply sees zeros, and the last one follows the K loop.
-    multiply = mma_tf32 if product.is_tf32 else mma
-    count = tile.k // k_step
+    count = tile.k // unit.depth
     previous = (step + 1) % 2
-    overlapped = sequence([multiply(c, a[previous], b[previous]), when(step + 1 < count, load(step + 1))])
+    overlapped = sequence(
+        [unit.multiply(c, a[previous], b[previous]), when(step + 1 < count, load(step + 1))]
+    )
     body = [sync_block(), *fetch, sync_block(), load(step * 0), unrolled(step, count, overlapped)]
     request = PipelineRequest(tile.stages, origin="rule").encode()
     k_loop = loop_like(serial(k, trips, sequence(body)), annotations={PIPELINE: request})
     vector = math.gcd(accumulator.adjacent(1), constant(list(product.right.axes.values())[-1]) or 1)
     epilogue = map_(outputs, result, accumulator, threads, (1, vector), {total: c})
-    whole = sequence([*code.stmts, *allocate, c.allocate(), k_loop, multiply(c, a[1], b[1]), epilogue])
+    whole = sequence([*code.stmts, *allocate, c.allocate(), k_loop, unit.multiply(c, a[1], b[1]), epilogue])
 
     grid = {"blockIdx.y": (split, tile.splits)} if tile.splits > 1 else {}
     grid |= {"blockIdx.x": (block, blocks), "threadIdx.x": (thread, tile.threads)}
