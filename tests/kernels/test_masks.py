@@ -14,14 +14,14 @@ from tvm_memaccess.graph.attention import with_fused_attention
 from tvm_memaccess.ir.nodes import calls_in
 
 R, F16, F32 = relax.op, "float16", "float32"
-KEYS = 300
+KEYS, LEAST = 300, -65504
 J = np.arange(KEYS)
 
 
-def masked(q, k, v, kept, mask=None):
+def masked(q, k, v, kept, mask=None, fill=-np.inf):
     """Operands are [sequence, token, head, column], and `kept` is broadcast to [sequence, head, query, key]."""
     dtype = q.ty.dtype.dtype
-    zero, hidden = (relax.const(np.array(x, dtype)) for x in (0, -np.inf))
+    zero, hidden = (relax.const(np.array(x, dtype)) for x in (0, fill))
     return R.nn.attention(q, k, v, R.where(kept, zero, hidden), causal_mask=mask)
 
 
@@ -30,8 +30,8 @@ def operands(queries, kept, dtype=F16, heads=(2, 2)):
     return [*draws(dtype, *shapes), np.ascontiguousarray(kept)]
 
 
-def reference(q, k, v, kept, **how):
-    return attended(*(x.swapaxes(1, 2) for x in (q, k, v)), np.where(kept, 0, -np.inf), **how).swapaxes(1, 2)
+def reference(q, k, v, kept, fill=-np.inf, **how):
+    return attended(*(x.swapaxes(1, 2) for x in (q, k, v)), np.where(kept, 0, fill), **how).swapaxes(1, 2)
 
 
 def scattered(*shape):
@@ -64,11 +64,20 @@ def test_values(name):
 
 
 @pytest.mark.anywhere
-def test_the_keys_of_hidden_tiles_are_never_read():
-    q, k, v, kept = operands(130, PADDED)
-    wanted = reference(q, k, v, kept)
+@pytest.mark.parametrize("fill", [-np.inf, LEAST])
+def test_the_keys_of_hidden_tiles_are_never_read(fill):
+    _, _, v, _ = arrays = operands(130, PADDED)
+    wanted = reference(*arrays)
     v[0, 128:], v[1, :256] = np.nan, np.nan
-    assert_close(result_of(graph_of(masked, [q, k, v, kept]), [q, k, v, kept]), wanted)
+    assert_close(result_of(graph_of(lambda *xs: masked(*xs, fill=fill), arrays), arrays), wanted)
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_under_a_finite_fill_a_row_that_keeps_no_key_sees_them_all(is_causal):
+    arrays = operands(KEYS, np.stack([J < 0, J >= 261])[:, None, None])
+    mod = graph_of(lambda *xs: masked(*xs, "TopLeft" if is_causal else None, LEAST), arrays)
+    assert_close(result_of(mod, arrays), reference(*arrays, LEAST, high=0 if is_causal else np.inf))
 
 
 @pytest.mark.anywhere
@@ -85,11 +94,13 @@ def test_layers_share_the_bits():
 
     fused = with_fused_attention(graph_of(layers, operands(130, PADDED)), arch_of(HOPPER), True)
     callees = [call.args[0].name_hint for call in calls_in(fused["main"].body, "relax.call_tir")]
-    assert callees == ["mask_words", "mask_reach", "attention", "attention"]
+    assert callees == ["mask_words", "mask_rows", "mask_reach", "attention", "attention"]
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_a_large_one_still_overlaps_its_wgmmas_and_does_not_spill(width):
-    mod = graph(masked, *[((4, 1024, 16, width), F16)] * 3, ((4, 1, 1024, 1024), "bool"))
+@pytest.mark.parametrize(("width", "fill"), [(64, -np.inf), (128, LEAST)])
+def test_a_large_one_still_overlaps_its_wgmmas_and_does_not_spill(width, fill):
+    mod = graph(
+        lambda *xs: masked(*xs, fill=fill), *[((4, 1024, 16, width), F16)] * 3, ((4, 1, 1024, 1024), "bool")
+    )
     sass = toolchain.to_sass(cuda(mod, "sm_90a"), "sm_90a")
     assert "STL" not in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass

@@ -13,7 +13,7 @@ from tvm_memaccess.build import toolchain
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.core.choices import KEY, MMA_TILES, VALUES, Choice
 
-from .test_hopper import CONVOLUTIONS, convolved, silu
+from .test_hopper import CONVOLUTIONS, FIRST, LAST, convolved, silu
 
 R, F32 = relax.op, "float32"
 AMPERE = cuda_target("sm_80")
@@ -120,6 +120,17 @@ def test_convolutions(name):
     mod = graph_of(body, arrays := draws(F32, image, weights))
     assert any("tf32" in source for source in kernels_of(mod, tf32=True).values())
     assert_near(result_of(mod, arrays, tf32=True), reference(*map(rounded, arrays)))
+
+
+@pytest.mark.anywhere
+def test_views_with_channels_last_are_read_where_they_lie():
+    def body(x, w):
+        return R.permute_dims(R.nn.conv2d(R.permute_dims(x, FIRST), R.permute_dims(w, FIRST), 1, 1), LAST)
+
+    mod = graph_of(body, arrays := draws(F32, (2, 9, 9, 16), (32, 3, 3, 16)))
+    assert len(kernels_of(mod, tf32=True)) == 1
+    wanted = convolved(*(rounded(x).transpose(FIRST) for x in arrays), 1, 1).transpose(LAST)
+    assert_near(result_of(mod, arrays, tf32=True), wanted)
 
 
 @pytest.mark.anywhere

@@ -19,7 +19,7 @@ from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.attention.kernel import attention
-from ..kernels.attention.problem import RAW, Attention, AttentionAxes, new_axes
+from ..kernels.attention.problem import HIDDEN, RAW, Attention, AttentionAxes, new_axes
 from ..kernels.axes import simplified, stride_of
 from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type
@@ -30,12 +30,12 @@ from .masks import PackedMasks, is_worth_packing, scalars_in
 from .operators import OPAQUE
 from .scores import (
     Band,
+    data_mask,
     in_float32,
     intersection,
     number_in,
     rounded_if_masked,
     with_band,
-    with_kept_keys,
     without_factor,
 )
 from .tf32 import MATMULS, kinds_in_tf32
@@ -298,16 +298,19 @@ class _Block:
         score = in_float32(substitute(found.score, {RAW: RAW * factor}))
         score, band = with_band(score, axes, equal(queries, keys))
         band = intersection(band, found.band)
-        mask = []
-        if is_worth_packing(elements.axes, self.arch.device):
-            score, limits, kept = with_kept_keys(score, axes, elements.axes)
-            band = intersection(band, limits)
-            mask = [] if kept is None else self.masks.loads(kept, elements, axes)
+        mask, hidden = [], HIDDEN
+        may_pack = is_worth_packing(elements.axes, self.arch.device)
+        if may_pack and (packed := data_mask(score, band, axes, elements.axes)):
+            score, band, _, hidden = packed
+            mask = self.masks.loads(packed, elements, axes)
         score = mapped(score, (tirx.Mul, _with_one_factor))
-        score = rounded_if_masked(score, found.score)
+        if nodes_in(score, ir.TensorLoad, tirx.Select):
+            score = rounded_if_masked(score, found.score)
         bare, scale = without_factor(score)
         unit = LOG2_E
-        if bare.same_as(RAW) and scale > 0:
+        if not hidden.same_as(HIDDEN):
+            hidden = rounded_if_masked(mapped(hidden, (tirx.Mul, _with_one_factor)), found.score)
+        elif bare.same_as(RAW) and scale > 0:
             score = RAW
             unit *= scale
         output = tirx.decl_buffer(shape_of(result), result.ty.dtype.dtype, "output", layout=None)
@@ -350,6 +353,7 @@ class _Block:
             log_unit=1 / LOG2_E,
             empty=0 if found.is_safe else None,
             band=(low, high),
+            hidden=hidden,
             kept=mask[0] if mask else None,
             reach=tuple(mask[1:]),
             may_use_tf32=MATMULS in kinds_in_tf32(self.mod),

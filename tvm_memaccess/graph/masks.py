@@ -11,10 +11,11 @@ from tvm import ir, relax, tirx
 from ..core.arch import Device
 from ..ir.build import substitute, twin
 from ..ir.nodes import constant, loads_in, nodes_in
-from ..kernels.attention.problem import MASK_BLOCK, AttentionAxes, mask_key, mask_word
+from ..kernels.attention.problem import HIDDEN, MASK_BLOCK, AttentionAxes, mask_key, mask_word
 from ..kernels.computation import Axes, Formula
 from ..kernels.writing import function_of
 from .elements import Elements
+from .scores import DataMask
 
 
 def is_worth_packing(sizes: Axes, device: Device) -> bool:
@@ -39,14 +40,14 @@ class PackedMasks:
         self.bindings: list[relax.VarBinding] = []
         self._made: dict[tuple[ir.Expr, ...], ir.Var] = {}
 
-    def loads(self, kept: ir.Expr, elements: Elements, axes: AttentionAxes) -> list[ir.TensorLoad]:
-        """An `Attention`'s `kept`, and then its `reach`, for the condition under which a query sees a key."""
-        used = set(nodes_in(kept, ir.Var))
+    def loads(self, mask: DataMask, elements: Elements, axes: AttentionAxes) -> list[ir.TensorLoad]:
+        """An `Attention`'s `kept`, and then its `reach`."""
+        used = set(nodes_in(mask.kept, ir.Var))
         one = tirx.const(1, "int64")
         rows = {var: elements.axes[var] if var in used else one for var in axes[:3]}
         sequence_, head, query = (var if var in used else one * 0 for var in rows)
-        words = self._words(kept, elements, rows, axes.key)
-        reach = self._reach(words, elements)
+        words = self._words(mask.kept, elements, rows, axes.key)
+        reach = self._reach(words, not mask.hidden.same_as(HIDDEN), elements)
         ends = (elements.load(reach, [sequence_, query // MASK_BLOCK, one * side]) for side in (0, 1))
         return [elements.load(words, [sequence_, head, query, mask_word(axes.key)]), *ends]
 
@@ -62,17 +63,24 @@ class PackedMasks:
         value = tirx.Select(is_kept, one << bit.astype("uint32"), zero)
         return self._computed("mask_words", target, value, {bit: tirx.const(32, "int64")}, tirx.Add, elements)
 
-    def _reach(self, words: ir.Var, elements: Elements) -> ir.Var:
+    def _reach(self, words: ir.Var, is_finite: bool, elements: Elements) -> ir.Var:
+        """Each row's reach, and then each block's. Under a finite fill, a row that keeps no key sees all."""
         sequences, heads, queries, count = words.ty.shape.values
         names = "sequence", "block", "side", "head", "row", "word"
         sequence_, block, side, head, row, word = (ir.Var(name, "int64") for name in names)
-        shape = [sequences, tirx.ceildiv(queries, MASK_BLOCK), tirx.const(2, "int64")]
-        target = tirx.decl_buffer(shape, "int32", "reach", layout=None)[sequence_, block, side]
-        reduced = {head: heads, row: tirx.min(queries, MASK_BLOCK), word: count}
-        query = tirx.min(block * MASK_BLOCK + row, queries - 1)
-        bits = elements.over({}).load(words, [sequence_, head, query, word])
+        two, plain = tirx.const(2, "int64"), elements.over({})
         blocks = tirx.Select(side.equal(0), count // 4 - word // 4, word // 4 + 1).astype("int32")
-        value = tirx.Select(bits.equal(0), tirx.const(0), blocks)
+        value = tirx.Select(plain.load(words, [sequence_, head, row, word]).equal(0), tirx.const(0), blocks)
+        rows = tirx.decl_buffer([sequences, heads, queries, two], "int32", "rows", layout=None)
+        target = rows[sequence_, head, row, side]
+        of_rows = self._computed("mask_rows", target, value, {word: count}, tirx.Max, elements)
+
+        value = plain.load(of_rows, [sequence_, head, tirx.min(block * MASK_BLOCK + row, queries - 1), side])
+        if is_finite:
+            value = tirx.Select(value.equal(0), (count // 4).astype("int32"), value)
+        shape = [sequences, tirx.ceildiv(queries, MASK_BLOCK), two]
+        target = tirx.decl_buffer(shape, "int32", "reach", layout=None)[sequence_, block, side]
+        reduced = {head: heads, row: tirx.min(queries, MASK_BLOCK)}
         return self._computed("mask_reach", target, value, reduced, tirx.Max, elements)
 
     def _computed(

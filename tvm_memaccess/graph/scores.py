@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tvm
 from tvm import ir, tirx
 
-from ..ir.build import substitute
+from ..ir.build import mapped, substitute
 from ..ir.nodes import loads_in, nodes_in
-from ..kernels.attention.problem import RAW, AttentionAxes
+from ..kernels.attention.problem import HIDDEN, RAW, AttentionAxes
 from ..kernels.axes import stride_of
 from ..kernels.computation import Axes, analyzer_over
 from ..kernels.matmul.match import HALVES
 
 Band = tuple[ir.Expr | None, ir.Expr | None]  # the least and the largest `key - query` kept, if bounded
 _AS_GOOD_AS_INFINITE = -1e30  # beside any score that is not masked
+_LEAST_HALF = -65504.0  # PyTorch gives cuDNN this fill for a mask of booleans.
 _MASKED = -256.0  # Below this, a score counts as masked.
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min
 _OPPOSITES = {tirx.LT: tirx.GE, tirx.LE: tirx.GT, tirx.GT: tirx.LE, tirx.GE: tirx.LT}
@@ -40,7 +42,7 @@ def rounded_if_masked(score: ir.Expr, source: ir.Expr) -> ir.Expr:
     """
     sums = (x for x in nodes_in(source, tirx.Add, tirx.Sub) if x.ty.dtype in HALVES)
     dtype = next((x.ty.dtype for x in sums if nodes_in(x, ir.TensorLoad, tirx.Select)), None)
-    if dtype is None or not nodes_in(score, ir.TensorLoad, tirx.Select):
+    if dtype is None:
         return score
     return tirx.Select(score < _MASKED, score.astype(dtype).astype("float32"), score)
 
@@ -83,22 +85,55 @@ def with_band(score: ir.Expr, axes: AttentionAxes, is_square: bool) -> tuple[ir.
     return rest, band
 
 
-def with_kept_keys(score: ir.Expr, axes: AttentionAxes, sizes: Axes) -> tuple[ir.Expr, Band, ir.Expr | None]:
-    """The score without its masks of minus infinity, if those read data, and what takes their place.
+class DataMask(NamedTuple):
+    """A mask that reads data: within `band`, a key has `score` if it is `kept`, and otherwise `hidden`."""
 
-    That is a band, and a condition under which a key in the band is kept.
-    """
+    score: ir.Expr
+    band: Band
+    kept: ir.Expr
+    hidden: ir.Expr
+
+
+def data_mask(score: ir.Expr, band: Band, axes: AttentionAxes, sizes: Axes) -> DataMask | None:
+    """Takes from the score its masks of minus infinity, or else its only mask, if they read data."""
     rest = score
-    band: Band = None, None
+    limits = band
     tests = []
     while (found := _mask_in(rest)) and found[2] == -math.inf and RAW not in set(nodes_in(found[1], ir.Var)):
         rest = found[0]
         for test in _conjuncts(_normalised(found[1])):
-            if limits := _band_kept_by(test, axes):
-                band = intersection(band, limits)
-            elif loads_in(test) or not analyzer_over(sizes).can_prove(test):
+            if own := _band_kept_by(test, axes):
+                limits = intersection(limits, own)
+            elif _may_fail(test, sizes):
                 tests.append(test)
-    return (rest, band, tirx.all(*tests)) if loads_in(tests) else (score, (None, None), None)
+    if loads_in(tests):
+        return DataMask(rest, limits, tirx.all(*tests), HIDDEN)
+    return _with_a_finite_fill(score, band, axes, sizes)
+
+
+def _with_a_finite_fill(score: ir.Expr, band: Band, axes: AttentionAxes, sizes: Axes) -> DataMask | None:
+    """Such a fill decides a row that keeps no key. To tell those rows, `kept` also tests the band."""
+    if not (found := _mask_in(score, _LEAST_HALF)):
+        return None
+    rest, kept, fill = found
+    is_plain = not nodes_in(rest, ir.TensorLoad, tirx.Select) and {RAW}.issuperset(nodes_in(rest, ir.Var))
+    if not is_plain or not loads_in(kept) or RAW in set(nodes_in(kept, ir.Var)):
+        return None
+
+    def filled(choice: tirx.Select) -> ir.Expr:
+        return next((x for x in (choice.true_value, choice.false_value) if number_in(x) == fill), choice)
+
+    tests = [test for test in _conjuncts(_normalised(kept)) if _may_fail(test, sizes)]
+    low, high = band
+    if low is not None:
+        tests.append(axes.key - axes.query >= low)
+    if high is not None:
+        tests.append(axes.key - axes.query <= high)
+    return DataMask(rest, band, tirx.all(*tests), mapped(score, (tirx.Select, filled)))
+
+
+def _may_fail(test: ir.Expr, sizes: Axes) -> bool:
+    return bool(loads_in(test)) or not analyzer_over(sizes).can_prove(test)
 
 
 def _conjuncts(test: ir.Expr) -> list[ir.Expr]:
@@ -125,11 +160,11 @@ def _without_masks(score: ir.Expr, axes: AttentionAxes, is_square: bool) -> tupl
     return score, band
 
 
-def _mask_in(score: ir.Expr) -> tuple[ir.Expr, ir.Expr, float] | None:
+def _mask_in(score: ir.Expr, most: float = _AS_GOOD_AS_INFINITE) -> tuple[ir.Expr, ir.Expr, float] | None:
     """Finds a mask. Returns the score without it, the condition for keeping a key, and the fill value."""
     if isinstance(score, tirx.Add):
         for rest, other in ((score.a, score.b), (score.b, score.a)):
-            if found := _mask_in(other):
+            if found := _mask_in(other, most):
                 return rest if number_in(found[0]) == 0 else rest + found[0], *found[1:]
     if isinstance(score, tirx.Select):
         arms = (
@@ -137,7 +172,7 @@ def _mask_in(score: ir.Expr) -> tuple[ir.Expr, ir.Expr, float] | None:
             (score.false_value, score.true_value, tirx.Not(score.condition)),
         )
         for rest, other, kept in arms:
-            if (fill := number_in(other) or 0) <= _AS_GOOD_AS_INFINITE:
+            if (fill := number_in(other) or 0) <= most:
                 return rest, kept, fill
     return None
 

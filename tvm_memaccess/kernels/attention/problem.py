@@ -1,5 +1,6 @@
 """What an attention kernel computes, and which part of it a block takes."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ..tile.vector_code import VectorCode
 from ..tile.walk import clamped_index, in_bands
 
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
+HIDDEN = tirx.const(-math.inf, "float32")  # the score of a key that has no weight
 MASK_BLOCK = 128  # keys in four words of a mask, and queries that share a `reach`
 _SHARED_IN_L2 = 12 << 20  # bytes of keys and values that the blocks of one wave should stay within
 _ASSUMED_KEYS = 4096  # for a symbolic number
@@ -64,6 +66,7 @@ class Attention:
         unit: A key's weight is `exp2(score * unit)`.
         band: The least and the most that a key's number may exceed its query's, or None for no limit.
         kept: The `mask_word` that says which keys a query sees, besides the band.
+        hidden: With `kept`, the score of any other key in the band.
         reach: With `kept`, how many `MASK_BLOCK`s of keys reach from the first that any query of its own
             block sees to the last key, and from the first key to the last that any sees.
         usual_keys: The keys of a usual sequence, as the host knows them.
@@ -88,6 +91,7 @@ class Attention:
     usual_keys: ir.Expr
     band: tuple[ir.Expr | None, ir.Expr | None] = (None, None)
     kept: ir.TensorLoad | None = None
+    hidden: ir.Expr = HIDDEN
     reach: tuple[ir.TensorLoad, ...] = ()
     known: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)
     ragged: Ragged | None = None

@@ -1,6 +1,5 @@
 """The online softmax of a block's rows, for any layout in which the lanes of one warp hold a row."""
 
-import math
 from collections.abc import Callable, Mapping
 
 from tvm import ir, tirx
@@ -10,9 +9,8 @@ from ...ir.arithmetic import flushing_exp2
 from ...ir.build import new_buffer, sequence, substitute, unrolled, when
 from ..reducers import assign
 from ..tile.tiles import Fragment
-from .problem import RAW, TileWork, mask_bit
+from .problem import HIDDEN, RAW, TileWork, mask_bit
 
-_NONE = tirx.const(-math.inf, "float32")
 Inputs = Callable[[ir.Expr, ir.Expr], tuple[list[tirx.Stmt], list[Mapping[ir.Var, ir.Expr]]]]
 
 
@@ -28,7 +26,7 @@ def across_lanes(register: ir.TensorLoad, lanes: int, combine: Callable[..., ir.
 
 def or_zero(top: ir.Expr) -> ir.Expr:
     """What to subtract from a row's scores. While all are masked it is 0, which keeps their weights 0."""
-    return tirx.Select(top.equal(_NONE), tirx.const(0, "float32"), top)
+    return tirx.Select(top.equal(HIDDEN), tirx.const(0, "float32"), top)
 
 
 class Softmax:
@@ -63,7 +61,7 @@ class Softmax:
         if self.work.problem.kept is not None:
             buffers += (self._kept,)
         zero = tirx.const(0, "float32")
-        start = self._each_row(lambda r: [assign(self.top[r], _NONE), assign(self.total[r], zero)])
+        start = self._each_row(lambda r: [assign(self.top[r], HIDDEN), assign(self.total[r], zero)])
         return sequence([*map(tirx.AllocBuffer, buffers), start, self.output.allocate()])
 
     def _first_own_key(self, first: ir.Expr) -> ir.Expr:
@@ -84,22 +82,6 @@ class Softmax:
 
         return self._each_row(loading)
 
-    def _hidden(self, first: ir.Expr) -> tirx.Stmt:
-        """Masks the scores whose bits are not set. Most steps have none."""
-        every = tirx.const((1 << self.columns) - 1, "uint32")
-
-        def hiding(r: ir.Var) -> list[tirx.Stmt]:
-            bits = self._kept[r]
-
-            def masked(raw: ir.TensorLoad, c: ir.Var) -> tirx.Stmt:
-                bit = tirx.const(1, "uint32") << c.astype("uint32")
-                return assign(raw, tirx.Select((bits & bit).equal(0), _NONE, raw))
-
-            shift = assign(bits, bits >> mask_bit(self._first_own_key(first)).astype("uint32") & every)
-            return [shift, when(tirx.NE(bits, every), self._each(self.scores, r, masked))]
-
-        return self._each_row(hiding)
-
     def scored(self, first: ir.Expr, score: ir.Expr, inputs: Inputs | None = None) -> tirx.Stmt:
         """Turns the dot products with the keys from `first` on into scores, and masks those.
 
@@ -109,7 +91,7 @@ class Softmax:
         layout = self.scores.layout
         width = layout.adjacent(1)
 
-        def scoring(r: ir.Var) -> list[tirx.Stmt]:
+        def scoring(r: ir.Var, bits: ir.Expr | None = None) -> list[tirx.Stmt]:
             pair = ir.Var("c", "int32")
             row, column = layout.own_element(self.thread, (r, pair * width))
             at = work.at_row(row)
@@ -118,8 +100,19 @@ class Softmax:
             for i in range(width):
                 key = tirx.min(first + (column + i).astype(first.ty.dtype), work.keys - 1)
                 raw = self.scores.load((r, pair * width + i))
-                stmts.append(assign(raw, substitute(score, {**at, **more[i], axes.key: key, RAW: raw})))
-            return [unrolled(pair, self.columns // width, sequence(stmts))]
+                value = score
+                if bits is not None:
+                    bit = tirx.const(1, "uint32") << (pair * width + i).astype("uint32")
+                    value = tirx.Select((bits & bit).equal(0), work.problem.hidden, score)
+                stmts.append(assign(raw, substitute(value, {**at, **more[i], axes.key: key, RAW: raw})))
+            return [] if value.same_as(RAW) else [unrolled(pair, self.columns // width, sequence(stmts))]
+
+        def by_bits(r: ir.Var) -> list[tirx.Stmt]:
+            """In most steps, all of a thread's bits are set."""
+            bits, every = self._kept[r], tirx.const((1 << self.columns) - 1, "uint32")
+            shift = assign(bits, bits >> mask_bit(self._first_own_key(first)).astype("uint32") & every)
+            otherwise = next(iter(scoring(r)), None)
+            return [shift, tirx.IfThenElse(tirx.NE(bits, every), sequence(scoring(r, bits)), otherwise)]
 
         def masking(r: ir.Var) -> list[tirx.Stmt]:
             row, own = layout.own_element(self.thread, (r, 0))
@@ -136,13 +129,13 @@ class Softmax:
             def masked(raw: ir.TensorLoad, c: ir.Var) -> tirx.Stmt:
                 offset = layout.own_element(tirx.const(0), (0, c))[1]
                 tests = offset <= limits[0], *(offset >= least for least in limits[1:])
-                return assign(raw, tirx.Select(tirx.all(*tests), raw, _NONE))
+                return assign(raw, tirx.Select(tirx.all(*tests), raw, HIDDEN))
 
             return [*map(tirx.Bind, limits, near), self._each(self.scores, r, masked)]
 
         stmts = [] if score.same_as(RAW) else [self._each_row(scoring)]
         if work.problem.kept is not None:
-            stmts.append(self._hidden(first))
+            stmts = [self._each_row(by_bits)]
         if (needed := work.needs_mask(first)) is not False:
             stmts.append(when(needed, self._each_row(masking)))
         return sequence(stmts)
@@ -156,7 +149,7 @@ class Softmax:
             if problem.unit == 1:
                 return score - base
             # One multiply-add will do, unless a mask may have made the score so low that scaling overflows.
-            if problem.score.same_as(RAW):
+            if problem.score.same_as(RAW) and problem.hidden.same_as(HIDDEN):
                 return score * unit + base * -problem.unit
             return (score - base) * unit
 

@@ -37,7 +37,9 @@ def uncoalesced_params(computation: Computation) -> set[ir.Var] | None:
 def _has_wide_loads(computation: Computation, operand: Operand, is_tf32: bool) -> bool:
     value = operand.value
     if has_windows(operand):  # It is copied anyway, unless its channels are contiguous.
-        return computation.may_use_wgmma and (value.ty.dtype in HALVES or is_tf32) and operand.vector == 1
+        is_gathered = operand.is_load and operand.vector * value.ty.dtype.itemsize >= 16
+        suits_wgmma = computation.may_use_wgmma and (value.ty.dtype in HALVES or is_tf32)
+        return suits_wgmma and (operand.vector == 1 or is_gathered)
     if not isinstance(value, ir.TensorLoad) or loads_in(value.indices):
         return is_expanded(value)
     is_matrix = len(operand.axes) == len(operand.k_axes) == 1

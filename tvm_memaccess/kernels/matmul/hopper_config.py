@@ -42,7 +42,7 @@ _TF32_REGISTERS = 40  # for a held operand, and for the epilogue, which no finis
 _TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
 
 # What an SM does in a cycle.
-_FMAS, _UNPACKED_WEIGHTS = 2048, 32
+_FMAS, _UNPACKED_WEIGHTS, _HELD_ELEMENTS = 2048, 32, 8
 _L2_BYTES, _SHARED_BYTES, _DRAM_BYTES = 52, 168, 13
 _FINISHER_INSTRUCTIONS, _MULTIPLIER_INSTRUCTIONS = 80, 100  # of the epilogue, by the warps that run it
 _STAGED_RESULTS = 80  # that the multiplying warps put in the ring
@@ -230,6 +230,8 @@ def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
     if work.unpacked is not None:
         weights = config.rows * work.sums * config.k
         costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.groups])
+    if work.held is not None:
+        costs.append(config.rows * work.sums * config.k / _HELD_ELEMENTS)
     return max(costs) + sum(costs) * _STEP_EXPOSED + _STEP / config.groups
 
 

@@ -37,7 +37,7 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     if m * n < _LEAST_RESULTS or k < _LEAST_K:
         raise unsuited("its matrices are tiny")
     for other in others:
-        sides = ([each.left.value, list(each.right.axes), list(each.batch)] for each in (first, other))
+        sides = ([x.left.value, *map(list, (x.right.axes, x.left.k_axes, x.batch))] for x in (first, other))
         if not computation.may_use_wgmma or not tvm_ffi.structural_equal(*sides):
             raise unsuited("its two matmuls are no gated pair, or the target is not sm_90a")
     return products, outputs

@@ -96,13 +96,23 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
     if not all(own) or not all(symbols.issuperset(formula.reduced) for symbols in used):
         raise unsuited("its factors are not two matrices")
     batch = {var: n for var, n in formula.axes.items() if var not in own[0] and var not in own[1]}
-    left, right = (operand_of(computation, sides[i], own[i], formula.reduced) for i in (0, 1))
+    k_axes = _with_contiguous_last(formula.reduced, sides)
+    left, right = (operand_of(computation, sides[i], own[i], k_axes) for i in (0, 1))
     if list(formula.axes)[-1] in left.axes:
         left, right = right, left
     if constant(size_of(right.axes, computation.index)) == 1:
         left, right = right, left
     is_tf32 = computation.may_use_tf32 and sides[0].ty.dtype == "float32"
     return Matmul(left, right, batch, computation.index, is_tf32)
+
+
+def _with_contiguous_last(k_axes: Axes, sides: list[ir.Expr]) -> Axes:
+    """Sums innermost along an axis that has whole vectors of both factors, as channels that lie last do."""
+    loads = [next(iter(loads_in(side)), None) for side in sides]
+    for var, extent in k_axes.items():
+        if (constant(extent) or 1) % 8 == 0 and all(x is not None and advances(x, var, 1) for x in loads):
+            return {other: n for other, n in k_axes.items() if not other.same_as(var)} | {var: extent}
+    return k_axes
 
 
 def own_axes(formula: Formula) -> list[Axes]:
