@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import tvm_memaccess as ma
+
 from .support import INF, agrees, compiled, is_simulated, kernel_names
 
 pytestmark = pytest.mark.anywhere
@@ -35,6 +37,23 @@ def test_convolutions_with_batch_norm_and_changed_weights(layout):
     model[1].running_mean.uniform_(-1, 1)
     torch.testing.assert_close(run(x), model(x), **HALF)
     assert any("max_pool_nhwc" in name for name in kernel_names(run))
+
+
+@pytest.mark.parametrize("fill", [-INF, -65504.0])
+def test_padded_attention_of_varying_length_has_gradients(fill):
+    def attend(x, flags):
+        return F.scaled_dot_product_attention(x, x, x, torch.where(flags, 0, fill).to(x.dtype)[:, None, None])
+
+    run = compiled(attend, dynamic=True)
+    with torch.enable_grad(), pytest.warns(ma.MemaccessWarning, match="_backward"):
+        for length in 136, 264:
+            x = torch.randn(2, 3, length, 32).half().requires_grad_()
+            flags = torch.arange(length) < torch.tensor([[length], [9]])
+            got, wanted = (
+                (y := f(x, flags), *torch.autograd.grad(y.mean(3).sum(), x)) for f in (run, attend)
+            )
+            torch.testing.assert_close(got, wanted, rtol=2e-2, atol=2e-2)
+    assert any("mask_words" in name for name in kernel_names(run))
 
 
 def test_attention_keeps_its_scale_and_gives_zeros_for_a_row_that_is_all_masked():

@@ -76,7 +76,7 @@ def _compiled(
             run = compile_graph(module, settings, built, fixed=(), are_inputs_guarded=False)
         else:
             if settings.tf32 is not None:
-                guard_flags(module.graph)
+                guard_flags(module)
             give_strides(module.graph, metadata.num_mutated_inp_runtime_indices, results)
             run = compile_graph(module, settings, built, metadata.static_input_indices, True)
     except Exception as error:

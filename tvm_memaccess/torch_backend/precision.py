@@ -20,9 +20,12 @@ def allowed_kinds() -> tuple[str, ...]:
     return tuple(kind for kind, is_allowed in allowed.items() if is_allowed)
 
 
-def guard_flags(graph: fx.Graph) -> None:
+def guard_flags(module: fx.GraphModule) -> None:
     """Has Dynamo compile float32 convolutions again if a flag changes. By itself it watches only cuBLAS's."""
-    convolutions = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    convolutions = (
+        x for graph in graphs for x in graph.nodes if x.target is torch.ops.aten.convolution.default
+    )
     if any(node.meta["val"].dtype == torch.float32 for node in convolutions):
         name = InstructionTranslator.current_tx().output.install_global_by_id("tf32_kinds", allowed_kinds)
         install_guard(CallFunctionNoArgsSource(GlobalSource(name)).make_guard(GuardBuilder.EQUALS_MATCH))
