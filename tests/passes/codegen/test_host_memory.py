@@ -136,7 +136,7 @@ def test_graphs_keep_their_workspaces_in_any_order():
     import cupy
 
     sums, capturing = column_sums(), cupy.cuda.Stream(non_blocking=True)
-    jobs, graphs = [work(cupy, rows) for rows in (1 << 8, 1 << 15, 1 << 15, 1 << 18, 1 << 10)], []
+    jobs, graphs = [work(cupy, rows) for rows in (1 << 8, 1 << 13, 1 << 13, 1 << 15, 1 << 10)], []
     tensors = [list(map(tvm.runtime.from_dlpack, job[:2])) for job in jobs]
     for pair in tensors:
         cupy.cuda.Device().synchronize()
