@@ -105,13 +105,13 @@ class Softmax:
                     bit = tirx.const(1, "uint32") << (pair * width + i).astype("uint32")
                     value = tirx.Select((bits & bit).equal(0), work.problem.hidden, score)
                 stmts.append(assign(raw, substitute(value, {**at, **more[i], axes.key: key, RAW: raw})))
-            return [] if value.same_as(RAW) else [unrolled(pair, self.columns // width, sequence(stmts))]
+            return [unrolled(pair, self.columns // width, sequence(stmts))]
 
         def by_bits(r: ir.Var) -> list[tirx.Stmt]:
             """In most steps, all of a thread's bits are set."""
             bits, every = self._kept[r], tirx.const((1 << self.columns) - 1, "uint32")
             shift = assign(bits, bits >> mask_bit(self._first_own_key(first)).astype("uint32") & every)
-            otherwise = next(iter(scoring(r)), None)
+            otherwise = None if score.same_as(RAW) else sequence(scoring(r))
             return [shift, tirx.IfThenElse(tirx.NE(bits, every), sequence(scoring(r, bits)), otherwise)]
 
         def masking(r: ir.Var) -> list[tirx.Stmt]:

@@ -92,16 +92,8 @@ class StagedKernel:
         scores, output, before, multiply, accumulate = products(*tiles)
         softmax = Softmax(work, scores, output, self.thread.astype("int32"))
         weighing = softmax.scored(work.first_key(step), problem.score), softmax.weighed(), softmax.rescaled()
-        body = sequence(
-            [
-                *copies[1:],
-                softmax.mask_loaded(work.first_key(step)),
-                scores.cleared(),
-                multiply,
-                *weighing,
-                accumulate,
-            ]
-        )
+        loading = *copies[1:], softmax.mask_loaded(work.first_key(step))
+        body = sequence([*loading, scores.cleared(), multiply, *weighing, accumulate])
         request = {PIPELINE: PipelineRequest(config.stages, origin="rule").encode()}
         loop = loop_like(serial(step, work.steps, body), annotations=request)
         ending = stored(softmax)
@@ -119,9 +111,8 @@ class StagedKernel:
         """An operand's tile. It is swizzled if ldmatrix reads it, and else padded against bank conflicts."""
         dtype = self.problem.dtype
         if not self.config.by_mma:
-            return shared_tile(
-                f"{name}_tile", dtype, shape, 1, 4 // dtype.itemsize if name == "k" else 0, "shared.dyn"
-            )
+            padding = 4 // dtype.itemsize if name == "k" else 0
+            return shared_tile(f"{name}_tile", dtype, shape, 1, padding, "shared.dyn")
         if name == "v" and dtype == "float32":
             return shared_tile("v_tile", dtype, shape, 1, 4, "shared.dyn")
         return replace(shared_tile(f"{name}_tile", dtype, shape, 1, 0, "shared.dyn"), swizzled_for=MMA_A)
