@@ -142,7 +142,9 @@ def test_the_stock_passes_run_in_the_installed_order(config):
 
     stock = passes_of(lambda mod: tvm.tirx.get_tir_pipeline("s_tir")[0](mod))
     first = stock.index("s_tir.ThreadSync")
-    assert passes_of(lambda mod: lower(mod, last=order.identifiers)) == stock[:first] + stock[first + 2 :]
+    ours = passes_of(lambda mod: lower(mod, last=order.identifiers))
+    ours.remove("tirx.backend.cuda.LowerIket")  # which only the default style's pipeline has
+    assert ours == stock[:first] + stock[first + 2 :]
 
 
 def test_other_targets_are_lowered_as_stock():

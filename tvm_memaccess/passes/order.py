@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tvm import s_tir, tirx
+from tvm.backend.cuda.transforms import LowerIket
 from tvm.ir.transform import Pass
 
 from ..ir import ops
@@ -201,6 +202,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         for_cuda(check_arguments),
         name_kernels,
         t.SplitHostDevice(),
+        LowerIket(),  # of the default style's pipeline alone
         restore_name,
         for_cuda(drop_restrict),
         t.MakePackedAPI(),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relax
+from tvm.backend.cuda.iket import IketProfiler
 from tvm.script import tirx as T
 from tvm.script.tirx import tile
 
@@ -156,3 +157,42 @@ def test_in_a_relax_function():
         moved = builder.emit(relax.call_tir(kernel, [builder.emit(x + x)], x.ty))
         builder.emit_func_output(moved - x)
     ma.check(builder.get(), TARGET, DATA, reference=lambda a: 2 * a[np.arange(1024) ^ 64] - a, tolerance=0)
+
+
+@T.prim_func
+def marked(B: T.Buffer((32,), "int32")):
+    T.device_entry()
+    profiler = IketProfiler()
+    t = T.thread_id([32])
+    profiler.mark("start")
+    B[t] = t + 1
+
+
+@pytest.mark.anywhere
+def test_a_profilers_marks_are_dropped():
+    ma.check(marked, TARGET, reference=lambda: np.arange(1, 33, dtype="int32"))
+
+
+def test_a_module_that_is_to_be_profiled_is_refused():
+    mod = tvm.IRModule({"main": marked}).with_attr("tirx.iket.enabled", True)
+    with pytest.raises(ma.MemaccessError, match="IKET"):
+        tvm.compile(mod, TARGET, tir_pipeline="memaccess")
+
+
+@pytest.mark.anywhere
+def test_a_tiles_cast_rounds_in_pairs():
+    @T.prim_func
+    def main(A: T.Buffer((128, 8), "float32"), B: T.Buffer((128, 8), "float16")):
+        T.device_entry()
+        T.cta_id([1])
+        t = T.thread_id([128])
+        wide = T.alloc_buffer((8,), "float32", scope="local")
+        narrow = T.alloc_buffer((8,), "float16", scope="local")
+        for i in range(8):
+            wide[i] = A[t, i]
+        tile.cast(narrow, wide)
+        for i in range(8):
+            B[t, i] = narrow[i]
+
+    assert "tvm_builtin_cast_float32x2_float16x2" in cuda(main)
+    ma.check(main, TARGET, DATA.reshape(128, 8) / 7, reference=lambda a: a.astype("float16"), tolerance=0)

@@ -27,6 +27,7 @@ AS_WRITTEN = {
     "tirx.VerifyMemory",
     "tirx.AnnotateEntryFunc",
     "tirx.SplitHostDevice",
+    "tirx.backend.cuda.LowerIket",
     "tirx.MakePackedAPI",
     "tirx.FP8StorageLegalize",
     "tirx.BF16StorageLegalize",

@@ -1,4 +1,4 @@
-"""Two 16-bit floats in one register."""
+"""Two 16-bit floats in one register, and their conversions."""
 
 from typing import Any
 
@@ -6,12 +6,18 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from .. import rounding
-from ..compiler import Code, Compiler, operation
+from .. import access, rounding
+from ..compiler import Code, Compiler, arguments, label_of, operation
 from ..threads import Threads
 from ..values import Value, cast, computed, numpy_type, side_by_side
 
 _WORD = np.dtype(np.uint32)
+# TVM's helpers, each with the types that it converts from and to.
+_CASTS = {
+    f"tvm_builtin_cast_{source}x2_{target}x2": (source, target)
+    for half in ("float16", "bfloat16")
+    for source, target in ((half, "float32"), ("float32", half))
+}
 
 
 def _kind(call: ir.Call) -> Any:
@@ -49,3 +55,18 @@ def _nibbles(compiler: Compiler, call: ir.Call) -> Code:
 
     both = compiler.apply(unpack, *call.args[:2])
     return lambda threads: both(threads).reinterpreted(_WORD)
+
+
+@operation(*_CASTS)
+def _cast_two(compiler: Compiler, call: ir.Call) -> Code:
+    old, new = (numpy_type(tvm.DataType(name)) for name in _CASTS[label_of(call)])
+    to, source = arguments(call)[:2]
+    target, writing = compiler.pointer(to, writes=True), compiler.site
+    pair, reading = compiler.source(source)
+
+    def run(threads: Threads) -> None:
+        found = access.load(threads, pair(threads), old, reading, access.Mode(2 * old.itemsize), 2)
+        converted = computed(lambda data: cast(data, new), found)
+        access.store(threads, target(threads), converted, writing, access.Mode(2 * new.itemsize))
+
+    return run
