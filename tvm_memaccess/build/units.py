@@ -31,7 +31,7 @@ class _Job:
 
 def build_functions(mod: tvm.IRModule, goal: Goal) -> list[Built]:
     """The units of the module's PrimFuncs, in its order."""
-    if mod.get_attr("tirx.iket.enabled"):  # Its events are numbered over a whole module.
+    if mod.attrs and mod.attrs.get("tirx.iket.enabled"):  # Its events are numbered over a whole module.
         raise MemaccessError('A module cannot be profiled by IKET here. Compile it with tir_pipeline="tirx".')
     functions = {mod.get_global_var(name): func for name, func in prim_funcs(mod)}
     # TVM marks a module's lone function, and so it would mark each unit's.
