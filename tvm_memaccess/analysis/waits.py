@@ -27,6 +27,11 @@ from .kernel import (
 Stretch = list[Node]  # statements that follow one another
 
 
+def _is_among(node: Node, nodes: set[Node]) -> bool:
+    """Whether it is one of them, or a loop or a branch whose header is."""
+    return node in nodes or (isinstance(node, Control) and node.header in nodes)
+
+
 class _Reach:
     """Follows the code one way, and notes where a source may have run since the last block barrier."""
 
@@ -43,7 +48,7 @@ class _Reach:
         return reached
 
     def _after(self, node: Node, reached: bool) -> bool:
-        is_source = node in self.sources or (isinstance(node, Control) and node.header in self.sources)
+        is_source = _is_among(node, self.sources)
         reached |= is_source
         if isinstance(node, Loop):
             reached |= self._through(node.body, reached)  # That may then reach the next iteration.
@@ -101,14 +106,11 @@ class _Search:
     def _is_open_after(self, node: Node) -> bool:
         return not (self.waits.leaving[node] and self.signals.entering[node])
 
-    def _is_by_hand(self, node: Node) -> bool:
-        return node in self.by_hand or (isinstance(node, Control) and node.header in self.by_hand)
-
     def _can_be_entered(self, group: Group) -> bool:
         arms = [group.body, group.orelse] if isinstance(group, Branch) else [group.body]
         has_open_ends = all(self._is_open_before(a[0]) and self._is_open_after(a[-1]) for a in arms if a)
         is_uniform = not isinstance(group, Control) or group.agreement == Scope.BLOCK
-        return has_open_ends and is_uniform and not self._is_by_hand(group)
+        return has_open_ends and is_uniform and not _is_among(group, self.by_hand)
 
     def stretches(self, nodes: list[Node]) -> Iterator[Stretch]:
         run: Stretch = []
@@ -125,7 +127,7 @@ class _Search:
 
     def _matters(self, run: Stretch) -> bool:
         inner = list(walk(run))
-        if any(map(self._is_by_hand, inner)):
+        if any(_is_among(node, self.by_hand) for node in inner):
             return True
         shares = any(access.storage.shared for access in accesses_in(run))
         shares = shares or bool(calls_in([node.stmt for node in run], ALLREDUCE))

@@ -63,16 +63,18 @@ def kernels_as_text(function: Function) -> Text:
 @deep_recursion()
 def kernel_codes(function: Function, helpers: Helpers) -> list[KernelCode]:
     calls = {str(call.args[0].value): call for call in calls_in(function.host.body, LAUNCH)}
+    reasons = Reasons(function.decisions)
+    threads = _thread_names(function, reasons)
     codes = []
     for name, kernel in function.kernels.items():
-        names = argument_names(function.host, calls[name], kernel) | _thread_names(function)
-        codes.append(write_kernel(kernel, names, helpers, Reasons(function.decisions)))
+        names = argument_names(function.host, calls[name], kernel) | threads
+        codes.append(write_kernel(kernel, names, helpers, reasons))
     return codes
 
 
-def _thread_names(function: Function) -> dict[int | str, str]:
+def _thread_names(function: Function, reasons: Reasons) -> dict[int | str, str]:
     """The user's name for each thread index, if the threads are still those of the script."""
-    if SCHEDULE in function.source.attrs or Reasons(function.decisions).for_kernel():
+    if SCHEDULE in function.source.attrs or reasons.for_kernel():
         return {}
     loops = (loop for loop in nodes_in(function.source.body, tirx.For) if loop.thread_binding is not None)
     found = [(str(loop.thread_binding.thread_tag), loop.loop_var.name) for loop in loops]

@@ -9,14 +9,13 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..ir.build import substitute
-from ..ir.nodes import constant, name_of, nodes_in
+from ..ir.nodes import name_of, nodes_in
 from .code import Line, Unwritable, variable
 from .helpers import Helpers
 from .host import WORKSPACE_ALIGNMENT, HostWriter, aligned_bytes, refusal
 from .launchers import LauncherCode
 from .types import c_type
 
-_VIEWS = ("relax.reshape", "relax.memory.view")
 _MOST_CONSTANT_BYTES = 1 << 16
 
 
@@ -105,7 +104,7 @@ class _Graph:
         if name_of(expr) == "relax.builtin.alloc_tensor":
             self.made.append(array := _Array(name, expr.ty, first=len(self.calls), last=len(self.calls)))
             return _Tensor(array, expr.ty)
-        if name_of(expr) == _VIEWS[0]:
+        if name_of(expr) == "relax.reshape":
             return _Tensor(self._value(expr.args[0], name).array, expr.ty)
         if (
             isinstance(expr, ir.Call)
@@ -243,10 +242,6 @@ class _Graph:
                 parts.append((*parts.pop(i)[:2], array.last))
             array.is_written = True
             declaration = self._declared(array)
-            start = (
-                memory
-                if constant(parts[-1][0]) == 0
-                else f"((char*){memory} + {self.writer.simplified(parts[-1][0])})"
-            )
+            start = self.writer.at_offset(memory, parts[-1][0])
             lines.append(Line(f"{declaration} = ({declaration.partition(' «')[0]}){start};", array.number))
         return total if arrays else None

@@ -6,7 +6,7 @@ import tvm
 from tvm import ir, tirx
 
 from ..ir import ops
-from ..ir.nodes import name_of
+from ..ir.nodes import constant, name_of
 from .code import Line
 from .expressions import Code, Level
 from .helpers import Helpers
@@ -37,6 +37,10 @@ class HostWriter(Statements):
             if isinstance(value, tirx.IntImm) and value.ty.dtype != "bool"
             else self.text(value)
         )
+
+    def at_offset(self, memory: str, offset: ir.Expr) -> str:
+        """The place that lies `offset` bytes into the memory."""
+        return memory if constant(offset) == 0 else f"((char*){memory} + {self.simplified(offset)})"
 
     def code(self, expr: Any) -> Code:
         if not isinstance(expr, tirx.FloorDiv | tirx.FloorMod):

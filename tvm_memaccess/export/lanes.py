@@ -89,6 +89,12 @@ class _Lanes:
         else:
             self.out.append(tirx.Bind(var, self.scalar(value)))
 
+    def _body_of(self, let: tirx.Let) -> ir.Expr:
+        """Binds its value in a statement, to a variable of its own."""
+        twin = build.twin(let.var)
+        self._bind(twin, let.value)
+        return build.substitute(let.body, {let.var: twin})
+
     def _registers(self, name: str, dtype: Any) -> ir.Expr:
         registers = build.new_buffer(name, dtype.lanes, dtype.with_lanes(1))
         self.out.append(tirx.AllocBuffer(registers))
@@ -106,9 +112,7 @@ class _Lanes:
 
         def visit(node: ir.Expr, mutator: Any) -> ir.Expr:
             if isinstance(node, tirx.Let):
-                twin = build.twin(node.var)
-                self._bind(twin, node.value)
-                return self.scalar(build.substitute(node.body, {node.var: twin}))
+                return self.scalar(self._body_of(node))
             if isinstance(node, tirx.Shuffle):
                 return self._picked(node, int(node.indices[0]))
             if name_of(node) == "prim.if_then_else" and (_has_vectors(node) or nodes_in(node, tirx.Let)):
@@ -140,9 +144,7 @@ class _Lanes:
 
     def _store(self, buffer: ir.Var, index: ir.Expr, value: ir.Expr) -> None:
         if isinstance(value, tirx.Let):
-            twin = build.twin(value.var)
-            self._bind(twin, value.value)
-            return self._store(buffer, index, build.substitute(value.body, {value.var: twin}))
+            return self._store(buffer, index, self._body_of(value))
         if name_of(value) == "prim.if_then_else" and (_has_vectors(value) or nodes_in(value, tirx.Let)):
             condition, *arms = value.args
             bodies = (self.sequence(tirx.BufferStore(buffer, arm, [index])) for arm in arms)

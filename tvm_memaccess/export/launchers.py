@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ..core.arch import STATIC_SHARED_BYTES
 from ..ir import ops
 from ..ir.build import mapped, without_variables
-from ..ir.nodes import allocated_in, calls_in, constant, name_of, nodes_in
+from ..ir.nodes import allocated_in, calls_in, constant, joined_by, name_of, nodes_in
 from .code import Line, Unwritable, Variables, variable
 from .expressions import Code, Level, Place
 from .helpers import Helpers
@@ -151,11 +151,7 @@ class _Writer(HostWriter):
     def workspace(self, buffer: ir.Var, memory: int, offset: ir.Expr) -> Line:
         self.places[buffer] = Place(number := self.declare(buffer))
         self.types[buffer] = kind = f"{element_name(buffer.dtype)}*"
-        start = (
-            variable(memory)
-            if constant(offset) == 0
-            else f"((char*){variable(memory)} + {self.simplified(offset)})"
-        )
+        start = self.at_offset(variable(memory), offset)
         return Line(f"{kind} {variable(number)} = ({kind}){start};", number)
 
     def lines(self, stmt: tirx.Stmt | None) -> list[Line]:
@@ -199,7 +195,7 @@ class _Writer(HostWriter):
 
     def _failure(self, condition: ir.Expr) -> str:
         """The test that a check fails. That for two arrays that overlap is named."""
-        cases = _alternatives(condition)
+        cases = joined_by(tirx.Or, condition)
         apart = [test for test in cases if isinstance(test, tirx.LE) and name_of(test.b) == ops.ADDRESS]
         tests = []
         if len(apart) == 2:
@@ -321,8 +317,3 @@ class _Writer(HostWriter):
             *(str(int(mode)) for mode in modes[:4]),
         ]
         return Line(f"CHECK({self.helpers.own('make_tensor_map')}({', '.join(parts)}));")
-
-
-def _alternatives(condition: ir.Expr) -> list[ir.Expr]:
-    is_or = isinstance(condition, tirx.Or)
-    return [*_alternatives(condition.a), *_alternatives(condition.b)] if is_or else [condition]

@@ -19,7 +19,7 @@ from .scores import DataMask
 
 
 def is_worth_packing(sizes: Axes, device: Device) -> bool:
-    """Whether there are enough keys to skip some, or enough scores to make up for two more launches."""
+    """Whether there are enough keys to skip some, or enough scores to make up for the launches that pack."""
     *rows, keys = (constant(n) or math.inf for n in sizes.values())
     return keys > 2 * MASK_BLOCK or math.prod(rows) * keys > device.sm_count * MASK_BLOCK**2
 

@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, tirx
 
 from ..ir.build import mapped, substitute
-from ..ir.nodes import loads_in, nodes_in
+from ..ir.nodes import joined_by, loads_in, nodes_in
 from ..kernels.attention.problem import HIDDEN, RAW, AttentionAxes
 from ..kernels.axes import stride_of
 from ..kernels.computation import Axes, analyzer_over
@@ -101,7 +101,7 @@ def data_mask(score: ir.Expr, band: Band, axes: AttentionAxes, sizes: Axes) -> D
     tests = []
     while (found := _mask_in(rest)) and found[2] == -math.inf and RAW not in set(nodes_in(found[1], ir.Var)):
         rest = found[0]
-        for test in _conjuncts(_normalised(found[1])):
+        for test in joined_by(tirx.And, _normalised(found[1])):
             if own := _band_kept_by(test, axes):
                 limits = intersection(limits, own)
             elif _may_fail(test, sizes):
@@ -123,7 +123,7 @@ def _with_a_finite_fill(score: ir.Expr, band: Band, axes: AttentionAxes, sizes: 
     def filled(choice: tirx.Select) -> ir.Expr:
         return next((x for x in (choice.true_value, choice.false_value) if number_in(x) == fill), choice)
 
-    tests = [test for test in _conjuncts(_normalised(kept)) if _may_fail(test, sizes)]
+    tests = [test for test in joined_by(tirx.And, _normalised(kept)) if _may_fail(test, sizes)]
     low, high = band
     if low is not None:
         tests.append(axes.key - axes.query >= low)
@@ -134,10 +134,6 @@ def _with_a_finite_fill(score: ir.Expr, band: Band, axes: AttentionAxes, sizes: 
 
 def _may_fail(test: ir.Expr, sizes: Axes) -> bool:
     return bool(loads_in(test)) or not analyzer_over(sizes).can_prove(test)
-
-
-def _conjuncts(test: ir.Expr) -> list[ir.Expr]:
-    return [*_conjuncts(test.a), *_conjuncts(test.b)] if isinstance(test, tirx.And) else [test]
 
 
 def _has_diagonal(band: Band) -> bool:

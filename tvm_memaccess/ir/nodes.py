@@ -44,6 +44,11 @@ def always_calls(node: Any, *names: str) -> bool:
     return not calls_in(lazy, *names) and not nodes_in(node, tirx.Let)
 
 
+def joined_by(kind: type[Any], expr: ir.Expr) -> list[ir.Expr]:
+    """The operands of a chain of one operation, such as `tirx.And`, from left to right."""
+    return [*joined_by(kind, expr.a), *joined_by(kind, expr.b)] if isinstance(expr, kind) else [expr]
+
+
 def constant(expr: Any) -> int | None:
     return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
 

@@ -44,6 +44,10 @@ class _Kernel:
     device: Device
 
 
+def _text_of(functions: dict[str, Function], name: str) -> Text:
+    return kernels_as_text(functions[name]) if name in functions else Text()
+
+
 class Report:
     """What compiling a module would do. `str(report)` is the text form, and a notebook shows the page.
 
@@ -67,6 +71,7 @@ class Report:
         self.functions = tuple(sorted(name for name, _ in prim_funcs(self._functions)))
         self.decisions: tuple[Decision, ...] = tuple(d for built in self._builts for d in built.decisions)
         self.architecture = str(target.attrs.get("arch", target.kind.name))
+        self._listings: dict[str, Text] = {}
 
     def __eq__(self, other: object) -> bool:
         own = self.functions, self.decisions
@@ -113,6 +118,11 @@ class Report:
     @cached_property
     def _exported(self) -> dict[str, Function]:
         return {each.name: each for each in functions_of(self._builts)} if self._kernels else {}
+
+    @cached_property
+    def _stock_exported(self) -> dict[str, Function]:
+        builts = self._stock if self._stock and self._stock_cuda is not None else []
+        return {each.name: each for each in functions_of(builts)}
 
     @cached_property
     def _assembled(self) -> _Assembled:
@@ -163,14 +173,15 @@ class Report:
 
     def diff(self, function: str) -> list[str]:
         """The lines of a unified diff from stock TVM's kernels to ours, as `ma.export_cuda` writes both."""
-        stock = functions_of(self._stock if self._stock and self._stock_cuda is not None else [])
-        before = [line for each in stock if each.name == function for line in kernels_as_text(each).lines]
+        before = _text_of(self._stock_exported, function).lines
         after = self._listing(function).lines
         is_same = before == [line for line in after if not line.lstrip().startswith("//")]
         return [] if is_same else source.diff_of(before, after)
 
     def _listing(self, function: str) -> Text:
-        return kernels_as_text(self._exported[function]) if function in self._exported else Text()
+        if function not in self._listings:
+            self._listings[function] = _text_of(self._exported, function)
+        return self._listings[function]
 
     def to_json(self) -> str:
         lists = {key: list(map(asdict, getattr(self, key))) for key in ("decisions", "kernels", "evidence")}

@@ -1,4 +1,4 @@
-"""Extracts each kernel from generated CUDA, for diffs and barrier counts."""
+"""Counts the barriers of each kernel in generated CUDA, and compares two listings."""
 
 import difflib
 import re
@@ -8,15 +8,14 @@ from .evidence import sections
 
 
 def kernel_sources(source: str) -> dict[str, list[str]]:
-    """The lines of each kernel, without TVM's preamble or the casts around thread indices."""
-    source = re.sub(r"\(\(int\)(\w+Idx\.\w)\)", r"\1", source)
+    """The lines of each kernel, without TVM's preamble."""
     texts = sections(source, r'^(?=extern "C" __global__ void .*?(\w+)\([^()]*\) \{$)')
     return {name: texts[name].strip().splitlines() for name in sorted(texts)}
 
 
-def lines_of(kernels: dict[str, list[str]], function: str | None = None) -> list[str]:
-    """The lines of one function's kernels, or of all kernels."""
-    pattern = r".*" if function is None else rf"{re.escape(kernel_prefix(function))}_kernel(_\d+)?"
+def lines_of(kernels: dict[str, list[str]], function: str) -> list[str]:
+    """The lines of one function's kernels."""
+    pattern = rf"{re.escape(kernel_prefix(function))}_kernel(_\d+)?"
     return [line for name, lines in kernels.items() if re.fullmatch(pattern, name) for line in lines]
 
 

@@ -92,9 +92,7 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
             packing += stmts
         routes.append(route)
     if product.is_tf32:
-        waiting = {
-            min(i, 1) for i, pair in enumerate(zip(operands, routes, strict=True)) if not _is_ready(*pair)
-        }
+        waiting = _waiting_sides(operands, routes)
         if waiting - {held}:
             raise unsuited("wgmma cannot read an operand as TF32")
         held = held if waiting else None
@@ -122,11 +120,16 @@ def _is_ready(operand: Operand, route: Route) -> bool:
     return bool(route.contiguous) if isinstance(route, Matrix) else operand.k_major and operand.is_rounded
 
 
+def _waiting_sides(operands: list[Operand], routes: list[Route]) -> set[int]:
+    """The sides with an operand that is not ready: 0 is the left, and 1 the right."""
+    return {min(i, 1) for i, pair in enumerate(zip(operands, routes, strict=True)) if not _is_ready(*pair)}
+
+
 def _held_side(operands: list[Operand], product: Matmul) -> int | None:
     """Of the sides that are not ready, the one with more rows. Only one can pass through registers."""
     if not product.is_tf32:
         return None
-    waiting = {min(i, 1) for i, each in enumerate(operands) if not _is_ready(each, _route(each, product))}
+    waiting = _waiting_sides(operands, [_route(each, product) for each in operands])
     return max(
         sorted(waiting), key=lambda side: constant(product.sizes[1 + side]) or ASSUMED_SIZE, default=None
     )
