@@ -69,6 +69,7 @@ SUITES = {
         "the three complete kernels of intrinsics/, beside cuBLAS and a copy",
         {"authors": ["int4-matmul", "dispatch", "quantise"]},
     ),
+    "tiles": Suite("the kernels of tiles/, beside our rules and Triton", {"tiles": ["tiles"]}, "--jobs"),
     "export": Suite("exported CUDA, built by nvcc, beside ma.compile's", {"export": ["export"]}, "--jobs"),
     "passes": Suite(
         "scheduled kernels with and without one rewrite or cache hint",

@@ -3,6 +3,7 @@
 from .build import environment  # noqa: F401  # It must run before TVM is imported.
 
 # isort: split
+from . import tile
 from .build import pipeline as _pipeline  # noqa: F401  # It registers tir_pipeline="memaccess".
 from .build.driver import compile
 from .build.nvrtc import show_tvm_the_headers as _show_tvm_the_headers
@@ -87,6 +88,7 @@ __all__ = [
     "store",
     "swizzle",
     "sync_warp",
+    "tile",
     "torch_op",
     "tune",
     "wait",

@@ -5,7 +5,7 @@ from tvm.tirx.layout import S, TileLayout, laneid
 
 from tvm_memaccess.ir.build import new_buffer
 from tvm_memaccess.ir.layout import MMA_A, MMA_B, MMA_B_X4, MMA_C, MMA_C_X4, coalesced
-from tvm_memaccess.kernels.tile.tiles import SharedTile
+from tvm_memaccess.tile.parts.tiles import SharedTile
 
 
 def elements(layout):

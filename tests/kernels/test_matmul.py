@@ -102,7 +102,7 @@ def test_skinny_ones_are_split_and_the_second_kernel_has_the_epilogue():
     first, second = sorted(
         cuda(Matmul(16, 4096, 4096, fused=True).func).split('extern "C"')[-2:], key=lambda s: "Bias" in s
     )
-    assert "blockIdx.y" in first and "Bias" not in first and "Bias" in second
+    assert "parts" in first and "Bias" not in first and "Bias" in second
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -13,17 +13,16 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
+from ..compute.axes import simplified, stride_of
+from ..compute.computation import Formula, equal, unsuited
 from ..core.arch import Arch
 from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
-from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
+from ..ir.nodes import HALVES, NOALIAS, constant, loads_in, name_of, nodes_in
 from ..kernels.attention.kernel import attention
 from ..kernels.attention.problem import HIDDEN, RAW, Attention, AttentionAxes, new_axes
-from ..kernels.axes import simplified, stride_of
-from ..kernels.computation import Formula, equal, unsuited
 from ..kernels.flattening import flattened, index_type
-from ..kernels.matmul.match import HALVES
 from .edges import band_of
 from .elements import RESHAPES, Elements, broadcast, flat_index, is_ours, permutation, reshaped, shape_of
 from .masks import PackedMasks, is_worth_packing, scalars_in

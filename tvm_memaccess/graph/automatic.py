@@ -8,6 +8,7 @@ from tvm.relax.backend.cuda import pipeline as parts
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+from ..compute.computation import HINTS
 from ..core.arch import MOST_PARAMETERS, Feature, arch_of
 from ..core.decisions import DEPENDENT, SCHEDULE
 from ..core.errors import MemaccessError
@@ -26,10 +27,10 @@ from ..ir.nodes import (
     root_annotations,
     stores_on_host,
 )
-from ..kernels.computation import HINTS
 from ..kernels.host_sorts import without_host_sorts
 from ..kernels.scan.forms import as_running, needs_rules
 from ..passes.codegen.host_memory import require_not_for_a_cpu
+from ..tile.stored import is_tile_kernel
 from .attention import DECLINED, with_fused_attention
 from .dlight_checks import as_reshape, dlight_rules, for_dlight
 from .edges import with_exact_edges
@@ -95,7 +96,9 @@ def scheduled(mod: tvm.IRModule, target: Target, in_relax: bool, trial: Trial | 
             func = with_our_body(func, own_target, options)
         func = without_host_sorts(func) if _is_open(func) else func
         # A function that another calls may run inside a kernel.
-        if _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
+        if is_tile_kernel(func):
+            func = Scheduler(name, own_target, in_relax, True, trial).scheduled(options.attach(func))
+        elif _is_open(func) and stores_on_host(func.body) and (name not in called or needs_schedule(func)):
             func = with_balanced_choices(func)
             func = as_running(func, arch_of(own_target)) if options.rules else func
             pairs = [] if APART in func.attrs or IN_PLACE in func.attrs else safe_pairs(func)

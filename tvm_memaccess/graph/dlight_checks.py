@@ -13,15 +13,15 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+from ..compute.computation import Formula, unsuited
+from ..compute.vector_code import certain_loads
 from ..core.arch import Device
 from ..ir.nodes import buffer_of, constant, has_kernels, loads_in, nodes_in, stores_on_host
-from ..kernels.computation import Formula, unsuited
 from ..kernels.flattening import flattened
 from ..kernels.inlining import inlined, require_small_trees
 from ..kernels.reading import read_formulas
 from ..kernels.reduction.match import aligned_rows
 from ..kernels.scatter import SCATTER
-from ..kernels.tile.vector_code import certain_loads
 from ..passes.workarounds.reversed_indices import is_reversed, runs_backwards
 
 _MAX_LOADS = 1 << 12  # in one inlined expression

@@ -12,8 +12,7 @@ from ..core.errors import MemaccessError
 from ..ir import arithmetic
 from ..ir.arithmetic import is_nan
 from ..ir.build import mapped
-from ..ir.nodes import constant, element_type, name_of
-from ..kernels.matmul.match import HALVES
+from ..ir.nodes import HALVES, constant, element_type, name_of
 from .elements import shape_of
 from .legalizations import Legalizer, with_legalizers
 from .scores import Band

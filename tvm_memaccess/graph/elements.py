@@ -10,12 +10,12 @@ from typing import Any, Self
 import tvm
 from tvm import ir, relax, tirx
 
+from ..compute.axes import simplified
+from ..compute.computation import Axes, Formula, analyzer_over, equal
 from ..core.decisions import Refusal
 from ..ir import arithmetic
 from ..ir.build import mapped
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in
-from ..kernels.axes import simplified
-from ..kernels.computation import Axes, Formula, analyzer_over, equal
 from ..kernels.reading import read_formulas
 
 _USUAL_ATTRIBUTES = {"op_pattern", NOALIAS, "s_tir"}

@@ -14,12 +14,12 @@ import tvm
 from tvm import ir, relax, s_tir, tirx
 from tvm.target import Target
 
+from ..compute.computation import Computation
 from ..core.decisions import Refusal
 from ..core.options import module_options
 from ..ir.build import mapped, substitute
 from ..ir.nodes import bodies_of, name_of, nodes_in, root_annotations
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
-from ..kernels.computation import Computation
 from ..kernels.fusing import fits_one_kernel, is_memory_bound, only_casts, reuses
 from ..kernels.matmul.fusing import uncoalesced_params
 from ..kernels.matmul.match import own_axes

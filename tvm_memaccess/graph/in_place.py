@@ -8,11 +8,11 @@ import contextlib
 
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import Formula, equal, may_be_one_array
 from ..core.decisions import Refusal
 from ..ir import ops
 from ..ir.build import substitute, with_statements
 from ..ir.nodes import IN_PLACE, NOALIAS, has_kernels, loads_in, nodes_in
-from ..kernels.computation import Formula, equal, may_be_one_array
 from ..kernels.elementwise import aligned_outputs
 from ..kernels.reading import read_nest
 from ..kernels.reduction.match import aligned_rows

@@ -13,12 +13,11 @@ from typing import Any
 import tvm
 from tvm import ir, relax, tirx
 
+from ..compute.computation import Formula
+from ..compute.reducers import Pair
 from ..ir.build import mapped
-from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
-from ..kernels.computation import Formula
-from ..kernels.matmul.match import HALVES
+from ..ir.nodes import HALVES, calls_in, constant, loads_in, name_of, nodes_in
 from ..kernels.reading import read_formulas
-from ..kernels.reducers import Pair
 from ..kernels.writing import function_of
 from .elements import formulas_of, is_ours, permutation, shape_of
 from .tf32 import CONVOLUTIONS, kinds_in_tf32

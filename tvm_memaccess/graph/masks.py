@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from tvm import ir, relax, tirx
 
+from ..compute.computation import Axes, Formula
 from ..core.arch import Device
 from ..ir.build import substitute, twin
 from ..ir.nodes import constant, loads_in, nodes_in
 from ..kernels.attention.problem import HIDDEN, MASK_BLOCK, AttentionAxes, mask_key, mask_word
-from ..kernels.computation import Axes, Formula
 from ..kernels.writing import function_of
 from .elements import Elements
 from .scores import DataMask

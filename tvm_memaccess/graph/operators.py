@@ -10,8 +10,7 @@ from tvm import ir, relax, te, tirx, topi
 from ..core.arch import Arch
 from ..core.decisions import BY_A_RULE, SCHEDULE
 from ..ir.build import mapped, substitute
-from ..ir.nodes import constant, name_of, nodes_in
-from ..kernels.matmul.match import HALVES
+from ..ir.nodes import HALVES, constant, name_of, nodes_in
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
 from .edges import best

@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..core.arch import Feature, arch_of
+from ..core.choices import choice_of
 from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..core.errors import MemaccessError, MemaccessWarning, describe, warn
 from ..core.options import options_of
@@ -26,6 +27,9 @@ from ..kernels.plain import plain
 from ..kernels.reading import names_a_block
 from ..kernels.scatter import SCATTER, update_kernel
 from ..passes.codegen.launches import CannotLaunch
+from ..tile.lowering import lowered
+from ..tile.program import Walk, mistake, of_kind
+from ..tile.stored import is_tile_kernel, walks_of
 from .dlight_checks import by_dlight, share_of_the_gpu
 from .in_place import pairs_at_risk, same_array, unless_in_place
 
@@ -57,6 +61,8 @@ class Scheduler:
     trial: Trial | None = None
 
     def scheduled(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        if is_tile_kernel(func):
+            return self._from_tiles(func)
         if SCATTER in func.attrs:
             return _noted(*self._scatter(func))
         if has_kernels(func.body) or not isinstance(func.body, s_tir.SBlockRealize):
@@ -155,6 +161,19 @@ class Scheduler:
         for code, _, words in (failure.partition(" ") for failure in failures):
             if code == _FAILED and not words.startswith("dlight"):
                 warn(f"{self.name}: {words}")
+
+    def _from_tiles(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        options = options_of(func, tvm.IRModule())
+        written = _noted(*lowered(func, arch_of(self.target, options.device), options, choice_of(func)))
+        try:
+            if self.trial:
+                self.trial(written)
+        except (CannotLaunch, Refusal) as error:
+            line = of_kind(walks_of(func), Walk)[0].line
+            raise mistake(
+                line, f"{self.name} cannot run: {error}. Use smaller tiles, or fewer stages"
+            ) from None
+        return written
 
     def _scatter(self, func: tirx.PrimFunc) -> Written:
         """A call in place has nothing to copy, and runs only the updates."""

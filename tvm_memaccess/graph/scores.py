@@ -7,12 +7,11 @@ from typing import NamedTuple
 import tvm
 from tvm import ir, tirx
 
+from ..compute.axes import stride_of
+from ..compute.computation import Axes, analyzer_over
 from ..ir.build import mapped, substitute
-from ..ir.nodes import joined_by, loads_in, nodes_in
+from ..ir.nodes import HALVES, joined_by, loads_in, nodes_in
 from ..kernels.attention.problem import HIDDEN, RAW, AttentionAxes
-from ..kernels.axes import stride_of
-from ..kernels.computation import Axes, analyzer_over
-from ..kernels.matmul.match import HALVES
 
 Band = tuple[ir.Expr | None, ir.Expr | None]  # the least and the largest `key - query` kept, if bounded
 _AS_GOOD_AS_INFINITE = -1e30  # beside any score that is not masked

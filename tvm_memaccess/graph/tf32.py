@@ -5,10 +5,10 @@ from collections.abc import Collection
 import tvm
 from tvm import ir, relax, s_tir
 
+from ..compute.computation import TF32
 from ..core.options import module_options
 from ..ir.build import block_like, mapped
 from ..ir.nodes import name_of
-from ..kernels.computation import TF32
 from .legalizations import with_legalizers
 
 CONVOLUTIONS, MATMULS = "convolutions", "matmuls"  # Attention goes with the second.

@@ -104,6 +104,38 @@ class Layout:
                 indices[axis] = indices[axis] * d.extent + value
         return indices
 
+    def along(self, axes: Sequence[int | None]) -> Layout:
+        """The layout of a tile whose axes are those of this one, or None for an extent of 1."""
+        kept = [[d for d in self.axes[axis] if d.extent > 1] if axis is not None else [] for axis in axes]
+        strides, count = {}, 1
+        for digit in sorted(
+            (d for digits in kept for d in digits if not d.of_thread), key=lambda d: d.stride
+        ):
+            strides[digit] = register(digit.extent, count)
+            count *= digit.extent
+        return Layout(tuple(tuple(strides.get(d, d) for d in digits) for digits in kept), self.threads)
+
+    def parts(self, axis: int) -> list[Digit]:
+        """An axis's digits from the lowest on: each of the thread's bits, and runs of registers."""
+        parts: list[Digit] = []
+        for digit in (d for d in reversed(self.axes[axis]) if d.extent > 1):
+            if digit.of_thread:
+                parts += (thread(2, digit.stride << bit) for bit in range(digit.extent.bit_length() - 1))
+            else:
+                joined = parts.pop().extent if parts and not parts[-1].of_thread else 1
+                parts.append(register(joined * digit.extent))
+        return parts
+
+    def is_like(self, other: Layout) -> bool:
+        """Whether each thread has the same element at each own index, in whichever register."""
+        return all(self.parts(axis) == other.parts(axis) for axis in range(len(self.axes)))
+
+    @property
+    def copies(self) -> list[int]:
+        """The bits of a thread's number that do not change which elements it holds."""
+        used = {d.stride for axis in range(len(self.axes)) for d in self.parts(axis) if d.of_thread}
+        return [1 << bit for bit in range(self.threads.bit_length() - 1) if 1 << bit not in used]
+
     def over_threads(self, axis: int | None, count: int) -> Layout:
         """This layout `count` times along an axis, in further threads. With no axis, those hold copies."""
         return Layout(self._with(axis, thread(count, self.threads)), self.threads * count)

@@ -13,6 +13,8 @@ NOALIAS = "tirx.noalias"
 IN_PLACE = "memaccess.in_place"
 # The attribute of a function that only Relax calls, with results that overlap nothing.
 APART = "memaccess.apart"
+HALVES, FP8 = ("float16", "bfloat16"), ("float8_e4m3fn", "float8_e5m2")
+BYTES = ("int8", "uint8")
 COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
 # An attribute around a kernel's work, until barriers are placed: all its dynamic shared memory is in rings.
 # Its value is the alignment that they need.

@@ -12,13 +12,13 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+from ..compute.computation import Computation
 from ..core.arch import arch_of
 from ..core.decisions import Refusal
 from ..ir import ops
 from ..ir.build import mapped, sequence, with_statements
 from ..ir.nodes import STORAGE_SYNC, calls_in, element_type, name_of
 from .accumulators import with_wide_sums, without_unit_reductions
-from .computation import Computation
 from .elementwise import elementwise
 from .inlining import expanded
 from .matmul.kernel import matmul

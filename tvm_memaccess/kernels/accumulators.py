@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import Formula
 from ..core.decisions import Refusal
 from ..ir.build import block_like, loop_like, mapped, sequence, serial, substitute, with_root_block
 from ..ir.nodes import constant, loads_in
-from .computation import Formula
 from .reading import REDUCED, SPATIAL, is_whole, names_a_block, read_nest
 
 _WIDE = "float32"

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ..compute.axes import at_point, renumbering, with_merged_axes
+from ..compute.computation import Computation, Formula, advances, equal, size_of, unravel, unsuited
+from ..compute.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
 from ..ir.build import launch, mapped, sequence, serial, when
 from ..ir.nodes import constant, loads_in
-from .axes import at_point, renumbering, with_merged_axes
-from .computation import Computation, Formula, advances, equal, size_of, unravel, unsuited
-from .tile.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
 from .window.match import plane_of
 
 _THREADS = 256

@@ -12,9 +12,9 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..compute.computation import Formula, equal, ravel
+from ..compute.reducers import Extremum
 from ..ir.nodes import constant, loads_in, name_of
-from .computation import Formula, equal, ravel
-from .reducers import Extremum
 
 _OPERATORS = {
     tirx.LT: operator.lt,

@@ -6,10 +6,10 @@ from dataclasses import replace
 import tvm
 from tvm import ir, tirx
 
+from ..compute.axes import simplified
+from ..compute.computation import Formula, unsuited
 from ..ir.build import buffer_like, mapped, substitute
 from ..ir.nodes import constant, loads_in
-from .axes import simplified
-from .computation import Formula, unsuited
 
 _NARROW = 1 << 30  # Half of int32's range, which leaves room for the threads past an array's end.
 _SIGNED = ("int32", "int64")

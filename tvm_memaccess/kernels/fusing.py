@@ -2,10 +2,10 @@
 
 from tvm import ir, tirx
 
+from ..compute.axes import in_memory_order
+from ..compute.computation import Axes, Computation, Formula
 from ..core.decisions import Refusal
 from ..ir.nodes import loads_in, nodes_in
-from .axes import in_memory_order
-from .computation import Axes, Computation, Formula
 from .elementwise import aligned_outputs
 from .matmul.match import own_axes
 from .reduction.match import aligned_rows, in_batches

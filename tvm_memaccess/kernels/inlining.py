@@ -13,13 +13,13 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..compute.computation import Formula, analyzer_over, equal, is_awkward
+from ..compute.vector_code import certain_loads, choice_parts
 from ..core.decisions import Refusal
 from ..ir.build import FLATTEN, in_register, mapped, mutated, new_buffer, sequence, substitute
 from ..ir.depth import levels_of
 from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 from ..ir.ops.definition import PREFIX
-from .computation import Formula, analyzer_over, equal, is_awkward
-from .tile.vector_code import certain_loads, choice_parts
 
 _ROUTINE = PREFIX + "routine"
 _SMALL_TREE = 128  # operations, below which CUDA's compiler may be left to find what repeats

@@ -8,9 +8,9 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..compute.computation import Axes, analyzer_over
 from ..ir.build import in_register, mapped, mutated, substitute
 from ..ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
-from .computation import Axes, analyzer_over
 
 SHARED_BY = 8  # iterations
 _COSTLY = tuple(f"{space}.{name}" for space in ("prim", "tirx") for name in ("sin", "cos", "tan", "pow"))

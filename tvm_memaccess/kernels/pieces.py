@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ..compute.computation import Computation, unsuited
+from ..compute.reducers import members
 from ..core.decisions import Refusal
 from ..ir.build import sequence
 from ..ir.nodes import loads_in
-from .computation import Computation, unsuited
 from .elementwise import elementwise
-from .reducers import members
 
 Writer = Callable[[Computation], tirx.Stmt]
 

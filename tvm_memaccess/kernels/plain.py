@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import Axes, size_of, unravel
+from ..compute.vector_code import VectorCode, below
 from ..core.arch import Arch
 from ..core.records import with_root
 from ..ir import ops
@@ -39,10 +41,8 @@ from ..ir.nodes import (
     nodes_in,
     stores_on_host,
 )
-from .computation import Axes, size_of, unravel
 from .invariants import SHARED_BY, hoisted
 from .reading import REDUCED, SPATIAL
-from .tile.vector_code import VectorCode, below
 
 Declared = dict[ir.Var, set[ir.Var]]  # for a buffer, the loops that its blocks declare to be spatial
 Indices = list[ir.Expr]

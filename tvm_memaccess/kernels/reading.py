@@ -7,6 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import HINTS, TF32, Axes, Computation, Formula, equal, unsuited
 from ..core.arch import arch_of
 from ..core.choices import choice_of
 from ..core.options import options_of
@@ -15,7 +16,6 @@ from ..ir.build import substitute
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
-from .computation import HINTS, TF32, Axes, Computation, Formula, equal, unsuited
 from .extrema import as_extremum
 from .flattening import flattened, index_type
 from .inlining import Routine, inlined

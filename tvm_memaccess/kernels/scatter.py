@@ -8,15 +8,14 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
+from ..compute.computation import Axes, Formula, widest
+from ..compute.vector_code import VectorCode
 from ..core.arch import MAX_ACCESS_BYTES, Arch, Feature
 from ..ir import arithmetic, ops
 from ..ir.build import new_buffer, ramp, sequence, serial, substitute, when
-from ..ir.nodes import constant, loads_in, nodes_in
-from .computation import Axes, Formula, widest
+from ..ir.nodes import HALVES, constant, loads_in, nodes_in
 from .flattening import flattened
-from .matmul.match import HALVES
 from .plain import launched, outer_loops
-from .tile.vector_code import VectorCode
 
 SCATTER = "memaccess.scatter"  # a function's attribute, which names its operation
 

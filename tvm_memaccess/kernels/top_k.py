@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 from tvm import ir, s_tir, te, tirx
 
+from ..compute.computation import power_of_two, unravel
+from ..compute.reducers import assign
+from ..compute.vector_code import VectorCode
 from ..core.arch import WARP_SIZE, Arch
 from ..ir.build import in_register, launch, new_buffer, sequence, serial, sync_block, when
 from ..ir.nodes import NOALIAS, constant
-from .computation import power_of_two, unravel
-from .reducers import assign
-from .tile.vector_code import VectorCode
 
 KEYED_TYPES = ("float32", "float16", "bfloat16", "int32", "int16", "int8", "uint16", "uint8")
 LAST_INDEX = (1 << 31) - 1

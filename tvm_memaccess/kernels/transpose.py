@@ -10,16 +10,26 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..compute.axes import with_merged_axes, with_split_axes
+from ..compute.computation import (
+    Axes,
+    Computation,
+    Formula,
+    advances,
+    pairs_of,
+    power_of_two,
+    size_of,
+    unravel,
+    unsuited,
+)
+from ..compute.vector_code import VectorCode, certain_loads
 from ..ir.build import launch, mutated, sequence, sync_block
 from ..ir.layout import Layout, coalesced, register, thread
 from ..ir.nodes import constant
-from .axes import with_merged_axes, with_split_axes
-from .computation import Axes, Computation, Formula, advances, power_of_two, size_of, unravel, unsuited
+from ..tile.parts.boxes import Boxes
+from ..tile.parts.copy import Source, copy
+from ..tile.parts.tiles import BlockThreads, Window, shared_tile
 from .elementwise import aligned_outputs
-from .tile.copy import Source, copy
-from .tile.map import map_
-from .tile.tiles import BlockThreads, Window, shared_tile
-from .tile.vector_code import VectorCode, certain_loads
 
 _THREADS = 256
 _SQUARES = 16  # along each side of a block's tile
@@ -55,7 +65,7 @@ def transpose(computation: Computation) -> tirx.Stmt:
     if whole and each_sm >= (_SQUARES * vector) ** 2:
         layout = _squares(vector)
         window, blocks = _window_of(block, axes, (read, written), layout.shape, code)
-        body = map_(formulas, window, layout, threads, (vector, vector))
+        body = Boxes(window, layout, threads, (vector, vector)).store(pairs_of(formulas))
     else:
         loads = [load for load, _ in crossing]
         loads = [load for i, load in enumerate(loads) if _position(load, loads) == i]
@@ -91,7 +101,10 @@ def _through_shared(
         return mutator.default_mutate(load) if (i := _position(load, loads)) is None else list(tiles)[i]
 
     work = [replace(f, value=mutated(f.value, (ir.TensorLoad, from_tile))) for f in formulas]
-    stores = map_(work, window, coalesced(shape, _THREADS, _WRITTEN), threads, inputs=tiles)
+    inputs = {
+        var: lambda _, index, tile=tile: tile.buffer[tile.address(index)] for var, tile in tiles.items()
+    }
+    stores = Boxes(window, coalesced(shape, _THREADS, _WRITTEN), threads, inputs=inputs).store(pairs_of(work))
     return sequence([*stmts, sync_block(), stores])
 
 

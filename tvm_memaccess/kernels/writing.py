@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import Axes, Formula
 from ..ir.build import mapped, sequence, serial, twin
 from ..ir.nodes import NOALIAS, loads_in
-from .computation import Axes, Formula
 from .reading import REDUCED, SPATIAL
 
 

@@ -10,9 +10,9 @@ import tvm
 from torch import fx
 from tvm import relax
 
+from ..compute.computation import HINTS, TF32
 from ..core.arch import cuda_target
 from ..core.options import Options
-from ..kernels.computation import HINTS, TF32
 from ..runtime import launchers
 from . import devices
 from .assembly import assembled

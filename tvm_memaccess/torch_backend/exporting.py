@@ -10,8 +10,8 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 from tvm import ir, relax
 
+from ..compute.computation import HINTS
 from ..core.errors import MemaccessError, describe
-from ..kernels.computation import HINTS
 from .decompositions import decompositions, is_random
 from .function import Function, current, finished
 from .preparing import prepare

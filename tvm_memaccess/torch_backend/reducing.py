@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import ir, tirx
 
-from ..kernels.computation import ravel
+from ..compute.computation import ravel
 from ..kernels.writing import nest_storing
 from . import scalars
 from .function import current

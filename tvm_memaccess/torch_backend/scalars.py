@@ -11,8 +11,7 @@ import torch
 from tvm import ir, tirx
 
 from ..ir import arithmetic
-from ..ir.nodes import constant, loads_in
-from ..kernels.matmul.match import FP8, HALVES
+from ..ir.nodes import FP8, HALVES, constant, loads_in
 
 COMPUTED_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", *HALVES, "float32", "float64")
 

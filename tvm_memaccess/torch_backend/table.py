@@ -10,7 +10,7 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
-from ..kernels.matmul.match import FP8
+from ..ir.nodes import FP8
 from .function import current
 from .layouts import is_empty
 from .scalars import COMPUTED_TYPES, Unsupported, type_name

@@ -12,12 +12,11 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, relax, tirx
 
+from ..compute.computation import equal
 from ..graph.elements import broadcast, reshaped, shape_of
 from ..graph.operators import INJECTIVE
 from ..ir.build import substitute
-from ..ir.nodes import constant, loads_in, nodes_in
-from ..kernels.computation import equal
-from ..kernels.matmul.match import HALVES
+from ..ir.nodes import HALVES, constant, loads_in, nodes_in
 from ..kernels.writing import nest_storing
 from . import scalars
 from .function import current

@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from tvm import ir, tirx
 
+from ..compute.computation import equal
 from ..graph.elements import flat_index
 from ..graph.operators import OPAQUE
 from ..ir.nodes import IN_PLACE, loads_in, nodes_in
-from ..kernels.computation import equal
 from ..kernels.scatter import SCATTER, update_nest
 from ..kernels.writing import nest_storing
 from . import scalars

@@ -26,5 +26,6 @@ from .matrices import LOAD_MATRICES, MULTIPLY, STORE_MATRICES
 from .pairs import NIBBLES, PAIR, PAIRWISE
 from .rings import EXTRA_WARP, RING, RING_STEP, ROLE, TENSOR_COPY
 from .scatters import SCATTER
+from .tiles import TILE
 from .warpgroups import HOLD, SET_REGISTERS, WGMMA, WGMMA_STEP
 from .warps import REDUCE, SHUFFLE, WHOLE_WARP

@@ -1,19 +1,26 @@
 """Chooses the kernels for an attention. These are heuristics: they never decide whether code is right."""
 
+import contextlib
+
 from tvm import ir, tirx
 
-from ...core.arch import WARP_SIZE, Arch, Feature
+from ...compute.computation import has_vectors, may_be_at_most, power_of_two, unsuited
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, Arch, Feature
+from ...core.decisions import Refusal
 from ...ir.build import first_of, sequence, when
-from ...ir.nodes import constant
-from ..computation import may_be_at_most, power_of_two, unsuited
-from ..matmul.match import HALVES
-from .hopper import HopperAttention
+from ...ir.nodes import HALVES, constant
+from ...tile.parts.panels import WGMMA_ROWS
+from ...tile.planning.roles import for_any_work
+from ...tile.program import Settings
+from .loop import Tiling, attention_kernel
 from .problem import Attention
-from .results import MOST_SPLITS, Parts, has_vectors
-from .staged import StagedConfig, StagedKernel
+from .results import MOST_SPLITS, Parts
+from .scores import route_of
 
 MOST_WIDTH = 256
 _MOST_TF32_WIDTH = 128  # Wider queries and outputs would not fit in registers.
+_GROUPS = 2  # the warpgroups that attend by wgmma
+_FMA_ELEMENTS = 8192  # of a block's output, without tensor cores
 _FEW_ROWS = 16  # One warp takes them all.
 _WARPS_ON_AN_SM, _LEAST_KEYS = 8, 32  # that splitting aims at, and leaves to each block
 _WARP_ELEMENTS = 2048  # of the keys in one step of a split kernel, for each warp
@@ -30,11 +37,9 @@ def attention(problem: Attention, arch: Arch, may_use_rings: bool) -> tirx.Stmt:
     suits_mma = arch.has(Feature.MMA) and not any(n % 8 for n in problem.widths)
     if problem.dtype == "float32" and problem.may_use_tf32 and suits_mma and width <= _MOST_TF32_WIDTH:
         warps = min(power_of_two(-(-(constant(problem.queries * problem.group) or 64) // 16)), 4)
-        return StagedKernel(problem, StagedConfig(warps, 16 * warps, 32, 2, by_mma=True)).kernel()
+        return attention_kernel(problem, _by_mma(problem, warps, 32, 2), arch)
     if problem.dtype not in HALVES or not suits_mma:
-        if (WARP_SIZE * (sum(widths) + 2) + 16 * width) * problem.dtype.itemsize > arch.opt_in_shared:
-            raise unsuited("its tiles do not fit in shared memory")
-        return StagedKernel(problem, StagedConfig(4, 16, WARP_SIZE, 2, by_mma=False)).kernel()
+        return attention_kernel(problem, _by_fma(problem, arch, widths), arch)
     rows = problem.queries * problem.group
     arms = []
     if not problem.ragged and may_be_at_most(rows, _FEW_ROWS):
@@ -49,31 +54,68 @@ def _whole(problem: Attention, arch: Arch, width: int, may_use_rings: bool) -> t
     operands = problem.q, problem.k, problem.v
     if rows and rows <= 64 and not problem.ragged:
         return _split(problem, arch, width, power_of_two(rows) // 16)
-    if (
-        may_use_rings
-        and arch.has(Feature.WGMMA)
-        and all(isinstance(x, ir.TensorLoad) and has_vectors(problem, x, 8) for x in operands)
-        and (kernel := HopperAttention(problem, arch)).fits
-    ):
-        return kernel.kernel()
+    are_loads = all(isinstance(x, ir.TensorLoad) and has_vectors(x, problem.axes.column, 8) for x in operands)
+    if may_use_rings and arch.has(Feature.WGMMA) and are_loads:
+        with contextlib.suppress(Refusal):
+            return attention_kernel(problem, _by_wgmma(problem), arch)
     depth = 64 if width <= 128 and isinstance(problem.k, ir.TensorLoad) else 32
-    return StagedKernel(problem, StagedConfig(4, 64, depth, 2, by_mma=True)).kernel()
+    return attention_kernel(problem, _by_mma(problem, 4, depth, 2), arch)
+
+
+def _by_mma(problem: Attention, warps: int, depth: int, stages: int) -> Tiling:
+    is_tf32 = problem.dtype == "float32"
+    settings = Settings((warps, 1), stages, by_tf32=is_tf32)
+    return Tiling(16 * warps, depth, problem.group, (8 if is_tf32 else 16, 16), settings)
+
+
+def _by_wgmma(problem: Attention) -> Tiling:
+    axes = problem.axes
+    queries, keys = {axes.query: problem.queries}, {axes.key: problem.keys}
+    key_columns, value_columns = ({axes.column: tirx.const(n, problem.index)} for n in problem.widths)
+    sides = (queries, key_columns), (keys, key_columns), (keys, value_columns)
+    routes = tuple(
+        route_of(problem, *each) for each in zip((problem.q, problem.k, problem.v), sides, strict=True)
+    )
+    roles = for_any_work(_GROUPS, all(routes) and problem.index == "int32")
+    settings = Settings(4 * _GROUPS, roles=roles, alternates=True)
+    depth = 128 if max(problem.widths) <= 128 else 64
+    return Tiling(_GROUPS * WGMMA_ROWS, depth, 1 if routes[0] else problem.group, (16, 8), settings, routes)
+
+
+def _by_fma(problem: Attention, arch: Arch, widths: list[int]) -> Tiling:
+    """The most rows that fit and still fill the GPU."""
+    size = problem.dtype.itemsize
+    for rows in (64, 32, 16):
+        padded = widths[0] * size + MAX_ACCESS_BYTES
+        room = (
+            (rows + WARP_SIZE) * padded
+            + WARP_SIZE * widths[1] * size
+            + rows * (4 * WARP_SIZE + MAX_ACCESS_BYTES)
+        )
+        tiles = constant(problem.tiles(rows, problem.group)) or arch.device.sm_count
+        is_full = tiles >= arch.device.sm_count and not may_be_at_most(
+            problem.queries * problem.group, rows // 2
+        )
+        if room <= arch.opt_in_shared and (rows == 16 or (is_full and rows * max(widths) <= _FMA_ELEMENTS)):
+            settings = Settings((4, 1), 2, by_fma=True)
+            return Tiling(rows, WARP_SIZE, problem.group, (4, 32 if problem.widths[1] > 16 else 8), settings)
+    raise unsuited("its tiles do not fit in shared memory")
 
 
 def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:
     """Blocks split the keys until they fill the GPU, and a second kernel merges their parts."""
     depth = min(max(_WARP_ELEMENTS // width * warps, 16), 32)
-    config = StagedConfig(warps, 16 * warps, depth, 3, by_mma=True)
+    tiling = _by_mma(problem, warps, depth, 3)
     tiles = problem.sequences * (problem.heads // problem.group)
     wanted = arch.device.sm_count * _WARPS_ON_AN_SM // warps
     most = tirx.min(tirx.ceildiv(problem.usual_keys, _LEAST_KEYS), MOST_SPLITS)
     splits = tirx.max(tirx.min(wanted // tirx.max(tiles, 1), most), 1)
     if constant(splits) == 1:
-        return StagedKernel(problem, config).kernel()
-    rows = constant(problem.queries * problem.group) or config.rows
+        return attention_kernel(problem, tiling, arch)
+    rows = constant(problem.queries * problem.group) or tiling.rows
     count = splits if constant(splits) else ir.Var("splits", problem.index)
     parts = Parts.of(problem, count, tirx.const(rows * (constant(tiles * splits) or wanted), problem.index))
     stmts = [] if constant(splits) else [tirx.Bind(count, splits)]
     stmts += map(tirx.AllocBuffer, (parts.outputs, parts.sums))
-    stmts.append(StagedKernel(problem, config, parts).kernel())
+    stmts.append(attention_kernel(problem, tiling, arch, parts))
     return sequence([*stmts, when(bool(constant(splits)) or count > 1, parts.merged())])

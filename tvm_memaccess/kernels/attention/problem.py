@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
-from ...ir.build import in_register, sequence, substitute
+from ...compute.computation import Axes
+from ...compute.vector_code import VectorCode
+from ...ir.build import in_register, substitute
 from ...ir.nodes import constant
-from ..reducers import assign
-from ..tile.vector_code import VectorCode
-from ..tile.walk import clamped_index, in_bands
+from ...tile.parts.walk import SHARED_IN_L2, clamped_index, in_bands, segment_of
 
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
 HIDDEN = tirx.const(-math.inf, "float32")  # the score of a key that has no weight
 MASK_BLOCK = 128  # keys in four words of a mask, and queries that share a `reach`
-_SHARED_IN_L2 = 12 << 20  # bytes of keys and values that the blocks of one wave should stay within
 _ASSUMED_KEYS = 4096  # for a symbolic number
 _MOST_LENGTH = 1 << 30  # a bound on a symbolic number of queries or keys
 
@@ -126,6 +125,7 @@ class TileWork:
     ) -> None:
         self.problem = problem
         self.rows, self.depth, self.pack = rows, depth, pack
+        self._row = ir.Var("row", problem.index)
         self.code = code = VectorCode()
         units = problem.heads // pack
         self.split = clamped_index(splits, "split", number % splits, code)
@@ -137,7 +137,7 @@ class TileWork:
             across = tirx.ceildiv(problem.queries * pack, rows)
             keys = constant(problem.usual_keys) or _ASSUMED_KEYS
             size = keys * sum(problem.widths) * problem.dtype.itemsize
-            height = max(_SHARED_IN_L2 // size, 1) * max(problem.group // pack, 1)
+            height = max(SHARED_IN_L2 // size, 1) * max(problem.group // pack, 1)
             row, rank = in_bands(number, problem.sequences * units, across, height, code)
             sequence_, unit = row // units, row % units
             tile = across - 1 - rank
@@ -179,38 +179,30 @@ class TileWork:
         return clamped_index(_MOST_LENGTH // MASK_BLOCK, "blocks", blocks, self.code)
 
     def _search(self, ragged: Ragged, number: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The last sequence whose tiles start at or before this one, by bisection, and the tile in that."""
-        problem, stmts = self.problem, self.code.stmts
-        slot = self.code.name("slot", ragged.total * self.pack // self.rows + problem.sequences - 1 - number)
+        """The sequence that has this tile, and the tile in that."""
+        sequences = self.problem.sequences
+        slot = self.code.name("slot", ragged.total * self.pack // self.rows + sequences - 1 - number)
+        return segment_of(lambda each: ragged.start(each) * self.pack, sequences, slot, self.rows, self.code)
 
-        def first_tile(each: ir.Expr) -> ir.Expr:
-            return ragged.start(each) * self.pack // self.rows + each
+    def for_rows(self) -> dict[ir.Var, ir.Expr]:
+        """The axes' values in terms of the variable of `all_rows`."""
+        axes = self.problem.axes
+        return self.fixed | {
+            axes.query: self._row // self.pack,
+            axes.head: self.first_head + self._row % self.pack,
+        }
 
-        found, left = in_register("found", slot * 0, stmts), in_register("left", problem.sequences, stmts)
-        middle = found + left // 2
-        step = assign(found, tirx.Select(first_tile(middle) <= slot, middle, found))
-        stmts.append(tirx.While(left > 1, sequence([step, assign(left, left - left // 2)])))
-        found = clamped_index(problem.sequences, "found", found, self.code)
-        tile = clamped_index(_MOST_LENGTH // self.rows, "own_tile", slot - first_tile(found), self.code)
-        return found, tile
+    @property
+    def all_rows(self) -> Axes:
+        return {self._row: self.queries * self.pack}
 
     def at_row(self, row: ir.Expr) -> dict[ir.Var, ir.Expr]:
         """The axes' values for a row of the tile."""
-        axes = self.problem.axes
-        row = self.top + row.astype(self.problem.index)
-        return self.fixed | {axes.query: row // self.pack, axes.head: self.first_head + row % self.pack}
+        at = {self._row: self.top + row.astype(self.problem.index)}
+        return {var: substitute(value, at) for var, value in self.for_rows().items()}
 
     def for_keys(self) -> dict[ir.Var, ir.Expr]:
         return self.fixed | {self.problem.axes.head: self.first_head}
 
     def first_key(self, step: ir.Expr | int) -> ir.Expr:
         return (self.first_step + step) * self.depth
-
-    def needs_mask(self, first: ir.Expr) -> ir.Expr | bool:
-        """Whether some row of the tile may not see some key of the step. False if that never happens."""
-        tests = [first + self.depth > self.keys] if (constant(self.keys) or 1) % self.depth else []
-        if self.high is not None:
-            tests.append(first + self.depth - 1 > self.first_query + self.high)
-        if self.low is not None:
-            tests.append(first < self.last_query + self.low)
-        return tirx.any(*tests) if tests else False

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import tvm
 from tvm import ir, tirx
 
+from ...compute.computation import unravel
+from ...compute.reducers import assign
+from ...compute.vector_code import Point
 from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.build import in_register, launch, new_buffer, ramp, sequence, substitute, unrolled, when, zero
 from ...ir.nodes import constant
-from ..computation import advances, unravel
-from ..matmul.match import HALVES
-from ..reducers import assign
-from ..tile.vector_code import Point
-from ..tile.walk import unrolled_by_cuda
-from .problem import Attention
-from .softmax import Softmax, across_lanes, or_zero, shfl_sync
+from ...tile import formulas as tile
+from ...tile.language.values import Tile, computed
+from ...tile.parts.across import from_partner
+from ...tile.parts.tiles import Window
+from ...tile.parts.walk import unrolled_by_cuda
+from ...tile.program import Place
+from .problem import HIDDEN, Attention, TileWork
 
 MOST_SPLITS = WARP_SIZE  # of a row
 _WARPS = 2  # in a block that merges the splits
@@ -31,73 +36,43 @@ def _inverse(problem: Attention, total: ir.Expr) -> ir.Expr:
     return 1 / total if problem.empty is None else tirx.Select(total.equal(0), _float(0), 1 / total)
 
 
-def _log_sum(problem: Attention, at: Point, top: ir.Expr, total: ir.Expr) -> list[tirx.Stmt]:
+def _log_sum(problem: Attention, at: Point, top: ir.Expr, total: ir.Expr) -> list[tuple[ir.Expr, ir.Expr]]:
     if problem.log_sum is None:
         return []
     log_sum = top * (problem.unit * problem.log_unit) + tirx.log2(total) * problem.log_unit
     value = tirx.Select(total.equal(0), _float(problem.empty or 0), log_sum)
-    return [assign(substitute(problem.log_sum, at), value)]
+    return [(substitute(problem.log_sum, at), value)]
 
 
-def has_vectors(problem: Attention, element: ir.TensorLoad, count: int) -> bool:
-    """Whether each `count` columns of the access are adjacent and aligned."""
-    column = problem.axes.column
-    known = tvm.sym.Analyzer().modular_set(substitute(element.indices[0], {column: column * count}))
-    return not known.coeff % count and not known.base % count and advances(element, column, 1)
+def store_results(work: TileWork, output: Tile, top: Tile, total: Tile, parts: Parts | None) -> None:
+    """Stores the output, divided by its rows' sums, or the task's part of it if the keys are split."""
+    problem, at = work.problem, work.for_rows()
+    column, width, zero = problem.axes.column, problem.widths[1], work.top * 0
+
+    def store(pairs: list[Any], shape: tuple[int, ...], where: ir.Expr | bool) -> None:
+        columns = min(shape[1], width)
+        window = Window((work.all_rows, {column: zero + columns}), (work.top, zero), shape, {})
+        tile.store(pairs, Place(window, 1, math.gcd(columns, 8)), shape, where)
+
+    is_split = parts.splits > 1 if parts else False
+    if parts:
+        part = parts.first(at) + work.split
+        store([(parts.outputs[part * width + column], output.element)], output.shape, is_split)
+        store(
+            [(parts.sums[part * 2 + i], x.element) for i, x in enumerate((top, total))], top.shape, is_split
+        )
+    if not constant(is_split):
+        is_whole = tirx.Not(is_split) if parts else True
+        value = (output * computed(top.shape, _inverse(problem, total.element))).element
+        store(
+            [(substitute(problem.output, at), value.astype(problem.output.ty.dtype))], output.shape, is_whole
+        )
+        if pairs := _log_sum(problem, at, top.element, total.element):
+            store(pairs, top.shape, is_whole)
 
 
-def stored(softmax: Softmax) -> tirx.Stmt:
-    """Each thread stores its elements of the output, divided by their rows' sums."""
-    work, output = softmax.work, softmax.output
-    problem, layout = work.problem, output.layout
-    target, width = problem.output, problem.widths[1]
-    r = ir.Var("r", "int32")
-    row, own = layout.own_element(softmax.thread, (r, 0))
-    at = work.at_row(row)
-    exists = at[problem.axes.query] < work.queries
-    stmts: list[tirx.Stmt] = []
-    factor = in_register("factor", _inverse(problem, softmax.total[r]), stmts)
-
-    def place(column: ir.Expr) -> ir.Expr:
-        return substitute(target.indices[0], at | {problem.axes.column: column.astype(problem.index)})
-
-    may_pack = target.ty.dtype in HALVES and softmax.lanes == 4 and width % 8 == 0
-    if may_pack and has_vectors(problem, target, 8):
-        words = new_buffer(f"{target.source.name}_words", target.source.shape[0] // 2, "uint32", "global")
-        stmts.append(tirx.DeclBuffer(words, data=target.source.data))
-        for first in range(0, width // 8, 4):
-            count = min(width // 8 - first, 4)
-            held = new_buffer("pairs", 4, "uint32")
-            stmts.append(tirx.AllocBuffer(held))
-            for i in range(count):
-                pair = (output.load((r, 2 * (first + i) + e)) * factor for e in (0, 1))
-                stmts.append(assign(held[i], ops.call(ops.PAIR, *pair, str(target.ty.dtype))))
-            if count == 4:
-                stmts += _transposed(held, softmax.thread)
-                word = place((first + softmax.thread % 4) * 8) // 2
-                stores = [tirx.BufferStore(words, held[ramp(0, 4)], [ramp(word, 4)])]
-            else:
-                stores = [assign(words[place((first + i) * 8 + own) // 2], held[i]) for i in range(count)]
-            stmts.append(when(exists, sequence(stores)))
-    else:
-        c = ir.Var("c", "int32")
-        column = layout.own_element(softmax.thread, (r, c))[1]
-        store = assign(target.source[place(column)], (output.load((r, c)) * factor).astype(target.ty.dtype))
-        stmts.append(unrolled(c, layout.own_shape[1], when(tirx.all(exists, column < width), store)))
-    for store in _log_sum(problem, at, softmax.top[r], softmax.total[r]):
-        stmts.append(when(tirx.all(exists, own.equal(0)), store))
-    return unrolled(r, softmax.rows, sequence(stmts))
-
-
-def _transposed(held: ir.Var, thread: ir.Expr) -> list[tirx.Stmt]:
-    """Four lanes exchange their four registers, so that each has 16 adjacent bytes."""
-    stmts: list[tirx.Stmt] = []
-    for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
-        is_upper = (thread // bit % 2).equal(1)
-        a, b = held[low], held[low + bit]
-        got = in_register("got", shfl_sync(tirx.Select(is_upper, a, b), bit), stmts)
-        stmts += [assign(a, tirx.Select(is_upper, got, a)), assign(b, tirx.Select(is_upper, b, got))]
-    return stmts
+def _across_lanes(register: ir.TensorLoad, combine: Callable[..., ir.Expr]) -> list[tirx.Stmt]:
+    return [assign(register, combine(register, from_partner(register, 1 << bit))) for bit in range(5)]
 
 
 @dataclass(frozen=True)
@@ -115,23 +90,10 @@ class Parts:
         outputs = new_buffer("parts", room * problem.widths[1], "float32", "global")
         return Parts(problem, splits, outputs, new_buffer("sums", room * 2, "float32", "global"))
 
-    def _first(self, at: Point) -> ir.Expr:
+    def first(self, at: Point) -> ir.Expr:
         problem, axes = self.problem, self.problem.axes
         row = (at[axes.sequence] * problem.queries + at[axes.query]) * problem.heads + at[axes.head]
         return row * self.splits
-
-    def stored(self, softmax: Softmax) -> tirx.Stmt:
-        work = softmax.work
-        r, c = (ir.Var(name, "int32") for name in "rc")
-        row, column = softmax.output.layout.own_element(softmax.thread, (r, 2 * c))
-        at = work.at_row(row)
-        width = self.problem.widths[1]
-        part = self._first(at) + work.split
-        place = part * width + column.astype(part.ty.dtype)
-        pair = tirx.BufferStore(self.outputs, softmax.output.load((r, 2 * c), 2), [ramp(place, 2)])
-        sums = (assign(self.sums[part * 2 + i], x[r]) for i, x in enumerate((softmax.top, softmax.total)))
-        stmts = unrolled(c, width // 8, pair), when((softmax.thread % 4).equal(0), sequence(sums))
-        return unrolled(r, softmax.rows, when(at[self.problem.axes.query] < work.queries, sequence(stmts)))
 
     def merged(self) -> tirx.Stmt:
         """The kernel that weighs the parts of each row by their largest scores.
@@ -147,7 +109,7 @@ class Parts:
         number, lane = block * _WARPS + thread // WARP_SIZE, thread % WARP_SIZE
         place = unravel(tirx.min(number, count - 1), grid)
         at = {var: in_register(var.name, i, stmts) for var, i in place.items()}
-        first = in_register("first", self._first(at), stmts)
+        first = in_register("first", self.first(at), stmts)
         column = (at[chunk] * WARP_SIZE + lane) * 2
         most = constant(self.splits) or MOST_SPLITS
         split = ir.Var("split", problem.index)
@@ -163,22 +125,26 @@ class Parts:
             unrolled(split, most, sequence(loading)),
         ]
         top = in_register("top", own[0], stmts)
-        stmts += across_lanes(top, WARP_SIZE, tirx.max)
-        exponent = tirx.exp2((own[0] - or_zero(top)) * problem.unit)
+        stmts += _across_lanes(top, tirx.max)
+        exponent = tirx.exp2((own[0] - tirx.Select(top.equal(HIDDEN), _float(0), top)) * problem.unit)
         weight = in_register("weight", tirx.Select(lane < splits, exponent, _float(0)), stmts)
         total = in_register("total", weight * own[1], stmts)
-        stmts += across_lanes(total, WARP_SIZE, tirx.Add)
+        stmts += _across_lanes(total, tirx.Add)
         results = [in_register("merged", _float(0), stmts) for _ in range(2)]
         part = ir.Var("part", "int32")
         adding: list[tirx.Stmt] = []
-        its = in_register("its", shfl_sync(weight, part, "lane"), adding)
+        its = in_register(
+            "its",
+            ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), weight, part, WARP_SIZE, "lane"),
+            adding,
+        )
         adding += [assign(x, x + its * held[2 * part + c]) for c, x in enumerate(results)]
         stmts.append(unrolled(part, most, sequence(adding)))
         stores = []
         for c, x in enumerate(results):
             target = substitute(problem.output, at | {axes.column: column + c})
             stores.append(assign(target, (x * _inverse(problem, total)).astype(target.ty.dtype)))
-        stores += [when(column.equal(0), store) for store in _log_sum(problem, at, top, total)]
+        stores += [when(column.equal(0), assign(*pair)) for pair in _log_sum(problem, at, top, total)]
         stmts.append(when(tirx.all(number < count, column < width), sequence(stores)))
         threads = {
             "blockIdx.x": (block, tirx.ceildiv(count, _WARPS)),

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from tvm import ir, tirx
 
+from ...compute.computation import Computation, may_be_at_most
 from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant
-from ..computation import Computation, may_be_at_most
 from .match import Matmul, Operand
 from .packing import may_pack
 

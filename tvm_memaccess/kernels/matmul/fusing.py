@@ -4,12 +4,12 @@ import contextlib
 
 from tvm import ir
 
+from ...compute.computation import Computation, advances
 from ...core.decisions import Refusal
-from ...ir.nodes import constant, loads_in
-from ..computation import Computation, advances
+from ...ir.nodes import HALVES, constant, loads_in
 from .hopper_plan import plan_for_hopper
 from .kernel import read_products
-from .match import HALVES, Operand, is_expanded
+from .match import Operand, is_expanded
 from .packing import has_windows
 
 _LEAST_RUN = 16  # adjacent results

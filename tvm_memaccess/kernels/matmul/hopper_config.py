@@ -1,18 +1,26 @@
-"""Which tile a matmul gets on sm_90a, and how a block's warps, registers and shared memory are shared out.
+"""Which tile a matmul gets on sm_90a, and among how many blocks K is split.
 
 These are heuristics: they never decide whether code is right. Costs are in cycles of an H100's SM.
 """
 
 import contextlib
 import itertools
-import math
 from dataclasses import dataclass, replace
 
-from ...core.arch import REGISTER_BYTES_PER_SM, WARPGROUP
+from ...compute.computation import Computation, unsuited
+from ...core.arch import WARPGROUP
 from ...core.choices import MMA_TILES, Choice
 from ...core.decisions import Refusal
-from ..computation import Computation, unsuited
-from ..tile.panels import WGMMA_ROWS
+from ...tile.parts.panels import WGMMA_ROWS
+from ...tile.planning.roles import (
+    SHORT_K,
+    TF32_REGISTERS,
+    TILE_ALIGNMENT,
+    ProductLoop,
+    Roles,
+    chunk_of,
+    for_products,
+)
 from .config import SPLITS
 
 # Rows, columns, and whether the rows run along N. A tuning record names a tile by its position.
@@ -24,22 +32,9 @@ TILES = (
     (256, 16, False),
 )
 _LEAST_SPLIT_K = 512  # for each of the blocks that share K
-_SHORT_K = 1024  # up to which finishing the results can take longer than their products
-_CHUNK = 64  # columns of results in one slot of their ring
-_LEAST_STAGES, _USUAL_STAGES = 3, 8
-_LONG_LOOP, _CLUSTER_LOOP = 24, 8  # steps along K, for another stage before any slots, and for a cluster
-
-# Shared memory, in bytes.
-_LINE_BYTES, _TILE_ALIGNMENT = 128, 1024  # of an operand's tile
-_BARRIER_BYTES = 1024
+_LINE_BYTES = 128  # of an operand's tile
 _SCALE_BYTES = 4096  # of scales and zero points, for 128 rows of a stage
-
-# Registers in a thread.
-_MOST_TOTALS = {4: 128, 8: 64}  # for accumulators, by the number of finishing warps
-_MANY_TOTALS = 96  # beyond which three finishing warps are better, if their work is light
-_OTHER_REGISTERS, _UNPACKING_REGISTERS = 40, 32  # beside the accumulators; the second for each 64 rows
-_TF32_REGISTERS = 40  # for a held operand, and for the epilogue, which no finishing warps take over
-_TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
+_UNPACKING_REGISTERS = 32  # for each 64 rows
 
 # What an SM does in a cycle.
 _FMAS, _UNPACKED_WEIGHTS, _HELD_ELEMENTS = 2048, 32, 8
@@ -93,50 +88,18 @@ class MatmulTraits:
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """A block computes tiles of `rows` by `columns`, one after another. If `swapped`, rows run along N.
-
-    Attributes:
-        groups: The warpgroups that multiply.
-        finishers: The warps that store results, which they get in chunks of columns through `slots` stages.
-            Without any, those that multiply do it.
-        fetchers: The warps that fill the operands' ring.
-        registers: For a thread that multiplies, finishes and fetches. Zeros if all keep their first share.
-        cluster: How many blocks, adjacent along the rows, share the operand of their columns.
-    """
+    """A block computes tiles of `rows` by `columns`, one after another. If `swapped`, rows run along N."""
 
     rows: int
     columns: int
     swapped: bool
     k: int
-    groups: int
     splits: int
-    stages: int = 0
-    finishers: int = 0
-    slots: int = 0
-    fetchers: int = 1
-    registers: tuple[int, int, int] = (0, 0, 0)
-    cluster: int = 1
+    roles: Roles
 
     @property
     def m_by_n(self) -> tuple[int, int]:
         return (self.columns, self.rows) if self.swapped else (self.rows, self.columns)
-
-    @property
-    def chunk(self) -> int:
-        return math.gcd(self.columns, _CHUNK)
-
-    @property
-    def warps(self) -> int:
-        return 4 * self.groups + self.finishers + self.fetchers
-
-    @property
-    def registers_at_launch(self) -> int:
-        return min(REGISTER_BYTES_PER_SM // 4 // (-(-self.warps // 4) * WARPGROUP) // 8 * 8, 248)
-
-    @property
-    def widest(self) -> int:
-        """The most columns in one wgmma. The assembler holds it to a thread's registers at launch."""
-        return 256 if self.registers_at_launch >= 160 else 192 if self.registers_at_launch >= 128 else 128
 
 
 def choose(computation: Computation, work: MatmulTraits, choice: Choice) -> HopperConfig:
@@ -144,7 +107,7 @@ def choose(computation: Computation, work: MatmulTraits, choice: Choice) -> Hopp
     counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or work.k >= _LEAST_SPLIT_K * s]
     if work.sums > 1:
         counts = [1]
-    finishing = (4, 8) if work.k <= _SHORT_K else (4,)
+    finishing = (4, 8) if work.k <= SHORT_K else (4,)
     for tiles in (asked, TILES):
         configs = []
         for tile, splits, finishers in itertools.product(tiles, counts, finishing):
@@ -166,48 +129,32 @@ def _fitted(
 ) -> HopperConfig:
     unpacks = work.unpacked is not None
     groups = min(rows // WGMMA_ROWS, 4 if unpacks and columns <= 32 else 2)
-    held = rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1)
-    if held > _MOST_TOTALS[finishers] or (not swapped) in (work.unpacked, work.held):
+    if (not swapped) in (work.unpacked, work.held):
         raise unsuited("the tile does not suit it")
     k = 8 * _LINE_BYTES // work.bits[0]
     if unpacks:
         k = 256 if columns <= 64 else 128 if columns <= 128 else 64
-    config = HopperConfig(rows, columns, swapped, k, groups, splits, fetchers=4 if any(work.gathered) else 1)
-    stage = sum(size + -size % _TILE_ALIGNMENT for size in _stage_bytes(work, config))
-    needed = held + _OTHER_REGISTERS
+    config = HopperConfig(rows, columns, swapped, k, splits, Roles(groups))
+    stage = sum(size + -size % TILE_ALIGNMENT for size in _stage_bytes(work, config))
+    registers = TF32_REGISTERS if work.bits[0] == 32 else 0
     if unpacks:
         stage += _SCALE_BYTES * -(-rows // 128) * work.sums
-        needed += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
-    if work.bits[0] == 32:
-        needed += _TF32_REGISTERS
-    room = computation.arch.opt_in_shared - _BARRIER_BYTES
-    slot = rows * config.chunk * 2 * work.staged if splits == 1 else 0
-    steps = -(-work.k // (k * splits))
-    if slot:
-        # With a short K, the multiplying warps must not wait for a tile's stores.
-        least = _LEAST_STAGES + 1 if steps > _LONG_LOOP else _LEAST_STAGES
-        slots = min(max(columns // config.chunk, 2), max((room - least * stage) // slot, 1))
-        is_light = 2 * work.finish < steps and config.fetchers == 1
-        config = replace(config, slots=slots, finishers=3 if is_light and held > _MANY_TOTALS else finishers)
-    # Two blocks that fit on one SM may be put there while another SM is still busy with the kernel before.
-    alone = computation.arch.device.shared_bytes_per_sm // 2 // stage + 1
-    stages = min((room - config.slots * slot) // stage, max(_USUAL_STAGES, alone))
-    if stages < _LEAST_STAGES:
-        raise unsuited("the tile does not suit it")
-    if needed > config.registers_at_launch:
-        config = replace(config, fetchers=4, finishers=-(-config.finishers // 4) * 4)
-        left = config.registers_at_launch * config.warps // 4 - needed * groups
-        fetching = _CP_ASYNC_REGISTERS if any(work.gathered) else _TMA_REGISTERS
-        if not slot:
-            fetching = min(left, _MOST_FETCHING) // 8 * 8
-        if left - fetching < _LEAST_FINISHING * config.finishers // 4 or fetching < _TMA_REGISTERS:
-            raise unsuited("the tile does not suit it")
-        finishing = (left - fetching) * 4 // config.finishers // 8 * 8 if slot else 0
-        config = replace(config, registers=(needed, finishing, fetching))
+        registers += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
     down = -(-(work.n if swapped else work.m) // rows)
-    may_share = computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped]
-    pays = columns >= 128 and steps >= _CLUSTER_LOOP
-    return replace(config, stages=stages, cluster=2 if may_share and pays else 1)
+    loop = ProductLoop(
+        rows=rows,
+        columns=columns,
+        groups=groups,
+        trips=-(-work.k // (k * splits)),
+        totals=rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1),
+        registers=registers,
+        stage=stage,
+        staged=work.staged if splits == 1 else 0,
+        finish=work.finish,
+        is_gathered=any(work.gathered),
+        may_share=computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped],
+    )
+    return replace(config, roles=for_products(computation.arch, loop, finishers))
 
 
 def _stage_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
@@ -221,7 +168,7 @@ def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
     sizes = _stage_bytes(work, config)
     of_rows, of_columns = sizes[::-1] if config.swapped else sizes
     fetched = sum(x * (_CP_ASYNC_FACTOR if slow else 1) for x, slow in zip(sizes, work.gathered, strict=True))
-    if config.cluster > 1:
+    if config.roles.cluster > 1:
         fetched -= of_columns * _MULTICAST_SAVING
     in_shared = sum(sizes) + of_rows + of_columns * config.rows / WGMMA_ROWS
     products = config.rows * config.columns * work.sums * config.k
@@ -229,10 +176,10 @@ def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
     costs = [products / _FMAS * bits / 16, fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
     if work.unpacked is not None:
         weights = config.rows * work.sums * config.k
-        costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.groups])
+        costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.roles.groups])
     if work.held is not None:
         costs.append(config.rows * work.sums * config.k / _HELD_ELEMENTS)
-    return max(costs) + sum(costs) * _STEP_EXPOSED + _STEP / config.groups
+    return max(costs) + sum(costs) * _STEP_EXPOSED + _STEP / config.roles.groups
 
 
 def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) -> float:
@@ -242,10 +189,10 @@ def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) 
     waves = -(-tiles // sms)
     results = m * n * work.sums
     multiply = -(-work.k // (config.k * config.splits)) * _step_cycles(work, config) + _TILE
-    if config.finishers:
+    if config.roles.finishers:
         finish = m * n * (work.finish / _FINISHER_INSTRUCTIONS + _FINISHER_STORE)
-        finish += _HANDOVER * config.columns // config.chunk
-        finish *= _EIGHT_FINISHERS_FACTOR if config.finishers > 4 else 1
+        finish += _HANDOVER * config.columns // chunk_of(config.columns)
+        finish *= _EIGHT_FINISHERS_FACTOR if config.roles.finishers > 4 else 1
         busy = waves * (max(multiply, finish) + results / _STAGED_RESULTS) + min(multiply, finish)
     else:
         busy = waves * (multiply + results * (work.finish / _MULTIPLIER_INSTRUCTIONS + _MULTIPLIER_STORE))

@@ -1,23 +1,29 @@
 """Decides how each operand of a matmul reaches shared memory on sm_90a, after packing those that cannot."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import ir, tirx
 
+from ...compute.axes import merged_within
+from ...compute.computation import Axes, Computation, Formula, pairs_of, size_of, unsuited
 from ...core.arch import MAX_ACCESS_BYTES
-from ...ir.nodes import constant
-from ..axes import merged_within
-from ..computation import Axes, Computation, Formula, size_of, unsuited
-from ..tile.fetch import Matrix, as_matrix, guarded_load
+from ...core.policy import Policy
+from ...ir.nodes import FP8, HALVES, constant
+from ...tile.parts.epilogue import Cut, cut, instructions
+from ...tile.parts.fetch import Matrix, as_matrix, guarded_load
+from ...tile.parts.unpacking import Quantised, read_quantised
+from ...tile.program import Settings
 from .config import ASSUMED_BATCH, ASSUMED_SIZE
-from .epilogue import Cut, cut, instructions
-from .hopper_config import MatmulTraits
-from .match import FP8, HALVES, Matmul, Operand, operand_of
+from .hopper_config import HopperConfig, MatmulTraits
+from .loop import Tiling
+from .match import Matmul, Operand, operand_of
 from .packing import in_channel_blocks, may_pack, packed
-from .unpacking import Quantised, read_quantised
+from .results import TOTALS
 
 _LONG, _WIDEST_TILE = 1024, 256  # An axis so long, or of whole tiles, wastes little in tiles of its own.
 _PACK_FROM, _PACK_NARROW_FROM = 64, 512  # uses of each element; the second for what cp.async could fetch
+_L2_PARTS, _L2_PARTS_FOR_WEIGHTS = 2, 64  # An operand larger than one such part of L2 is evicted first.
 
 Route = Matrix | Quantised | None  # None stands for cp.async.
 
@@ -50,9 +56,36 @@ class HopperPlan:
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
         sizes = batch or ASSUMED_BATCH, m, n or ASSUMED_SIZE, k or ASSUMED_SIZE
         staged = len(self.parts.rounded) if self.parts else 0
-        finish = instructions(self.parts.outputs if self.parts else self.outputs)
+        finish = instructions(self.parts.outputs if self.parts else pairs_of(self.outputs))
         sums = len(self.operands) - 1
         return MatmulTraits(*sizes, sums, (left, right), gathered, unpacked, self.held, staged, finish)
+
+    def tiling(self, computation: Computation, config: HopperConfig) -> Tiling:
+        routes = []
+        for number, route in enumerate(self.routes):
+            is_rows = bool(number) == config.swapped
+            fields: dict[str, Any] = {"route": route, "policy": self._policy(computation, config, number)}
+            fields |= {"is_multicast": not is_rows, "is_unrounded": is_rows and self.held is not None}
+            routes.append(fields | ({"contiguous": route.contiguous} if isinstance(route, Matrix) else {}))
+        settings = Settings(4 * config.roles.groups, roles=config.roles, by_tf32=self.product.is_tf32)
+        sizes = config.rows, config.columns, config.k, config.splits
+        return Tiling(
+            self.operands, routes, self.results, *sizes, settings, config.swapped, config.roles.cluster
+        )
+
+    def _policy(self, computation: Computation, config: HopperConfig, number: int) -> Policy:
+        """An operand's cache policy. One that is read once should not push other data out of L2.
+
+        So it is evicted first if it cannot stay in L2, or is a decoder's weights for a few rows.
+        """
+        operand, other = self.operands[number], 0 if number else 1
+        step = config.m_by_n[other] * (config.roles.cluster if bool(other) == config.swapped else 1)
+        is_once = constant(tirx.ceildiv(self.product.sizes[1 + other], step)) == 1
+        size = constant(size_of(self.product.batch | operand.axes | operand.k_axes, computation.index)) or 0
+        parts = _L2_PARTS_FOR_WEIGHTS if number and config.swapped else _L2_PARTS
+        return Policy(
+            l2="evict_first" if is_once and size > computation.arch.device.l2_bytes // parts else None
+        )
 
 
 def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: list[Formula]) -> HopperPlan:
@@ -112,7 +145,9 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     pairs = zip(outputs, work, strict=True)
     outputs = [replace(f, target=target, value=value, axes=axes) for f, (target, value) in pairs]
     results = sides[0], sides[1]
-    return HopperPlan(product, operands, routes, held, outputs, results, cut(outputs), packing, conditions)
+    return HopperPlan(
+        product, operands, routes, held, outputs, results, cut(pairs_of(outputs), TOTALS), packing, conditions
+    )
 
 
 def _is_ready(operand: Operand, route: Route) -> bool:
@@ -159,4 +194,4 @@ def _outer_axes(computation: Computation, product: Matmul, operand: Operand) -> 
 
 def _route(operand: Operand, product: Matmul) -> Route:
     matrix = as_matrix(operand.value, (operand.axes, operand.k_axes), product.batch)
-    return matrix or read_quantised(operand, product.batch)
+    return matrix or read_quantised(operand.value, operand.axes, operand.k_axes, product.batch)

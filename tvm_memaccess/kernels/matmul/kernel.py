@@ -2,27 +2,26 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...compute.computation import Computation, Formula, size_of, unsuited
 from ...core.arch import Feature
 from ...core.choices import MMA_TILES
 from ...core.decisions import Refusal
 from ...ir.build import first_of, new_buffer, sequence, substitute
-from ...ir.nodes import constant
-from ..computation import Computation, Formula, size_of, unsuited
+from ...ir.nodes import FP8, constant
+from ...tile.program import Settings
 from ..elementwise import elementwise
 from .config import TileConfig, choose_tiles, for_each_m
-from .hopper import HopperMatmul
-from .hopper_config import HopperConfig, choose
-from .hopper_plan import HopperPlan, plan_for_hopper
-from .match import FP8, Matmul, read_matmul
-from .mma import mma_kernel
+from .hopper_config import choose
+from .hopper_plan import plan_for_hopper
+from .loop import Tiling, matmul_kernel
+from .match import Matmul, read_matmul
 from .packing import packed
-from .results import TOTALS, sums_and_outputs, total_of
+from .results import sums_and_outputs, total_of
 
 _LEAST_RESULTS, _LEAST_K = 256, 16
 
@@ -62,7 +61,8 @@ def matmul(computation: Computation) -> tirx.Stmt:
         configs = for_each_m(m, computation, lambda c, rows: choose(c, plan.work(c, rows), c.choice))
     except Refusal:
         return with_mma()
-    kernels = first_of([(test, _by_wgmma(computation, plan, config)) for test, config in configs])
+    tilings = ((test, plan.tiling(computation, config)) for test, config in configs)
+    kernels = first_of([(test, _in_parts(computation, plan.product, x, plan.outputs)) for test, x in tilings])
     kernels = sequence([*plan.packing, kernels])
     if not plan.conditions:
         return kernels
@@ -79,35 +79,22 @@ def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs
             operand = replace(operand, k_major=operand.k_major or product.is_integer)
             operands[side], stmts = packed(computation, product, operand)
             packing += stmts
-    split = ir.Var("split", product.index) if tile.splits > 1 else tirx.const(0, product.index)
-    write = functools.partial(mma_kernel, product, operands, tile, split=split)
-    return sequence([*packing, _in_parts(computation, outputs, total_of(product), split, tile.splits, write)])
+    settings = Settings(tile.warps, tile.stages, by_tf32=product.is_tf32, has_barriers=True)
+    results = product.left.axes, product.right.axes
+    tiling = Tiling(operands, [{}, {}], results, tile.m, tile.n, tile.k, tile.splits, settings)
+    return sequence([*packing, _in_parts(computation, product, tiling, outputs)])
 
 
-def _by_wgmma(computation: Computation, plan: HopperPlan, config: HopperConfig) -> tirx.Stmt:
-    split = ir.Var("split", computation.index)
-
-    def write(outputs: list[Formula]) -> tirx.Stmt:
-        return HopperMatmul(computation, plan, config, outputs, split).kernel()
-
-    return _in_parts(computation, plan.outputs, TOTALS[0], split, config.splits, write)
-
-
-def _in_parts(
-    computation: Computation,
-    outputs: list[Formula],
-    total: ir.Var,
-    split: ir.Expr,
-    splits: int,
-    write: Callable[[list[Formula]], tirx.Stmt],
-) -> tirx.Stmt:
+def _in_parts(computation: Computation, product: Matmul, tiling: Tiling, outputs: list[Formula]) -> tirx.Stmt:
     """The kernel for the outputs. For a split-K it stores partial sums instead, and another adds those up."""
+    split, splits, total = ir.Var("split", product.index), tiling.splits, total_of(product)
     if splits == 1:
-        return write(outputs)
+        return matmul_kernel(computation, product, tiling, outputs, split)
     axes, place = outputs[0].axes, outputs[0].target.indices[0]
     size = size_of(axes, computation.index)
     partials = new_buffer("parts", size * splits, total.ty.dtype, "global")
-    first = write([Formula(partials[split * size + place], total, axes, {}, True)])
+    part = Formula(partials[split * size + place], total, axes, {}, True)
+    first = matmul_kernel(computation, product, tiling, [part], split)
     whole = functools.reduce(tirx.Add, (partials[size * n + place] for n in range(splits)))
     finished = [replace(formula, value=substitute(formula.value, {total: whole})) for formula in outputs]
     last = elementwise(replace(computation, formulas=finished), any_reads=True)

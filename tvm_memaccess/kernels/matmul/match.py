@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import tvm
 from tvm import ir, tirx
 
+from ...compute.computation import Axes, Computation, Formula, advances, size_of, unsuited
 from ...ir.build import substitute
-from ...ir.nodes import constant, loads_in, name_of, nodes_in
-from ..computation import Axes, Computation, Formula, advances, size_of, unsuited
+from ...ir.nodes import BYTES, FP8, HALVES, constant, loads_in, name_of, nodes_in
 
-HALVES, FP8 = ("float16", "bfloat16"), ("float8_e4m3fn", "float8_e5m2")
-_BYTES = ("int8", "uint8")
 _LEAST_SIDE = 16
 
 
@@ -62,7 +60,7 @@ class Matmul:
 
     @property
     def is_integer(self) -> bool:
-        return self.left.value.ty.dtype in _BYTES
+        return self.left.value.ty.dtype in BYTES
 
     @property
     def sizes(self) -> tuple[ir.Expr, ...]:
@@ -82,7 +80,7 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
         if sides[0].value.ty.dtype in FP8 and not computation.may_use_wgmma:
             break
         sides = [side.value for side in sides]
-    if all(isinstance(x, tirx.Cast) and x.ty.dtype == "int32" and x.value.ty.dtype in _BYTES for x in sides):
+    if all(isinstance(x, tirx.Cast) and x.ty.dtype == "int32" and x.value.ty.dtype in BYTES for x in sides):
         sides = [side.value for side in sides]
     elif sides[0].ty.dtype not in (*HALVES, *FP8, "float32"):
         cause = "it multiplies neither float32, float16, bfloat16 nor fp8, nor 8-bit integers into int32"

@@ -9,12 +9,22 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ...compute.axes import split_axis, stride_of, uses_of
+from ...compute.computation import (
+    Axes,
+    Computation,
+    Formula,
+    advances,
+    equal,
+    power_of_two,
+    ravel,
+    size_of,
+    unravel,
+)
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.arithmetic import nearest_tf32
 from ...ir.build import new_buffer, substitute, zero
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..axes import split_axis, stride_of, uses_of
-from ..computation import Axes, Computation, Formula, advances, equal, power_of_two, ravel, size_of, unravel
 from ..elementwise import elementwise
 from .match import Matmul, Operand, is_expanded
 

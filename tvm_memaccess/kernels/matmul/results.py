@@ -5,10 +5,10 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...compute.axes import at_point, simplified, split_axis
+from ...compute.computation import Computation, Formula, equal, same_extents, size_of, unravel, unsuited
 from ...ir.build import mapped
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..axes import at_point, simplified, split_axis
-from ..computation import Computation, Formula, equal, same_extents, size_of, unravel, unsuited
 from ..elementwise import aligned_outputs
 from .match import Matmul, own_axes
 

@@ -10,12 +10,20 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ...compute.computation import (
+    Computation,
+    Formula,
+    advances,
+    may_be_at_most,
+    power_of_two,
+    size_of,
+    unsuited,
+)
+from ...compute.reducers import Extremum
 from ...core.arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
 from ...ir.layout import Layout, register
 from ...ir.nodes import constant, loads_in, nodes_in
-from ..computation import Computation, Formula, advances, may_be_at_most, power_of_two, size_of, unsuited
 from ..matmul.match import suits_dlight
-from ..reducers import Extremum
 from ..scan.match import is_scan
 from ..window.match import is_window
 from .match import in_batches

@@ -11,14 +11,23 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ...compute.axes import stride_of, with_merged_axes
+from ...compute.computation import (
+    Axes,
+    Computation,
+    Formula,
+    may_be_one_array,
+    ravel,
+    size_of,
+    unravel,
+    unsuited,
+)
+from ...compute.reducers import members, updated
+from ...compute.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
 from ...ir.build import first_of, in_register, launch, mapped, new_buffer, sequence, serial, substitute, when
 from ...ir.nodes import constant, loads_in
-from ..axes import stride_of, with_merged_axes
-from ..computation import Axes, Computation, Formula, may_be_one_array, ravel, size_of, unravel, unsuited
-from ..reducers import members, updated
-from ..tile.reduce import leave_cluster, reduce, reduce_over_cluster
-from ..tile.tiles import BlockThreads, Fragment, fragment
-from ..tile.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
+from ...tile.parts.reduce import leave_cluster, reduce, reduce_over_cluster
+from ...tile.parts.tiles import BlockThreads, Fragment, fragment
 from ..window.match import lead_of
 from .config import RowConfig, choose_configs
 from .match import aligned_rows, in_batches, in_register_types, with_online_softmax

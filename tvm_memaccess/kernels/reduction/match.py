@@ -7,10 +7,10 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...compute.axes import at_point, in_memory_order, renumbering
+from ...compute.computation import Axes, Formula, equal, ravel, unsuited
+from ...compute.reducers import Extremum, OnlineSoftmax, members
 from ...ir.nodes import loads_in, name_of
-from ..axes import at_point, in_memory_order, renumbering
-from ..computation import Axes, Formula, equal, ravel, unsuited
-from ..reducers import Extremum, OnlineSoftmax, members
 
 _MOST_ORDERS = 24  # in which the axes of rows and columns are tried as those of an output
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
+from ...compute.computation import Computation, may_be_at_most, power_of_two, size_of
 from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant, loads_in
-from ..computation import Computation, may_be_at_most, power_of_two, size_of
 from .match import Scan
 
 _THREADS = 256

@@ -9,6 +9,9 @@ from collections.abc import Callable
 
 from tvm import ir, tirx
 
+from ...compute.computation import Computation, size_of, unravel
+from ...compute.reducers import assign
+from ...compute.vector_code import Point, VectorCode, below, vector_code
 from ...core.arch import WARP_SIZE
 from ...ir.build import (
     first_of,
@@ -23,9 +26,6 @@ from ...ir.build import (
     when,
 )
 from ...ir.nodes import constant
-from ..computation import Computation, size_of, unravel
-from ..reducers import assign
-from ..tile.vector_code import Point, VectorCode, below, vector_code
 from .config import ScanConfig, choose_configs
 from .match import Scan, read_scan
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
+from ...compute.axes import with_merged_axes
+from ...compute.computation import Formula, equal, unsuited
 from ...ir.build import substitute
 from ...ir.nodes import name_of, nodes_in
-from ..axes import with_merged_axes
-from ..computation import Formula, equal, unsuited
 from ..reduction.match import aligned_rows
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tvm import ir
 
+from ...compute.axes import stride_of
+from ...compute.computation import Axes, Computation, Formula, size_of
 from ...ir.nodes import constant
-from ..axes import stride_of
-from ..computation import Axes, Computation, Formula, size_of
 from .match import Offsets, WindowOperand, lead_of
 
 _HEIGHTS = (2, 3, 4, 5, 7, 8)

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ...compute.axes import in_memory_order, with_merged_axes
+from ...compute.computation import Axes, Computation, Formula, size_of, unravel, unsuited
+from ...compute.reducers import updated
+from ...compute.vector_code import VectorCode, below, vector_code
 from ...ir.build import launch, mapped, new_buffer, sequence, serial, substitute, when
 from ...ir.nodes import constant
-from ..axes import in_memory_order, with_merged_axes
-from ..computation import Axes, Computation, Formula, size_of, unravel, unsuited
 from ..elementwise import aligned_outputs
 from ..matmul.match import suits_dlight
-from ..reducers import updated
 from ..reduction.match import aligned_rows, in_batches, in_register_types
 from ..scan.match import is_scan
-from ..tile.vector_code import VectorCode, below, vector_code
 from .config import Side, WindowConfig, choose_config, choose_planes
 from .match import Offsets, WindowOperand, plane_of, with_operands
 

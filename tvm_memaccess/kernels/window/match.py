@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...compute.axes import stride_of, uses_of
+from ...compute.computation import Axes, Formula, size_of
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
-from ..axes import stride_of, uses_of
-from ..computation import Axes, Formula, size_of
 
 Offsets = dict[ir.Var, int]
 

@@ -10,7 +10,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from tvm import ir, tirx
 
 from ...ir import arithmetic
-from ...kernels.matmul.match import HALVES
+from ...ir.nodes import HALVES
 from .. import scalars
 from ..scalars import Number, Unsupported, cast, is_float, like, select, type_name, type_of, widened
 from ..table import Result, aten, prims, translates

@@ -1,0 +1,1 @@
+"""Kernels written with `ma.tile`. Each is an example, a test and a benchmark."""

@@ -1,0 +1,103 @@
+"""The matmul's one loop, in tiles. Its `Tiling` says which unit multiplies, and how operands get there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import ir, tirx
+
+from ...compute.computation import Axes, Computation, Formula, pairs_of, size_of, unravel
+from ...compute.vector_code import VectorCode
+from ...ir.build import substitute
+from ...ir.nodes import constant
+from ...tile import formulas as tile
+from ...tile.language.functions import product
+from ...tile.language.values import Tile, computed
+from ...tile.parts.tiles import Window
+from ...tile.parts.walk import BAND_ROWS, clamped_index, in_bands
+from ...tile.program import Place, Settings
+from .match import Matmul, Operand
+from .results import TOTALS, total_of
+
+_WIDEST_BOX = 16  # results
+_BAND = 8  # Without roles, so many tiles along M run together, and share B in L2.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A task computes `rows` by `columns` results, `k` along K at a time, for one of `splits` parts of K.
+
+    Attributes:
+        operands: The left one, and then each right one.
+        routes: For each, the fields of its `Place` that the operand does not give.
+        results: The outputs' two sides.
+        swapped: Rows run along N.
+    """
+
+    operands: Sequence[Operand]
+    routes: Sequence[dict[str, Any]]
+    results: tuple[Axes, Axes]
+    rows: int
+    columns: int
+    k: int
+    splits: int
+    settings: Settings
+    swapped: bool = False
+    cluster: int = 1
+
+
+def matmul_kernel(
+    computation: Computation, matmul: Matmul, tiling: Tiling, outputs: list[Formula], split: ir.Var
+) -> tirx.Stmt:
+    """`outputs` may use `split`, a task's part of K."""
+    index, order = computation.index, -1 if tiling.swapped else 1
+    shape, steps = (tiling.rows, tiling.columns), (tiling.rows * tiling.cluster, tiling.columns)
+    _, *sides, depth = matmul.sizes
+    down, across = map(tirx.ceildiv, sides[::order], steps)
+    trips = tirx.ceildiv(depth, tiling.k * tiling.splits)
+    flat = ir.Var("tile", index)
+    grid = {split: tirx.const(tiling.splits, index)} | matmul.batch | {flat: down * across}
+    count = size_of(grid, index)
+    sums = [total_of(matmul), *TOTALS[1 : len(tiling.operands) - 1]]
+
+    def results(number: ir.Expr, rank: ir.Expr) -> Window:
+        code = VectorCode()
+        if tiling.settings.roles:
+            number = clamped_index(count, "number", number, code)
+            at = {
+                var: clamped_index(grid[var], var.name, i, code) for var, i in unravel(number, grid).items()
+            }
+            row, column = in_bands(at.pop(flat), down, across, max(BAND_ROWS // steps[0], 1), code)
+            row = row * tiling.cluster + rank
+        else:  # TVM's own lowering, which may get this kernel, cannot take the registers of `in_bands`.
+            at = {var: code.held(var.name, i) for var, i in unravel(number, grid).items()}
+            own, height = at.pop(flat), math.gcd(constant(down) or 1, _BAND)
+            row = code.held("row", own // height // across * height + own % height)
+            column = code.held("column", own // height % across)
+        corner = code.name("top", row * tiling.rows), code.name("left", column * tiling.columns)
+        tile.define(code)
+        return Window(tiling.results[::order], corner, steps, at)
+
+    def operand(number: int, window: Window, trip: ir.Expr) -> Tile:
+        own, side = tiling.operands[number], int(bool(number) != tiling.swapped)
+        corner = window.corner[side], (window.fixed[split] * trips + trip) * tiling.k
+        window = Window((own.axes, own.k_axes), corner, (steps[side], tiling.k * tiling.splits), window.fixed)
+        place = Place(window, int(own.k_major), own.vector, across=own.across, is_load=own.is_load)
+        name = ("left", "right", "gate")[number]
+        return tile.load(name, own.value, replace(place, **tiling.routes[number]), (shape[side], tiling.k))
+
+    def task(number: ir.Expr, rank: ir.Expr) -> None:
+        window = results(number, rank)
+        totals = [computed(shape, tirx.const(0, each.ty.dtype)) for each in sums]
+        for trip in tile.loop(trips):
+            left, *rights = (operand(i, window, trip) for i in range(len(tiling.operands)))
+            pairs = ((left, right)[::order] for right in rights)
+            totals = [product(a, b.T, total) for (a, b), total in zip(pairs, totals, strict=True)]
+        elements = {var: total.element for var, total in zip(sums, totals, strict=True)}
+        box = math.gcd(_WIDEST_BOX, constant(list(tiling.results[1].values())[-1]) or 1)
+        tile.store(
+            substitute(pairs_of(outputs), elements), Place(window, int(not tiling.swapped), box), shape
+        )
+
+    return tile.write_tasks(count, task, tiling.settings, computation.arch)

@@ -1,1 +1,0 @@
-"""Tiles in shared memory and registers, and `copy`, `mma`, `reduce` and `map_` over them."""

@@ -1,0 +1,63 @@
+"""`ma.tile`: kernels written as operations on tiles, whose threads, layouts and barriers are inferred."""
+
+from .language.arrays import Array, atomic_add, load, store
+from .language.control import Task, loop, walk
+from .language.functions import (
+    arange,
+    cos,
+    dot,
+    erf,
+    exp,
+    exp2,
+    floor,
+    full,
+    log,
+    log2,
+    maximum,
+    minimum,
+    reduce,
+    rsqrt,
+    scan,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    where,
+    zeros,
+)
+from .language.kernels import array, kernel
+from .language.values import Tile
+
+__all__ = [
+    "Array",
+    "Task",
+    "Tile",
+    "arange",
+    "array",
+    "atomic_add",
+    "cos",
+    "dot",
+    "erf",
+    "exp",
+    "exp2",
+    "floor",
+    "full",
+    "kernel",
+    "load",
+    "log",
+    "log2",
+    "loop",
+    "maximum",
+    "minimum",
+    "reduce",
+    "rsqrt",
+    "scan",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "store",
+    "tanh",
+    "walk",
+    "where",
+    "zeros",
+]

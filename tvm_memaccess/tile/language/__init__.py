@@ -1,0 +1,1 @@
+"""What a tile kernel calls. Each call records one operation of a `program`."""

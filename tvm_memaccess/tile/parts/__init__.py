@@ -1,0 +1,1 @@
+"""Builds the statements of single operations on tiles whose layouts are known."""

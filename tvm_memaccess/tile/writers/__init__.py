@@ -1,0 +1,1 @@
+"""Writes a planned program as a kernel."""
