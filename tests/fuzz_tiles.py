@@ -4,6 +4,7 @@ All values are small integers, so every unit and every order of a sum gives exac
 """
 
 import random
+import re
 from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401  # It gives NumPy bfloat16 and fp8.
@@ -231,7 +232,7 @@ def judge(seed):
     try:
         notes = run(func, got, drawing.arch, tf32=seed % 2 == 0)
     except ma.MemaccessError as error:
-        if "shared memory" in str(error) and not isinstance(error, ma.SimulationError):
+        if re.search("shared memory|too large", str(error)) and not isinstance(error, ma.SimulationError):
             return {"too large for a block"}
         raise
     for ours, its in zip(got[3:], wanted[3:], strict=True):

@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tvm_memaccess as ma
+from tiles import attention, matmul, softmax
 from tvm_memaccess.demo.kernels import staged_loop
 
 from .support.compiled import TARGET, cuda, kernel
@@ -21,7 +23,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator")),
-        *(f"docs/{name}.md" for name in ("hopper", "models", "pytorch", "export")),
+        *(f"docs/{name}.md" for name in ("tiles", "hopper", "models", "pytorch", "export")),
     ],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys, monkeypatch):
@@ -57,6 +59,14 @@ def test_the_reference_has_every_public_name():
     assert set(re.findall(r"^\| `ma\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)) == set(
         ma.__all__
     )
+
+
+def test_the_tiles_page_has_every_name_and_the_kernels_that_are_benchmarked():
+    page = (ROOT / "docs/tiles.md").read_text()
+    assert set(re.findall(r"`@?tile\.(\w+)", page)) == set(ma.tile.__all__)
+    for kernel_, most_lines in ((softmax.softmax, 15), (matmul.linear, 25), (attention.attention, 70)):
+        source = inspect.getsource(kernel_)
+        assert source in page and source.count("\n") <= most_lines
 
 
 def test_every_fault_is_listed():

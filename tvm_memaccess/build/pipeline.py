@@ -8,8 +8,10 @@ from tvm import tirx
 
 from ..core.options import options_of
 from ..core.records import tuned
+from ..graph.schedules import Scheduler
 from ..ir.nodes import prim_funcs
 from ..passes.lowering import PIPELINE
+from ..tile.stored import is_tile_kernel
 from . import nvrtc
 from .kernel import Goal
 from .linking import joined
@@ -21,6 +23,10 @@ def _lowered(mod: tvm.IRModule) -> tvm.IRModule:
     for name, func in prim_funcs(mod):
         target = func.attrs.get("target") or tvm.target.Target("llvm")
         mod[name] = tuned(func, target, options_of(func, mod).records, may_schedule=False)
+        if is_tile_kernel(func):
+            mod[name] = Scheduler(name, target, False, True).scheduled(
+                options_of(func, mod).attach(mod[name])
+            )
     return joined([built.lowered for built in build_functions(mod, Goal())], like=mod)
 
 

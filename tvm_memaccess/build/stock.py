@@ -7,11 +7,13 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from ..core.arch import arch_of, as_target
+from ..core.errors import MemaccessError
 from ..core.options import Options, as_module
 from ..graph import automatic
 from ..graph.automatic import is_relax
 from ..ir.nodes import is_default_style, prim_funcs
 from ..passes.codegen.fallbacks import without_hints
+from ..tile.stored import is_tile_kernel
 from . import nvrtc
 from .environment import name_frozen_modules
 from .kernel import Built
@@ -21,6 +23,10 @@ def as_stock(mod: Any, target: Target, options: Options | None = None) -> tvm.IR
     """The module with the user's schedules, or else dlight's, as stock TVM would hand it to the lowering."""
     name_frozen_modules()
     mod = as_module(mod, options)
+    if any(is_tile_kernel(func) for _, func in prim_funcs(mod)):
+        raise MemaccessError(
+            "Stock TVM cannot compile a kernel of ma.tile. Use ma.compile, with a CUDA target."
+        )
     on_gpu = "gpu" in target.keys
     if not is_relax(mod):
         return automatic.scheduled_as_stock(mod, target) if on_gpu else mod

@@ -71,7 +71,7 @@ def protected(mod: tvm.IRModule) -> tvm.IRModule:
     """The module with Relax's fusion turned off for functions that carry requests, which it would lose."""
     mod = mod.clone()
     for name, func in prim_funcs(mod):
-        if any(key.startswith("memaccess.") for key in root_annotations(func)):
+        if is_tile_kernel(func) or any(key.startswith("memaccess.") for key in root_annotations(func)):
             mod[name] = func.with_attr("op_pattern", OPAQUE)
     return mod
 
@@ -201,7 +201,8 @@ def _with_views(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     shown = mod.clone()
     for name, func in prim_funcs(mod):
         if needs_schedule(func):
-            shown[name] = as_reshape(func, target) or func.with_body(tirx.Evaluate(0))
+            reshape = None if is_tile_kernel(func) else as_reshape(func, target)
+            shown[name] = reshape or func.with_body(tirx.Evaluate(0))
     result = relax.transform.RewriteDataflowReshape()(shown)
     for name, func in prim_funcs(mod):
         result[name] = func

@@ -164,7 +164,9 @@ class Scheduler:
 
     def _from_tiles(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
         options = options_of(func, tvm.IRModule())
-        written = _noted(*lowered(func, arch_of(self.target, options.device), options, choice_of(func)))
+        if not (arch := arch_of(self.target, options.device)).is_cuda:
+            raise MemaccessError(f"{self.name} is a kernel of ma.tile, which needs a CUDA target. Pass one.")
+        written = _noted(*lowered(func, arch, options, choice_of(func)))
         try:
             if self.trial:
                 self.trial(written)

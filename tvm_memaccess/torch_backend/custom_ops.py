@@ -21,6 +21,8 @@ from ..ir.nodes import loads_in, nodes_in
 from ..runtime.program import entry_name
 from ..runtime.simulate import simulate
 from ..simulator.values import numpy_type
+from ..tile.program import Store, of_kind
+from ..tile.stored import is_tile_kernel, walks_of
 from .devices import SIMULATED, card_of
 
 _ARITHMETIC = {
@@ -113,7 +115,10 @@ class _Kernel:
             raise MemaccessError("ma.torch_op takes a PrimFunc or a schedule, and got a Relax function.")
         self.name = str(func.attrs.get("global_symbol", "main"))
         self.params = list(func.params)
-        stored, handed = _written(func)
+        if is_tile_kernel(func):  # Its stores may leave elements out.
+            stored = handed = {store.array for store in of_kind(walks_of(func), Store)}
+        else:
+            stored, handed = _written(func)
         if inputs is None:
             inputs = max((i + 1 for i, param in enumerate(self.params) if param not in stored), default=0)
         self.count = inputs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from ...ir.build import substitute
-from ...ir.nodes import attributes_in, defined_in, has_kernels, is_kernel
+from ...ir.nodes import allocated_in, attributes_in, defined_in, has_kernels, is_kernel
 from ..context import Context
 
 _SYMBOL = "global_symbol"
@@ -54,6 +54,10 @@ def identifiers(kernel: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return kernel
     launched = [launch.node.var for launch in attributes_in(kernel.body, "thread_extent")]
     names = {var: _identifier(var.name) for var in [*kernel.params, *launched, *defined_in(kernel.body)]}
+    if later := re.search(r"_kernel(_\d+)$", str(kernel.attrs.get(_SYMBOL, ""))):
+        # Dynamic shared memory is `extern`, so one name cannot have two types in a function's kernels.
+        dynamic = (x for x in allocated_in(kernel.body) if x.scope() == "shared.dyn" and x.dtype != "uint8")
+        names |= {buffer: names[buffer] + later[1] for buffer in dynamic}
     renamed = {var: ir.Var(name, var.ty) for var, name in names.items() if name != var.name}
     if not renamed:
         return kernel

@@ -151,7 +151,7 @@ class _Prover:
         return self._owned(touches, tasks, {}, True)
 
     def are_apart(self, touches: list[_Touch], differing: dict[ir.Var, Any], relaxes: bool = True) -> bool:
-        """Whether a task's accesses are apart if those variables differ; with `relaxes`, whatever the others."""
+        """Whether a task's accesses are apart if those variables differ. It `relaxes` the others."""
         ranges = {self._twin(var): self._wide(end) for var, end in differing.items()}
         return self._owned(touches, ranges, {}, relaxes)
 
