@@ -177,7 +177,7 @@ class Drawing:
         )
         self.scalars.append(var := f"k{self.count}")
         end = rng.choice(["96", "64", "top", "x.shape[1]", "tile.load(picks, number)"])
-        self.say(f"for {var} in tile.loop({end}, 32):")
+        self.say(f"for {var} in tile.loop(0, {end}, 32):")
         self.depth += 1
         for _ in range(rng.choice([0, 0, 1, 2, 3])):
             self.step()

@@ -17,7 +17,7 @@ def attention(q, k, v, out, rows=128, keys=128):
         top = tile.full((rows, 1), -math.inf)
         total = tile.zeros((rows, 1))
         result = tile.zeros((rows, width))
-        for start in tile.loop(first + rows, keys):
+        for start in tile.loop(0, first + rows, keys):
             at = sequence, head // group, start, 0
             scores = tile.dot(queries, tile.load(k, at, (keys, width)).T)
             scores = tile.where(start + tile.arange(keys) <= places, scores, -math.inf)

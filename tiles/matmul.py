@@ -8,7 +8,7 @@ def linear(x, w, bias, out, rows=128, columns=256, depth=64):
     for task in tile.walk(out.shape, (rows, columns)):
         top, left = task.corner
         total = tile.zeros((rows, columns))
-        for k in tile.loop(x.shape[1], depth):
+        for k in tile.loop(0, x.shape[1], depth):
             a = tile.load(x, (top, k), (rows, depth))
             b = tile.load(w, (left, k), (columns, depth))
             total = tile.dot(a, b.T, total)

@@ -92,7 +92,13 @@ def test_a_short_row_is_read_once_and_needs_no_barrier():
     func = Entry("softmax", 4096, 128, "float32").func
     source = cuda(func)
     assert (barriers(source), "__shared__" in source) == ((0, 0), False)
-    assert source.count("(In0_ptr + ") * 4 * int(re.search(r"shfl_down_sync.*, (\d+)\);", source)[1]) == 128
+    assert (
+        source.count("(In0_ptr + ")
+        * 4
+        * 2
+        * max(map(int, re.findall(r"shfl_xor_sync.*, (\d+), 32\)", source)))
+        == 128
+    )
 
 
 def odd_jobs():
@@ -131,7 +137,7 @@ def test_what_is_declined():
 SPLIT = {
     Entry("row sum", 2, 1 << 17, "float32"): 2,
     Entry("softmax", 1, 400_001, "float32"): 2,
-    Entry("row sum", 2, 1 << 17, "float16", "n"): 3,
+    Entry("row sum", 2, 1 << 17, "float16", "n"): 4,
     Entry("column sum", 5003, 24, "float32"): 2,
     Entry("column softmax", 5003, 37, "float32", "mn"): 3,
 }

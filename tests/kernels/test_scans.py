@@ -36,7 +36,7 @@ def test_few_long_rows_are_split_among_blocks(shape, symbolic):
     mod = assert_right(
         lambda x: op.cumsum(x, 0), lambda x: x.cumsum(0), x, symbolic=symbolic, options=FEW_SMS
     )
-    assert "blockIdx.y" in cuda(mod, device=FEW_SMS.device)
+    assert "_parts" in cuda(mod, device=FEW_SMS.device)
 
 
 @pytest.mark.anywhere

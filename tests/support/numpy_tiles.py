@@ -20,8 +20,8 @@ def walk(shape, steps, cuts=None, **_):
             yield SimpleNamespace(corner=tuple(map(np.int32, corner)), segment=segment, span=span)
 
 
-def loop(stop, step=1, start=0):
-    return map(np.int32, range(start, stop, step))
+def loop(*bounds, step=1):
+    return map(np.int32, range(*bounds)[::step])
 
 
 def _indices(array, at, shape):
@@ -33,8 +33,9 @@ def _indices(array, at, shape):
     return at, np.all([(i >= 0) & (i < n) for i, n in zip(at, array.shape, strict=True)], 0)
 
 
-def load(array, at=(), shape=(), other=0):
+def load(array, at=(), shape=(), other=0, where=True):
     at, inside = _indices(array, at, _each(shape))
+    inside = inside & where
     result = np.full(np.shape(inside), other, array.dtype)
     result[inside] = array[tuple(i[inside] for i in at)]
     return result[()]
@@ -67,11 +68,15 @@ _COMBINES = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.mi
 
 
 def reduce(x, how, axis=-1, keepdims=False):
+    if how.startswith("arg"):
+        return getattr(np, how)(x, axis, keepdims=keepdims)
     return _COMBINES[how].reduce(_wide(x), axis, _wide(x).dtype, keepdims=keepdims)
 
 
-def scan(x, how="sum", axis=-1):
-    return _COMBINES[how].accumulate(_wide(x), axis, _wide(x).dtype)
+def scan(x, how="sum", axis=-1, exclusive=False):
+    """Only a sum may be exclusive."""
+    running = _COMBINES[how].accumulate(_wide(x), axis, _wide(x).dtype)
+    return running - x if exclusive else running
 
 
 def full(shape, value, dtype="float32"):

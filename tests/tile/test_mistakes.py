@@ -38,6 +38,8 @@ MISTAKES = {
     "5: .*cannot hold 300": 't = tile.full((16, 32), 300, "int8")',
     "5: .*cannot be assigned": "out[top, left] = t",
     "5: .*inside another": "for _ in tile.walk(4, 1): pass",
+    "5: .*cannot tell what": "for k in tile.loop(0, 8): pass",
+    "5: .*give no result": "t = tile.atomic_add(out, task.corner, t) + t",
     "5: .*left by break": "for k in tile.loop(4):\n  break",
     "5: .*computed from tiles": 'for k in tile.loop(tile.reduce(tile.arange(4), "max")):\n  t = t + 1',
     "5: .*sets t without reading it": "for k in tile.loop(top):\n  t = left",
@@ -69,6 +71,8 @@ RACES = {
     "tile.store(out, (tile.load(picks, top, (16,))[:, None], left + tile.arange(32)), t)": "5: two elements",
     "tile.store(x, task.corner, tile.load(x, (top + 1, left), (16, 32)))": "5: this reads .* another task",
     "tile.store(out, task.corner, t)\ntile.store(out, (top, left + 32), t)": "6: this writes .* another task",
+    "tile.store(out, task.corner, tile.zeros((16, 64)), where=tile.arange(64) <= 32)": "5: two tasks may write",
+    "n = top + tile.arange(32)\ntile.store(out, (n // x.shape[1], n % x.shape[1]), 1, where=left == 0)": "6: two tasks",
     "tile.atomic_add(x, (0, 0), t)": "5: two tasks may write",
 }
 
@@ -95,6 +99,9 @@ def test_a_possible_race_is_refused(body, shape):
         "for k in tile.loop(16):\n  tile.store(out, (top + k, left), tile.arange(32))",
         "n = top // 16\ntile.store(out, (n // 3 * 16, (n % 3 + left // 32 * 3) * 32), t)",
         "tile.atomic_add(out, (0, 0), t)",
+        "tile.store(out, task.corner, tile.zeros((16, 64)), where=tile.arange(64) < 32)",
+        "n, w = top // 16, x.shape[1] // 32 + 1\ntile.store(out, (n // w * 16, n % w * 32), t, where=left == 0)",
+        "n = top + tile.arange(16)\ntile.store(out, (n // x.shape[1], n % x.shape[1]), 1, where=left == 0)",
     ],
 )
 def test_what_is_safe_is_proved(body, shape):
@@ -104,6 +111,7 @@ def test_what_is_safe_is_proved(body, shape):
 @pytest.mark.parametrize(
     ("walk", "body", "arch", "words"),
     [
+        ("", "h = (tile.arange(32) + left) * 0x2545F491\nt += h ^ h >> 16", "sm_80", "2: .*overflows"),
         ("stages=3", "", "sm_90a", "2: stages= is given"),
         ("roles=True", "t = tile.dot(t, tile.load(x, (0, 0), (32, 32)))", "sm_90a", "2: roles=True cannot"),
         ("", 't = t.astype("bfloat16")', "sm_75", "5: sm_75 has no bfloat16"),

@@ -57,6 +57,10 @@ class VectorCode:
     def body(self) -> tirx.Stmt:
         return sequence(self.stmts)
 
+    def fresh(self) -> "VectorCode":
+        """Empty code that may make the same loads."""
+        return VectorCode(self._is_harmless)
+
     def name(self, name: str, value: ir.Expr) -> ir.Expr:
         """Binds the value to a variable, so that indices that use it differ by plain constants."""
         if isinstance(value, ir.Var | tirx.IntImm):

@@ -166,14 +166,20 @@ class Scheduler:
         options = options_of(func, tvm.IRModule())
         if not (arch := arch_of(self.target, options.device)).is_cuda:
             raise MemaccessError(f"{self.name} is a kernel of ma.tile, which needs a CUDA target. Pass one.")
-        written = _noted(*lowered(func, arch, options, choice_of(func)))
+        line = of_kind(walks_of(func), Walk)[0].line
         try:
+            written = _noted(*lowered(func, arch, options, choice_of(func)))
             if self.trial:
                 self.trial(written)
         except (CannotLaunch, Refusal) as error:
-            line = of_kind(walks_of(func), Walk)[0].line
             raise mistake(
                 line, f"{self.name} cannot run: {error}. Use smaller tiles, or fewer stages"
+            ) from None
+        except ValueError as error:
+            if "exceeds range of int" not in str(error):
+                raise
+            raise mistake(
+                line, f"a signed integer in {self.name} overflows. Compute it as uint32 or int64"
             ) from None
         return written
 

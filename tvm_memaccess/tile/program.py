@@ -6,18 +6,22 @@ expressions for its element at (`ROW`, `COLUMN`). They read other tiles at those
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
+from ..compute.computation import Formula
+from ..compute.vector_code import VectorCode
 from ..core.errors import MemaccessError
 from ..core.policy import Policy
 from ..ir import arithmetic
 from ..ir.build import mapped, substitute
 from ..ir.nodes import loads_in
 from .parts.fetch import Matrix
+from .parts.spreads import Spread
 from .parts.tiles import Coordinates, Fragment, Window
 from .parts.unpacking import Quantised
 from .planning.roles import Roles
@@ -71,6 +75,15 @@ def combined(how: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return {"sum": tirx.Add, "prod": tirx.Mul, "max": tirx.Max, "min": tirx.Min}[how](a, b)
 
 
+def identity(how: str, dtype: str) -> ir.Expr:
+    """What one of `COMBINES` leaves every number unchanged with."""
+    if how in ("sum", "prod"):
+        return tirx.const(int(how == "prod"), dtype)
+    if "float" in dtype:
+        return tirx.const(-math.inf if how == "max" else math.inf, dtype)
+    return (tirx.min_value if how == "max" else tirx.max_value)(dtype)
+
+
 def mistake(line: str, words: str) -> MemaccessError:
     return MemaccessError(f"{line}: {words}.")
 
@@ -88,6 +101,7 @@ class Place:
         is_costly: The value is so long that its loop should not be unrolled.
         is_multicast: All blocks of a cluster need the same tile.
         is_unrounded: It is float32 that wgmma cannot read as it arrives, so it passes through registers.
+        spread: How threads share it, if that is stated.
     """
 
     window: Window
@@ -101,6 +115,7 @@ class Place:
     is_costly: bool = False
     is_multicast: bool = False
     is_unrounded: bool = False
+    spread: Spread | None = None
 
 
 @dataclass(frozen=True)
@@ -114,7 +129,10 @@ class Settings:
         by_tf32: Float32 factors are rounded to TF32.
         by_fma: Products use no tensor cores.
         alternates: Resident blocks take every second round of tasks backwards, since tasks get shorter.
-        has_barriers: Write a staged loop's barriers, for a lowering that does not place them.
+        has_barriers: Write the barriers for shared memory, for a lowering that does not place them.
+        threads: Those of a block, in place of `warps`.
+        cluster: How many blocks with adjacent numbers form one, if they have no roles.
+        code: Says which loads of formulas are harmless.
     """
 
     warps: int | tuple[int, int] | None = None
@@ -125,6 +143,9 @@ class Settings:
     by_fma: bool = False
     alternates: bool = False
     has_barriers: bool = False
+    threads: int | None = None
+    cluster: int = 1
+    code: VectorCode = field(default_factory=VectorCode)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -167,8 +188,31 @@ class Reduce(Along):
     """Combines `args[0]` along an axis, which has an extent of 1 in the result."""
 
 
+@dataclass(eq=False, kw_only=True)
 class Scan(Along):
-    """Combines each element of `args[0]` with those before it along an axis."""
+    """Combines each element of `args[0]` with those before it along an axis, and with `args[1]` if given.
+
+    Its second result is the total of each line.
+    """
+
+    is_exclusive: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Part(Op):
+    """A further result of the operation whose first result `args[0]` reads."""
+
+    number: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Merge(Op):
+    """Reduces the rows of its `args` together, as the formulas do. Each thread has one column of them.
+
+    It has a result for each, which is also over the blocks of a cluster.
+    """
+
+    batch: Sequence[Formula]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -217,6 +261,17 @@ class Store(Access):
     def pairs(self) -> list[tuple[ir.Expr, ir.Expr]]:
         rest = [*self.args[:2], *self.args[3:]]
         return list(zip(rest[::2], rest[1::2], strict=True))
+
+
+@dataclass(eq=False, kw_only=True)
+class Fold(Access):
+    """Each thread adds its elements of some formulas to partial results, of which it has one for each row.
+
+    The `args` are each formula's partial result and then each one's term. It has a result for each.
+    """
+
+    batch: Sequence[Formula]
+    in_order: bool = False
 
 
 @dataclass(eq=False, kw_only=True)

@@ -31,7 +31,7 @@ from .program import (
 )
 
 _KINDS = {kind.__name__.lower(): kind for kind in (Map, Assign, Dot, Reduce, Scan, Load, Store, Loop, Walk)}
-_FIELDS = "how", "axis", "depth", "steps"
+_FIELDS = "how", "axis", "is_exclusive", "depth", "steps"
 _SETTINGS = "warps", "stages", "roles"
 
 

@@ -41,7 +41,9 @@ def scores_of(work: TileWork, raw: Tile, first: ir.Expr, has_tma: bool) -> Tile:
     scores = computed(raw.shape, substitute(score, at))
     if problem.kept is not None:
         hidden = computed(raw.shape, substitute(problem.hidden, at))
-        scores = tile.by_thread(lambda *args: _by_bits(work, first, *args), scores, hidden)
+        scores = tile.by_thread(
+            lambda *args: _by_bits(work, first, *args), scores, [scores.element, hidden.element]
+        )
     tests = [key < work.keys] if (constant(work.keys) or 1) % work.depth else []
     if work.high is not None:
         tests.append(key <= query + work.high)

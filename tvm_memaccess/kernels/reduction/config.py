@@ -21,8 +21,9 @@ from ...compute.computation import (
 )
 from ...compute.reducers import Extremum
 from ...core.arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
-from ...ir.layout import Layout, register
+from ...ir.layout import Layout
 from ...ir.nodes import constant, loads_in, nodes_in
+from ...tile.parts.spreads import row_layout
 from ..matmul.match import suits_dlight
 from ..scan.match import is_scan
 from ..window.match import is_window
@@ -73,12 +74,13 @@ class RowConfig:
     is_cluster: bool = False
 
     @property
-    def partials(self) -> Layout:
-        """The layout of the partial results: the block's rows, by the threads that share one."""
-        own = Layout(((register(self.rows_per_thread),), ()), 1)
-        if self.interleaved:
-            return own.over_threads(0, self.groups_per_block).over_threads(1, self.threads_per_row)
-        return own.over_threads(1, self.threads_per_row).over_threads(0, self.groups_per_block)
+    def rows(self) -> int:
+        return self.groups_per_block * self.rows_per_thread
+
+    def layout(self, vector: int, count: int) -> Layout:
+        """That of a tile in which each thread has `count` chunks of `vector` columns."""
+        sizes = self.groups_per_block, self.rows_per_thread, self.threads_per_row
+        return row_layout(*sizes, vector, count, self.interleaved)
 
 
 Arms = list[tuple[ir.Expr | bool, RowConfig]]
@@ -234,7 +236,7 @@ class _Sizes:
     def split_or_not(self, whole: RowConfig, element_bytes: float) -> Arms:
         """Long rows are split among blocks if there are too few to fill the GPU."""
         length, count = constant(self.length), constant(self.count)
-        rows = whole.groups_per_block * whole.rows_per_thread
+        rows = whole.rows
         column_bytes = element_bytes * min(rows, count or rows)  # of one block
         from_length = int(_SPLIT_FROM_BYTES / column_bytes)
         blocks = -(-count // rows) if count else max(self.sm_count // _SMS_PER_BLOCK, 1)

@@ -6,12 +6,13 @@ next kernel starts by combining those.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm import ir, tirx
 
-from ...compute.axes import stride_of, with_merged_axes
+from ...compute.axes import with_merged_axes
 from ...compute.computation import (
     Axes,
     Computation,
@@ -22,152 +23,159 @@ from ...compute.computation import (
     unravel,
     unsuited,
 )
-from ...compute.reducers import members, updated
-from ...compute.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
-from ...ir.build import first_of, in_register, launch, mapped, new_buffer, sequence, serial, substitute, when
+from ...compute.reducers import assign, members, updated
+from ...compute.vector_code import VectorCode, vector_code
+from ...ir.build import first_of, in_register, new_buffer, sequence, serial, substitute, when
 from ...ir.nodes import constant, loads_in
-from ...tile.parts.reduce import leave_cluster, reduce, reduce_over_cluster
-from ...tile.parts.tiles import BlockThreads, Fragment, fragment
+from ...tile import formulas as tile
+from ...tile.language.values import Tile
+from ...tile.parts.across import for_each
+from ...tile.parts.spreads import Box
+from ...tile.parts.tiles import Coordinates, Fragment
+from ...tile.program import Settings
 from ..window.match import lead_of
 from .config import RowConfig, choose_configs
 from .match import aligned_rows, in_batches, in_register_types, with_online_softmax
-
-# Adds the work on some columns, which counts only where its last argument holds.
-Use = Callable[[VectorCode, list[Point], ir.Expr | bool], None]
-
-_OWN_ROW = ir.Var("own_row", "int32")  # Which of a thread's rows a result belongs to.
+from .pieces import Piece, Rows
 
 
 def rows(computation: Computation) -> tirx.Stmt:
     formulas = with_merged_axes(in_register_types(aligned_rows(computation.formulas), computation.index))
     configs = choose_configs(computation, formulas, next(formula for formula in formulas if formula.combine))
-    return first_of([(test, _kernels(formulas, computation, config)) for test, config in configs])
+    return first_of([(test, _aligned_or_not(formulas, computation, config)) for test, config in configs])
+
+
+def _aligned_or_not(formulas: list[Formula], computation: Computation, config: RowConfig) -> tirx.Stmt:
+    """Rows of a symbolic length get one kernel for when they are whole vectors, and one that peels them."""
+    length = list(next(formula.reduced for formula in formulas if formula.reduced).values())[-1]
+    if config.vector == 1 or config.peeled or constant(length) is not None:
+        return _kernels(formulas, computation, config)
+    peeled = _kernels(formulas, computation, replace(config, peeled=True))
+    if not isinstance(size := getattr(length, "value", length), ir.Var):
+        return peeled
+    whole = functools.partial(substitute, mapping={size: size // config.vector * config.vector})
+    aligned = []
+    for formula in formulas:
+        reduced = {var: whole(extent) for var, extent in formula.reduced.items()}
+        aligned.append(
+            replace(formula, target=whole(formula.target), value=whole(formula.value), reduced=reduced)
+        )
+    return tirx.IfThenElse((size % config.vector).equal(0), _kernels(aligned, computation, config), peeled)
 
 
 def _kernels(formulas: list[Formula], computation: Computation, config: RowConfig) -> tirx.Stmt:
     if config.chunks is None or config.is_cluster:
         formulas = with_online_softmax(formulas)
     reductions = [batch for batch in in_batches(formulas) if batch[0].combine]
-    outputs = [formula for formula in formulas if not formula.combine]
     if config.parts == 1 or config.is_cluster:
-        kernel = _Kernel(formulas, computation, config, is_split=config.is_cluster)
-        for batch in reductions:
-            kernel.reduce(batch)
-        kernel.finish(formulas)
-        return kernel.launch()
+        return _Kernel(formulas, computation, config, {}).written([], reductions, config.parts)
     size = size_of(formulas[0].axes, computation.index) * config.parts
     dtypes = {formula.target.source: formula.value.ty.dtype for formula in formulas if formula.combine}
     workspaces = {b: new_buffer(f"{b.name}_parts", size, dtype, "global") for b, dtype in dtypes.items()}
+    kernel = _Kernel(formulas, computation, config, workspaces)
     stmts = [tirx.AllocBuffer(workspace) for workspace in workspaces.values()]
-    for number, batch in enumerate([*reductions, outputs]):
-        kernel = _Kernel(formulas, computation, config, is_split=any(formula.reduced for formula in batch))
-        for earlier in reductions[:number]:
-            kernel.gather(earlier, workspaces)
-        if batch is outputs:
-            kernel.finish(formulas)
-        else:
-            kernel.reduce(batch)
-            kernel.leave(batch, workspaces)
-        stmts.append(kernel.launch())
-    return sequence(stmts)
+    stmts += (kernel.written(reductions[:i], [batch], config.parts) for i, batch in enumerate(reductions))
+    has_rows = any(formula.reduced for formula in formulas if not formula.combine)
+    return sequence([*stmts, kernel.written(reductions, [], config.parts if has_rows else 1)])
 
 
 class _Kernel:
-    """One kernel under construction. Its public methods append the steps of the algorithm."""
-
     def __init__(
-        self, formulas: list[Formula], computation: Computation, config: RowConfig, is_split: bool = False
+        self,
+        formulas: list[Formula],
+        computation: Computation,
+        config: RowConfig,
+        workspaces: dict[ir.Var, ir.Var],
     ) -> None:
+        self.formulas, self.computation, self.config, self.workspaces = (
+            formulas,
+            computation,
+            config,
+            workspaces,
+        )
         self.index = index = computation.index
-        self.config = config
-        self.parts = config.parts if is_split else 1
-        outputs = [formula.target for formula in formulas if formula.is_output]
+        self.axes = formulas[0].axes or {ir.Var("row", index): tirx.const(1, index)}
+        self.columns: Axes = next(formula.reduced for formula in formulas if formula.reduced)
+        self.totals: dict[ir.Var, Tile] = {}
         # In a call in place, a thread that repeats another's work must not load what that one overwrites.
         self.overwritten = set()
         if computation.may_alias:
+            outputs = [formula.target.source for formula in formulas if formula.is_output]
             inputs = (load.source for load in loads_in([formula.value for formula in formulas]))
-            self.overwritten = {x for x in inputs if any(may_be_one_array(x, y.source) for y in outputs)}
-        # `position` is the thread's place among those that share its rows.
-        self.block, group, self.position = (ir.Var(name, index) for name in ("block", "group", "position"))
-        pairs = (self.position, config.threads_per_row), (group, config.groups_per_block)
-        self.x, self.y = pairs[::-1] if config.interleaved else pairs
-        block = self.block
-        self.part = ir.Var("part", index) if is_split else tirx.const(0, index)
-        if config.is_cluster:
-            self.part, block = self.block % config.parts, self.block // config.parts
-        self.place = self.part * config.threads_per_row + self.position
-        self.exchanged: list[ir.Var] = []
-        self.columns: Axes = next(formula.reduced for formula in formulas if formula.reduced)
-        self.totals: dict[ir.Var, Fragment] = {}
-        self.new_code = functools.partial(vector_code, computation, formulas[0].axes | self.columns)
-        self.code = self.new_code()
-        self.walks = 0
-        self.lead = lead_of(next(formula for formula in formulas if formula.combine))
-        self.axes = formulas[0].axes
-        own_rows = config.rows_per_thread
-        groups = self.axes | {var: self.axes[var] // own_rows for var in list(self.axes)[-1:]}
-        self.count = size_of(groups, index)
-        # Threads past the last row repeat it, so that every thread reaches the reductions.
-        row = block * config.groups_per_block + group
-        self.is_real = config.groups_per_block == 1 or below(row, self.count, config.groups_per_block)
-        self.group = self.code.name("row", row if self.is_real is True else tirx.min(row, self.count - 1))
-        at = self.code.named(unravel(self.group, groups))
-        self.rows: list[Point] = [
-            at | {var: at[var] * own_rows + v for var in list(self.axes)[-1:]} | {_OWN_ROW: tirx.const(v)}
-            for v in range(own_rows)
-        ]
+            self.overwritten = {x for x in inputs if any(may_be_one_array(x, y) for y in outputs)}
 
-    def launch(self) -> tirx.Stmt:
-        blocks = tirx.ceildiv(self.count, self.config.groups_per_block)
-        if self.config.is_cluster:
-            rank = ir.Var("rank", self.index), self.parts
-            grid = {"blockIdx.x": (self.block, blocks * self.parts), "clusterCtaIdx.x": rank}
-        else:
-            grid = {"blockIdx.y": (self.part, self.parts)} if self.parts > 1 else {}
-            grid["blockIdx.x"] = self.block, blocks
-        return launch(grid | {"threadIdx.y": self.y, "threadIdx.x": self.x}, self.code.body)
+    def written(self, done: list[list[Formula]], own: list[list[Formula]], parts: int) -> tirx.Stmt:
+        """A kernel that combines the parts that earlier ones left of `done`, and reduces its `own` batches.
 
-    def reduce(self, batch: list[Formula]) -> None:
-        self._combine(batch, self._along_the_row)
-        if self.config.is_cluster:
-            totals = [self.totals[formula.target.source].buffer for formula in batch]
-            shared, stmts = reduce_over_cluster(batch, totals, self.parts, self.position.equal(0))
-            self.exchanged += shared
-            self.code.stmts += stmts
-        if self.parts == 1 or self.config.is_cluster:
-            self._after_the_last_nan(batch)
+        It leaves its part of those in the workspaces if there are any, and else stores the outputs.
+        """
+        config = self.config
+        lead = lead_of(next(formula for formula in self.formulas if formula.combine))
 
-    def leave(self, batch: list[Formula], workspaces: dict[ir.Var, ir.Var]) -> None:
-        for source in (formula.target.source for formula in batch):
-            total = self.totals[source].buffer[_OWN_ROW]
-            self._store_once(self._slot(workspaces[source], self.part), total, self.position.equal(0))
+        def task(number: ir.Expr, _: ir.Expr) -> None:
+            self.totals = {}
+            top = number // parts * config.rows
+            rows = Rows(config, self.axes, top, number % parts, parts, lead, self._evaluate)
+            for batch in done:
+                self._gather(batch, rows)
+                self._after_the_last_nan(batch, rows)
+            for batch in own:
+                self._reduce(batch, rows.pieces(self.columns))
+                if self.workspaces:
+                    pairs = [(self._slot(f, rows.part), self.totals[f.target.source].element) for f in batch]
+                    tile.store(pairs, rows.once(), (config.rows, 1))
+                    return
+                self._after_the_last_nan(batch, rows)
+            for formula in (formula for formula in self.formulas if formula.is_output):
+                self._output(formula, rows)
 
-    def gather(self, batch: list[Formula], workspaces: dict[ir.Var, ir.Var]) -> None:
-        """Combines the partial results that the blocks of an earlier kernel stored."""
-        part = ir.Var("part", self.index)
-        parts, threads = self.config.parts, self.config.threads_per_row
+        settings = Settings(
+            threads=config.threads_per_row * config.groups_per_block,
+            cluster=config.parts if config.is_cluster else 1,
+            has_barriers=True,
+            code=vector_code(self.computation, self.axes | self.columns),
+        )
+        count = tirx.ceildiv(size_of(self.axes, self.index), config.rows) * parts
+        return tile.write_tasks(count, task, settings, self.computation.arch)
 
-        def over_parts(use: Use) -> None:
-            for start in range(0, parts, threads):
-                own = self.position + start
-                point = {part: self.code.name("part", tirx.min(own, tirx.const(parts - 1, self.index)))}
-                use(self.code, [point], start + threads <= parts or own < parts)
+    def _reduce(self, batch: list[Formula], pieces: Iterable[Piece]) -> None:
+        partials = tile.starts(batch, self.config.layout(1, 1))
+        for piece in pieces:
+            terms = [
+                replace(f, value=substitute(tile.from_tiles(f.value, self.totals), piece.at)) for f in batch
+            ]
+            partials = tile.fold(terms, partials, piece.place)
+        self.totals |= zip((f.target.source for f in batch), tile.merge(batch, partials), strict=True)
 
-        slots = (replace(s, value=self._slot(workspaces[s.target.source], part)) for s in batch)
-        self._combine(list(slots), over_parts)
-        self._after_the_last_nan(batch)
+    def _gather(self, batch: list[Formula], rows: Rows) -> None:
+        part, parts, zero = ir.Var("part", self.index), self.config.parts, rows.top * 0
+        place = replace(rows, parts=1).place(
+            {part: zero + parts}, zero, 1, -(-parts // self.config.threads_per_row)
+        )
+        self._reduce([replace(f, value=self._slot(f, part)) for f in batch], [Piece(place, {})])
 
-    def finish(self, formulas: list[Formula]) -> None:
-        """Stores the outputs."""
-        arrive, wait = leave_cluster(self.exchanged)
-        if self.exchanged:
-            self.code.stmts.append(arrive)
-        for formula in (formula for formula in formulas if formula.is_output):
-            self._output(replace(formula, value=formula.target, reduced={}) if formula.combine else formula)
-        if self.exchanged:
-            self.code.stmts.append(wait)
+    def _output(self, formula: Formula, rows: Rows) -> None:
+        pair = (
+            formula.target,
+            tile.from_tiles(formula.target if formula.combine else formula.value, self.totals),
+        )
+        if formula.combine or not formula.reduced:
+            tile.store([pair], rows.once(), (self.config.rows, 1), rows.part.equal(0))
+            return
+        for piece in rows.pieces(self.columns):
+            tile.store([substitute(pair, piece.at)], piece.place, piece.shape)
 
-    def _after_the_last_nan(self, batch: list[Formula]) -> None:
+    def _slot(self, formula: Formula, part: ir.Expr) -> ir.TensorLoad:
+        workspace, row = self.workspaces[formula.target.source], ravel(self.axes, self.index)
+        if self.config.interleaved:
+            return workspace[part * size_of(self.axes, self.index) + row]
+        return workspace[row * self.config.parts + part]
+
+    def _evaluate(self, code: VectorCode, values: Sequence[ir.Expr], box: Box) -> list[list[ir.Expr]]:
+        guards = {} if box.exists is True else dict.fromkeys(self.overwritten, box.exists)
+        return [code.values(value, box.points, guards) for value in values]
+
+    def _after_the_last_nan(self, batch: list[Formula], rows: Rows) -> None:
         """Rescans a row from its last NaN, where TVM's argmax restarts. That is rare, so each thread does."""
         for pair in (batch[own] for own in members(batch)):
             restarts = getattr(pair[0].combine, "nan", "") == "restarts"
@@ -175,167 +183,42 @@ class _Kernel:
                 continue
             if self.overwritten:
                 raise unsuited("an argmax may have to read again what an output overwrites")
-            for row in self.rows:
-                totals = [self.totals[formula.target.source].load((row[_OWN_ROW], 0)) for formula in pair]
-                code = VectorCode()
-                step = ir.Var("step", self.index)
-                stmts: list[tirx.Stmt] = []
-                first = in_register("first", totals[1] + 1, stmts)
-                column = {v: code.held(v.name, i) for v, i in unravel(first + step, self.columns).items()}
-                point = {**row, **column}
-                term = [self._values(code, formula.value, [point], True)[0] for formula in pair]
-                body = sequence([*code.stmts, *updated(pair, totals, [term], in_order=True)])
-                stmts.append(serial(step, size_of(self.columns, self.index) - first, body))
-                self.code.stmts.append(when(tirx.isnan(totals[0]), sequence(stmts)))
+            totals = [self.totals[formula.target.source] for formula in pair]
+            args = [
+                *(total.element for total in totals),
+                *(tile.from_tiles(f.value, self.totals) for f in pair),
+            ]
+            for number, formula in enumerate(pair):
+                write = functools.partial(self._rescanned, pair, number, rows.top)
+                self.totals[formula.target.source] = tile.by_thread(write, totals[number], args)
 
-    def _output(self, formula: Formula) -> None:
-        def use(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
-            points = self._points(columns)
-            stores = code.stores(formula.target, points, self._values(code, formula.value, points, counts))
-            code.stmts.append(when(self.is_real, when(counts, stores)))
-
-        if formula.reduced:
-            self._along_the_row(use)
-        else:
-            self._store_once(formula.target, formula.value, self.place.equal(0))
-
-    def _store_once(self, target: ir.TensorLoad, value: ir.Expr, condition: ir.Expr) -> None:
-        stores = self.code.stores(target, self.rows, self._values(self.code, value, self.rows, condition))
-        self.code.stmts.append(when(self.is_real, when(condition, stores)))
-
-    def _slot(self, workspace: ir.Var, part: ir.Expr) -> ir.TensorLoad:
-        row = ravel(self.axes, self.index)
-        if self.config.interleaved:
-            return workspace[part * size_of(self.axes, self.index) + row]
-        return workspace[row * self.config.parts + part]
-
-    def _values(
-        self, code: VectorCode, value: ir.Expr, points: list[Point], counts: ir.Expr
-    ) -> list[ir.Expr]:
-        """`value` at each point, with totals read from registers. It is used only where `counts` holds."""
-        totals = self.totals
-
-        def swap(x: ir.TensorLoad) -> ir.Expr:
-            return totals[x.source].buffer[_OWN_ROW].astype(x.ty.dtype) if x.source in totals else x
-
-        conditions = [condition for condition in (self.is_real, counts) if condition is not True]
-        guards = dict.fromkeys(self.overwritten, tirx.all(*conditions)) if conditions else {}
-        return code.values(mapped(value, (ir.TensorLoad, swap)), points, guards)
-
-    def _points(self, columns: list[Point]) -> list[Point]:
-        return [{**row, **column} for column in columns for row in self.rows]
-
-    def _combine(self, batch: list[Formula], walk: Callable[[Use], None]) -> None:
-        """Each thread combines the columns that `walk` gives it. Then the row's threads combine theirs."""
-        layout = self.config.partials
-        partials = [fragment(f"{f.target.source.name}_own", f.value.ty.dtype, layout) for f in batch]
-        self.code.stmts += [partial.allocate(f.start) for f, partial in zip(batch, partials, strict=True)]
-
-        def use(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
-            values = (self._values(code, formula.value, self._points(columns), counts) for formula in batch)
-            terms = list(zip(*values, strict=True))
-            count = len(self.rows)
-            updates = []
-            for row in range(count):
-                updates += updated(batch, [partial.load((row, 0)) for partial in partials], terms[row::count])
-            is_real = self.is_real if self.overwritten else True
-            code.stmts.append(when(is_real, when(counts, sequence(updates))))
-
-        walk(use)
-        totals, stmts = reduce(batch, partials, BlockThreads(*self.x, self.y[0]))
-        self.code.stmts += stmts
-        self.totals |= {formula.target.source: total for formula, total in zip(batch, totals, strict=True)}
-
-    def _along_the_row(self, use: Use) -> None:
-        """Walks a row. A symbolic last axis goes inside loops over the others, so nothing divides by it."""
-        *outer, last = whole = self.columns
-        self.walks += 1
-        if not outer or constant(whole[last]) is not None:
-            self._along_a_line(self.code, use, {})
-            return
-        fixed: Point = {var: ir.Var(var.name, self.index) for var in outer}
-
-        def within(code: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
-            use(code, [{**fixed, **column} for column in columns], counts)
-
-        self.columns = {last: whole[last]}
-        code = self.new_code()
-        self._along_a_line(code, within, fixed)
-        self.columns = whole
-        loops = code.body
-        for var in reversed(outer):
-            loops = serial(fixed[var], whole[var], loops)
-        self.code.stmts.append(loops)
-
-    def _along_a_line(self, code: VectorCode, use: Use, fixed: Point) -> None:
-        config = self.config
-        length = size_of(self.columns, self.index)
-        if config.peeled:
-            self._peeled(code, use, length, fixed)
-        elif config.chunks:
-            self._chunks(code, use, self.place, length // config.vector, config.chunks)
-        elif config.vector == 1 or constant(list(self.columns.values())[-1]) is not None:
-            code.stmts.append(self._loop(use, length // config.vector))
-        else:
-            narrow = self.new_code()
-            self._peeled(narrow, use, length, fixed)
-            wide = functools.partial(self._loop, use)
-            code.stmts.append(as_multiple_or_not(length, config.vector, wide, narrow.body))
-
-    def _peeled(self, code: VectorCode, use: Use, length: ir.Expr, fixed: Point) -> None:
-        """Walks unaligned rows: in vectors from the first aligned element, and the two ends singly."""
-        (column,) = self.columns
-        vector, held = self.config.vector, self.config.chunks
-        start = tirx.const(0, self.index)
-        if self.lead is not None and stride_of(self.lead.indices[0], column) == 1:
-            start = substitute(self.lead.indices[0], {**self.rows[0], **fixed, column: start})
-        first = code.name("first_chunk", tirx.ceildiv(start, vector))
-        head = code.name("head", tirx.min(first * vector - start, length))
-        chunks = code.name("chunks", (length - head) // vector)
-        edge = code.name("edge", tirx.Select(self.place < head, self.place, self.place + chunks * vector))
-
-        def shifted(inner: VectorCode, columns: list[Point], counts: ir.Expr | bool) -> None:
-            use(inner, [{column: first * vector + p[column] - start} for p in columns], counts)
-
-        if held:
-            self._chunks(code, shifted, self.place, chunks, held, least=int(length) // vector - 1)
-            use(code, [{column: code.name("last", tirx.min(edge, length - 1))}], edge < length)
-        else:
-            ends = VectorCode()
-            use(ends, [{column: edge}], True)
-            code.stmts += [self._loop(shifted, chunks), when(edge < length, ends.body)]
-
-    def _loop(self, use: Use, chunks: ir.Expr, sizes: Point | None = None) -> tirx.Stmt:
-        """Walks the row in a loop. Every second walk goes backwards, to start with data that is cached."""
-        step = ir.Var("step", self.index)
-        stride = self.config.threads_per_row * self.config.unrolled
-        steps = tirx.ceildiv(chunks, stride * self.parts)
-        code = self.new_code()
-        first = ((step if self.walks % 2 else steps - 1 - step) * self.parts + self.part) * stride
-        self._chunks(code, use, first + self.position, chunks, self.config.unrolled, sizes)
-        return serial(step, steps, code.body)
-
-    def _chunks(
+    def _rescanned(
         self,
-        code: VectorCode,
-        use: Use,
-        first: ir.Expr,
-        end: ir.Expr,
-        count: int,
-        sizes: Point | None = None,
-        least: int = 0,
-    ) -> None:
-        """Handles `count` chunks. One past the end reloads the last, so that no load is behind a branch."""
-        threads, vector = self.config.threads_per_row, self.config.vector
-        known = constant(end)
-        *_, last = self.columns
-        is_held = first.same_as(self.place)
-        stride = threads * (self.parts if is_held else 1)
-        axes = self.columns | {last: self.columns[last] // vector}
-        is_exact = known is not None and known % (threads * count * self.parts) == 0
-        for number in range(count):
-            chunk = first + number * stride
-            inside = is_exact or (is_held and (number + 1) * stride <= (known or least))
-            at = code.named(unravel(code.name("chunk", chunk if inside else tirx.min(chunk, end - 1)), axes))
-            columns = ({**(sizes or {}), **at, last: at[last] * vector + v} for v in range(vector))
-            use(code, list(columns), True if inside else chunk < end)
+        pair: list[Formula],
+        number: int,
+        top: ir.Expr,
+        result: Fragment,
+        thread: ir.Expr,
+        given: Callable[..., Any],
+    ) -> tuple[tirx.Stmt, tirx.Stmt]:
+        def row(own: Coordinates) -> tirx.Stmt:
+            stmts: list[tirx.Stmt] = []
+            totals = [in_register("total", given(i, own), stmts) for i in range(2)]
+            first, step, code = (
+                in_register("first", totals[1] + 1, stmts),
+                ir.Var("step", self.index),
+                VectorCode(),
+            )
+            place = tirx.min(
+                top + result.layout.own_element(thread, own)[0], size_of(self.axes, self.index) - 1
+            )
+            at = unravel(place, self.axes) | unravel(first + step, self.columns)
+            point = {var: code.held(var.name, i) for var, i in at.items()}
+            term = [code.values(given(2 + i, own), [point])[0] for i in range(2)]
+            body = sequence([*code.stmts, *updated(pair, totals, [term], in_order=True)])
+            stmts.append(
+                when(tirx.isnan(totals[0]), serial(step, size_of(self.columns, self.index) - first, body))
+            )
+            return sequence([*stmts, assign(result.load(own), totals[number])])
+
+        return sequence([]), for_each(result.layout.own_shape, row)

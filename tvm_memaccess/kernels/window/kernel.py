@@ -4,25 +4,29 @@ Each thread computes a small tile of results, and neighbouring threads take neig
 tile's inputs, halo included, once into registers, in vectors where they are aligned.
 """
 
-from collections import defaultdict
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import tvm
 from tvm import ir, tirx
 
 from ...compute.axes import in_memory_order, with_merged_axes
 from ...compute.computation import Axes, Computation, Formula, size_of, unravel, unsuited
-from ...compute.reducers import updated
-from ...compute.vector_code import VectorCode, below, vector_code
-from ...ir.build import launch, mapped, new_buffer, sequence, serial, substitute, when
+from ...compute.vector_code import Point, VectorCode, vector_code
+from ...ir.build import in_register, substitute
 from ...ir.nodes import constant
+from ...tile import formulas as tile
+from ...tile.language.values import computed
+from ...tile.parts.spreads import Box, Evaluate, Spread, plainly, row_layout
+from ...tile.parts.tiles import Window
+from ...tile.program import Place, Settings
 from ..elementwise import aligned_outputs
 from ..matmul.match import suits_dlight
 from ..reduction.match import aligned_rows, in_batches, in_register_types
 from ..scan.match import is_scan
 from .config import Side, WindowConfig, choose_config, choose_planes
-from .match import Offsets, WindowOperand, plane_of, with_operands
-
-_PLACE = ir.Var("place", "int32")  # Which of a thread's results is meant.
+from .match import WindowOperand, plane_of, with_operands
 
 
 def window(computation: Computation) -> tirx.Stmt:
@@ -46,103 +50,98 @@ def window(computation: Computation) -> tirx.Stmt:
 
 
 class _Kernel:
+    """A tile's rows are results, of which each thread has its config's places. Its columns are the taps."""
+
     def __init__(self, computation: Computation, formulas: list[Formula], config: WindowConfig) -> None:
-        self.computation = computation
-        self.formulas = formulas
-        self.config = config
-        self.batch = [formula for formula in formulas if formula.combine]
-        self.axes = formulas[0].axes
-        self.block, self.thread = (ir.Var(name, computation.index) for name in ("block", "thread"))
+        self.computation, self.formulas, self.config = computation, formulas, config
+        self.axes, index = formulas[0].axes, computation.index
+        place, self.tap = (ir.Var(name, index) for name in ("place", "tap"))
         counts = {var: tirx.ceildiv(self.axes[var], side.count) for var, side in config.tile.items()}
         self.tiles: Axes = self.axes | counts
-        self.number = self.block * config.threads + self.thread
-        self.code = VectorCode()
-        self.tile = self.code.named(unravel(self.number, self.tiles))
-        self.lines = {var: self._line(var, side) for var, side in config.tile.items()}
-        count = len(config.places)
-        self.totals = {
-            f.target.source: new_buffer(f"{f.target.source.name}_own", count, f.value.ty.dtype)
-            for f in self.batch
-        }
+        self.rows = self.tiles | {place: tirx.const(len(config.places), index)}
+        offsets = unravel(place, {var: side.count for var, side in config.tile.items()})
+        lines = {var: self._line(var, side, offsets[var]) for var, side in config.tile.items()}
+        self.at = {var: point for var, (point, _) in lines.items()}
+        self.is_own = tirx.all(True, *(test for _, test in lines.values()))
 
-    def _line(self, var: ir.Var, side: Side) -> list[tuple[ir.Expr, ir.Expr | bool]]:
-        """Each of the tile's points along an axis, and the condition under which this thread stores it.
+    def _line(self, var: ir.Var, side: Side, i: ir.Expr) -> tuple[ir.Expr, ir.Expr | bool]:
+        """Point `i` along an axis of the tile that `var` then numbers, and whether this thread stores it.
 
-        All of them exist: a last tile that would overhang is moved back, or else repeats the last point.
+        All points exist: a last tile that would overhang is moved back, or else repeats the last point.
         """
-        tile, extent = self.tile[var], self.axes[var]
+        extent = self.axes[var]
         length = constant(extent)
         if length is None or side.step > 1:
-            first = tile if side.step > 1 else tile * side.count
-            line: list[tuple[ir.Expr, ir.Expr | bool]] = []
-            for i in range(side.count):
-                at = first + i * side.step
-                fits = (i + 1) * side.step <= (length or 0)
-                point = at if fits else self.code.name(var.name, tirx.min(at, extent - 1))
-                line.append((point, fits or at < extent))
-            return line
+            at = (var if side.step > 1 else var * side.count) + i * side.step
+            fits = (i + 1) * side.step <= (length or 0)
+            return tirx.Select(fits, at, tirx.min(at, extent - 1)), tirx.any(fits, at < extent)
         if not (repeated := -length % side.count):
-            return [(tile * side.count + i, True) for i in range(side.count)]
-        first = self.code.name(var.name, tirx.min(tile * side.count, extent - side.count))
-        return [(first + i, i >= repeated or tile < length // side.count) for i in range(side.count)]
+            return var * side.count + i, True
+        is_own = tirx.any(i >= repeated, var < length // side.count)
+        return tirx.min(var * side.count, extent - side.count) + i, is_own
 
-    def _point(self, at: Offsets) -> dict[ir.Var, ir.Expr]:
-        point = self.tile | {var: line[at[var]][0] for var, line in self.lines.items()}
-        return point | {var: tirx.const(at[var], var.ty.dtype) for var in self.config.unrolled if var in at}
+    def _place(self, number: ir.Expr, taps: int, evaluate: Evaluate) -> Place:
+        places, zero = len(self.config.places), number * 0
+        layout = row_layout(self.config.threads, places, 1, taps, 1, True)
+        window = Window(
+            (self.rows, {self.tap: zero + taps}), (number * layout.shape[0], zero), layout.shape, {}
+        )
+        return Place(window, spread=Spread(layout, (places, taps), "guarded", evaluate))
 
     def launch(self, terms: list[ir.Expr], operands: list[WindowOperand]) -> tirx.Stmt:
-        config, stmts = self.config, self.code.stmts
-        for formula, total in zip(self.batch, self.totals.values(), strict=True):
-            starts = (tirx.BufferStore(total, formula.start, [i]) for i in range(len(config.places)))
-            stmts += [tirx.AllocBuffer(total), *starts]
-        work = self._accumulate(terms, operands)
-        for var, extent in reversed(self.formulas[0].reduced.items()):
-            work = work if var in config.unrolled else serial(var, extent, work)
-        count = size_of(self.tiles, self.computation.index)
-        body = when(below(self.number, count, config.threads), sequence([*stmts, work, *self._stores()]))
-        blocks = tirx.ceildiv(count, config.threads)
-        grid = {"blockIdx.x": (self.block, blocks), "threadIdx.x": (self.thread, config.threads)}
-        return launch(grid, body)
+        config, reduced = self.config, self.formulas[0].reduced
+        shape = config.threads * len(config.places), 1
+        reductions = (formula for formula in self.formulas if formula.combine)
+        batch = [replace(formula, value=term) for formula, term in zip(reductions, terms, strict=True)]
 
-    def _accumulate(self, terms: list[ir.Expr], operands: list[WindowOperand]) -> tirx.Stmt:
-        """Computes each distinct value of each operand, and then combines each result's terms in order."""
-        config = self.config
-        apart = config.apart(self.axes)
-        code = vector_code(self.computation, self.axes | self.formulas[0].reduced)
-        points = [place | tap for place in config.places for tap in config.taps]
-        fills = []
-        held = {}
+        def task(number: ir.Expr, _: ir.Expr) -> None:
+            totals = [computed(shape, formula.start) for formula in batch]
+            if batch:
+                for fixed in _loops({var: n for var, n in reduced.items() if var not in config.unrolled}):
+                    place = self._place(
+                        number, len(config.taps), functools.partial(self._terms, operands, fixed)
+                    )
+                    totals = tile.fold(batch, totals, place, in_order=True)
+            tiles = {formula.target.source: total for formula, total in zip(batch, totals, strict=True)}
+            outputs = (formula for formula in self.formulas if formula.is_output)
+            pairs = [(f.target, tile.from_tiles(f.target if f.combine else f.value, tiles)) for f in outputs]
+            tile.store(substitute(pairs, self.at), self._place(number, 1, plainly), shape, self.is_own)
+
+        settings = Settings(threads=config.threads, code=vector_code(self.computation, self.axes | reduced))
+        blocks = tirx.ceildiv(size_of(self.tiles, self.computation.index), config.threads)
+        return tile.write_tasks(blocks, task, settings, self.computation.arch)
+
+    def _terms(
+        self,
+        operands: list[WindowOperand],
+        fixed: Point,
+        code: VectorCode,
+        terms: Sequence[ir.Expr],
+        box: Box,
+    ) -> list[list[ir.Expr]]:
+        """Computes each distinct value of each operand once, for all the results that use it."""
+        places, taps, apart = self.config.places, self.config.taps, self.config.apart(self.axes)
+        analyzer = tvm.sym.Analyzer()
+        rows = [
+            {**x, **{v: analyzer.simplify(substitute(i, x)) for v, i in self.at.items()}}
+            for x in box.points[: len(places)]
+        ]
+        columns = [{var: tirx.const(i, var.ty.dtype) for var, i in tap.items()} for tap in taps]
+        points = [{**rows[row], **fixed, **columns[column]} for row, column in box.owns]
         for x in operands:
-            distinct = {x.key(point, apart): point for point in points}
-            patch = new_buffer("patch", len(distinct), x.value.ty.dtype)
-            values = code.values(x.value, list(map(self._point, distinct.values())))
-            fills.append(tirx.AllocBuffer(patch))
-            fills += (tirx.BufferStore(patch, v, [i]) for i, v in enumerate(values))
-            held[x.stands_as] = {key: patch[i] for i, key in enumerate(distinct)}
+            keys = [x.key(places[row] | taps[column], apart) for row, column in box.owns]
+            distinct = dict(zip(keys, points, strict=True))
+            values = zip(distinct, code.values(x.value, list(distinct.values())), strict=True)
+            held = {key: in_register("patch", value, code.stmts) for key, value in values}
+            points = [point | {x.stands_as: held[key]} for point, key in zip(points, keys, strict=True)]
+        return [[substitute(term, point) for point in points] for term in terms]
 
-        def terms_at(at: Offsets) -> list[ir.Expr]:
-            values = {x.stands_as: held[x.stands_as][x.key(at, apart)] for x in operands}
-            return list(substitute(terms, self._point(at) | values))
 
-        for i, place in enumerate(config.places):
-            totals = [total[i] for total in self.totals.values()]
-            own = [terms_at(place | tap) for tap in config.taps]
-            fills += updated(self.batch, totals, own, in_order=True)
-        return sequence([*code.stmts, *fills])
-
-    def _stores(self) -> list[tirx.Stmt]:
-        def from_registers(x: ir.TensorLoad) -> ir.Expr:
-            return self.totals[x.source][_PLACE].astype(x.ty.dtype) if x.source in self.totals else x
-
-        swap = (ir.TensorLoad, from_registers)
-        outputs = [formula for formula in self.formulas if formula.is_output]
-        work = [(f.target, mapped(f.target if f.combine else f.value, swap)) for f in outputs]
-        groups = defaultdict(list)  # Points that are stored under the same conditions can form vectors.
-        for i, place in enumerate(self.config.places):
-            tested = tuple((var, n) for var, n in place.items() if self.lines[var][n][1] is not True)
-            groups[tested].append(self._point(place) | {_PLACE: tirx.const(i)})
-        stmts = []
-        for tested, points in groups.items():
-            stmt = vector_code(self.computation, self.axes).assign(work, points)
-            stmts.append(when(not tested or tirx.all(*(self.lines[var][i][1] for var, i in tested)), stmt))
-        return stmts
+def _loops(axes: Axes) -> Iterator[Point]:
+    if not axes:
+        yield {}
+        return
+    (var, extent), *rest = axes.items()
+    for i in tile.loop(extent):
+        for inner in _loops(dict(rest)):
+            yield {var: i, **inner}

@@ -128,8 +128,8 @@ def _is_gather(at: Any) -> bool:
     return any(getattr(entry, "shape", ()) for entry in (at if isinstance(at, tuple | list) else [at]))
 
 
-def load(array: Array, at: Any = (), shape: Any = (), other: Any = 0) -> Tile:
-    """Reads a tile, with `other` in place of what lies outside the array or the view.
+def load(array: Array, at: Any = (), shape: Any = (), other: Any = 0, where: Any = True) -> Tile:
+    """Reads a tile, with `other` in place of what lies outside the view or where `where` does not hold.
 
     `at` has a coordinate for each axis. If all are scalars, they are the corner of a box of `shape` over the
     last axes. If any is a tile, they broadcast and name each element, as NumPy's arrays of indices do.
@@ -140,9 +140,10 @@ def load(array: Array, at: Any = (), shape: Any = (), other: Any = 0) -> Tile:
     box, element, bounds = _checked(array).access(at, box)
     if broadcast([other]):
         raise refused(f"other must be a scalar, and is {other}. Use tile.where")
+    require_fit(where, box)
     domain = in_two_axes(box)
     result = new_tile(element.source.name, domain, array.dtype)
-    args = [element, element_of(other, array.dtype), tirx.const(True), *bounds]
+    args = [element, element_of(other, array.dtype), element_of(where, "bool"), *bounds]
     return Tile(Load(args=args, shape=domain, result=result), box)
 
 

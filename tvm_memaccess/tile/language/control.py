@@ -91,14 +91,19 @@ def walk(
             yield Task(corner, segment, slice(first, end))
 
 
-def loop(stop: Any, step: int = 1, *, start: Any = 0) -> Iterator[Tile]:
-    """Like `range(start, stop, step)`, as a loop of the kernel. Its variable is a scalar tile.
+def loop(*bounds: Any, step: int | None = None) -> Iterator[Tile]:
+    """A loop of the kernel: `loop(stop)`, `loop(start, stop, step)` or `loop(stop, step=64)`, as in `range`.
 
-    A variable that holds a tile before the loop, and that the body reads and then sets, is carried from trip
-    to trip and out of the loop.
+    Its variable is a scalar tile. A variable that holds a tile before the loop, and that the body reads and
+    then sets, is carried from trip to trip and out of the loop.
     """
+    if len(bounds) not in ((1, 3) if step is None else (1, 2)):
+        forms = "tile.loop(stop), tile.loop(stop, step=64) or tile.loop(start, stop, step)"
+        raise refused(f"tile.loop cannot tell what its {len(bounds)} bounds mean. Write {forms}")
+    start, stop = bounds[:2] if bounds[1:] else (0, *bounds)
+    step = _step(bounds[2] if bounds[2:] else 1 if step is None else step)
     if not recorder().in_walk:
         raise refused("tile.loop stands outside a walk. Move it into one, or use Python's range")
     first, end = scalar(start, "a loop's start"), scalar(stop, "a loop's end")
-    for trip in recorder().loop(tirx.ceildiv(end - first, _step(step))):
+    for trip in recorder().loop(tirx.ceildiv(end - first, step)):
         yield computed((), trip * step + first)

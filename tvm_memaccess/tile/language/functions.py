@@ -30,8 +30,12 @@ _LEAST_SIDE, _LEAST_DEPTH_OF_BYTES = 16, 32  # of a product
 def checked_shape(shape: Any) -> Shape:
     sides = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     is_fit = all(isinstance(n, numbers.Integral) and int(n) > 0 and int(n).bit_count() == 1 for n in sides)
-    if len(sides) > 2 or not is_fit:
-        rule = "a tile has at most two sides, each a constant power of two"
+    if len(sides) > 2:
+        raise refused(
+            f"{shape} is no tile's shape: a tile has at most two axes. Loop or walk over the others"
+        )
+    if not is_fit:
+        rule = "each side is a constant power of two"
         raise refused(f"{shape} is no tile's shape: {rule}. Round up; what overhangs an array is left out")
     return tuple(map(int, sides))
 
@@ -163,7 +167,15 @@ def _terms(x: Tile, how: str, axis: int) -> tuple[ir.Expr, int]:
 
 
 def reduce(x: Tile, how: str, axis: int = -1, keepdims: bool = False) -> Tile:
-    """The "sum", "prod", "max" or "min" along an axis. Types of under 32 bits give float32 or int32."""
+    """The "sum", "prod", "max" or "min" along an axis. Types of under 32 bits give float32 or int32.
+
+    "argmax" and "argmin" give the first place of that value, or of a NaN.
+    """
+    if how in ("argmax", "argmin"):
+        is_it = (x == reduce(x, how[3:], axis, True)) | (x != x)
+        places = arange(x.shape[axis])
+        places = places[:, None] if axis % len(x.shape) < len(x.shape) - 1 else places
+        return reduce(where(is_it, places, x.shape[axis]), "min", axis, keepdims)
     term, along = _terms(x, how, axis)
     domain = in_two_axes(x.shape)
     shape = tuple(1 if i == along else n for i, n in enumerate(domain))
@@ -177,9 +189,10 @@ def reduce(x: Tile, how: str, axis: int = -1, keepdims: bool = False) -> Tile:
     return computed(x.shape[1:], kept.element)
 
 
-def scan(x: Tile, how: str = "sum", axis: int = -1) -> Tile:
-    """Like `reduce`, but each element is combined with those before it, as by `numpy.cumsum`."""
+def scan(x: Tile, how: str = "sum", axis: int = -1, exclusive: bool = False) -> Tile:
+    """Like `reduce`, but over the elements up to each, as by `numpy.cumsum`; or only those before it."""
     term, along = _terms(x, how, axis)
     domain = in_two_axes(x.shape)
     result = new_tile("running", domain, term.ty.dtype)
-    return Tile(Scan(args=[term], shape=domain, result=result, how=how, axis=along), x.shape)
+    op = Scan(args=[term], shape=domain, result=result, how=how, axis=along, is_exclusive=bool(exclusive))
+    return Tile(op, x.shape)

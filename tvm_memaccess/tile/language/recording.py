@@ -189,10 +189,15 @@ def _starts(first: list[Op], second: list[Op]) -> dict[ir.Var, ir.Var]:
             break
         for start, tile in zip(once.sources, again.sources, strict=False):
             if tile in own and start not in own:
-                before, after = (f"{x.dtype} of {shape_of(x)}" for x in (start, tile))
-                if before != after:
-                    cause = f"a tile is {before} before the loop, and {after} after one trip"
-                    raise mistake(again.line, f"{cause}. Start it with the type and shape that it keeps")
+                if (start.dtype, shape_of(start)) != (tile.dtype, shape_of(tile)):
+                    before, after = (
+                        f"{x.dtype} of {' by '.join(map(str, shape_of(x)))}" for x in (start, tile)
+                    )
+                    cause = f"a tile that this reads is {before} before the loop, and {after} after one trip"
+                    hint = ". Indices are int64 where sizes are symbolic" if tile.dtype == "int64" else ""
+                    raise mistake(
+                        again.line, f"{cause}. Start it with the type and shape that it keeps{hint}"
+                    )
                 starts[tile] = start
     return starts
 
@@ -203,7 +208,12 @@ def _require_repeat(earlier: list[Op], later: list[Op], before: dict[ir.Var, ir.
     mapping = before | dict(zip(_results(later), _results(earlier), strict=False))
 
     def traits(op: Op) -> list[Any]:
-        return [type(op), op.line, op.shape, getattr(op, "how", None), getattr(op, "axis", None)]
+        return [
+            type(op),
+            op.line,
+            op.shape,
+            *(getattr(op, name, None) for name in ("how", "axis", "is_exclusive")),
+        ]
 
     pairs = zip(old, new, strict=False)
     differing = (

@@ -102,13 +102,22 @@ class Tile(Handle):
     def astype(self, dtype: Any) -> Tile:
         return computed(self.shape, cast(self.element, dtype_of(dtype)))
 
+    def view(self, dtype: Any) -> Tile:
+        """The same bits as another type of the same size."""
+        kind = dtype_of(dtype)
+        if tvm.DataType(kind).bits != tvm.DataType(self.dtype).bits or "bool" in (kind, self.dtype):
+            raise refused(f"{self} cannot be viewed as {kind}, whose size differs. Use astype, and shifts")
+        return computed(self.shape, tirx.reinterpret(kind, self.element))
+
     def __bool__(self) -> NoReturn:
         cause = "a tile has no value until the kernel runs, so Python cannot test it"
         raise refused(f"{cause}. Use tile.where, tile.minimum, `&` and `|`, or a store's where=")
 
     def __index__(self) -> NoReturn:
         cause = "a tile has no value until the kernel runs, so it is no Python number"
-        raise refused(f"{cause}. Use tile.loop in place of range, and a constant for a tile's side")
+        raise refused(
+            f"{cause}. Use tile.loop in place of range, tile.sqrt and its like, and constant shapes"
+        )
 
     __float__ = __iter__ = __index__
     __add__, __radd__ = _operator(tirx.Add), _operator(tirx.Add, swapped=True)
@@ -159,7 +168,10 @@ def _kind_of(value: Any) -> str:
         return "int32" if -(1 << 31) <= int(value) < 1 << 31 else "int64"
     if isinstance(value, numbers.Real):
         return "float32"
-    raise refused(f"{value!r} is neither a tile nor a number. An array must be read with tile.load first")
+    fix = (
+        "Stores and atomics give no result" if value is None else "An array must be read with tile.load first"
+    )
+    raise refused(f"{value!r} is neither a tile nor a number. {fix}")
 
 
 def _common(values: Sequence[Any]) -> str:

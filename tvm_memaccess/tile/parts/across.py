@@ -1,32 +1,41 @@
 """Moves and combines a fragment's values across the threads that hold them."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 
 from ...compute.reducers import assign
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
-from ...ir import ops
-from ...ir.build import in_register, new_buffer, ramp, sequence, unrolled, when
+from ...ir.build import in_register, new_buffer, ramp, sequence, shuffle, stores_at, unrolled, when
 from ...ir.layout import Layout
 from .panels import PanelTile
 from .tiles import Coordinates, Fragment, SharedTile
 
 Element = Callable[[Coordinates], ir.Expr]  # a thread's value at an own index
 Combine = Callable[[ir.Expr, ir.Expr], ir.Expr]
-# Given a shared buffer, a statement that writes it and one that reads it, orders the two and allocates it.
-Exchange = Callable[[ir.Var, tirx.Stmt, tirx.Stmt], tirx.Stmt]
+Merge = Callable[[Sequence[ir.Expr], Sequence[ir.Expr]], Sequence[ir.Expr]]  # the same for several at once
+# Allocates shared buffers, and orders a statement that writes them before one that reads them.
+Exchange = Callable[[Sequence[ir.Var], tirx.Stmt, tirx.Stmt], tirx.Stmt]
+
+_FEW_WARPS = 4  # whose parts a thread may all load
+_STATIC_BYTES = 1024  # up to which an exchange's buffer is static
 
 
-def from_partner(value: ir.Expr, bit: int) -> ir.Expr:
-    """The value of the lane whose number differs in that bit."""
-    return ops.call(ops.SHUFFLE, tirx.const(0xFFFFFFFF, "uint32"), value, bit, WARP_SIZE, "xor")
+def _shuffled(value: ir.Expr, lane: ir.Expr | int, threads: int, mode: str) -> ir.Expr:
+    dtype = value.ty.dtype
+    wide = value.astype("int32") if "int" in dtype and dtype.bits < 32 else value
+    mask = tirx.const((1 << min(threads, WARP_SIZE)) - 1, "uint32")
+    return shuffle(mask, wide, lane, mode=mode).astype(dtype)
 
 
-def _number(thread: ir.Expr, bits: Sequence[int]) -> ir.Expr:
+def from_partner(value: ir.Expr, bit: int, threads: int = WARP_SIZE) -> ir.Expr:
+    """The value of the lane whose number differs in that bit, in a block of that many threads."""
+    return _shuffled(value, bit, threads, "xor")
+
+
+def number_of(thread: ir.Expr, bits: Sequence[int]) -> ir.Expr:
     """The number that those bits of the thread's form, the first being the lowest."""
     number, weight, rest = thread * 0, 1, list(bits)
     while rest:
@@ -40,7 +49,7 @@ def _number(thread: ir.Expr, bits: Sequence[int]) -> ir.Expr:
 
 def is_first_copy(layout: Layout, thread: ir.Expr) -> ir.Expr | bool:
     """Whether the thread is the first of those that hold the same elements."""
-    return not layout.copies or _number(thread, layout.copies).equal(0)
+    return not layout.copies or number_of(thread, layout.copies).equal(0)
 
 
 def for_each(shape: Sequence[int], body: Callable[[Coordinates], tirx.Stmt]) -> tirx.Stmt:
@@ -67,15 +76,15 @@ def _each_vector(
     width = 1 if dtype == "bool" else math.gcd(layout.adjacent(axis), MAX_ACCESS_BYTES // dtype.itemsize)
 
     def vector(at: Coordinates) -> tirx.Stmt:
-        owns: list[Coordinates] = [_with(at, axis, at[axis] * width + i) for i in range(width)]
+        owns: list[Coordinates] = [with_axis(at, axis, at[axis] * width + i) for i in range(width)]
         held = new_buffer("vector", width, dtype)
         place = tile.buffer[ramp(tile.address(layout.own_element(thread, owns[0])), width)]
         return sequence([tirx.AllocBuffer(held), *body(held, place, owns)])
 
-    return for_each(_with(layout.own_shape, axis, layout.own_shape[axis] // width), vector)
+    return for_each(with_axis(layout.own_shape, axis, layout.own_shape[axis] // width), vector)
 
 
-def _with(index: Sequence[Any], axis: int, value: Any) -> list[Any]:
+def with_axis(index: Sequence[Any], axis: int, value: Any) -> list[Any]:
     return [value if i == axis else old for i, old in enumerate(index)]
 
 
@@ -102,94 +111,84 @@ def within_threads(result: Fragment, layout: Layout, axis: int, term: Element, c
         total, k = result.load(own), ir.Var("k", "int32")
         stmts = [assign(total, term(own))]
         if count := layout.own_shape[axis] - 1:
-            stmts.append(unrolled(k, count, assign(total, combine(total, term(_with(own, axis, k + 1))))))
+            stmts.append(unrolled(k, count, assign(total, combine(total, term(with_axis(own, axis, k + 1))))))
         return sequence(stmts)
 
     return for_each(result.layout.own_shape, line)
 
 
+def shared_buffer(name: str, size: int, dtype: Any) -> ir.Var:
+    return new_buffer(name, size, dtype, "shared" if size * dtype.itemsize <= _STATIC_BYTES else "shared.dyn")
+
+
 def across_threads(
-    totals: Fragment, bits: Sequence[int], combine: Combine, thread: ir.Expr, exchange: Exchange
+    totals: Sequence[Fragment], bits: Sequence[int], merge: Merge, thread: ir.Expr, exchange: Exchange
 ) -> tirx.Stmt:
     """Gives each thread the combination over all threads whose numbers differ in those bits."""
+    layout = totals[0].layout
+    lanes, warps = [bit for bit in bits if bit < WARP_SIZE], [bit for bit in bits if bit >= WARP_SIZE]
+    count = 1 << len(warps)
+    holders = sorted(x.stride for axis in range(2) for x in layout.parts(axis) if x.of_thread)
+    lines = layout.registers << len(holders)
 
-    def by_shuffles(own: Coordinates) -> tirx.Stmt:
-        total = totals.load(own)
-        return sequence(assign(total, combine(total, from_partner(total, b))) for b in bits if b < WARP_SIZE)
+    def mine(own: Coordinates) -> list[ir.TensorLoad]:
+        return [total.load(own) for total in totals]
 
-    stmts = [for_each(totals.layout.own_shape, by_shuffles)]
-    if warps := [bit for bit in bits if bit >= WARP_SIZE]:
-        count = 1 << len(warps)
-        rows, columns = totals.layout.shape
-        shared = new_buffer("of_warps", count * rows * columns, totals.buffer.dtype, "shared.dyn")
+    def line(own: Coordinates) -> ir.Expr:
+        return layout.own_register(own) * (1 << len(holders)) + number_of(thread, holders)
 
-        def slot(own: Coordinates, warp: ir.Expr | int) -> ir.TensorLoad:
-            row, column = totals.layout.own_element(thread, own)
-            return shared[(warp * rows + row) * columns + column]
+    def each(body: Callable[[Coordinates], Iterable[tirx.Stmt]]) -> tirx.Stmt:
+        return for_each(layout.own_shape, lambda own: sequence(body(own)))
 
-        is_writer = _number(thread, [bit for bit in totals.layout.copies if bit not in warps]).equal(0)
-        shape = totals.layout.own_shape
-        write = for_each(shape, lambda own: assign(slot(own, _number(thread, warps)), totals.load(own)))
-        read = filled(totals, lambda own: functools.reduce(combine, (slot(own, w) for w in range(count))))
-        stmts.append(exchange(shared, when(is_writer, write), read))
-    return sequence(stmts)
+    def by_shuffles(registers: list[ir.TensorLoad], among: Sequence[int]) -> list[tirx.Stmt]:
+        stmts: list[tirx.Stmt] = []
+        for bit in among:
+            others = [in_register("other", from_partner(x, bit, layout.threads), stmts) for x in registers]
+            stmts += _merged_into(registers, others, merge)
+        return stmts
 
+    def from_warps(
+        registers: list[ir.TensorLoad], number: ir.Expr, sharing: Sequence[int]
+    ) -> list[tirx.Stmt]:
+        """The lanes that differ in the bits `sharing` share out the warps' parts of a line."""
+        first = number_of(thread, sharing) * lines + number
+        stmts = [assign(x, buffer[first]) for x, buffer in zip(registers, shared, strict=True)]
+        for warp in range(1 << len(sharing), count, 1 << len(sharing)):
+            stmts += _merged_into(registers, [buffer[first + warp * lines] for buffer in shared], merge)
+        return stmts + by_shuffles(registers, sharing)
 
-def scanned(values: Fragment, axis: int, combine: Combine, thread: ir.Expr, exchange: Exchange) -> tirx.Stmt:
-    """Scans a fragment in place, by runs that grow with each of the axis's digits.
-
-    `totals` has the total of each of a thread's runs, at the run's first own index.
-    """
-    layout = values.layout
-    totals = Fragment(new_buffer("totals", layout.registers, values.buffer.dtype), layout)
-    stmts = [tirx.AllocBuffer(totals.buffer), filled(totals, values.load)]
-    run = 1  # a thread's elements in one
-
-    def each_run(length: int, body: Callable[[Callable[[Any], list[Any]]], list[tirx.Stmt]]) -> tirx.Stmt:
-        """`body` gets a function from a place in the run to an own index."""
-        shape = _with(layout.own_shape, axis, layout.own_shape[axis] // length)
-        return for_each(shape, lambda at: sequence(body(lambda i: _with(at, axis, at[axis] * length + i))))
-
-    def after(before: ir.Expr, own: Callable[[Any], list[Any]], first: int = 0) -> tirx.Stmt:
-        i = ir.Var("k", "int32")
-        return unrolled(i, run, assign(x := values.load(own(first + i)), combine(before, x)))
-
-    def in_registers(own: Callable[[Any], list[Any]]) -> list[tirx.Stmt]:
-        total, steps = totals.load(own(0)), []
-        for first in range(run, run * part.extent, run):
-            steps += [after(total, own, first), assign(total, combine(total, totals.load(own(first))))]
-        return steps
-
-    def joined(own: Callable[[Any], list[Any]], other: ir.Expr) -> list[tirx.Stmt]:
-        """Joins a run with that of the thread's partner."""
-        steps: list[tirx.Stmt] = []
-        total, got = totals.load(own(0)), in_register("other", other, steps)
-        return [
-            *steps,
-            when((thread // part.stride % 2).equal(1), after(got, own)),
-            assign(total, combine(total, got)),
-        ]
-
-    def by_shuffle(own: Callable[[Any], list[Any]]) -> list[tirx.Stmt]:
-        return joined(own, from_partner(totals.load(own(0)), part.stride))
-
-    def through_shared() -> tirx.Stmt:
-        shared = new_buffer(
-            "of_threads", layout.registers // run * layout.threads, values.buffer.dtype, "shared.dyn"
+    stmts = [each(lambda own: by_shuffles(mine(own), lanes))]
+    if warps:
+        shared = [shared_buffer("of_warps", count * lines, total.buffer.dtype) for total in totals]
+        write = each(lambda own: stores_at(shared, number_of(thread, warps) * lines + line(own), mine(own)))
+        write = when(number_of(thread, [bit for bit in layout.copies if bit not in warps]).equal(0), write)
+        sharing = lanes[: len(warps)] if count > _FEW_WARPS else []
+        if lines > layout.threads or layout.registers * count >> len(sharing) <= _FEW_WARPS:
+            stmts.append(exchange(shared, write, each(lambda own: from_warps(mine(own), line(own), sharing))))
+        else:  # One thread combines each line, and all then load their lines' totals.
+            results = [shared_buffer("of_block", lines, total.buffer.dtype) for total in totals]
+            sums = [in_register("line", x, stmts) for x in mine((0, 0))]
+            stmts.append(
+                exchange(shared, write, when(thread < lines, sequence(from_warps(sums, thread, []))))
+            )
+            read = each(lambda own: map(assign, mine(own), (buffer[line(own)] for buffer in results)))
+            return sequence(
+                [
+                    *stmts,
+                    exchange(results, when(thread < lines, sequence(stores_at(results, thread, sums))), read),
+                ]
+            )
+    if totals[1:] and lanes:  # Partners merge in opposite orders, which for a pair may round differently.
+        first = thread % WARP_SIZE - sum(thread // bit % 2 * bit for bit in lanes)
+        stmts.append(
+            each(lambda own: (assign(x, _shuffled(x, first, layout.threads, "")) for x in mine(own)))
         )
-        runs = layout.own_shape[axis] // run
-
-        def slot(own: list[Any], holder: ir.Expr) -> ir.TensorLoad:
-            return shared[(own[1 - axis] * runs + own[axis] // run) * layout.threads + holder]
-
-        partner = thread + (1 - thread // part.stride % 2 * 2) * part.stride
-        write = each_run(run, lambda own: [assign(slot(own(0), thread), totals.load(own(0)))])
-        return exchange(shared, write, each_run(run, lambda own: joined(own, slot(own(0), partner))))
-
-    for part in layout.parts(axis):
-        if not part.of_thread:
-            stmts.append(each_run(run * part.extent, in_registers))
-            run *= part.extent
-        else:
-            stmts.append(each_run(run, by_shuffle) if part.stride < WARP_SIZE else through_shared())
     return sequence(stmts)
+
+
+def _merged_into(
+    registers: Sequence[ir.TensorLoad], others: Sequence[ir.Expr], merge: Merge
+) -> list[tirx.Stmt]:
+    stmts: list[tirx.Stmt] = []
+    results = [in_register("merged", x, stmts) if registers[1:] else x for x in merge(registers, others)]
+    return [*stmts, *map(assign, registers, results)]

@@ -41,7 +41,7 @@ def is_small(expr: ir.Expr) -> bool:
 def guarded(load: Load) -> ir.Expr:
     """The value of a load that has no place yet."""
     tests = [test for index, low, high in load.ranges for test in (index >= low, index < high)]
-    return tirx.if_then_else(tirx.all(*tests), *load.args[:2]) if tests else load.args[0]
+    return tirx.if_then_else(tirx.all(load.args[2], *tests), *load.args[:2])
 
 
 def written_by(walk: Walk) -> set[ir.Var]:

@@ -11,7 +11,7 @@ from tvm import ir
 
 from ...core.arch import WARP_SIZE
 from ...ir.layout import Layout
-from ..program import Access, Along, Dot, Op, Reduce, Store, axes_of, reads_in, shape_of
+from ..program import Access, Along, Dot, Fold, Merge, Op, Part, Reduce, Store, axes_of, reads_in, shape_of
 
 Layouts = dict[Op | ir.Var, Layout]  # of each tile, and of each operation that has no result of its own shape
 
@@ -19,7 +19,7 @@ _LEAST_RUN = 8  # adjacent elements that a warp should access at once
 
 
 def key_of(op: Op) -> Op | ir.Var:
-    return op if isinstance(op, Reduce | Store) else op.result
+    return op if isinstance(op, Reduce | Merge | Store) else op.result
 
 
 def register_reads(op: Op) -> list[ir.TensorLoad]:
@@ -31,9 +31,22 @@ def reduced(layout: Layout, axis: int) -> Layout:
     return layout.along([None if i == axis else i for i in range(2)])
 
 
+def _stated(ops: Sequence[Op]) -> Layouts:
+    """The layouts that spreads state. A fold's results have a column for each thread along the row."""
+    layouts: Layouts = {}
+    for op in ops:
+        if isinstance(op, Access) and (spread := op.placed.spread):
+            rows, columns = spread.layout.axes
+            own = Layout((rows, tuple(x for x in columns if x.of_thread)), spread.layout.threads).along(
+                (0, 1)
+            )
+            layouts[key_of(op)] = own if isinstance(op, Fold) else spread.layout
+    return layouts
+
+
 def infer(ops: Sequence[Op], fixed: Layouts, wishes: Mapping[ir.Var, Layout], threads: int) -> Layouts:
     """The layouts for the operations that work in registers. `wishes` apply where nothing else decides."""
-    layouts = dict(fixed)
+    layouts = fixed | _stated(ops)
     makers = {op.result: op for op in ops}
     while open_ops := [op for op in ops if key_of(op) not in layouts]:
         if _forward(ops, layouts) or _backward(ops, layouts, makers):
@@ -58,10 +71,12 @@ def _forward(ops: Sequence[Op], layouts: Layouts) -> bool:
                 continue
             axes = axes_of(load)
             layout = layouts[load.source].along([axes.index(i) if i in axes else None for i in range(2)])
+            if isinstance(op, Part):  # It may lack an axis of the first result.
+                layout = layout.along([i if n > 1 else None for i, n in enumerate(op.shape)])
             if layout.shape == op.shape and _suits(op, layout):
                 layouts[key_of(op)] = layout
-        if isinstance(op, Reduce) and op in layouts:
-            layouts.setdefault(op.result, reduced(layouts[op], op.axis))
+        if isinstance(op, Reduce | Merge) and op in layouts:
+            layouts.setdefault(op.result, reduced(layouts[op], op.axis if isinstance(op, Reduce) else 1))
     return len(layouts) > before
 
 
@@ -73,7 +88,7 @@ def _backward(ops: Sequence[Op], layouts: Layouts, makers: dict[ir.Var, Op]) -> 
             layout = layouts[key_of(op)].along(axes_of(load))
             if (
                 maker
-                and not isinstance(maker, Reduce)
+                and not isinstance(maker, Reduce | Merge | Part)
                 and layout.shape == shape_of(load.source)
                 and _suits(maker, layout)
             ):
@@ -83,7 +98,7 @@ def _backward(ops: Sequence[Op], layouts: Layouts, makers: dict[ir.Var, Op]) -> 
 
 def _suits(op: Op, layout: Layout) -> bool:
     """Whether an access to global memory in that layout is coalesced. Otherwise a conversion is cheaper."""
-    if not isinstance(op, Access) or 1 in op.shape:
+    if not isinstance(op, Access) or 1 in op.shape or op.placed.spread:
         return True
     run = 1
     for part in layout.parts(op.placed.contiguous):

@@ -128,6 +128,9 @@ class Placer:
         margins = [_margin(test, values) for test in tests + stated]
         contiguous, vector = _vectors(op, element, sides, margins)
         box = self._box(op, axes, doubts, sides, ranges)
+        if stated and isinstance(op, Load):  # A copy to shared memory knows only the window's axes.
+            at = {axis: var.astype("int32") for axis, var in values.items()}
+            box, stated = None, [test if reads_in(test) else substitute(test, at) for test in stated]
         if box:
             element, window = box
             vector = math.gcd(vector, divisor(window.corner[contiguous]))

@@ -117,9 +117,11 @@ def plan_walk(walk: Walk, arch: Arch, by_wgmma: bool) -> Plan:
     ops = [op for op in every(walk.body) if not isinstance(op, Loop | Scalars)]
     is_chained = bool(of_kind(ops, Along)) or any(not x.load for pair in factors.values() for x in pair)
     warps = walk.settings.warps or _usual_warps(ops, by_wgmma, is_chained)
-    plan.threads = WARP_SIZE * (math.prod(warps) if isinstance(warps, tuple) else warps)
+    plan.threads = walk.settings.threads or WARP_SIZE * (
+        math.prod(warps) if isinstance(warps, tuple) else warps
+    )
     for op in ops:
-        if math.prod(op.shape) > _MOST_ELEMENTS * plan.threads:
+        if walk.steps and math.prod(op.shape) > _MOST_ELEMENTS * plan.threads:
             raise mistake(
                 op.line,
                 f"a tile of {op.shape} is too large for {plan.threads} threads. Loop over smaller ones",

@@ -13,9 +13,9 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir.build import mapped, mutated, sequence, substitute, without_variables
-from ...ir.nodes import constant, joined_by, nodes_in
+from ...ir.nodes import constant, joined_by, loads_in, nodes_in
 from ..program import AXES, Access, Loop, Op, Scalars, Store, Walk, mistake, of_kind, reads_in
-from .conditions import simplified, slope, uses, widened
+from .conditions import margin, simplified, slope, uses, widened
 
 Ranges = dict[ir.Var, ir.Expr]  # what each variable stays below
 _MOST_SIZE = 1 << 40
@@ -116,6 +116,11 @@ class _Prover:
         inner = {
             self._twin(v): self._wide(n) for v, n in (loops | dict(zip(AXES, op.shape, strict=True))).items()
         }
+        for test in joined_by(tirx.And, op.args[2]):  # `where=arange(64) < 48` shortens the tile.
+            for var in (self._twin(axis) for axis in AXES):
+                own = None if (room := margin(test)) is None else self._wide(room)
+                if own is not None and (end := constant(simplified(own + var + 1))) is not None:
+                    inner[var] = tirx.min(inner[var], end)
         equalities = (
             x for x in joined_by(tirx.And, op.args[2]) if isinstance(x, tirx.EQ) and "int" in x.a.ty.dtype
         )
@@ -156,7 +161,7 @@ class _Prover:
         return self._owned(touches, ranges, {}, relaxes)
 
     def _owned(self, touches: list[_Touch], unknown: Ranges, loose: Ranges, relaxes: bool) -> bool:
-        touches, unknown = _with_digits(touches, unknown)
+        touches, unknown = _with_digits(_with_wholes(touches, self.sizes), unknown)
         ones = {var: var * 0 for var, end in unknown.items() if (constant(simplified(end)) or 2) <= 1}
         unknown = {var: end for var, end in unknown.items() if var not in ones}
         while unknown:
@@ -234,6 +239,9 @@ class _Symbols:
         if reads_in(expr) or uses(nodes_in(expr, *kinds), *varying):
             return None
 
+        def is_opaque(node: ir.Expr) -> bool:
+            return constant(node.b) is None and not uses(node, *varying)
+
         def named(node: ir.Expr, _: Any) -> ir.Expr:
             if isinstance(node, tirx.Cast) and isinstance(node.value, ir.Var):
                 return node
@@ -241,7 +249,10 @@ class _Symbols:
                 self.known.append((node, ir.Var("unknown", node.ty)))
             return next(var for other, var in self.known if tvm_ffi.structural_equal(node, other))
 
-        return mutated(expr, (kinds, named))
+        def quotient(node: ir.Expr, mutator: Any) -> ir.Expr:
+            return named(node, mutator) if is_opaque(node) else mutator.default_mutate(node)
+
+        return mutated(expr, [(kinds, named), ((tirx.FloorDiv, tirx.FloorMod), quotient)])
 
 
 def _is_pinned(touches: list[_Touch], varying: list[Ranges], var: ir.Var) -> bool:
@@ -254,14 +265,34 @@ def _is_pinned(touches: list[_Touch], varying: list[Ranges], var: ir.Var) -> boo
     return False
 
 
+def _with_wholes(touches: list[_Touch], sizes: Sequence[ir.Var]) -> list[_Touch]:
+    """Where two axes have the quotient and the remainder of a number, that number stands for both."""
+    for pair in itertools.permutations(range(len(touches[0].axes)), 2):
+        indices = [[touch.axes[axis][0] for axis in pair] for touch in touches]
+        if not all(isinstance(quotient, tirx.FloorDiv) for quotient, _ in indices):
+            continue
+        size = indices[0][0].b
+        wanted = [[tirx.FloorDiv(x.a, size), tirx.FloorMod(x.a, size)] for x, _ in indices]
+        if set(sizes).issuperset(nodes_in(size, ir.Var)) and tvm_ffi.structural_equal(indices, wanted):
+            joined = []
+            for touch, (quotient, _) in zip(touches, indices, strict=True):
+                others = [axis for i, axis in enumerate(touch.axes) if i not in pair]
+                joined.append(touch._replace(axes=[*others, [quotient.a, quotient.a, quotient.a + 1]]))
+            return _with_wholes(joined, sizes)
+    return touches
+
+
 def _with_digits(touches: list[_Touch], ranges: Ranges) -> tuple[list[_Touch], Ranges]:
     """Replaces a variable that is divided by a size with its quotient and its remainder."""
     for node in nodes_in([touch.axes for touch in touches], tirx.FloorDiv, tirx.FloorMod):
         var, size = simplified(node.a), node.b
-        is_size = (constant(size) or 0) > 1 or (
-            isinstance(size, ir.Var) and not any(size in x.inner for x in touches)
-        )
-        if not isinstance(var, ir.Var) or var not in ranges or not is_size or uses(size, *ranges):
+        if (
+            not isinstance(var, ir.Var)
+            or var not in ranges
+            or (isinstance(size, tirx.IntImm) and int(size) < 2)
+        ):
+            continue
+        if uses(size, *ranges, *(v for touch in touches for v in touch.inner)) or loads_in(size):
             continue
         high, low = ir.Var("high", "int64"), ir.Var("low", "int64")
 

@@ -168,8 +168,8 @@ class RolesWriter(Writer):
             *fixed,
         ]
 
-    def exchange(self, buffer: ir.Var, write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
-        self.fixed.append(ring := Ring([buffer], 1))
+    def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
+        self.fixed.append(ring := Ring(buffers, 1))
         return sequence([ring.filled([write]), ring.use(), read, ring.release()])
 
     def _copy(self, load: Load) -> tirx.Stmt:

@@ -4,15 +4,17 @@ A loop copies its factors to shared memory at the start of each trip. The passes
 and place all barriers for shared memory.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from tvm import ir, tirx
 
+from ...compute.reducers import assign
 from ...core.policy import Policy
 from ...ir import ops
-from ...ir.build import launch, loop_like, sequence, serial, substitute, sync_block
+from ...ir.build import launch, loop_like, mapped, new_buffer, sequence, serial, substitute, sync_block
 from ...ir.layout import Layout, coalesced, register, thread
-from ...ir.nodes import bytes_of, constant
+from ...ir.nodes import buffer_of, bytes_of, constant
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..parts.across import to_shared
 from ..parts.copy import Source, copy
@@ -33,30 +35,38 @@ class StagedWriter(Writer):
     def __init__(self, plan: Plan) -> None:
         number = plan.walk.vars[0]
         super().__init__(plan, BlockThreads(ir.Var("thread", number.ty), plan.threads))
-        self.shared: list[tirx.Stmt] = []
+        self.shared: list[ir.Var] = []
         self.operands: dict[tuple[Dot, int], SharedTile | Fragment] = {}
         self.has_pipeline = False
 
+    def write_task(self) -> None:
+        self.write_body(self.plan.walk.body)
+
     def kernel(self) -> tirx.Stmt:
         walk = self.plan.walk
-        self.write_body(walk.body)
+        self.write_task()
         if walk.settings.is_strict and not self.has_pipeline:
             raise mistake(walk.line, "stages= is given, but no loop loads the factors of a tile.dot. Drop it")
         block = ir.Var("block", walk.vars[0].ty)
-        body = substitute(
-            sequence([*self.shared, *self.allocations, *self.code[WORK]]), {walk.vars[0]: block}
-        )
-        grid = {"blockIdx.x": (block, walk.args[0]), "threadIdx.x": (self.threads.x, self.threads.extent)}
+        body = _pooled(self.shared, sequence([*self.allocations, *self.code[WORK]]))
+        body = substitute(body, {walk.vars[0]: block})
+        grid = {"blockIdx.x": (block, walk.args[0])}
+        if walk.settings.cluster > 1:
+            grid["clusterCtaIdx.x"] = walk.vars[1], walk.settings.cluster
+        grid["threadIdx.x"] = self.threads.x, self.threads.extent
         return launch(grid, unrolled_by_cuda(self.threads.x, body))
 
-    def exchange(self, buffer: ir.Var, write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
-        self.shared.append(tirx.AllocBuffer(buffer))
-        return sequence([write, read])
+    def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
+        self.shared += buffers
+        return sequence([write, *self._barrier(), read, *self._barrier()])
+
+    def _barrier(self) -> list[tirx.Stmt]:
+        return [sync_block()] if self.plan.walk.settings.has_barriers else []
 
     def _tile(self, dot: Dot, side: int, shape: Sequence[int]) -> SharedTile:
         factor = self.plan.factors[dot][side]
         tile = self.plan.units[dot].tile(side, f"{factor.element.source.name}_tile", factor.dtype, shape)
-        self.shared.append(tirx.AllocBuffer(tile.buffer))
+        self.shared.append(tile.buffer)
         return tile
 
     def write(self, op: Op) -> None:
@@ -120,8 +130,8 @@ class StagedWriter(Writer):
 
     def repeat(self, loop: Loop) -> None:
         settings = self.plan.walk.settings
-        barrier = [sync_block()] if settings.has_barriers else []
         dots = of_kind(loop.body, Dot)
+        barrier = self._barrier() if dots else []
         size, before, after = 0, sequence([]), sequence([])
 
         def pipelined(var: ir.Var, body: tirx.Stmt) -> tirx.Stmt:
@@ -150,6 +160,30 @@ class StagedWriter(Writer):
                 self.emit(trip)
             else:
                 self.write_body(loop.body)
+
+
+def _pooled(buffers: list[ir.Var], body: tirx.Stmt) -> tirx.Stmt:
+    """The body after its shared buffers. The small ones of a type become one, or TVM would reuse their bytes.
+
+    That would cost barriers.
+    """
+    sizes: Counter[str] = Counter()
+    starts = {}
+    for buffer in (buffer for buffer in buffers if buffer.scope() == "shared"):
+        starts[buffer] = sizes[str(buffer.dtype)]
+        sizes[str(buffer.dtype)] += int(buffer.shape[0])
+    pools = {dtype: new_buffer("of_warps", size, dtype, "shared") for dtype, size in sizes.items()}
+
+    def moved(access: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
+        if (buffer := buffer_of(access)) not in starts:
+            return access
+        element = pools[str(buffer.dtype)][access.indices[0] + starts[buffer]]
+        return element if isinstance(access, ir.TensorLoad) else assign(element, access.value)
+
+    allocated = [*(buffer for buffer in buffers if buffer not in starts), *pools.values()]
+    return sequence(
+        [*map(tirx.AllocBuffer, allocated), mapped(body, ((ir.TensorLoad, tirx.BufferStore), moved))]
+    )
 
 
 def _copy_layout(tile: SharedTile, shape: Sequence[int], vector: int, threads: int) -> Layout:

@@ -20,13 +20,14 @@ from ..parts.across import (
     across_threads,
     filled,
     from_shared,
-    scanned,
     to_shared,
     within_threads,
 )
 from ..parts.boxes import QUAD_COLUMNS, Boxes
+from ..parts.scans import Scanner
 from ..parts.tiles import BlockThreads, Coordinates, Fragment, fragment, shared_tile
 from ..planning.conditions import edge_margins
+from ..planning.layouts import reduced
 from ..planning.plan import Factor, Plan, is_free
 from ..planning.sums import running_in
 from ..program import (
@@ -39,6 +40,7 @@ from ..program import (
     Loop,
     Map,
     Op,
+    Part,
     Reduce,
     Scalars,
     Scan,
@@ -46,6 +48,7 @@ from ..program import (
     axes_of,
     combined,
     every,
+    identity,
     is_read,
     reads_in,
 )
@@ -65,6 +68,7 @@ class Writer:
         self.early: list[tirx.Stmt] = []  # for the start of the innermost loop's body, or of the task
         self.allocations: list[tirx.Stmt] = []
         self.fragments: dict[ir.Var, Fragment] = {}
+        self.results: dict[ir.Var, list[Fragment]] = {}  # of each operation that has several, by its first
         walk = plan.walk
         self.starts = {op.result: op for op in reversed(list(every(walk.body)))}  # what first sets each tile
         self._carried = {op.result for op in every(walk.body) if self.starts[op.result] is not op}
@@ -81,7 +85,7 @@ class Writer:
     def repeat(self, loop: Loop) -> None:
         raise NotImplementedError
 
-    def exchange(self, buffer: ir.Var, write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
+    def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
         raise NotImplementedError
 
     def emit(self, *stmts: tirx.Stmt) -> None:
@@ -137,9 +141,9 @@ class Writer:
             case Reduce():
                 self._reduce(op)
             case Scan():
-                self.emit(filled(result := self.registers(op), self.element(op.args[0], result.layout)))
-                combine = functools.partial(combined, op.how)
-                self.emit(scanned(result, op.axis, combine, self.thread, self.exchange))
+                self._scan(op)
+            case Part():
+                self.fragments[op.result] = self.results[op.sources[0]][op.number]
             case ByThread():
                 result = self.registers(op)
                 values = [self.element(arg, result.layout) for arg in op.args]
@@ -191,7 +195,7 @@ class Writer:
         padding = MAX_ACCESS_BYTES // tile.dtype.itemsize if layout.shape[1] > 1 else 0
         shared = shared_tile(f"{tile.name}_shared", tile.dtype, layout.shape, 1, padding, "shared.dyn")
         write = to_shared(shared, source.layout, source.load, self.thread)
-        self.emit(self.exchange(shared.buffer, write, from_shared(result, shared, self.thread)))
+        self.emit(self.exchange([shared.buffer], write, from_shared(result, shared, self.thread)))
         return result
 
     def inputs(self, exprs: Any, layout: Layout) -> tuple[Any, dict[ir.Var, Callable[..., ir.Expr]]]:
@@ -249,11 +253,21 @@ class Writer:
         if not any(running.reduce is op for running in self._running.get(self.scopes[op], ())):
             self._across(op, result)
 
+    def _scan(self, op: Scan) -> None:
+        result = self.registers(op)
+        self.emit(filled(result, self.element(op.args[0], result.layout)))
+        start = self.element(op.args[1], result.layout) if op.args[1:] else None
+        scanner = Scanner(result, op.axis, functools.partial(combined, op.how), self.thread, self.exchange)
+        self.emit(scanner.scanned(identity(op.how, op.result.dtype), start, op.is_exclusive))
+        if start:
+            totals = self.new_fragment("totals", op.result.dtype, reduced(result.layout, op.axis))
+            self.emit(filled(totals, scanner.totals.load))
+            self.results[op.result] = [result, totals]
+
     def _across(self, op: Reduce, totals: Fragment) -> None:
         bits = [part.stride for part in self.plan.layouts[op].parts(op.axis) if part.of_thread]
-        self.emit(
-            across_threads(totals, bits, functools.partial(combined, op.how), self.thread, self.exchange)
-        )
+        merge = lambda a, b: [combined(op.how, *a, *b)]  # noqa: E731
+        self.emit(across_threads([totals], bits, merge, self.thread, self.exchange))
 
     def _boxes(self, op: Access, layout: Layout) -> tuple[Boxes, list[ir.Expr]]:
         place = op.placed
