@@ -49,14 +49,16 @@ class Drawing:
         self.is_symbolic = rng.random() < 0.2
         self.lines, self.values, self.scalars, self.outputs = [], [], ["top"], []
         self.depth = self.count = 0
+        self.has_fetches = False
         for _ in range(rng.randint(2, 6)):
             self.step()
         for value in self.values[-3:]:
             self.output(value)
         warps = rng.choice([None, 4] if self.is_tidy else [None, None, None, 1, 2, 4, 8, (2, 2)])
+        stages = rng.choice([None, None, None, 1, 2, 3]) if self.has_fetches else None
         header = [
             f"def drawn(x, y, picks, {', '.join(f'out{i}' for i in range(len(self.outputs)))}):",
-            f"    for task in tile.walk(3, 1, warps={warps}):",
+            f"    for task in tile.walk(3, 1, warps={warps}, stages={stages}):",
             "        number = task.corner[0]",
             "        top = number * 32",
         ]
@@ -122,6 +124,7 @@ class Drawing:
 
     def product(self, shape, total=None):
         depth = self.random.choice(self.sides)
+        self.has_fetches |= self.depth > 0
         factors = f"{self.factor((shape[0], depth))}, {self.factor((depth, shape[1]))}"
         if self.dtype == "int8":
             return f'tile.dot({factors}).astype("float32") + {total or 0}', 9 * depth
@@ -234,6 +237,8 @@ def judge(seed):
     except ma.MemaccessError as error:
         if re.search("shared memory|too large", str(error)) and not isinstance(error, ma.SimulationError):
             return {"too large for a block"}
+        if "stages=" in str(error):
+            return {"stages refused"}
         raise
     for ours, its in zip(got[3:], wanted[3:], strict=True):
         np.testing.assert_array_equal(ours, its)

@@ -39,7 +39,7 @@ def _authors_frame() -> FrameType:
 
 def authors_line() -> str:
     frame = _authors_frame()
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return f"{' '.join(Path(frame.f_code.co_filename).name.split())}:{frame.f_lineno}"
 
 
 class Handle:
@@ -62,12 +62,15 @@ def recorder() -> Recorder:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Op]]:
-    """Yields the list that gets the operations."""
+    """Yields the list that gets the operations. Tiles end up with their variables' names."""
     own = Recorder()
     token = _current.set(own)
     try:
         yield (ops := own.scopes[0][1])
         own.require_innermost(ops)
+        named = {tile: ir.Var(name, tile.ty) for tile, name in own.names.items()}
+        for op in every(ops):
+            op.args, op.result = list(substitute(op.args, named)), named.get(op.result, op.result)
     finally:
         _current.reset(token)
 
@@ -76,6 +79,7 @@ class Recorder:
     def __init__(self) -> None:
         self.scopes: list[tuple[str, list[Op]]] = [("", [])]  # each with the line that opens it
         self.handles: list[weakref.ref[Any]] = []
+        self.names: dict[ir.Var, str] = {}  # the first of the author's variables that held each tile
         self._visible: set[ir.Var] = set()
         self._renamed: dict[ir.Var, ir.Var] = {}  # After its loop, a carried tile has another buffer.
         self._counters: dict[tuple[int, str], ir.Var] = {}
@@ -86,6 +90,8 @@ class Recorder:
 
     def add(self, op: T) -> T:
         op.line = op.line or authors_line()
+        for name, tile in self._variables().items():
+            self.names.setdefault(tile, name)
         op.args = list(substitute(op.args, {tile: self.visible(tile) for tile in op.sources}))
         self.scopes[-1][1].append(op)
         if op.result is not None:
@@ -155,6 +161,7 @@ class Recorder:
             if once in starts:
                 carried[before] = self._renamed[last] = own = twin(last)
                 started[own] = starts[once]
+                self.names[own] = self.names.get(starts[once], last.name)
                 shape = shape_of(own)
                 self.add(Map(args=[read(starts[once])], shape=shape, result=own, line=line))
                 body.append(Assign(args=[read(last)], shape=shape, result=own, line=line))

@@ -134,6 +134,11 @@ class Tile(Handle):
     __lt__, __le__, __gt__, __ge__ = map(_operator, (tirx.LT, tirx.LE, tirx.GT, tirx.GE))
     __eq__, __ne__ = _operator(tirx.EQ), _operator(tirx.NE)
 
+    def __matmul__(self, other: Tile) -> Tile:
+        from .functions import dot  # That module is written in terms of this one.
+
+        return dot(self, other)
+
     def __neg__(self) -> Tile:
         return binary(tirx.Mul, self, -1) if is_float(self.dtype) else binary(tirx.Sub, 0, self)
 

@@ -113,6 +113,7 @@ class Boxes:
         r = ir.Var("r", "int32")
         thread = self.threads.number.astype("int32")
         words = new_buffer(f"{target.source.name}_words", target.source.shape[0] // 2, "uint32", "global")
+        is_first = is_first_copy(self.layout, thread)  # All lanes must take part in the exchange.
         is_narrowed = isinstance(value, tirx.Cast) and value.value.ty.dtype == "float32"
         wide = value.value if is_narrowed else value
 
@@ -126,7 +127,7 @@ class Boxes:
             point = self._point(self.window.box(wide, (1, 2 * count))((0, 0)), own, index)
             store = tirx.BufferStore(words, held, [ramp(substitute(target.indices[0], point) // 2, count)])
             conditions = self._exists(wide, point)
-            return when(tirx.all(*conditions) if conditions else True, store)
+            return when(is_first, when(tirx.all(*conditions) if conditions else True, store))
 
         stmts: list[tirx.Stmt] = [tirx.DeclBuffer(words, data=target.source.data)]
         total = self.layout.own_shape[1] // 2
@@ -142,8 +143,7 @@ class Boxes:
                 stmts.append(stored(held[ramp(0, 4)], (r, 2 * (first + thread % 4)), thread // 4 * 4))
             else:
                 stmts += (stored(held[i], (r, 2 * (first + i)), thread) for i in own_pairs)
-        body = unrolled(r, self.layout.own_shape[0], sequence(stmts))
-        return when(is_first_copy(self.layout, thread), body)
+        return unrolled(r, self.layout.own_shape[0], sequence(stmts))
 
 
 def _transposed(held: ir.Var, thread: ir.Expr) -> list[tirx.Stmt]:

@@ -88,7 +88,7 @@ def with_scalars_inlined(ops: list[Op]) -> list[Walk]:
         op.args = list(with_values(op.args, values))
         if isinstance(op, Walk):
             op.body = inlined(op.body, written_by(op), False)
-            walks.append(op)
+            walks += [op] if of_kind(op.body, Store) else []
         elif isinstance(op, Map):
             values[op.result] = op.args[0]
         else:

@@ -33,8 +33,9 @@ from ..program import (
     with_values,
 )
 from .conditions import margin, simplified, slope, uses, widened
+from .indices import Ranges
 from .inlining import carried_in, guarded, is_small, written_by
-from .proof import Ranges, accesses, analyzer_for, sizes_in
+from .proof import accesses, analyzer_for, sizes_in
 
 _MOST_INT32 = 1 << 30  # elements, which leaves room for a tile's overhang
 

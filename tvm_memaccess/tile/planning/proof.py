@@ -6,27 +6,19 @@ variable moves the index by more than everything that is still unknown can.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import mapped, mutated, sequence, substitute, without_variables
-from ...ir.nodes import constant, joined_by, loads_in, nodes_in
+from ...ir.build import sequence, substitute, without_variables
+from ...ir.nodes import constant, joined_by, nodes_in
 from ..program import AXES, Access, Loop, Op, Scalars, Store, Walk, mistake, of_kind, reads_in
 from .conditions import margin, simplified, slope, uses, widened
+from .indices import Ranges, Symbols, Touch, loosened, with_digits, with_wholes
 
-Ranges = dict[ir.Var, ir.Expr]  # what each variable stays below
 _MOST_SIZE = 1 << 40
-
-
-class _Touch(NamedTuple):
-    """An access in int64: each axis's index and bounds, what its conditions set to 0, and its variables."""
-
-    axes: list[list[ir.Expr]]
-    tests: list[ir.Expr]
-    inner: Ranges
 
 
 def accesses(ops: Sequence[Op], loops: Ranges | None = None) -> Iterator[tuple[Access, Ranges]]:
@@ -72,7 +64,9 @@ def prove(walk: Walk) -> None:
         if stores or {"add", "load"} <= set(hows):
             _require_tasks_apart(prover, checked)
         (op, loops), *others = own
-        is_alone = not others and (not loops or prover.are_apart([prover.touch(op, loops)], loops))
+        is_alone = not others and (
+            not loops or hows == ["unique"] or prover.are_apart([prover.touch(op, loops)], loops)
+        )
         for op, _ in own:
             op.is_ordered = not is_alone and set(hows) != {"add"}
 
@@ -112,7 +106,7 @@ class _Prover:
         expr = without_variables(tirx.convert(expr), self.scalars)
         return widened(expr, "int64", self.twins)
 
-    def touch(self, op: Access, loops: Ranges) -> _Touch:
+    def touch(self, op: Access, loops: Ranges) -> Touch:
         inner = {
             self._twin(v): self._wide(n) for v, n in (loops | dict(zip(AXES, op.shape, strict=True))).items()
         }
@@ -125,9 +119,9 @@ class _Prover:
             x for x in joined_by(tirx.And, op.args[2]) if isinstance(x, tirx.EQ) and "int" in x.a.ty.dtype
         )
         tests = [self._wide(x.a) - self._wide(x.b) for x in equalities]
-        return _Touch([list(map(self._wide, axis)) for axis in op.ranges], tests, inner)
+        return Touch([list(map(self._wide, axis)) for axis in op.ranges], tests, inner)
 
-    def tasks_are_apart(self, touches: list[_Touch]) -> bool:
+    def tasks_are_apart(self, touches: list[Touch]) -> bool:
         tasks = dict(self.tasks)
         if (
             self.walk.cuts is not None
@@ -155,13 +149,13 @@ class _Prover:
             )
         return self._owned(touches, tasks, {}, True)
 
-    def are_apart(self, touches: list[_Touch], differing: dict[ir.Var, Any], relaxes: bool = True) -> bool:
+    def are_apart(self, touches: list[Touch], differing: dict[ir.Var, Any], relaxes: bool = True) -> bool:
         """Whether a task's accesses are apart if those variables differ. It `relaxes` the others."""
         ranges = {self._twin(var): self._wide(end) for var, end in differing.items()}
         return self._owned(touches, ranges, {}, relaxes)
 
-    def _owned(self, touches: list[_Touch], unknown: Ranges, loose: Ranges, relaxes: bool) -> bool:
-        touches, unknown = _with_digits(_with_wholes(touches, self.sizes), unknown)
+    def _owned(self, touches: list[Touch], unknown: Ranges, loose: Ranges, relaxes: bool) -> bool:
+        touches, unknown = with_digits(with_wholes(touches, self.sizes), unknown)
         ones = {var: var * 0 for var, end in unknown.items() if (constant(simplified(end)) or 2) <= 1}
         unknown = {var: end for var, end in unknown.items() if var not in ones}
         while unknown:
@@ -174,7 +168,7 @@ class _Prover:
             del unknown[var]
         return True
 
-    def _owns_an_axis(self, touches: list[_Touch], varying: list[Ranges], var: ir.Var) -> bool:
+    def _owns_an_axis(self, touches: list[Touch], varying: list[Ranges], var: ir.Var) -> bool:
         for axes in zip(*(touch.axes for touch in touches), strict=True):
             # Either the indices keep the accesses apart, or the bounds of their views do.
             for ends in (
@@ -188,14 +182,14 @@ class _Prover:
 
     def _moves_past(self, ends: list[tuple[ir.Expr, ir.Expr]], varying: list[Ranges], var: ir.Var) -> bool:
         """Whether a step of the variable is longer than the distance from any lower end to any upper one."""
-        symbols = _Symbols()
+        symbols = Symbols()
         analyzer = analyzer_for(self.tasks, self.sizes)
         lows, highs = [], []
         step = None
         for (low, high), ranges in zip(ends, varying, strict=True):
             low, high = (
-                symbols.plain(_without(tirx.Max, low, var), ranges),
-                symbols.plain(_without(tirx.Min, high, var), ranges),
+                symbols.plain(loosened(tirx.Max, low, var), ranges),
+                symbols.plain(loosened(tirx.Min, high, var), ranges),
             )
             if low is None or high is None or not uses(low, var):
                 return False
@@ -219,43 +213,7 @@ class _Prover:
         return all(proves)
 
 
-def _without(kind: type[Any], expr: ir.Expr, var: ir.Var) -> ir.Expr:
-    """Loosens a bound by dropping the side of each minimum, or maximum, that lacks the variable."""
-    if isinstance(expr, tirx.Sub) and constant(expr.b) is not None:
-        return _without(kind, expr.a, var) - expr.b
-    if isinstance(expr, kind) and uses(expr.a, var) != uses(expr.b, var):
-        return _without(kind, expr.a if uses(expr.a, var) else expr.b, var)
-    return expr
-
-
-class _Symbols:
-    """Names each part of an index that is no arithmetic, if it is the same for all accesses."""
-
-    def __init__(self) -> None:
-        self.known: list[tuple[ir.Expr, ir.Var]] = []
-
-    def plain(self, expr: ir.Expr, varying: Ranges) -> ir.Expr | None:
-        kinds = ir.TensorLoad, ir.Call, tirx.Cast, tirx.Select
-        if reads_in(expr) or uses(nodes_in(expr, *kinds), *varying):
-            return None
-
-        def is_opaque(node: ir.Expr) -> bool:
-            return constant(node.b) is None and not uses(node, *varying)
-
-        def named(node: ir.Expr, _: Any) -> ir.Expr:
-            if isinstance(node, tirx.Cast) and isinstance(node.value, ir.Var):
-                return node
-            if not any(tvm_ffi.structural_equal(node, other) for other, _ in self.known):
-                self.known.append((node, ir.Var("unknown", node.ty)))
-            return next(var for other, var in self.known if tvm_ffi.structural_equal(node, other))
-
-        def quotient(node: ir.Expr, mutator: Any) -> ir.Expr:
-            return named(node, mutator) if is_opaque(node) else mutator.default_mutate(node)
-
-        return mutated(expr, [(kinds, named), ((tirx.FloorDiv, tirx.FloorMod), quotient)])
-
-
-def _is_pinned(touches: list[_Touch], varying: list[Ranges], var: ir.Var) -> bool:
+def _is_pinned(touches: list[Touch], varying: list[Ranges], var: ir.Var) -> bool:
     """Whether all accesses are made for just one value of the variable, as under `where=corner == 0`."""
     for test in touches[0].tests:
         others = {v for ranges in varying for v in ranges} - {var}
@@ -263,54 +221,3 @@ def _is_pinned(touches: list[_Touch], varying: list[Ranges], var: ir.Var) -> boo
         if is_common and not reads_in(test) and not uses(test, *others) and slope(test, var):
             return True
     return False
-
-
-def _with_wholes(touches: list[_Touch], sizes: Sequence[ir.Var]) -> list[_Touch]:
-    """Where two axes have the quotient and the remainder of a number, that number stands for both."""
-    for pair in itertools.permutations(range(len(touches[0].axes)), 2):
-        indices = [[touch.axes[axis][0] for axis in pair] for touch in touches]
-        if not all(isinstance(quotient, tirx.FloorDiv) for quotient, _ in indices):
-            continue
-        size = indices[0][0].b
-        wanted = [[tirx.FloorDiv(x.a, size), tirx.FloorMod(x.a, size)] for x, _ in indices]
-        if set(sizes).issuperset(nodes_in(size, ir.Var)) and tvm_ffi.structural_equal(indices, wanted):
-            joined = []
-            for touch, (quotient, _) in zip(touches, indices, strict=True):
-                others = [axis for i, axis in enumerate(touch.axes) if i not in pair]
-                joined.append(touch._replace(axes=[*others, [quotient.a, quotient.a, quotient.a + 1]]))
-            return _with_wholes(joined, sizes)
-    return touches
-
-
-def _with_digits(touches: list[_Touch], ranges: Ranges) -> tuple[list[_Touch], Ranges]:
-    """Replaces a variable that is divided by a size with its quotient and its remainder."""
-    for node in nodes_in([touch.axes for touch in touches], tirx.FloorDiv, tirx.FloorMod):
-        var, size = simplified(node.a), node.b
-        if (
-            not isinstance(var, ir.Var)
-            or var not in ranges
-            or (isinstance(size, tirx.IntImm) and int(size) < 2)
-        ):
-            continue
-        if uses(size, *ranges, *(v for touch in touches for v in touch.inner)) or loads_in(size):
-            continue
-        high, low = ir.Var("high", "int64"), ir.Var("low", "int64")
-
-        def digit(node: Any, var: ir.Var = var, size: ir.Expr = size, digits: Any = (high, low)) -> ir.Expr:
-            is_it = simplified(node.a).same_as(var) and tvm_ffi.structural_equal(node.b, size)
-            return digits[isinstance(node, tirx.FloorMod)] if is_it else node
-
-        def split(exprs: Any, whole: Any = {var: high * size + low}) -> Any:  # noqa: B006
-            return substitute(mapped(exprs, ((tirx.FloorDiv, tirx.FloorMod), digit)), whole)
-
-        touches = [
-            _Touch(
-                [list(split(axis)) for axis in x.axes],
-                list(split(x.tests)),
-                {v: split(n) for v, n in x.inner.items() if not v.same_as(var)},
-            )
-            for x in touches
-        ]
-        rest = {v: split(n) for v, n in ranges.items() if not v.same_as(var)}
-        return _with_digits(touches, rest | {high: tirx.ceildiv(ranges[var], size), low: size})
-    return touches, ranges

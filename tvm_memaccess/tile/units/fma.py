@@ -14,9 +14,22 @@ from .warps import Layouts, WarpUnit
 
 
 class Fma(WarpUnit):
-    """A warp's lanes are 4 along M by 8 along N, and each reads 4 numbers at a time."""
+    """A warp's lanes are 4 along M by 8 along N, and each reads 4 numbers at a time.
+
+    Four numbers along K of both factors would meet in the same banks of the registers. So a lone product has
+    its factors transposed on their way to shared memory.
+    """
 
     step = 4
+    transposes = False
+
+    def __init__(
+        self, shape: Sequence[int], k_major: Sequence[bool], warps: int | tuple[int, int], is_chained: bool
+    ) -> None:
+        self._is_padded = k_major
+        if self.transposes and not is_chained:
+            k_major = False, False
+        super().__init__(shape, k_major, warps, is_chained)
 
     def parts(self, m: int, n: int) -> Layouts:
         left, right = self.k_major
@@ -26,7 +39,7 @@ class Fma(WarpUnit):
         return a, b, Layout(((thread(4, 8), register(rows, columns)), b.axes[0]))
 
     def tile(self, side: int, name: str, dtype: Any, shape: Sequence[int]) -> SharedTile:
-        padding = MAX_ACCESS_BYTES // tvm.DataType(dtype).itemsize if self.k_major[side] else 0
+        padding = MAX_ACCESS_BYTES // tvm.DataType(dtype).itemsize if self._is_padded[side] else 0
         return shared_tile(name, dtype, shape, int(self.k_major[side]), padding, "shared.dyn")
 
     def multiply(self, c: Fragment, a: Fragment, b: Fragment) -> tirx.Stmt:

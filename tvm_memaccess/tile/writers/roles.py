@@ -6,31 +6,30 @@ between the two overlaps with it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import ir, tirx
 
 from ...compute.computation import unsuited
-from ...core.arch import WARP_SIZE, WARPGROUP
+from ...core.arch import WARP_SIZE
 from ...ir import ops
 from ...ir.build import in_register, launch, renewed, sequence, substitute, when
-from ...ir.nodes import bytes_of, constant
+from ...ir.nodes import constant
 from ...ir.rings import Ring, role
 from ..parts.across import from_shared, to_shared
 from ..parts.epilogue import Handover, cut
-from ..parts.fetch import Matrix, by_cp_async, by_tma
-from ..parts.panels import PanelTile, fence_registers, panel_tile, warpgroup_of
+from ..parts.panels import fence_registers, warpgroup_of
 from ..parts.tiles import BlockThreads, Fragment
-from ..parts.unpacking import Quantised, Unpacker
+from ..parts.unpacking import Unpacker
 from ..parts.walk import rolled, unrolled_by_cuda
 from ..planning.plan import Plan, as_outputs, starts_at_zero
-from ..planning.roles import BARRIER_BYTES, TILE_ALIGNMENT, Roles
-from ..program import Assign, Dot, Load, Loop, Op, Scalars, Store, every, of_kind, reads_in
+from ..planning.roles import Roles
+from ..program import Assign, Dot, Load, Loop, Op, Scalars, Store, of_kind, reads_in
+from .rings import Rings
 from .writer import WORK, Writer
 
 _FETCH, _FINISH = "fetch", "finish"
-_MOST_STAGES = 4
 
 
 @dataclass
@@ -42,73 +41,16 @@ class _Pending:
     rings: list[Ring] = field(default_factory=list)
 
 
-def _size(buffers: Sequence[ir.Var]) -> int:
-    return sum(int(size + -size % TILE_ALIGNMENT) for size in map(bytes_of, buffers))
-
-
 class RolesWriter(Writer):
     def __init__(self, plan: Plan, roles: Roles) -> None:
         super().__init__(plan, BlockThreads(ir.Var("thread", "int32"), plan.threads))
         self.threads = BlockThreads(self.thread.astype(plan.walk.vars[0].ty.dtype), plan.threads)
         self.roles = roles
         self.pending: list[_Pending] = []
-        self.fixed: list[Ring] = []  # the rings whose stages are settled
-        self.operands: dict[tuple[Dot, int], Any] = {}
-        self.tiles = {
-            load: self._tile(load) for load in of_kind(plan.walk.body, Load) if plan.is_fetched(load)
-        }
-        self.room = plan.arch.opt_in_shared - BARRIER_BYTES
-        self.rings: dict[Load, Ring] = {}
-        for loop in of_kind(plan.walk.body, Loop):
-            if plan.is_product_loop(loop):
-                loads = [op for op in loop.body if isinstance(op, Load)]
-                ring = Ring(
-                    [x for op in loads for x in _buffers(self.tiles[op])], roles.stages, roles.cluster
-                )
-                self.rings |= dict.fromkeys(loads, ring)
-        self.rings |= {op: Ring(_buffers(tile), 0) for op, tile in self.tiles.items() if op not in self.rings}
-        self._feed_other_loads()
-        self.users = {op: self._users(op) for op in self.rings}
+        self.rings = Rings(plan, roles, self.scopes)
+        self.operands: dict[tuple[Dot, int], Any] = {}  # of the factors that are computed
         for unit in plan.units.values():
             unit.widest = roles.widest
-
-    def _tile(self, load: Load) -> Any:
-        place = load.placed
-        if isinstance(place.route, Quantised):
-            return Unpacker(place.route, *load.shape)
-        return panel_tile(
-            f"{load.result.name}_tile", load.result.dtype, place.room or load.shape, place.contiguous
-        )
-
-    def _in_loop(self, load: Load) -> bool:
-        return isinstance(self.scopes[load], Loop)
-
-    def _feed_other_loads(self) -> None:
-        """TMA also fetches the other loads of loops, while there is room for two stages."""
-        room = self.room - sum(_size(_buffers(x)) * (1 + self._in_loop(op)) for op, x in self.tiles.items())
-        for load in of_kind(self.plan.walk.body, Load):
-            is_box = (
-                isinstance(load.placed.route, Matrix)
-                and load.result.dtype != "bool"
-                and min(load.shape) >= 16
-            )
-            if (
-                load in self.tiles
-                or not is_box
-                or not self._in_loop(load)
-                or not self.plan.fills_with_zeros(load)
-            ):
-                continue
-            tile = self._tile(load)
-            if (size := 2 * _size([tile.buffer])) <= room:
-                room -= size
-                self.tiles[load], self.rings[load] = tile, Ring([tile.buffer], 2)
-
-    def _users(self, load: Load) -> list[Op]:
-        """The operations of the load's own scope that read it, or have one inside that does."""
-        return [
-            op for op in self.scopes[load].body if any(load.result in set(x.sources) for x in every([op]))
-        ]
 
     def kernel(self) -> tirx.Stmt:
         walk, roles = self.plan.walk, self.roles
@@ -118,7 +60,7 @@ class RolesWriter(Writer):
         clusters = tirx.min(walk.args[0], max(self.plan.arch.device.sm_count // roles.cluster, 1))
         start: list[tirx.Stmt] = []
         group = warpgroup_of(self.thread, start)
-        stmts = [ring.allocated() for ring in self._with_stages()]
+        stmts = [ring.allocated() for ring in self.rings.with_stages()]
         first = 0
         counts = 4 * roles.groups, roles.finishers, roles.fetchers
         for name, warps, registers in zip((WORK, _FINISH, _FETCH), counts, roles.registers, strict=True):
@@ -146,53 +88,17 @@ class RolesWriter(Writer):
         stmts.append(substitute(body, dict(zip(walk.vars, (number, block % cluster), strict=True))))
         return rolled(turn, turns, unrolled_by_cuda(self.thread, sequence(stmts)))
 
-    def _with_stages(self) -> list[Ring]:
-        """All rings. If there is room, a task's tiles get a second stage, and then a loop's get more."""
-        rings = {ring.tiles[0]: (ring, self._in_loop(load)) for load, ring in self.rings.items()}.values()
-        fixed = [*(ring for ring, _ in rings if ring.stages), *self.fixed]
-        once, often = (
-            [ring for ring, in_loop in rings if in_loop == kind and not ring.stages] for kind in (False, True)
-        )
-        task, trip = (sum(_size(ring.tiles) for ring in group) for group in (once, often))
-        stated = self.plan.walk.settings.stages
-        room = (
-            self.room - sum(_size(ring.tiles) * ring.stages for ring in fixed) - task - (stated or 2) * trip
-        )
-        if room < 0:
-            raise unsuited("its tiles do not fit in shared memory")
-        spare = int(room >= task)
-        stages = stated or min(2 + (room - spare * task) // max(trip, 1), _MOST_STAGES)
-        return [
-            *(replace(x, stages=1 + spare) for x in once),
-            *(replace(x, stages=stages) for x in often),
-            *fixed,
-        ]
-
     def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
-        self.fixed.append(ring := Ring(buffers, 1))
+        self.rings.others.append(ring := Ring(buffers, 1))
         return sequence([ring.filled([write]), ring.use(), read, ring.release()])
 
-    def _copy(self, load: Load) -> tirx.Stmt:
-        place, tile = load.placed, self.tiles[load]
-        window = place.window
-        if isinstance(tile, Unpacker):
-            return tile.fetched(window.corner, window.fixed, place.policy)
-        if isinstance(place.route, Matrix):
-            shared = (self.plan.walk.vars[1], self.roles.cluster) if place.is_multicast else ()
-            return by_tma(tile, place.route, window.corner, window.fixed, place.policy, *shared)
-        value, _, guard = load.args
-        value = (
-            value if constant(guard) == 1 else tirx.if_then_else(guard, value, tirx.const(0, value.ty.dtype))
-        )
-        return by_cp_async(tile, value, window, place.vector, self.thread % WARPGROUP, place.across)
-
     def _acquire(self, op: Op) -> None:
-        for load in (load for load, users in self.users.items() if users[0] is op):
-            self.code[_FETCH].append(self.rings[load].filled([self._copy(load)]))
-            self.emit(self.rings[load].use())
+        for load in (load for load, users in self.rings.users.items() if users[0] is op):
+            self.code[_FETCH].append(self.rings.of[load].filled([self.rings.copy(load, self.thread)]))
+            self.emit(self.rings.of[load].use())
 
     def _last_used_by(self, op: Op) -> list[Load]:
-        return [load for load, users in self.users.items() if users[-1] is op]
+        return [load for load, users in self.rings.users.items() if users[-1] is op]
 
     def _release(self, loads: Sequence[Load]) -> None:
         """Each ring is released once the products that were started so far are done."""
@@ -201,9 +107,9 @@ class RolesWriter(Writer):
                 x for x in self.pending if any(load is factor.load for factor in self.plan.factors[x.dot])
             ]
             if reading:
-                reading[-1].rings.append(self.rings[load])
+                reading[-1].rings.append(self.rings.of[load])
             else:
-                self.emit(self.rings[load].release())
+                self.emit(self.rings.of[load].release())
 
     def _wait_for(self, op: Op | None = None) -> None:
         """Waits for the products whose registers the operation touches, or else for all."""
@@ -226,7 +132,7 @@ class RolesWriter(Writer):
         super().write_all(ops[first:])
 
     def write(self, op: Op) -> None:
-        if isinstance(op, Load) and op in self.tiles:
+        if isinstance(op, Load) and op in self.rings.tiles:
             return
         self._wait_for(None if isinstance(op, Loop) else op)
         if not isinstance(op, Dot):
@@ -235,8 +141,8 @@ class RolesWriter(Writer):
         self._release(self._last_used_by(op))
 
     def load(self, op: Load, result: Fragment) -> None:
-        if op in self.tiles:
-            self.emit(from_shared(result, self.tiles[op], self.thread))
+        if op in self.rings.tiles:
+            self.emit(from_shared(result, self.rings.tiles[op], self.thread))
         else:
             super().load(op, result)
 
@@ -244,16 +150,13 @@ class RolesWriter(Writer):
         factor = self.plan.factors[op][side]
         if not factor.load:
             return self.operands[op, side]
-        tile = self.tiles[factor.load]
+        tile = self.rings.tiles[factor.load]
         return tile.turned() if factor.is_turned else tile
 
     def _prepare(self, op: Dot) -> None:
         """Puts the start of the total, and the factors that are computed, where wgmma takes them."""
         unit, total = self.plan.units[op], self.registers(op)
-        if any(
-            load in self.tiles and load.result in {x.source for x in reads_in(op.args[2])}
-            for load in self.tiles
-        ):
+        if {load.result for load in self.rings.tiles} & {x.source for x in reads_in(op.args[2])}:
             raise unsuited(f"the product at {op.line} starts from a tile that a ring holds")
         if not starts_at_zero(op):
             self.set(total, op.args[2])
@@ -271,7 +174,7 @@ class RolesWriter(Writer):
                 self.operands[op, side] = unit.tile(
                     side, "factor_tile", factor.dtype, (op.shape[side], op.depth)
                 )
-                self.fixed.append(Ring([self.operands[op, side].buffer], 1))
+                self.rings.others.append(Ring([self.operands[op, side].buffer], 1))
             tile = self.operands[op, side]
             ring = Ring([tile.buffer], 1)
             stores = (
@@ -308,11 +211,11 @@ class RolesWriter(Writer):
 
     def _products(self, loop: Loop) -> None:
         loads, dots = of_kind(loop.body, Load), of_kind(loop.body, Dot)
-        ring, unit = self.rings[loads[0]], self.plan.units[dots[0]]
+        ring, unit = self.rings.of[loads[0]], self.plan.units[dots[0]]
         products = [(self.registers(dot), self._operand(dot, 0), self._operand(dot, 1)) for dot in dots]
         rows = self.plan.factors[dots[0]][0].load
         assert rows
-        if rows.placed.is_unrounded or isinstance(self.tiles[rows], Unpacker):
+        if rows.placed.is_unrounded or isinstance(self.rings.tiles[rows], Unpacker):
             before, trip, after = unit.through_registers(
                 products, ring, rows.placed.window.corner[1], self.thread
             )
@@ -320,7 +223,7 @@ class RolesWriter(Writer):
             before, trip, after = unit.overlapped(products, ring)
         self.emit(before, *(fence_registers(total.buffer) for total, _, _ in products))
         with self.looping(loop, lambda var, body: rolled(var, loop.args[0], body)):
-            self.code[_FETCH].append(ring.filled(map(self._copy, loads)))
+            self.code[_FETCH].append(ring.filled(self.rings.copy(load, self.thread) for load in loads))
             self.emit(trip)
         self.emit(after)
 
@@ -338,7 +241,7 @@ class RolesWriter(Writer):
         is_carried = self.scopes[self.starts[last.result]] is not loop
         is_apart = not any(last.result in set(op.sources) for op in (*head, *after))
         is_direct = (
-            b.load and (a.load or a.is_held) and all(self.users[load] == [last] for load in own if load)
+            b.load and (a.load or a.is_held) and all(self.rings.users[load] == [last] for load in own if load)
         )
         is_last = all(isinstance(op, Assign) for op in after)
         return (head, tail, last) if is_carried and is_apart and is_direct and is_last else None
@@ -395,14 +298,10 @@ class RolesWriter(Writer):
         parts = cut(as_outputs(op, totals), totals)
         assert parts
         handover = Handover(parts, op.shape, place.contiguous, place.vector, self.roles)
-        self.fixed.append(handover.ring)
+        self.rings.others.append(handover.ring)
         early, fills = handover.filled(
             {var: self.fragments[tile] for var, tile in totals.items()}, place.window, self.thread
         )
         self.early.append(early)
         self.emit(fills)
         self.code[_FINISH].append(handover.finished(place.window, self.thread - self.threads.extent))
-
-
-def _buffers(tile: PanelTile | Unpacker) -> list[ir.Var]:
-    return [each.buffer for each in tile.tiles.values()] if isinstance(tile, Unpacker) else [tile.buffer]

@@ -96,6 +96,8 @@ class StagedWriter(Writer):
                 window = place.window.turned() if factor.is_turned else place.window
                 guard = None if constant(load.args[2]) == 1 else load.args[2]
                 layout = _copy_layout(tile, (place.room or load.shape)[::order], vector, self.threads.extent)
+                if tile.contiguous != factor.k_major:
+                    layout = _crossing(tile.shape, int(factor.k_major), self.threads.extent)
                 source = Source(
                     value.astype(factor.dtype), window, layout, is_load, True, place.is_costly, guard
                 )
@@ -184,6 +186,12 @@ def _pooled(buffers: list[ir.Var], body: tirx.Stmt) -> tirx.Stmt:
     return sequence(
         [*map(tirx.AllocBuffer, allocated), mapped(body, ((ir.TensorLoad, tirx.BufferStore), moved))]
     )
+
+
+def _crossing(shape: Sequence[int], contiguous: int, threads: int) -> Layout:
+    """For a copy that transposes: a warp takes 8 adjacent elements of each of 4 lines."""
+    warp = Layout(((), ()), 1).over_threads(contiguous, 8).over_threads(1 - contiguous, 4)
+    return warp.covering(shape, threads, 1 - contiguous)
 
 
 def _copy_layout(tile: SharedTile, shape: Sequence[int], vector: int, threads: int) -> Layout:
