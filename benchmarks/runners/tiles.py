@@ -53,7 +53,7 @@ def _built(name):
     operator, kernel = CASES[name]
     inputs = operator.inputs("cuda")
     wanted = operator(*(x.float() for x in inputs))
-    out = torch.empty_like(wanted, dtype=HALF)
+    out = torch.empty(wanted.shape, dtype=HALF, device="cuda")
     tensors = list(map(tvm.runtime.from_dlpack, (*inputs, out)))
     ours = ma.compile(kernel(*inputs, out), target())
     rule = relax.VirtualMachine(ma.compile(imported(operator), target()), tvm.cuda())["main"]

@@ -86,11 +86,19 @@ def test_every_tile_on_the_gpu(work, tile):
     ("dtype", "arch"), [("float16", "sm_90"), ("bfloat16", "sm_86"), ("float32", "sm_90")]
 )
 def test_a_large_one_has_one_barrier_wide_copies_and_no_spills(dtype, arch):
-    source = cuda(Matmul(4096, 4096, 4096, dtype).func, arch)
+    source = cuda(Matmul(4096, 4096, 4096, dtype, "tt" if dtype == "float32" else "kk").func, arch)
     sass = toolchain.to_sass(source, arch)
     assert barriers(source) == (1, 0) and "STL" not in sass
     assert set(re.findall(r"LDG\S*", sass.replace(".LTC128B", ""))) == {"LDGDEPBAR", "LDGSTS.E.BYPASS.128"}
     assert ("HMMA" in sass, "LDSM" in sass) == (dtype != "float32",) * 2
+
+
+@pytest.mark.anywhere
+def test_large_float32_operands_that_lie_along_k_are_transposed_first():
+    work = Matmul(900, 904, 20, "float32")
+    ma.check(work.func, TARGET, *work.inputs(np), reference=work.reference)
+    assert cuda(work.func).count("__launch_bounds__") == 2 * 3
+    assert cuda(Matmul(128, 904, 20, "float32").func).count("__launch_bounds__") == 2
 
 
 def test_a_few_rows_of_four_bit_weights_read_each_word_once_and_do_not_spill():

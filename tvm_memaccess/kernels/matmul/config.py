@@ -11,7 +11,7 @@ from typing import TypeVar
 from tvm import ir, tirx
 
 from ...compute.computation import Computation, may_be_at_most
-from ...core.arch import WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir.nodes import constant
 from .match import Matmul, Operand
 from .packing import may_pack
@@ -80,6 +80,7 @@ _SCALAR_TILES = (
     TileConfig(16, 128, 16, (1, 4), 4, 116),
 )
 _PACK_FROM = 256  # uses of each element, from which packing an operand pays
+_TRANSPOSE_FROM = 448  # multiply-adds for each element that is packed, from which that pays in float32
 _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 
@@ -110,6 +111,15 @@ def for_each_m(
     return found
 
 
+def _to_transpose(product: Matmul, m: int, n: int) -> tuple[bool, bool]:
+    """Which operands to pack, so that multiply-adds get both with aligned vectors across K."""
+    operands = product.left, product.right
+    left, right = (x.k_major or x.vector * x.value.ty.dtype.itemsize < MAX_ACCESS_BYTES for x in operands)
+    are_plain = all(x.is_load and len(x.k_axes) == 1 and may_pack(product, x) for x in operands)
+    pays = (m * left + n * right) * _TRANSPOSE_FROM <= m * n and all(map(constant, product.sizes))
+    return (left, right) if are_plain and pays else (False, False)
+
+
 def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int, k: int) -> TileConfig:
     choice = computation.choice
     sms = computation.arch.device.sm_count
@@ -124,6 +134,8 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
     if product.is_integer:  # ldmatrix cannot transpose bytes.
         tiles = tuple(replace(tile, k=2 * tile.k) for tile in tiles)
         left, right = left or not product.left.k_major, right or not product.right.k_major
+    elif not product.on_tensor_cores:
+        left, right = _to_transpose(product, m, n)
     elif product.is_tf32:
         tiles = tuple(replace(tile, k=tile.k // 2, rate=tile.rate / 2) for tile in tiles)
 

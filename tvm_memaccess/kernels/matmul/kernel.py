@@ -76,7 +76,8 @@ def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs
     packing = []
     for side, operand in enumerate(operands):
         if tile.packs[side]:
-            operand = replace(operand, k_major=operand.k_major or product.is_integer)
+            k_major = product.on_tensor_cores and (operand.k_major or product.is_integer)
+            operand = replace(operand, k_major=k_major)
             operands[side], stmts = packed(computation, product, operand)
             packing += stmts
     settings = Settings(tile.warps, tile.stages, by_tf32=product.is_tf32, has_barriers=True)

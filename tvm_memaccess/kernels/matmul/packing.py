@@ -22,10 +22,12 @@ from ...compute.computation import (
     unravel,
 )
 from ...core.arch import MAX_ACCESS_BYTES
+from ...core.decisions import Refusal
 from ...ir.arithmetic import nearest_tf32
 from ...ir.build import new_buffer, substitute, zero
 from ...ir.nodes import constant, loads_in, nodes_in
 from ..elementwise import elementwise
+from ..transpose import transpose
 from .match import Matmul, Operand, is_expanded
 
 _MOST_ELEMENTS = 1 << 28  # in a workspace
@@ -37,12 +39,18 @@ def may_pack(product: Matmul, operand: Operand, elements: int | None = None) -> 
     return size <= _MOST_ELEMENTS and not is_expanded(operand.value)
 
 
-def _written(computation: Computation, value: ir.Expr, axes: Axes) -> tuple[ir.Var, list[tirx.Stmt]]:
+def _written(
+    computation: Computation, value: ir.Expr, axes: Axes, may_transpose: bool = False
+) -> tuple[ir.Var, list[tirx.Stmt]]:
     workspace = new_buffer("packed", size_of(axes, computation.index), value.ty.dtype, "global")
     units = {var: tirx.const(0, var.ty.dtype) for var, extent in axes.items() if constant(extent) == 1}
     axes = {var: extent for var, extent in axes.items() if var not in units}
     copy = Formula(workspace[ravel(axes, computation.index)], substitute(value, units), axes, {}, True)
-    kernel = elementwise(replace(computation, formulas=[copy]), any_reads=True)
+    copying = replace(computation, formulas=[copy])
+    try:
+        kernel = transpose(copying) if may_transpose else elementwise(copying, any_reads=True)
+    except Refusal:
+        kernel = elementwise(copying, any_reads=True)
     return workspace, [tirx.AllocBuffer(workspace), kernel]
 
 
@@ -65,7 +73,7 @@ def packed(
     value = substitute(operand.value, unravel(line, outer) | unravel(place, inner))
     if (constant(width) or 1) % vector:
         value = tirx.if_then_else(place < width, value, zero(value.ty.dtype))
-    workspace, stmts = _written(computation, value, axes)
+    workspace, stmts = _written(computation, value, axes, may_transpose=True)
     own, k_axes = ({line: lines}, {offset: width if exact else chunks * vector})[::order]
     element = workspace[ravel(product.batch | {line: lines}, index) * chunks * vector + offset]
     return Operand(element, own, k_axes, operand.k_major, vector, True), stmts

@@ -115,7 +115,9 @@ class _Kernel:
         def task(number: ir.Expr, _: ir.Expr) -> None:
             self.totals = {}
             top = number // parts * config.rows
-            rows = Rows(config, self.axes, top, number % parts, parts, lead, self._evaluate)
+            rows = Rows(
+                config, self.axes, top, number % parts, parts, lead, self._evaluate, not self.overwritten
+            )
             for batch in done:
                 self._gather(batch, rows)
                 self._after_the_last_nan(batch, rows)

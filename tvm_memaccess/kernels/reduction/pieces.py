@@ -36,6 +36,7 @@ class Rows:
 
     Attributes:
         lead: The load whose alignment decides where an unaligned row is cut.
+        may_repeat: Threads past the last row may load it again.
     """
 
     config: RowConfig
@@ -45,6 +46,7 @@ class Rows:
     parts: int
     lead: ir.TensorLoad | None
     evaluate: Evaluate
+    may_repeat: bool
 
     def __post_init__(self) -> None:
         self._walks = 0
@@ -63,9 +65,9 @@ class Rows:
         window = Window(
             (self.axes, columns), (self.top, first), (layout.shape[0], layout.shape[1] * self.parts), {}
         )
-        return Place(
-            window, spread=Spread(layout, (self.config.rows_per_thread, vector), edges, self.evaluate)
-        )
+        box = self.config.rows_per_thread, vector
+        repeats = self.may_repeat and edges == "clamped"
+        return Place(window, spread=Spread(layout, box, edges, self.evaluate, repeats))
 
     def once(self) -> Place:
         """The place of one value for each row."""
@@ -93,8 +95,10 @@ class Rows:
         config = self.config
         count = config.chunks or config.unrolled
         width = config.threads_per_row * config.vector * count
-        if config.chunks:
-            yield Piece(self.place(columns, self.part * width, config.vector, count), at)
+        if config.chunks:  # The parts take turns, so that only the last turn can overhang.
+            each = width // count
+            for turn in range(count):
+                yield Piece(self.place(columns, (turn * self.parts + self.part) * each, config.vector, 1), at)
             return
         steps = tirx.ceildiv(size_of(columns, self.top.ty.dtype), width * self.parts)
         for step in tile.loop(steps):

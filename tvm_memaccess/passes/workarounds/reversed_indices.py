@@ -1,7 +1,8 @@
 """Keeps TVM from miscomputing a quotient or remainder of an index that is reversed or shifted.
 
 TVM's flattening turns `(15 - i) % 16` into `-i % 16`, and `(i % 8 + 1) // 2` into `(i + 1) % 8 // 2`.
-It raises on some divisors of more than 31 bits. It leaves alone an index that holds a call.
+It raises on some divisors of more than 31 bits, and where a variable cancels, as in `(i + m) * n - i * n`.
+It leaves alone an index that holds a call.
 """
 
 from typing import Any
@@ -49,7 +50,15 @@ def hide_reversed(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             return node
         return type(node)(hidden(node.a), node.b)
 
-    return mapped(func, ((tirx.FloorDiv, tirx.FloorMod), guarded))
+    def uncancelled(node: tirx.Sub) -> ir.Expr:
+        is_product = (
+            isinstance(node.b, tirx.Mul) and constant(node.b.a) is None and constant(node.b.b) is None
+        )
+        return (
+            tirx.Sub(node.a, hidden(node.b)) if is_product and node.ty.dtype in ("int32", "int64") else node
+        )
+
+    return mapped(func, [((tirx.FloorDiv, tirx.FloorMod), guarded), (tirx.Sub, uncancelled)])
 
 
 def reveal(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:

@@ -122,9 +122,17 @@ def shared_buffer(name: str, size: int, dtype: Any) -> ir.Var:
 
 
 def across_threads(
-    totals: Sequence[Fragment], bits: Sequence[int], merge: Merge, thread: ir.Expr, exchange: Exchange
+    totals: Sequence[Fragment],
+    bits: Sequence[int],
+    merge: Merge,
+    thread: ir.Expr,
+    exchange: Exchange,
+    commutes: bool = True,
 ) -> tirx.Stmt:
-    """Gives each thread the combination over all threads whose numbers differ in those bits."""
+    """Gives each thread the combination over all threads whose numbers differ in those bits.
+
+    Partners merge in opposite orders. Unless the merge `commutes` to the last bit, they then take one result.
+    """
     layout = totals[0].layout
     lanes, warps = [bit for bit in bits if bit < WARP_SIZE], [bit for bit in bits if bit >= WARP_SIZE]
     count = 1 << len(warps)
@@ -178,7 +186,7 @@ def across_threads(
                     exchange(results, when(thread < lines, sequence(stores_at(results, thread, sums))), read),
                 ]
             )
-    if totals[1:] and lanes:  # Partners merge in opposite orders, which for a pair may round differently.
+    if lanes and not commutes:
         first = thread % WARP_SIZE - sum(thread // bit % 2 * bit for bit in lanes)
         stmts.append(
             each(lambda own: (assign(x, _shuffled(x, first, layout.threads, "")) for x in mine(own)))

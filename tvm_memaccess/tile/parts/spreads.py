@@ -50,12 +50,14 @@ class Spread:
         edges: With "clamped", a box past the edge loads the nearest one, so that no load is behind a branch.
             With "guarded", elements that exist under one condition go together. With "split", a box that is
             whole does, and any other is guarded.
+        repeats_rows: A clamped row counts as existing, which does no harm if its results are not stored.
     """
 
     layout: Layout
     box: tuple[int, int]
     edges: Literal["clamped", "guarded", "split"] = "clamped"
     evaluate: Evaluate = plainly
+    repeats_rows: bool = False
 
     def write(
         self,
@@ -93,12 +95,13 @@ class Spread:
                 counts = axes | {last: analyzer.simplify(axes[last] // width) if width > 1 else axes[last]}
                 count = size_of(counts, thread.ty.dtype)
                 place = window.corner[side] // width + analyzer.simplify(index[side] // width)
-                inside = below(place, count, window.steps[side] // width)
+                inside = window.steps[side] == width or below(place, count, window.steps[side] // width)
                 if inside is not True and not is_awkward(inside) and analyzer.can_prove(inside):
                     inside = True
                 if inside is not True and self.edges == "clamped":
                     place = tirx.min(place, count - 1)
-                exists = _both(exists, inside)
+                if side or not self.repeats_rows:
+                    exists = _both(exists, inside)
                 start |= code.named(unravel(code.name("place", place), counts))
             owns: list[Coordinates] = []
             points: list[Point] = []

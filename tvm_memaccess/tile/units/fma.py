@@ -16,19 +16,15 @@ from .warps import Layouts, WarpUnit
 class Fma(WarpUnit):
     """A warp's lanes are 4 along M by 8 along N, and each reads 4 numbers at a time.
 
-    Four numbers along K of both factors would meet in the same banks of the registers. So a lone product has
-    its factors transposed on their way to shared memory.
+    A multiply-add stalls if it reads two operands from one bank of the registers, as it often must where both
+    factors lie along K. Where neither does, a thread goes back and forth over its results, so that each
+    instruction has an operand in common with the last.
     """
-
-    step = 4
-    transposes = False
 
     def __init__(
         self, shape: Sequence[int], k_major: Sequence[bool], warps: int | tuple[int, int], is_chained: bool
     ) -> None:
-        self._is_padded = k_major
-        if self.transposes and not is_chained:
-            k_major = False, False
+        self.step = 4 if any(k_major) else 1
         super().__init__(shape, k_major, warps, is_chained)
 
     def parts(self, m: int, n: int) -> Layouts:
@@ -39,13 +35,16 @@ class Fma(WarpUnit):
         return a, b, Layout(((thread(4, 8), register(rows, columns)), b.axes[0]))
 
     def tile(self, side: int, name: str, dtype: Any, shape: Sequence[int]) -> SharedTile:
-        padding = MAX_ACCESS_BYTES // tvm.DataType(dtype).itemsize if self._is_padded[side] else 0
+        padding = MAX_ACCESS_BYTES // tvm.DataType(dtype).itemsize if self.k_major[side] else 0
         return shared_tile(name, dtype, shape, int(self.k_major[side]), padding, "shared.dyn")
 
     def multiply(self, c: Fragment, a: Fragment, b: Fragment) -> tirx.Stmt:
         i, j, k = (ir.Var(name, "int32") for name in "ijk")
         m, n = c.layout.own_shape
-        total = c.load((i, j))
-        left, right = (x.astype(total.ty.dtype) for x in (a.load((i, k)), b.load((j, k))))
+        row = i + j % 2 * (m - 1 - 2 * i) if self.step == 1 else i
+        total = c.load((row, j))
+        left, right = (x.astype(total.ty.dtype) for x in (a.load((row, k)), b.load((j, k))))
         update = tirx.BufferStore(c.buffer, total + left * right, total.indices)
-        return unrolled(k, a.layout.own_shape[1], unrolled(i, m, unrolled(j, n, update)))
+        if self.step == 1:
+            return unrolled(k, 1, unrolled(j, n, unrolled(i, m, update)))
+        return unrolled(k, self.step, unrolled(i, m, unrolled(j, n, update)))

@@ -47,6 +47,7 @@ class RolesWriter(Writer):
         self.threads = BlockThreads(self.thread.astype(plan.walk.vars[0].ty.dtype), plan.threads)
         self.roles = roles
         self.pending: list[_Pending] = []
+        self.late: list[Load] = []  # what only a loop reads, and is fetched once its first trip needs it
         self.rings = Rings(plan, roles, self.scopes)
         self.operands: dict[tuple[Dot, int], Any] = {}  # of the factors that are computed
         for unit in plan.units.values():
@@ -93,7 +94,11 @@ class RolesWriter(Writer):
         return sequence([ring.filled([write]), ring.use(), read, ring.release()])
 
     def _acquire(self, op: Op) -> None:
-        for load in (load for load, users in self.rings.users.items() if users[0] is op):
+        loads = [load for load, users in self.rings.users.items() if users[0] is op and load not in self.late]
+        if not isinstance(op, Loop):
+            due = [load for load in self.late if load.result in set(op.sources)]
+            loads, self.late = loads + due, [load for load in self.late if load not in due]
+        for load in loads:
             self.code[_FETCH].append(self.rings.of[load].filled([self.rings.copy(load, self.thread)]))
             self.emit(self.rings.of[load].use())
 
@@ -135,6 +140,11 @@ class RolesWriter(Writer):
         if isinstance(op, Load) and op in self.rings.tiles:
             return
         self._wait_for(None if isinstance(op, Loop) else op)
+        if isinstance(op, Loop) and self._overlap(op):
+            self.late = [load for load, users in self.rings.users.items() if users == [op]]
+            self.late = [
+                load for load in self.late if load.result not in set(of_kind(op.body, Dot)[-1].sources)
+            ]
         if not isinstance(op, Dot):
             self._acquire(op)
         super().write(op)

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from tvm import ir, tirx
 
-from ...compute.reducers import assign, merged, updated
+from ...compute.reducers import OnlineSoftmax, assign, merged, updated
 from ...compute.vector_code import VectorCode
 from ...ir.build import sequence
 from ..parts.across import across_threads, filled, is_first_copy
@@ -55,6 +56,7 @@ class SpreadWriter(StagedWriter):
     ) -> None:
         spread = op.placed.spread
         assert spread
+        spread = replace(spread, repeats_rows=spread.repeats_rows and isinstance(op, Fold))
         (guard, *values), inputs = self.inputs([guard, *values], spread.layout)
 
         def evaluated(code: VectorCode, box: Box) -> tirx.Stmt:
@@ -108,7 +110,8 @@ class SpreadWriter(StagedWriter):
         totals, walk = self._started(op, op.args), self.plan.walk
         bits = [part.stride for part in self.plan.layouts[op].parts(1)]
         merge = functools.partial(merged, op.batch)
-        self.emit(across_threads(totals, bits, merge, self.thread, self.exchange))
+        commutes = not any(isinstance(formula.combine, OnlineSoftmax) for formula in op.batch)
+        self.emit(across_threads(totals, bits, merge, self.thread, self.exchange, commutes))
         if (blocks := walk.settings.cluster) > 1:
             buffers = [total.buffer for total in totals]
             shared, stmts = reduce_over_cluster(op.batch, buffers, blocks, self.threads.x.equal(0))
