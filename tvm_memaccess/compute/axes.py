@@ -113,9 +113,8 @@ def uses_of(exprs: Any, *variables: ir.Var) -> list[ir.Expr]:
 
 def stride_of(index: ir.Expr, var: ir.Var) -> int | None:
     """How much the index grows with each step of the variable, if that is a constant."""
-    if is_awkward(index):
-        return None
-    return constant(tvm.sym.Analyzer().simplify(substitute(index, {var: var + 1}) - index))
+    step = substitute(index, {var: var + 1}) - index
+    return None if is_awkward(step) else constant(tvm.sym.Analyzer().simplify(step))
 
 
 def in_memory_order(axes: Axes, access: ir.TensorLoad) -> Axes:

@@ -51,6 +51,11 @@ def joined_by(kind: type[Any], expr: ir.Expr) -> list[ir.Expr]:
     return [*joined_by(kind, expr.a), *joined_by(kind, expr.b)] if isinstance(expr, kind) else [expr]
 
 
+def unnarrowed(value: ir.Expr) -> ir.Expr:
+    """The float32 that the value is converted from, or else the value."""
+    return value.value if isinstance(value, tirx.Cast) and value.value.ty.dtype == "float32" else value
+
+
 def constant(expr: Any) -> int | None:
     return expr if isinstance(expr, int) else int(expr) if isinstance(expr, tirx.IntImm) else None
 

@@ -101,8 +101,11 @@ class _Lowering:
 
     def _plan(self, walk: Walk, by_wgmma: bool) -> Plan:
         plan = plan_walk(walk, self.arch, by_wgmma)
-        if self.choice.threads and walk.settings.warps is None:
-            warps = min(max(int(plan.threads * self.choice.threads) // WARP_SIZE, 1), WARP_SIZE)
+        factor = self.choice.threads if walk.settings.warps is None else None
+        if not (factor or plan.product_loop):
+            return plan
+        if factor:
+            warps = min(max(int(plan.threads * factor) // WARP_SIZE, 1), WARP_SIZE)
             walk.settings = replace(walk.settings, warps=warps)
         if plan.product_loop:
             with_loads_in_stores(walk)

@@ -18,7 +18,7 @@ from ..compute.vector_code import VectorCode
 from ..core.errors import MemaccessError
 from ..core.policy import Policy
 from ..ir import arithmetic
-from ..ir.build import mapped, substitute
+from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import loads_in
 from .parts.fetch import Matrix
 from .parts.spreads import Spread
@@ -55,6 +55,11 @@ def reads_in(exprs: Any) -> list[ir.TensorLoad]:
 def axes_of(load: ir.TensorLoad) -> list[int | None]:
     """For each axis of the tile that is read, the reader's axis that runs along it."""
     return [0 if i.same_as(ROW) else 1 if i.same_as(COLUMN) else None for i in load.indices]
+
+
+def turned(expr: ir.Expr) -> ir.Expr:
+    """The element of the transposed tile."""
+    return substitute(expr, {ROW: COLUMN, COLUMN: ROW})
 
 
 def with_values(exprs: Any, values: dict[ir.Var, ir.Expr]) -> Any:
@@ -317,6 +322,11 @@ class Walk(Op):
     steps: Shape = ()
     cuts: ir.Var | None = None
     settings: Settings = field(default_factory=Settings)
+
+    @property
+    def scalars(self) -> tirx.Stmt:
+        """The statements of all its `Scalars`."""
+        return sequence(stmt for op in of_kind(self.body, Scalars) for stmt in op.stmts)
 
 
 def every(ops: Sequence[Op]) -> Iterator[Op]:

@@ -15,11 +15,11 @@ from ...tile.parts.panels import WGMMA_ROWS
 from ...tile.planning.roles import (
     SHORT_K,
     TF32_REGISTERS,
-    TILE_ALIGNMENT,
     ProductLoop,
     Roles,
     chunk_of,
     for_products,
+    stage_bytes,
 )
 from .config import SPLITS
 
@@ -135,7 +135,7 @@ def _fitted(
     if unpacks:
         k = 256 if columns <= 64 else 128 if columns <= 128 else 64
     config = HopperConfig(rows, columns, swapped, k, splits, Roles(groups))
-    stage = sum(size + -size % TILE_ALIGNMENT for size in _stage_bytes(work, config))
+    stage = stage_bytes(_operand_bytes(work, config))
     registers = TF32_REGISTERS if work.bits[0] == 32 else 0
     if unpacks:
         stage += _SCALE_BYTES * -(-rows // 128) * work.sums
@@ -157,7 +157,7 @@ def _fitted(
     return replace(config, roles=for_products(computation.arch, loop, finishers))
 
 
-def _stage_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
+def _operand_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
     """The bytes of the left operand in one stage, and of the right ones."""
     m, n = config.m_by_n
     return [lines * config.k * bits // 8 for lines, bits in zip((m, n * work.sums), work.bits, strict=True)]
@@ -165,7 +165,7 @@ def _stage_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
 
 def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
     """The time for one stage. Its products, fetches, shared-memory traffic and unpacking overlap."""
-    sizes = _stage_bytes(work, config)
+    sizes = _operand_bytes(work, config)
     of_rows, of_columns = sizes[::-1] if config.swapped else sizes
     fetched = sum(x * (_CP_ASYNC_FACTOR if slow else 1) for x, slow in zip(sizes, work.gathered, strict=True))
     if config.roles.cluster > 1:

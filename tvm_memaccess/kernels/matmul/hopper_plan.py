@@ -69,9 +69,7 @@ class HopperPlan:
             routes.append(fields | ({"contiguous": route.contiguous} if isinstance(route, Matrix) else {}))
         settings = Settings(4 * config.roles.groups, roles=config.roles, by_tf32=self.product.is_tf32)
         sizes = config.rows, config.columns, config.k, config.splits
-        return Tiling(
-            self.operands, routes, self.results, *sizes, settings, config.swapped, config.roles.cluster
-        )
+        return Tiling(self.operands, routes, self.results, *sizes, settings, config.swapped)
 
     def _policy(self, computation: Computation, config: HopperConfig, number: int) -> Policy:
         """An operand's cache policy. One that is read once should not push other data out of L2.

@@ -16,6 +16,7 @@ from ...tile.language.functions import product
 from ...tile.language.values import Tile, computed
 from ...tile.parts.tiles import Window
 from ...tile.parts.walk import BAND_ROWS, clamped_index, in_bands
+from ...tile.planning.roles import Roles
 from ...tile.program import Place, Settings
 from .match import Matmul, Operand
 from .results import TOTALS, total_of
@@ -44,7 +45,10 @@ class Tiling:
     splits: int
     settings: Settings
     swapped: bool = False
-    cluster: int = 1
+
+    @property
+    def cluster(self) -> int:
+        return self.settings.roles.cluster if isinstance(self.settings.roles, Roles) else 1
 
 
 def matmul_kernel(

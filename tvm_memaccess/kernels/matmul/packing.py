@@ -3,6 +3,7 @@
 That takes a kernel of its own, and pays if many blocks would each have carried it through registers.
 """
 
+import contextlib
 import itertools
 import math
 from dataclasses import replace
@@ -47,11 +48,10 @@ def _written(
     axes = {var: extent for var, extent in axes.items() if var not in units}
     copy = Formula(workspace[ravel(axes, computation.index)], substitute(value, units), axes, {}, True)
     copying = replace(computation, formulas=[copy])
-    try:
-        kernel = transpose(copying) if may_transpose else elementwise(copying, any_reads=True)
-    except Refusal:
-        kernel = elementwise(copying, any_reads=True)
-    return workspace, [tirx.AllocBuffer(workspace), kernel]
+    if may_transpose:
+        with contextlib.suppress(Refusal):
+            return workspace, [tirx.AllocBuffer(workspace), transpose(copying)]
+    return workspace, [tirx.AllocBuffer(workspace), elementwise(copying, any_reads=True)]
 
 
 def packed(

@@ -12,7 +12,7 @@ from ...ir.nodes import HALVES, constant
 from ..program import AXES, Load, Shape, Store, new_tile
 from .functions import checked_shape, require_fit
 from .recording import recorder, refused
-from .values import Tile, broadcast, computed, element_of, in_two_axes
+from .values import Tile, as_tuple, broadcast, computed, element_of, in_two_axes
 
 _ADDABLE = (*HALVES, "float32", "float64", "int32", "int64")
 
@@ -88,7 +88,7 @@ class Array:
         """The shape of an access, its element, and each index's bounds."""
         if not recorder().in_walk:
             raise refused(f"{self} is accessed outside a walk. Move this into `for task in tile.walk(...)`")
-        entries = list(at) if isinstance(at, tuple | list) else [at]
+        entries = as_tuple(at)
         if len(entries) != len(self._open) or len(box) > len(entries):
             cause = f"{self} has {len(self._open)} axes here, but gets {len(entries)} coordinates"
             raise refused(f"{cause} and a tile of {len(box)} axes. Give one coordinate for each axis")
@@ -125,7 +125,7 @@ def _checked(array: Any) -> Array:
 
 
 def _is_gather(at: Any) -> bool:
-    return any(getattr(entry, "shape", ()) for entry in (at if isinstance(at, tuple | list) else [at]))
+    return any(getattr(entry, "shape", ()) for entry in as_tuple(at))
 
 
 def load(array: Array, at: Any = (), shape: Any = (), other: Any = 0, where: Any = True) -> Tile:

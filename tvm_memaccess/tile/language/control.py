@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ..program import Settings, Walk
 from .arrays import Array, scalar
 from .recording import recorder, refused
-from .values import Tile, computed
+from .values import Tile, as_tuple, computed
 
 _WARPS = 1, 2, 4, 8, 16, 32
 
@@ -65,8 +65,8 @@ def walk(
         stages: How many trips' tiles a loop keeps in shared memory.
         roles: Whether products use wgmma, with further warps that fetch their tiles.
     """
-    sizes = [scalar(n, "a walk's size") for n in (shape if isinstance(shape, tuple | list) else [shape])]
-    sides = list(map(_step, steps if isinstance(steps, tuple | list) else [steps]))
+    sizes = [scalar(n, "a walk's size") for n in as_tuple(shape)]
+    sides = list(map(_step, as_tuple(steps)))
     if not sizes or len(sides) > len(sizes):
         raise refused(f"a walk over {len(sizes)} axes gets {len(sides)} steps. Give at most one for each")
     sides = [1] * (len(sizes) - len(sides)) + sides

@@ -8,10 +8,11 @@ from tvm import ir, tirx
 from ...ir import arithmetic
 from ...ir.build import substitute
 from ...ir.nodes import BYTES, FP8, HALVES
-from ..program import COLUMN, COMBINES, ROW, Dot, Reduce, Scan, Shape, combined, new_tile
+from ..program import COLUMN, COMBINES, ROW, Dot, Reduce, Scan, Shape, combined, new_tile, turned
 from .recording import refused
 from .values import (
     Tile,
+    as_tuple,
     binary,
     broadcast,
     cast,
@@ -28,7 +29,7 @@ _LEAST_SIDE, _LEAST_DEPTH_OF_BYTES = 16, 32  # of a product
 
 
 def checked_shape(shape: Any) -> Shape:
-    sides = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    sides = as_tuple(shape)
     is_fit = all(isinstance(n, numbers.Integral) and int(n) > 0 and int(n).bit_count() == 1 for n in sides)
     if len(sides) > 2:
         raise refused(
@@ -151,7 +152,7 @@ def product(a: Tile, b: Tile, total: Any = 0) -> Tile:
     shape = a.shape[0], b.shape[1]
     require_fit(total, shape)
     dtype = "float64" if a.dtype == "float64" else "float32" if is_float(a.dtype) else "int32"
-    args = [a.element, substitute(b.element, {ROW: COLUMN, COLUMN: ROW}), element_of(total, dtype)]
+    args = [a.element, turned(b.element), element_of(total, dtype)]
     return Tile(Dot(args=args, shape=shape, result=new_tile("total", shape, dtype), depth=a.shape[1]), shape)
 
 

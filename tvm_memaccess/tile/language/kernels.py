@@ -15,7 +15,7 @@ from ..program import Store, of_kind
 from ..stored import as_function, walks_of
 from .arrays import Array
 from .recording import recording, refused
-from .values import computed, dtype_of
+from .values import as_tuple, computed, dtype_of
 
 
 class Described(NamedTuple):
@@ -25,7 +25,7 @@ class Described(NamedTuple):
 
 def array(shape: Any, dtype: Any) -> Described:
     """Describes an array for a kernel. A string is a symbolic size, the same wherever it recurs."""
-    return Described(tuple(shape) if isinstance(shape, tuple | list) else (shape,), dtype_of(dtype))
+    return Described(as_tuple(shape), dtype_of(dtype))
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., tirx.PrimFunc]:

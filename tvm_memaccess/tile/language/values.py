@@ -10,9 +10,8 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from ...ir.build import substitute
 from ...ir.nodes import BYTES, FP8, HALVES
-from ..program import COLUMN, ROW, Map, Op, Shape, new_tile, read
+from ..program import Map, Op, Shape, new_tile, read, turned
 from .recording import Handle, recorder, refused
 
 DTYPES: tuple[str, ...] = ("bool", *BYTES, *HALVES, *FP8, "float32", "float64")
@@ -25,6 +24,11 @@ def dtype_of(given: Any) -> str:
     if name not in DTYPES:
         raise refused(f"{given!r} is no type of a tile. Use one of {', '.join(DTYPES)}")
     return name
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """An author may give a lone size or coordinate in place of a tuple or a list."""
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def in_two_axes(shape: Shape) -> Shape:
@@ -83,7 +87,7 @@ class Tile(Handle):
         return self._turned(self.shape[::-1]) if len(self.shape) == 2 else self
 
     def _turned(self, shape: Shape) -> Tile:
-        return computed(shape, substitute(self.element, {ROW: COLUMN, COLUMN: ROW}))
+        return computed(shape, turned(self.element))
 
     def __getitem__(self, index: Any) -> Tile:
         index = index if isinstance(index, tuple) else (index,)

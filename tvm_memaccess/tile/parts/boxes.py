@@ -12,7 +12,7 @@ from ...compute.vector_code import Point, VectorCode
 from ...ir import ops
 from ...ir.build import in_register, new_buffer, ramp, sequence, substitute, unrolled, when
 from ...ir.layout import Layout
-from ...ir.nodes import constant
+from ...ir.nodes import constant, unnarrowed
 from .across import from_partner, is_first_copy
 from .tiles import BlockThreads, Coordinates, Fragment, Window
 
@@ -114,8 +114,7 @@ class Boxes:
         thread = self.threads.number.astype("int32")
         words = new_buffer(f"{target.source.name}_words", target.source.shape[0] // 2, "uint32", "global")
         is_first = is_first_copy(self.layout, thread)  # All lanes must take part in the exchange.
-        is_narrowed = isinstance(value, tirx.Cast) and value.value.ty.dtype == "float32"
-        wide = value.value if is_narrowed else value
+        wide = unnarrowed(value)
 
         def at(own: Coordinates) -> ir.Expr:
             return substitute(wide, self._point({}, own, self.layout.own_element(thread, own)))

@@ -3,9 +3,10 @@
 import tvm
 from tvm import ir, tirx
 
+from ...compute.axes import stride_of
 from ...compute.computation import is_awkward
 from ...ir.build import substitute
-from ...ir.nodes import constant, joined_by, nodes_in
+from ...ir.nodes import joined_by, nodes_in
 from ..program import AXES, COLUMN, ROW, Map, Op, reads_in
 
 _MONOTONIC = tirx.Add, tirx.Sub, tirx.Mul, tirx.Cast, tirx.Min, tirx.Max
@@ -34,11 +35,6 @@ def widened(expr: ir.Expr, dtype: str, values: dict[ir.Var, ir.Expr] | None = No
     return expr.astype(dtype)
 
 
-def slope(expr: ir.Expr, var: ir.Var) -> int | None:
-    """By how much the integer grows with the variable, if that is constant."""
-    return constant(simplified(substitute(expr, {var: var + 1}) - expr))
-
-
 def margin(test: ir.Expr) -> ir.Expr | None:
     """For an inequality of indices, what is at least 0 just where it holds."""
     if not isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE) or test.a.ty.dtype not in (
@@ -52,7 +48,7 @@ def margin(test: ir.Expr) -> ir.Expr | None:
 
 def column_slope(expr: ir.Expr) -> int | None:
     column = ir.Var("column", "int64")
-    return slope(widened(expr, "int64", {COLUMN: column}), column)
+    return stride_of(widened(expr, "int64", {COLUMN: column}), column)
 
 
 def _is_monotonic(expr: ir.Expr, var: ir.Var) -> bool:

@@ -14,7 +14,7 @@ from ..parts.fetch import Matrix
 from ..program import AXES, Access, Dot, Load, Loop, Store, axes_of, of_kind, reads_in
 from .conditions import uses
 from .plan import Plan, as_outputs
-from .roles import SHORT_K, TF32_REGISTERS, TILE_ALIGNMENT, ProductLoop, Roles, for_any_work, for_products
+from .roles import SHORT_K, TF32_REGISTERS, ProductLoop, Roles, for_any_work, for_products, stage_bytes
 from .tasks import depends, tiled_axes
 
 _LEAST_COPY_BYTES = 4  # that cp.async takes
@@ -82,9 +82,7 @@ def _for_a_loop(plan: Plan, loop: Loop, loads: list[Load], groups: int) -> tuple
         trips=trips,
         totals=sum(math.prod(dot.shape) for dot in dots) // plan.threads * (2 if dtype in FP8 else 1),
         registers=TF32_REGISTERS if dtype == "float32" else 0,
-        stage=sum(
-            size + -size % TILE_ALIGNMENT for size in (math.prod(op.shape) * dtype.itemsize for op in loads)
-        ),
+        stage=stage_bytes(math.prod(op.shape) * dtype.itemsize for op in loads),
         staged=staged,
         finish=finish,
         is_gathered=not all(op.placed.route for op in loads),

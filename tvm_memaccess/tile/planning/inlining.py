@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from ...ir.build import substitute
-from ...ir.nodes import global_loads_in, nodes_in
+from ...ir.nodes import global_loads_in, nodes_in, unnarrowed
 from ..program import (
-    AXES,
     Assign,
     Dot,
     Load,
@@ -27,6 +26,7 @@ from ..program import (
     read,
     reads_in,
     shape_of,
+    turned,
     with_values,
 )
 from .conditions import edge_margins
@@ -54,10 +54,15 @@ def carried_in(ops: Sequence[Op]) -> set[ir.Var]:
     return {op.result for op in of_kind(ops, Assign)}
 
 
+def _handed_on(ops: Sequence[Op]) -> set[ir.Var]:
+    """The carried tiles, and those that they are set to at the end of a trip."""
+    return carried_in(ops) | {op.sources[0] for op in of_kind(ops, Assign)}
+
+
 def with_scalars_inlined(ops: list[Op]) -> list[Walk]:
     """The walks, without views, constants, small functions of indices, and scalars from memory."""
     values: dict[ir.Var, ir.Expr] = {}
-    kept = carried_in(ops) | {op.sources[0] for op in of_kind(ops, Assign)}
+    kept = _handed_on(ops)
 
     def inlined(body: list[Op], written: set[ir.Var], in_loop: bool) -> list[Op]:
         rest: list[Op] = []
@@ -101,7 +106,7 @@ def inline_single_uses(walk: Walk) -> None:
     while _drop_unused(walk):
         pass
     uses = Counter(tile for op in every(walk.body) for tile in op.sources)
-    kept = carried_in(walk.body) | {op.sources[0] for op in of_kind(walk.body, Assign)}
+    kept = _handed_on(walk.body)
     for scope in (walk, *of_kind(walk.body, Loop)):
         maps: dict[ir.Var, Op] = {}
         for op in list(scope.body):
@@ -149,16 +154,14 @@ def _with_factors(dot: Dot) -> list[Op]:
     ops: list[Op] = []
     for side in (0, 1):
         value = dot.args[side]
-        is_narrowed = isinstance(value, tirx.Cast) and value.value.ty.dtype == "float32"
-        core = value.value if is_narrowed else value
+        core = unnarrowed(value)
         if is_read(core) and None not in axes_of(core):
             continue
         shape = dot.shape[side], dot.depth
         reads = [axes_of(load) for load in reads_in(core)]
         if [1, 0] in reads and [0, 1] not in reads:  # It keeps the order of the tiles that it reads.
-            turned = dict(zip(AXES, AXES[::-1], strict=True))
             tile = new_tile("factor", shape[::-1], core.ty.dtype)
-            core, element = substitute(core, turned), substitute(read(tile), turned)
+            core, element = turned(core), turned(read(tile))
         else:
             element = read(tile := new_tile("factor", shape, core.ty.dtype))
         ops.append(Map(args=[core], shape=shape_of(tile), result=tile, line=dot.line))

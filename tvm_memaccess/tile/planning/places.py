@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...compute.axes import stride_of
 from ...compute.computation import divisor, is_awkward, widest
 from ...ir.build import mapped, substitute
 from ...ir.nodes import constant, joined_by, nodes_in
@@ -32,7 +33,7 @@ from ..program import (
     reads_in,
     with_values,
 )
-from .conditions import margin, simplified, slope, uses, widened
+from .conditions import margin, simplified, uses, widened
 from .indices import Ranges
 from .inlining import carried_in, guarded, is_small, written_by
 from .proof import accesses, analyzer_for, sizes_in
@@ -184,7 +185,12 @@ class Placer:
             if not own and beyond is None:
                 continue
             size = simplified(high - low)
-            if not own or own[0] in found or slope(index, own[0]) != 1 or not _is_never_empty(size, ranges):
+            if (
+                not own
+                or own[0] in found
+                or stride_of(index, own[0]) != 1
+                or not _is_never_empty(size, ranges)
+            ):
                 return None
             corner = simplified(substitute(index, {own[0]: zero}) - low)
             found[own[0]] = size, corner, 1 if beyond is None else (constant(size) or 1) + 1
@@ -198,7 +204,7 @@ class Placer:
 
 def _keeps_alignment(element: ir.TensorLoad, window: Window) -> bool:
     """Whether no view starts at a symbolic place along the last axis, whose alignment a box would hide."""
-    return all(slope(element.indices[0], var) != 1 for var in window.fixed)
+    return all(stride_of(element.indices[0], var) != 1 for var in window.fixed)
 
 
 def _is_never_empty(size: ir.Expr, ranges: Ranges) -> bool:
@@ -232,13 +238,13 @@ def _vectors(
     flat = element.indices[0]
     for axis in (1, 0):
         var = sides[axis]
-        if op.shape[axis] == 1 or uses(flat, AXES[axis]) or slope(flat, var) != 1:
+        if op.shape[axis] == 1 or uses(flat, AXES[axis]) or stride_of(flat, var) != 1:
             continue
         count = 1 if element.ty.dtype == "bool" else min(widest(element.source), op.shape[axis])
         multiples = [flat]
         for test, own in margins:
             if uses(test, var, AXES[axis]):
-                direction = None if own is None or uses(own, AXES[axis]) else slope(own, var)
+                direction = None if own is None or uses(own, AXES[axis]) else stride_of(own, var)
                 multiples.append(own if direction == 1 else own + 1 if direction == -1 else var * 0 + 1)
         for each in multiples:
             count = math.gcd(count, divisor(simplified(substitute(each, {var: var * 0}))))

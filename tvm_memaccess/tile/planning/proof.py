@@ -12,10 +12,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir.build import sequence, substitute, without_variables
+from ...compute.axes import stride_of
+from ...ir.build import substitute, without_variables
 from ...ir.nodes import constant, joined_by, nodes_in
-from ..program import AXES, Access, Loop, Op, Scalars, Store, Walk, mistake, of_kind, reads_in
-from .conditions import margin, simplified, slope, uses, widened
+from ..program import AXES, Access, Loop, Op, Store, Walk, mistake, reads_in
+from .conditions import margin, simplified, uses, widened
 from .indices import Ranges, Symbols, Touch, loosened, with_digits, with_wholes
 
 _MOST_SIZE = 1 << 40
@@ -94,7 +95,7 @@ def _require_tasks_apart(prover: "_Prover", found: list[tuple[Access, Ranges]]) 
 class _Prover:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
-        self.scalars = sequence(stmt for op in of_kind(walk.body, Scalars) for stmt in op.stmts)
+        self.scalars = walk.scalars
         self.sizes = sizes_in(walk)
         self.twins: dict[ir.Var, ir.Expr] = {}
         self.tasks = {self._twin(var): self._wide(end) for var, end in zip(walk.vars, walk.args, strict=True)}
@@ -218,6 +219,6 @@ def _is_pinned(touches: list[Touch], varying: list[Ranges], var: ir.Var) -> bool
     for test in touches[0].tests:
         others = {v for ranges in varying for v in ranges} - {var}
         is_common = all(any(tvm_ffi.structural_equal(test, x) for x in touch.tests) for touch in touches)
-        if is_common and not reads_in(test) and not uses(test, *others) and slope(test, var):
+        if is_common and not reads_in(test) and not uses(test, *others) and stride_of(test, var):
             return True
     return False

@@ -4,12 +4,13 @@ These are heuristics: they never decide whether code is right.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...compute.computation import unsuited
 from ...core.arch import REGISTER_BYTES_PER_SM, WARPGROUP, Arch
 
-BARRIER_BYTES, TILE_ALIGNMENT = 1024, 1024
+BARRIER_BYTES, _TILE_ALIGNMENT = 1024, 1024
 SHORT_K = 1024  # up to which finishing the results can take longer than their products
 _CHUNK = 64  # columns of results in one slot of their ring
 _LEAST_STAGES, _USUAL_STAGES = 3, 8
@@ -22,6 +23,11 @@ _OTHER_REGISTERS = 40  # beside the accumulators
 TF32_REGISTERS = 40  # for a held operand, and for the epilogue, which no finishing warps take over
 _TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
 _LIGHT_FETCHING, _HEAVY_FETCHING = 24, 56  # where the other warps can use all that are left
+
+
+def stage_bytes(sizes: Iterable[float]) -> int:
+    """The room that tiles of so many bytes take in a ring, where each is aligned."""
+    return sum(int(size + -size % _TILE_ALIGNMENT) for size in sizes)
 
 
 def chunk_of(columns: int) -> int:

@@ -6,7 +6,7 @@ from tvm import ir, tirx
 
 from ...compute.computation import size_of, unravel
 from ...compute.vector_code import VectorCode
-from ...ir.build import sequence, without_variables
+from ...ir.build import without_variables
 from ...ir.nodes import constant, loads_in, nodes_in
 from ..parts.walk import BAND_ROWS, SHARED_IN_L2, clamped_index, in_bands, segment_of
 from ..program import Dot, Load, Loop, Op, Scalars, Walk, of_kind
@@ -24,7 +24,7 @@ def tiled_axes(walk: Walk) -> list[int]:
 
 
 def depends(walk: Walk, exprs: object, var: ir.Var) -> bool:
-    scalars = sequence(stmt for op in of_kind(walk.body, Scalars) for stmt in op.stmts)
+    scalars = walk.scalars
     return any(uses(without_variables(each, scalars), var) for each in nodes_in(exprs, ir.Var))
 
 

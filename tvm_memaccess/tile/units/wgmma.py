@@ -9,7 +9,7 @@ from ...compute.reducers import assign
 from ...ir import ops
 from ...ir.build import new_buffer, sequence
 from ...ir.layout import Layout
-from ...ir.nodes import FP8
+from ...ir.nodes import FP8, unnarrowed
 from ...ir.rings import Ring
 from ..parts.across import Element, filled, for_each
 from ..parts.panels import (
@@ -53,9 +53,7 @@ class Wgmma:
         rows, columns = self.held.own_shape
 
         def packed(at: Any) -> tirx.Stmt:
-            pair = [value((at[0], 2 * at[1] + e)) for e in (0, 1)]
-            if isinstance(pair[0], tirx.Cast) and pair[0].value.ty.dtype == "float32":
-                pair = [each.value for each in pair]
+            pair = [unnarrowed(value((at[0], 2 * at[1] + e))) for e in (0, 1)]
             number = at[0] // 2 * columns + at[1] * 2 + at[0] % 2
             return assign(words.buffer[number], ops.call(ops.PAIR, *pair, dtype))
 

@@ -14,7 +14,7 @@ from ..parts.fetch import Matrix, by_cp_async, by_tma
 from ..parts.panels import PanelTile, panel_tile
 from ..parts.unpacking import Quantised, Unpacker
 from ..planning.plan import Plan
-from ..planning.roles import BARRIER_BYTES, TILE_ALIGNMENT, Roles
+from ..planning.roles import BARRIER_BYTES, Roles, stage_bytes
 from ..program import Load, Loop, Op, every, of_kind
 
 _MOST_STAGES = 4
@@ -102,7 +102,7 @@ def _buffers(tile: PanelTile | Unpacker) -> list[ir.Var]:
 
 
 def _size(buffers: Sequence[ir.Var]) -> int:
-    return sum(int(size + -size % TILE_ALIGNMENT) for size in map(bytes_of, buffers))
+    return stage_bytes(map(bytes_of, buffers))
 
 
 def _reads(op: Op, load: Load) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from ...compute.reducers import assign
+from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import launch, loop_like, mapped, new_buffer, sequence, serial, substitute, sync_block
@@ -82,11 +83,11 @@ class StagedWriter(Writer):
                 if factor.load is not load:
                     continue
                 place = load.placed
-                order = -1 if factor.is_turned else 1
-                tile = self._tile(dot, side, (place.room or load.shape)[::order])
+                shape = (place.room or load.shape)[:: -1 if factor.is_turned else 1]
+                tile = self._tile(dot, side, shape)
                 tiles.append(tile)
                 vector = place.vector if tile.contiguous == factor.k_major else 1
-                vector = min(vector, 16 // tile.buffer.dtype.itemsize)
+                vector = min(vector, MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize)
                 is_load = place.is_load and factor.dtype == load.result.dtype
                 value = (
                     load.args[0]
@@ -95,8 +96,9 @@ class StagedWriter(Writer):
                 )
                 window = place.window.turned() if factor.is_turned else place.window
                 guard = None if constant(load.args[2]) == 1 else load.args[2]
-                layout = _copy_layout(tile, (place.room or load.shape)[::order], vector, self.threads.extent)
-                if tile.contiguous != factor.k_major:
+                if tile.contiguous == factor.k_major:
+                    layout = _copy_layout(tile, shape, vector, self.threads.extent)
+                else:
                     layout = _crossing(tile.shape, int(factor.k_major), self.threads.extent)
                 source = Source(
                     value.astype(factor.dtype), window, layout, is_load, True, place.is_costly, guard
