@@ -67,7 +67,7 @@ def stored_computation(name):
 
 
 @pytest.mark.anywhere
-@pytest.mark.parametrize("seed", [*range(10, 29), 5156])
+@pytest.mark.parametrize("seed", [*range(10, 30), 5156])
 def test_a_drawn_computation(seed):
     assert judge(seed) != {NO_REFERENCE}
 
