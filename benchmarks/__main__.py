@@ -29,7 +29,7 @@ class Suite(NamedTuple):
 SUITES = {
     "pytorch": Suite(
         "the torch.compile back end on models, whole programs and PyTorch's own operator tests",
-        {"zoo": ["zoo"], "programs": ["programs"], "op_db": ["op-db"]},
+        {"zoo": ["zoo", "further"], "programs": ["programs"], "op_db": ["op-db"]},
         "--jobs --deadline --builds --kernels --plot --seeds --processes --simulate",
         needs_cupy=False,
     ),

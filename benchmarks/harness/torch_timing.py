@@ -68,11 +68,33 @@ def distance(got, wanted):
     return max(errors)
 
 
-def slowest_kernels(run, count):
+def _kernels_of(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
-    events = (event for event in profiler.key_averages() if event.device_time_total)
-    return collections.Counter(
-        {f"{e.key[:90]} x{e.count}": round(e.device_time_total) for e in events}
-    ).most_common(count)
+    events = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return sorted(events, key=lambda event: event.time_range.end)
+
+
+def start_the_profiler():
+    """Its first use takes seconds, for which other jobs need not be paused."""
+    _kernels_of(lambda: torch.ones(1, device="cuda"))
+
+
+def kernel_times(run):
+    """By its name, how often each kernel runs, and the microseconds by which it delays the end.
+
+    A kernel that is launched dependently starts early, so its time counts from the end of the one before it.
+    """
+    times = collections.defaultdict(lambda: [0, 0.0])
+    end = 0
+    for event in _kernels_of(run):
+        times[event.name][0] += 1
+        times[event.name][1] += event.time_range.end - max(event.time_range.start, end)
+        end = event.time_range.end
+    return dict(times)
+
+
+def slowest_kernels(run, count):
+    times = {f"{name[:90]} x{calls}": round(micros) for name, (calls, micros) in kernel_times(run).items()}
+    return collections.Counter(times).most_common(count)

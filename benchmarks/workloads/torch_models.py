@@ -5,6 +5,8 @@ Each entry makes a model with its positional and its keyword inputs, on the curr
 
 import torch
 
+from . import torch_layers
+
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 DECODER = {
     "hidden_size": 2048,
@@ -27,7 +29,7 @@ def _ready(model, dtype):
     return model.eval().to(dtype)
 
 
-def vision(name, dtype, *shape, channels_last=False):
+def vision(name, dtype, *shape, channels_last=False, **settings):
     """A name is torchvision's, or timm's after "timm/"."""
 
     def make():
@@ -38,7 +40,7 @@ def vision(name, dtype, *shape, channels_last=False):
         else:
             import torchvision
 
-            model = torchvision.models.get_model(name)
+            model = torchvision.models.get_model(name, **settings)
         model, x = _ready(model, dtype), torch.randn(shape, dtype=dtype)
         if channels_last:
             model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
@@ -97,6 +99,44 @@ def _messages():
     return Messages().eval(), (torch.randn(100_000, 128), *torch.randint(100_000, (2, 1_000_000))), {}
 
 
+def own(build, dtype, *inputs):
+    """Each input is the shape of random numbers, or a function that makes it."""
+
+    def make():
+        given = (each() if callable(each) else torch.randn(each, dtype=dtype) for each in inputs)
+        return _ready(build(), dtype), tuple(given), {}
+
+    return make
+
+
+def _ids(*shape):
+    return lambda: torch.randint(100_000, shape)
+
+
+def _segmenting(name, dtype, *shape):
+    return vision(name, dtype, *shape, weights_backbone=None)
+
+
+def _seeing(name, dtype, *shape, **config):
+    return hugging_face(name, dtype, signal("pixel_values", *shape), **config)
+
+
+def _retina_net():
+    """Its backbone, pyramid and heads. The choice of boxes that follows them depends on the data."""
+    from torchvision.models import detection
+
+    backbone = detection.backbone_utils.resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, returned_layers=[2, 3, 4]
+    )
+    model = detection.RetinaNet(backbone, 91)
+    model.forward = lambda x: model.head(list(model.backbone(x).values()))
+    return model
+
+
+def _speech_and_text():
+    return {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": torch.randint(5, 1000, (1, 32))}
+
+
 _EXPERTS = DECODER | {"num_hidden_layers": 2, "intermediate_size": 2048}
 ZOO = {
     "DenseNet-121": vision("densenet121", HALF, 16, 3, 224, 224),
@@ -116,4 +156,74 @@ ZOO = {
     "DistilBERT, one sentence": hugging_face("DistilBertModel", HALF, tokens(1, 24)),
     "R3D-18": vision("r3d_18", HALF, 4, 3, 16, 112, 112),
     "message passing": _messages,
+}
+_THREE_LAYERS = {"num_hidden_layers": 3}
+_RESNET_18 = {
+    "model_type": "resnet",
+    "layer_type": "basic",
+    "depths": [2] * 4,
+    "hidden_sizes": [64, 128, 256, 512],
+}
+# These were listed before any was timed. A name ends with its type and its batch.
+FURTHER = {
+    "DETR, f32 x 1": _seeing(
+        "DetrForObjectDetection",
+        FLOAT,
+        1,
+        3,
+        640,
+        640,
+        backbone_config=_RESNET_18,
+        encoder_layers=2,
+        decoder_layers=2,
+    ),
+    "YOLOS, f16 x 1": _seeing("YolosForObjectDetection", HALF, 1, 3, 512, 512, **_THREE_LAYERS),
+    "RetinaNet, bf16 x 1": own(_retina_net, BRAIN, (1, 3, 640, 640)),
+    "SegFormer, f16 x 64": _seeing("SegformerForSemanticSegmentation", HALF, 64, 3, 256, 256, num_labels=19),
+    "DeepLab, bf16 x 1": _segmenting("deeplabv3_mobilenet_v3_large", BRAIN, 1, 3, 520, 520),
+    "FCN, f32 x 1": _segmenting("fcn_resnet50", FLOAT, 1, 3, 384, 384),
+    "UPerNet, f16 x 1": _seeing(
+        "UperNetForSemanticSegmentation",
+        HALF,
+        1,
+        3,
+        512,
+        512,
+        use_auxiliary_head=False,
+        backbone_config=_RESNET_18 | {"out_indices": [1, 2, 3, 4]},
+    ),
+    "U-Net, f16 x 64": own(torch_layers.UNet, HALF, (64, 4, 32, 32), (64,)),
+    "latent decoder, f32 x 1": own(torch_layers.latent_decoder, FLOAT, (1, 4, 64, 64)),
+    "DiT, bf16 x 64": own(torch_layers.DiffusionTransformer, BRAIN, (64, 4, 32, 32), (64,)),
+    "Whisper, f16 x 1": hugging_face("WhisperModel", HALF, _speech_and_text, use_cache=False),
+    "Conformer, bf16 x 64": hugging_face(
+        "Wav2Vec2ConformerModel", BRAIN, signal("input_values", 64, 16000), num_hidden_layers=2
+    ),
+    "HiFi-GAN, f32 x 1": hugging_face("SpeechT5HifiGan", FLOAT, signal("spectrogram", 1, 256, 80)),
+    "AST, bf16 x 1": hugging_face("ASTModel", BRAIN, signal("input_values", 1, 1024, 128), **_THREE_LAYERS),
+    "R(2+1)D, bf16 x 1": vision("r2plus1d_18", BRAIN, 1, 3, 16, 112, 112),
+    "MC3, f32 x 1": vision("mc3_18", FLOAT, 1, 3, 16, 112, 112),
+    "TimeSformer, f16 x 1": _seeing("TimesformerModel", HALF, 1, 8, 3, 224, 224, num_hidden_layers=2),
+    "DLRM, f32 x 64": own(torch_layers.Dlrm, FLOAT, (64, 13), _ids(8, 64, 40)),
+    "DeepFM, f16 x 64": own(torch_layers.DeepFm, HALF, _ids(64, 39)),
+    "ConvNeXt-T, bf16 x 64": vision("convnext_tiny", BRAIN, 64, 3, 224, 224),
+    "MobileNet v2, f32 x 64": vision("mobilenet_v2", FLOAT, 64, 3, 224, 224),
+    "RegNet-Y, f16 x 64": vision("regnet_y_400mf", HALF, 64, 3, 224, 224),
+    "ShuffleNet v2, f16 x 64": vision("shufflenet_v2_x1_0", HALF, 64, 3, 224, 224),
+    "SqueezeNet, bf16 x 64": vision("squeezenet1_1", BRAIN, 64, 3, 224, 224),
+    "VGG-11, f16 x 1": vision("vgg11_bn", HALF, 1, 3, 224, 224),
+    "MLP-Mixer, f16 x 64": vision("timm/mixer_s16_224", HALF, 64, 3, 224, 224),
+    "PoolFormer, f32 x 64": vision("timm/poolformer_s12", FLOAT, 64, 3, 224, 224),
+    "MobileViT, f16 x 1": vision("timm/mobilevit_xxs", HALF, 1, 3, 256, 256),
+    "DeBERTa v2, f32 x 1": hugging_face(
+        "DebertaV2Model",
+        FLOAT,
+        tokens(1, 256),
+        num_hidden_layers=2,
+        relative_attention=True,
+        pos_att_type=["p2c", "c2p"],
+        position_buckets=256,
+        vocab_size=1000,
+    ),
+    "GPT-2, bf16 x 64": hugging_face("GPT2LMHeadModel", BRAIN, tokens(64, 128), n_layer=3, use_cache=False),
 }

@@ -1,5 +1,6 @@
 """A schedule that fails, or may be wrong, gives way to the next. The last is right for anything."""
 
+import dataclasses
 import signal
 
 import numpy as np
@@ -34,9 +35,9 @@ def test_a_rule_that_crashes_gives_way_to_dlight(monkeypatch):
 
 def test_a_rule_whose_cuda_does_not_assemble_gives_way(monkeypatch):
     def elementwise(computation):
-        launch = real(computation)
+        plan = real(computation)
         wrong = tirx.Evaluate(tirx.call_extern("int32", "no_such_function"))
-        return loop_with(launch, wrong)
+        return dataclasses.replace(plan, write=lambda: loop_with(plan.write(), wrong))
 
     def loop_with(loop, stmt):
         inner = loop_with(loop.body, stmt) if isinstance(loop.body, tirx.For) else sequence([stmt, loop.body])

@@ -1,5 +1,6 @@
 """In a Relax module, memory-bound operators make no needless trip through DRAM."""
 
+import functools
 import re
 
 import numpy as np
@@ -101,10 +102,10 @@ def test_without_rules_relax_fuses_as_usual():
 
 def test_what_a_gemv_reads_for_every_row_is_computed_before_it():
     def function(a, x):
-        y = relax.BlockBuilder.current().emit(op.exp(x))
+        y = relax.BlockBuilder.current().emit(op.erf(op.exp(x)))
         return y, op.matmul(a, y)
 
-    assert calls(graph(function, normal(256, 256), normal(256))) == 2
+    assert calls(graph(function, normal(4096, 256), normal(256))) == 2
 
 
 def test_a_producer_stays_ahead_of_its_other_users():
@@ -122,3 +123,17 @@ def test_a_producer_stays_ahead_of_its_other_users():
 
 def test_a_float16_mean_of_more_terms_than_float16_can_count():
     assert_right(op.mean, np.mean, np.full((300, 300), 3, "float16"))
+
+
+def test_small_kernels_on_arguments_share_a_launch():
+    def function(x, *weights):
+        for w in weights:
+            x = op.matmul(x, op.tanh(op.permute_dims(w)))
+        return x
+
+    def reference(x, *weights):
+        return functools.reduce(lambda x, w: x @ np.tanh(w.T), weights, x)
+
+    weights = normal(48, 32), normal(33, 48), normal(34, 33)
+    mod = assert_right(function, reference, normal(1024, 32), *weights, options=None)
+    assert (calls(mod, ma.Options()), rules_of(mod, ma.Options())) == (4, {"bundle", "matmul"})

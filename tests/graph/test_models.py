@@ -1,5 +1,7 @@
 """Relax modules."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -13,7 +15,6 @@ from tvm_memaccess.build import driver
 from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.build.stock import compile_baseline
 from tvm_memaccess.core.decisions import SCHEDULE, is_by_a_rule
-from tvm_memaccess.graph.automatic import fused
 from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
 from tvm_memaccess.runtime.check import compare
 
@@ -54,8 +55,7 @@ def test_a_decoders_kernels_get_our_rules_and_its_reshapes_stay_views():
     functions = dict(prim_funcs(scheduled(mod)))
     left = [name for name, f in functions.items() if SCHEDULE in f.attrs and not is_by_a_rule(f)]
     assert [name for name in left if not any(word in name for word in ("kv_cache", "rope"))] == []
-    views = dict(prim_funcs(fused(mod, TARGET))).keys() - functions.keys()
-    assert any(name.startswith("fused_reshape") for name in views)
+    assert not [name for name in functions if re.fullmatch(r"(fused_)?reshape\d*", name)]
 
 
 def test_a_reshape_that_became_a_view_is_not_compiled():
@@ -65,7 +65,6 @@ def test_a_reshape_that_became_a_view_is_not_compiled():
         ),
         ((32, 32), "float32"),
     )
-    assert "reshape" in dict(prim_funcs(fused(mod, TARGET)))
     assert "reshape" not in dict(prim_funcs(scheduled(mod, TARGET, None)))
 
 

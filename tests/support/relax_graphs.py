@@ -8,7 +8,7 @@ from tvm import ir, relax
 import tvm_memaccess as ma
 from tvm_memaccess.core.decisions import BY_A_RULE, SCHEDULE
 from tvm_memaccess.graph import automatic
-from tvm_memaccess.ir.nodes import nodes_in, prim_funcs
+from tvm_memaccess.ir.nodes import calls_in, constant, nodes_in, prim_funcs
 
 from .compiled import TARGET, TINY, scheduled
 
@@ -50,3 +50,16 @@ def assert_right(function, reference, *arrays, symbolic=(), options=TINY, tolera
         wanted = reference(*(a.astype("float64") if "float" in a.dtype.name else a for a in arrays))
     ma.check(mod, TARGET, *arrays, reference=lambda *_: wanted, options=options, tolerance=tolerance)
     return mod
+
+
+def planned_shapes(mod):
+    """The shape of each tensor that a kernel of the fused module stores, in order."""
+    made = calls_in(mod["main"].body, "relax.call_tir", "relax.call_tir_inplace")
+    kinds = (kind for call in made for kind in getattr(call.ty, "fields", [call.ty]))
+    return [tuple(map(constant, kind.shape.values)) for kind in kinds]
+
+
+def on_the_cpu(mod, arrays):
+    machine = relax.VirtualMachine(relax.build(mod, "llvm"), tvm.cpu())
+    results = machine["main"](*map(tvm.runtime.tensor, arrays))
+    return [x.numpy() for x in ([results] if hasattr(results, "numpy") else results)]

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import tvm
 from tvm import ir, tirx
@@ -15,17 +15,21 @@ from ..core.decisions import Refusal
 from ..ir.build import substitute
 from ..ir.nodes import constant, nodes_in
 
+T = TypeVar("T")
 Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without those of extent 1
 # An attribute of a module or a function: by its variable's name, the usual value of each symbolic size.
 HINTS = "memaccess.hints"
 TF32 = "memaccess.tf32"  # the annotation of a sum of products whose factors may be rounded to TF32
+PART = "memaccess.part"  # the annotation of a block that stores only a part of its output
+_USUAL_SIZE = 512  # of a symbolic size that has no hint
 
 
 @dataclass(frozen=True)
 class Formula:
     """`target = value` at each point of `axes`; for a reduction, `value` combined over `reduced`.
 
-    `combine` makes a binary operation, as TVM's class of one does, or is a `reducers.Pair`.
+    `combine` makes a binary operation, as TVM's class of one does, or is a `reducers.Pair`. `notes` are the
+    annotations of its block.
     """
 
     target: ir.TensorLoad
@@ -35,6 +39,7 @@ class Formula:
     is_output: bool
     combine: Any = None
     start: ir.Expr | None = None
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,18 @@ class Computation:
     def expected(self, size: ir.Expr) -> int | None:
         return expected(size, self.hints)
 
+    def usual(self, size: ir.Expr) -> int:
+        return usual(size, self.hints)
+
+    def usual_arm(self, arms: Sequence[tuple[ir.Expr | bool, T]]) -> T:
+        """The first of the arms whose condition holds for the usual sizes, or else the last."""
+        holding = (arm for test, arm in arms if test is True or _at_usual_sizes(test, self.hints))
+        return next(holding, arms[-1][1])
+
+    def count(self, axes: Axes) -> int:
+        """The usual number of points."""
+        return math.prod(map(self.usual, axes.values()))
+
     def widest(self, buffer: ir.Var) -> int:
         """How many elements of the buffer a thread should move in one access."""
         return min(widest(buffer), max((self.choice.width or MAX_ACCESS_BYTES) // buffer.dtype.itemsize, 1))
@@ -80,12 +97,28 @@ def pairs_of(formulas: Sequence[Formula]) -> list[tuple[ir.Expr, ir.Expr]]:
     return [(formula.target, formula.value) for formula in formulas]
 
 
+def expressions_of(formulas: Sequence[Formula]) -> list[ir.Expr]:
+    """Their values, and the targets of the outputs."""
+    return [*(formula.value for formula in formulas), *(f.target for f in formulas if f.is_output)]
+
+
 def expected(size: ir.Expr, hints: Mapping[str, int]) -> int | None:
     """The size if it is constant, or else its usual value if that is known. Only heuristics may use it."""
     known = (var for var in nodes_in(size, ir.Var) if var.name in hints)
-    if usual := {var: tirx.const(int(hints[var.name]), var.ty.dtype) for var in known}:
-        size = tvm.sym.Analyzer().simplify(substitute(size, usual))
+    if values := {var: tirx.const(int(hints[var.name]), var.ty.dtype) for var in known}:
+        size = tvm.sym.Analyzer().simplify(substitute(size, values))
     return constant(size)
+
+
+def usual(size: ir.Expr, hints: Mapping[str, int]) -> int:
+    """Like `expected`, with a guess for each variable that has no hint. It is at least 1."""
+    known = constant(size)
+    return max(_at_usual_sizes(size, hints) or _USUAL_SIZE if known is None else known, 1)
+
+
+def _at_usual_sizes(expr: ir.Expr, hints: Mapping[str, int]) -> int | None:
+    guesses = {var.name: _USUAL_SIZE for var in nodes_in(expr, ir.Var)}
+    return expected(expr, {**guesses, **hints})
 
 
 def widest(buffer: ir.Var) -> int:

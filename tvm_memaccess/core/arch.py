@@ -47,12 +47,17 @@ class Feature(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """The card to choose defaults for. It changes how fast a kernel is, never whether it is right."""
+    """The card to choose defaults for. It changes how fast a kernel is, never whether it is right.
+
+    Attributes:
+        bandwidth: The GB/s that a copy reaches, with its loads and its stores counted.
+    """
 
     sm_count: int
     l2_bytes: int
     shared_bytes_per_sm: int
     threads_per_sm: int = 2048
+    bandwidth: int = 3000
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -117,24 +122,24 @@ class Arch:
         return max(min(self.portable_shared, on_device), STATIC_SHARED_BYTES)
 
 
-def _row(sm: int, sms: int, l2: int, threads: int, shared: int, portable: int, most: int) -> Arch:
-    sizes = {"l2_bytes": l2 * _MIB, "shared_bytes_per_sm": shared * _KIB}
+def _row(sm: int, sms: int, l2: int, rate: int, threads: int, shared: int, portable: int, most: int) -> Arch:
+    sizes = {"l2_bytes": l2 * _MIB, "shared_bytes_per_sm": shared * _KIB, "bandwidth": rate}
     return Arch(sm, Device(sm_count=sms, threads_per_sm=threads, **sizes), portable * _KIB, most * _KIB)
 
 
-# A typical card's SMs, MB of L2, and threads and KB of shared memory on an SM; then the two opt-in limits.
+# A typical card's SMs, MB of L2 and GB/s, an SM's threads and KB of shared memory, and the two opt-in limits.
 _ARCHITECTURES = (
-    _row(0, 40, 4, 1024, 64, 48, 48),
-    _row(70, 40, 4, 1024, 64, 48, 96),
-    _row(75, 40, 4, 1024, 64, 48, 64),  # T4, which also stands in for older cards
-    _row(80, 108, 40, 2048, 164, 99, 163),  # A100
-    _row(86, 72, 6, 1536, 100, 99, 99),  # A10
-    _row(87, 72, 6, 1536, 100, 99, 163),
-    _row(89, 142, 96, 1536, 100, 99, 99),  # L40S
-    _row(90, 132, 50, 2048, 228, 227, 227),  # H100 SXM
-    _row(100, 148, 126, 2048, 228, 227, 227),  # B200
-    _row(110, 20, 32, 1536, 228, 227, 227),  # Jetson Thor
-    _row(120, 170, 96, 1536, 100, 99, 99),  # RTX 5090
+    _row(0, 40, 4, 280, 1024, 64, 48, 48),
+    _row(70, 40, 4, 280, 1024, 64, 48, 96),
+    _row(75, 40, 4, 280, 1024, 64, 48, 64),  # T4, which also stands in for older cards
+    _row(80, 108, 40, 1750, 2048, 164, 99, 163),  # A100
+    _row(86, 72, 6, 520, 1536, 100, 99, 99),  # A10
+    _row(87, 72, 6, 520, 1536, 100, 99, 163),
+    _row(89, 142, 96, 750, 1536, 100, 99, 99),  # L40S
+    _row(90, 132, 50, 3000, 2048, 228, 227, 227),  # H100 SXM
+    _row(100, 148, 126, 7000, 2048, 228, 227, 227),  # B200
+    _row(110, 20, 32, 240, 1536, 228, 227, 227),  # Jetson Thor
+    _row(120, 170, 96, 1560, 1536, 100, 99, 99),  # RTX 5090
 )
 
 

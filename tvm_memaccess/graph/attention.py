@@ -14,12 +14,14 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..compute.axes import simplified, stride_of
-from ..compute.computation import Formula, equal, unsuited
+from ..compute.computation import HINTS, Formula, equal, unsuited
+from ..compute.plans import with_estimate
 from ..core.arch import Arch
 from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
 from ..ir.arithmetic import LOG2_E
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import HALVES, NOALIAS, constant, loads_in, name_of, nodes_in
+from ..kernels.attention.cost import attention_nanos
 from ..kernels.attention.kernel import attention
 from ..kernels.attention.problem import HIDDEN, RAW, Attention, AttentionAxes, new_axes
 from ..kernels.flattening import flattened, index_type
@@ -371,6 +373,9 @@ class _Block:
             if tvm_ffi.structural_equal(known, key, map_free_vars=True):
                 return callee
         func = as_function(params, [*stmts, attention(problem, self.arch, self.may_use_rings)])
+        func = with_estimate(
+            func, *attention_nanos(problem, self.arch.device, self.mod.get_attr(HINTS) or {})
+        )
         callee = self.builder.add_func(func, "attention")
         self.written.append((key, callee))
         return callee

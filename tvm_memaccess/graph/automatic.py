@@ -9,7 +9,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..compute.computation import HINTS
-from ..core.arch import MOST_PARAMETERS, Feature, arch_of
+from ..core.arch import MOST_PARAMETERS, arch_of
 from ..core.decisions import DEPENDENT, SCHEDULE
 from ..core.errors import MemaccessError
 from ..core.options import module_options, options_of, without_repeated_options
@@ -34,12 +34,11 @@ from ..tile.stored import is_tile_kernel
 from .attention import DECLINED, with_fused_attention
 from .dlight_checks import as_reshape, dlight_rules, for_dlight
 from .edges import with_exact_edges
-from .fusion import with_memory_bound_fused
 from .in_place import safe_pairs
 from .kv_cache import with_our_body
 from .launches import with_dependent_launches
-from .layouts import with_channels_last
 from .operators import OPAQUE, with_our_operators
+from .planning.steps import planned
 from .scalars import without_scalars
 from .schedules import Scheduler, Trial
 from .sorts import with_keyed_sorts
@@ -160,14 +159,12 @@ def fused(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     arch = arch_of(target, options.device)
     may_use_rings = options.barriers and options.pipelines
     with target:
-        mod = with_channels_last(mod) if may_use_rings and arch.has(Feature.WGMMA) else mod
         mod = with_exact_edges(with_fused_attention(mod, arch, may_use_rings))
         mod = with_tf32_marked(with_keyed_sorts(with_our_operators(mod, arch)))
-
-    def fuse(mod: tvm.IRModule) -> tvm.IRModule:
-        return with_memory_bound_fused(_fused_by_tvm(mod, target), target, may_use_rings)
-
-    return with_updates_in_place(without_scalars(_legalized(mod, target), fuse))
+    mod = _legalized(mod, target)
+    if any("Primitive" in func.attrs for func in mod.functions.values()):  # The user has grouped these.
+        mod = relax.transform.FuseTIR()(mod)
+    return with_updates_in_place(planned(mod, target))
 
 
 def with_kernel_calls(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

@@ -20,7 +20,7 @@ def with_dependent_launches(mod: tvm.IRModule, target: tvm.target.Target) -> tvm
             source = getattr(binding.value, "tuple_value", binding.value)
             if isinstance(source, ir.Var) and source in given:
                 given.add(binding.var)
-        for call in calls_in(func.body, "relax.call_tir"):
+        for call in calls_in(func.body, "relax.call_tir", "relax.call_tir_inplace"):
             args = enumerate(getattr(call.args[1], "fields", ()))
             weights[call.args[0].name_hint].append(
                 {i for i, x in args if isinstance(x, ir.GenericConst) or x in given}

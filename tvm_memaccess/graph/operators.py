@@ -14,7 +14,7 @@ from ..ir.nodes import HALVES, constant, name_of, nodes_in
 from ..kernels.scan.forms import can_scan, running
 from ..kernels.top_k import KEYED_TYPES, LAST_INDEX, TopK
 from .edges import best
-from .elements import RESHAPES, is_ours, reshaped, shape_of
+from .elements import is_ours, reshaped, shape_of
 from .legalizations import is_overridden
 from .transposed import TRANSPOSED, as_convolution, with_narrow_results
 
@@ -29,7 +29,6 @@ _WIDENED = {
     *(f"relax.nn.{name}" for name in ("batch_norm", "cross_entropy_with_logits", "nll_loss")),
 }
 _OURS = {*_SCANS, *_NORMS, *_WIDENED, *TRANSPOSED, "relax.topk", "relax.split", "relax.reshape"}
-_READ_WHOLE_TENSORS = ("relax.call_", "relax.matmul", "relax.nn.conv", "relax.nn.attention", "relax.einsum")
 
 
 def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
@@ -43,7 +42,7 @@ def with_our_operators(mod: tvm.IRModule, arch: Arch) -> tvm.IRModule:
         rewriter = _Rewriter(mod, arch, ours)
         for name, func in graphs().items():
             if is_ours(func):
-                rewriter.builder_.update_func(name, rewriter.rewritten(with_narrow_results(func)))
+                rewriter.builder_.update_func(name, rewriter.visit_expr(with_narrow_results(func)))
         mod = rewriter.builder_.get()
     return _without_packing(mod)
 
@@ -74,11 +73,6 @@ class _Rewriter(relax.PyExprMutator):
         super().__init__(mod)
         self.arch = arch
         self.names = names
-        self.absorbed: set[ir.Call] = set()
-
-    def rewritten(self, func: relax.Function) -> relax.Function:
-        self.absorbed = _absorbed_splits(func)
-        return self.visit_expr(func)
 
     def visit_call_(self, old: ir.Call) -> ir.Expr:
         call = self.visit_expr_post_order(old)
@@ -95,7 +89,7 @@ class _Rewriter(relax.PyExprMutator):
             return self._widened(call, dtype)
         if name == "relax.reshape":
             return self._reshape(call, old, shape)
-        if old in self.absorbed:
+        if name == "relax.split" and _has_known_parts(old):
             return _slices(data, attrs.axis % len(shape), old.ty.fields)
         if (data.ty.vdevice and data.ty.vdevice.target.kind.name != "cuda") or 0 in map(constant, shape):
             return call
@@ -162,31 +156,8 @@ def _best(data: te.Tensor, axis: int, largest: bool, index: str) -> list[te.Tens
     return [value, topi.cast(place, index) if index != "int64" else place]
 
 
-def _absorbed_splits(func: relax.Function) -> set[ir.Call]:
-    """The splits of which all parts but one go only to operators that can read them where they are."""
-    bindings = nodes_in(func.body, relax.VarBinding)
-    if not (splits := [binding for binding in bindings if name_of(binding.value) == "relax.split"]):
-        return set()
-    users: dict[ir.Var, list[relax.VarBinding]] = {}
-    for binding in bindings:
-        for var in nodes_in(binding.value, ir.Var):
-            users.setdefault(var, []).append(binding)
-
-    def is_absorbed(binding: relax.VarBinding) -> bool:
-        name = name_of(binding.value)
-        if name and name not in RESHAPES:
-            return not name.startswith(_READ_WHOLE_TENSORS)
-        readers = users.get(binding.var, ())
-        return isinstance(binding.var, relax.DataflowVar) and all(map(is_absorbed, readers))
-
-    def pays(split: relax.VarBinding) -> bool:
-        items = users.get(split.var, ())
-        is_unpacked = all(isinstance(item.value, relax.TupleGetItem) for item in items)
-        has_shapes = (getattr(part.shape, "values", None) for part in split.var.ty.fields)
-        is_known = isinstance(split.var, relax.DataflowVar) and all(has_shapes)
-        return is_unpacked and is_known and sum(not is_absorbed(item) for item in items) <= 1
-
-    return {split.value for split in splits if hasattr(split.var.ty, "fields") and pays(split)}
+def _has_known_parts(split: ir.Call) -> bool:
+    return hasattr(split.ty, "fields") and all(hasattr(part.shape, "values") for part in split.ty.fields)
 
 
 def _slices(data: ir.Expr, axis: int, parts: Sequence[relax.TensorType]) -> ir.Expr:

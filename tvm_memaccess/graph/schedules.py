@@ -21,10 +21,11 @@ from ..core.options import options_of
 from ..ir import ops
 from ..ir.build import when, with_statements
 from ..ir.nodes import calls_in, has_kernels, in_place_pairs, nodes_in
-from ..kernels import rules, uses_tf32, without_barriers
+from ..kernels import Rule, rules, uses_tf32, without_barriers
 from ..kernels.accumulators import with_wide_sums, without_unit_reductions
+from ..kernels.bundles import BUNDLE, bundle
 from ..kernels.plain import plain
-from ..kernels.reading import names_a_block
+from ..kernels.reading import names_a_block, read_computation
 from ..kernels.scatter import SCATTER, update_kernel
 from ..passes.codegen.launches import CannotLaunch
 from ..tile.lowering import lowered
@@ -91,7 +92,7 @@ class Scheduler:
             written = rule.rewritten(
                 wide, self.target, may_cluster=is_free, may_use_rings=is_free and options.pipelines
             )
-            notes = [f"{BY_A_RULE} written by the {rule.write.__name__} rule"]
+            notes = [f"{BY_A_RULE} written by the {rule.plan.__name__} rule"]
             if arch.name == "sm_90" and any(
                 "float" in call.ty.dtype for call in calls_in(written.body, ops.MULTIPLY)
             ):
@@ -110,8 +111,8 @@ class Scheduler:
             return written, [f"left-to-dlight {words}"] if declined else []
 
         if self.use_rules:
-            for rule in rules():
-                yield f"the {rule.write.__name__} rule", partial(fused, partial(by_rule, rule))
+            for rule in [Rule(read_computation, bundle)] if BUNDLE in func.attrs else rules():
+                yield f"the {rule.plan.__name__} rule", partial(fused, partial(by_rule, rule))
         yield "dlight", partial(fused, by_stock)
         nests = len(tirx.stmt_list(wide.body.block.body))
         if nests > _MANY_NESTS and not names_a_block(func):

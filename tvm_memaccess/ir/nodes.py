@@ -13,6 +13,7 @@ NOALIAS = "tirx.noalias"
 IN_PLACE = "memaccess.in_place"
 # The attribute of a function that only Relax calls, with results that overlap nothing.
 APART = "memaccess.apart"
+RESIDENT_BLOCKS = "tirx.launch_bounds_min_blocks_per_sm"  # an attribute in a kernel
 HALVES, FP8 = ("float16", "bfloat16"), ("float8_e4m3fn", "float8_e5m2")
 BYTES = ("int8", "uint8")
 COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE

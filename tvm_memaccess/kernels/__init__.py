@@ -4,6 +4,7 @@ Each writes its kernel afresh, since no schedule primitive gives a vector its sc
 alignment. So the schedule that it returns has an empty trace.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ..compute.computation import Computation
+from ..compute.plans import Plan, least_nanos, with_estimate
 from ..core.arch import arch_of
 from ..core.decisions import Refusal
 from ..ir import ops
@@ -22,7 +24,7 @@ from .accumulators import with_wide_sums, without_unit_reductions
 from .elementwise import elementwise
 from .inlining import expanded
 from .matmul.kernel import matmul
-from .pieces import Writer, in_pieces
+from .pieces import Planner, in_pieces
 from .reading import read_computation
 from .reduction.kernel import rows
 from .scan.kernel import scan
@@ -33,14 +35,14 @@ Reader = Callable[[tirx.PrimFunc, Target], Computation]
 
 
 class Rule(dlight.base.ScheduleRule):
-    """Reads a function into a `Computation`, and replaces its body with the kernels that `write` gives."""
+    """Reads a function into a `Computation`, and replaces its body with the kernels that `plan` gives."""
 
-    def __init__(self, read: Reader, write: Writer) -> None:
+    def __init__(self, read: Reader, plan: Planner) -> None:
         self.read = read
-        self.write = write
+        self.plan = plan
 
     def __repr__(self) -> str:
-        return f"<tvm_memaccess rule {self.write.__name__}>"
+        return f"<tvm_memaccess rule {self.plan.__name__}>"
 
     def apply(self, func: ir.BaseFunc, target: Target, tunable: bool) -> s_tir.Schedule | None:
         if not isinstance(func, tirx.PrimFunc) or not arch_of(target).is_cuda:
@@ -58,9 +60,10 @@ class Rule(dlight.base.ScheduleRule):
         The flags are fields of `Computation` that need our passes.
         """
         computation = replace(self.read(func, target), may_cluster=may_cluster, may_use_rings=may_use_rings)
-        kernel = expanded(self.write(computation), computation.routines)
+        plan = self.plan(computation)
+        kernel = expanded(plan.write(), computation.routines)
         views = (tirx.DeclBuffer(view, data=buffer.data) for buffer, view in computation.views.items())
-        return with_statements(func, [*views, kernel])
+        return with_estimate(with_statements(func, [*views, kernel]), plan.nanos, least_nanos(computation))
 
 
 def without_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -78,12 +81,20 @@ def uses_tf32(func: tirx.PrimFunc) -> bool:
     return "float32" in (*by_mma, *by_wgmma)
 
 
-def _writers() -> list[Writer]:
+def _planners() -> list[Planner]:
     return [transpose, elementwise, scan, matmul, rows, window]
 
 
-def general(computation: Computation) -> tirx.Stmt:
-    return in_pieces(computation, _writers())
+def general(computation: Computation) -> Plan:
+    return in_pieces(computation, _planners())
+
+
+def plan_of_one_rule(computation: Computation) -> Plan | None:
+    """The plan of the first rule that takes the computation whole."""
+    for planner in _planners():
+        with contextlib.suppress(Refusal):
+            return planner(computation)
+    return None
 
 
 def rules() -> list[Rule]:
@@ -105,4 +116,4 @@ def rules() -> list[Rule]:
             raise result
         return result
 
-    return [Rule(read, write) for write in (*_writers(), general)]
+    return [Rule(read, planner) for planner in (*_planners(), general)]

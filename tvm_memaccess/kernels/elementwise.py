@@ -2,11 +2,25 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from tvm import ir, tirx
 
 from ..compute.axes import at_point, renumbering, with_merged_axes
-from ..compute.computation import Computation, Formula, advances, equal, size_of, unravel, unsuited
+from ..compute.computation import (
+    Axes,
+    Computation,
+    Formula,
+    advances,
+    equal,
+    expressions_of,
+    ravel,
+    size_of,
+    unravel,
+    unsuited,
+)
+from ..compute.plans import Cost, Plan, cost_of
+from ..compute.traffic import traffic_of
 from ..compute.vector_code import Point, VectorCode, as_multiple_or_not, below, vector_code
 from ..ir.build import launch, mapped, sequence, serial, when
 from ..ir.nodes import constant, loads_in
@@ -27,25 +41,35 @@ def aligned_outputs(formulas: list[Formula]) -> list[Formula]:
     return result
 
 
-def elementwise(computation: Computation, any_reads: bool = False) -> tirx.Stmt:
+def elementwise(computation: Computation, any_reads: bool = False) -> Plan:
     if not any(formula.axes or formula.combine for formula in computation.formulas):
-        return _in_one_thread(computation)
+        return Plan((Cost(),), functools.partial(_in_one_thread, computation))
     formulas = with_merged_axes(aligned_outputs(computation.formulas))
-    index = computation.index
-    axes, place = formulas[0].axes, formulas[0].target.indices[0]
-    flat = ir.Var("flat", index)
+    axes = formulas[0].axes
+    place, flat = ravel(axes, computation.index), ir.Var("flat", computation.index)
     # An input with the output's own index is contiguous across rows too, whatever their length.
     in_step = (ir.TensorLoad, lambda load: load.source[flat] if equal(load.indices[0], place, axes) else load)
     work = [mapped([formula.target, formula.value], in_step) for formula in formulas]
     *outer, last = axes
-    total = size_of(axes, index)
     others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     if outer and not any_reads and any(_strides_through(load, last, outer) for load in others):
         raise unsuited("it reads across rows")
     if not any_reads and plane_of(formulas) is not None:
         raise unsuited("its indices are costly, and several planes can share them")
     streams = [load.source for load in loads_in(work) if load.indices[0].same_as(flat)]
-    width = _width(computation, streams, total)
+    streams += [formula.target.source for formula in formulas]
+    width = _width(computation, streams, size_of(axes, computation.index))
+    traffic = traffic_of(computation, expressions_of(formulas), axes, width)
+    cost = cost_of(traffic, computation.arch.device, computation.count(axes) / (width * _THREADS), _THREADS)
+    return Plan((cost,), functools.partial(_kernel, computation, work, axes, flat, width))
+
+
+def _kernel(computation: Computation, work: list[Any], axes: Axes, flat: ir.Var, width: int) -> tirx.Stmt:
+    """`work` has each target with its value. They use the axes, or `flat` for the position of their point."""
+    index = computation.index
+    *outer, last = axes
+    total = size_of(axes, index)
+    others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     length = constant(axes[last])
     threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
     block, thread = ir.Var("block", index), ir.Var("thread", index)

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..compute.computation import HINTS, TF32, Axes, Computation, Formula, equal, unsuited
+from ..compute.computation import HINTS, PART, TF32, Axes, Computation, Formula, equal, unsuited
 from ..core.arch import arch_of
 from ..core.choices import choice_of
 from ..core.options import options_of
@@ -31,27 +31,29 @@ _IDENTITIES = {tirx.Add: 0, tirx.Mul: 1} | dict.fromkeys(
 def read_computation(func: tirx.PrimFunc, target: tvm.target.Target) -> Computation:
     if names_a_block(func):
         raise unsuited("a request names one of its blocks")
-    formulas = read_formulas(func)
     options = options_of(func, tvm.IRModule())
+    hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
     arch = arch_of(target, options.device)
-    params = [param for param in func.params if tirx.is_buffer_var(param)]
-    buffers = [*params, *func.body.block.alloc_buffers]
+    may_alias = not func.attrs.get(NOALIAS)
+    blank = Computation([], {}, "", arch, choice_of(func), may_alias, hints, may_use_tf32=options.tf32)
+    return with_formulas(blank, read_formulas(func), list(filter(tirx.is_buffer_var, func.params)))
+
+
+def with_formulas(blank: Computation, formulas: list[Formula], params: list[ir.Var]) -> Computation:
+    """The computation of these formulas, inlined and flattened. All else is as in `blank`."""
+    buffers = list(dict.fromkeys([*params, *(formula.target.source for formula in formulas)]))
     for buffer in buffers:
         plain = not buffer.strides and constant(buffer.elem_offset) == 0 and buffer.scope() == "global"
-        if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or arch.emulates(buffer.dtype):
+        if not plain or buffer.dtype.bits < 8 or buffer.dtype.lanes > 1 or blank.arch.emulates(buffer.dtype):
             raise unsuited(f"{buffer.name} is no compact array of numbers")
     if any(formula.reduced and not formula.combine for formula in formulas):
         raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
+    tf32 = blank.may_use_tf32 or all(TF32 in formula.notes for formula in formulas if formula.reduced)
     routines: list[Routine] = []
     formulas = inlined(formulas, _MAX_LOADS, routines)
     index = index_type(buffers, formulas)
-    may_alias = not func.attrs.get(NOALIAS)
-    hints = {str(name): int(size) for name, size in func.attrs.get(HINTS, {}).items()}
     formulas, views = flattened(formulas, params, index)
-    sums = [block for block in nodes_in(func.body, s_tir.SBlock) if block.init is not None]
-    tf32 = options.tf32 or all(TF32 in block.annotations for block in sums)
-    choice = choice_of(func)
-    return Computation(formulas, views, index, arch, choice, may_alias, hints, routines, may_use_tf32=tf32)
+    return replace(blank, formulas=formulas, views=views, index=index, routines=routines, may_use_tf32=tf32)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:
@@ -74,7 +76,8 @@ def read_formulas(func: tirx.PrimFunc) -> list[Formula]:
             buffer = formula.target.source
             pending[buffer] -= 1
             read = {x.source for x in loads_in(formula.value) if not any(_same(x, total) for total in own)}
-            if not is_whole(formula) or pending[buffer] or buffer in read or any(pending[x] for x in read):
+            is_stored = is_whole(formula) or PART in formula.notes
+            if not is_stored or pending[buffer] or buffer in read or any(pending[x] for x in read):
                 raise unsuited(f"{buffer.name} is not simply computed")
     return [formula for nest in nests for formula in nest]
 
@@ -120,8 +123,16 @@ def read_nest(stmt: tirx.Stmt, outputs: set[ir.Var]) -> list[Formula]:
         raise unsuited("a block's axes are not its loops")
     stores = _stores(block.body, units)
     starts = [] if block.init is None else _stores(block.init, units)
+    notes = dict(block.annotations)
     formulas = [
-        Formula(s.buffer[tuple(s.indices)], s.value, axes[SPATIAL], axes[REDUCED], s.buffer in outputs)
+        Formula(
+            s.buffer[tuple(s.indices)],
+            s.value,
+            axes[SPATIAL],
+            axes[REDUCED],
+            s.buffer in outputs,
+            notes=notes,
+        )
         for s in stores
     ]
     if not axes[REDUCED] and not starts:

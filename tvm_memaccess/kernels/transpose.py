@@ -4,6 +4,7 @@ Where rows are whole vectors, each thread transposes a small square in its regis
 move 16 bytes at a time, with no barrier and no shared memory. Other shapes go through a padded shared tile.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +17,15 @@ from ..compute.computation import (
     Computation,
     Formula,
     advances,
+    expressions_of,
     pairs_of,
     power_of_two,
     size_of,
     unravel,
     unsuited,
 )
+from ..compute.plans import Plan, cost_of
+from ..compute.traffic import traffic_of
 from ..compute.vector_code import VectorCode, certain_loads
 from ..ir.build import launch, mutated, sequence, sync_block
 from ..ir.layout import Layout, coalesced, register, thread
@@ -41,7 +45,7 @@ _UNKNOWN = 1 << 40  # stands for a symbolic size
 _READ, _WRITTEN = 0, 1  # The tile's axes: the one that is contiguous in the input, and that in the output.
 
 
-def transpose(computation: Computation) -> tirx.Stmt:
+def transpose(computation: Computation) -> Plan:
     formulas = with_merged_axes(with_split_axes(aligned_outputs(computation.formulas)))
     axes = formulas[0].axes
     *outer, written = axes
@@ -59,20 +63,30 @@ def transpose(computation: Computation) -> tirx.Stmt:
     elements = computation.expected(size_of(axes, computation.index)) or _UNKNOWN
     each_sm = elements // computation.arch.device.sm_count
     whole = vector > 1 and all(length and length % vector == 0 and length >= 4 * vector for length in lengths)
-    block = ir.Var("block", computation.index)
-    code = VectorCode()
-    threads = BlockThreads(ir.Var("thread", computation.index), _THREADS)
-    if whole and each_sm >= (_SQUARES * vector) ** 2:
-        layout = _squares(vector)
-        window, blocks = _window_of(block, axes, (read, written), layout.shape, code)
-        body = Boxes(window, layout, threads, (vector, vector)).store(pairs_of(formulas))
-    else:
-        loads = [load for load, _ in crossing]
-        loads = [load for i, load in enumerate(loads) if _position(load, loads) == i]
-        window, blocks = _window_of(block, axes, (read, written), _tile_shape(lengths, loads, each_sm), code)
-        body = _through_shared(formulas, loads, window, threads)
-    grid = {"blockIdx.x": (block, blocks), "threadIdx.x": (threads.x, _THREADS)}
-    return launch(grid, sequence([*code.stmts, body]))
+    loads = [load for load, _ in crossing]
+    loads = [load for i, load in enumerate(loads) if _position(load, loads) == i]
+    in_registers = whole and each_sm >= (_SQUARES * vector) ** 2
+    shape = _squares(vector).shape if in_registers else _tile_shape(lengths, loads, each_sm)
+
+    def write() -> tirx.Stmt:
+        block = ir.Var("block", computation.index)
+        code = VectorCode()
+        threads = BlockThreads(ir.Var("thread", computation.index), _THREADS)
+        window, blocks = _window_of(block, axes, (read, written), shape, code)
+        if in_registers:
+            body = Boxes(window, _squares(vector), threads, (vector, vector)).store(pairs_of(formulas))
+        else:
+            body = _through_shared(formulas, loads, window, threads)
+        grid = {"blockIdx.x": (block, blocks), "threadIdx.x": (threads.x, _THREADS)}
+        return launch(grid, sequence([*code.stmts, body]))
+
+    staged = {load.source for load in loads}
+    traffic = traffic_of(computation, expressions_of(formulas), axes, vector if in_registers else 1, staged)
+    sides = (computation.usual(axes[var]) for var in (read, written))
+    waste = math.prod((n + -n % step) / n for n, step in zip(sides, shape, strict=True))
+    traffic = replace(traffic, instructions=traffic.instructions * waste)
+    tiles = computation.count(axes) * waste / math.prod(shape)
+    return Plan((cost_of(traffic, computation.arch.device, tiles, _THREADS, 2),), write)
 
 
 def _squares(side: int) -> Layout:

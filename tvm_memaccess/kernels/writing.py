@@ -1,11 +1,12 @@
 """Writes formulas as an unscheduled function. Unlike `te.create_prim_func`, it simplifies nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..compute.computation import Axes, Formula
+from ..compute.computation import PART, Axes, Formula
 from ..ir.build import mapped, sequence, serial, twin
 from ..ir.nodes import NOALIAS, loads_in
 from .reading import REDUCED, SPATIAL
@@ -27,10 +28,14 @@ def function_of_nests(
 
 def nest_of(formula: Formula) -> tirx.Stmt:
     """The nest of a formula that reduces nothing, or whose `combine` is a binary operation."""
+    if PART in formula.notes:
+        return _nest(
+            [formula.target], [formula.value], formula.axes, list(formula.target.indices), formula.notes
+        )
     if not formula.combine:
-        return nest_storing([formula.target], [formula.value])
+        return nest_storing([formula.target], [formula.value], notes=formula.notes)
     update = formula.combine(formula.target, formula.value)
-    return nest_storing([formula.target], [update], formula.reduced, [formula.start])
+    return nest_storing([formula.target], [update], formula.reduced, [formula.start], formula.notes)
 
 
 def nest_storing(
@@ -38,15 +43,30 @@ def nest_storing(
     values: Sequence[ir.Expr],
     reduced: Axes | None = None,
     starts: Sequence[ir.Expr] = (),
+    notes: Mapping[str, Any] | None = None,
 ) -> tirx.Stmt:
     """Loops over all of the targets and over `reduced`, around a block that stores the values at once.
 
     The targets share their indices, each of which is a variable, or 0 for an axis of extent 1.
     """
     first = targets[0]
-    reduced = reduced or {}
     indices = [i if isinstance(i, ir.Var) else ir.Var("unit", i.ty) for i in first.indices]
-    axes = dict(zip(indices, first.source.shape, strict=True)) | reduced
+    axes = dict(zip(indices, first.source.shape, strict=True))
+    return _nest(targets, values, axes, indices, notes or {}, reduced, starts)
+
+
+def _nest(
+    targets: Sequence[ir.TensorLoad],
+    values: Sequence[ir.Expr],
+    axes: Axes,
+    indices: list[ir.Expr],
+    notes: Mapping[str, Any],
+    reduced: Axes | None = None,
+    starts: Sequence[ir.Expr] = (),
+) -> tirx.Stmt:
+    first = targets[0]
+    reduced = reduced or {}
+    axes = {var: n.astype(var.ty.dtype) for var, n in axes.items()} | reduced
     own = {target.source for target in targets}
 
     def in_step(load: ir.TensorLoad) -> ir.Expr:
@@ -70,6 +90,7 @@ def nest_storing(
         first.source.name,
         sequence([*binds, *body]),
         sequence(init) if init else None,
+        annotations=dict(notes),
     )
     loops = {twin(var): extent for var, extent in axes.items()}
     nest = s_tir.SBlockRealize(list(loops), True, block)

@@ -59,7 +59,11 @@ def _lines_of(part: CompiledPart) -> list[str]:
         return [f"    {part.kind}: all of it runs in PyTorch. {part.problem}"]
     kernels = _counted(sum(kernel.calls for kernel in part.kernels), "kernel")
     lines = [f"    {part.kind}: {kernels} in {_counted(part.segments, 'native call')}"]
-    lines += aligned([[f"{kernel.calls} x", kernel.name, kernel.schedule] for kernel in part.kernels], 6)
+    if total := sum(kernel.calls * kernel.estimate.micros for kernel in part.kernels if kernel.estimate):
+        lines[0] += f", about {total:.0f} µs"
+    rows = [[f"{each.calls} x", each.name, str(each.estimate or ""), each.schedule] for each in part.kernels]
+    for kernel, row in zip(part.kernels, aligned(rows, 6), strict=True):
+        lines += [row, *(f"          {words}" for words in kernel.unfused)]
     return lines + [f"      PyTorch runs {fallback}" for fallback in dict.fromkeys(part.fallbacks)]
 
 

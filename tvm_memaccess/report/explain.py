@@ -15,7 +15,7 @@ from ..build.linking import joined, kernels_of
 from ..build.stock import as_stock, lowered_as_stock
 from ..build.units import build_functions
 from ..core.arch import Device, arch_of, as_target
-from ..core.decisions import Decision
+from ..core.decisions import Decision, Estimate, estimate_of, refusals_of
 from ..core.errors import MemaccessError
 from ..core.options import Options, options_of
 from ..export.functions import Function, functions_of, kernels_as_text, launches_of
@@ -28,6 +28,7 @@ from .evidence import Evidence, evidence_for
 from .facts import KernelFacts, facts_of
 
 _FORMAT = 1
+_LISTS = "decisions", "estimates", "kernels", "evidence"
 
 
 @dataclass(frozen=True)
@@ -51,25 +52,33 @@ def _text_of(functions: dict[str, Function], name: str) -> Text:
 class Report:
     """What compiling a module would do. `str(report)` is the text form, and a notebook shows the page.
 
-    All but `functions` and `decisions` takes the disassembler, which runs when it is first needed.
+    All but these three attributes takes the disassembler, which runs when it is first needed.
 
     Attributes:
         functions: The name of each PrimFunc.
         decisions: One for each thing done or declined, in the order of the passes.
+        estimates: The time of each function that a rule wrote.
     """
 
     def __init__(self, mod: Any, target: Any, options: Options | None) -> None:
         self._target = target
         self._source = mod
         if arch_of(target).is_cuda:
-            _, self._builts = driver.build_for_the_machine(mod, Goal(target, keeps_split=True), options)
+            planned, self._builts = driver.build_for_the_machine(mod, Goal(target, keeps_split=True), options)
         else:
+            planned = tvm.IRModule()
             self._builts = build_functions(
                 bound(as_stock(mod, target, options), target), Goal(keeps_split=True)
             )
         self._functions = joined(built.scheduled for built in self._builts)
         self.functions = tuple(sorted(name for name, _ in prim_funcs(self._functions)))
-        self.decisions: tuple[Decision, ...] = tuple(d for built in self._builts for d in built.decisions)
+        refusals = ((name, note) for name in self.functions for note in refusals_of(name, planned))
+        self.decisions: tuple[Decision, ...] = (
+            *(Decision(name, "fusion", "its operand", False, *note) for name, note in refusals),
+            *(decision for built in self._builts for decision in built.decisions),
+        )
+        estimates = (estimate_of(name, self._functions[name]) for name in self.functions)
+        self.estimates: tuple[Estimate, ...] = tuple(filter(None, estimates))
         self.architecture = str(target.attrs.get("arch", target.kind.name))
         self._listings: dict[str, Text] = {}
 
@@ -184,7 +193,7 @@ class Report:
         return self._listings[function]
 
     def to_json(self) -> str:
-        lists = {key: list(map(asdict, getattr(self, key))) for key in ("decisions", "kernels", "evidence")}
+        lists = {key: list(map(asdict, getattr(self, key))) for key in _LISTS}
         head = {"version": _FORMAT, "architecture": self.architecture, "functions": self.functions}
         return json.dumps({**head, **lists, "barriers": self.barriers, "problem": self.problem}, indent=2)
 
@@ -204,7 +213,8 @@ class Report:
             parts: Any = self.decisions, self.kernels, self.evidence
             decisions, kernels, evidence = ([x for x in part if x.function == name] for part in parts)
             barriers = text.barrier_words(self.barriers[name])
-            return text.Section(name, decisions, barriers, kernels, evidence)
+            estimate = next((each for each in self.estimates if each.function == name), None)
+            return text.Section(name, decisions, barriers, kernels, evidence, estimate)
 
         return text.Contents(self.architecture, list(map(section, self.functions)), self.problem)
 

@@ -108,11 +108,13 @@ def _links(function: str, places: list[int]) -> _Markup:
 
 
 def _function(section: text.Section, diff: Diff, listing: Listing) -> _Markup:
-    function, decisions, barriers, kernels, evidence = section
+    function, decisions, barriers, kernels, evidence, estimate = section
     code = listing(function)
     rows = text.decision_rows(decisions).items()
     cells = (([*row, _links(function, code.explained.get(decision, []))], False) for decision, row in rows)
     parts = [_table(",lever,subject,what and why,code,lines", cells)]
+    if estimate:
+        parts.append(_tag("p", f"time: {estimate}", class_="warning" if estimate.is_slow else None))
     parts.append(_tag("p", barriers))
     for kernel in kernels:
         accesses = _table("memory,access,buffer,width,pattern", text.access_rows(kernel))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..core.decisions import Decision
+from ..core.decisions import Decision, Estimate
 from .evidence import Evidence
 from .facts import GlobalAccess, KernelFacts, SharedAccess
 
@@ -18,6 +18,7 @@ class Section(NamedTuple):
     barriers: str | None
     kernels: list[KernelFacts]
     evidence: list[Evidence]
+    estimate: Estimate | None
 
 
 class Contents(NamedTuple):
@@ -28,12 +29,14 @@ class Contents(NamedTuple):
 
 def in_plain_text(contents: Contents) -> str:
     lines = []
-    for function, decisions, barriers, kernels, evidence in contents.sections:
+    for function, decisions, barriers, kernels, evidence, estimate in contents.sections:
         rows = [
             f"  {sign} {lever:<8} {of}: {why} [{code}]"
             for sign, lever, of, why, code in decision_rows(decisions).values()
         ]
         lines += [f"{function}:", *(rows or ["  nothing to do"])]
+        if estimate:
+            lines.append(f"  time: {estimate}")
         if barriers:
             lines.append(f"  {barriers}")
         for kernel in kernels:

@@ -20,7 +20,7 @@ from ..build import driver
 from ..build.kernel import Built, Goal
 from ..build.linking import joined, linked
 from ..build.stock import assembled_for
-from ..core.decisions import schedule_notes
+from ..core.decisions import Estimate, estimate_of, refusals_of, schedule_notes
 from ..core.options import Options
 from ..graph.launchers import arena_function, launchers_of
 from ..ir.build import mapped
@@ -36,11 +36,17 @@ _HOST = Target({"kind": "llvm", "opt-level": 0})
 
 @dataclass(frozen=True)
 class Kernel:
-    """A PrimFunc that launchers call, with the number of those calls, and how it was scheduled."""
+    """A PrimFunc that launchers call, with the number of those calls, and how it was scheduled.
+
+    Attributes:
+        unfused: Why it is not joined to those whose results it reads.
+    """
 
     name: str
     calls: int
     schedule: str
+    estimate: Estimate | None
+    unfused: list[str]
 
 
 class Launcher:
@@ -70,15 +76,17 @@ class Library:
 
 def for_a_gpu(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     gpu = assembled_for(target)
-    launchers, builts = _built(mod, Goal(target, driver.assemblable(gpu), checks_types=False), options)
+    launchers, builts, kernels = _built(
+        mod, Goal(target, driver.assemblable(gpu), checks_types=False), options
+    )
     host = _host_module(launchers)
     host.import_module(linked(tvm.IRModule(), builts, target, gpu).mod)
-    return Library(host.__getitem__, _listed(builts, launchers))
+    return Library(host.__getitem__, kernels)
 
 
 def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Library:
     """The launchers are real, and take addresses on the CPU. The simulator runs their kernels."""
-    launchers, builts = _built(mod, Goal(target, is_simulated=True), options)
+    launchers, builts, kernels = _built(mod, Goal(target, is_simulated=True), options)
     simulation = _Simulation(Simulator(final_form(builts)))
     symbol = f"memaccess.simulate.{uuid.uuid4().hex}"
     tvm_ffi.register_global_func(symbol, functools.partial(_Simulation.call, weakref.proxy(simulation)))
@@ -89,25 +97,28 @@ def for_the_simulator(mod: tvm.IRModule, target: Target, options: Options) -> Li
 
     functions = {name: mapped(func, (ir.Call, redirected)) for name, func in prim_funcs(launchers)}
     host = _host_module(tvm.IRModule(functions))
-    return Library(lambda name: functools.partial(simulation.launch, host[name]), _listed(builts, launchers))
+    return Library(lambda name: functools.partial(simulation.launch, host[name]), kernels)
 
 
-def _built(mod: tvm.IRModule, goal: Goal, options: Options) -> tuple[tvm.IRModule, list[Built]]:
+def _built(mod: tvm.IRModule, goal: Goal, options: Options) -> tuple[tvm.IRModule, list[Built], list[Kernel]]:
     """The module's launchers, and the functions that they call."""
     with _without_constants():
         mod, builts = driver.build(mod, goal, options)
         launchers, copiers = launchers_of(mod)
-        return launchers, builts + driver.build(copiers, goal, options)[1]
+        builts += driver.build(copiers, goal, options)[1]
+    return launchers, builts, _listed(mod, builts, launchers)
 
 
-def _listed(builts: list[Built], launchers: tvm.IRModule) -> list[Kernel]:
+def _listed(mod: tvm.IRModule, builts: list[Built], launchers: tvm.IRModule) -> list[Kernel]:
     kernels = joined(built.scheduled for built in builts)
     bodies = [func.body for _, func in sorted(prim_funcs(launchers), key=lambda item: item[0])]
     counts = Counter(str(call.args[0].value) for call in calls_in(bodies, _CALL))
-    return [
-        Kernel(name, calls, "; ".join(note.words for note in schedule_notes(kernels[name])))
-        for name, calls in counts.items()
-    ]
+    listed = []
+    for name, calls in counts.items():
+        schedule = "; ".join(note.words for note in schedule_notes(kernels[name]))
+        unfused = [note.words for note in refusals_of(name, mod)]
+        listed.append(Kernel(name, calls, schedule, estimate_of(name, kernels[name]), unfused))
+    return listed
 
 
 class _Simulation:

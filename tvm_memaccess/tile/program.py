@@ -137,6 +137,7 @@ class Settings:
         has_barriers: Write the barriers for shared memory, for a lowering that does not place them.
         threads: Those of a block, in place of `warps`.
         cluster: How many blocks with adjacent numbers form one, if they have no roles.
+        resident: How many blocks without roles an SM should have the registers for.
         code: Says which loads of formulas are harmless.
     """
 
@@ -150,6 +151,7 @@ class Settings:
     has_barriers: bool = False
     threads: int | None = None
     cluster: int = 1
+    resident: int = 1
     code: VectorCode = field(default_factory=VectorCode)
 
 

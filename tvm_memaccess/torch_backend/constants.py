@@ -34,8 +34,9 @@ def fold_constants(module: fx.GraphModule) -> None:
     graph = module.graph
     folder = _Folder(module)
     masks = [node for node in folder.fixed if _is_mask(node)]
-    for node in [node for node in masks if not set(masks).issuperset(node.users)]:
-        if (band := _band_of(folder.value(node))) is not None:
+    bands = {node: _band_of(folder.value(node)) for node in masks if not set(masks).issuperset(node.users)}
+    for node, band in bands.items():
+        if band is not None:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_comparison(graph, node.meta["val"], *band))
     folder = _Folder(module)

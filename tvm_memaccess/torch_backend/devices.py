@@ -14,6 +14,7 @@ from .table import tensors_in
 
 SIMULATED = "sm_90a"
 _LEAST_DRIVER = 13000  # as CUDA numbers it, for the cubins of NVRTC 13
+_COPY_SHARE = 0.88  # of the memory's peak rate
 
 
 def device_of(graph: fx.Graph, is_simulated: bool) -> torch.device:
@@ -33,6 +34,15 @@ def driver_version() -> int:
     return int(driver.cuDriverGetVersion()[1])
 
 
+def _bandwidth(number: int) -> int:
+    from cuda.bindings import driver
+
+    kinds = driver.CUdevice_attribute
+    wanted = kinds.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, kinds.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
+    kilohertz, bits = (driver.cuDeviceGetAttribute(kind, number)[1] for kind in wanted)
+    return int(2 * kilohertz * bits / 8e6 * _COPY_SHARE) or Device.bandwidth
+
+
 def card_of(device: torch.device) -> tuple[Target, Device]:
     """Raises if our kernels cannot run on that GPU."""
     if (version := driver_version()) < _LEAST_DRIVER:
@@ -50,5 +60,6 @@ def card_of(device: torch.device) -> tuple[Target, Device]:
         l2_bytes=card.L2_cache_size,
         shared_bytes_per_sm=card.shared_memory_per_multiprocessor,
         threads_per_sm=card.max_threads_per_multi_processor,
+        bandwidth=_bandwidth(device.index),
     )
     return cuda_target("sm_90a" if arch == "sm_90" else arch), sizes

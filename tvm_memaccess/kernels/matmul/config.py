@@ -5,7 +5,7 @@ These are heuristics: they never decide whether code is right. The rates are an 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tvm import ir, tirx
@@ -42,6 +42,7 @@ class TileConfig:
         rate: Multiply-adds in a nanosecond on a busy SM.
         splits: How many blocks share K (split-K).
         packs: For each operand, whether it is first copied to a workspace.
+        nanos: The estimate for the kernel that multiplies, without its launch.
     """
 
     m: int
@@ -52,6 +53,7 @@ class TileConfig:
     rate: float
     splits: int = 1
     packs: tuple[bool, bool] = (False, False)
+    nanos: float = field(default=0, compare=False)
 
     @property
     def threads(self) -> int:
@@ -158,11 +160,15 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
         read = batch * (m + n) * k * size
         fits_l2 = read < computation.arch.device.l2_bytes * _L2_SHARE
         memory = read / (_READ_RATE * min(blocks, sms)) / (_L2_SPEEDUP if fits_l2 else 1)
-        partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) * _EXPOSED
-        return overlapped + each * _BLOCK_NANOS + (partials if tile.splits > 1 else 0)
+        return overlapped + each * _BLOCK_NANOS
+
+    def with_summing(tile: TileConfig) -> float:
+        partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
+        return nanos(tile) + (partials if tile.splits > 1 else 0)
 
     counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or k >= _LEAST_SPLIT_K * s]
     candidates = tiles if choice.tile is None or choice.tile >= len(tiles) else [tiles[choice.tile]]
     options = (replace(fitted(tile), splits=s, packs=(left, right)) for tile in candidates for s in counts)
-    return min(options, key=nanos)
+    best = min(options, key=with_summing)
+    return replace(best, nanos=nanos(best))

@@ -5,9 +5,10 @@ These are heuristics: they never decide whether code is right. Costs are in cycl
 
 import contextlib
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...compute.computation import Computation, unsuited
+from ...compute.plans import CLOCK
 from ...core.arch import WARPGROUP
 from ...core.choices import MMA_TILES, Choice
 from ...core.decisions import Refusal
@@ -88,7 +89,10 @@ class MatmulTraits:
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """A block computes tiles of `rows` by `columns`, one after another. If `swapped`, rows run along N."""
+    """A block computes tiles of `rows` by `columns`, one after another. If `swapped`, rows run along N.
+
+    `nanos` is the estimate for that kernel, without its launch.
+    """
 
     rows: int
     columns: int
@@ -96,6 +100,7 @@ class HopperConfig:
     k: int
     splits: int
     roles: Roles
+    nanos: float = field(default=0, compare=False)
 
     @property
     def m_by_n(self) -> tuple[int, int]:
@@ -114,7 +119,9 @@ def choose(computation: Computation, work: MatmulTraits, choice: Choice) -> Hopp
             with contextlib.suppress(Refusal):
                 configs.append(_fitted(computation, work, *tile, splits, finishers))
         if configs:
-            return min(configs, key=lambda config: _cycles(computation, work, config))
+            best = min(configs, key=lambda config: _cycles(computation, work, config))
+            alone = _cycles(computation, work, best) - _START - _summing_cycles(computation, work, best)
+            return replace(best, nanos=alone / CLOCK)
     raise unsuited("no tile for wgmma fits")
 
 
@@ -201,6 +208,12 @@ def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) 
     if moved > computation.arch.device.l2_bytes / 2 and not any(work.gathered):
         memory = moved / (_DRAM_BYTES * sms) * (sms / min(tiles, sms)) ** _IDLE_EXPONENT
     cycles = _START + max(busy, memory) + min(busy, memory) * _KERNEL_EXPOSED
-    if config.splits > 1:
-        cycles += work.batch * work.m * work.n * config.splits * 4 / (_DRAM_BYTES * sms) + _SECOND_KERNEL
-    return cycles
+    return cycles + _summing_cycles(computation, work, config)
+
+
+def _summing_cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) -> float:
+    """Of the kernel that adds up the parts of K."""
+    size = work.batch * work.m * work.n * config.splits * 4
+    return (
+        size / (_DRAM_BYTES * computation.arch.device.sm_count) + _SECOND_KERNEL if config.splits > 1 else 0
+    )

@@ -7,6 +7,7 @@ from tvm import ir, tirx
 
 from ...compute.axes import merged_within
 from ...compute.computation import Axes, Computation, Formula, pairs_of, size_of, unsuited
+from ...compute.plans import Plan
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
 from ...ir.nodes import FP8, HALVES, constant
@@ -46,7 +47,7 @@ class HopperPlan:
     outputs: list[Formula]
     results: tuple[Axes, Axes]
     parts: Cut | None
-    packing: list[tirx.Stmt]
+    packing: list[Plan]
     conditions: list[ir.Expr]
 
     def work(self, computation: Computation, m: int) -> MatmulTraits:
@@ -88,7 +89,7 @@ class HopperPlan:
 
 def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: list[Formula]) -> HopperPlan:
     product = products[0]
-    packing: list[tirx.Stmt] = []
+    packing: list[Plan] = []
     operands = [product.left, *(each.right for each in products)]
     kinds = {operand.value.ty.dtype for operand in operands}
     if not (product.is_tf32 or kinds <= set(FP8) or (len(kinds) == 1 and kinds <= set(HALVES))):
@@ -118,9 +119,9 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
             if is_wasteful or not may_pack(product, operand):
                 raise unsuited("an operand must be computed as it is fetched")
             operand = replace(operand, k_major=operand.k_major or is_turned or product.is_tf32)
-            operands[number], stmts = packed(computation, product, operand, exact=True)
+            operands[number], plans = packed(computation, product, operand, exact=True)
             route = _route(operands[number], product)
-            packing += stmts
+            packing += plans
         routes.append(route)
     if product.is_tf32:
         waiting = _waiting_sides(operands, routes)

@@ -7,15 +7,17 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...compute.computation import Computation, Formula, size_of, unsuited
+from ...compute.computation import Computation, Formula, ravel, size_of, unsuited
+from ...compute.plans import Plan, allocating, in_sequence
 from ...core.arch import Feature
 from ...core.choices import MMA_TILES
 from ...core.decisions import Refusal
-from ...ir.build import first_of, new_buffer, sequence, substitute
+from ...ir.build import first_of, new_buffer, substitute
 from ...ir.nodes import FP8, constant
 from ...tile.program import Settings
 from ..elementwise import elementwise
 from .config import TileConfig, choose_tiles, for_each_m
+from .cost import cost_of_product
 from .hopper_config import choose
 from .hopper_plan import plan_for_hopper
 from .loop import Tiling, matmul_kernel
@@ -42,16 +44,16 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     return products, outputs
 
 
-def matmul(computation: Computation) -> tirx.Stmt:
+def matmul(computation: Computation) -> Plan:
     products, outputs = read_products(computation)
     product = products[0]
     choice = computation.choice
 
-    def with_mma() -> tirx.Stmt:
+    def with_mma() -> Plan:
         if products[1:] or product.left.value.ty.dtype in FP8 or constant(product.sizes[1]) == 1:
             raise unsuited("only wgmma takes it, and cannot here")
         tiles = choose_tiles(computation, product)
-        return first_of([(test, _by_mma(computation, product, tile, outputs)) for test, tile in tiles])
+        return _chosen(computation, [(test, _by_mma(computation, product, x, outputs)) for test, x in tiles])
 
     if not computation.may_use_wgmma or choice.tile in range(MMA_TILES) or choice.stages == 1:
         return with_mma()
@@ -61,42 +63,55 @@ def matmul(computation: Computation) -> tirx.Stmt:
         configs = for_each_m(m, computation, lambda c, rows: choose(c, plan.work(c, rows), c.choice))
     except Refusal:
         return with_mma()
-    tilings = ((test, plan.tiling(computation, config)) for test, config in configs)
-    kernels = first_of([(test, _in_parts(computation, plan.product, x, plan.outputs)) for test, x in tilings])
-    kernels = sequence([*plan.packing, kernels])
+    arms = []
+    for test, config in configs:
+        tiling = plan.tiling(computation, config)
+        arms.append((test, _in_parts(computation, plan.product, tiling, plan.outputs, config.nanos)))
+    kernels = in_sequence([*plan.packing, _chosen(computation, arms)])
     if not plan.conditions:
         return kernels
     is_fp8 = product.left.value.ty.dtype in FP8
     fallback = matmul(replace(computation, may_use_rings=False)) if is_fp8 else with_mma()
-    return tirx.IfThenElse(tirx.all(*plan.conditions), kernels, fallback)
+    return _chosen(computation, [(tirx.all(*plan.conditions), kernels), (True, fallback)])
 
 
-def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula]) -> tirx.Stmt:
+def _chosen(computation: Computation, arms: list[tuple[ir.Expr | bool, Plan]]) -> Plan:
+    """Runs the first plan whose condition on the sizes holds."""
+    return Plan(computation.usual_arm(arms).costs, lambda: first_of([(x, plan.write()) for x, plan in arms]))
+
+
+def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula]) -> Plan:
     operands = [product.left, product.right]
     packing = []
     for side, operand in enumerate(operands):
         if tile.packs[side]:
             k_major = product.on_tensor_cores and (operand.k_major or product.is_integer)
             operand = replace(operand, k_major=k_major)
-            operands[side], stmts = packed(computation, product, operand)
-            packing += stmts
+            operands[side], plans = packed(computation, product, operand)
+            packing += plans
     settings = Settings(tile.warps, tile.stages, by_tf32=product.is_tf32, has_barriers=True)
     results = product.left.axes, product.right.axes
     tiling = Tiling(operands, [{}, {}], results, tile.m, tile.n, tile.k, tile.splits, settings)
-    return sequence([*packing, _in_parts(computation, product, tiling, outputs)])
+    return in_sequence([*packing, _in_parts(computation, product, tiling, outputs, tile.nanos)])
 
 
-def _in_parts(computation: Computation, product: Matmul, tiling: Tiling, outputs: list[Formula]) -> tirx.Stmt:
+def _in_parts(
+    computation: Computation, product: Matmul, tiling: Tiling, outputs: list[Formula], nanos: float
+) -> Plan:
     """The kernel for the outputs. For a split-K it stores partial sums instead, and another adds those up."""
     split, splits, total = ir.Var("split", product.index), tiling.splits, total_of(product)
+
+    def storing(formulas: list[Formula]) -> Plan:
+        cost = cost_of_product(computation, product, tiling, formulas, nanos)
+        return Plan((cost,), lambda: matmul_kernel(computation, product, tiling, formulas, split))
+
     if splits == 1:
-        return matmul_kernel(computation, product, tiling, outputs, split)
-    axes, place = outputs[0].axes, outputs[0].target.indices[0]
-    size = size_of(axes, computation.index)
+        return storing(outputs)
+    axes = outputs[0].axes
+    place, size = ravel(axes, computation.index), size_of(axes, computation.index)
     partials = new_buffer("parts", size * splits, total.ty.dtype, "global")
-    part = Formula(partials[split * size + place], total, axes, {}, True)
-    first = matmul_kernel(computation, product, tiling, [part], split)
+    first = storing([Formula(partials[split * size + place], total, axes, {}, True)])
     whole = functools.reduce(tirx.Add, (partials[size * n + place] for n in range(splits)))
     finished = [replace(formula, value=substitute(formula.value, {total: whole})) for formula in outputs]
     last = elementwise(replace(computation, formulas=finished), any_reads=True)
-    return sequence([tirx.AllocBuffer(partials), first, last])
+    return in_sequence([allocating(partials), first, last])

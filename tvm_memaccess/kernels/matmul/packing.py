@@ -22,6 +22,7 @@ from ...compute.computation import (
     size_of,
     unravel,
 )
+from ...compute.plans import Plan, allocating
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.decisions import Refusal
 from ...ir.arithmetic import nearest_tf32
@@ -42,7 +43,7 @@ def may_pack(product: Matmul, operand: Operand, elements: int | None = None) -> 
 
 def _written(
     computation: Computation, value: ir.Expr, axes: Axes, may_transpose: bool = False
-) -> tuple[ir.Var, list[tirx.Stmt]]:
+) -> tuple[ir.Var, list[Plan]]:
     workspace = new_buffer("packed", size_of(axes, computation.index), value.ty.dtype, "global")
     units = {var: tirx.const(0, var.ty.dtype) for var, extent in axes.items() if constant(extent) == 1}
     axes = {var: extent for var, extent in axes.items() if var not in units}
@@ -50,14 +51,14 @@ def _written(
     copying = replace(computation, formulas=[copy])
     if may_transpose:
         with contextlib.suppress(Refusal):
-            return workspace, [tirx.AllocBuffer(workspace), transpose(copying)]
-    return workspace, [tirx.AllocBuffer(workspace), elementwise(copying, any_reads=True)]
+            return workspace, [allocating(workspace), transpose(copying)]
+    return workspace, [allocating(workspace), elementwise(copying, any_reads=True)]
 
 
 def packed(
     computation: Computation, product: Matmul, operand: Operand, exact: bool = False
-) -> tuple[Operand, list[tirx.Stmt]]:
-    """The operand as a matrix in its workspace, and the statements that put it there.
+) -> tuple[Operand, list[Plan]]:
+    """The operand as a matrix in its workspace, and the plans that put it there.
 
     Lines are padded with zeros, which count as part of the operand unless it is to be `exact`.
     """
@@ -73,15 +74,15 @@ def packed(
     value = substitute(operand.value, unravel(line, outer) | unravel(place, inner))
     if (constant(width) or 1) % vector:
         value = tirx.if_then_else(place < width, value, zero(value.ty.dtype))
-    workspace, stmts = _written(computation, value, axes, may_transpose=True)
+    workspace, plans = _written(computation, value, axes, may_transpose=True)
     own, k_axes = ({line: lines}, {offset: width if exact else chunks * vector})[::order]
     element = workspace[ravel(product.batch | {line: lines}, index) * chunks * vector + offset]
-    return Operand(element, own, k_axes, operand.k_major, vector, True), stmts
+    return Operand(element, own, k_axes, operand.k_major, vector, True), plans
 
 
 def in_channel_blocks(
     computation: Computation, batch: Axes, operands: list[Operand]
-) -> tuple[list[Operand], list[tirx.Stmt]] | None:
+) -> tuple[list[Operand], list[Plan]] | None:
     """Packs a convolution whose channels are not contiguous into blocks of up to 16 bytes that are.
 
     The image is copied once, with its padding, as [batch, block, pixel, channel]. The weights follow its
@@ -107,7 +108,7 @@ def in_channel_blocks(
     (high, blocks), (low, width) = split.items()
     k_axes = {high: blocks} | {k: n for k, n in image.k_axes.items() if not k.same_as(channel)} | {low: width}
     results: list[Operand] = []
-    stmts: list[tirx.Stmt] = []
+    plans: list[Plan] = []
     for operand in operands:
         value = substitute(nearest_tf32(operand.value) if dtype == "float32" else operand.value, point)
         if count % length:
@@ -136,12 +137,12 @@ def in_channel_blocks(
         if (constant(size_of(axes, index)) or 0) > _MOST_ELEMENTS:
             return None
         workspace, written = _written(computation, value, axes)
-        stmts += written
+        plans += written
         element = workspace[substitute(ravel(axes, index), at)]
         results.append(
             Operand(element, operand.axes, k_axes, True, length, True, operand is image, dtype == "float32")
         )
-    return results, stmts
+    return results, plans
 
 
 def has_windows(operand: Operand) -> bool:

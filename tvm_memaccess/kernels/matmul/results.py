@@ -60,9 +60,10 @@ def total_of(product: Matmul) -> ir.Var:
 
 def _with_groups(formula: Formula) -> Formula:
     """Splits an axis of which one factor uses only the quotient, as a grouped convolution's input does."""
-    if all(own_axes(formula)):
+    if all(own_axes(formula)) or formula.combine is not tirx.Add:
         return formula
-    for node in nodes_in(formula.value, tirx.FloorDiv):
+    quotients = {tvm_ffi.structural_hash(node): node for node in nodes_in(formula.value, tirx.FloorDiv)}
+    for node in quotients.values():
         whole = constant(formula.axes.get(node.a)) if isinstance(node.a, ir.Var) else None
         size = constant(node.b)
         if whole and size and _LEAST_GROUP <= size < whole and whole % size == 0:

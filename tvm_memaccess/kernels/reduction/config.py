@@ -14,12 +14,15 @@ from ...compute.computation import (
     Computation,
     Formula,
     advances,
+    expressions_of,
     may_be_at_most,
     power_of_two,
     size_of,
     unsuited,
 )
+from ...compute.plans import Cost, cost_of
 from ...compute.reducers import Extremum
+from ...compute.traffic import traffic_of
 from ...core.arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE
 from ...ir.layout import Layout
 from ...ir.nodes import constant, loads_in, nodes_in
@@ -46,6 +49,7 @@ _MOST_OWN_ROWS = 8  # interleaved ones, in a thread
 _SMS_PER_BLOCK = 16  # assumed for a symbolic number of rows, where splitting them is weighed
 _CLUSTER_TERMS = 32, 48  # in a thread: the aim, and the most
 _FEW_TERMS, _HELD_TERMS = 32, 48  # in an interleaved row that one thread takes whole, and in all its rows
+_MERGE_INSTRUCTIONS = 3  # for each step that combines two threads' results
 _UNKNOWN = 1 << 20  # stands for a symbolic size
 
 
@@ -113,6 +117,39 @@ def choose_configs(computation: Computation, formulas: list[Formula], first: For
         raise unsuited("it reuses all that it reads, or reads nothing contiguously")
     buffer = contiguous[0] if contiguous else first.target.source
     return sizes.split_or_not(sizes.along(buffer, 1), buffer.dtype.itemsize)
+
+
+def costs_of(computation: Computation, formulas: list[Formula], config: RowConfig) -> tuple[Cost, ...]:
+    """One for each kernel. A row that is not held in registers is read again for each walk."""
+    first = next(formula for formula in formulas if formula.combine)
+    device = computation.arch.device
+    count, length = computation.count(first.axes), computation.count(first.reduced)
+    order, vector = first.axes | first.reduced, config.vector
+    if config.interleaved:
+        order, vector = (
+            dict(list(first.axes.items())[:-1]) | first.reduced | first.axes,
+            config.rows_per_thread,
+        )
+    along = [formula for formula in formulas if formula.reduced]
+    traffic = traffic_of(computation, expressions_of(along), order, vector)
+    walks = sum(bool(batch[0].reduced) for batch in in_batches(formulas))
+    threads = config.threads_per_row * config.groups_per_block
+    blocks = -(-count // config.rows) * config.parts
+    merges = (
+        sum(bool(f.combine) for f in formulas) * config.threads_per_row.bit_length() * _MERGE_INSTRUCTIONS
+    )
+    traffic = replace(traffic, instructions=traffic.instructions + count * length + blocks * threads * merges)
+    trips: float = walks
+    if config.chunks is None:
+        trips = walks * math.ceil(
+            length / (config.parts * config.threads_per_row * config.vector * config.unrolled)
+        )
+        traffic = replace(traffic, sectors=traffic.sectors * (walks + 1) / 2)
+    cost = cost_of(traffic, device, blocks, threads, trips)
+    if config.parts == 1 or config.is_cluster:
+        return (cost,)
+    more = Cost(memory=cost.memory / 2)
+    return cost, *[more] * (walks - 1), *([] if any(not f.combine for f in along) else [Cost()])
 
 
 def _packing(load: ir.TensorLoad, column: ir.Var) -> int | None:

@@ -23,6 +23,7 @@ from ...compute.computation import (
     unravel,
     unsuited,
 )
+from ...compute.plans import Plan
 from ...compute.reducers import assign, members, updated
 from ...compute.vector_code import VectorCode, vector_code
 from ...ir.build import first_of, in_register, new_buffer, sequence, serial, substitute, when
@@ -34,15 +35,19 @@ from ...tile.parts.spreads import Box
 from ...tile.parts.tiles import Coordinates, Fragment
 from ...tile.program import Settings
 from ..window.match import lead_of
-from .config import RowConfig, choose_configs
+from .config import RowConfig, choose_configs, costs_of
 from .match import aligned_rows, in_batches, in_register_types, with_online_softmax
 from .pieces import Piece, Rows
 
 
-def rows(computation: Computation) -> tirx.Stmt:
+def rows(computation: Computation) -> Plan:
     formulas = with_merged_axes(in_register_types(aligned_rows(computation.formulas), computation.index))
     configs = choose_configs(computation, formulas, next(formula for formula in formulas if formula.combine))
-    return first_of([(test, _aligned_or_not(formulas, computation, config)) for test, config in configs])
+
+    def write() -> tirx.Stmt:
+        return first_of([(test, _aligned_or_not(formulas, computation, config)) for test, config in configs])
+
+    return Plan(costs_of(computation, formulas, computation.usual_arm(configs)), write)
 
 
 def _aligned_or_not(formulas: list[Formula], computation: Computation, config: RowConfig) -> tirx.Stmt:

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ...compute.axes import at_point, in_memory_order, renumbering
 from ...compute.computation import Axes, Formula, equal, ravel, unsuited
 from ...compute.reducers import Extremum, OnlineSoftmax, members
-from ...ir.nodes import loads_in, name_of
+from ...ir.nodes import loads_in, name_of, nodes_in
 
 _MOST_ORDERS = 24  # in which the axes of rows and columns are tried as those of an output
 
@@ -47,6 +47,13 @@ def _placements(formula: Formula, first: Formula) -> Iterator[tuple[dict[ir.Var,
         is_result = load.source.same_as(first.target.source)
         if is_result and (row := renumbering(in_memory_order(formula.axes, load), first.axes)):
             yield row, {}
+        used = set(nodes_in(load.indices, ir.Var)) if is_result else set()
+        own = {var: n for var, n in formula.axes.items() if var in used}
+        if own and len(own) < len(formula.axes):
+            row = renumbering(in_memory_order(own, load), first.axes)
+            columns = renumbering({v: n for v, n in formula.axes.items() if v not in own}, first.reduced)
+            if row and columns:
+                yield row | columns, first.reduced
     count = len(first.axes) + len(first.reduced)
     orders = list(itertools.combinations(range(count), len(first.reduced)))[::-1]
     for places in orders[:_MOST_ORDERS]:

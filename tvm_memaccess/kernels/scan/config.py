@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
-from ...compute.computation import Computation, may_be_at_most, power_of_two, size_of
+from ...compute.computation import Computation, expressions_of, may_be_at_most, power_of_two, size_of
+from ...compute.plans import Cost, cost_of
+from ...compute.traffic import traffic_of
 from ...core.arch import WARP_SIZE
 from ...ir.nodes import constant, loads_in
 from .match import Scan
@@ -82,3 +84,15 @@ def _whole(computation: Computation, scan: Scan, count: int, length: int) -> Sca
     while threads > 1 and count // rows * threads >= 2 * sm_count * computation.arch.device.threads_per_sm:
         threads //= 2
     return ScanConfig(run, rows, threads, block // threads)
+
+
+def costs_of(computation: Computation, scan: Scan, config: ScanConfig) -> tuple[Cost, ...]:
+    """One for each kernel."""
+    total = scan.total
+    order = total.reduced | total.axes if scan.is_interleaved else total.axes | total.reduced
+    vector = config.rows if scan.is_interleaved else config.run
+    traffic = traffic_of(computation, [total.value, *expressions_of(scan.outputs)], order, vector)
+    blocks = -(-computation.count(total.axes) // (config.groups * config.rows)) * config.parts
+    steps = math.ceil(computation.count(total.reduced) / (config.parts * config.threads * config.run))
+    cost = cost_of(traffic, computation.arch.device, blocks, config.threads * config.groups, steps)
+    return (cost,) if config.parts == 1 else (Cost(memory=cost.memory / 2), cost)

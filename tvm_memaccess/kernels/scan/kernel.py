@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from tvm import ir, tirx
 
 from ...compute.computation import Computation, ravel, size_of
+from ...compute.plans import Plan
 from ...compute.vector_code import vector_code
 from ...ir.build import first_of, new_buffer, sequence, substitute
 from ...ir.layout import Layout
@@ -19,14 +20,18 @@ from ...tile.language.values import Tile, computed
 from ...tile.parts.spreads import Spread, row_layout
 from ...tile.parts.tiles import Window
 from ...tile.program import Place, Settings, combined
-from .config import ScanConfig, choose_configs
+from .config import ScanConfig, choose_configs, costs_of
 from .match import Scan, read_scan
 
 
-def scan(computation: Computation) -> tirx.Stmt:
+def scan(computation: Computation) -> Plan:
     found = read_scan(computation.formulas)
     configs = choose_configs(computation, found)
-    return first_of([(test, _Kernels(computation, found, config).written()) for test, config in configs])
+
+    def write() -> tirx.Stmt:
+        return first_of([(test, _Kernels(computation, found, config).written()) for test, config in configs])
+
+    return Plan(costs_of(computation, found, computation.usual_arm(configs)), write)
 
 
 class _Kernels:

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir
 
 from ...compute.axes import stride_of
-from ...compute.computation import Axes, Computation, Formula, size_of
+from ...compute.computation import Axes, Computation, Formula, expressions_of, size_of
+from ...compute.plans import Cost, cost_of
+from ...compute.traffic import Traffic, traffic_of
 from ...ir.nodes import constant
 from .match import Offsets, WindowOperand, lead_of
 
@@ -23,6 +25,7 @@ _REGISTERS, _HEAVY_REGISTERS = 96, 200
 _SECTOR_BYTES = 32
 _THREAD_BYTES = 64  # of results
 _THREAD_COST = 8  # of finding a thread's place, counted in loads
+_LOOPS_IN_FLIGHT = 4  # iterations whose loads overlap
 _THREADS_PER_SM = 512  # that larger tiles must leave
 
 
@@ -97,6 +100,38 @@ def choose_planes(computation: Computation, formulas: list[Formula], plane: ir.V
     count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), _MOST_SIDE, planes or _MOST_SIDE)
     count = math.gcd(count, planes or 1) if computation.may_alias else count
     return WindowConfig({plane: Side(count), last: Side(vector)}, {})
+
+
+def _vector(formulas: list[Formula], config: WindowConfig) -> int:
+    side = config.tile.get(next(reversed(formulas[0].axes), None), Side(1))
+    return side.count if side.step == 1 else 1
+
+
+def cost_of_planes(computation: Computation, formulas: list[Formula], config: WindowConfig) -> Cost:
+    axes, vector, size = formulas[0].axes, _vector(formulas, config), len(config.places)
+    traffic = traffic_of(computation, expressions_of(formulas), axes, vector, sharers=size // vector)
+    blocks = computation.count(axes) / (size * config.threads)
+    return cost_of(traffic, computation.arch.device, blocks, config.threads)
+
+
+def cost_of_windows(
+    computation: Computation, formulas: list[Formula], operands: list[WindowOperand], config: WindowConfig
+) -> Cost:
+    """Each operand is evaluated once for all of a thread's points that share its value."""
+    axes, reduced, vector = formulas[0].axes, formulas[0].reduced, _vector(formulas, config)
+    points = [place | tap for place in config.places for tap in config.taps]
+    results, terms = computation.count(axes), computation.count(reduced)
+    last = [f.value for f in formulas if not f.combine] + [f.target for f in formulas if f.is_output]
+    total = traffic_of(computation, last, axes, vector)
+    for operand in operands:
+        share = len({operand.key(point, config.apart(axes)) for point in points}) / len(points)
+        own = traffic_of(computation, [operand.value], reduced | axes, vector)
+        sectors = max(own.sectors / len(config.taps), own.memory)
+        total += Traffic(own.memory, sectors, own.requests * share, own.instructions * share)
+    total = replace(total, instructions=total.instructions + results * terms)
+    blocks = results / (len(config.places) * config.threads)
+    loops = terms / len(config.taps)
+    return cost_of(total, computation.arch.device, blocks, config.threads, 1 + loops / _LOOPS_IN_FLIGHT)
 
 
 def _tiles(computation: Computation, formulas: list[Formula]) -> list[dict[ir.Var, Side]]:

@@ -13,6 +13,7 @@ from tvm import ir, tirx
 
 from ...compute.axes import in_memory_order, with_merged_axes
 from ...compute.computation import Axes, Computation, Formula, size_of, unravel, unsuited
+from ...compute.plans import Plan
 from ...compute.vector_code import Point, VectorCode, vector_code
 from ...ir.build import in_register, substitute
 from ...ir.nodes import constant
@@ -25,16 +26,18 @@ from ..elementwise import aligned_outputs
 from ..matmul.match import suits_dlight
 from ..reduction.match import aligned_rows, in_batches, in_register_types
 from ..scan.match import is_scan
-from .config import Side, WindowConfig, choose_config, choose_planes
+from .config import Side, WindowConfig, choose_config, choose_planes, cost_of_planes, cost_of_windows
 from .match import WindowOperand, plane_of, with_operands
 
 
-def window(computation: Computation) -> tirx.Stmt:
+def window(computation: Computation) -> Plan:
     if not any(formula.combine for formula in computation.formulas):
         formulas = with_merged_axes(aligned_outputs(computation.formulas))
         if (plane := plane_of(formulas)) is None:
             raise unsuited("it has no reduction")
-        return _Kernel(computation, formulas, choose_planes(computation, formulas, plane)).launch([], [])
+        config = choose_planes(computation, formulas, plane)
+        cost = cost_of_planes(computation, formulas, config)
+        return Plan((cost,), lambda: _Kernel(computation, formulas, config).launch([], []))
     formulas = in_register_types(aligned_rows(computation.formulas), computation.index)
     batch, *rest = in_batches(formulas)
     if any(formula.reduced for others in rest for formula in others):
@@ -46,7 +49,8 @@ def window(computation: Computation) -> tirx.Stmt:
     formulas = with_merged_axes([replace(f, axes=axes) for group in (batch, *rest) for f in group])
     terms, operands = with_operands(formulas[: len(batch)])
     config = choose_config(computation, formulas, operands)
-    return _Kernel(computation, formulas, config).launch(terms, operands)
+    cost = cost_of_windows(computation, formulas, operands, config)
+    return Plan((cost,), lambda: _Kernel(computation, formulas, config).launch(terms, operands))
 
 
 class _Kernel:

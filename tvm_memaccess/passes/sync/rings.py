@@ -37,6 +37,7 @@ from ...ir.build import (
 from ...ir.nodes import (
     ACCESS_PTR,
     NOALIAS,
+    RESIDENT_BLOCKS,
     RINGS,
     allocated_in,
     buffer_of,
@@ -221,7 +222,7 @@ class _Lowering:
         start += [when(self.thread.equal(0), sequence(setup)), *(cluster_sync or [sync_block()])]
         body = sequence([*start, substitute(work, others), *cluster_sync, *pins])
         if any(role.registers for role in self.plan.roles.values()):
-            body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", tirx.const(1), body)
+            body = tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(1), body)
         has_roles = bool(calls_in(self.body, ops.ROLE))
         code, words = ("roles", "its warps have roles") if has_roles else ("ring", "it has a ring")
         body = tirx.AttrStmt(0, RINGS, tirx.const(self.alignment), body)

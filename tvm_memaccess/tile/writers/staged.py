@@ -15,7 +15,7 @@ from ...core.policy import Policy
 from ...ir import ops
 from ...ir.build import launch, loop_like, mapped, new_buffer, sequence, serial, substitute, sync_block
 from ...ir.layout import Layout, coalesced, register, thread
-from ...ir.nodes import buffer_of, bytes_of, constant
+from ...ir.nodes import RESIDENT_BLOCKS, buffer_of, bytes_of, constant
 from ...ir.requests import PIPELINE, PipelineRequest
 from ..parts.across import to_shared
 from ..parts.copy import Source, copy
@@ -55,6 +55,8 @@ class StagedWriter(Writer):
         if walk.settings.cluster > 1:
             grid["clusterCtaIdx.x"] = walk.vars[1], walk.settings.cluster
         grid["threadIdx.x"] = self.threads.x, self.threads.extent
+        if walk.settings.resident > 1:
+            body = tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(walk.settings.resident), body)
         return launch(grid, unrolled_by_cuda(self.threads.x, body))
 
     def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:

@@ -1,0 +1,45 @@
+"""Adds to a tile's own estimate what it leaves out: the accesses of the epilogue, and awkward operands."""
+
+import math
+from dataclasses import replace
+
+from ...compute.computation import Computation, Formula, expressions_of
+from ...compute.plans import Cost, cost_of
+from ...compute.traffic import Traffic, traffic_of
+from ...core.arch import MAX_ACCESS_BYTES
+from ...ir.nodes import constant, loads_in
+from .loop import Tiling
+from .match import Matmul
+
+_VECTOR = 8  # results that a thread stores together
+# Factors on costs: an SM has few warps for the epilogue, and a loop must wait for loads that it computes on.
+_FEW_WARPS, _THROUGH_REGISTERS = 1.2, 1.4
+
+
+def cost_of_product(
+    computation: Computation, product: Matmul, tiling: Tiling, outputs: list[Formula], nanos: float
+) -> Cost:
+    """`nanos` is the time of the loop, for operands that arrive in whole vectors."""
+    rows, columns = tiling.results
+    vector = math.gcd(_VECTOR, constant(list(columns.values())[-1]) or 1)
+    last = traffic_of(computation, expressions_of(outputs), product.batch | rows | columns, vector)
+    parts = [replace(last, requests=last.requests * _FEW_WARPS, instructions=last.instructions * _FEW_WARPS)]
+    lines = [computation.count(side) for side in tiling.results]
+    steps = (tiling.rows, tiling.columns)[:: -1 if tiling.swapped else 1]
+    tiles = [-(-n // step) for n, step in zip(lines, steps, strict=True)]
+    for number, (operand, route) in enumerate(zip(tiling.operands, tiling.routes, strict=True)):
+        is_wide = operand.is_load and operand.vector * operand.value.ty.dtype.itemsize >= MAX_ACCESS_BYTES
+        if route.get("route") or is_wide or operand.across:
+            buffers = {load.source for load in loads_in(operand.value)}
+            most = computation.count(product.batch | operand.axes | operand.k_axes)
+            size = sum(min(computation.usual(x.shape[0]), most) * x.dtype.itemsize for x in buffers)
+            parts.append(Traffic(size, 0, 0, 0))
+            continue
+        order = operand.axes | operand.k_axes if operand.k_major else operand.k_axes | operand.axes
+        own = traffic_of(computation, [operand.value], product.batch | order, operand.vector)
+        nanos *= 1 if operand.is_asynchronous else _THROUGH_REGISTERS
+        uses = tiles[0 if number else 1]
+        parts.append(Traffic(own.memory, own.sectors * uses, own.requests * uses, own.instructions * uses))
+    total = sum(parts[1:], parts[0])
+    blocks = computation.count(product.batch) * math.prod(tiles) * tiling.splits
+    return replace(cost_of(total, computation.arch.device, blocks, 0), products=nanos)
