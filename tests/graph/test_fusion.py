@@ -1,6 +1,5 @@
 """In a Relax module, memory-bound operators make no needless trip through DRAM."""
 
-import functools
 import re
 
 import numpy as np
@@ -125,15 +124,14 @@ def test_a_float16_mean_of_more_terms_than_float16_can_count():
     assert_right(op.mean, np.mean, np.full((300, 300), 3, "float16"))
 
 
+@pytest.mark.anywhere
 def test_small_kernels_on_arguments_share_a_launch():
-    def function(x, *weights):
-        for w in weights:
-            x = op.matmul(x, op.tanh(op.permute_dims(w)))
-        return x
+    def function(x, y, z):
+        maps = op.tanh(op.permute_dims(x)), op.exp(y), op.sigmoid(z)
+        return tuple(op.topk(each, 2, 1, "values") for each in maps)
 
-    def reference(x, *weights):
-        return functools.reduce(lambda x, w: x @ np.tanh(w.T), weights, x)
+    def reference(x, y, z):
+        return [-np.sort(-each, 1)[:, :2] for each in (np.tanh(x.T), np.exp(y), 1 / (1 + np.exp(-z)))]
 
-    weights = normal(48, 32), normal(33, 48), normal(34, 33)
-    mod = assert_right(function, reference, normal(1024, 32), *weights, options=None)
-    assert (calls(mod, ma.Options()), rules_of(mod, ma.Options())) == (4, {"bundle", "matmul"})
+    mod = assert_right(function, reference, normal(48, 32), normal(33, 50), normal(70, 33))
+    assert (calls(mod), rules_of(mod)) == (4, {"bundle", "top-k"})

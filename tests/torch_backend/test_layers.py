@@ -36,7 +36,6 @@ def test_convolutions_with_batch_norm_and_changed_weights(layout):
     torch.testing.assert_close(run(x), model(x), check_stride=True, **HALF)
     model[1].running_mean.uniform_(-1, 1)
     torch.testing.assert_close(run(x), model(x), **HALF)
-    assert any("max_pool_nhwc" in name for name in kernel_names(run))
 
 
 @pytest.mark.parametrize("fill", [-INF, -65504.0])

@@ -15,6 +15,7 @@ from tvm import ir
 from ...compute.plans import LAUNCH_NANOS
 from ...core.decisions import Refusal
 from ...ir.nodes import in_place_pairs, name_of
+from ...kernels.matmul.match import is_expanded
 from .estimates import Estimates
 from .groups import Group
 from .nodes import CALL_TIR, Graph, Node
@@ -23,6 +24,7 @@ _MOST_NODES, _MOST_TENSORS = 64, 48  # of a group
 _LONGEST_CHAIN = 256  # nodes
 _MOST_COPIES, _MOST_COPIED = 16, 12  # groups that compute the same value, and the nodes that they repeat
 _MOST_SIBLINGS = 4  # readers of one tensor, up to which they are tried together
+_LEAST_EXPANSION = 1.5  # of quantised weights' bytes
 _LEAST_GAIN = LAUNCH_NANOS / 2  # so that no join turns on an estimate's noise
 
 Refusals = dict[tuple[Group, Group], Refusal]  # by the producer and the consumer
@@ -242,11 +244,20 @@ class Planner:
         for group in new:
             if not (estimate := ask(group)) or not estimate.is_planned:
                 raise Refusal("no-rule", "no rule takes both")
+            if len(old) == 2 and group.multiplies and self._unpacks(old[0]):
+                return _Change(old, new, apart[0].nanos)
             together += estimate.nanos
             if together > before - _LEAST_GAIN:
                 times = f"{together / 1000:.1f} µs, and apart {before / 1000:.1f}"
                 raise Refusal("slower", f"together they would take about {times}")
         return _Change(old, new, before - together)
+
+    def _unpacks(self, group: Group) -> bool:
+        """Whether it expands quantised weights. Users choose those to save memory, so they are not stored."""
+        before, after = (sum(map(self.estimates.bytes_of, each)) for each in (group.inputs, group.outputs))
+        converts = any(is_expanded(f.value) for operator in group.operators for f in operator.formulas)
+        is_first = not self._producers(group) and len(self._consumers(group)) == 1
+        return converts and is_first and not group.reduces and after > before * _LEAST_EXPANSION
 
     def _in_order(self) -> list[Group]:
         """As near as can be to the order of the source, which keeps few tensors alive."""

@@ -58,7 +58,8 @@ def cut(outputs: Pairs, totals: Collection[ir.Var]) -> Cut | None:
 
     rest = [(target, mapped(value, (tirx.Cast, swap))) for target, value in outputs]
     is_whole = set(totals).isdisjoint(nodes_in(rest, ir.Var))
-    return Cut(rounded, rest) if is_whole and 0 < len(rounded) <= _MOST_ROUNDED else None
+    looks_up = not rounded.keys().isdisjoint(nodes_in([load.indices for load in loads_in(rest)], ir.Var))
+    return Cut(rounded, rest) if is_whole and not looks_up and 0 < len(rounded) <= _MOST_ROUNDED else None
 
 
 class Handover:
