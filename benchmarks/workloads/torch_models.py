@@ -121,6 +121,15 @@ def _seeing(name, dtype, *shape, **config):
     return hugging_face(name, dtype, signal("pixel_values", *shape), **config)
 
 
+class _Heads(torch.nn.Module):
+    def __init__(self, backbone, head):
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, x):
+        return self.head(list(self.backbone(x).values()))
+
+
 def _retina_net():
     """Its backbone, pyramid and heads. The choice of boxes that follows them depends on the data."""
     from torchvision.models import detection
@@ -128,9 +137,7 @@ def _retina_net():
     backbone = detection.backbone_utils.resnet_fpn_backbone(
         backbone_name="resnet18", weights=None, returned_layers=[2, 3, 4]
     )
-    model = detection.RetinaNet(backbone, 91)
-    model.forward = lambda x: model.head(list(model.backbone(x).values()))
-    return model
+    return _Heads(backbone, detection.RetinaNet(backbone, 91).head)
 
 
 def _speech_and_text():

@@ -18,17 +18,17 @@ from .computation import Computation
 from .traffic import Traffic
 
 CLOCK = 1.755  # cycles in a nanosecond
-LAUNCH_NANOS = 1500
+LAUNCH_NANOS = 1000  # that a dependent launch adds
 
-# What an SM does in a nanosecond.
-_SECTOR_BYTES, _REQUESTS, _INSTRUCTIONS = 45, 1.5, 170
+# What an SM does in a nanosecond. Instructions are counted before the compiler merges any.
+_SECTOR_BYTES, _REQUESTS, _INSTRUCTIONS = 65, 2, 360
 FMAS, TENSOR_FMAS = 128 * CLOCK, 2048 * CLOCK  # in float32, and of 16-bit factors
 
 _LONGEST = 1 << 60
-_TRIP_NANOS = 350  # of a load that the next one waits for
+_TRIP_NANOS = 110  # of a load that the next one waits for, and that other threads do not hide
 _RESIDENT_THREADS = 1280  # on an SM, with the registers that a usual kernel takes
-_CACHED_SHARE = 0.4  # of L2, which earlier kernels are assumed to have filled with the operands
-_EXPOSED = 0.2  # the share of the lesser costs that the largest does not hide
+_CACHED_SHARE = 0.7  # of L2, which earlier kernels are assumed to have filled with the operands
+_EXPOSED = 0.25  # the share of the lesser costs that the largest does not hide
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class Extremum(Pair):
         if "float" not in str(a.ty.dtype):
             return self._improves(a, b)
         if self.nan == "first":
-            return self._improves(a, b) | (is_nan(b) & tirx.Not(is_nan(a)))
+            high, low = (a, b) if self.largest else (b, a)
+            return tirx.Not((high > low if self.last_wins else high >= low) | is_nan(a))
         return self._improves(a, b) | (is_nan(a) & tirx.Not(is_nan(b)) if self.nan == "none" else is_nan(b))
 
     def merge(self, a: Values, b: Values) -> Values:

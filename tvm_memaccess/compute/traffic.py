@@ -17,6 +17,7 @@ from .computation import Axes, Computation
 from .samples import RUN, RUNS, applied, looked_up, operands_of, sample_points, short_name
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+_IN_L1 = 32 << 10  # bytes of a buffer that each SM reads only once
 _DIVISIONS = tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod
 # Instructions. A division of integers takes more in 64 bits, and more again by a symbolic size.
 _FLOAT_DIVISION, _DIVISION, _WIDE, _SYMBOLIC, _BRANCH = 9, 3, 3, 5, 2
@@ -71,7 +72,7 @@ def traffic_of(
         size = computation.usual(buffer.shape[0]) * buffer.dtype.itemsize
         touched = _distinct(np.concatenate(accesses, 1)) * _SECTOR_BYTES * max(points / RUN, 1)
         touched = min(touched, points * buffer.dtype.itemsize) if buffer in staged else touched
-        sectors += touched
+        sectors += min(touched, size * computation.arch.device.sm_count) if size <= _IN_L1 else touched
         memory += min(touched, size)
     unravelling = (len(axes) - 1) * _DIVISION * (_WIDE if computation.index == "int64" else 1)
     instructions = counter.instructions + unravelling / (vector * sharers)

@@ -77,7 +77,8 @@ def _launcher(plan: MemoryPlan) -> tirx.PrimFunc:
         if not isinstance(arg, Tensor):
             return arg
         home = arg.memory.home
-        data = tirx.reinterpret("handle", addresses[home] if home.is_callers else arena + home.offset)
+        start = addresses[home.host] if home.host else arena
+        data = tirx.reinterpret("handle", addresses[home] if home.is_callers else start + home.offset)
         shape = tirx.tvm_stack_make_shape(*arg.shape)
         return tirx.tvm_stack_make_array(data, shape, 0, len(arg.shape), arg.dtype, 0)
 

@@ -7,8 +7,9 @@ old content, and is otherwise copied there at the end.
 
 from __future__ import annotations
 
-import functools
+import bisect
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ..ir.nodes import constant, in_place_pairs, name_of, nodes_in
 from .updates import updates_of
 
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have
+_MOST_HOSTS = 8  # results that lend their memory
 
 
 @dataclass(eq=False)
@@ -30,7 +32,8 @@ class Memory:
         first: The number of the first call that uses it.
         last: The number of the last call that uses it.
         moved_to: The memory that it has been merged with, if any.
-        offset: Its place in the arena. None for the caller's.
+        offset: Its place in the arena, or in `host`. None for the caller's.
+        host: A result whose memory it borrows, before that result is first written.
     """
 
     size: ir.Expr
@@ -39,6 +42,7 @@ class Memory:
     last: float = -math.inf
     moved_to: Memory | None = None
     offset: ir.Expr | None = None
+    host: Memory | None = None
 
     @property
     def home(self) -> Memory:
@@ -91,8 +95,9 @@ class MemoryPlan:
         for result in results:
             result.memory.last = math.inf
         self._reuse_inputs()
+        arguments = len(self.given)
         self._deliver(results, updates)
-        self.arena_bytes = self._lay_out()
+        self.arena_bytes = self._lay_out(self.given[arguments:])
 
     def _read(self, value: ir.Expr, known: dict[ir.Var, Any], mod: tvm.IRModule) -> Any:
         """The value's tensor, or a list for a tuple. A call has no value, and is added to the plan."""
@@ -163,25 +168,43 @@ class MemoryPlan:
         flat = tensor._replace(shape=[_count(tensor.shape)])
         self._append(Call(copier(tensor.dtype), [flat, flat._replace(memory=to)]))
 
-    def _lay_out(self) -> ir.Expr:
-        """Gives each intermediate tensor a slot of the arena, which others use before and after it."""
+    def _lay_out(self, results: list[Memory]) -> ir.Expr:
+        """Gives each intermediate tensor a place, which others use before and after it."""
         tensors = (arg for call in self.calls for arg in call.args if isinstance(arg, Tensor))
+        own = [x for x in dict.fromkeys(tensor.memory.home for tensor in tensors) if not x.is_callers]
+        fixed = [memory for memory in own if constant(memory.size) is not None]
+        end = tirx.const(_pack(fixed, [x for x in results if constant(x.size)]), "int64")
         slots: list[list[Memory]] = []
-        for memory in dict.fromkeys(tensor.memory.home for tensor in tensors):
-            if memory.is_callers:
-                continue
-            free = [slot for slot in slots if slot[-1].last < memory.first and _may_share(slot[0], memory)]
-            if free:
-                min(free, key=functools.partial(_misfit, memory)).append(memory)
+        for memory in (memory for memory in own if constant(memory.size) is None):
+            same = (slot for slot in slots if tvm_ffi.structural_equal(slot[0].size, memory.size))
+            if slot := next((slot for slot in same if slot[-1].last < memory.first), None):
+                slot.append(memory)
             else:
                 slots.append([memory])
-        end = tirx.const(0, "int64")
         analyzer = tvm.sym.Analyzer()
         for slot in slots:
             for memory in slot:
                 memory.offset = end
-            end = analyzer.simplify(end + tirx.ceildiv(_largest(slot), _ALIGNMENT) * _ALIGNMENT)
+            end = analyzer.simplify(end + tirx.ceildiv(slot[0].size, _ALIGNMENT) * _ALIGNMENT)
         return end
+
+
+def _pack(memories: list[Memory], hosts: list[Memory]) -> int:
+    """Places each memory in the lowest gap, the largest first. Returns the arena's size."""
+    taken: dict[Memory | None, list[tuple[int, int, Memory]]] = defaultdict(list)
+    hosts = sorted(hosts, key=lambda host: -int(host.size))[:_MOST_HOSTS]
+    for memory in sorted(memories, key=lambda memory: -int(memory.size)):
+        size = int(memory.size) + -int(memory.size) % _ALIGNMENT
+        for host in (*(host for host in hosts if memory.last < host.first), None):
+            offset = 0
+            for start, end, other in taken[host]:
+                if other.first <= memory.last and memory.first <= other.last and start < offset + size:
+                    offset = max(offset, end)
+            if host is None or offset + size <= int(host.size):
+                break
+        memory.host, memory.offset = host, tirx.const(offset, "int64")
+        bisect.insort(taken[host], (offset, offset + size, memory), key=lambda place: place[0])
+    return max((end for _, end, _ in taken[None]), default=0)
 
 
 def _count(shape: list[ir.Expr]) -> ir.Expr:
@@ -192,18 +215,3 @@ def _new_tensor(kind: relax.TensorType, is_callers: bool = False) -> Tensor:
     shape, dtype = list(kind.shape.values), kind.dtype.dtype
     size = tvm.sym.Analyzer().simplify(_count(shape) * dtype.itemsize)
     return Tensor(Memory(size, is_callers), shape, str(dtype))
-
-
-def _may_share(a: Memory, b: Memory) -> bool:
-    are_constant = constant(a.size) is not None and constant(b.size) is not None
-    return are_constant or bool(tvm_ffi.structural_equal(a.size, b.size))
-
-
-def _largest(slot: list[Memory]) -> ir.Expr:
-    return max((memory.size for memory in slot), key=lambda size: constant(size) or 0)
-
-
-def _misfit(memory: Memory, slot: list[Memory]) -> tuple[int, int]:
-    """The bytes by which the slot would grow, and those that would be left over."""
-    spare = (constant(_largest(slot)) or 0) - (constant(memory.size) or 0)
-    return max(-spare, 0), max(spare, 0)

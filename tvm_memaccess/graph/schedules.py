@@ -13,9 +13,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..compute.computation import HINTS
+from ..compute.plans import with_estimate
 from ..core.arch import Feature, arch_of
 from ..core.choices import choice_of
-from ..core.decisions import BY_A_RULE, SCHEDULE, Refusal
+from ..core.decisions import BY_A_RULE, ESTIMATE, SCHEDULE, Refusal
 from ..core.errors import MemaccessError, MemaccessWarning, describe, warn
 from ..core.options import options_of
 from ..ir import ops
@@ -26,7 +28,7 @@ from ..kernels.accumulators import with_wide_sums, without_unit_reductions
 from ..kernels.bundles import BUNDLE, bundle
 from ..kernels.plain import plain
 from ..kernels.reading import names_a_block, read_computation
-from ..kernels.scatter import SCATTER, update_kernel
+from ..kernels.scatter import SCATTER, update_kernel, update_nanos
 from ..passes.codegen.launches import CannotLaunch
 from ..tile.lowering import lowered
 from ..tile.program import Walk, mistake, of_kind
@@ -191,9 +193,12 @@ class Scheduler:
         fill = filled.body.block.body
         for source, output in in_place_pairs(func):
             fill = when(tirx.Not(same_array(func.params[source], func.params[output])), fill)
-        updates = update_kernel(second, str(func.attrs[SCATTER]), arch_of(self.target))
+        arch = arch_of(self.target, options_of(func, tvm.IRModule()).device)
+        updates = update_kernel(second, str(func.attrs[SCATTER]), arch)
         written = with_statements(func, [fill, updates], filled.body.block.alloc_buffers)
-        return written, [*notes, f"{BY_A_RULE} written by the scatter rule"]
+        nanos = update_nanos(second, arch, func.attrs.get(HINTS, {}))
+        nanos += 0 if in_place_pairs(func) else int(filled.attrs.get(ESTIMATE, [0])[0])
+        return with_estimate(written, nanos, nanos), [*notes, f"{BY_A_RULE} written by the scatter rule"]
 
     def _plain(self, func: tirx.PrimFunc) -> Written:
         note = "plain each loop nest is a kernel, with a thread for each independent iteration"

@@ -8,7 +8,7 @@ from tvm import ir, s_tir, tirx
 from tvm.backend.cuda.op import cuda_mov_sreg
 
 from ..core.arch import WARP_SIZE
-from .nodes import STORAGE_SYNC, constant, defined_in, name_of, nodes_in
+from .nodes import STORAGE_SYNC, attributes_in, constant, defined_in, name_of, nodes_in
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
@@ -209,8 +209,21 @@ def with_body(attribute: tirx.AttrStmt, body: tirx.Stmt) -> tirx.AttrStmt:
 
 
 def without_attributes(stmt: tirx.Stmt, key: str) -> tirx.Stmt:
-    unwrap = (tirx.AttrStmt, lambda inner: inner.body if inner.attr_key == key else inner)
-    return mapped(stmt, [unwrap, FLATTEN])
+    """It opens them from the outside in, since a function may have hundreds, each within the last."""
+
+    def opened(outer: tirx.Stmt, mutator: Any) -> tirx.Stmt:
+        stmts, pending = [], [outer]
+        while pending:
+            inner = pending.pop()
+            if isinstance(inner, tirx.SeqStmt):
+                pending += reversed(inner.seq)
+            elif isinstance(inner, tirx.AttrStmt) and inner.attr_key == key:
+                pending.append(inner.body)
+            else:
+                stmts.append(mutator.default_mutate(inner))
+        return sequence(stmts)
+
+    return mutated(stmt, ((tirx.AttrStmt, tirx.SeqStmt), opened)) if attributes_in(stmt, key) else stmt
 
 
 def buffer_like(old: ir.Var, shape: Any, scope: str) -> ir.Var:

@@ -26,6 +26,7 @@ from .inlining import expanded
 from .matmul.kernel import matmul
 from .pieces import Planner, in_pieces
 from .reading import read_computation
+from .reduction.crossed import crossed
 from .reduction.kernel import rows
 from .scan.kernel import scan
 from .transpose import transpose
@@ -82,7 +83,7 @@ def uses_tf32(func: tirx.PrimFunc) -> bool:
 
 
 def _planners() -> list[Planner]:
-    return [transpose, elementwise, scan, matmul, rows, window]
+    return [transpose, elementwise, scan, matmul, rows, window, crossed]
 
 
 def general(computation: Computation) -> Plan:

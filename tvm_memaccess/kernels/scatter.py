@@ -4,11 +4,13 @@ Unscheduled, a scatter is those two loop nests, which a CPU runs in order. On a 
 or each 16 bytes of a row that is added to.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 
 from tvm import ir, tirx
 
-from ..compute.computation import Axes, Formula, widest
+from ..compute.computation import Axes, Formula, usual, widest
+from ..compute.plans import Cost, memory_nanos
 from ..compute.vector_code import VectorCode
 from ..core.arch import MAX_ACCESS_BYTES, Arch, Feature
 from ..ir import arithmetic, ops
@@ -58,6 +60,17 @@ def update_kernel(nest: tirx.Stmt, operation: str, arch: Arch) -> tirx.Stmt:
         pointer = tirx.address_of(update.buffer[tuple(update.indices)])
         update = ops.statement(ops.SCATTER, pointer, value, operation, str(update.buffer.dtype))
     return launched(when(condition, update), axes, threads)
+
+
+def update_nanos(nest: tirx.Stmt, arch: Arch, hints: Mapping[str, int]) -> float:
+    """The time of that kernel, if its updates seldom collide."""
+    loops, body = outer_loops(nest)
+    axes = {loop.loop_var: usual(loop.extent, hints) for loop in loops}
+    size = 0
+    for load in loads_in(body):
+        used = set(nodes_in(load.indices, ir.Var))
+        size += math.prod(n for var, n in axes.items() if var in used) * load.ty.dtype.itemsize
+    return Cost(memory=memory_nanos(size, arch.device)).nanos
 
 
 def _adds_rows(update: tirx.BufferStore, condition: ir.Expr | bool, axes: Axes) -> bool:

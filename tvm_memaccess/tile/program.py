@@ -151,7 +151,7 @@ class Settings:
     has_barriers: bool = False
     threads: int | None = None
     cluster: int = 1
-    resident: int = 1
+    resident: int | None = None
     code: VectorCode = field(default_factory=VectorCode)
 
 

@@ -199,6 +199,12 @@ def _embedding_bags(table: Tensor, indices: Tensor, offsets: Tensor, *rest: Any)
     return totals.to(table.dtype), bags, sizes, sizes
 
 
+@_decomposes(aten._embedding_bag.default)
+def _bags_without_gradients(*args: Any) -> Any:
+    """PyTorch chooses this operator for a table that is a parameter, even where no gradient is recorded."""
+    return NotImplemented if torch.is_grad_enabled() else _embedding_bags(*args)
+
+
 @_decomposes(aten.linspace.default)
 def _evenly_spaced(*args: Any, **named: Any) -> Any:
     """Leaves a constant `linspace` whole, to be folded: PyTorch's decomposition rounds differently."""

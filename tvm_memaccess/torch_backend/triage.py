@@ -14,6 +14,7 @@ from tvm import relax
 
 from ..core.errors import describe
 from .function import Function
+from .operators.attention import FUSED
 from .operators.factories import EMPTY
 from .preparing import mutating
 from .scalars import Unsupported
@@ -95,6 +96,8 @@ class Triage:
 
     def _try(self, node: fx.Node) -> None:
         results = tensors_in(node.meta["val"])
+        if node.target in FUSED:  # Its further results are the state of a generator, which is not used.
+            results = results[:2]
         operands = tensors_in([source.meta.get("val") for source in node.all_input_nodes])
         for tensor in (*results, *operands):
             if why := why_foreign(tensor):

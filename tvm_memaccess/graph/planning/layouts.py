@@ -140,7 +140,15 @@ class _Layouts:
     def chosen(self) -> Graph:
         for node in self.graph.nodes:
             if node.operator and (twin := self._twin(node, node.operator)):
-                self._join(node, twin)
+                self.twins[node] = twin
+                pairs = zip(node.outputs, twin.outputs, strict=True)
+                self.last |= {x: new for x, new in pairs if not x.same_as(new)}
+        for node in reversed(list(self.twins)):
+            if self._is_better_outside(node):
+                del self.twins[node]
+                self.last = {x: new for x, new in self.last.items() if self.graph.maker[x] is not node}
+        for node, twin in self.twins.items():
+            self._join(node, twin)
         regions = list({id(region): region for region in self.regions.values()}.values())
         for region in regions:
             region.gain -= sum(self._exit_nanos(x) for node in region.nodes for x in node.outputs)
@@ -181,6 +189,25 @@ class _Layouts:
         self.channels |= {x: channels for x in node.outputs if x.ty.ndim == rank}
         return twin
 
+    def _is_better_outside(self, node: Node) -> bool:
+        """Whether the region should end before one of its last nodes, such as one that enlarges images."""
+        twin = self.twins[node]
+        read = {
+            x
+            for output in node.outputs
+            for reader in self.graph.readers(output)
+            for x in self._new(reader).tensors
+        }
+        if node.is_view or not read.isdisjoint(self.last[x] for x in node.outputs if x in self.last):
+            return False
+        inputs = [x for x in node.tensors if x in self.last]
+        leaving = sum(self.estimates.nanos([self._back(x, self._order_of(x))]) for x in inputs) * _FUSED_SHARE
+        staying = self._nanos(twin) + sum(map(self._exit_nanos, node.outputs))
+        return self.estimates.nanos([node]) + leaving < staying
+
+    def _order_of(self, image: ir.Expr) -> Order:
+        return _last(image.ty.ndim, self.channels[image])
+
     def _reshape(self, node: Node) -> Node | None:
         """A view stays one if it splits or merges only channels, or only pixels."""
         source, result = node.inputs[0], node.outputs[0]
@@ -208,7 +235,7 @@ class _Layouts:
         return Node(self.made[key], inputs, outputs)
 
     def _ordered(self, tensor: ir.Expr, order: Order) -> ir.Expr:
-        if tensor in self.last and order == _last(len(order), self.channels[tensor]):
+        if tensor in self.last and order == self._order_of(tensor):
             return self.last[tensor]
         if (tensor, order) not in self.entries:
             if isinstance(tensor, ir.GenericConst):
@@ -274,7 +301,7 @@ class _Layouts:
         while len(readers) == 1 and (operator := readers[0].operator) and not operator.multiplies:
             chain += readers
             readers = self.graph.readers(chain[-1].outputs[0]) if operator.moves else []
-        back = self._back(tensor, _last(tensor.ty.ndim, self.channels[tensor]))
+        back = self._back(tensor, self._order_of(tensor))
         return self._added(chain, [back, *chain], _FUSED_SHARE)
 
     def _added(self, chain: list[Node], longer: list[Node], share: float) -> float:
@@ -284,8 +311,6 @@ class _Layouts:
         return self.twins.get(node, node)
 
     def _join(self, node: Node, twin: Node) -> None:
-        self.twins[node] = twin
-        self.last |= {x: new for x, new in zip(node.outputs, twin.outputs, strict=True) if not x.same_as(new)}
         region = _Region([node])
         if node.operator and not node.operator.in_step and not node.is_view:
             region.nanos = self.estimates.nanos([node])
@@ -309,6 +334,6 @@ class _Layouts:
                 continue
             twin = self.twins[node]
             images = (x for x in node.outputs if x in self.last)
-            backs = (self._back(x, _last(x.ty.ndim, self.channels[x])) for x in images)
+            backs = (self._back(x, self._order_of(x)) for x in images)
             nodes |= dict.fromkeys([*self._entries_of(twin), twin, *backs])
         return Graph(list(nodes), self.graph.escaping)

@@ -1,6 +1,7 @@
 """An operator as the planner sees it: a PrimFunc of formulas, and what kind of work they do."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,11 @@ class Operator:
     @functools.cached_property
     def reduces(self) -> bool:
         return any(formula.reduced for formula in self.formulas)
+
+    @functools.cached_property
+    def terms(self) -> float:
+        """Of its longest reduction. It is infinite for a symbolic one."""
+        return max(math.prod(constant(n) or math.inf for n in f.reduced.values()) for f in self.formulas)
 
     @functools.cached_property
     def multiplies(self) -> bool:

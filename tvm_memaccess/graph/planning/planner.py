@@ -16,6 +16,8 @@ from ...compute.plans import LAUNCH_NANOS
 from ...core.decisions import Refusal
 from ...ir.nodes import in_place_pairs, name_of
 from ...kernels.matmul.match import is_expanded
+from ...kernels.matmul.norms import MOST_COLUMNS
+from .bundles import invariants_of
 from .estimates import Estimates
 from .groups import Group
 from .nodes import CALL_TIR, Graph, Node
@@ -48,12 +50,14 @@ class Planner:
         self._readers: dict[ir.Expr, dict[Group, None]] = defaultdict(dict)
         self._later = _orderings(graph, mod)
         self._queue: list[tuple[tuple[int, int, bool], int, int, Group, Group]] = []
+        self._set_aside: set[ir.Expr] = set()
         self._count = itertools.count()
         for nodes in _chains(graph):
             self._add(Group(tuple(nodes), tuple(nodes[-1].outputs)))
 
     def planned(self) -> list[Group]:
         """The groups, in an order in which they can run."""
+        self._set_aside = invariants_of(list(self.groups), self.graph, self.estimates)
         for group in self.groups:
             self._queue_producers(group)
         self._work()
@@ -103,7 +107,8 @@ class Planner:
             self._enqueue(producer, group)
 
     def _enqueue(self, producer: Group, consumer: Group) -> None:
-        if producer.operators and consumer.operators:
+        is_aside = producer.outputs[0] in self._set_aside and consumer.outputs[0] not in self._set_aside
+        if producer.operators and consumer.operators and not is_aside:
             order = self._priority(producer, consumer), self._position(consumer), next(self._count)
             heapq.heappush(self._queue, (*order, producer, consumer))
 
@@ -163,7 +168,7 @@ class Planner:
     def _with_all_maps(self, consumer: Group, producer: Group) -> _Change | None:
         """The change that gives a product both of its computed factors, where one alone may not pay."""
         own = (group for group in self._producers(consumer) if self._consumers(group) == [consumer])
-        maps = [group for group in own if group.operators and not group.reduces]
+        maps = [group for group in own if not group.reduces and not all(x.moves for x in group.operators)]
         if not consumer.multiplies or len(maps) < 2 or producer is not maps[0]:
             return None
         try:
@@ -279,13 +284,14 @@ class Planner:
 
 
 def _require_a_chance(group: Group) -> None:
-    """Refuses, without asking the rules, a product whose result is reduced again, or whose factor is."""
+    """Refuses, without asking the rules, a product of another sum's results, or with a large sum after it."""
     if not group.multiplies:
         return
     after_a_sum: set[ir.Expr] = set()
     for node, operator in zip(group.nodes, group.operators, strict=True):
         follows = not after_a_sum.isdisjoint(node.tensors)
-        if operator.reduces and (follows or not operator.multiplies):
+        is_norm = follows and operator.terms <= MOST_COLUMNS
+        if follows if operator.multiplies else operator.reduces and not is_norm:
             raise Refusal("two-sums", "one sums what the other has summed")
         after_a_sum.update(node.outputs if follows or operator.reduces else ())
 

@@ -23,6 +23,7 @@ from .layouts import with_channels_last
 from .nodes import graphs_of
 from .operators import Operator, read_operator
 from .planner import Planner
+from .scatters import with_scatters_joined
 from .to_relax import Writer
 from .views import with_views
 
@@ -44,7 +45,8 @@ def planned(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
             graph = with_views(with_channels_last(graph, estimates, made), estimates)
             graph = with_parts_in_place(graph, estimates)
             planner = Planner(graph, estimates, mod)
-            bindings += writer.bindings(graph, with_bundles(planner.planned(), graph, estimates))
+            groups = with_scatters_joined(planner.planned(), graph, writer.builder)
+            bindings += writer.bindings(graph, with_bundles(groups, graph, estimates))
             for (producer, consumer), why in planner.refusals.items():
                 if {producer, consumer} <= writer.names.keys() and why.code not in _UNREMARKABLE:
                     line = f"{why.code} it is not joined to {writer.names[producer]}: {why.message}"

@@ -11,9 +11,10 @@ from ...ir.nodes import constant, loads_in
 from .loop import Tiling
 from .match import Matmul
 
+_LOOP_SHARE = 0.9  # of a tile's estimate, without the accesses that are counted here
 _VECTOR = 8  # results that a thread stores together
 # Factors on costs: an SM has few warps for the epilogue, and a loop must wait for loads that it computes on.
-_FEW_WARPS, _THROUGH_REGISTERS = 1.2, 1.4
+_FEW_WARPS, _THROUGH_REGISTERS = 1.6, 1.7
 
 
 def cost_of_product(
@@ -37,9 +38,9 @@ def cost_of_product(
             continue
         order = operand.axes | operand.k_axes if operand.k_major else operand.k_axes | operand.axes
         own = traffic_of(computation, [operand.value], product.batch | order, operand.vector)
-        nanos *= 1 if operand.is_asynchronous else _THROUGH_REGISTERS
+        nanos *= 1 if operand.is_asynchronous else _THROUGH_REGISTERS ** len(loads_in(operand.value))
         uses = tiles[0 if number else 1]
         parts.append(Traffic(own.memory, own.sectors * uses, own.requests * uses, own.instructions * uses))
     total = sum(parts[1:], parts[0])
     blocks = computation.count(product.batch) * math.prod(tiles) * tiling.splits
-    return replace(cost_of(total, computation.arch.device, blocks, 0), products=nanos)
+    return replace(cost_of(total, computation.arch.device, blocks, 0), products=nanos * _LOOP_SHARE)

@@ -33,8 +33,10 @@ TILES = (
     (256, 16, False),
 )
 _LEAST_SPLIT_K = 512  # for each of the blocks that share K
+_LONGER_K = 4  # For each load of a float32 epilogue, finishing warps pay with this many more short Ks.
 _LINE_BYTES = 128  # of an operand's tile
 _SCALE_BYTES = 4096  # of scales and zero points, for 128 rows of a stage
+_NORM_COPIES = 2  # further tiles in the registers of a kernel with a norm
 _UNPACKING_REGISTERS = 32  # for each 64 rows
 
 # What an SM does in a cycle.
@@ -45,7 +47,7 @@ _STAGED_RESULTS = 80  # that the multiplying warps put in the ring
 
 # Fixed costs, in cycles.
 _START, _TILE, _STEP, _HANDOVER, _SECOND_KERNEL = 3000, 400, 40, 500, 4000
-_FINISHER_STORE, _MULTIPLIER_STORE = 0.06, 0.2  # of one result
+_FINISHER_STORE, _MULTIPLIER_STORE, _MULTIPLIER_LOAD = 0.06, 0.2, 0.7  # of one result
 
 # Factors on costs.
 _CP_ASYNC_FACTOR = 1.5  # against TMA
@@ -66,8 +68,10 @@ class MatmulTraits:
         gathered: Whether cp.async fetches it.
         unpacked: The quantised operand, which goes through registers.
         held: The TF32 operand that does.
-        staged: The 16-bit values for each result that pass through shared memory, or 0.
+        staged: The 16-bit words of each result that can pass through shared memory, or 0.
         finish: About how many instructions each result then takes.
+        loads: For a float32 result, how many loads the epilogue makes for each. Finishing warps are optional.
+        is_normed: Its rows are reduced, so a tile must hold them whole.
     """
 
     batch: int
@@ -81,6 +85,8 @@ class MatmulTraits:
     held: int | None
     staged: int
     finish: int
+    loads: float | None
+    is_normed: bool
 
     @property
     def is_fp8(self) -> bool:
@@ -110,9 +116,11 @@ class HopperConfig:
 def choose(computation: Computation, work: MatmulTraits, choice: Choice) -> HopperConfig:
     asked = [TILES[choice.tile - MMA_TILES]] if choice.tile is not None else []
     counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or work.k >= _LEAST_SPLIT_K * s]
-    if work.sums > 1:
+    if work.sums > 1 or work.is_normed:
         counts = [1]
-    finishing = (4, 8) if work.k <= SHORT_K else (4,)
+    finishing: tuple[int, ...] = (4, 8) if work.k <= SHORT_K else (4,)
+    if work.staged and work.loads is not None:
+        finishing = (*finishing, 0) if work.k <= SHORT_K * (1 + work.loads * _LONGER_K) else (0,)
     for tiles in (asked, TILES):
         configs = []
         for tile, splits, finishers in itertools.product(tiles, counts, finishing):
@@ -136,14 +144,17 @@ def _fitted(
 ) -> HopperConfig:
     unpacks = work.unpacked is not None
     groups = min(rows // WGMMA_ROWS, 4 if unpacks and columns <= 32 else 2)
-    if (not swapped) in (work.unpacked, work.held):
+    if (not swapped) in (work.unpacked, work.held) or (work.is_normed and (swapped or columns < work.n)):
         raise unsuited("the tile does not suit it")
     k = 8 * _LINE_BYTES // work.bits[0]
     if unpacks:
         k = 256 if columns <= 64 else 128 if columns <= 128 else 64
     config = HopperConfig(rows, columns, swapped, k, splits, Roles(groups))
     stage = stage_bytes(_operand_bytes(work, config))
-    registers = TF32_REGISTERS if work.bits[0] == 32 else 0
+    staged = work.staged if splits == 1 and finishers else 0
+    registers = TF32_REGISTERS if work.bits[0] == 32 and (work.held is not None or not staged) else 0
+    if work.is_normed:
+        registers += rows // groups * columns // WARPGROUP * _NORM_COPIES
     if unpacks:
         stage += _SCALE_BYTES * -(-rows // 128) * work.sums
         registers += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
@@ -156,12 +167,12 @@ def _fitted(
         totals=rows // groups * columns // WARPGROUP * work.sums * (2 if work.is_fp8 else 1),
         registers=registers,
         stage=stage,
-        staged=work.staged if splits == 1 else 0,
+        staged=staged,
         finish=work.finish,
         is_gathered=any(work.gathered),
         may_share=computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped],
     )
-    return replace(config, roles=for_products(computation.arch, loop, finishers))
+    return replace(config, roles=for_products(computation.arch, loop, finishers or 4))
 
 
 def _operand_bytes(work: MatmulTraits, config: HopperConfig) -> list[int]:
@@ -197,12 +208,15 @@ def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) 
     results = m * n * work.sums
     multiply = -(-work.k // (config.k * config.splits)) * _step_cycles(work, config) + _TILE
     if config.roles.finishers:
-        finish = m * n * (work.finish / _FINISHER_INSTRUCTIONS + _FINISHER_STORE)
+        words = 1 if work.loads is None else 2
+        finish = m * n * (work.finish / _FINISHER_INSTRUCTIONS + _FINISHER_STORE * words)
         finish += _HANDOVER * config.columns // chunk_of(config.columns)
         finish *= _EIGHT_FINISHERS_FACTOR if config.roles.finishers > 4 else 1
-        busy = waves * (max(multiply, finish) + results / _STAGED_RESULTS) + min(multiply, finish)
+        busy = waves * (max(multiply, finish) + results * words / _STAGED_RESULTS) + min(multiply, finish)
     else:
-        busy = waves * (multiply + results * (work.finish / _MULTIPLIER_INSTRUCTIONS + _MULTIPLIER_STORE))
+        each = work.finish / _MULTIPLIER_INSTRUCTIONS + _MULTIPLIER_STORE
+        each += (work.loads or 0) * _MULTIPLIER_LOAD if config.splits == 1 else 0
+        busy = waves * (multiply + results * each)
     moved = work.batch * work.k * (work.m * work.bits[0] + work.n * work.sums * work.bits[1]) / 8
     memory = 0.0
     if moved > computation.arch.device.l2_bytes / 2 and not any(work.gathered):

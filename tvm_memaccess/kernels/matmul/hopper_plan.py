@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from ...compute.axes import merged_within
@@ -10,8 +11,8 @@ from ...compute.computation import Axes, Computation, Formula, pairs_of, size_of
 from ...compute.plans import Plan
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
-from ...ir.nodes import FP8, HALVES, constant
-from ...tile.parts.epilogue import Cut, cut, instructions
+from ...ir.nodes import FP8, HALVES, constant, loads_in, nodes_in
+from ...tile.parts.epilogue import Cut, cut, instructions, uncut
 from ...tile.parts.fetch import Matrix, as_matrix, guarded_load
 from ...tile.parts.unpacking import Quantised, read_quantised
 from ...tile.program import Settings
@@ -24,6 +25,7 @@ from .results import TOTALS
 
 _LONG, _WIDEST_TILE = 1024, 256  # An axis so long, or of whole tiles, wastes little in tiles of its own.
 _PACK_FROM, _PACK_NARROW_FROM = 64, 512  # uses of each element; the second for what cp.async could fetch
+_SHARED_LOAD = 0.15  # what a load for a whole row or column counts as
 _L2_PARTS, _L2_PARTS_FOR_WEIGHTS = 2, 64  # An operand larger than one such part of L2 is evicted first.
 
 Route = Matrix | Quantised | None  # None stands for cp.async.
@@ -56,10 +58,33 @@ class HopperPlan:
         left, right = (4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1))
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
         sizes = batch or ASSUMED_BATCH, m, n or ASSUMED_SIZE, k or ASSUMED_SIZE
-        staged = len(self.parts.rounded) if self.parts else 0
+        staged = self.parts.halves if self.parts else 0
         finish = instructions(self.parts.outputs if self.parts else pairs_of(self.outputs))
         sums = len(self.operands) - 1
-        return MatmulTraits(*sizes, sums, (left, right), gathered, unpacked, self.held, staged, finish)
+        is_normed = any(formula.combine for formula in self.outputs)
+        return MatmulTraits(
+            *sizes,
+            sums,
+            (left, right),
+            gathered,
+            unpacked,
+            self.held,
+            staged,
+            finish,
+            self._waits(),
+            is_normed,
+        )
+
+    def _waits(self) -> float | None:
+        """None for a rounded result, which finishing warps always take if they can."""
+        if self.parts and all(var.ty.dtype in HALVES for var in self.parts.rounded):
+            return None
+        sides = [set(side) for side in self.results]
+        inner = {formula.target.source for formula in self.outputs}
+        values = [formula.value for formula in self.outputs]
+        loads = {tvm_ffi.structural_hash(x): x for x in loads_in(values) if x.source not in inner}
+        used = (set(nodes_in(load.indices, ir.Var)) for load in loads.values())
+        return sum(1 if all(own & side for side in sides) else _SHARED_LOAD for own in used)
 
     def tiling(self, computation: Computation, config: HopperConfig) -> Tiling:
         routes = []
@@ -144,9 +169,9 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     pairs = zip(outputs, work, strict=True)
     outputs = [replace(f, target=target, value=value, axes=axes) for f, (target, value) in pairs]
     results = sides[0], sides[1]
-    return HopperPlan(
-        product, operands, routes, held, outputs, results, cut(pairs_of(outputs), TOTALS), packing, conditions
-    )
+    parts = cut(pairs_of(outputs), TOTALS) or uncut(pairs_of(outputs), TOTALS)
+    parts = None if any(formula.combine for formula in outputs) else parts
+    return HopperPlan(product, operands, routes, held, outputs, results, parts, packing, conditions)
 
 
 def _is_ready(operand: Operand, route: Route) -> bool:

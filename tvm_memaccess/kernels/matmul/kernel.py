@@ -22,6 +22,7 @@ from .hopper_config import choose
 from .hopper_plan import plan_for_hopper
 from .loop import Tiling, matmul_kernel
 from .match import Matmul, read_matmul
+from .norms import has_a_norm, sum_and_norm
 from .packing import packed
 from .results import sums_and_outputs, total_of
 
@@ -32,7 +33,11 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     """One matmul, or a gated pair with one left operand, and the outputs."""
     if not computation.arch.has(Feature.CP_ASYNC):
         raise unsuited("the target has no cp.async")
-    sums, outputs = sums_and_outputs(computation)
+    if has_a_norm(computation):
+        total, outputs = sum_and_norm(computation)
+        sums = [total]
+    else:
+        sums, outputs = sums_and_outputs(computation)
     first, *others = products = [read_matmul(computation, formula) for formula in sums]
     _, m, n, k = (constant(size) or math.inf for size in first.sizes)
     if m * n < _LEAST_RESULTS or k < _LEAST_K:
@@ -50,7 +55,8 @@ def matmul(computation: Computation) -> Plan:
     choice = computation.choice
 
     def with_mma() -> Plan:
-        if products[1:] or product.left.value.ty.dtype in FP8 or constant(product.sizes[1]) == 1:
+        has_more = products[1:] or any(formula.combine for formula in outputs)
+        if has_more or product.left.value.ty.dtype in FP8 or constant(product.sizes[1]) == 1:
             raise unsuited("only wgmma takes it, and cannot here")
         tiles = choose_tiles(computation, product)
         return _chosen(computation, [(test, _by_mma(computation, product, x, outputs)) for test, x in tiles])

@@ -19,6 +19,7 @@ from ...tile.parts.walk import BAND_ROWS, clamped_index, in_bands
 from ...tile.planning.roles import Roles
 from ...tile.program import Place, Settings
 from .match import Matmul, Operand
+from .norms import store_normed
 from .results import TOTALS, total_of
 
 _WIDEST_BOX = 16  # results
@@ -98,10 +99,12 @@ def matmul_kernel(
             left, *rights = (operand(i, window, trip) for i in range(len(tiling.operands)))
             pairs = ((left, right)[::order] for right in rights)
             totals = [product(a, b.T, total) for (a, b), total in zip(pairs, totals, strict=True)]
-        elements = {var: total.element for var, total in zip(sums, totals, strict=True)}
         box = math.gcd(_WIDEST_BOX, constant(list(tiling.results[1].values())[-1]) or 1)
-        tile.store(
-            substitute(pairs_of(outputs), elements), Place(window, int(not tiling.swapped), box), shape
-        )
+        place = Place(window, int(not tiling.swapped), box)
+        if any(formula.combine for formula in outputs):
+            store_normed(outputs, totals[0], place)
+        else:
+            elements = {var: total.element for var, total in zip(sums, totals, strict=True)}
+            tile.store(substitute(pairs_of(outputs), elements), place, shape)
 
     return tile.write_tasks(count, task, tiling.settings, computation.arch)

@@ -49,7 +49,7 @@ _MOST_OWN_ROWS = 8  # interleaved ones, in a thread
 _SMS_PER_BLOCK = 16  # assumed for a symbolic number of rows, where splitting them is weighed
 _CLUSTER_TERMS = 32, 48  # in a thread: the aim, and the most
 _FEW_TERMS, _HELD_TERMS = 32, 48  # in an interleaved row that one thread takes whole, and in all its rows
-_MERGE_INSTRUCTIONS = 3  # for each step that combines two threads' results
+_MERGE_INSTRUCTIONS = 2  # for each step that combines two threads' results
 _UNKNOWN = 1 << 20  # stands for a symbolic size
 
 

@@ -73,18 +73,18 @@ def _kernels(formulas: list[Formula], computation: Computation, config: RowConfi
         formulas = with_online_softmax(formulas)
     reductions = [batch for batch in in_batches(formulas) if batch[0].combine]
     if config.parts == 1 or config.is_cluster:
-        return _Kernel(formulas, computation, config, {}).written([], reductions, config.parts)
+        return RowKernel(formulas, computation, config, {}).written([], reductions, config.parts)
     size = size_of(formulas[0].axes, computation.index) * config.parts
     dtypes = {formula.target.source: formula.value.ty.dtype for formula in formulas if formula.combine}
     workspaces = {b: new_buffer(f"{b.name}_parts", size, dtype, "global") for b, dtype in dtypes.items()}
-    kernel = _Kernel(formulas, computation, config, workspaces)
+    kernel = RowKernel(formulas, computation, config, workspaces)
     stmts = [tirx.AllocBuffer(workspace) for workspace in workspaces.values()]
     stmts += (kernel.written(reductions[:i], [batch], config.parts) for i, batch in enumerate(reductions))
     has_rows = any(formula.reduced for formula in formulas if not formula.combine)
     return sequence([*stmts, kernel.written(reductions, [], config.parts if has_rows else 1)])
 
 
-class _Kernel:
+class RowKernel:
     def __init__(
         self,
         formulas: list[Formula],
@@ -121,20 +121,20 @@ class _Kernel:
             self.totals = {}
             top = number // parts * config.rows
             rows = Rows(
-                config, self.axes, top, number % parts, parts, lead, self._evaluate, not self.overwritten
+                config, self.axes, top, number % parts, parts, lead, self.evaluate, not self.overwritten
             )
             for batch in done:
                 self._gather(batch, rows)
                 self._after_the_last_nan(batch, rows)
             for batch in own:
-                self._reduce(batch, rows.pieces(self.columns))
+                self.reduce(batch, rows.pieces(self.columns))
                 if self.workspaces:
                     pairs = [(self._slot(f, rows.part), self.totals[f.target.source].element) for f in batch]
                     tile.store(pairs, rows.once(), (config.rows, 1))
                     return
                 self._after_the_last_nan(batch, rows)
             for formula in (formula for formula in self.formulas if formula.is_output):
-                self._output(formula, rows)
+                self.output(formula, rows)
 
         settings = Settings(
             threads=config.threads_per_row * config.groups_per_block,
@@ -145,7 +145,7 @@ class _Kernel:
         count = tirx.ceildiv(size_of(self.axes, self.index), config.rows) * parts
         return tile.write_tasks(count, task, settings, self.computation.arch)
 
-    def _reduce(self, batch: list[Formula], pieces: Iterable[Piece]) -> None:
+    def reduce(self, batch: list[Formula], pieces: Iterable[Piece]) -> None:
         partials = tile.starts(batch, self.config.layout(1, 1))
         for piece in pieces:
             terms = [
@@ -159,9 +159,9 @@ class _Kernel:
         place = replace(rows, parts=1).place(
             {part: zero + parts}, zero, 1, -(-parts // self.config.threads_per_row)
         )
-        self._reduce([replace(f, value=self._slot(f, part)) for f in batch], [Piece(place, {})])
+        self.reduce([replace(f, value=self._slot(f, part)) for f in batch], [Piece(place, {})])
 
-    def _output(self, formula: Formula, rows: Rows) -> None:
+    def output(self, formula: Formula, rows: Rows) -> None:
         pair = (
             formula.target,
             tile.from_tiles(formula.target if formula.combine else formula.value, self.totals),
@@ -178,7 +178,7 @@ class _Kernel:
             return workspace[part * size_of(self.axes, self.index) + row]
         return workspace[row * self.config.parts + part]
 
-    def _evaluate(self, code: VectorCode, values: Sequence[ir.Expr], box: Box) -> list[list[ir.Expr]]:
+    def evaluate(self, code: VectorCode, values: Sequence[ir.Expr], box: Box) -> list[list[ir.Expr]]:
         guards = {} if box.exists is True else dict.fromkeys(self.overwritten, box.exists)
         return [code.values(value, box.points, guards) for value in values]
 

@@ -2,6 +2,7 @@
 
 The outputs are cut where they first round a sum to 16 bits. The multiplying warps compute up to there, and
 put that in a ring, a chunk of columns at a time. The finishing warps do the rest, with coalesced vectors.
+Where nothing is rounded, the ring may hold the float32 sums themselves.
 """
 
 import functools
@@ -15,10 +16,10 @@ from tvm import ir, tirx
 
 from ...compute.computation import analyzer_over, size_of
 from ...compute.vector_code import VectorCode
-from ...core.arch import WARP_SIZE
+from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
 from ...ir.arithmetic import function_of, maximum, minimum
-from ...ir.build import mapped, new_buffer, ramp, sequence, serial, unrolled
+from ...ir.build import mapped, new_buffer, ramp, sequence, serial, substitute, unrolled
 from ...ir.nodes import HALVES, constant, loads_in, nodes_in
 from ...ir.rings import Ring
 from ..planning.roles import Roles, chunk_of
@@ -27,7 +28,7 @@ from .tiles import Fragment, Window
 
 _MOST_ROUNDED = 2
 _SHARED_BY = 8  # results, if they have a bias or a scale in common
-_BATCH, _BATCH_VECTORS = 64, 16  # the most elements, and vectors, whose inputs a thread loads at once
+_BATCH_BYTES, _BATCH_VECTORS = 128, 16  # the most results, and vectors, whose inputs a thread loads at once
 _SLOW_INSTRUCTIONS = 12  # of a division or a mathematical function
 _FEW_TOTALS = 32  # in a thread, which then has the registers to load its biases before it multiplies
 
@@ -37,10 +38,30 @@ Pairs = Sequence[tuple[ir.Expr, ir.Expr]]  # each output's target and value
 
 @dataclass(frozen=True)
 class Cut:
-    """The outputs with a variable for each value that is rounded to 16 bits, and those values."""
+    """The outputs with a variable for each value that goes through the ring, and those values."""
 
     rounded: dict[ir.Var, ir.Expr]
     outputs: Pairs
+
+    @property
+    def halves(self) -> int:
+        """The 16-bit words of each result in the ring."""
+        return sum(var.ty.dtype.bits // 16 for var in self.rounded)
+
+
+def uncut(outputs: Pairs, totals: Collection[ir.Var]) -> Cut | None:
+    """The cut that leaves all the work on one float32 sum to the finishing warps."""
+    used = [total for total in totals if total in set(nodes_in(outputs, ir.Var))]
+    if len(used) != 1 or used[0].ty.dtype != "float32":
+        return None
+    var = ir.Var("sum", "float32")
+    return _unless_looking_up(Cut({var: used[0]}, substitute(outputs, {used[0]: var})))
+
+
+def _unless_looking_up(parts: Cut) -> Cut | None:
+    """The finishing warps make their loads before they wait for the ring, so no index may depend on it."""
+    indices = [load.indices for load in loads_in(parts.outputs)]
+    return parts if parts.rounded.keys().isdisjoint(nodes_in(indices, ir.Var)) else None
 
 
 def cut(outputs: Pairs, totals: Collection[ir.Var]) -> Cut | None:
@@ -58,8 +79,7 @@ def cut(outputs: Pairs, totals: Collection[ir.Var]) -> Cut | None:
 
     rest = [(target, mapped(value, (tirx.Cast, swap))) for target, value in outputs]
     is_whole = set(totals).isdisjoint(nodes_in(rest, ir.Var))
-    looks_up = not rounded.keys().isdisjoint(nodes_in([load.indices for load in loads_in(rest)], ir.Var))
-    return Cut(rounded, rest) if is_whole and not looks_up and 0 < len(rounded) <= _MOST_ROUNDED else None
+    return _unless_looking_up(Cut(rounded, rest)) if is_whole and 0 < len(rounded) <= _MOST_ROUNDED else None
 
 
 class Handover:
@@ -67,7 +87,8 @@ class Handover:
 
     def __init__(self, parts: Cut, shape: Sequence[int], contiguous: int, vector: int, roles: Roles) -> None:
         self.parts, self.roles = parts, roles
-        self.columns, self.chunk, self.vector = shape[1], chunk_of(shape[1]), math.gcd(vector, 8)
+        self.columns, self.chunk = shape[1], chunk_of(shape[1])
+        self.vector = math.gcd(vector, *(MAX_ACCESS_BYTES // var.ty.dtype.itemsize for var in parts.rounded))
         self.tiles = {
             v: panel_tile("results", v.ty.dtype, (shape[0], self.chunk), contiguous) for v in parts.rounded
         }
@@ -105,13 +126,17 @@ class Handover:
         first = block * (self.columns // 2) + (chunk * self.chunk + x * 16) // 2
         points = [{total: held.buffer[first + i] for total, held in totals.items()} for i in range(8)]
         if not set(totals).issuperset(nodes_in(list(self.parts.rounded.values()), ir.Var)):
-            corner = [code.name("first", i) for i in layout.element(thread, first)]
+            own = [code.name("first", i) for i in layout.element(thread, first)]
             for i, point in enumerate(points):
-                index = corner[0] + i % 4 // 2 * 8, corner[1] + i // 4 * 8 + i % 2
+                index = own[0] + i % 4 // 2 * 8, own[1] + i // 4 * 8 + i % 2
                 point |= code.named(window.clamped([n.astype(window.corner[0].ty.dtype) for n in index]))
         row = layout.element(thread // WARP_SIZE * WARP_SIZE, block * (self.columns // 2))[0]
         stores = []
         for var, value in self.parts.rounded.items():
+            if var.ty.dtype == "float32":
+                corner = row + thread % WARP_SIZE // 4, x * 16 + thread % 4 * 2
+                stores += _store_square(self.tiles[var], corner, code.values(value, points))
+                continue
             values = code.values(value.value if value.value.ty.dtype == "float32" else value, points)
             pairs = [ops.call(ops.PAIR, *values[i : i + 2], str(var.ty.dtype)) for i in range(0, 8, 2)]
             stores.append(stmatrix(self.tiles[var], (row, x * 16), thread % WARP_SIZE, pairs))
@@ -128,7 +153,7 @@ class Handover:
         vector = self.vector
         count = math.prod(tile.shape) // vector
         turns = -(-count // threads)
-        batches = -(-turns // min(_BATCH // vector // len(self.tiles), _BATCH_VECTORS))
+        batches = -(-turns // min(_BATCH_BYTES // (2 * self.parts.halves * vector), _BATCH_VECTORS))
         turns = -(-turns // batches)
         code = VectorCode()
         thread = code.name("finisher", thread)
@@ -175,6 +200,25 @@ class Handover:
             nearest.append(i if is_whole else tirx.min(first + i, size - width) - first)
         point_at = window.box(nearest, box, code.held)
         return [dict(point_at((0, i) if tile.contiguous else (i, 0))) for i in range(vector)]
+
+
+def _store_square(tile: PanelTile, corner: Sequence[ir.Expr], values: Sequence[ir.Expr]) -> list[tirx.Stmt]:
+    """Stores a lane's 8 elements of a warp's 16 by 16, which come in pairs along a row."""
+    stmts: list[tirx.Stmt] = []
+    for i in range(0, 8, 2):
+        row, column = corner[0] + i % 4 * 4, corner[1] + i // 4 * 8
+        if tile.contiguous:
+            pair = new_buffer("pair", 2, tile.buffer.dtype)
+            stmts += [tirx.AllocBuffer(pair), *(tirx.BufferStore(pair, values[i + e], [e]) for e in (0, 1))]
+            stmts.append(
+                tirx.BufferStore(tile.buffer, pair[ramp(0, 2)], [ramp(tile.address((row, column)), 2)])
+            )
+        else:
+            stmts += (
+                tirx.BufferStore(tile.buffer, values[i + e], [tile.address((row, column + e))])
+                for e in (0, 1)
+            )
+    return stmts
 
 
 def instructions(outputs: Pairs) -> int:

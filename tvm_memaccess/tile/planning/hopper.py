@@ -128,4 +128,4 @@ def _finishing(plan: Plan) -> tuple[int, int]:
     parts = (
         None if uses(outputs, *AXES) or len({dot.shape for dot in plan.factors}) > 1 else cut(outputs, totals)
     )
-    return (len(parts.rounded), instructions(parts.outputs)) if parts else (0, 0)
+    return (parts.halves, instructions(parts.outputs)) if parts else (0, 0)

@@ -20,7 +20,7 @@ _LONG_LOOP, _CLUSTER_LOOP = 24, 8  # trips, for another stage before any slots, 
 _MOST_TOTALS = {4: 128, 8: 64}  # for accumulators, by the number of finishing warps
 _MANY_TOTALS = 96  # beyond which three finishing warps are better, if their work is light
 _OTHER_REGISTERS = 40  # beside the accumulators
-TF32_REGISTERS = 40  # for a held operand, and for the epilogue, which no finishing warps take over
+TF32_REGISTERS = 40  # for a held operand, and for an epilogue that no finishing warps take over
 _TMA_REGISTERS, _CP_ASYNC_REGISTERS, _MOST_FETCHING, _LEAST_FINISHING = 32, 72, 104, 64
 _LIGHT_FETCHING, _HEAVY_FETCHING = 24, 56  # where the other warps can use all that are left
 
@@ -78,7 +78,7 @@ class ProductLoop:
         totals: A thread's registers for accumulators.
         registers: Those that it needs for an operand.
         stage: The bytes of one trip's tiles.
-        staged: The 16-bit values for each result that can go to finishing warps, or 0.
+        staged: The 16-bit words of each result that can go to finishing warps, or 0.
         finish: About how many instructions each result then takes.
         is_gathered: cp.async fetches an operand.
         may_share: Two blocks could share the operand of their columns.

@@ -18,7 +18,7 @@ from ...ir.build import in_register, launch, renewed, sequence, substitute, when
 from ...ir.nodes import constant
 from ...ir.rings import Ring, role
 from ..parts.across import from_shared, to_shared
-from ..parts.epilogue import Handover, cut
+from ..parts.epilogue import Handover, cut, uncut
 from ..parts.panels import fence_registers, warpgroup_of
 from ..parts.tiles import BlockThreads, Fragment
 from ..parts.unpacking import Unpacker
@@ -97,7 +97,7 @@ class RolesWriter(Writer):
         loads = [load for load, users in self.rings.users.items() if users[0] is op and load not in self.late]
         if not isinstance(op, Loop):
             due = [load for load in self.late if load.result in set(op.sources)]
-            loads, self.late = loads + due, [load for load in self.late if load not in due]
+            loads, self.late = due + loads, [load for load in self.late if load not in due]
         for load in loads:
             self.code[_FETCH].append(self.rings.of[load].filled([self.rings.copy(load, self.thread)]))
             self.emit(self.rings.of[load].use())
@@ -305,7 +305,8 @@ class RolesWriter(Writer):
             return
         place = op.placed
         totals = {ir.Var("total", tile.dtype): tile for tile in dict.fromkeys(op.sources)}
-        parts = cut(as_outputs(op, totals), totals)
+        outputs = as_outputs(op, totals)
+        parts = cut(outputs, totals) or uncut(outputs, totals)
         assert parts
         handover = Handover(parts, op.shape, place.contiguous, place.vector, self.roles)
         self.rings.others.append(handover.ring)

@@ -55,8 +55,15 @@ class StagedWriter(Writer):
         if walk.settings.cluster > 1:
             grid["clusterCtaIdx.x"] = walk.vars[1], walk.settings.cluster
         grid["threadIdx.x"] = self.threads.x, self.threads.extent
-        if walk.settings.resident > 1:
-            body = tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(walk.settings.resident), body)
+        import os
+
+        if os.environ.get("MINB"):
+            walk.settings = __import__("dataclasses").replace(walk.settings, resident=int(os.environ["MINB"]))
+        if walk.settings.resident:
+            *first, last = tirx.stmt_list(body)
+            body = sequence(
+                [*first, tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(walk.settings.resident), last)]
+            )
         return launch(grid, unrolled_by_cuda(self.threads.x, body))
 
     def exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:

@@ -76,11 +76,13 @@ def _batch_norm(
     def inverse_deviation(channel: Index) -> ir.Expr:
         return tirx.rsqrt(scalars.add(cast(variance[channel], dtype), epsilon))
 
+    scale = computed("scale", mean.shape, lambda at: scalars.multiply(inverse_deviation(at), gain[at]))
+    shift = computed(
+        "shift", mean.shape, lambda at: tirx.Sub(cast(bias[at], dtype), scalars.multiply(scale[at], mean[at]))
+    )
+
     def element(at: Index) -> ir.Expr:
-        channel = [at[1]]
-        scale = scalars.multiply(inverse_deviation(channel), gain[channel])
-        shift = tirx.Sub(cast(bias[channel], dtype), scalars.multiply(scale, mean[channel]))
-        return cast(tirx.Add(scalars.multiply(scale, x[at]), shift), outs[0].dtype)
+        return cast(tirx.Add(scalars.multiply(scale[[at[1]]], x[at]), shift[[at[1]]]), outs[0].dtype)
 
     inverse = computed("scale", mean.shape, inverse_deviation) if outs[2].is_used else None
     return [computed("batch_norm", x.shape, element), mean, inverse]
