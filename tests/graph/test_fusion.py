@@ -67,7 +67,7 @@ def test_one_kernel_for_each_stream(name):
     assert (calls(mod), rules_of(mod)) == (count, {"rows"})
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(6), 131])
 def test_a_drawn_graph(seed):
     judge(seed)
 

@@ -52,7 +52,8 @@ class Operator:
     def moves(self) -> bool:
         """Whether it only copies elements, from places that depend on no data."""
         value = self.formulas[0].value
-        return len(self.formulas) == 1 and isinstance(value, ir.TensorLoad) and not loads_in(value.indices)
+        is_copy = isinstance(value, ir.TensorLoad) and not loads_in(value.indices)
+        return len(self.formulas) == 1 and is_copy and not self.reduces
 
     @functools.cached_property
     def keeps_rows(self) -> bool:
