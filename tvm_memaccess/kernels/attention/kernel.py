@@ -1,7 +1,6 @@
 """Chooses the kernels for an attention. These are heuristics: they never decide whether code is right."""
 
 import contextlib
-from dataclasses import replace
 
 from tvm import ir, tirx
 
@@ -60,12 +59,7 @@ def _whole(problem: Attention, arch: Arch, width: int, may_use_rings: bool) -> t
         with contextlib.suppress(Refusal):
             return attention_kernel(problem, _by_wgmma(problem), arch)
     depth = 64 if width <= 128 and isinstance(problem.k, ir.TensorLoad) else 32
-    tiling = _by_mma(problem, 4, depth, 2)
-    import os
-
-    if os.environ.get("RES"):
-        tiling = replace(tiling, settings=replace(tiling.settings, resident=int(os.environ["RES"])))
-    return attention_kernel(problem, tiling, arch)
+    return attention_kernel(problem, _by_mma(problem, 4, depth, 2), arch)
 
 
 def _by_mma(problem: Attention, warps: int, depth: int, stages: int) -> Tiling:

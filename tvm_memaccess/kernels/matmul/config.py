@@ -82,7 +82,7 @@ _SCALAR_TILES = (
     TileConfig(16, 128, 16, (1, 4), 4, 116),
 )
 _PACK_FROM = 256  # uses of each element, from which packing an operand pays
-_TRANSPOSE_FROM = 190  # multiply-adds for each element that is packed, from which that pays in float32
+_TRANSPOSE_FROM = 448  # multiply-adds for each element that is packed, from which that pays in float32
 _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 

@@ -53,6 +53,7 @@ _FINISHER_STORE, _MULTIPLIER_STORE, _MULTIPLIER_LOAD = 0.06, 0.2, 0.7  # of one 
 _CP_ASYNC_FACTOR = 1.5  # against TMA
 _MULTICAST_SAVING = 1 / 4  # of the operand that a cluster shares
 _UNPACKING_FACTOR = {1: 1.8, 2: 1.2, 4: 1}  # by the number of multiplying warpgroups
+_NORM_FACTOR = 0.35  # A norm makes all its loads first, and its steps share their arithmetic.
 _EIGHT_FINISHERS_FACTOR = 0.6
 _STEP_EXPOSED, _KERNEL_EXPOSED = 1 / 16, 1 / 8  # the share of overlapped costs that is not hidden
 _IDLE_EXPONENT = 0.2  # Idle SMs cost a little bandwidth.
@@ -216,6 +217,7 @@ def _cycles(computation: Computation, work: MatmulTraits, config: HopperConfig) 
     else:
         each = work.finish / _MULTIPLIER_INSTRUCTIONS + _MULTIPLIER_STORE
         each += (work.loads or 0) * _MULTIPLIER_LOAD if config.splits == 1 else 0
+        each *= _NORM_FACTOR if work.is_normed else 1
         busy = waves * (multiply + results * each)
     moved = work.batch * work.k * (work.m * work.bits[0] + work.n * work.sums * work.bits[1]) / 8
     memory = 0.0

@@ -75,7 +75,11 @@ class _Kernels:
             work(number // config.parts * self.height, number % config.parts)
 
         code = vector_code(self.computation, total.axes | total.reduced)
-        settings = Settings(threads=config.threads * config.groups, has_barriers=True, code=code)
+        # Left to itself, the assembler saves registers by making fewer of a thread's loads at once.
+        resident = 1 if self.found.is_interleaved else None
+        settings = Settings(
+            threads=config.threads * config.groups, has_barriers=True, resident=resident, code=code
+        )
         count = tirx.ceildiv(self.count, self.height) * config.parts
         return tile.write_tasks(count, task, settings, self.computation.arch)
 

@@ -18,7 +18,7 @@ from ...compute.computation import analyzer_over, size_of
 from ...compute.vector_code import VectorCode
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
-from ...ir.arithmetic import function_of, maximum, minimum
+from ...ir.arithmetic import divide, function_of, maximum, minimum, power, square_root
 from ...ir.build import mapped, new_buffer, ramp, sequence, serial, substitute, unrolled
 from ...ir.nodes import HALVES, constant, loads_in, nodes_in
 from ...ir.rings import Ring
@@ -30,6 +30,8 @@ _MOST_ROUNDED = 2
 _SHARED_BY = 8  # results, if they have a bias or a scale in common
 _BATCH_BYTES, _BATCH_VECTORS = 128, 16  # the most results, and vectors, whose inputs a thread loads at once
 _SLOW_INSTRUCTIONS = 12  # of a division or a mathematical function
+# These have a branch for rare operands, so a warp cannot overlap its elements. They count as this many.
+_BRANCHING, _BRANCHING_INSTRUCTIONS = (divide, square_root, power), 64
 _FEW_TOTALS = 32  # in a thread, which then has the registers to load its biases before it multiplies
 
 
@@ -222,15 +224,23 @@ def _store_square(tile: PanelTile, corner: Sequence[ir.Expr], values: Sequence[i
 
 
 def instructions(outputs: Pairs) -> int:
-    """About how many instructions each result takes. What does not depend on its sum is mostly shared."""
+    """About how many instructions each result takes. What is the same along a row or a column is shared."""
     kinds = tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.Cast, tirx.Select, tirx.Div, ir.Call, ir.TensorLoad
     nodes = nodes_in([value for _, value in outputs], *kinds)
     distinct = {tvm_ffi.structural_hash(node): node for node in nodes if "float" in str(node.ty)}
+    axes = {var for var in nodes_in(outputs[0][0].indices, ir.Var) if ir.is_prim_expr(var)}
 
     def cost(node: ir.Expr) -> float:
-        is_own = any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in nodes_in(node, ir.Var))
+        used = set(nodes_in(node, ir.Var))
+        is_own = used >= axes or any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in used)
         is_slow = isinstance(node, ir.Call | tirx.Div) and function_of(node) not in (maximum, minimum)
-        each = _SLOW_INSTRUCTIONS if is_slow else 1
+        each = (
+            _BRANCHING_INSTRUCTIONS
+            if function_of(node) in _BRANCHING
+            else _SLOW_INSTRUCTIONS
+            if is_slow
+            else 1
+        )
         return each if is_own or isinstance(node, ir.TensorLoad) else each / _SHARED_BY
 
     return math.ceil(sum(map(cost, distinct.values())))

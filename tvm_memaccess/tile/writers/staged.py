@@ -55,10 +55,6 @@ class StagedWriter(Writer):
         if walk.settings.cluster > 1:
             grid["clusterCtaIdx.x"] = walk.vars[1], walk.settings.cluster
         grid["threadIdx.x"] = self.threads.x, self.threads.extent
-        import os
-
-        if os.environ.get("MINB"):
-            walk.settings = __import__("dataclasses").replace(walk.settings, resident=int(os.environ["MINB"]))
         if walk.settings.resident:
             *first, last = tirx.stmt_list(body)
             body = sequence(
