@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+from tvm import relax
 from tvm.s_tir import dlight
 
 import tvm_memaccess as ma
 from benchmarks.workloads.products import Matmul
 from benchmarks.workloads.sweep import Entry
+from tests.support import tensors
 from tests.support.compiled import TARGET, codes, cuda, parse
 from tvm_memaccess.build import driver
 
@@ -88,3 +90,11 @@ def test_a_trace(prefix):
 def test_tuning_records():
     assert "cp.async" in cuda(opened("unscheduled"))
     assert "cp.async" not in cuda(opened("unscheduled"), records=STORED / "records")
+
+
+def test_a_tuning_record_of_a_function_that_relax_fused():
+    """Its buffers were in another order, and its ReLU dropped a NaN."""
+    kinds = [(shape, "float16") for shape in ((256, 512), (512, 512), (512,))]
+    mod = tensors.graph(lambda x, w, b: relax.op.nn.relu(relax.op.linear(x, w, b)), *kinds)
+    report = ma.explain(mod, TARGET, options=ma.Options(records=STORED / "fused_records"))
+    assert "tuned" in {decision.code for decision in report.decisions}

@@ -131,10 +131,21 @@ def test_a_filter_that_is_a_constant_is_transposed_when_compiling():
     assert (16, 56, 56, 64) in planned_shapes(mod) and (64, 3, 3, 64) not in planned_shapes(mod)
 
 
-def test_transposes_around_convolutions_cancel_ours():
+def test_transposes_around_a_convolution_cancel_ours_and_its_softmax_joins_it():
     def function(x, w):
         y = chain(op.nn.conv2d, 1)(op.permute_dims(x, (0, 3, 1, 2)), op.permute_dims(w, (0, 3, 1, 2)))
         return op.nn.softmax(op.permute_dims(y, (0, 2, 3, 1)))
 
     mod = fused(graph(function, *draws("float16", (16, 56, 60, 64), (64, 3, 3, 64))), HOPPER)
-    assert planned_shapes(mod) == [(16, 56, 60, 64)] * 2
+    assert planned_shapes(mod) == [(16, 56, 60, 64)]
+
+
+def test_an_image_gets_its_channels_back_before_it_is_enlarged():
+    def function(x, w):
+        y = chain(op.nn.conv2d, 4)(x, w)
+        return op.repeat(op.repeat(y, 4, 2), 4, 3) * relax.const(2, "float16")
+
+    shapes = planned_shapes(
+        fused(graph(function, *draws("float16", (16, 64, 56, 56), (64, 64, 3, 3))), HOPPER)
+    )
+    assert (16, 56, 56, 64) in shapes and (16, 224, 224, 64) not in shapes

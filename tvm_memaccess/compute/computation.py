@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
 
 from ..core.arch import MAX_ACCESS_BYTES, Arch, Feature
@@ -174,13 +175,15 @@ def analyzer_over(axes: Axes) -> tvm.sym.Analyzer:
 
 
 def equal(a: ir.Expr, b: ir.Expr, within: Axes | None = None) -> bool:
-    return constant(analyzer_over(within or {}).simplify(a - b)) == 0
+    if (difference := constant(a - b)) is not None:
+        return difference == 0
+    return tvm_ffi.structural_equal(a, b) or constant(analyzer_over(within or {}).simplify(a - b)) == 0
 
 
 def is_awkward(index: ir.Expr) -> bool:
     """Whether the index divides by a computed size, such as `n // 2 + 4`. TVM's simplifier may raise."""
     divisors = [node.b for node in nodes_in(index, tirx.FloorDiv, tirx.FloorMod)]
-    return bool(nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
+    return bool(divisors and nodes_in(divisors, tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv))
 
 
 def advances(load: ir.TensorLoad, var: ir.Var, elements: int, every: int = 1, start: int = 1) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.target import Target
 
 from .choices import KEY, Choice, decode
@@ -23,6 +23,7 @@ from .errors import MemaccessError
 FILES = ("database_workload.json", "database_tuning_record.json")
 FAILED = 1e10  # MetaSchedule's seconds for a candidate that did not run
 _READ_ERRORS = (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError)
+_EXTREMA = {"tirx.memaccess.maximum": tirx.Max, "tirx.memaccess.minimum": tirx.Min}
 MARGIN = 1.02  # by which another choice must beat the default, since less may be noise
 
 
@@ -45,6 +46,26 @@ def _function_key(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tirx.PrimFunc(func.params, with_root(func).body, func.ret_type)
 
 
+def _outline(key: tirx.PrimFunc) -> tirx.PrimFunc:
+    """What a choice depends on. Fusion may change the order of buffers, the regions, and a `max` at NaN."""
+
+    def plain_call(call: ir.Call) -> ir.Expr:
+        extremum = _EXTREMA.get(getattr(call.op, "name", ""))
+        return extremum(*call.args) if extremum else call
+
+    def plain_block(block: s_tir.SBlock) -> s_tir.SBlock:
+        buffers = sorted(block.alloc_buffers, key=lambda buffer: order.get(buffer, -1))
+        rest = block.init, buffers, block.match_buffers, block.annotations
+        return s_tir.SBlock(block.iter_vars, [], [], block.name_hint, block.body, *rest)
+
+    stores: list[tirx.BufferStore] = []
+    tvm_ffi.structural_walk(key.body, (tirx.BufferStore, stores.append))
+    order = {store.buffer: i for i, store in enumerate(stores)}
+    return key.with_body(
+        tvm_ffi.structural_map(key.body, [(ir.Call, plain_call), (s_tir.SBlock, plain_block)])
+    )
+
+
 def _target_key(target: Target) -> tuple[str, str]:
     """The target as records identify it. sm_90a only adds instructions to sm_90, so they share records."""
     return target.kind.name, re.sub(r"^(sm_\d+)[af]$", r"\1", str(target.attrs.get("arch", "")))
@@ -58,8 +79,11 @@ def records_for(folder: str | Path, func: tirx.PrimFunc, target: Target) -> list
             f"There are no tuning records in {folder}: {error}. Give the work_dir of ma.tune."
         ) from None
     key = _function_key(func)
-    found = _read(str(folder), stamps).get((tvm_ffi.structural_hash(key), _target_key(target)), [])
-    return [record for workload, record in found if tvm_ffi.structural_equal(workload, key)]
+    outline = _outline(key)
+    found = _read(str(folder), stamps).get((tvm_ffi.structural_hash(outline), _target_key(target)), [])
+    return [
+        record for own, record in found if tvm_ffi.structural_equal(own, outline if record.choice else key)
+    ]
 
 
 def best_of(records: list[Record]) -> Record | None:
@@ -109,14 +133,15 @@ def _read(folder: str, stamps: Any) -> dict[Any, list[tuple[tirx.PrimFunc, Recor
     try:
         workloads, rows = map(_json_lines, _paths(folder))
         keys = [_function_key(*Workload.from_json(row).mod.functions.values()) for row in workloads]
-        hashes = [tvm_ffi.structural_hash(key) for key in keys]
+        outlines = list(map(_outline, keys))
+        hashes = list(map(tvm_ffi.structural_hash, outlines))
         for number, (trace, seconds, target, _) in rows:
             record = Record(_choice_in(trace), trace, statistics.median(map(float, seconds or [FAILED])))
             if not record.seconds >= 0 or number < 0:
                 raise ValueError(f"a record has the time {record.seconds} and the workload {number}")
             if target is not None:  # Without one, nothing says which GPU it suits.
                 entry = hashes[number], _target_key(Target(target))
-                found.setdefault(entry, []).append((keys[number], record))
+                found.setdefault(entry, []).append(((outlines if record.choice else keys)[number], record))
     except _READ_ERRORS as error:
         raise _damaged(folder, error) from error
     return found

@@ -12,8 +12,12 @@ from .nodes import STORAGE_SYNC, attributes_in, constant, defined_in, name_of, n
 
 
 def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
-    flat = [inner for stmt in stmts for inner in tirx.stmt_list(stmt)]
+    flat = _flattened(stmts)
     return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
+
+
+def _flattened(stmts: Iterable[tirx.Stmt]) -> list[tirx.Stmt]:
+    return [x for stmt in stmts for x in (_flattened(stmt.seq) if type(stmt) is tirx.SeqStmt else [stmt])]
 
 
 FLATTEN = (tirx.SeqStmt, lambda stmts: sequence(stmts.seq))  # for callbacks that put a sequence in a sequence

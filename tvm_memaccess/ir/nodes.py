@@ -1,5 +1,6 @@
 """Finds things in TensorIR, and names the operations and attributes of TVM's that many modules need."""
 
+import functools
 import math
 from typing import Any
 
@@ -23,6 +24,8 @@ RINGS = "memaccess.rings"
 # An attribute around a barrier: the place of its reason among the function's decisions about barriers.
 REASON = "memaccess.reason"
 
+_WALK, _INNER_FIRST = tvm_ffi.get_global_func("ffi.StructuralWalk"), int(tvm_ffi.WalkOrder.POSTORDER)
+
 
 def name_of(node: Any) -> str | None:
     """The operation that `node` calls, if it is a call of one."""
@@ -32,8 +35,14 @@ def name_of(node: Any) -> str | None:
 def nodes_in(node: Any, *kinds: type) -> list[Any]:
     """Every occurrence of a node of these types, inner ones first."""
     found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kinds, found.append))
+    _WALK(node, [(number, found.append) for number in _type_numbers(kinds)], (), _INNER_FIRST)
     return found
+
+
+@functools.cache
+def _type_numbers(kinds: tuple[type, ...]) -> list[int]:
+    """`tvm_ffi.structural_walk` looks them up on each call, which takes longer than a short walk."""
+    return [tvm_ffi.core.TypeSchema.from_annotation(kind).origin_type_index for kind in kinds]
 
 
 def calls_in(node: Any, *names: str) -> list[ir.Call]:

@@ -64,6 +64,14 @@ def _detach(x: Tensor) -> Any:
     return aten.alias(x)
 
 
+@_decomposes(aten.silu_backward.default)
+def _silu_gradient(gradient: Tensor, x: Tensor) -> Any:
+    """In 2.11, PyTorch's own spells the sigmoid out with a division, which would have to be exact."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    gate = torch.sigmoid(wide)
+    return (gradient * gate * (1 + wide * (1 - gate))).to(torch.result_type(gradient, x))
+
+
 def _with_defaults(given: tuple[Any, ...], *defaults: Any) -> tuple[Any, ...]:
     return given + defaults[len(given) :]
 

@@ -30,6 +30,7 @@ Order = tuple[int, ...]  # the old axes, in their new order
 
 _FUSED_SHARE = 0.5  # of a transpose's time that is assumed to remain, where a neighbour can take it in
 _LEAST_GAIN = 0.02  # of a region's time
+_LONGEST_TAIL = 24  # nodes after a region's last convolution, which may leave it together
 _MOST_STEPS = 5  # from a region's edge to a transpose that cancels ours
 
 
@@ -144,9 +145,10 @@ class _Layouts:
                 pairs = zip(node.outputs, twin.outputs, strict=True)
                 self.last |= {x: new for x, new in pairs if not x.same_as(new)}
         for node in reversed(list(self.twins)):
-            if self._is_better_outside(node):
-                del self.twins[node]
-                self.last = {x: new for x, new in self.last.items() if self.graph.maker[x] is not node}
+            if len(readers := self._readers_inside(node.outputs[0])) > 1:
+                self._end_early(readers)
+            if node in self.twins:
+                self._end_early([node])
         for node, twin in self.twins.items():
             self._join(node, twin)
         regions = list({id(region): region for region in self.regions.values()}.values())
@@ -189,21 +191,30 @@ class _Layouts:
         self.channels |= {x: channels for x in node.outputs if x.ty.ndim == rank}
         return twin
 
-    def _is_better_outside(self, node: Node) -> bool:
-        """Whether the region should end before one of its last nodes, such as one that enlarges images."""
-        twin = self.twins[node]
-        read = {
-            x
-            for output in node.outputs
-            for reader in self.graph.readers(output)
-            for x in self._new(reader).tensors
+    def _end_early(self, first: Sequence[Node]) -> None:
+        """Ends a region before these nodes and all that follow them, if that pays, as before a resize."""
+        tail = dict.fromkeys(first)
+        for node in (pending := list(tail)):
+            if len(tail) > _LONGEST_TAIL or (node.operator and node.operator.multiplies):
+                return
+            later = [x for image in node.outputs for x in self._readers_inside(image) if x not in tail]
+            tail |= dict.fromkeys(later)
+            pending += later
+        inputs = {
+            x for node in tail for x in node.tensors if x in self.last and self.graph.maker[x] not in tail
         }
-        if node.is_view or not read.isdisjoint(self.last[x] for x in node.outputs if x in self.last):
-            return False
-        inputs = [x for x in node.tensors if x in self.last]
         leaving = sum(self.estimates.nanos([self._back(x, self._order_of(x))]) for x in inputs) * _FUSED_SHARE
-        staying = self._nanos(twin) + sum(map(self._exit_nanos, node.outputs))
-        return self.estimates.nanos([node]) + leaving < staying
+        staying = sum(self._exit_nanos(x) for node in tail for x in node.outputs)
+        for node in (node for node in tail if not node.is_view):
+            leaving += self.estimates.nanos([node])
+            staying += self._nanos(self.twins[node])
+        if leaving < staying and not all(node.is_view for node in tail):
+            self.twins = {node: twin for node, twin in self.twins.items() if node not in tail}
+            self.last = {x: new for x, new in self.last.items() if self.graph.maker[x] not in tail}
+
+    def _readers_inside(self, image: ir.Var) -> list[Node]:
+        readers = self.graph.readers(image) if image in self.last else []
+        return [node for node in readers if self.last[image] in set(self._new(node).tensors)]
 
     def _order_of(self, image: ir.Expr) -> Order:
         return _last(image.ty.ndim, self.channels[image])

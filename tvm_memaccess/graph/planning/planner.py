@@ -117,9 +117,14 @@ class Planner:
         size = self.estimates.bytes_of
         passed = [x for x in producer.outputs if consumer in self._readers[x]]
         saved = sum(size(x) * (1 if len(self._readers[x]) > 1 or x in self.graph.kept else 2) for x in passed)
-        is_prologue = consumer.multiplies and not producer.multiplies
+        is_prologue = consumer.multiplies and not producer.multiplies and not self._is_a_copy(producer)
         widens = not consumer.reduces and max(map(size, consumer.outputs)) > max(map(size, passed), default=0)
         return 2 if is_prologue else int(widens and producer.reduces), -saved, not producer.multiplies
+
+    def _is_a_copy(self, group: Group) -> bool:
+        """Whether it only moves a tensor that others read too, so that both forms would be stored."""
+        moves = all(operator.moves for operator in group.operators)
+        return moves and any(x in self._maker and len(self._readers[x]) > 1 for x in self._needs(group))
 
     def _work(self) -> None:
         while self._queue:

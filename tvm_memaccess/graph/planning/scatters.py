@@ -1,5 +1,6 @@
 """Has a scatter compute the values that only it reads, such as the messages gathered from a graph's nodes."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from .groups import Body, Group
 from .nodes import CALL_TIR, Graph, Node
 from .operators import sizes_in
 
-_MOST_LOADS = 8  # in one value
+_MOST_LOADS = 32  # in one value, with each use of a gathered index
 
 
 def with_scatters_joined(groups: list[Group], graph: Graph, builder: relax.BlockBuilder) -> list[Group]:
@@ -63,8 +64,11 @@ def _absorbing(scatter: Node, producer: Group, graph: Graph, builder: relax.Bloc
         or axes - set(nodes_in(reads[0].indices, ir.Var))
     ):
         return None
-    if any(graph.root(x).same_as(graph.root(args[i])) for x in group.inputs for i, _ in in_place_pairs(func)):
-        return None
+    sources = set(map(graph.root, group.inputs))
+    if any(
+        graph.root(args[i]) in sources and _count(args[i]) > _count(result) for i, _ in in_place_pairs(func)
+    ):
+        return None  # It could no longer update in place, and the copy would cost more than the values.
     routines: list[Routine] = []
     try:
         (formula,) = inlined(body.formulas, _MOST_LOADS, routines)
@@ -91,3 +95,7 @@ def _absorbing(scatter: Node, producer: Group, graph: Graph, builder: relax.Bloc
     inputs = [*(args[i] for i in kept), *group.inputs]
     call = builder.normalize(relax.call_tir(callee, inputs, binding.var.ty))
     return replace(scatter, inputs=inputs, bindings=[relax.VarBinding(binding.var, call)])
+
+
+def _count(tensor: ir.Expr) -> int:
+    return math.prod(map(int, tensor.ty.shape.values))
