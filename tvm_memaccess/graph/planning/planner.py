@@ -254,7 +254,8 @@ class Planner:
         for group in new:
             if not (estimate := ask(group)) or not estimate.is_planned:
                 raise Refusal("no-rule", "no rule takes both")
-            if len(old) == 2 and group.multiplies and self._unpacks(old[0]):
+            is_rescued = len(new) == 1 and estimate.is_whole and not all(x.is_planned for x in apart)
+            if is_rescued or (len(old) == 2 and group.multiplies and self._unpacks(old[0])):
                 return _Change(old, new, apart[0].nanos)
             together += estimate.nanos
             if together > before - _LEAST_GAIN:

@@ -57,6 +57,11 @@ class WindowConfig:
         """The tile's axes along which its points are not at fixed distances from each other."""
         return {var for var, side in self.tile.items() if side.step > 1 or constant(axes[var]) is None}
 
+    def values_of(self, operand: WindowOperand, axes: Axes) -> int:
+        """How many of the operand's values a thread holds."""
+        counts = {var: side.count for var, side in self.tile.items()}
+        return operand.count(counts | self.unrolled, self.apart(axes))
+
 
 def _every(counts: dict[ir.Var, int]) -> list[Offsets]:
     return [dict(zip(counts, at, strict=True)) for at in itertools.product(*map(range, counts.values()))]
@@ -80,8 +85,7 @@ def choose_config(
         if size > most or size * taps > _MOST_TERMS or (computation.may_alias and not is_exact):
             continue
         config = WindowConfig(tile, unrolled)
-        points = [place | tap for place in config.places for tap in config.taps]
-        held = sum(len({x.key(point, config.apart(axes)) for point in points}) for x in operands)
+        held = sum(config.values_of(operand, axes) for operand in operands)
         if size > 1 and held >= size * taps and size * terms > _MOST_UNSHARED:
             continue
         waste = math.prod((n + -n % count) / n for n, count in spans if n)
@@ -119,12 +123,12 @@ def cost_of_windows(
 ) -> Cost:
     """Each operand is evaluated once for all of a thread's points that share its value."""
     axes, reduced, vector = formulas[0].axes, formulas[0].reduced, _vector(formulas, config)
-    points = [place | tap for place in config.places for tap in config.taps]
+    points = len(config.places) * len(config.taps)
     results, terms = computation.count(axes), computation.count(reduced)
     last = [f.value for f in formulas if not f.combine] + [f.target for f in formulas if f.is_output]
     total = traffic_of(computation, last, axes, vector)
     for operand in operands:
-        share = len({operand.key(point, config.apart(axes)) for point in points}) / len(points)
+        share = config.values_of(operand, axes) / points
         own = traffic_of(computation, [operand.value], reduced | axes, vector)
         sectors = max(own.sectors / len(config.taps), own.memory)
         total += Traffic(own.memory, sectors, own.requests * share, own.instructions * share)

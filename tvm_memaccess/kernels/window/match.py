@@ -15,6 +15,7 @@ from ...ir.nodes import calls_in, constant, loads_in, name_of, nodes_in
 Offsets = dict[ir.Var, int]
 
 _MOST_TERMS = 1024  # of a window
+_RADIX = 1 << 64  # in which a key is written as one number
 _SHORT = 16  # terms in a line, along which threads are not worth spreading
 
 
@@ -38,6 +39,14 @@ class WindowOperand:
             key += [sum(at.get(var, 0) * n for var, n in even.items())]
             key += [at.get(var, 0) for var in strides if var not in even]
         return tuple(key)
+
+    def count(self, offsets: Offsets, apart: Collection[ir.Var]) -> int:
+        """How many keys there are among all the points below these offsets. A key is linear in its point."""
+        keys = {0}
+        for var, end in offsets.items():
+            step = sum(n * _RADIX**place for place, n in enumerate(self.key({var: 1}, apart)))
+            keys = {key + step * i for key in keys for i in range(end)}
+        return len(keys)
 
 
 def with_operands(batch: list[Formula]) -> tuple[list[ir.Expr], list[WindowOperand]]:
