@@ -21,7 +21,7 @@ CLOCK = 1.755  # cycles in a nanosecond
 LAUNCH_NANOS = 1000  # that a dependent launch adds
 
 # What an SM does in a nanosecond. Instructions are counted before the compiler merges any.
-_SECTOR_BYTES, _REQUESTS, _INSTRUCTIONS = 65, 2, 360
+_SECTOR_BYTES, _REQUESTS, _INSTRUCTIONS = 65, 2, 300
 FMAS, TENSOR_FMAS = 128 * CLOCK, 2048 * CLOCK  # in float32, and of 16-bit factors
 
 _LONGEST = 1 << 60
@@ -33,7 +33,11 @@ _EXPOSED = 0.25  # the share of the lesser costs that the largest does not hide
 
 @dataclass(frozen=True)
 class Cost:
-    """How many nanoseconds each part of the GPU works for one kernel. The parts mostly overlap."""
+    """How many nanoseconds each part of the GPU works for one kernel. The parts mostly overlap.
+
+    Attributes:
+        start: What it takes beyond a launch, however little work it has.
+    """
 
     memory: float = 0
     sectors: float = 0
@@ -41,11 +45,12 @@ class Cost:
     instructions: float = 0
     latency: float = 0
     products: float = 0
+    start: float = 0
 
     @property
     def nanos(self) -> float:
         parts = self.memory, self.sectors, self.requests, self.instructions, self.latency, self.products
-        return LAUNCH_NANOS + max(parts) + (sum(parts) - max(parts)) * _EXPOSED
+        return LAUNCH_NANOS + self.start + max(parts) + (sum(parts) - max(parts)) * _EXPOSED
 
 
 @dataclass(frozen=True)

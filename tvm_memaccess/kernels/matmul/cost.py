@@ -12,6 +12,7 @@ from .loop import Tiling
 from .match import Matmul
 
 _LOOP_SHARE = 0.9  # of a tile's estimate, without the accesses that are counted here
+_FLOAT32_NANOS = 400  # more, to fill the first stage and to store the last tile
 _VECTOR = 8  # results that a thread stores together
 # Factors on costs: an SM has few warps for the epilogue, and a loop must wait for loads that it computes on.
 _FEW_WARPS, _THROUGH_REGISTERS = 1.6, 1.7
@@ -43,4 +44,7 @@ def cost_of_product(
         parts.append(Traffic(own.memory, own.sectors * uses, own.requests * uses, own.instructions * uses))
     total = sum(parts[1:], parts[0])
     blocks = computation.count(product.batch) * math.prod(tiles) * tiling.splits
-    return replace(cost_of(total, computation.arch.device, blocks, 0), products=nanos * _LOOP_SHARE)
+    start = _FLOAT32_NANOS if product.left.value.ty.dtype == "float32" else 0
+    return replace(
+        cost_of(total, computation.arch.device, blocks, 0), products=nanos * _LOOP_SHARE, start=start
+    )

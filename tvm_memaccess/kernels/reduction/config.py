@@ -50,6 +50,8 @@ _SMS_PER_BLOCK = 16  # assumed for a symbolic number of rows, where splitting th
 _CLUSTER_TERMS = 32, 48  # in a thread: the aim, and the most
 _FEW_TERMS, _HELD_TERMS = 32, 48  # in an interleaved row that one thread takes whole, and in all its rows
 _MERGE_INSTRUCTIONS = 2  # for each step that combines two threads' results
+_MERGE_NANOS = 400  # that even one row takes
+_REQUESTS_FACTOR = 1.5  # A row's loads come in one burst.
 _UNKNOWN = 1 << 20  # stands for a symbolic size
 
 
@@ -146,6 +148,7 @@ def costs_of(computation: Computation, formulas: list[Formula], config: RowConfi
         )
         traffic = replace(traffic, sectors=traffic.sectors * (walks + 1) / 2)
     cost = cost_of(traffic, device, blocks, threads, trips)
+    cost = replace(cost, requests=cost.requests * _REQUESTS_FACTOR, start=_MERGE_NANOS)
     if config.parts == 1 or config.is_cluster:
         return (cost,)
     more = Cost(memory=cost.memory / 2)

@@ -25,6 +25,7 @@ _REGISTERS, _HEAVY_REGISTERS = 96, 200
 _SECTOR_BYTES = 32
 _THREAD_BYTES = 64  # of results
 _THREAD_COST = 8  # of finding a thread's place, counted in loads
+_OWN_SHARE = 0.6  # of the arithmetic on a load's index, which its neighbours in the tile do not share
 _LOOPS_IN_FLIGHT = 4  # iterations whose loads overlap
 _THREADS_PER_SM = 512  # that larger tiles must leave
 
@@ -131,7 +132,7 @@ def cost_of_windows(
         share = config.values_of(operand, axes) / points
         own = traffic_of(computation, [operand.value], reduced | axes, vector)
         sectors = max(own.sectors / len(config.taps), own.memory)
-        total += Traffic(own.memory, sectors, own.requests * share, own.instructions * share)
+        total += Traffic(own.memory, sectors, own.requests * share, own.instructions * share * _OWN_SHARE)
     total = replace(total, instructions=total.instructions + results * terms)
     blocks = results / (len(config.places) * config.threads)
     loops = terms / len(config.taps)
