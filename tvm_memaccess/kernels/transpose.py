@@ -33,7 +33,7 @@ from ..ir.nodes import constant
 from ..tile.parts.boxes import Boxes
 from ..tile.parts.copy import Source, copy
 from ..tile.parts.tiles import BlockThreads, Window, shared_tile
-from .elementwise import aligned_outputs
+from .elementwise import aligned_outputs, elementwise
 
 _THREADS = 256
 _SQUARES = 16  # along each side of a block's tile
@@ -41,6 +41,7 @@ _MAX_VECTOR = 8
 _BANK_BYTES = 4
 _TILE_BYTES = 24 << 10  # Padding may add half as much again.
 _LARGE_TILE, _SMALL_TILE = 4096, 1024  # elements
+_MUCH_WASTE = 2  # A tile is so much larger than its axes, as in a pixel shuffle, that none may be better.
 _UNKNOWN = 1 << 40  # stands for a symbolic size
 _READ, _WRITTEN = 0, 1  # The tile's axes: the one that is contiguous in the input, and that in the output.
 
@@ -86,7 +87,10 @@ def transpose(computation: Computation) -> Plan:
     waste = math.prod((n + -n % step) / n for n, step in zip(sides, shape, strict=True))
     traffic = replace(traffic, instructions=traffic.instructions * waste)
     tiles = computation.count(axes) * waste / math.prod(shape)
-    return Plan((cost_of(traffic, computation.arch.device, tiles, _THREADS, 2),), write)
+    plan = Plan((cost_of(traffic, computation.arch.device, tiles, _THREADS, 2),), write)
+    if waste < _MUCH_WASTE:
+        return plan
+    return min(plan, elementwise(computation, any_reads=True), key=lambda each: each.nanos)
 
 
 def _squares(side: int) -> Layout:

@@ -27,6 +27,7 @@ _LAUNCH_NANOS, _BLOCK_NANOS = 1000, 200
 _READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
 _L2_SHARE, _L2_SPEEDUP = 0.75, 2  # Operands that fit in this share of L2 are read this much faster.
 _BUSY_THREADS, _LONE_RATE = 256, 0.85  # An SM with fewer threads cannot hide latencies, and has this rate.
+_SCHEDULED_THREADS = 4 * WARP_SIZE  # a warp for each of an SM's schedulers
 _EXPOSED = 1 / 4  # of the shorter of arithmetic and memory time, which the longer does not hide
 _SPILL_SLOWDOWN = 4  # of a tile whose threads carry too many elements
 _TWO_STAGE_BYTES = 96 << 10  # the most shared memory for two stages
@@ -156,6 +157,7 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
         each = -(-blocks // sms)
         steps = -(-k // (tile.k * tile.splits)) * tile.k
         busy = 1 if each * tile.threads >= _BUSY_THREADS else _LONE_RATE
+        busy *= min(each * tile.threads / _SCHEDULED_THREADS, 1)
         arithmetic = each * tile.m * tile.n * steps / (tile.rate * busy)
         read = batch * (m + n) * k * size
         fits_l2 = read < computation.arch.device.l2_bytes * _L2_SHARE

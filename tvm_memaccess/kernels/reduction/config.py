@@ -285,6 +285,8 @@ class _Sizes:
         parts = min(parts, int((length or from_length * 4) * column_bytes // _PART_BYTES))
         if blocks > self.sm_count or (length or from_length) < from_length:
             parts = 1
+        if whole.interleaved and length and length % parts and not length % power_of_two(parts):
+            parts = power_of_two(parts)  # Equal parts need no test in their loop.
         parts = self.computation.choice.parts or parts
         if parts == 1 or (whole.chunks and whole.chunks * whole.threads_per_row < parts * WARP_SIZE):
             return [(True, whole)]

@@ -10,7 +10,7 @@ from ...compute.axes import stride_of
 from ...compute.computation import Axes, Computation, Formula, expressions_of, size_of
 from ...compute.plans import Cost, cost_of
 from ...compute.traffic import Traffic, traffic_of
-from ...ir.nodes import constant
+from ...ir.nodes import constant, loads_in
 from .match import Offsets, WindowOperand, lead_of
 
 _HEIGHTS = (2, 3, 4, 5, 7, 8)
@@ -19,12 +19,14 @@ _SYMBOLIC_HEIGHT = 4  # the most points along a symbolic axis
 _WIDE_WINDOW = 7  # adjacent terms, from which sharing a halo saves more than scattered stores cost
 _LONG_ROW = 256  # results, from which a thread may take several that are far apart
 _MOST_TERMS = 1024  # in straight-line code
-_MOST_UNSHARED = 64  # terms in a tile whose results share none
+_MOST_UNSHARED = 128  # bytes of terms in a tile whose results share none
 _HEAVY = 25  # terms, from which arithmetic matters more than the threads on an SM
 _REGISTERS, _HEAVY_REGISTERS = 96, 200
 _SECTOR_BYTES = 32
 _THREAD_BYTES = 64  # of results
 _THREAD_COST = 8  # of finding a thread's place, counted in loads
+_LOOP_FACTOR = 1.3  # on the cost of a small pooling that is walked in a loop, whose loads wait for each other
+_SHRINKING = 2  # source elements for each result, from which loads hide the arithmetic on indices
 _OWN_SHARE = 0.6  # of the arithmetic on a load's index, which its neighbours in the tile do not share
 _LOOPS_IN_FLIGHT = 4  # iterations whose loads overlap
 _THREADS_PER_SM = 512  # that larger tiles must leave
@@ -76,6 +78,7 @@ def choose_config(
     terms = math.prod(constant(n) or 1 for n in reduced.values())
     results = constant(size_of(axes, computation.index)) or math.inf
     most = max(results / (_THREADS_PER_SM * computation.arch.device.sm_count), 1)
+    itemsize = max((load.ty.dtype.itemsize for load in loads_in(formulas[0].value)), default=1)
     best = math.inf, WindowConfig({}, {})
     for tile, first in itertools.product(_tiles(computation, formulas), range(len(reduced) + 1)):
         unrolled = {var: constant(n) or _MOST_TERMS + 1 for var, n in list(reduced.items())[first:]}
@@ -87,10 +90,11 @@ def choose_config(
             continue
         config = WindowConfig(tile, unrolled)
         held = sum(config.values_of(operand, axes) for operand in operands)
-        if size > 1 and held >= size * taps and size * terms > _MOST_UNSHARED:
+        if size > 1 and held >= size * taps and size * terms * itemsize > _MOST_UNSHARED:
             continue
         waste = math.prod((n + -n % count) / n for n, count in spans if n)
-        cost = ((held + 1) * terms / taps + _THREAD_COST) / size * waste
+        cost = ((held + 1) * terms / taps + _THREAD_COST) / size * waste ** (2 if terms >= _HEAVY else 1)
+        cost *= _LOOP_FACTOR if first and terms < _HEAVY and len(operands) == 1 else 1
         if held + size <= (_REGISTERS if terms < _HEAVY else _HEAVY_REGISTERS) and cost < best[0]:
             best = cost, config
     return best[1]
@@ -103,6 +107,8 @@ def choose_planes(computation: Computation, formulas: list[Formula], plane: ir.V
     planes = constant(axes[plane])
     vector = math.gcd(constant(axes[last]) or 1, computation.widest(target), _MOST_SIDE)
     count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), _MOST_SIDE, planes or _MOST_SIDE)
+    read = max((computation.usual(load.source.shape[0]) for load in loads_in(formulas[0].value)), default=0)
+    count = 1 if read >= _SHRINKING * computation.count(axes) else count
     count = math.gcd(count, planes or 1) if computation.may_alias else count
     return WindowConfig({plane: Side(count), last: Side(vector)}, {})
 
