@@ -170,3 +170,10 @@ def main(A: T.Buffer((4, 8), "float32"), B: T.Buffer((32,), "float32"), n: T.int
         B[t] = A[t // 8, t % 8]
 """)
     assert "cp.async.bulk.prefetch" in ptx(func).split(WAIT)[0]
+
+
+@pytest.mark.parametrize(("rows", "share"), [(100, 1), (200, 2), (500, 4), (5000, 8)])
+def test_an_sm_holds_only_its_share_of_a_small_grid(rows, share):
+    mod = graph(lambda x: relax.op.nn.softmax(relax.op.cumsum(x, 0)), ((rows, 2048), "float32"))
+    (kernel,) = (each for each in ma.explain(mod, HOPPER).kernels if "softmax" in each.name)
+    assert (kernel.blocks, kernel.resources.blocks_per_sm) == (rows, share)

@@ -28,6 +28,7 @@ _READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
 _L2_SHARE, _L2_SPEEDUP = 0.75, 2  # Operands that fit in this share of L2 are read this much faster.
 _BUSY_THREADS, _LONE_RATE = 256, 0.85  # An SM with fewer threads cannot hide latencies, and has this rate.
 _SCHEDULED_THREADS = 4 * WARP_SIZE  # a warp for each of an SM's schedulers
+_MANY_SUMS = 64  # in a thread, with which an SM's registers hold only _BUSY_THREADS
 _EXPOSED = 1 / 4  # of the shorter of arithmetic and memory time, which the longer does not hide
 _SPILL_SLOWDOWN = 4  # of a tile whose threads carry too many elements
 _TWO_STAGE_BYTES = 96 << 10  # the most shared memory for two stages
@@ -155,6 +156,9 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
     def nanos(tile: TileConfig) -> float:
         blocks = batch * -(-m // tile.m) * -(-n // tile.n) * tile.splits
         each = -(-blocks // sms)
+        if not product.on_tensor_cores and tile.m * tile.n >= _MANY_SUMS * tile.threads:
+            resident = _BUSY_THREADS // tile.threads  # A last wave goes to the SMs that finish first.
+            each += -each % resident if each > resident else 0
         steps = -(-k // (tile.k * tile.splits)) * tile.k
         busy = 1 if each * tile.threads >= _BUSY_THREADS else _LONE_RATE
         busy *= min(each * tile.threads / _SCHEDULED_THREADS, 1)

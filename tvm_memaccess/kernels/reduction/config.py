@@ -115,7 +115,7 @@ def choose_configs(computation: Computation, formulas: list[Formula], first: For
         return sizes.split_or_not(sizes.beside(load.source, packed), load.source.dtype.itemsize / packed)
     contiguous = [load.source for load in loads_in(first.value) if advances(load, column, 1)]
     is_long = (constant(sizes.length) or _UNKNOWN) >= _THREADS
-    if suits_dlight(first) or not (sizes.is_reused or (is_long and (contiguous or not sizes.has_many_rows))):
+    if suits_dlight(first) or not (sizes.is_reused or (is_long and contiguous) or not sizes.has_many_rows):
         raise unsuited("it reuses all that it reads, or reads nothing contiguously")
     buffer = contiguous[0] if contiguous else first.target.source
     return sizes.split_or_not(sizes.along(buffer, 1), buffer.dtype.itemsize)

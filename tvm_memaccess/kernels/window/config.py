@@ -109,6 +109,8 @@ def choose_planes(computation: Computation, formulas: list[Formula], plane: ir.V
     count = min(_THREAD_BYTES // (vector * target.dtype.itemsize), _MOST_SIDE, planes or _MOST_SIDE)
     read = max((computation.usual(load.source.shape[0]) for load in loads_in(formulas[0].value)), default=0)
     count = 1 if read >= _SHRINKING * computation.count(axes) else count
+    if vector == 1 and target.dtype.itemsize >= 4:  # Each plane is another stream of odd lines.
+        count = min(count, _MOST_SIDE // 2)
     count = math.gcd(count, planes or 1) if computation.may_alias else count
     return WindowConfig({plane: Side(count), last: Side(vector)}, {})
 

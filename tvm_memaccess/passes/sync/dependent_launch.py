@@ -30,6 +30,7 @@ from ..context import Context
 from ..remap.launches import replace_body
 from ..rewrite import map_launches
 from .extra_warp import flat_thread
+from .spreading import spread_over_sms
 
 _PARAMETERS, _FLAG = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"  # sic
 _SMALL_BYTES = 64 << 10  # up to which one block prefetches a whole array
@@ -63,7 +64,8 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         at = next((i + 1 for i, name in enumerate(names) if name in (STORAGE_SYNC, ops.CLUSTER_WAIT)), 0)
         if inner.attr_key != RINGS or global_loads_in(list(stmts[:at])):
             at = 0
-        return replace_body(launch, inner, sequence([*stmts[:at], *start, *stmts[at:]]))
+        waiting = replace_body(launch, inner, sequence([*stmts[:at], *start, *stmts[at:]]))
+        return spread_over_sms(waiting, context.arch)
 
     words = "it may start before the kernel before it ends, and waits for that before its first load"
     context.did("launch", "kernel", "dependent", words, "griddepcontrol.wait")

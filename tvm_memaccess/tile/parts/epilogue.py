@@ -32,6 +32,7 @@ _BATCH_BYTES, _BATCH_VECTORS = 128, 16  # the most results, and vectors, whose i
 _SLOW_INSTRUCTIONS = 12  # of a division or a mathematical function
 # These have a branch for rare operands, so a warp cannot overlap its elements. They count as this many.
 _BRANCHING, _BRANCHING_INSTRUCTIONS = (divide, square_root, power), 64
+_GATHER_INSTRUCTIONS = 100  # that a load counts as, if it must wait for the load of its index
 _FEW_TOTALS = 32  # in a thread, which then has the registers to load its biases before it multiplies
 
 
@@ -234,13 +235,11 @@ def instructions(outputs: Pairs) -> int:
         used = set(nodes_in(node, ir.Var))
         is_own = used >= axes or any("float" in str(var.ty) and not tirx.is_buffer_var(var) for var in used)
         is_slow = isinstance(node, ir.Call | tirx.Div) and function_of(node) not in (maximum, minimum)
-        each = (
-            _BRANCHING_INSTRUCTIONS
-            if function_of(node) in _BRANCHING
-            else _SLOW_INSTRUCTIONS
-            if is_slow
-            else 1
-        )
+        each = _SLOW_INSTRUCTIONS if is_slow else 1
+        if function_of(node) in _BRANCHING:
+            each = _BRANCHING_INSTRUCTIONS
+        elif is_own and isinstance(node, ir.TensorLoad) and loads_in(node.indices):
+            each = _GATHER_INSTRUCTIONS
         return each if is_own or isinstance(node, ir.TensorLoad) else each / _SHARED_BY
 
     return math.ceil(sum(map(cost, distinct.values())))
