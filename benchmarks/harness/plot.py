@@ -8,12 +8,12 @@ def plot_speed_ups(ratios, device, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 0.9 + 0.26 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(8, 0.9 + 0.19 * len(ratios)), layout="constrained")
     axes, colours = figure.subplots(), [AHEAD if ratio >= 1 else BEHIND for ratio in ratios.values()]
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
     axes.invert_yaxis()
-    axes.set_xlabel(f"speed of a plain call over the better of eager PyTorch and Inductor, on an {device}")
+    axes.set_xlabel(f"speed in a CUDA graph over the better of eager PyTorch and Inductor, on an {device}")
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)

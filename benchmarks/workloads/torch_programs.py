@@ -53,7 +53,7 @@ def small_call(compile_):
 
 # Each with its mode, and the least speed-up over Inductor that is its target.
 PROGRAMS = {
-    "training step": (training, None, 0.95),
+    "training step": (training, None, 1.1),
     "generate": (functools.partial(generating, "dynamic"), None, 1),
     "12 batches of varying shape": (varying_shapes, None, 1),
     "generate, static cache": (functools.partial(generating, "static"), None, 1),

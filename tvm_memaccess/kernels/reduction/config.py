@@ -238,6 +238,7 @@ class _Sizes:
             return RowConfig(vector, 1, self.block, chunks, interleaved=True, rows_per_thread=rows)
         threads = 1
         wanted = math.inf if self.is_reused else self.sm_count * _COLUMN_THREADS_PER_SM / all_groups
+        wanted *= 2 if rows == 1 else 1  # Single elements take more threads to keep enough bytes in flight.
         while threads * unrolled < chunks and threads * least < 2 * _THREADS and threads < wanted:
             threads *= 2
         groups = min(max(self.block // threads, least), power_of_two(all_groups), self.most_threads)
