@@ -234,3 +234,9 @@ FURTHER = {
     ),
     "GPT-2, bf16 x 64": hugging_face("GPT2LMHeadModel", BRAIN, tokens(64, 128), n_layer=3, use_cache=False),
 }
+_SMALL_EXPERTS = _EXPERTS | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+EXPERTS = {
+    "Mixtral, one token": hugging_face("MixtralForCausalLM", BRAIN, tokens(1, 1), **_EXPERTS),
+    "64 experts, 1024 tokens": hugging_face("Qwen3MoeForCausalLM", BRAIN, tokens(2, 512), **_SMALL_EXPERTS),
+    "64 experts, one token": hugging_face("Qwen3MoeForCausalLM", BRAIN, tokens(1, 1), **_SMALL_EXPERTS),
+}

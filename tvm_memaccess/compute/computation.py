@@ -22,6 +22,8 @@ Axes = dict[ir.Var, ir.Expr]  # each one's extent, outermost first, without thos
 HINTS = "memaccess.hints"
 TF32 = "memaccess.tf32"  # the annotation of a sum of products whose factors may be rounded to TF32
 PART = "memaccess.part"  # the annotation of a block that stores only a part of its output
+# The annotation of a sum over [segments of rows](../kernels/matmul/segments.py), which cover each row once.
+SEGMENTS = "memaccess.segments"
 _USUAL_SIZE = 512  # of a symbolic size that has no hint
 
 

@@ -58,9 +58,9 @@ def write_tasks(
     return (SpreadWriter if settings.threads else StagedWriter)(plan_walk(walk, arch, False)).kernel()
 
 
-def define(code: VectorCode) -> None:
-    """Has all warps compute the scalars that the code names."""
-    recorder().add(Scalars(args=[], stmts=code.stmts))
+def define(code: VectorCode, goes_on: ir.Expr | bool = True) -> None:
+    """Has all warps compute the scalars that the code names. The task ends there unless it `goes_on`."""
+    recorder().add(Scalars(args=[], stmts=code.stmts, goes_on=goes_on))
 
 
 def loop(trips: ir.Expr) -> Iterator[ir.Var]:

@@ -59,7 +59,10 @@ class Rows:
         return reduced(kind, self.shape, self.lengths, lambda row, along: term(self.place(row, along)))
 
 
-def reduced(kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: RowTerm) -> Value:
+def reduced(
+    kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: RowTerm, note: str = ""
+) -> Value:
+    """A `note` annotates its block."""
     combine, start_for = _KINDS[kind]
     at, along = new_axes(shape), new_axes(lengths, "k")
     value = term(at, along)
@@ -69,7 +72,7 @@ def reduced(kind: str, shape: Sequence[Size], lengths: Sequence[Size], term: Row
     if all(map(is_one, lengths)):
         return Value(kind, shape, dtype, lambda index: term(index, along))
     total = tirx.BufferLoad(current().new_buffer(kind, shape, dtype), at)
-    return _inner(kind, [total], [combine(total, value)], along, lengths, [start_for(dtype)])[0]
+    return _inner(kind, [total], [combine(total, value)], along, lengths, [start_for(dtype)], note)[0]
 
 
 def position_of_best(
@@ -125,8 +128,9 @@ def _inner(
     along: Index,
     lengths: Sequence[Size],
     starts: list[ir.Expr],
+    note: str = "",
 ) -> list[Value]:
-    nest = nest_storing(targets, updates, _axes(along, lengths), starts)
+    nest = nest_storing(targets, updates, _axes(along, lengths), starts, {note: True} if note else {})
     values: list[Value] = []
     for buffer in (target.source for target in targets):
         current().inner[buffer] = nest

@@ -38,10 +38,14 @@ def translates(*operators: Any) -> Callable[[Any], Any]:
     It takes a `Result`, or a list of them, and then the operator's arguments with their defaults filled in.
     A tensor is a `Value`, and a symbolic number is TensorIR. It returns a value, or a list that may have None
     for an unused result, or raises `Unsupported`. A value is then given PyTorch's type and unit axes.
+    A string names an operator of a library that may not have been imported.
     """
 
     def register(function: Any) -> Any:
         for each in operators:
+            if isinstance(each, str):
+                TABLE[each] = function
+                continue
             is_packet = isinstance(each, torch._ops.OpOverloadPacket)
             overloads = [getattr(each, name) for name in each.overloads()] if is_packet else [each]
             TABLE.update({op: function for op in overloads if not op._schema.is_mutable})
@@ -95,7 +99,7 @@ def translated(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
         return filled(list(map(current().sizes.of, wanted.shape)), 0, type_name(wanted.dtype))
     if node.target is operator.getitem:
         return value_of(node.args[0])[node.args[1]]
-    if node.target not in TABLE:
+    if not (translate := TABLE.get(node.target) or TABLE.get(str(node.target))):
         raise Unsupported("we have no kernel for it")
     if not tensors_in(wanted):
         raise Unsupported("it gives no tensor")
@@ -104,10 +108,10 @@ def translated(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     args, named = _arguments(node, value_of)
     if isinstance(wanted, torch.Tensor):
         result = _result(wanted, True, node, value_of)
-        return _fitted(TABLE[node.target](result, *args, **named), result)
+        return _fitted(translate(result, *args, **named), result)
     used = {user.args[1] for user in node.users if user.users and not holds_nothing(user)}
     results = [_result(each, i in used, node, value_of) for i, each in enumerate(wanted)]
-    values = TABLE[node.target](results, *args, **named)
+    values = translate(results, *args, **named)
     return [_fitted(values[i], result) if result.is_used else None for i, result in enumerate(results)]
 
 

@@ -89,7 +89,7 @@ _HELD_ELEMENTS = 32  # that a thread may carry through registers
 
 
 def choose_tiles(computation: Computation, product: Matmul) -> list[tuple[ir.Expr | bool, TileConfig]]:
-    batch, m, n, k = product.sizes
+    batch, m, n, k = product.tiled_sizes
     sizes = [computation.expected(size) or ASSUMED_SIZE for size in (n, k)]
     others = computation.expected(batch) or ASSUMED_BATCH, *sizes
     return for_each_m(m, computation, lambda computation, rows: _best(computation, product, rows, *others))
@@ -121,7 +121,7 @@ def _to_transpose(product: Matmul, m: int, n: int) -> tuple[bool, bool]:
     left, right = (x.k_major or x.vector * x.value.ty.dtype.itemsize < MAX_ACCESS_BYTES for x in operands)
     are_plain = all(x.is_load and len(x.k_axes) == 1 and may_pack(product, x) for x in operands)
     pays = (m * left + n * right) * _TRANSPOSE_FROM <= m * n and all(map(constant, product.sizes))
-    return (left, right) if are_plain and pays else (False, False)
+    return (left, right) if are_plain and pays and not product.segments else (False, False)
 
 
 def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int, k: int) -> TileConfig:

@@ -23,8 +23,9 @@ def cost_of_product(
 ) -> Cost:
     """`nanos` is the time of the loop, for operands that arrive in whole vectors."""
     rows, columns = tiling.results
+    batch = {} if product.segments else product.batch
     vector = math.gcd(_VECTOR, constant(list(columns.values())[-1]) or 1)
-    last = traffic_of(computation, expressions_of(outputs), product.batch | rows | columns, vector)
+    last = traffic_of(computation, expressions_of(outputs), batch | rows | columns, vector)
     parts = [replace(last, requests=last.requests * _FEW_WARPS, instructions=last.instructions * _FEW_WARPS)]
     lines = [computation.count(side) for side in tiling.results]
     steps = (tiling.rows, tiling.columns)[:: -1 if tiling.swapped else 1]
@@ -38,12 +39,14 @@ def cost_of_product(
             parts.append(Traffic(size, 0, 0, 0))
             continue
         order = operand.axes | operand.k_axes if operand.k_major else operand.k_axes | operand.axes
-        own = traffic_of(computation, [operand.value], product.batch | order, operand.vector)
+        own = traffic_of(
+            computation, [operand.value], (product.batch if number else batch) | order, operand.vector
+        )
         nanos *= 1 if operand.is_asynchronous else _THROUGH_REGISTERS ** len(loads_in(operand.value))
         uses = tiles[0 if number else 1]
         parts.append(Traffic(own.memory, own.sectors * uses, own.requests * uses, own.instructions * uses))
     total = sum(parts[1:], parts[0])
-    blocks = computation.count(product.batch) * math.prod(tiles) * tiling.splits
+    blocks = computation.count(batch) * math.prod(tiles) * tiling.splits
     start = _FLOAT32_NANOS if product.left.value.ty.dtype == "float32" else 0
     return replace(
         cost_of(total, computation.arch.device, blocks, 0), products=nanos * _LOOP_SHARE, start=start

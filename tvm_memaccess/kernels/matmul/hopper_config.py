@@ -73,6 +73,7 @@ class MatmulTraits:
         finish: About how many instructions each result then takes.
         loads: For a float32 result, how many loads the epilogue makes for each. Finishing warps are optional.
         is_normed: Its rows are reduced, so a tile must hold them whole.
+        has_segments: Tiles that are neighbours along M may have different right operands.
     """
 
     batch: int
@@ -88,6 +89,7 @@ class MatmulTraits:
     finish: int
     loads: float | None
     is_normed: bool
+    has_segments: bool
 
     @property
     def is_fp8(self) -> bool:
@@ -160,6 +162,7 @@ def _fitted(
         stage += _SCALE_BYTES * -(-rows // 128) * work.sums
         registers += _UNPACKING_REGISTERS * (rows // groups // WGMMA_ROWS)
     down = -(-(work.n if swapped else work.m) // rows)
+    are_alike = down % 2 == 0 and (swapped or not work.has_segments)
     loop = ProductLoop(
         rows=rows,
         columns=columns,
@@ -171,7 +174,7 @@ def _fitted(
         staged=staged,
         finish=work.finish,
         is_gathered=any(work.gathered),
-        may_share=computation.may_cluster and down % 2 == 0 and not work.gathered[not swapped],
+        may_share=computation.may_cluster and are_alike and not work.gathered[not swapped],
     )
     return replace(config, roles=for_products(computation.arch, loop, finishers or 4))
 

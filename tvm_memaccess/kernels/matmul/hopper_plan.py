@@ -53,7 +53,7 @@ class HopperPlan:
     conditions: list[ir.Expr]
 
     def work(self, computation: Computation, m: int) -> MatmulTraits:
-        batch, _, n, k = map(computation.expected, self.product.sizes)
+        batch, _, n, k = map(computation.expected, self.product.tiled_sizes)
         unpacked = next((side for side in (0, 1) if isinstance(self.routes[side], Quantised)), None)
         left, right = (4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1))
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
@@ -73,6 +73,7 @@ class HopperPlan:
             finish,
             self._waits(),
             is_normed,
+            bool(self.product.segments),
         )
 
     def _waits(self) -> float | None:

@@ -25,6 +25,7 @@ from .match import Matmul, read_matmul
 from .norms import has_a_norm, sum_and_norm
 from .packing import packed
 from .results import sums_and_outputs, total_of
+from .segments import Slots
 
 _LEAST_RESULTS, _LEAST_K = 256, 16
 
@@ -42,8 +43,13 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     _, m, n, k = (constant(size) or math.inf for size in first.sizes)
     if m * n < _LEAST_RESULTS or k < _LEAST_K:
         raise unsuited("its matrices are tiny")
+    if first.segments and has_a_norm(computation):
+        raise unsuited("a norm follows its segments")
     for other in others:
-        sides = ([x.left.value, *map(list, (x.right.axes, x.left.k_axes, x.batch))] for x in (first, other))
+        sides = (
+            [x.left.value, x.segments and x.segments.end, *map(list, (x.right.axes, x.left.k_axes, x.batch))]
+            for x in (first, other)
+        )
         if not computation.may_use_wgmma or not tvm_ffi.structural_equal(*sides):
             raise unsuited("its two matmuls are no gated pair, or the target is not sm_90a")
     return products, outputs
@@ -65,7 +71,7 @@ def matmul(computation: Computation) -> Plan:
         return with_mma()
     try:
         plan = plan_for_hopper(computation, products, outputs)
-        m = plan.product.sizes[1]
+        m = plan.product.tiled_sizes[1]
         configs = for_each_m(m, computation, lambda c, rows: choose(c, plan.work(c, rows), c.choice))
     except Refusal:
         return with_mma()
@@ -109,7 +115,9 @@ def _in_parts(
 
     def storing(formulas: list[Formula]) -> Plan:
         cost = cost_of_product(computation, product, tiling, formulas, nanos)
-        return Plan((cost,), lambda: matmul_kernel(computation, product, tiling, formulas, split))
+        slots = Slots(product.segments, tiling.height) if product.segments else None
+        kernel = Plan((cost,), lambda: matmul_kernel(computation, product, tiling, formulas, split, slots))
+        return in_sequence([slots.plan(), kernel]) if slots else kernel
 
     if splits == 1:
         return storing(outputs)

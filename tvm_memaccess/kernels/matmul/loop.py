@@ -8,7 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...compute.computation import Axes, Computation, Formula, pairs_of, size_of, unravel
-from ...compute.vector_code import VectorCode
+from ...compute.vector_code import Point, VectorCode
 from ...ir.build import substitute
 from ...ir.nodes import constant
 from ...tile import formulas as tile
@@ -21,6 +21,7 @@ from ...tile.program import Place, Settings
 from .match import Matmul, Operand
 from .norms import store_normed
 from .results import TOTALS, total_of
+from .segments import Slot, Slots
 
 _WIDEST_BOX = 16  # results
 _BAND = 8  # Without roles, so many tiles along M run together, and share B in L2.
@@ -51,11 +52,21 @@ class Tiling:
     def cluster(self) -> int:
         return self.settings.roles.cluster if isinstance(self.settings.roles, Roles) else 1
 
+    @property
+    def height(self) -> int:
+        """A task's results along M."""
+        return self.columns if self.swapped else self.rows
+
 
 def matmul_kernel(
-    computation: Computation, matmul: Matmul, tiling: Tiling, outputs: list[Formula], split: ir.Var
+    computation: Computation,
+    matmul: Matmul,
+    tiling: Tiling,
+    outputs: list[Formula],
+    split: ir.Var,
+    slots: Slots | None,
 ) -> tirx.Stmt:
-    """`outputs` may use `split`, a task's part of K."""
+    """`outputs` may use `split`, a task's part of K. With segments, `slots` has the tiles along M."""
     index, order = computation.index, -1 if tiling.swapped else 1
     shape, steps = (tiling.rows, tiling.columns), (tiling.rows * tiling.cluster, tiling.columns)
     _, *sides, depth = matmul.sizes
@@ -63,17 +74,24 @@ def matmul_kernel(
     trips = tirx.ceildiv(depth, tiling.k * tiling.splits)
     flat = ir.Var("tile", index)
     grid = {split: tirx.const(tiling.splits, index)} | matmul.batch | {flat: down * across}
+    band = max(BAND_ROWS // steps[0], 1)
+    if slots:  # They are the outermost, so that the empty ones come last.
+        down, across = slots.count, (down, across)[::order][1]
+        band = min(-(-computation.usual(matmul.tiled_sizes[1]) // slots.height), band)
+        grid = {flat: down * across, split: grid[split]}
     count = size_of(grid, index)
     sums = [total_of(matmul), *TOTALS[1 : len(tiling.operands) - 1]]
 
     def results(number: ir.Expr, rank: ir.Expr) -> Window:
         code = VectorCode()
-        if tiling.settings.roles:
+        if tiling.settings.roles or slots:
             number = clamped_index(count, "number", number, code)
             at = {
                 var: clamped_index(grid[var], var.name, i, code) for var, i in unravel(number, grid).items()
             }
-            row, column = in_bands(at.pop(flat), down, across, max(BAND_ROWS // steps[0], 1), code)
+            row, column = in_bands(at.pop(flat), down, across, band, code)
+            if slots:
+                return in_a_segment(slots, slots.read(row, code), column, rank, at, code)
             row = row * tiling.cluster + rank
         else:  # TVM's own lowering, which may get this kernel, cannot take the registers of `in_bands`.
             at = {var: code.held(var.name, i) for var, i in unravel(number, grid).items()}
@@ -84,10 +102,21 @@ def matmul_kernel(
         tile.define(code)
         return Window(tiling.results[::order], corner, steps, at)
 
+    def in_a_segment(
+        slots: Slots, slot: Slot, column: ir.Expr, rank: ir.Expr, at: Point, code: VectorCode
+    ) -> Window:
+        left = (column * tiling.cluster + rank if tiling.cluster > 1 else column) * shape[::order][1]
+        corner, ends = (slot.top, code.name("left", left))[::order], (slot.end, None)[::order]
+        tile.define(code, slot.top < slot.end)
+        return Window(
+            tiling.results[::order], corner, steps, {**at, slots.segments.number: slot.number}, ends
+        )
+
     def operand(number: int, window: Window, trip: ir.Expr) -> Tile:
         own, side = tiling.operands[number], int(bool(number) != tiling.swapped)
         corner = window.corner[side], (window.fixed[split] * trips + trip) * tiling.k
-        window = Window((own.axes, own.k_axes), corner, (steps[side], tiling.k * tiling.splits), window.fixed)
+        own_steps, ends = (steps[side], tiling.k * tiling.splits), (window.ends[side], None)
+        window = Window((own.axes, own.k_axes), corner, own_steps, window.fixed, ends)
         place = Place(window, int(own.k_major), own.vector, across=own.across, is_load=own.is_load)
         name = ("left", "right", "gate")[number]
         return tile.load(name, own.value, replace(place, **tiling.routes[number]), (shape[side], tiling.k))

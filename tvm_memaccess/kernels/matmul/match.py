@@ -13,6 +13,7 @@ from tvm import ir, tirx
 from ...compute.computation import Axes, Computation, Formula, advances, size_of, unsuited
 from ...ir.build import substitute
 from ...ir.nodes import BYTES, FP8, HALVES, constant, loads_in, name_of, nodes_in
+from .segments import Segments, as_batch, product_in
 
 _LEAST_SIDE = 16
 
@@ -46,13 +47,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class Matmul:
-    """A batch of matrix products. `right` has the result's last axis, unless that is a batch axis."""
+    """A batch of matrix products. `right` has the result's last axis, unless that is a batch axis.
+
+    With `segments`, their number is a batch axis, and each row belongs to just one of them.
+    """
 
     left: Operand
     right: Operand
     batch: Axes
     index: str
     is_tf32: bool
+    segments: Segments | None = None
 
     @property
     def on_tensor_cores(self) -> bool:
@@ -68,8 +73,21 @@ class Matmul:
         groups = self.batch, self.left.axes, self.right.axes, self.left.k_axes
         return tuple(size_of(axes, self.index) for axes in groups)
 
+    @property
+    def tiled_sizes(self) -> tuple[ir.Expr, ...]:
+        """The sizes that a tile should suit. A segment is taken as a little longer than the mean."""
+        batch, m, n, k = self.sizes
+        return (tirx.min(batch, m), m * 5 // (batch * 4) + 1, n, k) if self.segments else self.sizes
+
+    def batch_of(self, value: ir.Expr) -> Axes:
+        """The batch axes that the value uses."""
+        used = set(nodes_in(value, ir.Var))
+        return {var: n for var, n in self.batch.items() if var in used}
+
 
 def read_matmul(computation: Computation, formula: Formula) -> Matmul:
+    own = own_axes(formula)
+    formula, segments = as_batch(formula)
     value = formula.value.value if _widens(formula.value) else formula.value
     if formula.combine is not tirx.Add or not isinstance(value, tirx.Mul):
         raise unsuited("it is no sum of products")
@@ -86,7 +104,6 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
         cause = "it multiplies neither float32, float16, bfloat16 nor fp8, nor 8-bit integers into int32"
         raise unsuited(cause)
     used = [set(nodes_in(side, ir.Var)) for side in sides]
-    own = own_axes(formula)
     if computation.may_use_wgmma and any(own) and not all(own) and sides[0].ty.dtype in HALVES:
         matrix = 1 if own[1] else 0
         if is_expanded(sides[matrix]):  # Quantised weights times a vector, which is a matrix of one row.
@@ -100,8 +117,10 @@ def read_matmul(computation: Computation, formula: Formula) -> Matmul:
         left, right = right, left
     if constant(size_of(right.axes, computation.index)) == 1:
         left, right = right, left
+    if segments and not (left.k_major and left.axes.keys() == {segments.row}):
+        raise unsuited("its segments are not whole rows of the left operand and of the result")
     is_tf32 = computation.may_use_tf32 and sides[0].ty.dtype == "float32"
-    return Matmul(left, right, batch, computation.index, is_tf32)
+    return Matmul(left, right, batch, computation.index, is_tf32, segments)
 
 
 def _with_contiguous_last(k_axes: Axes, sides: list[ir.Expr]) -> Axes:
@@ -115,7 +134,8 @@ def _with_contiguous_last(k_axes: Axes, sides: list[ir.Expr]) -> Axes:
 
 def own_axes(formula: Formula) -> list[Axes]:
     """For each factor of a sum of products, the axes of the result that only that factor uses."""
-    value = formula.value.value if isinstance(formula.value, tirx.Cast) else formula.value
+    value = product_in(formula)
+    value = value.value if isinstance(value, tirx.Cast) else value
     if formula.combine is not tirx.Add or not isinstance(value, tirx.Mul):
         return [{}, {}]
     a, b = (set(nodes_in(side, ir.Var)) for side in (value.a, value.b))

@@ -70,13 +70,14 @@ def packed(
     lines, width = size_of(outer, index), size_of(inner, index)
     chunks = tirx.ceildiv(width, vector)
     place = chunk * vector + i
-    axes = product.batch | {line: lines, chunk: chunks, i: tirx.const(vector, index)}
+    batch = product.batch_of(operand.value)
+    axes = batch | {line: lines, chunk: chunks, i: tirx.const(vector, index)}
     value = substitute(operand.value, unravel(line, outer) | unravel(place, inner))
     if (constant(width) or 1) % vector:
         value = tirx.if_then_else(place < width, value, zero(value.ty.dtype))
     workspace, plans = _written(computation, value, axes, may_transpose=True)
     own, k_axes = ({line: lines}, {offset: width if exact else chunks * vector})[::order]
-    element = workspace[ravel(product.batch | {line: lines}, index) * chunks * vector + offset]
+    element = workspace[ravel(batch | {line: lines}, index) * chunks * vector + offset]
     return Operand(element, own, k_axes, operand.k_major, vector, True), plans
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...compute.computation import analyzer_over, size_of
+from ...compute.computation import analyzer_over
 from ...compute.vector_code import VectorCode
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir import ops
@@ -195,10 +195,9 @@ class Handover:
     ) -> list[dict[ir.Var, ir.Expr]]:
         """The axes' values at each element of a vector, or of the nearest one that exists."""
         box = (1, vector) if tile.contiguous else (vector, 1)
-        sides = zip(window.sides, window.corner, at, box, window.steps, strict=True)
+        sides = zip(map(window.end, (0, 1)), window.corner, at, box, window.steps, strict=True)
         nearest = []
-        for axes, first, i, width, step in sides:
-            size = size_of(axes, first.ty.dtype)
+        for size, first, i, width, step in sides:
             is_whole = (constant(size) or 1) % step == 0
             nearest.append(i if is_whole else tirx.min(first + i, size - width) - first)
         point_at = window.box(nearest, box, code.held)

@@ -37,29 +37,33 @@ class Window:
         corner: Where the tile starts along each side.
         steps: The windows end at a multiple of this along each side. They overhang a side of another length.
         fixed: The value of every other axis.
+        ends: For a side that data ends early, where it does. Its corner may then be anywhere before that.
     """
 
     sides: Sequence[Axes]
     corner: Sequence[ir.Expr]
     steps: Sequence[int]
     fixed: Point
+    ends: Sequence[ir.Expr | None] = (None, None)
 
     def turned(self) -> Window:
-        return Window(self.sides[::-1], self.corner[::-1], self.steps[::-1], self.fixed)
+        return Window(self.sides[::-1], self.corner[::-1], self.steps[::-1], self.fixed, self.ends[::-1])
+
+    def end(self, side: int) -> ir.Expr:
+        own = self.ends[side]
+        return size_of(self.sides[side], self.corner[side].ty.dtype) if own is None else own
 
     def inside(self, index: Coordinates) -> list[ir.Expr]:
         """The conditions under which the tile's element exists. A side that cannot overhang needs none."""
-        sides = zip(self.sides, self.corner, index, self.steps, strict=True)
-        conditions = (below(first + i, size_of(axes, first.ty.dtype), step) for axes, first, i, step in sides)
+        conditions = (below(self.corner[n] + i, self.end(n), self.steps[n]) for n, i in enumerate(index))
         return [condition for condition in conditions if condition is not True]
 
     def clamped(self, index: Coordinates) -> Point:
         """The axes' values at an element, or at the nearest one that exists."""
         point = dict(self.fixed)
-        for axes, first, i, step in zip(self.sides, self.corner, index, self.steps, strict=True):
-            size = size_of(axes, first.ty.dtype)
-            is_inside = below(i, size, step) is True
-            point |= unravel(first + i if is_inside else tirx.min(first + i, size - 1), axes)
+        for side, (axes, first, i) in enumerate(zip(self.sides, self.corner, index, strict=True)):
+            is_inside = below(i, self.end(side), self.steps[side]) is True
+            point |= unravel(first + i if is_inside else tirx.min(first + i, self.end(side) - 1), axes)
         return point
 
     def box(

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from . import (
     attention,
+    experts,
     factories,
     indexing,
     norms,

@@ -1,8 +1,10 @@
 """Sorts, selections and searches. NaN counts as the largest value, and equal values keep their order."""
 
 import functools
+import operator
 from typing import Any
 
+from torch import fx
 from tvm import ir, relax, tirx
 
 from ...ir.arithmetic import order_key
@@ -12,7 +14,7 @@ from ..function import current
 from ..reducing import Rows, iterated, position_of_best, reduced, stored
 from ..scalars import Unsupported, cast, index
 from ..sizes import Size
-from ..table import Result, aten, translates
+from ..table import Result, aten, is_view, translates
 from ..values import (
     Index,
     Stored,
@@ -27,6 +29,7 @@ from ..values import (
     replaced,
     with_shape,
 )
+from ..writes import Write, written
 from .indexing import checked
 from .pointwise import common_type
 from .reductions import ordered
@@ -34,6 +37,8 @@ from .views import sliced
 
 SHORT_ROW = 256  # elements, up to which comparing every pair is faster than a sort in several passes
 _MOST_SELECTED = 512  # by the top-k rule
+_MOST_CHOICES = 1024  # different values, up to which a long row is sorted by counting
+_COPIES = aten.clone.default, aten.alias.default
 _SEARCH_STEPS = 32  # for a symbolic length
 _LOW_HALF = index((1 << 32) - 1)
 
@@ -61,6 +66,37 @@ def _order(x: Value, dim: int, descending: bool = False) -> Value:
     return stored("order", reduced("sum", x.shape, [length], if_placed_here), "int64")
 
 
+def _number_of_choices(node: fx.Node) -> int | None:
+    """If the node's elements are positions along a short axis, as a router's choices are, its length."""
+    while node.target in _COPIES or (is_view(node) and node.target is not aten.view.dtype):
+        node = node.args[0]
+    if (
+        node.target is not operator.getitem
+        or node.args[1] != 1
+        or node.args[0].target is not aten.topk.default
+    ):
+        return None
+    args = node.args[0].args
+    scores, dim = args[0], args[2] if len(args) > 2 else -1
+    length = scores.meta["val"].shape[dim] if scores.meta["val"].ndim else None
+    return length if isinstance(length, int) and length <= _MOST_CHOICES else None
+
+
+def _order_by_counting(x: Value, choices: int) -> Value:
+    """The positions that sort one row of numbers below `choices`. It counts those up to each number."""
+    flags = computed("at_most", [choices, *x.shape], lambda at: cast(x[at[1:]] <= at[0], "int32"))
+    counts = Stored(current().emit(relax.op.cumsum(flags.tensor, 1, "int32")))
+
+    def place(at: Index) -> list[ir.Expr]:
+        own = checked(x[at], choices, is_trusted=True)
+        less = tirx.max(own - 1, 0)
+        later_and_less = counts[[less, x.shape[0] - 1]] - counts[[less, *at]]
+        rank = counts[[own, *at]] - 1 + tirx.Select(own > 0, later_and_less, 0)
+        return [checked(rank, x.shape[0], is_trusted=True)]
+
+    return written(filled(x.shape, 0, "int64"), Write(x.shape, place, lambda at: at[0]))
+
+
 def _taken(x: Value, dim: int, positions: Value) -> list[Value]:
     def element(at: Index) -> ir.Expr:
         return x[replaced(at, dim, checked(positions[at], x.shape[dim], is_trusted=True))]
@@ -73,8 +109,11 @@ def _as_rows(x: Value, dim: int) -> tuple[Value, int]:
 
 
 @translates(aten.sort.default, aten.sort.stable)
-def _sort(_: list[Result], x: Value, dim: int, descending: bool, stable: Any = None) -> list[Value]:
+def _sort(outs: list[Result], x: Value, dim: int, descending: bool, stable: Any = None) -> list[Value]:
     x, dim = _as_rows(x, dim)
+    is_long = x.rank == 1 and not (isinstance(x.shape[0], int) and x.shape[0] <= SHORT_ROW)
+    if is_long and not descending and (choices := _number_of_choices(outs[0].node.args[0])):
+        return _taken(x, dim, _order_by_counting(x, choices))
     return _taken(x, dim, _order(x, dim, descending))
 
 
