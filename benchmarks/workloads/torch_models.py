@@ -240,3 +240,49 @@ EXPERTS = {
     "64 experts, 1024 tokens": hugging_face("Qwen3MoeForCausalLM", BRAIN, tokens(2, 512), **_SMALL_EXPERTS),
     "64 experts, one token": hugging_face("Qwen3MoeForCausalLM", BRAIN, tokens(1, 1), **_SMALL_EXPERTS),
 }
+
+
+class Step(torch.nn.Module):
+    """One token after `context` others in a static cache. It takes the step back, so that it can be repeated."""
+
+    def __init__(self, model, batch, context):
+        import transformers
+
+        super().__init__()
+        self.model, self.cache = model, transformers.StaticCache(model.config, context + 8)
+        model(torch.randint(5, 1000, (batch, context)), past_key_values=self.cache, logits_to_keep=1)
+
+    def forward(self, tokens):
+        logits = self.model(tokens, past_key_values=self.cache).logits
+        for layer in self.cache.layers:
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    def float(self):
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys.float(), layer.values.float()
+        return super().float()
+
+
+def step(name, batch, **config):
+    def make():
+        return Step(transformer(name, HALF, **config), batch, 1024), (torch.randint(5, 1000, (batch, 1)),), {}
+
+    return make
+
+
+_LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+STEPS = {
+    "Llama 1B, one token": step("LlamaForCausalLM", 1, **_LLAMA_1B),
+    "Llama 1B, a token each for 16": step("LlamaForCausalLM", 16, **_LLAMA_1B),
+    "Qwen3, one token": step("Qwen3ForCausalLM", 1, **_LLAMA_1B),
+}

@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from ..compute.computation import HINTS
 from ..core.arch import MOST_PARAMETERS, arch_of
-from ..core.decisions import DEPENDENT, SCHEDULE
+from ..core.decisions import DEPENDENT, SCHEDULE, SETTLED
 from ..core.errors import MemaccessError
 from ..core.options import module_options, options_of, without_repeated_options
 from ..core.records import tuned
@@ -109,7 +109,7 @@ def scheduled(mod: tvm.IRModule, target: Target, in_relax: bool, trial: Trial | 
         if (
             in_relax and SCHEDULE not in func.attrs
         ):  # The user's own kernels are launched as they were written.
-            func = func.without_attr(DEPENDENT)
+            func = func.without_attr(DEPENDENT).without_attr(SETTLED)
         mod[name] = func.without_attr(DECLINED).with_attr(_SCHEDULED, True)
     return mod
 
@@ -172,9 +172,10 @@ def with_kernel_calls(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
     Each PrimFunc gets as attributes all that it needs to know of the module, so that it can be built alone.
     """
-    mod = with_dependent_launches(fused(mod, target), target)
+    mod = fused(mod, target)
     with target:
-        explicit = tvm.transform.Sequential(parts.dataflow_lower_passes(target)[1:])(_with_views(mod, target))
+        launched = with_dependent_launches(_with_views(mod, target), target, needs_schedule)
+        explicit = tvm.transform.Sequential(parts.dataflow_lower_passes(target)[1:])(launched)
     views = _called(mod) - _called(explicit)
     declined = mod.get_attr(DECLINED)
     hints = dict(mod.get_attr(HINTS) or {})

@@ -170,6 +170,21 @@ def launch(axes: Mapping[str, tuple[ir.Var, Any]], body: tirx.Stmt) -> tirx.Stmt
     return body
 
 
+def side_by_side(launches: Sequence[tirx.For]) -> tirx.Stmt:
+    """One launch in which each of these has a range of blocks. They use only x, and have equal blocks."""
+    first, *others = launches
+    if not others:
+        return first
+    block, thread = twin(first.loop_var), twin(first.body.loop_var)
+    arms = []
+    start = block * 0
+    for each in launches:
+        body = substitute(each.body.body, {each.loop_var: block - start, each.body.loop_var: thread})
+        start += each.extent
+        arms.append((block < start, body))
+    return launch({"blockIdx.x": (block, start), "threadIdx.x": (thread, first.body.extent)}, first_of(arms))
+
+
 def serial(var: ir.Var, extent: Any, body: tirx.Stmt, kind: Any = tirx.ForKind.SERIAL) -> tirx.Stmt:
     first = tirx.const(0, var.ty.dtype)
     return tirx.For(var, first, first + extent, kind, body)

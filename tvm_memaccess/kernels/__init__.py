@@ -22,6 +22,7 @@ from ..ir.build import mapped, sequence, with_statements
 from ..ir.nodes import STORAGE_SYNC, calls_in, element_type, name_of
 from .accumulators import with_wide_sums, without_unit_reductions
 from .elementwise import elementwise
+from .gemv.kernel import gemv
 from .inlining import expanded
 from .matmul.kernel import matmul
 from .pieces import Planner, in_pieces
@@ -83,7 +84,7 @@ def uses_tf32(func: tirx.PrimFunc) -> bool:
 
 
 def _planners() -> list[Planner]:
-    return [transpose, elementwise, scan, matmul, rows, window, crossed]
+    return [transpose, elementwise, scan, matmul, gemv, rows, window, crossed]
 
 
 def general(computation: Computation) -> Plan:

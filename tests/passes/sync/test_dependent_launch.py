@@ -15,7 +15,7 @@ from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.core.decisions import DEPENDENT
 from tvm_memaccess.ir import ops
 from tvm_memaccess.ir.build import mapped
-from tvm_memaccess.ir.nodes import is_kernel, name_of, prim_funcs
+from tvm_memaccess.ir.nodes import is_kernel, name_of, nodes_in, prim_funcs
 from tvm_memaccess.runtime.relax import run_relax
 from tvm_memaccess.runtime.simulate import final_form
 from tvm_memaccess.simulator.function import Simulator
@@ -60,13 +60,13 @@ def test_results_are_right(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_kernel_waits_before_it_uses_global_memory_and_nothing_is_nc(name):
+def test_each_kernel_waits_before_it_stores_or_copies_and_nothing_is_nc(name):
     text = ptx(model(name)[0], "sm_90a", device=TWO_SMS)
     kernels = text.split(".entry")[1:]
     assert len(kernels) > 1
     for kernel in kernels:
         before, after = kernel.split(WAIT)
-        assert not re.search(r"\b(ld|st|atom|red)\.\S*global|cp\.async\.(?!bulk\.prefetch)", before)
+        assert not re.search(r"\b(st|atom|red)\.\S*global|cp\.async\.(?!bulk\.prefetch)", before)
         assert "griddepcontrol.launch_dependents" in after
     assert ".nc" not in text
 
@@ -78,10 +78,34 @@ def test_each_kernel_is_launched_with_the_flag(name):
     assert len(kernels) > 1
 
 
-def test_weights_are_prefetched_before_the_wait():
-    sources = kernels_of(model("products with a vector")[0]).values()
-    early = [re.findall(r"ma_prefetch_bytes_\d+\(\(&\((\w+)_ptr", s.split("ma_griddep")[0]) for s in sources]
-    assert sorted(early) == [["input0"], ["input1", "input0"]]
+def early(mod):
+    decisions = ma.explain(mod, HOPPER).decisions
+    return {(each.function, each.subject) for each in decisions if each.code == "early"}
+
+
+def test_the_first_kernel_prefetches_its_weights_and_the_next_loads_them():
+    mod = model("products with a vector")[0]
+    starts = (source.split("ma_griddep")[0] for source in kernels_of(mod).values())
+    prefetched = [re.findall(r"ma_prefetch_bytes_\d+\(\(&\((\w+)_ptr", start) for start in starts]
+    assert sorted(prefetched) == [[], ["input1", "input0"]]
+    assert [subject for _, subject in early(mod)] == ["input0"]
+
+
+def test_nothing_is_loaded_early_after_a_kernel_that_may_not_launch():
+    def body(x, w, v, rows):
+        first = relax.BlockBuilder.current().emit(relax.op.nn.softmax(rows))
+        return first, relax.op.linear(x, w) + v
+
+    shapes = (1, 512), (256, 512), (256,)
+    for count, is_early in (5, True), (ir.Var("n", "int64"), False):
+        assert bool(early(graph(body, *((shape, "float16") for shape in (*shapes, (count, 64)))))) == is_early
+
+
+def test_the_simulator_reports_an_early_load_of_an_earlier_result(monkeypatch):
+    monkeypatch.setenv("TVM_MEMACCESS_CACHE", "off")
+    monkeypatch.setattr("tvm_memaccess.graph.launches._given", lambda func: set(nodes_in(func, ir.Var)))
+    with pytest.raises(ma.RaceError, match="comes before the wait"):
+        result_of(*model("products with a vector"))
 
 
 def test_a_small_weight_is_prefetched_whole_in_a_grid_of_any_size():

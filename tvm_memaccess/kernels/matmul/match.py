@@ -171,7 +171,7 @@ def operand_of(computation: Computation, value: ir.Expr, axes: Axes, k_axes: Axe
     while name_of(core) == "prim.if_then_else" and not loads_in(core.args[2]):
         conditions.append(core.args[0])
         core = core.args[1]
-    loads = loads_in(core)
+    loads = [core] if isinstance(core, ir.TensorLoad) else loads_in(core)
     own_last, k_last = list(axes)[-1], list(k_axes)[-1]
     tested = set(nodes_in(conditions, ir.Var))
 

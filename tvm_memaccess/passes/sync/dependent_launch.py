@@ -1,7 +1,7 @@
 """Lets a model's kernel start while the one before it drains.
 
-The kernel asks L2 for its weights, waits for that one to end, and then lets the next one start. So at most
-two are in flight. A prefetch is safe whatever is still being written, and no load comes before the wait.
+The kernel asks for its weights, waits for that one to end, and then lets the next one start. So at most two
+are in flight. It loads the weights that the other cannot write, and prefetches the rest into L2.
 """
 
 import math
@@ -9,7 +9,7 @@ import math
 from tvm import ir, tirx
 
 from ...analysis.estimates.reuse import usable_l2
-from ...core.decisions import DEPENDENT
+from ...core.decisions import DEPENDENT, SETTLED
 from ...ir import ops
 from ...ir.build import sequence, when
 from ...ir.foreign_calls import asks_for_nc
@@ -29,6 +29,7 @@ from ...ir.nodes import (
 from ..context import Context
 from ..remap.launches import replace_body
 from ..rewrite import map_launches
+from .early_loads import with_early_loads
 from .extra_warp import flat_thread
 from .spreading import spread_over_sms
 
@@ -53,21 +54,33 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         for other in views.keys() & set(nodes_in(view.data, ir.Var)):
             views[view.buffer] = views[other]
 
+    roots = {func.params[int(i)] for i in func.attrs.get(SETTLED, ())}
+    settled = {view for view, root in views.items() if root in roots}
+
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
-        used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views}
-        early = (stmt for view in used.values() for stmt in _bulk_prefetch(launch, view, context))
-        start = [*early, ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
+        wait = [ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
+        moved: set[ir.Var] = set()
         stmts = tirx.stmt_list(inner.body)
-        # A ring's mbarriers are made first. That touches only shared memory.
-        names = (name_of(getattr(stmt, "value", None)) for stmt in stmts)
-        at = next((i + 1 for i, name in enumerate(names) if name in (STORAGE_SYNC, ops.CLUSTER_WAIT)), 0)
-        if inner.attr_key != RINGS or global_loads_in(list(stmts[:at])):
-            at = 0
-        waiting = replace_body(launch, inner, sequence([*stmts[:at], *start, *stmts[at:]]))
+        if inner.attr_key == RINGS:  # Its mbarriers are made first. That touches only shared memory.
+            names = (name_of(getattr(stmt, "value", None)) for stmt in stmts)
+            at = next((i + 1 for i, name in enumerate(names) if name in (STORAGE_SYNC, ops.CLUSTER_WAIT)), 0)
+            at = 0 if global_loads_in(list(stmts[:at])) else at
+            before, after = stmts[:at], [*wait, *stmts[at:]]
+        else:
+            axes = attributes_in(launch, "thread_extent")
+            blocks = {axis.node.var for axis in axes if str(axis.node.thread_tag).startswith("blockIdx")}
+            before, after = [], [with_early_loads(inner.body, wait, settled, blocks, moved)]
+        used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views and var not in moved}
+        early = (stmt for view in used.values() for stmt in _bulk_prefetch(launch, view, context))
+        waiting = replace_body(launch, inner, sequence([*before, *early, *after]))
+        for name in sorted({view.name for view in moved}):
+            context.did(
+                "launch", name, "early", "it is loaded before the wait, since no kernel in flight writes it"
+            )
         return spread_over_sms(waiting, context.arch)
 
-    words = "it may start before the kernel before it ends, and waits for that before its first load"
+    words = "it may start before the kernel before it ends, and waits for that before it uses its results"
     context.did("launch", "kernel", "dependent", words, "griddepcontrol.wait")
     return map_launches(func, dependent).with_attr(_PARAMETERS, [*func.attrs.get(_PARAMETERS, ()), _FLAG])
 

@@ -186,8 +186,21 @@ def _rows(out: Result, x: Value, dim: int, indices: Value, source: Any) -> tuple
 
 
 @translates(aten.index_copy.default)
-def _index_copy(out: Result, *args: Any) -> Value:
-    return written(*_rows(out, *args))
+def _index_copy(out: Result, x: Value, dim: int, indices: Value, source: Value) -> Value:
+    """Where it may replace all rows, as in undoing a sort, each looks up its source. That can be fused."""
+    if x.rank < 2 or dim % x.rank == x.rank - 1 or x.is_updated or not same_shape(x.shape, source.shape):
+        return written(*_rows(out, x, dim, indices, source))
+    dim %= x.rank
+    length, indices = x.shape[dim], with_shape(indices, [x.shape[dim]])
+    places = Write([length], lambda at: [checked(indices[at], length)], lambda at: at[0])
+    origins = written(filled([length], -1, "int64"), places)
+
+    def element(at: Index) -> ir.Expr:
+        origin = origins[[at[dim]]]
+        row = source[replaced(at, dim, checked(origin, length, is_trusted=True))]
+        return tirx.Select(origin < 0, x[at], row)
+
+    return computed("index_copy", x.shape, element)
 
 
 @translates(aten.index_add.default)

@@ -1,0 +1,85 @@
+"""Moves a dependent launch's loads of weights ahead of its wait, so that they overlap the kernel before it.
+
+A load moves if every thread makes it, into a register that nothing else writes, from an address that depends
+on no memory. The weights are those that no kernel in flight writes.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from tvm import ir, tirx
+
+from ...ir.build import sequence
+from ...ir.nodes import bytes_of, nodes_in
+
+_DEFINITIONS = tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer
+_MOST_BYTES = 160  # in each thread's registers
+
+
+def with_early_loads(
+    body: tirx.Stmt,
+    wait: Sequence[tirx.Stmt],
+    weights: Collection[ir.Var],
+    blocks: set[ir.Var],
+    moved: set[ir.Var],
+) -> tirx.Stmt:
+    """The kernel's body after the statements that `wait`. Adds to `moved` the weights that it loads first.
+
+    `blocks` are the grid's variables. Where ranges of blocks do different work, each waits by itself.
+    """
+    *first, last = stmts = tirx.stmt_list(body)
+    if weights and _is_by_block(last, blocks) and all(map(_only_defines, first)):
+        arms = (with_early_loads(x, wait, weights, blocks, moved) for x in (last.then_case, last.else_case))
+        return sequence([*first, tirx.IfThenElse(last.condition, *arms)])
+    early = _early(stmts, weights)
+    moved.update(stmts[i].value.source for i in early if isinstance(stmts[i], tirx.BufferStore))
+    late = (stmt for i, stmt in enumerate(stmts) if i not in early)
+    return sequence([*(stmts[i] for i in sorted(early)), *wait, *late])
+
+
+def _is_by_block(stmt: tirx.Stmt, blocks: set[ir.Var]) -> bool:
+    is_choice = isinstance(stmt, tirx.IfThenElse) and stmt.else_case is not None
+    return is_choice and blocks.issuperset(nodes_in(stmt.condition, ir.Var, ir.Call))
+
+
+def _only_defines(stmt: tirx.Stmt) -> bool:
+    if isinstance(stmt, tirx.Bind):
+        return not nodes_in(stmt.value, ir.TensorLoad, ir.Call)
+    return isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer)
+
+
+def _early(stmts: Sequence[tirx.Stmt], weights: Collection[ir.Var]) -> set[int]:
+    """The positions of the loads that move, and of the statements that define what they use."""
+    writes = Counter(store.buffer for store in nodes_in(stmts, tirx.BufferStore))
+    aliased = set(nodes_in([x.data for x in nodes_in(stmts, tirx.DeclBuffer)], ir.Var))
+    defines = {
+        x.var if isinstance(x, tirx.Bind) else x.buffer: i
+        for i, x in enumerate(stmts)
+        if isinstance(x, _DEFINITIONS)
+    }
+    early: set[int] = set()
+    size = 0.0
+    for position, stmt in enumerate(stmts):
+        if not isinstance(stmt, tirx.BufferStore) or getattr(stmt.value, "source", None) not in weights:
+            continue
+        register = stmt.buffer
+        is_own = register.scope() == "local" and writes[register] == 1 and register not in aliased
+        needs = _needs(stmt, stmts, defines)
+        if (
+            is_own
+            and len(nodes_in(stmt, ir.TensorLoad, ir.Call)) == 1
+            and all(_only_defines(stmts[i]) for i in needs)
+        ):
+            size += bytes_of(register)
+            early |= {position, *needs} if size <= _MOST_BYTES else set()
+    return early
+
+
+def _needs(stmt: tirx.Stmt, stmts: Sequence[tirx.Stmt], defines: dict[ir.Var, int]) -> set[int]:
+    found: set[int] = set()
+    pending = [stmt]
+    while pending:
+        new = {defines[var] for var in nodes_in(pending.pop(), ir.Var) if var in defines} - found
+        found |= new
+        pending += (stmts[i] for i in new)
+    return found
