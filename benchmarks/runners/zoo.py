@@ -29,7 +29,7 @@ from ..harness.torch_timing import (
     micros,
     start_the_profiler,
 )
-from ..workloads.torch_models import FURTHER, ZOO
+from ..workloads.torch_models import EXPERTS, FURTHER, STEPS, ZOO
 
 MEDIANS = {"graph": 1.45, "call": 1.6}
 LEAST, MOST_MEMORY = 0.95, 1.1  # over the better peer in a graph, and over Inductor's
@@ -84,7 +84,7 @@ def _beside_estimates(compiled, times):
 def measure(name, build, _):
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, args, named = (ZOO | FURTHER)[name]()
+        model, args, named = (ZOO | FURTHER | EXPERTS | STEPS)[name]()
     compiled = torch.compile(model, backend=backend_named(build))
     runs = {build: lambda: compiled(*args, **named), "eager": lambda: model(*args, **named)}
     got, first, warned = first_call(runs[build])
@@ -171,7 +171,7 @@ def _report_estimates(results, count):
 
 
 def workloads():
-    return {"zoo": list(ZOO), "further": list(FURTHER)}
+    return {"zoo": list(ZOO), "further": list(FURTHER), "experts": list(EXPERTS), "steps": list(STEPS)}
 
 
 def run(chosen, options):

@@ -243,7 +243,7 @@ EXPERTS = {
 
 
 class Step(torch.nn.Module):
-    """One token after `context` others in a static cache. It takes the step back, so that it can be repeated."""
+    """One token after `context` others in a static cache. The step is taken back, so it can be repeated."""
 
     def __init__(self, model, batch, context):
         import transformers

@@ -5,6 +5,7 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
+from tests.fuzz_decoders import judge
 from tests.support.relax_graphs import assert_right, calls, normal, rules_of
 
 pytestmark = pytest.mark.anywhere
@@ -71,3 +72,8 @@ def test_a_product_of_a_product_waits_for_all_of_it():
     arrays = normal(1, 64), normal(64, 64) / 8, normal(65, 64)[1:] / 8
     mod = assert_right(lambda x, u, v: op.linear(op.linear(x, u), v), lambda x, u, v: x @ u.T @ v.T, *arrays)
     assert calls(mod) == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_drawn_layer(seed):
+    judge(seed)

@@ -91,3 +91,12 @@ def test_an_unmodified_mixtral_leaves_nothing_to_pytorch(dtype, length):
         weight.normal_(0, 0.125)
     x = torch.randn(1, length, 64).to(dtype)
     torch.testing.assert_close(compiled(block, strict=True, fullgraph=True)(x), block(x), **CLOSE)
+
+
+def test_rows_that_are_copied_back_may_miss_some_places():
+    def unsorted(base, places, rows):
+        return base.index_copy(0, places, rows).sum(1)
+
+    base, places = torch.randn(6, 40), torch.tensor([4, 0, 4, 2, 5, 1])
+    rows = torch.randn(6, 40)[torch.tensor([0, 1, 0, 3, 4, 5])]
+    torch.testing.assert_close(compiled(unsorted)(base, places, rows), unsorted(base, places, rows))

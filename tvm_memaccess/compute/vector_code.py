@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir.arithmetic import checked_index, function_of
 from ..ir.build import (
     in_register,
     mapped,
@@ -241,12 +242,20 @@ def vector_code(computation: Computation, axes: Axes) -> VectorCode:
 
     def is_harmless(load: ir.TensorLoad) -> bool:
         index, size = load.indices[0], load.source.shape[0]
-        if computation.may_alias or loads_in(index) or is_awkward(index):
+        if computation.may_alias or is_awkward(index) or not all(map(is_harmless, loads_in(index))):
             return False
+        index = mapped(index, (ir.Call, _as_clamped))
         inside = tirx.And(index >= 0, index < size)
         return bool(ranges.can_prove(inside, tvm.sym.ProofStrength.SYMBOLIC_BOUND))
 
     return VectorCode(is_harmless)
+
+
+def _as_clamped(call: ir.Call) -> ir.Expr:
+    """A checked index is within its bounds. PyTorch checks it even where the element is not used."""
+    if function_of(call) is not checked_index:
+        return call
+    return tirx.max(tirx.min(call.args[0], call.args[1] - 1), 0)
 
 
 def choice_parts(node: ir.Expr) -> list[ir.Expr] | None:

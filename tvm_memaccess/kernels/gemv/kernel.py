@@ -5,6 +5,7 @@ are under way. That costs less than another launch. Several matrices each get a 
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import tvm_ffi
@@ -37,10 +38,11 @@ _LONG_NANOS = 50_000  # of a product beside which a norm's own launch costs noth
 def gemv(computation: Computation) -> Plan:
     products = read_products(computation)
     config = _config(computation, products)
-    each = (
-        computation.count(part.axes) * x.ty.dtype.itemsize for part in products.parts for x in part.matrices
-    )
-    memory = memory_nanos(sum(each) * computation.count(products.columns), computation.arch.device)
+    sizes: Counter[ir.Var] = Counter()
+    for part in products.parts:
+        for matrix in part.matrices:
+            sizes[matrix.source] += computation.count(part.axes | products.columns) * matrix.ty.dtype.itemsize
+    memory = sum(memory_nanos(size, computation.arch.device) for size in sizes.values())
     steps = 1 + sum(bool(batch[0].combine) for batch in in_batches(products.norm))
     if products.norm and memory > _LONG_NANOS:
         raise unsuited("so many blocks would each repeat the norm")
