@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from tvm import te, topi
+from tvm import relax, te, topi
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, TINY
 from tests.support.hopper import HOPPER, TWO_SMS, draws, kernels_of
+from tests.support.relax_graphs import graph
 from tests.support.tensors import function, tensor
+from tvm_memaccess.core.arch import cuda_target
 
 ON_HOPPER = ma.Options(device=TWO_SMS, tf32=True)
 
@@ -77,3 +79,21 @@ def test_a_norms_gradients_read_their_tensors_once(rows, columns, is_symbolic):
 
     results = np.zeros((rows, columns), "f4"), np.zeros(columns, "f2"), np.zeros(columns, "f4")
     ma.check(func, TARGET, *arrays, *results, reference=reference, options=TINY)
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_90a", "float16"), ("sm_80", "float16"), ("sm_90a", "float32")]
+)
+def test_a_norm_adds_up_the_parts_of_a_split_k(arch, dtype):
+    def layer(x, w, before, gain):
+        total = relax.BlockBuilder.current().emit(relax.op.linear(x, w) + before)
+        return total, relax.op.nn.rms_norm(total, gain)
+
+    x, w, before, gain = draws(dtype, (5, 4096), (264, 4096), (5, 264), (264,))
+    w = (w / 64).astype(dtype)
+    total = x.astype("f8") @ w.T.astype("f8") + before
+    wanted = total, total / np.sqrt((total * total).mean(1, keepdims=True) + 1e-5) * gain
+    mod, target = graph(layer, x, w, before, gain), cuda_target(arch)
+    ma.check(mod, target, x, w, before, gain, reference=lambda *_: wanted, tolerance=5e-3)
+    assert len(ma.explain(mod, target).kernels) == 2

@@ -30,6 +30,7 @@ from .reading import read_computation
 from .reduction.crossed import crossed
 from .reduction.kernel import rows
 from .scan.kernel import scan
+from .split_k import split_k
 from .transpose import transpose
 from .window.kernel import window
 
@@ -84,7 +85,7 @@ def uses_tf32(func: tirx.PrimFunc) -> bool:
 
 
 def _planners() -> list[Planner]:
-    return [transpose, elementwise, scan, matmul, gemv, rows, window, crossed]
+    return [transpose, elementwise, scan, matmul, split_k, gemv, rows, window, crossed]
 
 
 def general(computation: Computation) -> Plan:

@@ -6,6 +6,7 @@ that joining them saves, and are joined if the plan for both is faster than thei
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from tvm import ir
 
 from ...compute.plans import LAUNCH_NANOS
 from ...core.decisions import Refusal
-from ...ir.nodes import in_place_pairs, name_of
+from ...ir.nodes import constant, in_place_pairs, name_of
 from ...kernels.matmul.match import is_expanded
 from ...kernels.matmul.norms import MOST_COLUMNS
+from ...kernels.split_k import MOST_RESULTS
 from .bundles import invariants_of
 from .estimates import Estimates
 from .groups import Group
@@ -27,7 +29,7 @@ _LONGEST_CHAIN = 256  # nodes
 _MOST_COPIES, _MOST_COPIED = 16, 12  # groups that compute the same value, and the nodes that they repeat
 _MOST_SIBLINGS = 4  # readers of one tensor, up to which they are tried together
 _LEAST_EXPANSION = 1.5  # of quantised weights' bytes
-_LEAST_GAIN = LAUNCH_NANOS / 2  # so that no join turns on an estimate's noise
+_LEAST_GAIN = LAUNCH_NANOS * 0.4  # so that no join turns on an estimate's noise
 
 Refusals = dict[tuple[Group, Group], Refusal]  # by the producer and the consumer
 
@@ -260,7 +262,7 @@ class Planner:
             together += estimate.nanos
             if together > before - _LEAST_GAIN:
                 times = f"{together / 1000:.1f} µs, and apart {before / 1000:.1f}"
-                raise Refusal("slower", f"together they would take about {times}")
+                raise Refusal("slower", f"there is no clear gain: together they would take about {times}")
         return _Change(old, new, before - together)
 
     def _unpacks(self, group: Group) -> bool:
@@ -293,10 +295,14 @@ def _require_a_chance(group: Group) -> None:
     """Refuses, without asking the rules, a product of another sum's results, or with a large sum after it."""
     if not group.multiplies:
         return
+    product = next(node for node in group.nodes if node.operator and node.operator.multiplies)
+    may_be_split = (
+        math.prod(constant(n) or math.inf for n in product.outputs[0].ty.shape.values) <= MOST_RESULTS
+    )
     after_a_sum: set[ir.Expr] = set()
     for node, operator in zip(group.nodes, group.operators, strict=True):
         follows = not after_a_sum.isdisjoint(node.tensors)
-        is_norm = follows and operator.terms <= MOST_COLUMNS
+        is_norm = follows and (operator.terms <= MOST_COLUMNS or may_be_split)
         if follows if operator.multiplies else operator.reduces and not is_norm:
             raise Refusal("two-sums", "one sums what the other has summed")
         after_a_sum.update(node.outputs if follows or operator.reduces else ())

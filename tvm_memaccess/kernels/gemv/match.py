@@ -39,8 +39,8 @@ class Products:
 
 def read_products(computation: Computation) -> Products:
     sums = [formula for formula in computation.formulas if formula.reduced and formula.axes]
-    if not sums or sum(bool(formula.reduced) for formula in computation.formulas) < 2:
-        raise unsuited("it has neither a norm and a product with a vector, nor several such products")
+    if not sums:
+        raise unsuited("it has no product with a vector")
     if computation.may_alias or any(isinstance(formula.combine, Pair) for formula in computation.formulas):
         raise unsuited("its outputs may be its inputs, or it has an argmax")
     for formula in sums:
@@ -55,6 +55,8 @@ def read_products(computation: Computation) -> Products:
             raise unsuited("its vectors differ in length")
         own = [at_point(f, dict(zip(f.reduced, columns, strict=True)), f.axes, columns) for f in own]
         parts.append(Part(own, [_matrix_of(computation, formula) for formula in own], outputs))
+    if not norm and sum(len(part.sums) for part in parts) < 2:
+        raise unsuited("it is one plain product with a vector")
     return Products(norm, parts, columns)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import tvm_ffi
@@ -28,6 +29,8 @@ from .results import sums_and_outputs, total_of
 from .segments import Slots
 
 _LEAST_RESULTS, _LEAST_K = 256, 16
+
+Finish = Callable[[Callable[[ir.Expr], ir.Expr]], Plan]  # takes the sum at each row-major position
 
 
 def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]]:
@@ -56,6 +59,11 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
 
 
 def matmul(computation: Computation) -> Plan:
+    return matmul_with(computation, None)
+
+
+def matmul_with(computation: Computation, finish: Finish | None) -> Plan:
+    """With a `finish`, K must be split, and that takes the place of the kernel that adds up the parts."""
     products, outputs = read_products(computation)
     product = products[0]
     choice = computation.choice
@@ -65,7 +73,9 @@ def matmul(computation: Computation) -> Plan:
         if has_more or product.left.value.ty.dtype in FP8 or constant(product.sizes[1]) == 1:
             raise unsuited("only wgmma takes it, and cannot here")
         tiles = choose_tiles(computation, product)
-        return _chosen(computation, [(test, _by_mma(computation, product, x, outputs)) for test, x in tiles])
+        return _chosen(
+            computation, [(test, _by_mma(computation, product, x, outputs, finish)) for test, x in tiles]
+        )
 
     if not computation.may_use_wgmma or choice.tile in range(MMA_TILES) or choice.stages == 1:
         return with_mma()
@@ -78,12 +88,12 @@ def matmul(computation: Computation) -> Plan:
     arms = []
     for test, config in configs:
         tiling = plan.tiling(computation, config)
-        arms.append((test, _in_parts(computation, plan.product, tiling, plan.outputs, config.nanos)))
+        arms.append((test, _in_parts(computation, plan.product, tiling, plan.outputs, config.nanos, finish)))
     kernels = in_sequence([*plan.packing, _chosen(computation, arms)])
     if not plan.conditions:
         return kernels
     is_fp8 = product.left.value.ty.dtype in FP8
-    fallback = matmul(replace(computation, may_use_rings=False)) if is_fp8 else with_mma()
+    fallback = matmul_with(replace(computation, may_use_rings=False), finish) if is_fp8 else with_mma()
     return _chosen(computation, [(tirx.all(*plan.conditions), kernels), (True, fallback)])
 
 
@@ -92,7 +102,9 @@ def _chosen(computation: Computation, arms: list[tuple[ir.Expr | bool, Plan]]) -
     return Plan(computation.usual_arm(arms).costs, lambda: first_of([(x, plan.write()) for x, plan in arms]))
 
 
-def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula]) -> Plan:
+def _by_mma(
+    computation: Computation, product: Matmul, tile: TileConfig, outputs: list[Formula], finish: Finish | None
+) -> Plan:
     operands = [product.left, product.right]
     packing = []
     for side, operand in enumerate(operands):
@@ -104,11 +116,16 @@ def _by_mma(computation: Computation, product: Matmul, tile: TileConfig, outputs
     settings = Settings(tile.warps, tile.stages, by_tf32=product.is_tf32, has_barriers=True)
     results = product.left.axes, product.right.axes
     tiling = Tiling(operands, [{}, {}], results, tile.m, tile.n, tile.k, tile.splits, settings)
-    return in_sequence([*packing, _in_parts(computation, product, tiling, outputs, tile.nanos)])
+    return in_sequence([*packing, _in_parts(computation, product, tiling, outputs, tile.nanos, finish)])
 
 
 def _in_parts(
-    computation: Computation, product: Matmul, tiling: Tiling, outputs: list[Formula], nanos: float
+    computation: Computation,
+    product: Matmul,
+    tiling: Tiling,
+    outputs: list[Formula],
+    nanos: float,
+    finish: Finish | None,
 ) -> Plan:
     """The kernel for the outputs. For a split-K it stores partial sums instead, and another adds those up."""
     split, splits, total = ir.Var("split", product.index), tiling.splits, total_of(product)
@@ -120,12 +137,22 @@ def _in_parts(
         return in_sequence([slots.plan(), kernel]) if slots else kernel
 
     if splits == 1:
+        if finish:
+            raise unsuited("its K is not split")
         return storing(outputs)
     axes = outputs[0].axes
-    place, size = ravel(axes, computation.index), size_of(axes, computation.index)
+    size = size_of(axes, computation.index)
+    place = outputs[0].target.indices[0] if finish else ravel(axes, computation.index)
     partials = new_buffer("parts", size * splits, total.ty.dtype, "global")
     first = storing([Formula(partials[split * size + place], total, axes, {}, True)])
-    whole = functools.reduce(tirx.Add, (partials[size * n + place] for n in range(splits)))
-    finished = [replace(formula, value=substitute(formula.value, {total: whole})) for formula in outputs]
+
+    def whole(position: ir.Expr) -> ir.Expr:
+        return functools.reduce(tirx.Add, (partials[size * n + position] for n in range(splits)))
+
+    if finish:
+        return in_sequence([allocating(partials), first, finish(whole)])
+    finished = [
+        replace(formula, value=substitute(formula.value, {total: whole(place)})) for formula in outputs
+    ]
     last = elementwise(replace(computation, formulas=finished), any_reads=True)
     return in_sequence([allocating(partials), first, last])
