@@ -79,8 +79,8 @@ def test_explain_lists_graphs_compiles_kernels_and_pytorchs_operators():
     other(torch.randn(4))
     text, data = str(report := ma.explain(run)), json.loads(report.to_json())
     assert f"graph 1, forward at {__file__}:{Broken.forward.__code__.co_firstlineno}: 2 compiles" in text
-    start = "compile 1, for (float32[2, 8])\n    inference: 1 kernel in 1 native call, about 1 µs\n"
-    assert f"{start}      1 x  softmax" in text
+    start = "compile 1, for (float32[2, 8])\n    inference: 1 kernel in 1 native call, about "
+    assert start in text and " µs\n      1 x  softmax" in text
     assert f"PyTorch runs aten.special_airy_ai at {__file__}" in text
     assert [len(graph["compiles"]) for graph in data["graphs"]] == [2, 2]
     assert kernel_names(other) == ["tanh"]

@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import tvm_memaccess as ma
+from tvm_memaccess.core.arch import cuda_target
+
 from .support import compiled, compiles_of, parts_of
 
 pytestmark = pytest.mark.anywhere
@@ -100,3 +103,18 @@ def test_rows_that_are_copied_back_may_miss_some_places():
     base, places = torch.randn(6, 40), torch.tensor([4, 0, 4, 2, 5, 1])
     rows = torch.randn(6, 40)[torch.tensor([0, 1, 0, 3, 4, 5])]
     torch.testing.assert_close(compiled(unsorted)(base, places, rows), unsorted(base, places, rows))
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", torch.half), ("sm_90a", torch.float32)])
+def test_the_operator_of_transformers_gives_zeros_after_the_last_end(arch, dtype):
+    pytest.importorskip("transformers.integrations.moe")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, w, ends):
+            return torch.ops.transformers.grouped_mm_fallback(x, w.mT, ends)
+
+    x, w, ends = operands([33, 0, 50, 9], 48, 40)
+    inputs = x.to(dtype), w.mT.to(dtype), ends.clamp(max=80)
+    mod, wanted = ma.from_torch(Layer(), *inputs), Layer()(*inputs).cpu().numpy()
+    ma.check(mod, cuda_target(arch), *inputs, reference=lambda *_: wanted, tolerance=5e-3)
+    assert any("matmul rule" in each.message for each in ma.explain(mod, cuda_target(arch)).decisions)

@@ -78,7 +78,8 @@ def matmul_kernel(
     if slots:  # They are the outermost, so that the empty ones come last.
         down, across = slots.count, (down, across)[::order][1]
         band = min(-(-computation.usual(matmul.tiled_sizes[1]) // slots.height), band)
-        grid = {flat: down * across, split: grid[split]}
+        others = {var: n for var, n in grid.items() if var not in {flat, slots.segments.number}}
+        grid = {flat: down * across} | others
     count = size_of(grid, index)
     sums = [total_of(matmul), *TOTALS[1 : len(tiling.operands) - 1]]
 
