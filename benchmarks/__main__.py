@@ -29,7 +29,7 @@ class Suite(NamedTuple):
 SUITES = {
     "pytorch": Suite(
         "the torch.compile back end on models, whole programs and PyTorch's own operator tests",
-        {"zoo": ["zoo", "further"], "programs": ["programs"], "op_db": ["op-db"]},
+        {"zoo": ["zoo", "further", "experts", "steps"], "programs": ["programs"], "op_db": ["op-db"]},
         "--jobs --deadline --builds --kernels --plot --seeds --processes --simulate",
         needs_cupy=False,
     ),
@@ -90,7 +90,7 @@ FLAGS = {
     "--deadline": dict(type=float, default=3600, metavar="SECONDS", help="for each part"),
     "--builds": dict(nargs="+", default=["memaccess", "inductor"], help="zoo, programs: the back ends"),
     "--kernels": dict(type=int, metavar="N", help="also report that many of the slowest kernels"),
-    "--plot": dict(type=Path, metavar="FILE", help="zoo: also plot the speed-ups of plain calls"),
+    "--plot": dict(type=Path, metavar="FILE", help="zoo: also plot the speed-ups in CUDA graphs"),
     "--seeds": dict(type=int, nargs="+", default=[0], metavar="N", help="op-db: each picks other samples"),
     "--processes": dict(type=int, default=16, metavar="N", help="op-db: processes for each seed"),
     "--simulate": dict(action="store_true", help="op-db: on the CPU, in the simulator"),

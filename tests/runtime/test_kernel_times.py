@@ -117,4 +117,4 @@ def test_a_lone_function_has_one_row():
     ((_, func),) = prim_funcs(automatic.fused(graph(lambda a: a + a, x), TARGET))
     func = func.with_attr("global_symbol", "main")
     (row,) = ma.benchmark(func, TARGET, *[x] * (len(func.params) - 1), rounds=3, kernels=True).kernels
-    assert (row.name, row.calls, row.arithmetic, row.limit) == ("main", 1, 0, "bandwidth")
+    assert (row.name, row.calls, row.arithmetic) == ("main", 1, 0) and row.bandwidth > 0

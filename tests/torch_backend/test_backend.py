@@ -40,13 +40,15 @@ def test_other_settings_are_refused(how, words):
 
 @pytest.mark.anywhere
 def test_threads_may_compile_and_call_at_once():
-    model, device = compiled(lambda x: x.softmax(0) * 2 + x.sum(), dynamic=False), torch.empty(0).device
+    model, device = compiled(lambda x: x.softmax(0) * 2 + x.sum()), torch.empty(0).device
 
     def serve(size):
         x = torch.randn(size, device=device)
         return all(torch.allclose(model(x), x.softmax(0) * 2 + x.sum(), atol=1e-5) for _ in range(3))
 
-    with ThreadPoolExecutor(4) as threads:
+    # In PyTorch 2.11, Dynamo's settings and its flag for tracing are global, and threads race on them.
+    settings = torch._dynamo.config.patch(automatic_dynamic_shapes=False, error_on_nested_fx_trace=False)
+    with settings, ThreadPoolExecutor(4) as threads:
         assert all(threads.map(serve, [2, 3, 2, 3]))
     assert torch.backends.cuda.flash_sdp_enabled() and not torch.compiler.is_compiling()
 

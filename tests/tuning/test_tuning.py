@@ -71,6 +71,7 @@ def test_it_survives_crashes_and_resumes(stand_ins, tmp_path, capsys):
 
 @pytest.fixture
 def two_servers(monkeypatch):
+    pytest.importorskip("tornado")
     from tvm.rpc import server, tracker
 
     monkeypatch.setenv("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
