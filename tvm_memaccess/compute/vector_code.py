@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.arithmetic import checked_index, function_of
+from ..ir.arithmetic import checked_index, clamped, function_of
 from ..ir.build import (
     in_register,
     mapped,
@@ -253,9 +253,7 @@ def vector_code(computation: Computation, axes: Axes) -> VectorCode:
 
 def _as_clamped(call: ir.Call) -> ir.Expr:
     """A checked index is within its bounds. PyTorch checks it even where the element is not used."""
-    if function_of(call) is not checked_index:
-        return call
-    return tirx.max(tirx.min(call.args[0], call.args[1] - 1), 0)
+    return clamped(*call.args) if function_of(call) is checked_index else call
 
 
 def choice_parts(node: ir.Expr) -> list[ir.Expr] | None:

@@ -126,7 +126,7 @@ def _accurate(word: str, in_c: str, operands: str, on_cpu: Function) -> Function
     return _define(word, lambda _: [f"return __nv_{in_c}f({', '.join(operands)});"], on_cpu, declaration)
 
 
-def _clamped(index: ir.Expr, length: ir.Expr) -> ir.Expr:
+def clamped(index: ir.Expr, length: ir.Expr) -> ir.Expr:
     return tirx.max(tirx.min(index, length - 1), 0)
 
 
@@ -198,4 +198,4 @@ nearest_tf32 = _define("nearest_tf32", lambda _: _NEAREST_TF32)  # Before sm_90,
 integer_power = _define("integer_power", lambda _: _INTEGER_POWER)
 gcd = _define("gcd", lambda _: _GCD)
 # The index `a`, if it is from 0 to below `b`. Otherwise a kernel fails an assertion, and a CPU clamps it.
-checked_index = _define("checked_index", lambda _: _CHECK_INDEX, _clamped)
+checked_index = _define("checked_index", lambda _: _CHECK_INDEX, clamped)

@@ -4,7 +4,6 @@ Each writes its kernel afresh, since no schedule primitive gives a vector its sc
 alignment. So the schedule that it returns has an empty trace.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +24,7 @@ from .elementwise import elementwise
 from .gemv.kernel import gemv
 from .inlining import expanded
 from .matmul.kernel import matmul
-from .pieces import Planner, in_pieces
+from .pieces import Planner, first_plan, in_pieces
 from .reading import read_computation
 from .reduction.crossed import crossed
 from .reduction.kernel import rows
@@ -94,10 +93,7 @@ def general(computation: Computation) -> Plan:
 
 def plan_of_one_rule(computation: Computation) -> Plan | None:
     """The plan of the first rule that takes the computation whole."""
-    for planner in _planners():
-        with contextlib.suppress(Refusal):
-            return planner(computation)
-    return None
+    return first_plan(computation, _planners())
 
 
 def rules() -> list[Rule]:

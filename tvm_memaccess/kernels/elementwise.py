@@ -61,15 +61,16 @@ def elementwise(computation: Computation, any_reads: bool = False) -> Plan:
     width = _width(computation, streams, size_of(axes, computation.index))
     traffic = traffic_of(computation, expressions_of(formulas), axes, width)
     cost = cost_of(traffic, computation.arch.device, computation.count(axes) / (width * _THREADS), _THREADS)
-    return Plan((cost,), functools.partial(_kernel, computation, work, axes, flat, width))
+    return Plan((cost,), functools.partial(_kernel, computation, work, axes, flat, width, bool(others)))
 
 
-def _kernel(computation: Computation, work: list[Any], axes: Axes, flat: ir.Var, width: int) -> tirx.Stmt:
+def _kernel(
+    computation: Computation, work: list[Any], axes: Axes, flat: ir.Var, width: int, reads_by_axes: bool
+) -> tirx.Stmt:
     """`work` has each target with its value. They use the axes, or `flat` for the position of their point."""
     index = computation.index
     *outer, last = axes
     total = size_of(axes, index)
-    others = [load for load in loads_in(work) if not load.indices[0].same_as(flat)]
     length = constant(axes[last])
     threads = min(int(_THREADS * (computation.choice.threads or 1)), computation.arch.threads)
     block, thread = ir.Var("block", index), ir.Var("thread", index)
@@ -109,7 +110,7 @@ def _kernel(computation: Computation, work: list[Any], axes: Axes, flat: ir.Var,
     rest = width - 1
     if outer and length and length % width == 0:
         body = within_a_row(length // width, {})
-    elif outer and others and length is None and width > 1:
+    elif outer and reads_by_axes and length is None and width > 1:
         body = as_multiple_or_not(axes[last], width, within_a_row, over_two_rows())
         is_whole = tirx.And(is_whole, axes[last] >= width)
         rest = width

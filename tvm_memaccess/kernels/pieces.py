@@ -1,6 +1,7 @@
 """Cuts a computation that no one rule takes into as few pieces as possible, each with a rule's kernels."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -41,9 +42,11 @@ def in_pieces(computation: Computation, planners: Sequence[Planner]) -> Plan:
 def _planned(piece: Computation, planners: Sequence[Planner]) -> Plan | None:
     if not any(formula.is_output for formula in piece.formulas):
         return Plan((), lambda: sequence([]))
+    return first_plan(piece, [*planners, functools.partial(elementwise, any_reads=True)])
+
+
+def first_plan(computation: Computation, planners: Sequence[Planner]) -> Plan | None:
     for planner in planners:
         with contextlib.suppress(Refusal):
-            return planner(piece)
-    with contextlib.suppress(Refusal):
-        return elementwise(piece, any_reads=True)
+            return planner(computation)
     return None

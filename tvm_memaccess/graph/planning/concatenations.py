@@ -94,14 +94,14 @@ def _read(node: Node) -> _Concatenation | None:
             place = [*at[:axis], var - first, *at[axis + 1 :]]
             if not isinstance(value, ir.TensorLoad) or not same_shape(value.source.shape, own):
                 return None
-            within = analyzer_for(formula, var, first, end)
+            within = _analyzer_for(formula, var, first, end)
             if any(constant(within.simplify(a - b)) != 0 for a, b in zip(value.indices, place, strict=True)):
                 return None
         return _Concatenation(node, axis, [tensors[value.source] for value, _, _ in arms])
     return None
 
 
-def analyzer_for(formula: Formula, var: ir.Var, first: int, end: int) -> tvm.sym.Analyzer:
+def _analyzer_for(formula: Formula, var: ir.Var, first: int, end: int) -> tvm.sym.Analyzer:
     analyzer = tvm.sym.Analyzer()
     analyzer.bind(var, ir.Range(tirx.const(first, var.ty.dtype), tirx.const(end, var.ty.dtype)))
     return analyzer

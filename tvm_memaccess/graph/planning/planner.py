@@ -21,7 +21,7 @@ from ...kernels.matmul.norms import MOST_COLUMNS
 from ...kernels.split_k import MOST_RESULTS
 from .bundles import invariants_of
 from .estimates import Estimates
-from .groups import Group
+from .groups import Group, of_nodes
 from .nodes import CALL_TIR, Graph, Node
 
 _MOST_NODES, _MOST_TENSORS = 64, 48  # of a group
@@ -55,7 +55,7 @@ class Planner:
         self._set_aside: set[ir.Expr] = set()
         self._count = itertools.count()
         for nodes in _chains(graph):
-            self._add(Group(tuple(nodes), tuple(nodes[-1].outputs)))
+            self._add(of_nodes(nodes))
 
     def planned(self) -> list[Group]:
         """The groups, in an order in which they can run."""

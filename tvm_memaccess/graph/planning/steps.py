@@ -66,17 +66,16 @@ def _blank(mod: tvm.IRModule, target: Target) -> Computation:
     hints = {str(name): int(size) for name, size in (mod.get_attr(HINTS) or {}).items()}
     may_cluster = arch.has(Feature.CLUSTERS) and options.barriers
     return Computation(
-        [],
-        {},
-        "",
-        arch,
-        Choice(),
-        False,
-        hints,
-        (),
-        may_cluster,
-        may_cluster and options.pipelines,
-        options.tf32,
+        formulas=[],
+        views={},
+        index="",
+        arch=arch,
+        choice=Choice(),
+        may_alias=False,
+        hints=hints,
+        may_cluster=may_cluster,
+        may_use_rings=may_cluster and options.pipelines,
+        may_use_tf32=options.tf32,
     )
 
 

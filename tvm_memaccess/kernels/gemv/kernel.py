@@ -24,7 +24,7 @@ from ...tile.program import Settings
 from ..matmul.results import TOTALS
 from ..reduction.config import RowConfig
 from ..reduction.match import in_batches
-from ..reduction.pieces import Piece, Rows
+from ..reduction.pieces import Piece, Rows, totals_over
 from .match import Part, Products, read_products
 
 _THREADS = 256, 128, 64, WARP_SIZE, 512, 1024  # of a block, from the best
@@ -93,11 +93,7 @@ def _kernel(computation: Computation, products: Products, part: Part, single: Ro
     def norm(row: Rows, number: ir.Expr) -> None:
         """The kernel's first block also stores what others need of the norm."""
         for batch in (batch for batch in in_batches(products.norm) if batch[0].combine):
-            partials = tile.starts(batch, single.layout(1, 1))
-            terms = [replace(formula, value=tile.from_tiles(formula.value, totals)) for formula in batch]
-            for piece in row.pieces(columns):
-                partials = tile.fold(terms, partials, piece.place)
-            totals.update(zip((f.target.source for f in batch), tile.merge(batch, partials), strict=True))
+            totals.update(totals_over(row.pieces(columns), batch, single, totals))
         for formula in (f for f in products.norm if f.is_output and part is products.parts[0]):
             value = tile.from_tiles(formula.target if formula.combine else formula.value, totals)
             is_whole = formula.reduced and not formula.combine

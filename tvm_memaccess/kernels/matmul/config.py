@@ -11,6 +11,7 @@ from typing import TypeVar
 from tvm import ir, tirx
 
 from ...compute.computation import Computation, may_be_at_most
+from ...compute.plans import LAUNCH_NANOS
 from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE
 from ...ir.nodes import constant
 from .match import Matmul, Operand
@@ -23,7 +24,7 @@ _M_CLASSES = ((32, 16), (256, 128))  # A symbolic M up to the first number gets 
 _LARGE_M = 1024  # Any larger M gets this number's tile.
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # the numbers of blocks that may share K
 _LEAST_SPLIT_K = 128  # for each of those blocks
-_LAUNCH_NANOS, _BLOCK_NANOS = 1000, 200
+_BLOCK_NANOS = 200
 _READ_RATE, _PARTIALS_RATE = 40, 7.5  # bytes in a nanosecond, for each SM
 _L2_SHARE, _L2_SPEEDUP = 0.75, 2  # Operands that fit in this share of L2 are read this much faster.
 _BUSY_THREADS, _LONE_RATE = 256, 0.85  # An SM with fewer threads cannot hide latencies, and has this rate.
@@ -170,7 +171,7 @@ def _best(computation: Computation, product: Matmul, m: int, batch: int, n: int,
         return overlapped + each * _BLOCK_NANOS
 
     def with_summing(tile: TileConfig) -> float:
-        partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + _LAUNCH_NANOS
+        partials = batch * m * n * tile.splits * 4 / (_PARTIALS_RATE * sms) + LAUNCH_NANOS
         return nanos(tile) + (partials if tile.splits > 1 else 0)
 
     counts = [choice.parts] if choice.parts else [s for s in SPLITS if s == 1 or k >= _LEAST_SPLIT_K * s]

@@ -120,7 +120,7 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     kinds = {operand.value.ty.dtype for operand in operands}
     if not (product.is_tf32 or kinds <= set(FP8) or (len(kinds) == 1 and kinds <= set(HALVES))):
         raise unsuited("wgmma does not take its types")
-    if not kinds <= set(FP8) and (blocked := in_channel_blocks(computation, product.batch, operands)):
+    if not kinds <= set(FP8) and (blocked := in_channel_blocks(computation, product, operands)):
         operands, packing = blocked
     left, right = (_outer_axes(computation, product, operand) for operand in operands[:2])
     batch = product.batch | left | right
@@ -170,8 +170,9 @@ def plan_for_hopper(computation: Computation, products: list[Matmul], outputs: l
     pairs = zip(outputs, work, strict=True)
     outputs = [replace(f, target=target, value=value, axes=axes) for f, (target, value) in pairs]
     results = sides[0], sides[1]
-    parts = cut(pairs_of(outputs), TOTALS) or uncut(pairs_of(outputs), TOTALS)
-    parts = None if any(formula.combine for formula in outputs) else parts
+    parts = None
+    if not any(formula.combine for formula in outputs):
+        parts = cut(pairs_of(outputs), TOTALS) or uncut(pairs_of(outputs), TOTALS)
     return HopperPlan(product, operands, routes, held, outputs, results, parts, packing, conditions)
 
 

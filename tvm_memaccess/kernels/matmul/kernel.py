@@ -37,7 +37,7 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     """One matmul, or a gated pair with one left operand, and the outputs."""
     if not computation.arch.has(Feature.CP_ASYNC):
         raise unsuited("the target has no cp.async")
-    if has_a_norm(computation):
+    if is_normed := has_a_norm(computation):
         total, outputs = sum_and_norm(computation)
         sums = [total]
     else:
@@ -46,7 +46,7 @@ def read_products(computation: Computation) -> tuple[list[Matmul], list[Formula]
     _, m, n, k = (constant(size) or math.inf for size in first.sizes)
     if m * n < _LEAST_RESULTS or k < _LEAST_K:
         raise unsuited("its matrices are tiny")
-    if first.segments and has_a_norm(computation):
+    if first.segments and is_normed:
         raise unsuited("a norm follows its segments")
     for other in others:
         sides = (

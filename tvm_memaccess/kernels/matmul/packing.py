@@ -27,7 +27,7 @@ from ...core.arch import MAX_ACCESS_BYTES
 from ...core.decisions import Refusal
 from ...ir.arithmetic import nearest_tf32
 from ...ir.build import new_buffer, substitute, zero
-from ...ir.nodes import constant, loads_in, nodes_in
+from ...ir.nodes import constant, loads_in
 from ..elementwise import elementwise
 from ..transpose import transpose
 from .match import Matmul, Operand, is_expanded
@@ -82,7 +82,7 @@ def packed(
 
 
 def in_channel_blocks(
-    computation: Computation, batch: Axes, operands: list[Operand]
+    computation: Computation, product: Matmul, operands: list[Operand]
 ) -> tuple[list[Operand], list[Plan]] | None:
     """Packs a convolution whose channels are not contiguous into blocks of up to 16 bytes that are.
 
@@ -114,8 +114,7 @@ def in_channel_blocks(
         value = substitute(nearest_tf32(operand.value) if dtype == "float32" else operand.value, point)
         if count % length:
             value = tirx.if_then_else(point[channel] < count, value, zero(value.ty.dtype))
-        used = set(nodes_in(operand.value, ir.Var))
-        outer = {var: n for var, n in batch.items() if var in used}
+        outer = product.batch_of(operand.value)
         at = {}
         if operand is image:
             own = dict(image.axes)
@@ -144,10 +143,6 @@ def in_channel_blocks(
             Operand(element, operand.axes, k_axes, True, length, True, operand is image, dtype == "float32")
         )
     return results, plans
-
-
-def has_windows(operand: Operand) -> bool:
-    return len(operand.k_axes) > 1 and bool(_windows(operand))
 
 
 def _windows(operand: Operand) -> dict[ir.Var, tuple[ir.Var, int, int]]:

@@ -37,7 +37,7 @@ from ...tile.program import Settings
 from ..window.match import lead_of
 from .config import RowConfig, choose_configs, costs_of
 from .match import aligned_rows, in_batches, in_register_types, with_online_softmax
-from .pieces import Piece, Rows
+from .pieces import Piece, Rows, totals_over
 
 
 def rows(computation: Computation) -> Plan:
@@ -146,13 +146,7 @@ class RowKernel:
         return tile.write_tasks(count, task, settings, self.computation.arch)
 
     def reduce(self, batch: list[Formula], pieces: Iterable[Piece]) -> None:
-        partials = tile.starts(batch, self.config.layout(1, 1))
-        for piece in pieces:
-            terms = [
-                replace(f, value=substitute(tile.from_tiles(f.value, self.totals), piece.at)) for f in batch
-            ]
-            partials = tile.fold(terms, partials, piece.place)
-        self.totals |= zip((f.target.source for f in batch), tile.merge(batch, partials), strict=True)
+        self.totals |= totals_over(pieces, batch, self.config, self.totals)
 
     def _gather(self, batch: list[Formula], rows: Rows) -> None:
         part, parts, zero = ir.Var("part", self.index), self.config.parts, rows.top * 0

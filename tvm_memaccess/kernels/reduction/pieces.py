@@ -1,17 +1,18 @@
 """Cuts the columns of a task's rows into pieces, each of which is one tile."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tvm import ir, tirx
 
 from ...compute.axes import stride_of
-from ...compute.computation import Axes, size_of
+from ...compute.computation import Axes, Formula, size_of
 from ...compute.vector_code import Point
 from ...ir.build import substitute
 from ...ir.nodes import constant
 from ...tile import formulas as tile
+from ...tile.language.values import Tile
 from ...tile.parts.spreads import Evaluate, Spread
 from ...tile.parts.tiles import Window
 from ...tile.program import Place
@@ -28,6 +29,17 @@ class Piece(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         assert self.place.spread
         return self.place.spread.layout.shape
+
+
+def totals_over(
+    pieces: Iterable[Piece], batch: list[Formula], config: RowConfig, earlier: dict[ir.Var, Tile]
+) -> dict[ir.Var, Tile]:
+    """The result of each reduction in the batch, by its buffer. Their terms may use `earlier` results."""
+    partials = tile.starts(batch, config.layout(1, 1))
+    for piece in pieces:
+        terms = [replace(f, value=substitute(tile.from_tiles(f.value, earlier), piece.at)) for f in batch]
+        partials = tile.fold(terms, partials, piece.place)
+    return dict(zip((f.target.source for f in batch), tile.merge(batch, partials), strict=True))
 
 
 @dataclass

@@ -68,8 +68,7 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             at = 0 if global_loads_in(list(stmts[:at])) else at
             before, after = stmts[:at], [*wait, *stmts[at:]]
         else:
-            axes = attributes_in(launch, "thread_extent")
-            blocks = {axis.node.var for axis in axes if str(axis.node.thread_tag).startswith("blockIdx")}
+            blocks = {axis.node.var for axis in _grid_axes(launch)}
             before, after = [], [with_early_loads(inner.body, wait, settled, blocks, moved)]
         used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views and var not in moved}
         early = (stmt for view in used.values() for stmt in _bulk_prefetch(launch, view, context))
@@ -85,14 +84,18 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     return map_launches(func, dependent).with_attr(_PARAMETERS, [*func.attrs.get(_PARAMETERS, ()), _FLAG])
 
 
+def _grid_axes(launch: tirx.AttrStmt) -> list[tirx.AttrStmt]:
+    axes = attributes_in(launch, "thread_extent")
+    return [axis for axis in axes if str(axis.node.thread_tag).startswith("blockIdx")]
+
+
 def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> list[tirx.Stmt]:
     """Prefetches a weight into L2. The first block asks for all of a small array, such as a norm's gain.
 
     Of a larger one each block asks for its share, which in a product with a vector is its own rows. That does
     not pay where blocks take tiles, nor if the array would fill L2.
     """
-    axes = attributes_in(launch, "thread_extent")
-    grid = [axis for axis in axes if str(axis.node.thread_tag).startswith("blockIdx")]
+    axes, grid = attributes_in(launch, "thread_extent"), _grid_axes(launch)
     size = bytes_of(view)
     if not _GRANULE <= size < math.inf or len(view.shape) != 1 or view.data_alignment % _GRANULE:
         return []
