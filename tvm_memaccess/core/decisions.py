@@ -55,6 +55,7 @@ SCHEDULE = "memaccess.schedule"
 # The attribute of a function whose kernels are launched dependently: the positions of its weights.
 DEPENDENT = "memaccess.dependent"
 SETTLED = "memaccess.settled"  # Of those positions, the ones that no kernel in flight writes.
+UNCALLED = "memaccess.uncalled"  # Relax does not call such a function itself, though a KV cache may.
 # The attribute of a rule's function: the nanoseconds that it should take, and the least that any could.
 ESTIMATE = "memaccess.estimate"
 # A module's attribute. By a function's name, it has a line for each producer that was not joined to it.

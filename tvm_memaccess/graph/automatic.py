@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from ..compute.computation import HINTS
 from ..core.arch import MOST_PARAMETERS, arch_of
-from ..core.decisions import DEPENDENT, SCHEDULE, SETTLED
+from ..core.decisions import DEPENDENT, SCHEDULE, SETTLED, UNCALLED
 from ..core.errors import MemaccessError
 from ..core.options import module_options, options_of, without_repeated_options
 from ..core.records import tuned
@@ -109,7 +109,7 @@ def scheduled(mod: tvm.IRModule, target: Target, in_relax: bool, trial: Trial | 
         if (
             in_relax and SCHEDULE not in func.attrs
         ):  # The user's own kernels are launched as they were written.
-            func = func.without_attr(DEPENDENT).without_attr(SETTLED)
+            func = func.without_attr(DEPENDENT).without_attr(SETTLED).without_attr(UNCALLED)
         mod[name] = func.without_attr(DECLINED).with_attr(_SCHEDULED, True)
     return mod
 

@@ -1,7 +1,8 @@
 """Chooses the functions of a Relax module whose kernels are launched dependently, and finds their weights.
 
-Only the kernel just before a dependent launch can still be running. If that is one of ours, whose results are
-new tensors, then nothing in flight writes the function's constants and parameters. Those are *settled*.
+A called function's first kernel waits before it lets the next one start. So only the function just before a
+dependent launch can still be running, and any kernels of a KV cache since. If that is one of ours, whose
+results are new tensors, nothing in flight writes constants and parameters. Those are *settled*.
 """
 
 from collections import defaultdict
@@ -11,12 +12,17 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..core.arch import Feature, arch_of
-from ..core.decisions import DEPENDENT, SETTLED
+from ..core.decisions import DEPENDENT, SETTLED, UNCALLED
 from ..core.options import options_of
 from ..ir.nodes import constant, name_of, nodes_in, prim_funcs
 from .updates import updates_of
 
 _CALLS = "relax.call_tir", "relax.call_tir_inplace"
+# These write only their results and the cache, whose arrays Relax never sees.
+_ATTENTIONS = {
+    f"vm.builtin.attention_kv_cache_{name}"
+    for name in ("attention_with_fused_qkv", "attention_with_shared_kv", "self_attention", "cross_attention")
+}
 
 
 def with_dependent_launches(
@@ -47,7 +53,7 @@ def with_dependent_launches(
         if options.dependent_launch and not options.safe and arch.has(Feature.CLUSTERS):
             found = {DEPENDENT: weights, SETTLED: settled}
             attrs = {key: sorted(set.intersection(*each.get(name, [set()]))) for key, each in found.items()}
-            mod[name] = func.with_attr(attrs)
+            mod[name] = func.with_attr(attrs if name in weights else attrs | {UNCALLED: True})
     return mod
 
 
@@ -62,15 +68,21 @@ def _given(func: relax.Function) -> set[ir.Var]:
 
 
 def _calls(func: relax.Function) -> Iterator[tuple[ir.Call, ir.Call | None]]:
-    """Each call of a PrimFunc, with the one just before it, if nothing else can have run between them."""
+    """Each call of a PrimFunc, with the one just before it, if only a KV cache can have run between them."""
     for block in nodes_in(func.body, relax.BindingBlock):
         before = None
         for value in (binding.value for binding in block.bindings):
             if name_of(value) in _CALLS:
                 yield value, before
                 before = value
-            elif not isinstance(value, ir.Var | relax.TupleGetItem) and name_of(value) != "relax.reshape":
+            elif not _is_harmless(value):
                 before = None
+
+
+def _is_harmless(value: ir.Expr) -> bool:
+    if name_of(value) == "relax.call_dps_packed":
+        return getattr(value.args[0], "global_symbol", None) in _ATTENTIONS
+    return isinstance(value, ir.Var | relax.TupleGetItem) or name_of(value) == "relax.reshape"
 
 
 def _surely_launches(call: ir.Call) -> bool:

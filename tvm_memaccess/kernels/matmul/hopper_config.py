@@ -32,6 +32,7 @@ TILES = (
     *((*shape, True) for shape in ((64, 64), (128, 32), (256, 32), (256, 16), (128, 16), (64, 16))),
     (256, 16, False),
 )
+_FEW_TOKENS = 64
 _LEAST_SPLIT_K = 512  # for each of the blocks that share K
 _LONGER_K = 4  # For each load of a float32 epilogue, finishing warps pay with this many more short Ks.
 _LINE_BYTES = 128  # of an operand's tile
@@ -175,6 +176,7 @@ def _fitted(
         finish=work.finish,
         is_gathered=any(work.gathered),
         may_share=computation.may_cluster and are_alike and not work.gathered[not swapped],
+        streams=swapped and work.m <= columns <= _FEW_TOKENS and not work.has_segments,
     )
     return replace(config, roles=for_products(computation.arch, loop, finishers or 4))
 

@@ -1,7 +1,9 @@
 """Lets a model's kernel start while the one before it drains.
 
-The kernel asks for its weights, waits for that one to end, and then lets the next one start. So at most two
-are in flight. It loads the weights that the other cannot write, and prefetches the rest into L2.
+The kernel asks for its weights, and then waits for that one to end. It loads the weights that no kernel in
+flight writes, and prefetches the rest into L2. A function's first kernel lets the next one start only after
+its wait, which bounds what can be in flight. The others are mostly too short to hide a launch, so they do it
+at once.
 """
 
 import math
@@ -9,9 +11,9 @@ import math
 from tvm import ir, tirx
 
 from ...analysis.estimates.reuse import usable_l2
-from ...core.decisions import DEPENDENT, SETTLED
+from ...core.decisions import DEPENDENT, SETTLED, UNCALLED
 from ...ir import ops
-from ...ir.build import sequence, when
+from ...ir.build import sequence, when, without_variables
 from ...ir.foreign_calls import asks_for_nc
 from ...ir.nodes import (
     RINGS,
@@ -21,6 +23,7 @@ from ...ir.nodes import (
     constant,
     global_loads_in,
     innermost,
+    is_launch,
     kernels_in,
     name_of,
     nodes_in,
@@ -29,7 +32,7 @@ from ...ir.nodes import (
 from ..context import Context
 from ..remap.launches import replace_body
 from ..rewrite import map_launches
-from .early_loads import with_early_loads
+from .early_loads import with_early_loads, with_early_roles
 from .extra_warp import flat_thread
 from .spreading import spread_over_sms
 
@@ -57,19 +60,27 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     roots = {func.params[int(i)] for i in func.attrs.get(SETTLED, ())}
     settled = {view for view, root in views.items() if root in roots}
 
+    after_others = _after_others(func.body)
+    import os
+    mode = int(os.environ.get("MA_TRIG", 3))
+
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
-        wait = [ops.statement(ops.GRID_WAIT), ops.statement(ops.GRID_TRIGGER)]
+        trigger = ops.statement(ops.GRID_TRIGGER)
+        wait = [ops.statement(ops.GRID_WAIT), trigger]
+        at_once = (UNCALLED in func.attrs and mode & 2 and (mode & 4 or "decode" not in context.name)) and True or (after_others.get(launch, False) if mode & 1 else False)
         moved: set[ir.Var] = set()
         stmts = tirx.stmt_list(inner.body)
         if inner.attr_key == RINGS:  # Its mbarriers are made first. That touches only shared memory.
             names = (name_of(getattr(stmt, "value", None)) for stmt in stmts)
             at = next((i + 1 for i, name in enumerate(names) if name in (STORAGE_SYNC, ops.CLUSTER_WAIT)), 0)
             at = 0 if global_loads_in(list(stmts[:at])) else at
-            before, after = stmts[:at], [*wait, *stmts[at:]]
+            before, after = stmts[:at], [with_early_roles(stmts[at:], wait, settled, moved)]
         else:
             blocks = {axis.node.var for axis in _grid_axes(launch)}
             before, after = [], [with_early_loads(inner.body, wait, settled, blocks, moved)]
+        if at_once is not False:
+            before = [when(at_once, trigger), *before]
         used = {views[var]: var for var in nodes_in(launch, ir.Var) if var in views and var not in moved}
         early = (stmt for view in used.values() for stmt in _bulk_prefetch(launch, view, context))
         waiting = replace_body(launch, inner, sequence([*before, *early, *after]))
@@ -82,6 +93,19 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     words = "it may start before the kernel before it ends, and waits for that before it uses its results"
     context.did("launch", "kernel", "dependent", words, "griddepcontrol.wait")
     return map_launches(func, dependent).with_attr(_PARAMETERS, [*func.attrs.get(_PARAMETERS, ()), _FLAG])
+
+
+def _after_others(body: tirx.Stmt) -> dict[tirx.Stmt, ir.Expr | bool]:
+    """For each launch that follows another of its function, the condition that that one has any blocks."""
+    found: dict[tirx.Stmt, ir.Expr | bool] = {}
+    for stmts in nodes_in(body, tirx.SeqStmt):
+        first = next((i for i, each in enumerate(stmts.seq) if is_launch(each)), None)
+        if first is not None:
+            sizes = (without_variables(axis.value, stmts.seq[first]) for axis in _grid_axes(stmts.seq[first]))
+            tests = [size > 0 for size in sizes if not constant(size)]
+            later = kernels_in(sequence(stmts.seq[first + 1 :]))
+            found |= dict.fromkeys(later, tirx.all(*tests) if tests else True)
+    return found
 
 
 def _grid_axes(launch: tirx.AttrStmt) -> list[tirx.AttrStmt]:
@@ -105,7 +129,8 @@ def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> lis
     blocks = math.prod(constant(axis.value) or math.inf for axis in grid)
     share = int(size // blocks) // _GRANULE * _GRANULE
     is_shared_out = _LEAST_SHARE <= share <= _MOST_SHARE and not attributes_in(launch, RINGS)
-    if not is_shared_out or size > usable_l2(context.arch.device):
+    import os
+    if os.environ.get("MA_NOPF") or not is_shared_out or size > usable_l2(context.arch.device):
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
     prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share)

@@ -1,7 +1,7 @@
 """Moves a dependent launch's loads of weights ahead of its wait, so that they overlap the kernel before it.
 
 A load moves if every thread makes it, into a register that nothing else writes, from an address that depends
-on no memory. The weights are those that no kernel in flight writes.
+on no memory. A role that only fetches weights into a ring does not wait at all. The weights are those that no kernel in flight writes.
 """
 
 from collections import Counter
@@ -9,8 +9,9 @@ from collections.abc import Collection, Sequence
 
 from tvm import ir, tirx
 
+from ...ir import ops
 from ...ir.build import sequence
-from ...ir.nodes import bytes_of, nodes_in
+from ...ir.nodes import bytes_of, calls_in, nodes_in
 
 _DEFINITIONS = tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer
 _MOST_BYTES = 160  # in each thread's registers
@@ -35,6 +36,31 @@ def with_early_loads(
     moved.update(stmts[i].value.source for i in early if isinstance(stmts[i], tirx.BufferStore))
     late = (stmt for i, stmt in enumerate(stmts) if i not in early)
     return sequence([*(stmts[i] for i in sorted(early)), *wait, *late])
+
+
+def with_early_roles(
+    stmts: Sequence[tirx.Stmt], wait: Sequence[tirx.Stmt], weights: set[ir.Var], moved: set[ir.Var]
+) -> tirx.Stmt:
+    """The same for a kernel with rings. Its roles are one chain of branches, and each waits by itself."""
+    touching = [i for i, stmt in enumerate(stmts) if _global_buffers(stmt)]
+    found: set[ir.Var] = set()
+
+    def each_role(stmt: tirx.Stmt) -> tirx.Stmt:
+        if isinstance(stmt, tirx.IfThenElse) and stmt.else_case and not _global_buffers(stmt.condition):
+            return tirx.IfThenElse(stmt.condition, each_role(stmt.then_case), each_role(stmt.else_case))
+        if (used := _global_buffers(stmt)) and used <= weights:
+            found.update(used)
+            return stmt
+        return sequence([*wait, stmt])
+
+    if len(touching) == 1 and (roles := each_role(stmts[touching[0]])) and found and calls_in(roles, ops.GRID_WAIT):
+        moved.update(found)
+        return sequence([*stmts[: touching[0]], roles, *stmts[touching[0] + 1 :]])
+    return sequence([*wait, *stmts])
+
+
+def _global_buffers(node: tirx.Stmt | ir.Expr) -> set[ir.Var]:
+    return {var for var in nodes_in(node, ir.Var) if tirx.is_buffer_var(var) and var.scope() == "global"}
 
 
 def _is_by_block(stmt: tirx.Stmt, blocks: set[ir.Var]) -> bool:

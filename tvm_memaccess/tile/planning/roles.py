@@ -44,6 +44,8 @@ class Roles:
         finishers: The warps that store results, which they get in chunks of columns through `slots` stages.
             Without any, those that multiply do it.
         fetchers: The warps that fill the rings.
+        runners: A further one that fetches just the rows of a loop's products, into a ring of their own. If
+            those are weights, it need not wait for the kernel before.
         registers: For a thread that multiplies, finishes and fetches. Zeros if all keep their first share.
         cluster: How many blocks, adjacent along the rows, share the operand of their columns.
     """
@@ -53,12 +55,13 @@ class Roles:
     finishers: int = 0
     slots: int = 0
     fetchers: int = 1
+    runners: int = 0
     registers: tuple[int, int, int] = (0, 0, 0)
     cluster: int = 1
 
     @property
     def warps(self) -> int:
-        return 4 * self.groups + self.finishers + self.fetchers
+        return 4 * self.groups + self.finishers + self.fetchers + self.runners
 
     @property
     def registers_at_launch(self) -> int:
@@ -82,6 +85,7 @@ class ProductLoop:
         finish: About how many instructions each result then takes.
         is_gathered: cp.async fetches an operand.
         may_share: Two blocks could share the operand of their columns.
+        streams: Its rows are weights for a few tokens, so that it only waits for them to arrive.
     """
 
     rows: int
@@ -95,6 +99,7 @@ class ProductLoop:
     finish: int
     is_gathered: bool
     may_share: bool
+    streams: bool = False
 
 
 def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
@@ -115,6 +120,9 @@ def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
     # Two blocks that fit on one SM may be put there while another SM is still busy with the kernel before.
     alone = arch.device.shared_bytes_per_sm // 2 // loop.stage + 1
     stages = min((room - roles.slots * slot) // loop.stage, max(_USUAL_STAGES, alone))
+    import os
+    if loop.streams and not loop.registers and (kb := int(os.environ.get("MA_KB", 0))):
+        stages = max(((kb << 10) - roles.slots * slot) // loop.stage, _LEAST_STAGES)
     if stages < _LEAST_STAGES:
         raise unsuited(f"{_LEAST_STAGES} stages of its tiles do not fit in shared memory")
     needed = loop.totals + loop.registers + _OTHER_REGISTERS
@@ -128,6 +136,8 @@ def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
             raise unsuited("a thread has too few registers for its part of the tile")
         finishing = (left - fetching) * 4 // roles.finishers // 8 * 8 if slot else 0
         roles = replace(roles, registers=(needed, finishing, fetching))
+    elif loop.streams and not loop.is_gathered and needed <= replace(roles, runners=1).registers_at_launch:
+        roles = replace(roles, runners=int(os.environ.get("MA_RUN", 1)))
     pays = loop.columns >= 128 and loop.trips >= _CLUSTER_LOOP
     return replace(roles, stages=stages, cluster=2 if loop.may_share and pays else 1)
 

@@ -76,8 +76,8 @@ class Wgmma:
     def wait(self, pending: int, *registers: ir.Var) -> tirx.Stmt:
         return wgmma_wait_group(pending, *registers)
 
-    def overlapped(self, products: Sequence[Product], ring: Ring) -> list[tirx.Stmt]:
-        """A loop's products from one ring, as what comes before the loop, in it and after it.
+    def overlapped(self, products: Sequence[Product], rings: Sequence[Ring]) -> list[tirx.Stmt]:
+        """A loop's products from rings that keep in step, as what comes before the loop, in it and after it.
 
         A stage is released once the next one's products have been started.
         """
@@ -92,20 +92,20 @@ class Wgmma:
             return wgmma_commit_group(stmts)
 
         if products[0][2].buffer.dtype not in FP8:
-            trip = [ring.use(), started(totals, True), self.wait(1), ring.release(keep=1)]
+            trip = [_used(rings), started(totals, True), self.wait(1), _released(rings, keep=1)]
             return [
                 sequence([]),
                 sequence(trip),
-                sequence([self.wait(0, *(x.buffer for x in totals)), ring.release()]),
+                sequence([self.wait(0, *(x.buffer for x in totals)), _released(rings)]),
             ]
         # wgmma sums fp8 with fewer bits than float32 has, so each stage gets a sum of its own.
         parts = [fragment("part", "float32", total.layout) for total in totals]
-        trip = [ring.use(), started(parts, False), self.wait(0, *(x.buffer for x in parts)), ring.release()]
+        trip = [_used(rings), started(parts, False), self.wait(0, *(x.buffer for x in parts)), _released(rings)]
         trip += map(_added, totals, parts)
         return [sequence(tirx.AllocBuffer(part.buffer) for part in parts), sequence(trip), sequence([])]
 
     def through_registers(
-        self, products: Sequence[Product], ring: Ring, start: ir.Expr, thread: ir.Expr
+        self, products: Sequence[Product], rings: Sequence[Ring], start: ir.Expr, thread: ir.Expr
     ) -> list[tirx.Stmt]:
         """`overlapped` for rows that are unpacked or rounded.
 
@@ -117,7 +117,7 @@ class Wgmma:
         rows = [self.total.own_element(thread, (2 * block, 0))[0] for block in range(blocks)]
         kind = ("weights", "uint32") if isinstance(products[0][1], Unpacker) else ("rounded", "float32")
         sets = [[new_buffer(kind[0], blocks * steps * 4, kind[1]) for _ in products] for _ in range(2)]
-        trip = [ring.use()]
+        trip = [_used(rings)]
         for number, first in enumerate(range(0, self.depth, depth)):
             stmts = []
             for words, (total, a, b) in zip(sets[number % 2], products, strict=True):
@@ -130,13 +130,21 @@ class Wgmma:
                 )
             trip += [wgmma_commit_group(stmts, *sets[number % 2]), self.wait(1)]
             if first == 0:
-                trip.append(ring.release(keep=1))
+                trip.append(_released(rings, keep=1))
         wait = self.wait(0, *(total.buffer for total, _, _ in products), *sets[0], *sets[1])
         return [
             sequence(map(tirx.AllocBuffer, sets[0] + sets[1])),
             sequence(trip),
-            sequence([wait, ring.release()]),
+            sequence([wait, _released(rings)]),
         ]
+
+
+def _used(rings: Sequence[Ring]) -> tirx.Stmt:
+    return sequence(ring.use() for ring in rings)
+
+
+def _released(rings: Sequence[Ring], keep: int = 0) -> tirx.Stmt:
+    return sequence(ring.release(keep) for ring in rings)
 
 
 def _added(total: Fragment, part: Fragment) -> tirx.Stmt:

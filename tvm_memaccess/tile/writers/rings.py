@@ -15,14 +15,14 @@ from ..parts.panels import PanelTile, panel_tile
 from ..parts.unpacking import Quantised, Unpacker
 from ..planning.plan import Plan
 from ..planning.roles import BARRIER_BYTES, Roles, stage_bytes
-from ..program import Load, Loop, Op, every, of_kind
+from ..program import Dot, Load, Loop, Op, every, of_kind
 
 _MOST_STAGES = 4
 _LEAST_SIDE = 16  # of a tile that is no factor
 
 
 class Rings:
-    """A loop that only multiplies has one ring for all its factors. Every other factor has its own.
+    """A loop that only multiplies has one ring for each role that fetches. Every other factor has its own.
 
     Attributes:
         users: For each load, the operations of its own scope that read it, or have one inside that does.
@@ -37,12 +37,18 @@ class Rings:
         self.tiles = {load: _tile(load) for load in loads if plan.is_fetched(load)}
         self.of = {load: Ring(_buffers(tile), 0) for load, tile in self.tiles.items()}
         for loop in filter(plan.is_product_loop, of_kind(plan.walk.body, Loop)):
-            own = of_kind(loop.body, Load)
-            buffers = [buffer for load in own for buffer in _buffers(self.tiles[load])]
-            self.of |= dict.fromkeys(own, Ring(buffers, roles.stages, roles.cluster))
+            for own in filter(None, self.by_fetcher(loop)):
+                buffers = [buffer for load in own for buffer in _buffers(self.tiles[load])]
+                self.of |= dict.fromkeys(own, Ring(buffers, roles.stages, roles.cluster))
         self._add_boxes([load for load in loads if load in self._in_loops and load not in self.tiles])
         self.users = {load: [op for op in scopes[load].body if _reads(op, load)] for load in self.of}
         self.others: list[Ring] = []
+
+    def by_fetcher(self, loop: Loop) -> tuple[list[Load], list[Load]]:
+        """The loads of a loop of products that the runners fetch, and the others."""
+        rows = [self.plan.factors[dot][0].load for dot in of_kind(loop.body, Dot) if self.roles.runners]
+        loads = of_kind(loop.body, Load)
+        return [x for x in loads if x in rows], [x for x in loads if x not in rows]
 
     def _add_boxes(self, loads: list[Load]) -> None:
         """TMA also fetches the other loads of loops, while there is room for two stages."""

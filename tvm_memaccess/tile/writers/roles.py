@@ -29,7 +29,7 @@ from ..program import Assign, Dot, Load, Loop, Op, Scalars, Store, of_kind, read
 from .rings import Rings
 from .writer import WORK, Writer
 
-_FETCH, _FINISH = "fetch", "finish"
+_FETCH, _FINISH, _RUN = "fetch", "finish", "run"
 
 
 @dataclass
@@ -63,8 +63,8 @@ class RolesWriter(Writer):
         group = warpgroup_of(self.thread, start)
         stmts = [ring.allocated() for ring in self.rings.with_stages()]
         first = 0
-        counts = 4 * roles.groups, roles.finishers, roles.fetchers
-        for name, warps, registers in zip((WORK, _FINISH, _FETCH), counts, roles.registers, strict=True):
+        counts = {WORK: 4 * roles.groups, _FINISH: roles.finishers, _FETCH: roles.fetchers, _RUN: roles.runners}
+        for (name, warps), registers in zip(counts.items(), (*roles.registers, 0), strict=True):
             if warps:
                 tasks = renewed(self._each_task(sequence(self.code[name]), block, clusters))
                 if name == WORK:
@@ -97,7 +97,7 @@ class RolesWriter(Writer):
         loads = [load for load, users in self.rings.users.items() if users[0] is op and load not in self.late]
         if not isinstance(op, Loop):
             due = [load for load in self.late if load.result in set(op.sources)]
-            loads, self.late = due + loads, [load for load in self.late if load not in due]
+            loads, self.late = loads + due, [load for load in self.late if load not in due]
         for load in loads:
             self.code[_FETCH].append(self.rings.of[load].filled([self.rings.copy(load, self.thread)]))
             self.emit(self.rings.of[load].use())
@@ -220,20 +220,23 @@ class RolesWriter(Writer):
                 self._wait_for()
 
     def _products(self, loop: Loop) -> None:
-        loads, dots = of_kind(loop.body, Load), of_kind(loop.body, Dot)
-        ring, unit = self.rings.of[loads[0]], self.plan.units[dots[0]]
+        dots = of_kind(loop.body, Dot)
+        unit = self.plan.units[dots[0]]
+        loads = {role: own for role, own in zip((_RUN, _FETCH), self.rings.by_fetcher(loop), strict=True) if own}
+        rings = [self.rings.of[own[0]] for own in loads.values()]
         products = [(self.registers(dot), self._operand(dot, 0), self._operand(dot, 1)) for dot in dots]
         rows = self.plan.factors[dots[0]][0].load
         assert rows
         if rows.placed.is_unrounded or isinstance(self.rings.tiles[rows], Unpacker):
             before, trip, after = unit.through_registers(
-                products, ring, rows.placed.window.corner[1], self.thread
+                products, rings, rows.placed.window.corner[1], self.thread
             )
         else:
-            before, trip, after = unit.overlapped(products, ring)
+            before, trip, after = unit.overlapped(products, rings)
         self.emit(before, *(fence_registers(total.buffer) for total, _, _ in products))
         with self.looping(loop, lambda var, body: rolled(var, loop.args[0], body)):
-            self.code[_FETCH].append(ring.filled(self.rings.copy(load, self.thread) for load in loads))
+            for (name, own), ring in zip(loads.items(), rings, strict=True):
+                self.code[name].append(ring.filled(self.rings.copy(load, self.thread) for load in own))
             self.emit(trip)
         self.emit(after)
 
