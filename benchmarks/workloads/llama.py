@@ -1,5 +1,6 @@
 """A Llama-shaped decoder with the paged KV cache, in float16 with sums in float32."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +10,15 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import op
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, RopeMode, TIRPagedKVCache
 
-F16, PAGE = "float16", 16
+F16, PAGE, GROUP = "float16", 16, 128
 
 
 @dataclass(frozen=True)
 class Shape:
-    """By default that of Llama 3.2 1B, whose output layer shares the embedding's weights."""
+    """By default that of Llama 3.2 1B, whose output layer shares the embedding's weights.
+
+    With 4 `bits`, every matrix has a scale and a zero point for each `GROUP` weights of a row.
+    """
 
     layers: int = 16
     hidden: int = 2048
@@ -22,26 +26,50 @@ class Shape:
     heads: int = 32
     kv_heads: int = 8
     vocabulary: int = 128256
+    bits: int = 16
 
     @property
     def width(self):
         return self.hidden // self.heads
 
 
+class Packed(nn.Module):
+    def __init__(self, rows, columns):
+        self.words = nn.Parameter((rows, columns // 8), "uint32")
+        self.scales = nn.Parameter((rows, columns // GROUP), F16)
+        self.zeros = nn.Parameter((rows, columns // GROUP), "uint8")
+
+    def forward(self):
+        def unpack(words, scales, zeros):
+            def element(j, k):
+                number = words[j, k // 8] >> (k % 8 * 4).astype("uint32") & tirx.const(15, "uint32")
+                return (number.astype(F16) - zeros[j, k // GROUP].astype(F16)) * scales[j, k // GROUP]
+
+            return te.compute((words.shape[0], words.shape[1] * 8), element, "Unpacked")
+
+        return op.tensor_expr_op(unpack, "unpack", [self.words, self.scales, self.zeros])
+
+
+def matrix(shape, rows, columns):
+    return nn.Parameter((rows, columns), F16) if shape.bits == 16 else Packed(rows, columns)
+
+
+def unpacked(weight):
+    return weight() if isinstance(weight, Packed) else weight
+
+
 def linear(x, weight, dtype=F16):
-    return op.matmul(x, op.permute_dims(weight), out_dtype="float32").astype(dtype)
+    return op.matmul(x, op.permute_dims(unpacked(weight)), out_dtype="float32").astype(dtype)
 
 
 class Layer(nn.Module):
     def __init__(self, shape):
         self.shape, hidden = shape, shape.hidden
         self.first_norm, self.second_norm = (nn.RMSNorm(hidden, -1, bias=False, dtype=F16) for _ in range(2))
-        self.qkv = nn.Parameter(((shape.heads + 2 * shape.kv_heads) * shape.width, hidden), F16)
-        self.out = nn.Parameter((hidden, hidden), F16)
-        self.up, self.down = (
-            nn.Parameter((2 * shape.inner, hidden), F16),
-            nn.Parameter((hidden, shape.inner), F16),
-        )
+        self.qkv = matrix(shape, (shape.heads + 2 * shape.kv_heads) * shape.width, hidden)
+        self.out = matrix(shape, hidden, hidden)
+        self.up = matrix(shape, 2 * shape.inner, hidden)
+        self.down = matrix(shape, hidden, shape.inner)
 
     def forward(self, x, cache, number):
         (batch, length, _), shape = x.shape, self.shape
@@ -58,12 +86,12 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     def __init__(self, shape, target):
         self.shape, self.target = shape, target
-        self.embedding = nn.Parameter((shape.vocabulary, shape.hidden), F16)
+        self.embedding = matrix(shape, shape.vocabulary, shape.hidden)
         self.layers = nn.ModuleList([Layer(shape) for _ in range(shape.layers)])
         self.norm = nn.RMSNorm(shape.hidden, -1, bias=False, dtype=F16)
 
     def hidden(self, tokens, cache):
-        x = op.take(self.embedding, tokens, 0)
+        x = op.take(unpacked(self.embedding), tokens, 0)
         for number, layer in enumerate(self.layers):
             x = layer(x, cache, number)
         return x
@@ -111,6 +139,30 @@ def random_weights(xp, params):
     return [(1 + w / 10 if w.ndim == 1 else w / w.shape[1] ** 0.5).astype(F16) for w in draws]
 
 
+def in_four_bits(xp, weights):
+    """The weights for a shape with 4 bits, and the float16 ones that those stand for."""
+    packed, rounded = [], []
+    for w in weights:
+        if w.ndim == 1:
+            packed.append(w)
+            rounded.append(w)
+            continue
+        groups = w.reshape(len(w), -1, GROUP)
+        least = groups.min(2, keepdims=True)
+        scales = (groups.max(2, keepdims=True) - least) / 15
+        zeros = xp.rint(-least / scales).clip(0, 15)
+        numbers = (xp.rint(groups / scales) + zeros).clip(0, 15)
+        words = numbers.astype("uint32").reshape(len(w), -1, 8) << xp.arange(0, 32, 4, dtype="uint32")
+        packed += [words.sum(2, "uint32"), scales[..., 0].copy(), zeros[..., 0].astype("uint8")]
+        rounded.append(((numbers - zeros) * scales).reshape(w.shape))
+    return packed, rounded
+
+
+@functools.cache
+def _cache_function(name):
+    return tvm.get_global_func(f"vm.builtin.kv_state_{name}")
+
+
 class Session:
     """Runs the compiled model. Each step is taken back, so that it can be repeated."""
 
@@ -125,7 +177,7 @@ class Session:
             self._builtin("add_sequence", sequence)
 
     def _builtin(self, name, *args):
-        tvm.get_global_func(f"vm.builtin.kv_state_{name}")(self.cache, *args)
+        _cache_function(name)(self.cache, *args)
 
     def run(self, function, sequences, tokens, keep=False, how=lambda call: call()):
         """`how` gets the call of the model, while the cache is ready for it."""

@@ -256,6 +256,8 @@ class Step(torch.nn.Module):
         logits = self.model(tokens, past_key_values=self.cache).logits
         for layer in self.cache.layers:
             layer.cumulative_length.sub_(1)
+            if layer.is_sliding:
+                layer.cumulative_length_int -= 1
         return logits
 
     def float(self):
@@ -285,4 +287,5 @@ STEPS = {
     "Llama 1B, one token": step("LlamaForCausalLM", 1, **_LLAMA_1B),
     "Llama 1B, a token each for 16": step("LlamaForCausalLM", 16, **_LLAMA_1B),
     "Qwen3, one token": step("Qwen3ForCausalLM", 1, **_LLAMA_1B),
+    "Gemma 2, one token": step("Gemma2ForCausalLM", 1, **_LLAMA_1B),
 }

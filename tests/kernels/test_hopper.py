@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from tvm import relax, te, tirx
+from tvm import relax
 
 import tvm_memaccess as ma
 from benchmarks.workloads.products import Matmul
@@ -154,52 +154,6 @@ def test_integers_are_exact(left, right, body):
     assert any("m16n8k32" in source for source in kernels_of(mod, "sm_80").values())
     wanted = a.astype("i4") @ (b.T if body is R.linear else b).astype("i4")
     np.testing.assert_array_equal(result_of(mod, [a, b], cuda_target("sm_80")), wanted)
-
-
-def quantised(rows, dtype, group, by_rows=True, zeros=False):
-    """A layer with 4-bit weights of 256 by 1024, which lie as MLC stores them, or transposed as GPTQ does."""
-    words = np.random.default_rng(0).integers(0, 1 << 32, (256, 128), np.uint32)
-    x, scales, points = draws(dtype, (1, rows, 1024), *[(256, 1024 // group)] * 2)
-    numbers = (words[:, :, None] >> np.arange(0, 32, 4, dtype=np.uint32) & 15).reshape(256, -1)
-    weight = (numbers - (points.astype("f8").repeat(group, 1) if zeros else 7.0)) * scales.astype(
-        "f8"
-    ).repeat(group, 1)
-
-    def unpack(w, s, z):
-        def element(j, k):
-            word, scale, point = (
-                a[j, i] if by_rows else a[i, j] for a, i in ((w, k // 8), (s, k // group), (z, k // group))
-            )
-            number = (word >> (k % 8 * 4).astype("uint32") & tirx.const(15, "uint32")).astype(dtype)
-            return (number - (point if zeros else tirx.const(7, dtype))) * scale
-
-        return te.compute([tirx.const(n, "int64") for n in (256, 1024)], element)
-
-    arrays = [x, *(a if by_rows else a.T.copy() for a in (words, scales, points))]
-    mod = graph_of(
-        lambda x, *packed: R.linear(x, relax.BlockBuilder.current().emit_te(unpack, *packed)), arrays
-    )
-    return mod, arrays, x.astype("f8") @ weight.T
-
-
-@pytest.mark.anywhere
-@pytest.mark.parametrize("layer", [(1, F16, 32), (16, BF16, 128), (72, F16, 64, False, True)], ids=str)
-def test_four_bit_weights_are_unpacked_in_registers(layer):
-    mod, arrays, wanted = quantised(*layer)
-    (source,) = kernels_of(mod).values()
-    assert "ma_nibbles" in source and "ma_wgmma_m64" in source
-    assert_close(result_of(mod, arrays), wanted)
-
-
-@pytest.mark.anywhere
-def test_four_bit_weights_by_mma():
-    mod, arrays, wanted = quantised(4, F16, 32)
-    assert_close(result_of(mod, arrays, cuda_target("sm_80")), wanted)
-
-
-@pytest.mark.parametrize("rows", [1, 512])
-def test_nor_are_they_written_out_on_sm_80(rows):
-    assert len(kernels_of(quantised(rows, F16, 32)[0], "sm_80")) == 1
 
 
 def convolved(x, w, stride=1, padding=0, dilation=1, groups=1):

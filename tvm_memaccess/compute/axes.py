@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir.build import at_index, mapped, substitute
+from ..ir.build import at_index, mapped, mutated, substitute
 from ..ir.nodes import constant, loads_in, nodes_in
 from .computation import (
     Axes,
@@ -22,6 +22,7 @@ from .computation import (
     size_of,
     unravel,
 )
+from .vector_code import choice_parts
 
 _DIVISIONS = tirx.FloorDiv, tirx.FloorMod
 _LEAST_RUN = 8  # elements, below which an axis is not worth splitting off, or keeping apart
@@ -72,6 +73,44 @@ def _recombined(total: tirx.Add) -> ir.Expr:
         return total
     multiple = tirx.Mul(tirx.FloorDiv(rest.a, rest.b), rest.b)
     return rest.a if tvm_ffi.structural_equal(total.a, multiple) else total
+
+
+def in_divisions(index: ir.Expr) -> ir.Expr:
+    """The index with divisions for its shifts and masks, which TVM's simplifier cannot see through."""
+
+    def divided(node: tirx.RShift | tirx.LShift | tirx.BitwiseAnd) -> ir.Expr:
+        b = constant(node.b)
+        if b is None or not 0 <= b < 1 << 30 or node.ty.dtype.bits < 32 or loads_in(node):
+            return node
+        if isinstance(node, tirx.BitwiseAnd):
+            return node.a % (b + 1) if (b + 1).bit_count() == 1 else node
+        if b >= 31:
+            return node
+        return node.a // (1 << b) if isinstance(node, tirx.RShift) else node.a << b
+
+    return mapped(index, ((tirx.RShift, tirx.LShift, tirx.BitwiseAnd), divided))
+
+
+def decided(exprs: Any, axes: Axes) -> Any:
+    """The expressions with their arithmetic on axes simplified, and without the choices that this decides.
+
+    Arithmetic on data stays as it is.
+    """
+    analyzer = analyzer_over(axes)
+
+    def visit(node: Any, mutator: Any) -> Any:
+        if not ir.is_prim_expr(node) or isinstance(node, ir.Var):
+            return node
+        is_integer = "float" not in node.ty.dtype and not nodes_in(
+            node, ir.TensorLoad, ir.Call, tirx.FloatImm
+        )
+        if is_integer and not is_awkward(node):
+            return analyzer.simplify(in_divisions(analyzer.simplify(in_divisions(node))))
+        node = mutator.default_mutate(node)
+        test, *arms = choice_parts(node) or [node]
+        return arms[0 if constant(test) else 1] if arms and constant(test) is not None else node
+
+    return mutated(exprs, (ir.Expr, visit))
 
 
 def at_point(formula: Formula, point: dict[ir.Var, ir.Expr], axes: Axes, reduced: Axes) -> Formula:

@@ -4,6 +4,7 @@ The casts, scales, reshapes, transposes and repeats around it become part of its
 """
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -211,7 +212,8 @@ class _Block:
 
         def loads_from(expr: ir.Expr, name: str) -> list[ir.TensorLoad]:
             loads = (x for x in loads_in(expr) if name_of(elements.producer(x)) == name)
-            return [x for x in loads if all(map(equal, x.indices[-2:], (axes.query, axes.key)))]
+            is_same = functools.partial(equal, within=elements.axes)  # A lone query's index is 0.
+            return [x for x in loads if all(map(is_same, x.indices[-2:], (axes.query, axes.key)))]
 
         weight, extra = without_factor(elements.traced(factor(call, 0, batch, axes.query, axes.key)))
         may_be_zeroed = isinstance(weight, tirx.Select) and number_in(weight.true_value) == 0

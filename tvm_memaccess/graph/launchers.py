@@ -7,10 +7,11 @@ A second function takes a table of the sizes alone, and returns the bytes that t
 """
 
 import tvm
-from tvm import ir, relax, te, tirx
+from tvm import ir, relax, te, tirx, topi
 
 from ..ir.build import sequence, substitute
-from .memory_plan import Call, Memory, MemoryPlan, Tensor, copier
+from ..kernels.bundles import BUNDLE
+from .memory_plan import Call, Memory, MemoryPlan, Tensor
 
 _CUDA = 2  # DLPack's code for the device
 
@@ -28,17 +29,22 @@ def launchers_of(mod: tvm.IRModule) -> tuple[tvm.IRModule, tvm.IRModule]:
             plan = MemoryPlan(func, mod)
             launchers[var.name_hint] = _launcher(plan)
             launchers[arena_function(var.name_hint)] = _arena_size(plan)
-            copiers |= {
-                call.callee: _copying(call.args[0].dtype) for call in plan.calls if call.callee not in mod
-            }
+            copiers |= {call.callee: _copying(call) for call in plan.calls if call.callee not in mod}
     named = {name: func.with_attr("global_symbol", name) for name, func in launchers.items()}
     return tvm.IRModule(named), tvm.IRModule(copiers, attrs=mod.attrs)
 
 
-def _copying(dtype: str) -> tirx.PrimFunc:
-    source = te.placeholder((ir.Var("length", "int64"),), dtype, "source")
-    func = te.create_prim_func([source, te.compute(source.shape, lambda i: source[i], "copy")])
-    return func.with_attr("global_symbol", copier(dtype))
+def _copying(call: Call) -> tirx.PrimFunc:
+    """The function for a call that passes some sources, and then a target for each."""
+    tensors = call.args[: len(call.args) // 2]
+    shapes = [tensor.shape if tensors[1:] else [ir.Var("length", "int64")] for tensor in tensors]
+    sources = [
+        te.placeholder(shape, x.dtype, f"source{i}")
+        for i, (shape, x) in enumerate(zip(shapes, tensors, strict=True))
+    ]
+    copies = [topi.identity(source) for source in sources]
+    func = te.create_prim_func([*sources, *copies]).with_attr("global_symbol", call.callee)
+    return func.with_attr(BUNDLE, True) if tensors[1:] else func
 
 
 class _Table:

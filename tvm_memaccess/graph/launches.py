@@ -1,8 +1,8 @@
 """Chooses the functions of a Relax module whose kernels are launched dependently, and finds their weights.
 
 A called function's first kernel waits before it lets the next one start. So only the function just before a
-dependent launch can still be running, and any kernels of a KV cache since. If that is one of ours, whose
-results are new tensors, nothing in flight writes constants and parameters. Those are *settled*.
+dependent launch can still be running, and any kernels of a KV cache since. If that is one of ours, nothing in
+flight writes the constants, nor the parameters that it does not update. Those are *settled*.
 """
 
 from collections import defaultdict
@@ -42,7 +42,7 @@ def with_dependent_launches(
                 {i for i, x in enumerate(args) if isinstance(x, ir.GenericConst) or x in given}
             )
             is_known = before is not None and _surely_launches(before) and is_ours(mod[before.args[0]])
-            is_settled = is_known and name_of(call) == "relax.call_tir"
+            is_settled = is_known and all(updated.issuperset(_overwritten(each)) for each in (before, call))
             settled[name].append({i for i in weights[name][-1] if is_settled and args[i] not in updated})
     if sum(map(len, weights.values())) < 2:
         return mod
@@ -85,7 +85,12 @@ def _is_harmless(value: ir.Expr) -> bool:
     return isinstance(value, ir.Var | relax.TupleGetItem) or name_of(value) == "relax.reshape"
 
 
+def _overwritten(call: ir.Call) -> list[ir.Expr]:
+    places = call.attrs.inplace_indices if name_of(call) == "relax.call_tir_inplace" else ()
+    return [call.args[1].fields[int(i)] for i in places if int(i) >= 0]
+
+
 def _surely_launches(call: ir.Call) -> bool:
-    """Whether it makes new tensors, and has elements to store."""
-    shapes = (kind.shape.values for kind in getattr(call.ty, "fields", [call.ty]))
-    return name_of(call) == "relax.call_tir" and any(all(map(constant, shape)) for shape in shapes)
+    """Whether it has elements to store."""
+    kinds = getattr(call.ty, "fields", [call.ty])
+    return any(all(map(constant, kind.shape.values)) for kind in kinds)

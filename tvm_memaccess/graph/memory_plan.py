@@ -8,8 +8,10 @@ old content, and is otherwise copied there at the end.
 from __future__ import annotations
 
 import bisect
+import hashlib
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from ..ir.nodes import constant, in_place_pairs, name_of, nodes_in
 from .updates import updates_of
 
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have
+_SMALL_BYTES, _MOST_COPIES = 16 << 10, 64  # of each tensor whose copy shares a launch, and in one launch
 _MOST_HOSTS = 8  # results that lend their memory
 
 
@@ -68,9 +71,12 @@ class Call:
     in_place: list[tuple[int, int]] = field(default_factory=list)
 
 
-def copier(dtype: str) -> str:
-    """The name of the function that a plan calls to copy a flat array."""
-    return f"copy_of_{dtype}"
+def _copier(tensors: Sequence[Tensor]) -> str:
+    """The name of the function that copies these flat arrays. For a single one it takes any length."""
+    if len(tensors) == 1:
+        return f"copy_of_{tensors[0].dtype}"
+    kinds = " ".join(f"{tensor.dtype} {tensor.shape[0]}" for tensor in tensors)
+    return f"copies_{hashlib.sha256(kinds.encode()).hexdigest()[:16]}"
 
 
 class MemoryPlan:
@@ -151,22 +157,27 @@ class MemoryPlan:
                 memory.move_to(home)
             elif memory in updates.values() and i in updates:  # Another copy may overwrite it first.
                 saved = Memory(memory.size)
-                self._copy(result, saved)
+                self._copy((result, saved))
                 copies.append((result._replace(memory=saved), home))
             elif i in updates:
                 copies.append((result, home))
             else:
-                self._copy(result, home)
-        for result, home in copies:
-            self._copy(result, home)
+                self._copy((result, home))
+        small = [(x, home) for x, home in copies if 0 < (constant(x.memory.size) or 0) <= _SMALL_BYTES]
+        for first in range(0, len(small), _MOST_COPIES):  # such as a counter in each of a model's layers
+            self._copy(*small[first : first + _MOST_COPIES])
+        for copy in copies:
+            if not any(copy[1] is home for _, home in small):
+                self._copy(copy)
 
     def _is_free(self, home: Memory, memory: Memory) -> bool:
         """Whether nothing needs what `home` holds once `memory` is first written."""
         return home.last < memory.first or memory in self._overwritable(int(memory.first), home)
 
-    def _copy(self, tensor: Tensor, to: Memory) -> None:
-        flat = tensor._replace(shape=[_count(tensor.shape)])
-        self._append(Call(copier(tensor.dtype), [flat, flat._replace(memory=to)]))
+    def _copy(self, *copies: tuple[Tensor, Memory]) -> None:
+        sources = [tensor._replace(shape=[_count(tensor.shape)]) for tensor, _ in copies]
+        targets = [source._replace(memory=to) for source, (_, to) in zip(sources, copies, strict=True)]
+        self._append(Call(_copier(sources), [*sources, *targets]))
 
     def _lay_out(self, results: list[Memory]) -> ir.Expr:
         """Gives each intermediate tensor a place, which others use before and after it."""

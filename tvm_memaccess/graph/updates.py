@@ -1,5 +1,7 @@
 """Finds the element-wise kernels that may store a function's result over the argument that it replaces."""
 
+from collections import Counter
+
 import tvm
 from tvm import ir, relax
 
@@ -15,6 +17,16 @@ UPDATES = "memaccess.updates"
 def updates_of(func: relax.Function) -> dict[int, ir.Var]:
     """By the result's position, the parameter that it replaces."""
     return {int(result): func.params[int(param)] for result, param in func.attrs.get(UPDATES, ())}
+
+
+def replaced_arguments(func: relax.Function) -> dict[ir.Expr, ir.Var]:
+    """By its new content, each argument that is replaced, and that the function uses just once."""
+    if UPDATES not in func.attrs:
+        return {}
+    made_by = {binding.var: binding.value for binding in nodes_in(func.body, relax.VarBinding)}
+    results = _source(func.body.body, made_by).fields
+    uses = Counter(var for value in made_by.values() for var in set(nodes_in(value, ir.Var)))
+    return {results[position]: param for position, param in updates_of(func).items() if uses[param] == 1}
 
 
 def with_updates_in_place(mod: tvm.IRModule) -> tvm.IRModule:

@@ -84,7 +84,7 @@ def uses_tf32(func: tirx.PrimFunc) -> bool:
 
 
 def _planners() -> list[Planner]:
-    return [transpose, elementwise, scan, matmul, split_k, gemv, rows, window, crossed]
+    return [transpose, elementwise, scan, gemv, matmul, split_k, rows, window, crossed]
 
 
 def general(computation: Computation) -> Plan:

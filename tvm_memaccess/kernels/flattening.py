@@ -6,7 +6,7 @@ from dataclasses import replace
 import tvm
 from tvm import ir, tirx
 
-from ..compute.axes import simplified
+from ..compute.axes import in_divisions, simplified
 from ..compute.computation import Formula, unsuited
 from ..ir.build import buffer_like, mapped, substitute
 from ..ir.nodes import constant, loads_in
@@ -32,7 +32,7 @@ def flattened(
     def flat(load: ir.TensorLoad) -> ir.TensorLoad:
         buffer = load.source
         offset, size = tirx.const(0, index), tirx.const(1, index)
-        for axis, (i, extent) in enumerate(zip(load.indices, buffer.shape, strict=True)):
+        for axis, (i, extent) in enumerate(zip(map(in_divisions, load.indices), buffer.shape, strict=True)):
             stride = math.prod(constant(n) or 1 for n in list(buffer.shape)[axis + 1 :])
             i = _retyped(i, index) if _means_the_same(i, index, ranges, stride) else i.astype(index)
             offset, size = offset * extent.astype(index) + i, size * extent.astype(index)

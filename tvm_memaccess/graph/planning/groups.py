@@ -45,6 +45,10 @@ class Group:
     def multiplies(self) -> bool:
         return any(operator.multiplies for operator in self.operators)
 
+    @functools.cached_property
+    def is_thin(self) -> bool:
+        return any(operator.is_thin for operator in self.operators)
+
     @property
     def name(self) -> str:
         if len(self.nodes) == 1:

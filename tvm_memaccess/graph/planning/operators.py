@@ -12,6 +12,7 @@ from ...compute.computation import Formula, equal
 from ...core.decisions import Refusal
 from ...ir.nodes import constant, loads_in, nodes_in, root_annotations
 from ...kernels.accumulators import with_wide_sums, without_unit_reductions
+from ...kernels.gemv.match import MOST_TOKENS
 from ...kernels.matmul.match import own_axes
 from ...kernels.reading import read_formulas
 from ...kernels.writing import function_of
@@ -47,6 +48,17 @@ class Operator:
     def multiplies(self) -> bool:
         """Whether it has a product of two matrices."""
         return any(all(own_axes(formula)) for formula in self.formulas)
+
+    @functools.cached_property
+    def is_thin(self) -> bool:
+        """Whether it multiplies a matrix by a few vectors."""
+        for formula in self.formulas:
+            few, many = sorted(
+                math.prod(constant(n) or math.inf for n in x.values()) for x in own_axes(formula)
+            )
+            if few <= MOST_TOKENS < many:
+                return True
+        return False
 
     @functools.cached_property
     def moves(self) -> bool:

@@ -183,18 +183,27 @@ class Planner:
         except Refusal:
             return None
 
-    def _join_siblings(self, group: Group) -> None:
-        """Joins groups that read the same tensor, as a mean and a variance do."""
-        if group not in self.groups or not group.operators or group.multiplies or not group.inputs:
-            return
+    def _siblings(self, group: Group) -> list[Group]:
+        """Those that read its largest input, or if it is a thin product, any thin ones of the same vectors."""
+        if group.is_thin:
+            readers = (
+                other
+                for x in self._needs(group)
+                for other in self._readers[x]
+                if len(self._readers[x]) <= _MOST_SIBLINGS
+            )
+            return [other for other in dict.fromkeys(readers) if other is not group and other.is_thin]
+        if not group.operators or group.multiplies or not group.inputs:
+            return []
         largest = self.graph.root(max(group.inputs, key=self.estimates.bytes_of))
-        siblings = [other for other in self._readers[largest] if other is not group and other.operators]
-        for other in siblings if len(siblings) < _MOST_SIBLINGS else ():
-            if (
-                other.reduces != group.reduces
-                or other.multiplies
-                or self._position(other) < self._position(group)
-            ):
+        others = [other for other in self._readers[largest] if other is not group and other.operators]
+        alike = [other for other in others if other.reduces == group.reduces and not other.multiplies]
+        return alike if len(others) < _MOST_SIBLINGS else []
+
+    def _join_siblings(self, group: Group) -> None:
+        """Joins groups that read the same tensor, as a mean and a variance do, or queries and keys."""
+        for other in self._siblings(group) if group in self.groups else ():
+            if self._position(other) < self._position(group):
                 continue
             try:
                 change = self._joined([group, other])

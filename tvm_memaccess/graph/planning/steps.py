@@ -16,6 +16,8 @@ from ...core.options import module_options
 from ...ir.build import mapped
 from ...ir.nodes import bodies_of, nodes_in
 from ..elements import is_ours
+from ..updates import replaced_arguments
+from .appends import with_appends
 from .bundles import with_bundles
 from .concatenations import with_parts_in_place
 from .estimates import Estimates
@@ -38,12 +40,12 @@ def planned(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     refused: dict[str, dict[str, None]] = defaultdict(dict)
     operators = functools.cache(lambda var, inputs: read_operator(str(var.name_hint), mod[var], inputs))
 
-    def plan(block: relax.DataflowBlock) -> relax.DataflowBlock:
+    def plan(replaced: dict[ir.Expr, ir.Var], block: relax.DataflowBlock) -> relax.DataflowBlock:
         bindings = []
         for graph in graphs_of(block, operators):
             graph = with_views(graph, estimates)
             graph = with_views(with_channels_last(graph, estimates, made), estimates)
-            graph = with_parts_in_place(graph, estimates)
+            graph = with_appends(with_parts_in_place(graph, estimates), mod, replaced)
             planner = Planner(graph, estimates, mod)
             groups = with_scatters_joined(planner.planned(), graph, writer.builder)
             bindings += writer.bindings(graph, with_bundles(groups, graph, estimates))
@@ -55,7 +57,8 @@ def planned(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
     for name, func in mod.functions_items():
         if is_ours(func):
-            writer.builder.update_func(name, mapped(func, (relax.DataflowBlock, plan)))
+            each_block = functools.partial(plan, replaced_arguments(func))
+            writer.builder.update_func(name, mapped(func, (relax.DataflowBlock, each_block)))
     result = _without_uncalled(writer.builder.get())
     return result.with_attr(REFUSED, {name: "\n".join(lines) for name, lines in refused.items()})
 

@@ -23,7 +23,7 @@ from .markers import (
     speed_hint,
 )
 from .matrices import LOAD_MATRICES, MULTIPLY, STORE_MATRICES
-from .pairs import NIBBLES, PAIR, PAIRWISE
+from .pairs import MASKED, PAIR, PAIRWISE, PERMUTE, WIDENED
 from .rings import EXTRA_WARP, RING, RING_STEP, ROLE, TENSOR_COPY
 from .scatters import SCATTER
 from .tiles import TILE

@@ -1,11 +1,11 @@
 """Arithmetic on two 16-bit floats in one 32-bit register, which is how tensor cores take them."""
 
-import numpy as np
 from tvm import ir
 
 from ...core.arch import Feature
+from ..nodes import FP8
 from ..ptx import helper
-from .definition import Operands, define, expression, nothing, one_of
+from .definition import Operands, count, define, expression, nothing, one_of
 from .warpgroups import PTX_TYPES
 
 _HALVES = one_of("float16", "bfloat16")
@@ -23,26 +23,38 @@ def _pair(o: Operands) -> ir.Expr:
 
 def _pairwise(o: Operands) -> ir.Expr:
     spelled = f"{o.operation}.rn.{PTX_TYPES[o.kind]}x2"
-    lines = [f'asm("{spelled} %0, %0, %1;" : "+r"(a) : "r"(b));', "return a;"]
-    return helper(spelled, [], "unsigned {}(unsigned a, unsigned b)", lines)(o.a, o.b, dtype="uint32")
+    lines = [f'asm("{spelled} %0, %0, %1;" : "+r"(a) : "r"(b));']
+    if o.kind == "bfloat16":  # Before sm_90 it has only a multiply-add, here with 1, -1 or -0.
+        operands = {
+            "add": ("b", "0x3F803F80", "a"),
+            "sub": ("b", "0xBF80BF80", "a"),
+            "mul": ("a", "b", "0x80008000"),
+        }
+        inputs = ", ".join(f'"r"({x})' for x in operands[o.operation])
+        by_fma = f'asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : {inputs});'
+        lines = ["#if __CUDA_ARCH__ >= 900", *lines, "#else", by_fma, "#endif"]
+    return helper(spelled, [], "unsigned {}(unsigned a, unsigned b)", [*lines, "return a;"])(
+        o.a, o.b, dtype="uint32"
+    )
 
 
-def _nibbles(o: Operands) -> ir.Expr:
-    """Puts each nibble into the mantissa of a power of two, and then subtracts that power."""
-    if o.kind == "float16":  # The high nibble stays where it is, and so comes out 16 times too large.
-        other, second, mask, power, scale = "word", 0, 0x00F0000F, 0x64006400, 0x2C003C00
-        bias = int(np.array([-1024 - o.zero, -64 - o.zero], np.float16).view(np.uint32)[0])
-    else:
-        other, second, mask, power, scale = "word >> 4", 4, 0x000F000F, 0x43004300, 0x3F803F80
-        bias = (int(np.float32(-128 - o.zero).view(np.uint32)) >> 16) * 0x10001
-    lines = [
-        f"unsigned r = __byte_perm(word, {other}, byte * 0x101 + {second << 8:#x});",
-        f'asm("lop3.b32 %0, %0, {mask:#x}, %1, 0xEA;" : "+r"(r) : "r"({power:#x}));',
-        f'asm("fma.rn.{PTX_TYPES[o.kind]}x2 %0, %0, %1, %2;" : "+r"(r) : "r"({scale:#x}), "r"({bias:#x}));',
-        "return r;",
-    ]
-    function = helper("nibbles", [o.kind, str(o.zero)], "unsigned {}(unsigned word, unsigned byte)", lines)
-    return function(o.word, o.byte, dtype="uint32")
+def _masked(o: Operands) -> ir.Expr:
+    """The assembler would make two instructions of the same in C."""
+    lines = [f'asm("lop3.b32 %0, %0, {o.mask:#x}, %1, 0x6A;" : "+r"(word) : "r"(flipped));', "return word;"]
+    function = helper("masked", [f"{o.mask:x}"], "unsigned {}(unsigned word, unsigned flipped)", lines)
+    return function(o.word, o.flipped, dtype="uint32")
+
+
+def _cvt(o: Operands) -> ir.Expr:
+    spelled = f"cvt.rn.f16x2.{PTX_TYPES[o.kind]}x2"
+    lines = [f'asm("{spelled} %0, %1;" : "=r"(word) : "h"((unsigned short)word));', "return word;"]
+    return helper(spelled, [], "unsigned {}(unsigned word)", lines)(o.word, dtype="uint32")
+
+
+def _prmt(o: Operands) -> ir.Expr:
+    signature = "unsigned {}(unsigned a, unsigned b, unsigned selector)"
+    function = helper("prmt", [], signature, ["return __byte_perm(a, b, selector);"])
+    return function(o.a, o.b, o.selector, dtype="uint32")
 
 
 _PAIR = {"touches": nothing, "result": lambda _: "uint32", "needs": Feature.MMA}
@@ -52,12 +64,15 @@ PAIRWISE = define(
     "pairwise",
     operands={"operation": one_of("add", "sub", "mul"), "a": expression, "b": expression, "kind": _HALVES},
     ptx=_pairwise,
-    **_PAIR | {"needs": Feature.WGMMA},
-)
-# Converts the two 4-bit numbers in one byte of a word to a pair of floats, and subtracts `zero` from each.
-NIBBLES = define(
-    "nibbles",
-    operands={"word": expression, "byte": expression, "zero": one_of(*range(16)), "kind": _HALVES},
-    ptx=_nibbles,
     **_PAIR,
 )
+# `word & mask ^ flipped`, in one instruction.
+MASKED = define(
+    "masked", operands={"word": expression, "mask": count, "flipped": expression}, ptx=_masked, **_PAIR
+)
+# Each of the selector's four lowest digits, in base 16, chooses one of the eight bytes of `a` and `b`.
+PERMUTE = define(
+    "permute", operands={"a": expression, "b": expression, "selector": expression}, ptx=_prmt, **_PAIR
+)
+# Converts the two fp8 of type `kind` in a word's lower half to float16.
+WIDENED = define("widened", operands={"word": expression, "kind": one_of(*FP8)}, ptx=_cvt, **_PAIR)

@@ -1,1 +1,1 @@
-"""The rule for a norm and the products of matrices with its one row."""
+"""The rule for products of matrices with a few rows, and for the norm of a lone row."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ...compute.computation import Computation, Formula, expressions_of
-from ...compute.plans import Cost, cost_of
+from ...compute.plans import Cost, cost_of, memory_nanos
 from ...compute.traffic import Traffic, traffic_of
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir.nodes import constant, loads_in
@@ -48,6 +48,9 @@ def cost_of_product(
     total = sum(parts[1:], parts[0])
     blocks = computation.count(batch) * math.prod(tiles) * tiling.splits
     start = _FLOAT32_NANOS if product.left.value.ty.dtype == "float32" else 0
+    device = computation.arch.device
+    gate = sum(part.memory for part in parts[3:])  # In a pair, it is no less likely to be in L2 than alone.
+    memory = memory_nanos(total.memory - gate, device) + memory_nanos(gate, device)
     return replace(
-        cost_of(total, computation.arch.device, blocks, 0), products=nanos * _LOOP_SHARE, start=start
+        cost_of(total, device, blocks, 0), memory=memory, products=nanos * _LOOP_SHARE, start=start
     )

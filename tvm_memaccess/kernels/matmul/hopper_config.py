@@ -152,7 +152,7 @@ def _fitted(
         raise unsuited("the tile does not suit it")
     k = 8 * _LINE_BYTES // work.bits[0]
     if unpacks:
-        k = 256 if columns <= 64 else 128 if columns <= 128 else 64
+        k = min(256 if columns <= 64 else 128 if columns <= 128 else 64, 8 * _LINE_BYTES // min(work.bits))
     config = HopperConfig(rows, columns, swapped, k, splits, Roles(groups))
     stage = stage_bytes(_operand_bytes(work, config))
     staged = work.staged if splits == 1 and finishers else 0

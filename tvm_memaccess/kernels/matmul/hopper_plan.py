@@ -55,7 +55,8 @@ class HopperPlan:
     def work(self, computation: Computation, m: int) -> MatmulTraits:
         batch, _, n, k = map(computation.expected, self.product.tiled_sizes)
         unpacked = next((side for side in (0, 1) if isinstance(self.routes[side], Quantised)), None)
-        left, right = (4 if side == unpacked else self.operands[side].value.ty.dtype.bits for side in (0, 1))
+        pairs = zip(self.routes[:2], self.operands, strict=False)
+        left, right = (x.bits if isinstance(x, Quantised) else y.value.ty.dtype.bits for x, y in pairs)
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
         sizes = batch or ASSUMED_BATCH, m, n or ASSUMED_SIZE, k or ASSUMED_SIZE
         staged = self.parts.halves if self.parts else 0

@@ -62,13 +62,18 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
     after_others = _after_others(func.body)
     import os
+
     mode = int(os.environ.get("MA_TRIG", 3))
 
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
         trigger = ops.statement(ops.GRID_TRIGGER)
         wait = [ops.statement(ops.GRID_WAIT), trigger]
-        at_once = (UNCALLED in func.attrs and mode & 2 and (mode & 4 or "decode" not in context.name)) and True or (after_others.get(launch, False) if mode & 1 else False)
+        at_once = (
+            (UNCALLED in func.attrs and mode & 2 and (mode & 4 or "decode" not in context.name))
+            and True
+            or (after_others.get(launch, False) if mode & 1 else False)
+        )
         moved: set[ir.Var] = set()
         stmts = tirx.stmt_list(inner.body)
         if inner.attr_key == RINGS:  # Its mbarriers are made first. That touches only shared memory.
@@ -130,6 +135,7 @@ def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> lis
     share = int(size // blocks) // _GRANULE * _GRANULE
     is_shared_out = _LEAST_SHARE <= share <= _MOST_SHARE and not attributes_in(launch, RINGS)
     import os
+
     if os.environ.get("MA_NOPF") or not is_shared_out or size > usable_l2(context.arch.device):
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)

@@ -14,7 +14,7 @@ from ...ir.build import sequence
 from ...ir.nodes import bytes_of, calls_in, nodes_in
 
 _DEFINITIONS = tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer
-_MOST_BYTES = 160  # in each thread's registers
+_MOST_BYTES = 160  # in each thread's registers, unless the kernel starts with those loads anyway
 
 
 def with_early_loads(
@@ -53,7 +53,12 @@ def with_early_roles(
             return stmt
         return sequence([*wait, stmt])
 
-    if len(touching) == 1 and (roles := each_role(stmts[touching[0]])) and found and calls_in(roles, ops.GRID_WAIT):
+    if (
+        len(touching) == 1
+        and (roles := each_role(stmts[touching[0]]))
+        and found
+        and calls_in(roles, ops.GRID_WAIT)
+    ):
         moved.update(found)
         return sequence([*stmts[: touching[0]], roles, *stmts[touching[0] + 1 :]])
     return sequence([*wait, *stmts])
@@ -97,8 +102,14 @@ def _early(stmts: Sequence[tirx.Stmt], weights: Collection[ir.Var]) -> set[int]:
             and all(_only_defines(stmts[i]) for i in needs)
         ):
             size += bytes_of(register)
-            early |= {position, *needs} if size <= _MOST_BYTES else set()
+            early |= (
+                {position, *needs} if size <= _MOST_BYTES or _is_leading(stmts, position, early) else set()
+            )
     return early
+
+
+def _is_leading(stmts: Sequence[tirx.Stmt], position: int, early: set[int]) -> bool:
+    return all(i in early or _only_defines(stmt) for i, stmt in enumerate(stmts[:position]))
 
 
 def _needs(stmt: tirx.Stmt, stmts: Sequence[tirx.Stmt], defines: dict[ir.Var, int]) -> set[int]:

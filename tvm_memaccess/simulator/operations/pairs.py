@@ -45,16 +45,30 @@ def _pairwise(compiler: Compiler, call: ir.Call) -> Code:
     return run
 
 
-@operation("tirx.memaccess.nibbles")
-def _nibbles(compiler: Compiler, call: ir.Call) -> Code:
-    kind, zero = _kind(call), int(call.args[2])
+@operation("tirx.memaccess.widened")
+def _widened(compiler: Compiler, call: ir.Call) -> Code:
+    word, kind = compiler.value(call.args[0]), _kind(call)
 
-    def unpack(word: Any, byte: Any) -> Any:
-        nibbles = (word.astype("i8") >> (byte * 8 + [0, 4])) & 15
-        return (nibbles - zero).astype("f4").astype(kind)
+    def widened(data: Any) -> Any:
+        return cast(data[..., :2], np.dtype(np.float16))
 
-    both = compiler.apply(unpack, *call.args[:2])
-    return lambda threads: both(threads).reinterpreted(_WORD)
+    return lambda threads: computed(widened, word(threads).reinterpreted(kind)).reinterpreted(_WORD)
+
+
+@operation("tirx.memaccess.masked")
+def _masked(compiler: Compiler, call: ir.Call) -> Code:
+    mask = _WORD.type(int(call.args[1]))
+    return compiler.apply(lambda word, flipped: word & mask ^ flipped, call.args[0], call.args[2])
+
+
+@operation("tirx.memaccess.permute")
+def _permute(compiler: Compiler, call: ir.Call) -> Code:
+    def permuted(a: Any, b: Any, selector: Any) -> Any:
+        both = a.astype("u8") | b.astype("u8") << 32
+        chosen = ((both >> 8 * (selector.astype("u8") >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4))
+        return np.asarray(sum(chosen)).astype(_WORD)
+
+    return compiler.apply(permuted, *call.args)
 
 
 @operation(*_CASTS)

@@ -1,7 +1,8 @@
 """Quantised weights, which are unpacked in registers on their way into wgmma.
 
-Each array that they are computed from must hold one element for every 8 or more steps along K, as words of
-4-bit numbers and the scales of groups do. TMA brings those arrays to shared memory as they are.
+Their numbers lie side by side along K. Each other array that they are computed from must hold one element for
+every 8 or more steps along K, as the scales of groups do. TMA brings the arrays to shared memory as they are.
+A thread loads by itself from one that TMA cannot describe, such as the scales of whole rows or of blocks.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ from dataclasses import dataclass
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...compute.computation import Axes, analyzer_over
+from ...compute.computation import Axes, size_of, unravel
+from ...compute.packed import WORD_BYTES, Packing, read_packing
+from ...compute.pairs import Number, pair_of
 from ...compute.vector_code import Point
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
@@ -19,55 +22,119 @@ from ...ir.build import mapped, new_buffer, ramp, sequence, substitute
 from ...ir.nodes import HALVES, constant, loads_in, nodes_in
 from .fetch import Matrix, as_matrix, by_tma
 from .panels import PanelTile, panel_tile
+from .tiles import Window
 
-_OPERATIONS = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
+_STEPS = 8  # along K, of which each lane of a quad has two
+_MOST_ARRAYS = 4
 
 
 @dataclass(frozen=True)
 class Packed:
-    """An array with one element for `group` steps along K. `var` stands for its load."""
+    """An array with one element for `group` steps along K. `var` stands for its `load`.
+
+    `matrix` is None if TMA cannot fetch it.
+    """
 
     var: ir.Var
-    matrix: Matrix
+    load: ir.TensorLoad
+    matrix: Matrix | None
     group: int
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """An operand's value, in terms of its arrays' variables and the axis `k`."""
+    """An operand's value, in terms of its arrays' variables and the axis `k`, which counts `period` steps.
+
+    With a `packing`, the value has its number, and the first array has its words.
+    """
 
     value: ir.Expr
     k: ir.Var
+    period: int
     arrays: list[Packed]
+    packing: Packing | None
+
+    @property
+    def bits(self) -> int:
+        """About how many a weight takes."""
+        return max(int(self.arrays[0].var.ty.dtype.bits) // self.arrays[0].group, 4)
 
 
 def read_quantised(operand: ir.Expr, axes: Axes, k_axes: Axes, batch: Axes) -> Quantised | None:
     if len(k_axes) != 1 or operand.ty.dtype not in HALVES:
         return None
-    ((k, depth),) = k_axes.items()
-    arrays = []
-    loads: list[ir.TensorLoad] = []
-    for load in loads_in(operand):
-        if any(tvm_ffi.structural_equal(load, other) for other in loads):
+    ((k, extent),) = k_axes.items()
+    if not (depth := constant(extent)) or depth % 64:
+        return None
+    arrays: list[Packed] = []
+    value, period = operand, 1
+    packing = read_packing(operand, k, batch | axes | k_axes)
+    if packing := None if not packing or _uses_its_place(packing) else packing:
+        value, k, period = packing.value, packing.word, packing.period
+        arrays.append(_words_of(packing, axes, extent, batch))
+    for load in loads_in(value):
+        if any(tvm_ffi.structural_equal(load, other.load) for other in arrays):
             continue
-        groups = {constant(n.b) for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(k)}
-        group = groups.pop() if len(groups) == 1 else None
-        part = ir.Var("group", k.ty)
-        if not group or group < 8 or group & group - 1 or not constant(depth) or int(depth) % max(group, 64):
+        if not (array := _in_groups(load, k, period, (axes, extent), batch)):
             return None
-        coarse = mapped(load, (tirx.FloorDiv, lambda n, part=part: part if n.a.same_as(k) else n))
-        matrix = as_matrix(coarse, (axes, {part: depth // group}), batch)
-        if not matrix or matrix.conditions or k in set(nodes_in(coarse, ir.Var)):
-            return None
-        loads.append(load)
-        arrays.append(Packed(ir.Var(load.source.name, load.ty), matrix, group))
+        arrays.append(array)
 
     def swap(load: ir.TensorLoad) -> ir.Var:
-        return next(arrays[i].var for i, other in enumerate(loads) if tvm_ffi.structural_equal(load, other))
+        return next(array.var for array in arrays if tvm_ffi.structural_equal(load, array.load))
 
-    value = mapped(operand, (ir.TensorLoad, swap))
-    is_closed = {k, *(array.var for array in arrays)}.issuperset(nodes_in(value, ir.Var))
-    return Quantised(value, k, arrays) if is_closed and 0 < len(arrays) <= 3 else None
+    arrays.sort(key=lambda array: array.group)
+    value = mapped(value, (ir.TensorLoad, swap))
+    known = {k, *(array.var for array in arrays), *([packing.number] if packing else [])}
+    is_fetched = 0 < len(arrays) <= _MOST_ARRAYS and arrays[0].matrix
+    return (
+        Quantised(value, k, period, arrays, packing)
+        if is_fetched and known.issuperset(nodes_in(value, ir.Var))
+        else None
+    )
+
+
+def _uses_its_place(packing: Packing) -> bool:
+    """Whether a weight depends on K other than through its loads."""
+    bare = mapped(packing.value, (ir.TensorLoad, lambda load: ir.Var("loaded", load.ty)))
+    return packing.word in set(nodes_in(bare, ir.Var))
+
+
+def _words_of(packing: Packing, axes: Axes, depth: ir.Expr, batch: Axes) -> Packed:
+    first, word = packing.first, packing.word
+    group = packing.period * first.ty.dtype.itemsize // WORD_BYTES
+    load = (
+        first
+        if group == packing.period
+        else first.source[substitute(first.indices[0], {word: word * 0}) + word]
+    )
+    return Packed(
+        ir.Var(load.source.name, load.ty),
+        first,
+        as_matrix(load, (axes, {word: depth // group}), batch),
+        group,
+    )
+
+
+def _in_groups(
+    load: ir.TensorLoad, k: ir.Var, period: int, sizes: tuple[Axes, ir.Expr], batch: Axes
+) -> Packed | None:
+    axes, depth = sizes
+    var, part = ir.Var(load.source.name, load.ty), ir.Var("group", k.ty)
+    if loads_in(load.indices):
+        return None
+    if k not in set(nodes_in(load, ir.Var)):
+        return Packed(var, load, None, int(depth))
+    divisors = {constant(n.b) or 0 for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(k)} or {1}
+    group = divisors.pop() * period
+    if divisors or group < _STEPS or group.bit_count() > 1:
+        return None
+    coarse = substitute(load, {k: part})
+    if group > period:
+        coarse = mapped(load, (tirx.FloorDiv, lambda n: part if n.a.same_as(k) else n))
+    if k in set(nodes_in(coarse, ir.Var)):
+        return None
+    matrix = None if int(depth) % group else as_matrix(coarse, (axes, {part: depth // group}), batch)
+    return Packed(var, load, matrix if matrix and not matrix.conditions else None, group)
 
 
 class Unpacker:
@@ -78,96 +145,120 @@ class Unpacker:
         self.depth = depth
         self.tiles: dict[ir.Var, PanelTile] = {}
         for array in operand.arrays:
-            var, contiguous = array.var, array.matrix.contiguous
-            # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
-            least = MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
-            count = max(depth // array.group, least)
-            self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, (rows, count), contiguous)
+            if array.matrix:
+                var, contiguous = array.var, array.matrix.contiguous
+                # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
+                least = MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
+                count = max(depth // array.group, least)
+                self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, (rows, count), contiguous)
 
     def fetched(self, corner: Sequence[ir.Expr], fixed: Point, policy: Policy) -> tirx.Stmt:
         stmts = []
         for array in self.operand.arrays:
-            tile = self.tiles[array.var]
-            count = tile.shape[1]
-            hint = policy if count * array.group == self.depth and tile.span >= 64 else Policy()
-            column = corner[1] // (array.group * count) * count
-            stmts.append(by_tma(tile, array.matrix, (corner[0], column), fixed, hint))
+            if array.matrix:
+                tile = self.tiles[array.var]
+                count = tile.shape[1]
+                hint = policy if count * array.group == self.depth and tile.span >= 64 else Policy()
+                column = corner[1] // (array.group * count) * count
+                stmts.append(by_tma(tile, array.matrix, (corner[0], column), fixed, hint))
         return sequence(stmts)
 
     def unpacked(
-        self, pairs: ir.Var, rows: Sequence[ir.Expr], start: ir.Expr, first: int, count: int, quad: ir.Expr
+        self, pairs: ir.Var, rows: Sequence[ir.Expr], window: Window, first: int, count: int, quad: ir.Expr
     ) -> tirx.Stmt:
         """Fills `pairs` as wgmma takes them, with `count` steps of K from step `first` of the stage on.
 
-        `rows` has the thread's upper row in each block, `start` the stage's place along K, and `quad` which
-        two of every 8 steps the thread has.
+        `rows` has the thread's upper row in each block, and `quad` which two of every 8 steps it has.
         """
         stmts: list[tirx.Stmt] = []
-        loaded: dict[tuple[ir.Var, int, int, int], ir.Var] = {}
-
-        def element(array: Packed, block: int, lower: int, step: int) -> ir.Expr:
-            tile = self.tiles[array.var]
-            group = step // array.group
-            widest = MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize if tile.contiguous else 1
-            vector = max(min(widest, count // array.group), 1)
-            whole = tile.shape[1] * array.group
-            key = array.var, block, lower, group // vector
-            if key not in loaded:
-                before = 0
-                if whole != self.depth:
-                    before = (start % whole // max(self.depth, array.group)).astype("int32")
-                column = before * max(self.depth // array.group, 1) + group // vector * vector
-                value = tile.buffer[ramp(tile.address((rows[block] + 8 * lower, column)), vector)]
-                loaded[key] = held = new_buffer(array.var.name, vector, tile.buffer.dtype)
-                stmts.extend([tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])])
-            return loaded[key][group % vector]
-
-        k = self.operand.k
         stores = []
-        for number in range(len(rows) * count // 4):
-            block, within = divmod(number, count // 4)
-            eights, lower = divmod(within, 2)
-            at = {a.var: element(a, block, lower, first + 8 * eights) for a in self.operand.arrays}
-            step = start + first + 8 * eights + 2 * quad.astype(k.ty.dtype)
-            stores.append(tirx.BufferStore(pairs, _pair(self.operand.value, k, at, step, quad), [number]))
-        return sequence([*stmts, *stores])
+        for block, upper in enumerate(rows):
+            for lower in 0, 1:
+                row = _Row(self, upper + 8 * lower, window, count, stmts)
+                for eights in range(count // _STEPS):
+                    pair = row.pair(first + _STEPS * eights, quad)
+                    stores.append((block * count // 4 + 2 * eights + lower, pair))
+        return sequence(
+            [*stmts, *(tirx.BufferStore(pairs, pair, [i]) for i, pair in sorted(stores, key=lambda x: x[0]))]
+        )
 
 
-def _pair(value: ir.Expr, k: ir.Var, arrays: Point, step: ir.Expr, quad: ir.Expr) -> ir.Expr:
-    """The value at two adjacent steps along K, in one register."""
-    kind = str(value.ty.dtype)
-    if k in set(nodes_in(value, ir.Var)):
-        if nibble := _as_nibble(value, k):
-            return ops.call(ops.NIBBLES, substitute(nibble[0], arrays), quad, nibble[1], kind)
-        if type(value) in _OPERATIONS:
-            sides = (_pair(side, k, arrays, step, quad) for side in (value.a, value.b))
-            return ops.call(ops.PAIRWISE, _OPERATIONS[type(value)], *sides, kind)
-    return ops.call(ops.PAIR, *(substitute(value, {**arrays, k: step + i}) for i in (0, 1)), kind)
+def _number(word: ir.Expr, offsets: Sequence[int], quad: ir.Expr) -> Number:
+    """Each lane of a quad has its own offset. If they differ only in their bytes, it needs no shift."""
+    table = sum(offset << 5 * lane for lane, offset in enumerate(offsets))
+    own = table >> 5 * quad & 31
+    if len({offset % 8 for offset in offsets}) == 1:
+        return Number(word, own >> 3, offsets[0] % 8)
+    return Number(word >> own.astype("uint32"), 0, 0)
 
 
-def _as_nibble(value: ir.Expr, k: ir.Var) -> tuple[ir.Var, int] | None:
-    """The word and the zero point, if the value is nibble `k % 8` of a 32-bit word, less a small constant."""
-    zero = 0.0
-    while isinstance(value, tirx.Cast | tirx.Sub):
-        dtype = value.ty.dtype
-        if isinstance(value, tirx.Sub):
-            if zero or not isinstance(value.b, tirx.IntImm | tirx.FloatImm) or dtype.startswith("uint"):
-                return None
-            zero = value.b.value
-            value = value.a
-        else:
-            wraps = dtype.startswith("uint") and zero == 0 and nodes_in(value, tirx.Sub)
-            if dtype.bits < 8 or dtype == "bool" or dtype.startswith("float8") or wraps:
-                return None
-            value = value.value
-    is_masked = isinstance(value, tirx.BitwiseAnd) and constant(value.b) == 15
-    if not is_masked or not isinstance(value.a, tirx.RShift):
-        return None
-    word, shift = value.a.a, value.a.b
-    is_word = isinstance(word, ir.Var) and not word.same_as(k) and word.ty.dtype in ("uint32", "int32")
-    if not is_word or zero not in range(16):
-        return None
-    whole = ir.Var("whole", k.ty)
-    analyzer = analyzer_over({whole: tirx.const(1 << 27, k.ty.dtype)})
-    shifts = (analyzer.simplify(substitute(shift, {k: whole * 8 + i})) for i in range(8))
-    return (word, int(zero)) if list(map(constant, shifts)) == list(range(0, 32, 4)) else None
+class _Row:
+    """One of a thread's rows, over `count` steps of a stage. `stmts` gets its loads."""
+
+    def __init__(
+        self, unpacker: Unpacker, row: ir.Expr, window: Window, count: int, stmts: list[tirx.Stmt]
+    ) -> None:
+        self.unpacker, self.row, self.window, self.count, self.stmts = unpacker, row, window, count, stmts
+        self.operand = unpacker.operand
+        self._loaded: dict[tuple[ir.Var, int], ir.Var] = {}
+
+    def pair(self, step: int, quad: ir.Expr) -> ir.Expr:
+        """The lane's two weights, of the 8 from that step of the stage on."""
+        operand, packing = self.operand, self.operand.packing
+        others = operand.arrays[bool(packing) :]
+        value = substitute(operand.value, {array.var: self._elements(array, step, 1) for array in others})
+        if not packing:
+            own = self.window.corner[1] + step + 2 * quad.astype(operand.k.ty.dtype)
+            return ops.call(
+                ops.PAIR, *(substitute(value, {operand.k: own + i}) for i in (0, 1)), str(value.ty.dtype)
+            )
+        word = self._word(step)
+        if packing.period < _STEPS:
+            word = tirx.Select(quad < 2, word, self._word(step + packing.period))
+        places = (
+            [packing.offsets[(step + 2 * lane + i) % packing.period] for lane in range(4)] for i in (0, 1)
+        )
+        return pair_of(packing, value, [_number(word, offsets, quad) for offsets in places])
+
+    def _word(self, step: int) -> ir.Expr:
+        array = self.operand.arrays[0]
+        step -= step % self.operand.period
+        return tirx.reinterpret(
+            "uint32", self._elements(array, step, WORD_BYTES // array.var.ty.dtype.itemsize)
+        )
+
+    def _elements(self, array: Packed, step: int, lanes: int) -> ir.Expr:
+        """That many of the array's, from the one for this step on. Its neighbours are loaded with it."""
+        group, tile = step // array.group, self.unpacker.tiles.get(array.var)
+        widest = MAX_ACCESS_BYTES // tile.buffer.dtype.itemsize if tile and tile.contiguous else 1
+        vector = max(min(widest, self.count // array.group), 1)
+        if (key := (array.var, group // vector)) not in self._loaded:
+            if tile:
+                value = tile.buffer[
+                    ramp(tile.address((self.row, self._column(array, group // vector * vector))), vector)
+                ]
+            else:
+                value = self._from_global(array, step)
+            self._loaded[key] = held = new_buffer(array.var.name, vector, array.var.ty.dtype)
+            self.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])]
+        return self._loaded[key][ramp(group % vector, lanes)]
+
+    def _column(self, array: Packed, group: int) -> ir.Expr | int:
+        depth, whole = self.unpacker.depth, self.unpacker.tiles[array.var].shape[1] * array.group
+        if whole == depth:
+            return group
+        before = (self.window.corner[1] % whole // max(depth, array.group)).astype("int32")
+        return before * max(depth // array.group, 1) + group
+
+    def _from_global(self, array: Packed, step: int) -> ir.Expr:
+        """Past the matrix's edges it loads the nearest element."""
+        window, index = self.window, self.operand.k.ty.dtype
+        own = self.row.astype(index), step
+        row, k = (
+            tirx.min(at + i, size_of(axes, index) - 1)
+            for at, i, axes in zip(window.corner, own, window.sides, strict=True)
+        )
+        return substitute(
+            array.load,
+            {**window.fixed, **unravel(row, window.sides[0]), self.operand.k: k // self.operand.period},
+        )

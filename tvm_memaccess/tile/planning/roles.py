@@ -121,6 +121,7 @@ def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
     alone = arch.device.shared_bytes_per_sm // 2 // loop.stage + 1
     stages = min((room - roles.slots * slot) // loop.stage, max(_USUAL_STAGES, alone))
     import os
+
     if loop.streams and not loop.registers and (kb := int(os.environ.get("MA_KB", 0))):
         stages = max(((kb << 10) - roles.slots * slot) // loop.stage, _LEAST_STAGES)
     if stages < _LEAST_STAGES:

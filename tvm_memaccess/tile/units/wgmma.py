@@ -25,7 +25,7 @@ from ..parts.panels import (
     wgmma_commit_group,
     wgmma_wait_group,
 )
-from ..parts.tiles import BlockThreads, Fragment, fragment
+from ..parts.tiles import BlockThreads, Fragment, Window, fragment
 from ..parts.unpacking import Unpacker
 
 _UNPACKED_AT_ONCE = 64  # steps along K
@@ -100,16 +100,21 @@ class Wgmma:
             ]
         # wgmma sums fp8 with fewer bits than float32 has, so each stage gets a sum of its own.
         parts = [fragment("part", "float32", total.layout) for total in totals]
-        trip = [_used(rings), started(parts, False), self.wait(0, *(x.buffer for x in parts)), _released(rings)]
+        trip = [
+            _used(rings),
+            started(parts, False),
+            self.wait(0, *(x.buffer for x in parts)),
+            _released(rings),
+        ]
         trip += map(_added, totals, parts)
         return [sequence(tirx.AllocBuffer(part.buffer) for part in parts), sequence(trip), sequence([])]
 
     def through_registers(
-        self, products: Sequence[Product], rings: Sequence[Ring], start: ir.Expr, thread: ir.Expr
+        self, products: Sequence[Product], rings: Sequence[Ring], window: Window, thread: ir.Expr
     ) -> list[tirx.Stmt]:
         """`overlapped` for rows that are unpacked or rounded.
 
-        It fills one set of registers as wgmma reads another. `start` is the stage's place along K.
+        It fills one set of registers as wgmma reads another. `window` is that of the rows' stage.
         """
         blocks = self.total.own_shape[0] // 2
         depth = min(_UNPACKED_AT_ONCE // blocks // len(products), self.depth // 2)
@@ -122,7 +127,7 @@ class Wgmma:
             stmts = []
             for words, (total, a, b) in zip(sets[number % 2], products, strict=True):
                 if isinstance(a, Unpacker):
-                    trip.append(a.unpacked(words, rows, start, first, depth, thread % 4))
+                    trip.append(a.unpacked(words, rows, window, first, depth, thread % 4))
                 else:
                     trip.append(as_tf32(words, a, self.total, first, steps, thread))
                 stmts.append(

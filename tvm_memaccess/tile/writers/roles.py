@@ -63,7 +63,12 @@ class RolesWriter(Writer):
         group = warpgroup_of(self.thread, start)
         stmts = [ring.allocated() for ring in self.rings.with_stages()]
         first = 0
-        counts = {WORK: 4 * roles.groups, _FINISH: roles.finishers, _FETCH: roles.fetchers, _RUN: roles.runners}
+        counts = {
+            WORK: 4 * roles.groups,
+            _FINISH: roles.finishers,
+            _FETCH: roles.fetchers,
+            _RUN: roles.runners,
+        }
         for (name, warps), registers in zip(counts.items(), (*roles.registers, 0), strict=True):
             if warps:
                 tasks = renewed(self._each_task(sequence(self.code[name]), block, clusters))
@@ -222,15 +227,15 @@ class RolesWriter(Writer):
     def _products(self, loop: Loop) -> None:
         dots = of_kind(loop.body, Dot)
         unit = self.plan.units[dots[0]]
-        loads = {role: own for role, own in zip((_RUN, _FETCH), self.rings.by_fetcher(loop), strict=True) if own}
+        loads = {
+            role: own for role, own in zip((_RUN, _FETCH), self.rings.by_fetcher(loop), strict=True) if own
+        }
         rings = [self.rings.of[own[0]] for own in loads.values()]
         products = [(self.registers(dot), self._operand(dot, 0), self._operand(dot, 1)) for dot in dots]
         rows = self.plan.factors[dots[0]][0].load
         assert rows
         if rows.placed.is_unrounded or isinstance(self.rings.tiles[rows], Unpacker):
-            before, trip, after = unit.through_registers(
-                products, rings, rows.placed.window.corner[1], self.thread
-            )
+            before, trip, after = unit.through_registers(products, rings, rows.placed.window, self.thread)
         else:
             before, trip, after = unit.overlapped(products, rings)
         self.emit(before, *(fence_registers(total.buffer) for total, _, _ in products))

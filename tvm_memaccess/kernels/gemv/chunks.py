@@ -1,0 +1,97 @@
+"""Loads 16 bytes of a matrix's row, a *chunk*, and gives its weights in pairs, as mma takes them.
+
+A sum may take K in any order, if both factors agree. So weights are paired as they unpack most cheaply, and
+the vector follows. No copy of the matrix is needed.
+"""
+
+from collections.abc import Sequence
+
+from tvm import ir, tirx
+
+from ...compute.computation import has_vectors, widest
+from ...compute.packed import WORD_BYTES, Packing
+from ...compute.pairs import Number, pair_of
+from ...compute.vector_code import Point, VectorCode
+from ...core.arch import MAX_ACCESS_BYTES
+from ...ir import ops
+from ...ir.build import new_buffer, ramp, substitute
+from .match import Product
+
+WORDS = MAX_ACCESS_BYTES // WORD_BYTES  # in a chunk
+
+Order = list[tuple[int, int]]  # the two steps along K of each pair
+
+
+def length_of(product: Product) -> int:
+    """The weights in a chunk."""
+    return WORDS * (product.packing.period if product.packing else 2)
+
+
+def has_chunks(product: Product) -> bool:
+    """Whether its rows are whole chunks, in each of which a thread can load the words."""
+    (length,) = product.formula.reduced.values()
+    packing = product.packing
+    if int(length) % length_of(product):
+        return False
+    if packing is None:
+        return widest(product.matrix.source) == length_of(product)
+    first, count = packing.first, MAX_ACCESS_BYTES // packing.first.ty.dtype.itemsize
+    if count == WORDS:
+        return True
+    element = ir.Var("element", packing.word.ty)
+    start = substitute(first.indices[0], {packing.word: packing.word * 0})
+    return widest(first.source) == count and has_vectors(first.source[start + element], element, count)
+
+
+def order_of(product: Product) -> Order:
+    within = _order_in_a_word(product.packing) if product.packing else [(0, 1)]
+    period = length_of(product) // WORDS
+    return [(word * period + a, word * period + b) for word in range(WORDS) for a, b in within]
+
+
+def _order_in_a_word(packing: Packing) -> Order:
+    """Numbers that lie alike in a word's two halves are unpacked together."""
+    steps = sorted(
+        range(packing.period), key=lambda step: (packing.offsets[step] % 16, packing.offsets[step])
+    )
+    return list(zip(steps[::2], steps[1::2], strict=True))
+
+
+def in_pairs(values: Sequence[ir.Expr], order: Order) -> list[ir.Expr]:
+    return [ops.call(ops.PAIR, values[a], values[b], str(values[a].ty.dtype)) for a, b in order]
+
+
+def weights_of(
+    product: Product, rows: Sequence[Point], chunk: ir.Expr, code: VectorCode
+) -> list[list[ir.Expr]]:
+    """For each row, the pairs of its chunk of that number. `code` gets their loads."""
+    packing, length = product.packing, length_of(product)
+    if packing is None:
+        (k,) = product.formula.reduced
+        lines = ([{**row, k: chunk * length + i} for i in range(length)] for row in rows)
+        return [in_pairs(code.values(product.matrix, line), order_of(product)) for line in lines]
+    points = [{**row, packing.word: chunk * WORDS + i} for row in rows for i in range(WORDS)]
+    pairs = []
+    for word, value in zip(
+        _words(packing.first, points, code), code.values(packing.value, points), strict=True
+    ):
+        for steps in _order_in_a_word(packing):
+            numbers = [Number(word, *divmod(packing.offsets[step], 8)) for step in steps]
+            pairs.append(pair_of(packing, value, numbers))
+    return [pairs[i : i + length // 2] for i in range(0, len(pairs), length // 2)]
+
+
+def _words(first: ir.TensorLoad, points: Sequence[Point], code: VectorCode) -> list[ir.Expr]:
+    array = first.source
+    if array.dtype.itemsize == WORD_BYTES:
+        return [word.astype("uint32") for word in code.values(first, points)]
+    count = MAX_ACCESS_BYTES // array.dtype.itemsize
+    found: list[ir.Expr] = []
+    for point in points[::WORDS]:
+        held = new_buffer(f"{array.name}_in", count, array.dtype)
+        chunk = array[ramp(substitute(first.indices[0], point), count)]
+        code.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, chunk, [ramp(0, count)])]
+        found += (
+            tirx.reinterpret("uint32", held[ramp(i, count // WORDS)]) for i in range(0, count, count // WORDS)
+        )
+    return found
