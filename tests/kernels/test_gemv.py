@@ -5,7 +5,9 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
+import tvm_memaccess as ma
 from tests.fuzz_decoders import judge
+from tests.support.quantised import quantised
 from tests.support.relax_graphs import assert_right, calls, normal, rules_of
 
 pytestmark = pytest.mark.anywhere
@@ -77,3 +79,59 @@ def test_a_product_of_a_product_waits_for_all_of_it():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_drawn_layer(seed):
     judge(seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "form"),
+    [
+        ("halves of one matrix", 2048, "words"),
+        ("two matrices", 320, "int8 by row"),
+        ("queries, keys and values", 4608, "bytes, through float32"),
+        ("a norm that is also a result", 1088, "words"),
+    ],
+)
+def test_one_kernel_with_quantised_weights(name, width, form):
+    function, reference, rows, more = CASES[name]
+    weights = [quantised(form, n, width, seed=i) for i, n in enumerate(rows)]
+    vectors = [
+        x.astype("float16")
+        for x in (normal(1, 1, width), 1 + normal(width) / 8, *(normal(*shape) for shape in more))
+    ]
+
+    def unpacking(*tensors):
+        packed = iter(tensors[len(vectors) :])
+        matrices = [each.unpacked(*(next(packed) for _ in each.arrays)) for each in weights]
+        return function(*tensors[:2], *matrices, *tensors[2 : len(vectors)])
+
+    def wanted(*arrays):
+        return reference(*arrays[:2], *(each.values for each in weights), *arrays[2 : len(vectors)])
+
+    mod = assert_right(
+        unpacking,
+        wanted,
+        *vectors,
+        *(x for each in weights for x in each.arrays),
+        tolerance=5e-3,
+        options=None,
+    )
+    assert (calls(mod, ma.Options()), rules_of(mod, ma.Options())) == (1, {"gemv"})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "dtype"),
+    [((2, 8), 2048, "float16"), ((3,), 200, "bfloat16"), ((9,), 1064, "float16")],
+)
+def test_products_of_a_few_tokens_share_a_launch(tokens, width, dtype):
+    def function(x, u, v, w, bias):
+        return op.linear(x, u, bias), op.nn.silu(op.linear(x, v)) * op.linear(x, w)
+
+    matrices = (normal(n + i, width)[i:] / width**0.5 for i, n in enumerate((40, 17, 17)))
+    arrays = (x.astype(dtype) for x in (normal(*tokens, width), *matrices, normal(40)))
+    mod = assert_right(
+        function,
+        lambda x, u, v, w, b: (x @ u.T + b, silu(x @ v.T) * (x @ w.T)),
+        *arrays,
+        tolerance=4e-2 if dtype == "bfloat16" else 5e-3,
+        options=None,
+    )
+    assert (calls(mod, ma.Options()), rules_of(mod, ma.Options())) == (1, {"gemv"})

@@ -95,8 +95,10 @@ class Scheduler:
                 wide, self.target, may_cluster=is_free, may_use_rings=is_free and options.pipelines
             )
             notes = [f"{BY_A_RULE} written by the {rule.plan.__name__} rule"]
-            if arch.name == "sm_90" and any(
-                "float" in call.ty.dtype for call in calls_in(written.body, ops.MULTIPLY)
+            if (
+                arch.name == "sm_90"
+                and rule.plan.__name__ != "gemv"
+                and any("float" in call.ty.dtype for call in calls_in(written.body, ops.MULTIPLY))
             ):
                 notes.append(
                     "needs-sm_90a it uses mma. The target sm_90a would bring TMA and wgmma, "

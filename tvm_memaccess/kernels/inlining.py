@@ -61,7 +61,8 @@ def inlined(formulas: list[Formula], most_loads: int, routines: list[Routine] | 
             value = inliner.as_tree(formula.value)
         if len(loads_in(value)) > most_loads:
             raise TooLarge(f"each element of {formula.target.source.name} takes over {most_loads} loads")
-        result.append(replace(formula, value=value))
+        place = [inliner.as_tree(index) for index in formula.target.indices]  # A store may look that up.
+        result.append(replace(formula, target=tirx.BufferLoad(formula.target.source, place), value=value))
     return result
 
 

@@ -51,6 +51,9 @@ def with_formulas(blank: Computation, formulas: list[Formula], params: list[ir.V
     tf32 = blank.may_use_tf32 or all(TF32 in formula.notes for formula in formulas if formula.reduced)
     routines: list[Routine] = []
     formulas = inlined(formulas, _MAX_LOADS, routines)
+    looked_up = {load.source for formula in formulas for load in loads_in(formula.target.indices)}
+    if any(formula.target.source in looked_up for formula in formulas):
+        raise unsuited("one of its results says where another is stored")
     index = index_type(buffers, formulas)
     formulas, views = flattened(formulas, params, index)
     return replace(blank, formulas=formulas, views=views, index=index, routines=routines, may_use_tf32=tf32)

@@ -5,7 +5,7 @@ import contextlib
 from tvm import ir, tirx
 
 from ...compute.computation import has_vectors, may_be_at_most, power_of_two, unsuited
-from ...core.arch import MAX_ACCESS_BYTES, WARP_SIZE, Arch, Feature
+from ...core.arch import MAX_ACCESS_BYTES, MAX_CLUSTER, WARP_SIZE, Arch, Feature
 from ...core.decisions import Refusal
 from ...ir.build import first_of, sequence, when
 from ...ir.nodes import HALVES, constant
@@ -13,8 +13,8 @@ from ...tile.parts.panels import WGMMA_ROWS
 from ...tile.planning.roles import for_any_work
 from ...tile.program import Settings
 from .loop import Tiling, attention_kernel
+from .parts import MOST_SPLITS, InCluster, InWorkspace
 from .problem import Attention
-from .results import MOST_SPLITS, Parts
 from .scores import route_of
 
 MOST_WIDTH = 256
@@ -43,7 +43,11 @@ def attention(problem: Attention, arch: Arch, may_use_rings: bool) -> tirx.Stmt:
     rows = problem.queries * problem.group
     arms = []
     if not problem.ragged and may_be_at_most(rows, _FEW_ROWS):
-        arms.append((constant(rows) is not None or rows <= _FEW_ROWS, _split(problem, arch, width, 1)))
+        import os
+
+        in_clusters = may_use_rings and arch.has(Feature.CLUSTERS) and os.environ.get("MA_AC") != "0"
+        few = _in_clusters(problem, arch, width) if in_clusters else _split(problem, arch, width, 1)
+        arms.append((constant(rows) is not None or rows <= _FEW_ROWS, few))
     if problem.ragged or (constant(rows) or _FEW_ROWS + 1) > _FEW_ROWS:
         arms.append((True, _whole(problem, arch, width, may_use_rings)))
     return first_of(arms)
@@ -102,6 +106,24 @@ def _by_fma(problem: Attention, arch: Arch, widths: list[int]) -> Tiling:
     raise unsuited("its tiles do not fit in shared memory")
 
 
+def _in_clusters(problem: Attention, arch: Arch, width: int) -> tirx.Stmt:
+    """A block's warps share each step's keys, and the blocks of a cluster share the steps."""
+    import os
+
+    warps, stages, per_sm, each = map(int, os.environ.get("MA_AC", "4,3,2,2048").split(","))
+    depth = warps * min(max(each // width, 16), 32)
+    tiling = Tiling(_FEW_ROWS, depth, problem.group, (16, 8 * warps), Settings((1, warps), stages))
+    tiles = problem.sequences * (problem.heads // problem.group)
+    most = tirx.min(tirx.ceildiv(problem.usual_keys, depth), MAX_CLUSTER)
+    splits = tirx.max(tirx.min(arch.device.sm_count * per_sm // tirx.max(tiles, 1), most), 1)
+    if constant(splits) == 1:
+        return attention_kernel(problem, tiling, arch)
+    count = splits if constant(splits) else ir.Var("splits", problem.index)
+    parts = InCluster.of(problem, count, constant(problem.queries * problem.group) or _FEW_ROWS)
+    kernel = parts.with_merging(attention_kernel(problem, tiling, arch, parts))
+    return kernel if constant(splits) else sequence([tirx.Bind(count, splits), kernel])
+
+
 def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:
     """Blocks split the keys until they fill the GPU, and a second kernel merges their parts."""
     depth = min(max(_WARP_ELEMENTS // width * warps, 16), 32)
@@ -114,7 +136,9 @@ def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:
         return attention_kernel(problem, tiling, arch)
     rows = constant(problem.queries * problem.group) or tiling.rows
     count = splits if constant(splits) else ir.Var("splits", problem.index)
-    parts = Parts.of(problem, count, tirx.const(rows * (constant(tiles * splits) or wanted), problem.index))
+    parts = InWorkspace.of(
+        problem, count, tirx.const(rows * (constant(tiles * splits) or wanted), problem.index)
+    )
     stmts = [] if constant(splits) else [tirx.Bind(count, splits)]
     stmts += map(tirx.AllocBuffer, (parts.outputs, parts.sums))
     stmts.append(attention_kernel(problem, tiling, arch, parts))

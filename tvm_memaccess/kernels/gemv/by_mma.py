@@ -6,20 +6,20 @@ the diagonal of mma's result, and the rest of that is ignored.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import tvm_ffi
 from tvm import ir, tirx
 
-from ...compute.computation import Computation, Formula, unravel, unsuited
-from ...compute.reducers import assign, merged, updated
-from ...compute.vector_code import Point, VectorCode, below, vector_code
-from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE, Feature
+from ...compute.computation import Computation, unravel, unsuited
+from ...compute.reducers import assign
+from ...compute.vector_code import Point, VectorCode, vector_code
+from ...core.arch import WARP_SIZE, Feature
 from ...ir import ops
 from ...ir.build import (
     at_index,
     in_register,
     launch,
-    mapped,
     new_buffer,
     ramp,
     sequence,
@@ -30,14 +30,12 @@ from ...ir.build import (
     zero,
 )
 from ...ir.nodes import HALVES, RESIDENT_BLOCKS, nodes_in
-from ...tile.parts.across import across_threads, from_partner
-from ...tile.parts.spreads import row_layout
-from ...tile.parts.tiles import fragment
+from ...tile.parts.across import from_partner
 from ..matmul.results import TOTALS
-from ..reduction.match import in_batches
 from .chunks import has_chunks, in_pairs, length_of, order_of, weights_of
 from .match import Part, Product, Products
 from .mma_config import QUAD, QUADS, MmaConfig, choose
+from .staged_norm import StagedNorm
 
 
 def by_mma(computation: Computation, products: Products) -> Callable[[Part], tirx.Stmt]:
@@ -53,8 +51,11 @@ def by_mma(computation: Computation, products: Products) -> Callable[[Part], tir
             dtype = product.matrix.ty.dtype
             if dtype not in HALVES or product.vector.ty.dtype != dtype or not has_chunks(product):
                 raise unsuited("its factors are not whole chunks of one 16-bit type")
-            if product.tokens.keys() != part.tokens.keys() or part.rows.keys() & set(
-                nodes_in(product.vector, ir.Var)
+            is_same = tvm_ffi.structural_equal(product.vector, part.products[0].vector)
+            if (
+                not is_same
+                or product.tokens.keys() != part.tokens.keys()
+                or part.rows.keys() & set(nodes_in(product.vector, ir.Var))
             ):
                 raise unsuited("its rows have different vectors")
     kinds = {(length_of(product), computation.count(product.tokens)) for product in products.all}
@@ -65,228 +66,173 @@ def by_mma(computation: Computation, products: Products) -> Callable[[Part], tir
 
 
 class _Block:
+    """Its threads form groups. Each group takes some rows of every product, and shares out K."""
+
     def __init__(self, computation: Computation, products: Products, part: Part, config: MmaConfig) -> None:
-        self.computation, self.products, self.part, self.config = computation, products, part, config
+        self.products, self.part, self.config = products, part, config
         self.block, self.thread = (ir.Var(name, computation.index) for name in ("block", "thread"))
         self.code = vector_code(computation, part.tokens | part.rows | products.columns)
-        self.warp, self.quad, self.lane = (
-            self.thread // WARP_SIZE,
-            self.thread // QUAD % QUADS,
-            self.thread % QUAD,
-        )
-        self.height = config.rows_of(part)
+        self.member = self.thread % config.span if config.groups > 1 else self.thread
+        self.quad, self.lane = self.thread // QUAD % QUADS, self.thread % QUAD
+        self.height = config.rows // len(part.products)
+        self.top = (
+            self.block * config.groups + (self.thread // config.span if config.groups > 1 else 0)
+        ) * self.height
         self.rows, self.tokens = computation.count(part.rows), computation.count(part.tokens)
+        self.is_ragged = self.rows % (config.groups * self.height) != 0
         self.length = length_of(part.products[0])
         self.chunks = computation.count(products.columns) // self.length
         self.is_diagonal = not part.tokens
-        self.shared: list[ir.Var] = []
-        self.statistics = {
-            formula.target.source: fragment(
-                formula.target.source.name,
-                formula.value.ty.dtype,
-                row_layout(1, 1, config.threads, 1, 1, False).along((0, None)),
-            )
-            for formula in products.norm
-            if formula.combine
-        }
-        slots = self.height if self.is_diagonal else self.height // QUADS
-        # Each holds mma's results for two of the thread's rows, and eight tokens.
-        self.totals = [
-            [
-                [new_buffer("total", 4, "float32") for _ in range(0, self.tokens, QUADS)]
-                for _ in range(slots // 2)
-            ]
-            for _ in part.products
-        ]
+        self.norm = (
+            StagedNorm(products, self.thread, config.threads, self.length, self.code)
+            if products.norm
+            else None
+        )
+        self.buffers: list[ir.Var] = []
+        pairs = self.height // (2 if self.is_diagonal else 2 * QUADS)
+        self.totals = [[self._new_totals() for _ in range(pairs)] for _ in part.products]
+
+    def _new_totals(self) -> list[ir.Var]:
+        """Each holds mma's results for two of a thread's rows, and eight tokens."""
+        totals = [new_buffer("total", 4, "float32") for _ in range(0, self.tokens, QUADS)]
+        self.buffers += totals
+        return totals
 
     def kernel(self) -> tirx.Stmt:
         code, config = self.code, self.config
-        registers = [x for product in self.totals for pair in product for x in pair]
-        start = [tirx.BufferStore(x, zero(x[ramp(0, 4)].ty.dtype), [ramp(0, 4)]) for x in registers]
+        start = [assign(total[ramp(0, 4)], tirx.Broadcast(zero(total.dtype), 4)) for total in self.buffers]
         if config.trips == 1:
-            work = self._trip(self.thread * 0, code, start)
-            finish = self._finish()
+            work = self._trip(self.thread * 0, code)
         else:
             trip, inner = ir.Var("trip", self.thread.ty), code.fresh()
-            body = self._trip(trip, inner, [])
-            work, finish = (
-                [*start, serial(trip, config.trips, sequence([*inner.stmts, *body]))],
-                self._finish(),
-            )
-        buffers = *self.shared, *registers, *(x.buffer for x in self.statistics.values())
-        import os
-
-        resident = max(
-            REGISTER_BYTES_PER_SM
-            // 4
-            // (config.threads * int(os.environ.get("MA_REGS", 255 if self.part.tokens else 128))),
-            1,
+            body = self._trip(trip, inner)
+            work = [serial(trip, config.trips, sequence([*inner.stmts, *body]))]
+        finish = tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(config.resident), self._finish())
+        buffers = *self.buffers, *(self.norm.buffers if self.norm else ())
+        stmts = [
+            *map(tirx.AllocBuffer, buffers),
+            *code.stmts,
+            *(self.norm.stmts if self.norm else ()),
+            *start,
+            *work,
+            finish,
+        ]
+        blocks = -(-self.rows // (config.groups * self.height))
+        return launch(
+            {"blockIdx.x": (self.block, blocks), "threadIdx.x": (self.thread, config.threads)},
+            sequence(stmts),
         )
-        finish = (
-            tirx.AttrStmt(0, RESIDENT_BLOCKS, tirx.const(min(resident, 32)), finish)
-            if os.environ.get("MA_REGS") != "1"
-            else finish
-        )
-        body = sequence([*map(tirx.AllocBuffer, buffers), *code.stmts, *work, finish])
-        grid = {
-            "blockIdx.x": (self.block, -(-self.rows // self.height)),
-            "threadIdx.x": (self.thread, config.threads),
-        }
-        return launch(grid, body)
 
     def _row(self, own: ir.Expr | int, code: VectorCode) -> Point:
-        """One of the block's rows. Past the matrix's end, it is the last again."""
-        row = self.block * self.height + own
-        return (
-            code.named(unravel(tirx.min(row, self.rows - 1), self.part.rows))
-            if self.rows % self.height
-            else unravel(row, self.part.rows)
-        )
+        """One of the group's rows. Past the matrix's end, it is the last again."""
+        if self.is_ragged:
+            return code.named(unravel(tirx.min(self.top + own, self.rows - 1), self.part.rows))
+        return unravel(self.top + own, self.part.rows)
 
     def _token(self, number: ir.Expr, code: VectorCode) -> Point:
-        return (
-            code.named(unravel(tirx.min(number, self.tokens - 1), self.part.tokens))
-            if self.part.tokens
-            else {}
-        )
+        return code.named(unravel(tirx.min(number, self.tokens - 1), self.part.tokens))
 
     def _chunk(self, trip: ir.Expr, turn: int, code: VectorCode) -> tuple[ir.Expr, ir.Expr | bool]:
         """The number of a thread's chunk, and the condition that it is not the last one again."""
         config = self.config
         if self.is_diagonal:
-            chunk = (trip * config.turns + turn) * config.threads + self.thread
-            end = ((config.trips - 1) * config.turns + turn + 1) * config.threads
+            chunk = (trip * config.turns + turn) * config.span + self.member
+            end = ((config.trips - 1) * config.turns + turn + 1) * config.span
         else:
-            chunk = (self.warp * config.turns + turn) * QUAD + self.lane
-            end = ((config.threads // WARP_SIZE - 1) * config.turns + turn + 1) * QUAD
+            chunk = (self.member // WARP_SIZE * config.turns + turn) * QUAD + self.lane
+            end = ((config.span // WARP_SIZE - 1) * config.turns + turn + 1) * QUAD
         if end <= self.chunks:
             return chunk, True
         return code.name("chunk", tirx.min(chunk, self.chunks - 1)), chunk < self.chunks
 
-    def _points(self, chunk: ir.Expr, token: Point) -> list[Point]:
-        (k,) = self.products.columns
-        return [{**token, k: chunk * self.length + i} for i in range(self.length)]
-
-    def _with_statistics(self, value: ir.Expr) -> ir.Expr:
-        def swap(load: ir.TensorLoad) -> ir.Expr:
-            known = self.statistics.get(load.source)
-            return known.buffer[0].astype(load.ty.dtype) if known else load
-
-        return mapped(value, (ir.TensorLoad, swap))
-
-    def _trip(self, trip: ir.Expr, code: VectorCode, start: list[tirx.Stmt]) -> list[tirx.Stmt]:
+    def _trip(self, trip: ir.Expr, code: VectorCode) -> list[tirx.Stmt]:
         """The work on each of a thread's chunks. Their loads go to `code`, those of the weights first."""
+        products = self.part.products
         chunks = [self._chunk(trip, turn, code) for turn in range(self.config.turns)]
         slots = (
             range(self.height) if self.is_diagonal else [i + self.quad for i in range(0, self.height, QUADS)]
         )
         rows = [self._row(slot, code) for slot in slots]
-        weights = [[weights_of(x, rows, chunk, code) for x in self.part.products] for chunk, _ in chunks]
-        tokens = [self._token(first + self.quad, code) for first in range(0, self.tokens, QUADS)]
-        stmts = [*self._norm(chunks), *start]
-        for (chunk, exists), own in zip(chunks, weights, strict=True):
-            for product, pairs, totals in zip(self.part.products, own, self.totals, strict=True):
-                vector = self._with_statistics(product.vector)
-                vectors = [
-                    in_pairs(code.values(vector, self._points(chunk, x)), order_of(product)) for x in tokens
-                ]
-                stmts += _multiplied(product, pairs, vectors, totals, exists)
-        return stmts
-
-    def _norm(self, chunks: Sequence[tuple[ir.Expr, ir.Expr | bool]]) -> list[tirx.Stmt]:
-        """The kernel's first block also stores what others need of the norm."""
-        code = self.code
+        weights = [[weights_of(product, rows, chunk, code) for product in products] for chunk, _ in chunks]
+        vectors = self._vectors([chunk for chunk, _ in chunks], code)
         stmts: list[tirx.Stmt] = []
-        bits = [1 << bit for bit in range(self.config.threads.bit_length() - 1)]
-        for batch in (batch for batch in in_batches(self.products.norm) if batch[0].combine):
-            totals = [self.statistics[formula.target.source] for formula in batch]
-            registers = [total.buffer[0] for total in totals]
-            stmts += (assign(x, formula.start) for x, formula in zip(registers, batch, strict=True))
-            for chunk, exists in chunks:
-                terms = (code.values(self._with_statistics(f.value), self._points(chunk, {})) for f in batch)
-                stmts.append(
-                    when(exists, sequence(updated(batch, registers, list(zip(*terms, strict=True)))))
+        for (_, exists), own, tokens in zip(chunks, weights, vectors, strict=True):
+            for product, pairs, totals in zip(products, own, self.totals, strict=True):
+                stmts += _multiplied(
+                    product, pairs, [in_pairs(x, order_of(product)) for x in tokens], totals, exists
                 )
-            stmts.append(
-                across_threads(totals, bits, functools.partial(merged, batch), self.thread, self._exchange)
-            )
-        for formula in (f for f in self.products.norm if f.is_output and self.part is self.products.parts[0]):
-            stmts.append(when(self.block.equal(0), self._stored(formula, chunks)))
         return stmts
 
-    def _stored(self, formula: Formula, chunks: Sequence[tuple[ir.Expr, ir.Expr | bool]]) -> tirx.Stmt:
-        value = self._with_statistics(formula.target if formula.combine else formula.value)
-        places = [(self._points(chunk, {}), exists) for chunk, exists in chunks]
-        places = places if formula.reduced and not formula.combine else [([{}], self.thread.equal(0))]
-        return sequence(
-            self.code.stores(formula.target, at, self.code.values(value, at), test) for at, test in places
-        )
-
-    def _exchange(self, buffers: Sequence[ir.Var], write: tirx.Stmt, read: tirx.Stmt) -> tirx.Stmt:
-        self.shared += buffers
-        return sequence([write, sync_block(), read])
+    def _vectors(self, chunks: Sequence[ir.Expr], code: VectorCode) -> list[list[list[ir.Expr]]]:
+        """For each chunk, its elements in each of the thread's vectors."""
+        vector, (k,) = self.part.products[0].vector, self.products.columns
+        if self.norm:
+            self.norm.reduce()
+            shared = self.norm.stage(vector)
+            if self.part is self.products.parts[0]:
+                self.norm.store(self.block.equal(0))
+            return [[self.norm.chunk_of(shared, chunk)] for chunk in chunks]
+        tokens = [self._token(first + self.quad, code) for first in range(0, self.tokens, QUADS)]
+        return [
+            [
+                code.values(vector, [{**token, k: chunk * self.length + i} for i in range(self.length)])
+                for token in tokens
+            ]
+            for chunk in chunks
+        ]
 
     def _finish(self) -> tirx.Stmt:
-        """Each warp puts its sums in shared memory. A thread, or eight on a diagonal, then adds up a result."""
-        warps, sharing = self.config.threads // WARP_SIZE, QUADS if self.is_diagonal else 1
-        size = self.height * self.tokens * sharing
-        parts = [new_buffer("of_warps", warps * size, "float32", "shared") for _ in self.totals]
-        writes: list[tirx.Stmt] = []
+        """Each warp shares its sums. A thread, or eight for a diagonal, then adds up each result."""
+        config, sharing = self.config, QUADS if self.is_diagonal else 1
+        size, warp = self.height * self.tokens * sharing, self.thread // WARP_SIZE
+        first_warp = (self.thread - self.member) // WARP_SIZE
+        parts = [
+            new_buffer("of_warps", config.threads // WARP_SIZE * size, "float32", "shared")
+            for _ in self.totals
+        ]
+        stmts: list[tirx.Stmt] = []
         for buffer, totals in zip(parts, self.totals, strict=True):
-            writes += (
-                when(test, assign(buffer[self.warp * size + at], x)) for at, x, test in self._sums(totals)
-            )
-        reads: list[tirx.Stmt] = []
-        for first in range(0, size, self.config.threads):
-            number = first + self.thread
-            inside = first + self.config.threads <= size or number < size
-            number = number if inside is True else self.code.name("result", tirx.min(number, size - 1))
+            stmts += (when(test, assign(buffer[warp * size + at], x)) for at, x, test in self._sums(totals))
+        self.buffers += parts
+        stmts.append(sync_block())
+        for first in range(0, size, config.span):
+            number = first + self.member
+            tests = [] if first + config.span <= size else [number < size]
+            number = self.code.name("result", tirx.min(number, size - 1) if tests else number)
             sums = {}
             for var, buffer in zip(TOTALS, parts, strict=False):
-                terms = (buffer[warp * size + number] for warp in range(warps))
-                sums[var] = total = in_register(var.name, functools.reduce(tirx.Add, terms), reads)
-                reads += (
+                terms = (buffer[(first_warp + i) * size + number] for i in range(config.span // WARP_SIZE))
+                sums[var] = total = in_register(var.name, functools.reduce(tirx.Add, terms), stmts)
+                stmts += (
                     assign(total, total + from_partner(total, 1 << i))
                     for i in range(sharing.bit_length() - 1)
                 )
-            result = number // sharing
-            is_row = below(
-                self.block * self.height + result % self.height, tirx.const(self.rows), self.height
-            )
-            tests = [
-                x for x in (inside, is_row, sharing == 1 or (number % sharing).equal(0)) if x is not True
-            ]
-            point = {
-                **self._row(result % self.height, self.code),
-                **self._token(result // self.height, self.code),
-            }
-            reads.append(when(not tests or tirx.all(*tests), self._outputs(self.code.named(point), sums)))
-        return self._exchange(parts, sequence(writes), sequence(reads))
+            token, row = number // sharing // self.height, number // sharing % self.height
+            tests += [(number % sharing).equal(0)] if sharing > 1 else []
+            tests += [self.top + row < self.rows] if self.is_ragged else []
+            point = self.code.named({**self._row(row, self.code), **self._token(token, self.code)})
+            stmts.append(when(not tests or tirx.all(*tests), self._outputs(point, sums)))
+        return sequence(stmts)
 
-    def _sums(self, totals: list[list[ir.Var]]) -> list[tuple[ir.Expr, ir.Expr, ir.Expr | bool]]:
-        """Each of a lane's sums of one product, with its place in the warp's, and the condition that it counts."""
-        found = []
-        for pair, tiles in enumerate(totals):
-            for lower in 0, 1:
-                slot = 2 * pair + lower
+    def _sums(self, totals: list[list[ir.Var]]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr | bool]]:
+        """Each of a lane's sums of one product: its place among the warp's, itself, and whether it counts."""
+        for slot in range(2 * len(totals)):
+            for number, total in enumerate(totals[slot // 2]):
+                even, odd = total[slot % 2 * 2], total[slot % 2 * 2 + 1]
                 if self.is_diagonal:
-                    own = tirx.Select((self.quad % 2).equal(0), tiles[0][2 * lower], tiles[0][2 * lower + 1])
-                    found.append((slot * QUADS + self.quad, own, self.lane.equal(self.quad // 2)))
+                    own = tirx.Select((self.quad % 2).equal(0), even, odd)
+                    yield slot * QUADS + self.quad, own, self.lane.equal(self.quad // 2)
                     continue
-                for number, total in enumerate(tiles):
-                    for i in 0, 1:
-                        token = number * QUADS + 2 * self.lane + i
-                        exists = (number + 1) * QUADS <= self.tokens or token < self.tokens
-                        found.append(
-                            (token * self.height + slot * QUADS + self.quad, total[2 * lower + i], exists)
-                        )
-        return found
+                for i, own in enumerate((even, odd)):
+                    token = number * QUADS + 2 * self.lane + i
+                    exists = (number + 1) * QUADS <= self.tokens or token < self.tokens
+                    yield token * self.height + slot * QUADS + self.quad, own, exists
 
     def _outputs(self, point: Point, sums: Point) -> tirx.Stmt:
         """The stores of one result. What they need from memory is loaded at the kernel's start."""
         stmts = []
         for formula in self.part.outputs:
-            value = substitute(self._with_statistics(formula.value), sums)
+            value = substitute(self.norm.with_totals(formula.value) if self.norm else formula.value, sums)
             index, value = (self.code.values(x, [point])[0] for x in (formula.target.indices[0], value))
             stmts.append(assign(at_index(formula.target, index), value))
         return sequence(stmts)
@@ -311,10 +257,11 @@ def _multiplied(
             )
         return tirx.reinterpret(product.matrix.ty.dtype.with_lanes(2 * len(pairs)), held[ramp(0, len(pairs))])
 
-    for step in range(0, len(vectors[0]), 2):
-        columns = [operand(vector[step : step + 2]) for vector in vectors]
-        for upper, lower, tiles in zip(weights[::2], weights[1::2], totals, strict=True):
+    steps = range(0, len(vectors[0]), 2)
+    columns = [[operand(vector[step : step + 2]) for vector in vectors] for step in steps]
+    for upper, lower, tiles in zip(weights[::2], weights[1::2], totals, strict=True):
+        for step, own in zip(steps, columns, strict=True):
             rows = operand([upper[step], lower[step], upper[step + 1], lower[step + 1]])
-            for each, total in zip(columns, tiles, strict=True):
+            for each, total in zip(own, tiles, strict=True):
                 stmts.append(assign(total[ramp(0, 4)], ops.call(ops.MULTIPLY, rows, each, total[ramp(0, 4)])))
     return stmts

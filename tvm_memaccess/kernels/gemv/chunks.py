@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tvm import ir, tirx
 
-from ...compute.computation import has_vectors, widest
+from ...compute.computation import advances, has_vectors, widest
 from ...compute.packed import WORD_BYTES, Packing
 from ...compute.pairs import Number, pair_of
 from ...compute.vector_code import Point, VectorCode
@@ -28,7 +28,7 @@ def length_of(product: Product) -> int:
 
 
 def has_chunks(product: Product) -> bool:
-    """Whether its rows are whole chunks, in each of which a thread can load the words."""
+    """Whether its rows are whole chunks, which are contiguous and aligned."""
     (length,) = product.formula.reduced.values()
     packing = product.packing
     if int(length) % length_of(product):
@@ -36,10 +36,10 @@ def has_chunks(product: Product) -> bool:
     if packing is None:
         return widest(product.matrix.source) == length_of(product)
     first, count = packing.first, MAX_ACCESS_BYTES // packing.first.ty.dtype.itemsize
-    if count == WORDS:
-        return True
-    element = ir.Var("element", packing.word.ty)
-    start = substitute(first.indices[0], {packing.word: packing.word * 0})
+    element, word = ir.Var("element", packing.word.ty), packing.word
+    if not advances(first, word, count // WORDS):
+        return False
+    start = substitute(first.indices[0], {word: word * 0})
     return widest(first.source) == count and has_vectors(first.source[start + element], element, count)
 
 
@@ -83,8 +83,6 @@ def weights_of(
 
 def _words(first: ir.TensorLoad, points: Sequence[Point], code: VectorCode) -> list[ir.Expr]:
     array = first.source
-    if array.dtype.itemsize == WORD_BYTES:
-        return [word.astype("uint32") for word in code.values(first, points)]
     count = MAX_ACCESS_BYTES // array.dtype.itemsize
     found: list[ir.Expr] = []
     for point in points[::WORDS]:

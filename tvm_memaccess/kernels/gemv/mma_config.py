@@ -3,34 +3,44 @@
 from dataclasses import dataclass
 
 from ...compute.computation import Computation, power_of_two, unsuited
-from ...core.arch import WARP_SIZE
+from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE
+from ...ir.nodes import loads_in
 from .chunks import length_of
-from .match import Part, Products
+from .match import Products
 
 QUAD, QUADS = 4, 8  # lanes that share a row of mma's operands, and such groups in a warp
 
-_WARPS = 8
+_THREADS = 256
 _MOST_TURNS = 2  # with one vector; beyond that, a thread loops
-_HELD_CHUNKS = 16  # in a thread, with one vector
+_HELD_CHUNKS = 8  # in a thread, with one vector
 _BLOCK_WEIGHTS = 1 << 16  # with several vectors
-_BLOCKS_PER_SM = 2  # that more rows in a block must leave
+_REGISTERS, _FEW_REGISTERS, _MOST_REGISTERS = 128, 80, 255  # of a thread
+_MOST_RESIDENT = 16  # blocks on an SM of any target
 
 
 @dataclass(frozen=True)
 class MmaConfig:
-    """A thread takes `turns` chunks of a row at once, on each of `trips` trips.
+    """A block has `groups` of `span` threads. A thread takes `turns` chunks of a row on each of `trips` trips.
 
     Attributes:
-        rows: Those of a block, over all of a part's products.
+        rows: Those of a group, over all of a part's products.
+        registers: What a thread may use. Left to itself, the assembler saves some by loading late.
     """
 
-    threads: int
+    groups: int
+    span: int
     turns: int
     trips: int
     rows: int
+    registers: int
 
-    def rows_of(self, part: Part) -> int:
-        return self.rows // len(part.products)
+    @property
+    def threads(self) -> int:
+        return self.groups * self.span
+
+    @property
+    def resident(self) -> int:
+        return min(REGISTER_BYTES_PER_SM // 4 // (self.threads * self.registers), _MOST_RESIDENT)
 
 
 def choose(computation: Computation, products: Products) -> MmaConfig:
@@ -44,22 +54,27 @@ def choose(computation: Computation, products: Products) -> MmaConfig:
         each = 2 * QUADS * (pair if rows <= sms * 2 * QUADS else 2)
         if each * length > _BLOCK_WEIGHTS or rows > sms * each:
             raise unsuited("its matrices do not fit in the registers of one wave")
-        warps = min(-(-chunks // QUAD), _WARPS)
-        return MmaConfig(warps * WARP_SIZE, -(-chunks // (warps * QUAD)), 1, each)
+        warps = min(-(-chunks // QUAD), _THREADS // WARP_SIZE)
+        return MmaConfig(1, warps * WARP_SIZE, -(-chunks // (warps * QUAD)), 1, each, _MOST_REGISTERS)
     import os
 
     if knob := os.environ.get("MA_D"):
-        threads, turns, each = map(int, knob.split(","))
-        return MmaConfig(threads, turns, -(-chunks // (threads * turns)), each)
-    most = _WARPS * WARP_SIZE
-    if chunks > most * _MOST_TURNS:
+        groups, threads, turns, each, regs = map(int, knob.split(","))
+        return MmaConfig(groups, threads, turns, -(-chunks // (threads * turns)), each, regs)
+    if chunks > _THREADS * _MOST_TURNS:
         if products.norm:
             raise unsuited("a block cannot hold the row of its norm")
-        threads = min((most // 2, most), key=lambda n: -chunks % n)
-        return MmaConfig(threads, 1, -(-chunks // threads), _HELD_CHUNKS // 2)
-    counts = [WARP_SIZE << i for i in range(_WARPS.bit_length()) if chunks <= WARP_SIZE * _MOST_TURNS << i]
-    threads = min(reversed(counts), key=lambda n: -chunks % n)
-    turns = -(-chunks // threads)
-    held = int(os.environ.get("MA_HELD", _HELD_CHUNKS))
-    filling = power_of_two(rows // (sms * int(os.environ.get("MA_BPS", _BLOCKS_PER_SM))) + 1) // 2
-    return MmaConfig(threads, turns, 1, max(min(held // turns, filling), 2 * pair))
+        span = _THREADS // 2
+        return MmaConfig(1, span, 1, -(-chunks // span), _HELD_CHUNKS, _REGISTERS)
+    spans = [n for n in (_THREADS, 128, 64, WARP_SIZE) if chunks <= n * _MOST_TURNS]
+    span = min(spans, key=lambda n: -chunks % n)
+    turns = -(-chunks // span)
+    groups = int(os.environ.get("MA_T", _THREADS)) // span if products.norm else 1
+    filling = power_of_two(rows * 100 // (sms * groups * int(os.environ.get("MA_BPS", 100))) + 1) // 2
+    each = max(min(int(os.environ.get("MA_HELD", _HELD_CHUNKS)) // turns, filling), 2 * pair)
+    is_light = (
+        each * turns <= _HELD_CHUNKS
+        and turns == 1
+        and len(loads_in(first.packing.value)) < int(os.environ.get("MA_LIGHT", 2))
+    )
+    return MmaConfig(groups, span, turns, 1, each, _FEW_REGISTERS if is_light else _REGISTERS)

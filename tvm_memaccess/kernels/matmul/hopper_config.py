@@ -54,6 +54,7 @@ _FINISHER_STORE, _MULTIPLIER_STORE, _MULTIPLIER_LOAD = 0.06, 0.2, 0.7  # of one 
 _CP_ASYNC_FACTOR = 1.5  # against TMA
 _MULTICAST_SAVING = 1 / 4  # of the operand that a cluster shares
 _UNPACKING_FACTOR = {1: 1.8, 2: 1.2, 4: 1}  # by the number of multiplying warpgroups
+_BYTES_FACTOR = 1.5  # for unpacking 8 bits, against 4
 _NORM_FACTOR = 0.35  # A norm makes all its loads first, and its steps share their arithmetic.
 _EIGHT_FINISHERS_FACTOR = 0.6
 _STEP_EXPOSED, _KERNEL_EXPOSED = 1 / 16, 1 / 8  # the share of overlapped costs that is not hidden
@@ -200,7 +201,12 @@ def _step_cycles(work: MatmulTraits, config: HopperConfig) -> float:
     costs = [products / _FMAS * bits / 16, fetched / _L2_BYTES, in_shared / _SHARED_BYTES]
     if work.unpacked is not None:
         weights = config.rows * work.sums * config.k
-        costs.append(weights / _UNPACKED_WEIGHTS * _UNPACKING_FACTOR[config.roles.groups])
+        costs.append(
+            weights
+            / _UNPACKED_WEIGHTS
+            * (_BYTES_FACTOR if min(work.bits) > 4 else 1)
+            * _UNPACKING_FACTOR[config.roles.groups]
+        )
     if work.held is not None:
         costs.append(config.rows * work.sums * config.k / _HELD_ELEMENTS)
     return max(costs) + sum(costs) * _STEP_EXPOSED + _STEP / config.roles.groups

@@ -120,10 +120,6 @@ def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
     # Two blocks that fit on one SM may be put there while another SM is still busy with the kernel before.
     alone = arch.device.shared_bytes_per_sm // 2 // loop.stage + 1
     stages = min((room - roles.slots * slot) // loop.stage, max(_USUAL_STAGES, alone))
-    import os
-
-    if loop.streams and not loop.registers and (kb := int(os.environ.get("MA_KB", 0))):
-        stages = max(((kb << 10) - roles.slots * slot) // loop.stage, _LEAST_STAGES)
     if stages < _LEAST_STAGES:
         raise unsuited(f"{_LEAST_STAGES} stages of its tiles do not fit in shared memory")
     needed = loop.totals + loop.registers + _OTHER_REGISTERS
@@ -138,7 +134,7 @@ def for_products(arch: Arch, loop: ProductLoop, finishers: int) -> Roles:
         finishing = (left - fetching) * 4 // roles.finishers // 8 * 8 if slot else 0
         roles = replace(roles, registers=(needed, finishing, fetching))
     elif loop.streams and not loop.is_gathered and needed <= replace(roles, runners=1).registers_at_launch:
-        roles = replace(roles, runners=int(os.environ.get("MA_RUN", 1)))
+        roles = replace(roles, runners=1)
     pays = loop.columns >= 128 and loop.trips >= _CLUSTER_LOOP
     return replace(roles, stages=stages, cluster=2 if loop.may_share and pays else 1)
 
