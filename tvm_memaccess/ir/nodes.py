@@ -86,6 +86,16 @@ def buffer_of(access: ir.TensorLoad | tirx.BufferStore) -> ir.Var:
     return access.source if isinstance(access, ir.TensorLoad) else access.buffer
 
 
+def views_of(stmt: tirx.Stmt, buffers: set[ir.Var]) -> dict[ir.Var, ir.Var]:
+    """Each buffer that is declared over the data of one of those, or of another such view, with that one."""
+    views: dict[ir.Var, ir.Var] = {}
+    for view in nodes_in(stmt, tirx.DeclBuffer):
+        for var in nodes_in(view.data, ir.Var):
+            if var in buffers or var in views:
+                views[view.buffer] = views.get(var, var)
+    return views
+
+
 def attributes_in(node: Any, key: str) -> list[tirx.AttrStmt]:
     return [stmt for stmt in nodes_in(node, tirx.AttrStmt) if stmt.attr_key == key]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import tvm
 from tvm import ir, tirx
 
 from ...compute.computation import has_vectors, may_be_at_most, power_of_two, unsuited
@@ -23,6 +24,7 @@ _GROUPS = 2  # the warpgroups that attend by wgmma
 _FMA_ELEMENTS = 8192  # of a block's output, without tensor cores
 _FEW_ROWS = 16  # One warp takes them all.
 _WARPS_ON_AN_SM, _LEAST_KEYS = 8, 32  # that splitting aims at, and leaves to each block
+_SHORT_STEPS = 64  # for each SM, up to which a cluster pays
 _WARP_ELEMENTS = 2048  # of the keys in one step of a split kernel, for each warp
 
 
@@ -43,11 +45,9 @@ def attention(problem: Attention, arch: Arch, may_use_rings: bool) -> tirx.Stmt:
     rows = problem.queries * problem.group
     arms = []
     if not problem.ragged and may_be_at_most(rows, _FEW_ROWS):
-        import os
-
-        in_clusters = may_use_rings and arch.has(Feature.CLUSTERS) and os.environ.get("MA_AC") != "0"
-        few = _in_clusters(problem, arch, width) if in_clusters else _split(problem, arch, width, 1)
-        arms.append((constant(rows) is not None or rows <= _FEW_ROWS, few))
+        arms.append(
+            (constant(rows) is not None or rows <= _FEW_ROWS, _few(problem, arch, width, may_use_rings))
+        )
     if problem.ragged or (constant(rows) or _FEW_ROWS + 1) > _FEW_ROWS:
         arms.append((True, _whole(problem, arch, width, may_use_rings)))
     return first_of(arms)
@@ -106,22 +106,45 @@ def _by_fma(problem: Attention, arch: Arch, widths: list[int]) -> Tiling:
     raise unsuited("its tiles do not fit in shared memory")
 
 
+def _few(problem: Attention, arch: Arch, width: int, may_cluster: bool) -> tirx.Stmt:
+    """A cluster saves a launch and a workspace. That counts unless there are so many keys that it is long."""
+    if not may_cluster or not arch.has(Feature.CLUSTERS):
+        return _split(problem, arch, width, 1)
+    tiles = problem.sequences * (problem.heads // problem.group)
+    steps = tiles.astype("int64") * problem.usual_keys // (_WARP_ELEMENTS // width)
+    is_short = tirx.any(
+        tiles * MAX_CLUSTER <= arch.device.sm_count,
+        tirx.all(tiles <= arch.device.sm_count, steps <= arch.device.sm_count * _SHORT_STEPS),
+    )
+    if constant(is_short) is not None:
+        return _in_clusters(problem, arch, width) if is_short else _split(problem, arch, width, 1)
+    return first_of([(is_short, _in_clusters(problem, arch, width)), (True, _split(problem, arch, width, 1))])
+
+
 def _in_clusters(problem: Attention, arch: Arch, width: int) -> tirx.Stmt:
-    """A block's warps share each step's keys, and the blocks of a cluster share the steps."""
+    """Warps split the keys until they fill the GPU. Those of a tile form a cluster, and merge their parts."""
     import os
 
-    warps, stages, per_sm, each = map(int, os.environ.get("MA_AC", "4,3,2,2048").split(","))
-    depth = warps * min(max(each // width, 16), 32)
-    tiling = Tiling(_FEW_ROWS, depth, problem.group, (16, 8 * warps), Settings((1, warps), stages))
+    warps, stages, per_sm, each = map(int, os.environ.get("MA_AC", "8,3,16,1024").split(","))
+    tiling = _by_mma(problem, 1, min(max(each // width, 16), 32), stages)
+    while warps * stages * tiling.depth * 2 * width * 2 > (200 << 10 if per_sm == warps else 100 << 10):
+        warps //= 2
     tiles = problem.sequences * (problem.heads // problem.group)
-    most = tirx.min(tirx.ceildiv(problem.usual_keys, depth), MAX_CLUSTER)
-    splits = tirx.max(tirx.min(arch.device.sm_count * per_sm // tirx.max(tiles, 1), most), 1)
-    if constant(splits) == 1:
-        return attention_kernel(problem, tiling, arch)
-    count = splits if constant(splits) else ir.Var("splits", problem.index)
-    parts = InCluster.of(problem, count, constant(problem.queries * problem.group) or _FEW_ROWS)
+    room = arch.device.sm_count * max(per_sm // int(os.environ.get("MA_AC", "8")[0]), 1) // tirx.max(tiles, 1)
+    room = tirx.Select(
+        room < 4,
+        tirx.min(room, 2),
+        tirx.Select(
+            room * 3 // 4 < 4, room * 0 + 2, tirx.Select(room * 3 // 4 < 8, room * 0 + 4, room * 0 + 8)
+        ),
+    )
+    blocks = tvm.sym.Analyzer().simplify(
+        tirx.max(tirx.min(room, tirx.ceildiv(problem.usual_keys, tiling.depth * warps)), 1)
+    )
+    count = blocks if constant(blocks) else ir.Var("blocks", problem.index)
+    parts = InCluster.of(problem, count, warps, constant(problem.queries * problem.group) or _FEW_ROWS)
     kernel = parts.with_merging(attention_kernel(problem, tiling, arch, parts))
-    return kernel if constant(splits) else sequence([tirx.Bind(count, splits), kernel])
+    return kernel if constant(blocks) else sequence([tirx.Bind(count, blocks), kernel])
 
 
 def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:

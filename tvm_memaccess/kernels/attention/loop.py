@@ -42,14 +42,15 @@ class Tiling:
 
 
 def attention_kernel(problem: Attention, tiling: Tiling, arch: Arch, parts: Parts | None = None) -> tirx.Stmt:
-    splits = parts.splits if parts else 1
+    blocks = parts.blocks if parts else 1
     widths = [n + -n % each for n, each in zip(problem.widths, tiling.multiples, strict=True)]
 
     def operand(work: TileWork, number: int, value: ir.Expr, lines: Axes, first: ir.Expr) -> Tile:
         side, column = int(number == 2), problem.axes.column
         count, width = tiling.depth if number else tiling.rows, problem.widths[side]
         room = count, power_of_two(max(width, 32))
-        window = Window((lines, {column: first * 0 + width}), (first, first * 0), room, work.for_keys())
+        ends = work.keys if number and work.overshoots else None, None
+        window = Window((lines, {column: first * 0 + width}), (first, first * 0), room, work.for_keys(), ends)
         is_load, vector = isinstance(value, ir.TensorLoad), MAX_ACCESS_BYTES // problem.dtype.itemsize
         vector = vector if is_load and width % vector == 0 and has_vectors(value, column, vector) else 1
         policy = Policy(
@@ -61,7 +62,8 @@ def attention_kernel(problem: Attention, tiling: Tiling, arch: Arch, parts: Part
         return tile.load("qkv"[number], value, place, (count, widths[side]))
 
     def task(number: ir.Expr, _: ir.Expr) -> None:
-        work = TileWork(problem, number, tiling.rows, tiling.depth, tiling.pack, splits)
+        share = parts and parts.split_of(number % blocks)
+        work = TileWork(problem, number // blocks, tiling.rows, tiling.depth, tiling.pack, share)
         tile.define(work.code)
         keys = {problem.axes.key: work.keys}
         q = operand(work, 0, substitute(problem.q, work.for_rows()), work.all_rows, work.top)
@@ -82,7 +84,7 @@ def attention_kernel(problem: Attention, tiling: Tiling, arch: Arch, parts: Part
             output = product(weights, operand(work, 2, problem.v, keys, first), output * rescale)
         store_results(work, output, top, total, parts)
 
-    count = problem.tiles(tiling.rows, tiling.pack) * splits
+    count = problem.tiles(tiling.rows, tiling.pack) * blocks
     return tile.write_tasks(count, task, tiling.settings, arch)
 
 

@@ -16,6 +16,7 @@ from ...tile.parts.walk import SHARED_IN_L2, clamped_index, in_bands, segment_of
 RAW = ir.Var("raw", "float32")  # stands for the dot product of a query and a key
 HIDDEN = tirx.const(-math.inf, "float32")  # the score of a key that has no weight
 MASK_BLOCK = 128  # keys in four words of a mask, and queries that share a `reach`
+_MOST_OVERSHOOT = 1 << 10  # a bound on the splits of a tile, each of which may add a step past its keys
 _ASSUMED_KEYS = 4096  # for a symbolic number
 _MOST_LENGTH = 1 << 30  # a bound on a symbolic number of queries or keys
 
@@ -114,22 +115,38 @@ class Attention:
         return self.sequences * (self.heads // pack) * tirx.ceildiv(self.queries * pack, rows)
 
 
+class Split(NamedTuple):
+    """One of `count` shares of a tile's steps. If `is_even`, all are as long, and may run past the last key."""
+
+    number: ir.Expr
+    count: ir.Expr
+    is_even: bool = False
+
+
 class TileWork:
     """One tile of `rows` rows, and the steps of `depth` keys that it needs. Its `code` finds them.
 
-    The longest tiles come first. With `splits`, neighbouring numbers share a tile's keys.
+    The longest tiles come first. With a `split`, it has only a share of the steps.
     """
 
     def __init__(
-        self, problem: Attention, number: ir.Expr, rows: int, depth: int, pack: int, splits: ir.Expr | int = 1
+        self,
+        problem: Attention,
+        number: ir.Expr,
+        rows: int,
+        depth: int,
+        pack: int,
+        split: Split | None = None,
     ) -> None:
         self.problem = problem
         self.rows, self.depth, self.pack = rows, depth, pack
         self._row = ir.Var("row", problem.index)
         self.code = code = VectorCode()
         units = problem.heads // pack
-        self.split = clamped_index(splits, "split", number % splits, code)
-        number = clamped_index(problem.tiles(rows, pack), "tile", number // splits, code)
+        splits = split.count if split else 1
+        self.split = clamped_index(splits, "split", split.number if split else number * 0, code)
+        self.overshoots = bool(split and split.is_even)
+        number = clamped_index(problem.tiles(rows, pack), "tile", number, code)
         if problem.ragged:
             unit = number % units
             sequence_, tile = self._search(problem.ragged, number // units)
@@ -138,7 +155,10 @@ class TileWork:
             keys = constant(problem.usual_keys) or _ASSUMED_KEYS
             size = keys * sum(problem.widths) * problem.dtype.itemsize
             height = max(SHARED_IN_L2 // size, 1) * max(problem.group // pack, 1)
-            row, rank = in_bands(number, problem.sequences * units, across, height, code)
+            is_one = constant(across) == 1
+            row, rank = (
+                (number, 0) if is_one else in_bands(number, problem.sequences * units, across, height, code)
+            )
             sequence_, unit = row // units, row % units
             tile = across - 1 - rank
         self.first_head = code.name("first_head", unit * pack)
@@ -164,11 +184,15 @@ class TileWork:
         if constant(splits) != 1:
             each = in_register("each", tirx.ceildiv(count, splits), code.stmts)
             first = first + self.split * each
-            count = tirx.min(tirx.max(count - self.split * each, 0), each)
+            count = each if self.overshoots else tirx.min(tirx.max(count - self.split * each, 0), each)
         most = constant(tirx.ceildiv(problem.keys, depth) + 1) or _MOST_LENGTH // depth
         has_limits = self.low is not None or self.high is not None or problem.reach
         is_whole = not has_limits and constant(splits) == 1 and not problem.ragged
-        self.first_step = first if is_whole else clamped_index(most, "first_step", first, code)
+        self.first_step = (
+            first
+            if is_whole
+            else clamped_index(most + (_MOST_OVERSHOOT if self.overshoots else 0), "first_step", first, code)
+        )
         self.steps = tirx.ceildiv(self.keys, depth) if is_whole else clamped_index(most, "steps", count, code)
 
     def _reach(self, load: ir.TensorLoad) -> ir.Expr:

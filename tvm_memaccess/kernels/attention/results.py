@@ -12,20 +12,27 @@ from ...tile import formulas as tile
 from ...tile.language.values import Tile, computed
 from ...tile.parts.tiles import Window
 from ...tile.program import Place
-from .problem import Attention, TileWork
+from .problem import Attention, Split, TileWork
 
 
 class Parts(Protocol):
     """Where the blocks that split a tile's keys store their parts."""
 
     @property
-    def splits(self) -> ir.Expr: ...
+    def blocks(self) -> ir.Expr: ...
+
+    @property
+    def is_split(self) -> ir.Expr | bool:
+        """Otherwise a block stores its results itself."""
 
     @property
     def outputs(self) -> ir.Var: ...
 
     @property
     def sums(self) -> ir.Var: ...
+
+    def split_of(self, rank: ir.Expr) -> Split:
+        """The share of the block that has that rank among a tile's."""
 
     def place_of(self, work: TileWork) -> ir.Expr:
         """Of a row's part, among those in the two buffers."""
@@ -57,7 +64,7 @@ def store_results(work: TileWork, output: Tile, top: Tile, total: Tile, parts: P
         window = Window((work.all_rows, {column: zero + columns}), (work.top, zero), shape, {})
         tile.store(pairs, Place(window, 1, math.gcd(columns, 8)), shape, where)
 
-    is_split = parts.splits > 1 if parts else False
+    is_split = parts.is_split if parts else False
     if parts:
         part = parts.place_of(work)
         store([(parts.outputs[part * width + column], output.element)], output.shape, is_split)

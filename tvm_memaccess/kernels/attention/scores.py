@@ -44,7 +44,7 @@ def scores_of(work: TileWork, raw: Tile, first: ir.Expr, has_tma: bool) -> Tile:
         scores = tile.by_thread(
             lambda *args: _by_bits(work, first, *args), scores, [scores.element, hidden.element]
         )
-    tests = [key < work.keys] if (constant(work.keys) or 1) % work.depth else []
+    tests = [key < work.keys] if (constant(work.keys) or 1) % work.depth or work.overshoots else []
     if work.high is not None:
         tests.append(key <= query + work.high)
     if work.low is not None:

@@ -1,4 +1,4 @@
-"""Products of plain matrices with one vector, by multiply-adds.
+"""Products of plain matrices with one vector, by multiply-adds, where mma does not take them.
 
 A block takes a few rows of a matrix. It starts their loads, and computes the whole norm by itself while they
 are under way.
@@ -28,26 +28,15 @@ from .match import Part, Products
 
 _THREADS = 256, 128, 64, WARP_SIZE, 512, 1024  # of a block, from the best
 _MOST_CHUNKS, _HELD_CHUNKS = 4, 8  # vectors in a thread: of one row, and of all its rows
-_LEAST_BYTES, _MOST_BYTES = 16 << 10, 128 << 10  # of a lone matrix, for each SM
-_LONG_ROW = 1024
 _BLOCKS_PER_SM = 2  # that more rows in a block must leave
 
 
 def by_fma(computation: Computation, products: Products) -> Callable[[Part], tirx.Stmt]:
     """Gives the function that writes a part's kernel. Raises Refusal if there is none."""
-    first, *others = products.all
-    size = computation.count(first.formula.axes | products.columns) * first.matrix.ty.dtype.itemsize
-    import os
-
-    is_short = (
-        _LEAST_BYTES <= size / computation.arch.device.sm_count <= int(os.environ.get("MA_ONE", _MOST_BYTES))
-    )
-    if (
-        not products.norm
-        and not others
-        and not (is_short and computation.count(products.columns) >= _LONG_ROW)
-    ):
-        raise unsuited("it is one plain product with a vector, which an SM's registers do not hold")
+    if any(product.packing or product.tokens for product in products.all):
+        raise unsuited("it has quantised weights or several vectors")
+    if not products.norm and len(products.all) < 2:
+        raise unsuited("it is one plain product with a vector")
     return functools.partial(_kernel, computation, products, _config(computation, products))
 
 

@@ -10,26 +10,46 @@ from tvm import ir
 
 from ...compute.computation import Computation, unsuited
 from ...compute.plans import Cost, Plan, memory_nanos
+from ...core.decisions import Refusal
 from ...ir.build import side_by_side
 from ..reduction.match import in_batches
 from .by_fma import by_fma
 from .by_mma import by_mma
-from .match import Products, read_products
+from .match import Product, Products, read_products
 
 _MERGE_NANOS = 300  # for each reduction that the next waits for
 _FACTOR = 1.15  # on the time of the matrices' bytes
-_LONG_NANOS = 50_000  # of a product beside which a norm's own launch costs nothing
+_LONG_NANOS, _LONG_PACKED_NANOS = 50_000, 20_000  # of a product beside which a norm's own launch costs less
+_LONG_ROW, _LEAST_BYTES, _MOST_BYTES = (
+    1024,
+    16 << 10,
+    512 << 10,
+)  # of a lone matrix; the bytes are for each SM
 _WEIGHTS = 60  # quantised ones, that an SM unpacks in a nanosecond
 
 
 def gemv(computation: Computation) -> Plan:
     products = read_products(computation)
-    is_plain = not any(product.packing or product.tokens for product in products.all)
-    write = (by_fma if is_plain else by_mma)(computation, products)
     cost = _cost(computation, products)
-    if products.norm and cost.memory > _LONG_NANOS * _FACTOR:
+    first, *others = products.all
+    is_lone = not (others or products.norm or first.packing or first.tokens)
+    if is_lone and not _suits_registers(computation, first):
+        raise unsuited("it is one plain product with a vector, which the rule for rows takes as well")
+    if products.norm and cost.memory > (_LONG_PACKED_NANOS if first.packing else _LONG_NANOS) * _FACTOR:
         raise unsuited("so many blocks would each repeat the norm")
+    try:
+        write = by_mma(computation, products)
+    except Refusal:
+        write = by_fma(computation, products)
     return Plan((cost,), lambda: side_by_side([write(part) for part in products.parts]))
+
+
+def _suits_registers(computation: Computation, product: Product) -> bool:
+    """Whether the matrix is large enough to fill the GPU, and so small that loading some of it early counts."""
+    formula = product.formula
+    size = computation.count(formula.axes | formula.reduced) * product.matrix.ty.dtype.itemsize
+    is_long = computation.count(formula.reduced) >= _LONG_ROW
+    return is_long and _LEAST_BYTES <= size / computation.arch.device.sm_count <= _MOST_BYTES
 
 
 def _cost(computation: Computation, products: Products) -> Cost:

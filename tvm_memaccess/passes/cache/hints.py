@@ -1,5 +1,6 @@
 """Chooses cache hints. A stream gets one only to protect reused data, since a hint can also be slower."""
 
+import math
 from typing import Any
 
 from tvm import ir, tirx
@@ -8,13 +9,18 @@ from ...analysis.estimates.banks_and_sectors import coalescing
 from ...analysis.estimates.reuse import find_reuse, usable_l2
 from ...analysis.kernel import Kernel, Storage
 from ...core.choices import STREAM_POLICIES
-from ...core.policy import L2_ONLY, Policy, decode, for_copy, supported, takes
+from ...core.decisions import DEPENDENT
+from ...core.policy import L2_ONLY, STREAM, Policy, decode, for_copy, supported, takes
 from ...ir import ops
 from ...ir.build import mapped, mutated
-from ...ir.nodes import bytes_of, calls_in, loads_in, name_of, nodes_in
+from ...ir.nodes import bytes_of, calls_in, loads_in, name_of, nodes_in, views_of
 from ..context import Context
 from ..rewrite import replace_kernel
 
+_L2_PARTS_FOR_WEIGHTS, _WEIGHTS_FACTOR = (
+    64,
+    16,
+)  # A large one fills such a part, and is so much over the rest.
 _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
 
 
@@ -23,10 +29,12 @@ def choose_hints(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
         return func
     declared = [stmt.buffer for stmt in nodes_in(func.body, tirx.AllocBuffer, tirx.DeclBuffer)]
     buffers = [x for x in (*func.params, *declared) if tirx.is_buffer_var(x) and x.scope() == "global"]
-    if _may_pay(buffers, context):
+    weights = _large_weights(func, context)
+    if weights or _may_pay(buffers, context):
         for kernel in context.kernels(func):
             own = [buffer for buffer, storage in kernel.storages.items() if storage.is_global]
-            if _may_pay(own, context) and (policies := _policies(kernel, context)):
+            policies = _policies(kernel, context) if _may_pay(own, context) else {}
+            if policies := policies or _for_weights(kernel, weights, context):
                 func = replace_kernel(func, kernel, [_marked(kernel.root.stmt, kernel, policies)])
     if calls_in(func.body, ops.ASYNC_COPY):
         for kernel in context.kernels(func):
@@ -41,6 +49,31 @@ def _may_pay(buffers: list[ir.Var], context: Context) -> bool:
     sizes = list(map(bytes_of, buffers))
     has_table = any(device.shared_bytes_per_sm // 2 < size <= device.l2_bytes for size in sizes)
     return bool(context.choice.streams) or (has_table and sum(sizes) > usable_l2(device))
+
+
+def _large_weights(func: tirx.PrimFunc, context: Context) -> set[ir.Var]:
+    """The views of a model's weights, if those are nearly all that the function moves, as in decoding."""
+    least = context.arch.device.l2_bytes // _L2_PARTS_FOR_WEIGHTS
+    weights = {func.params[int(i)] for i in func.attrs.get(DEPENDENT, ())}
+    large = {weight for weight in weights if least <= bytes_of(weight) < math.inf}
+    others = (x for x in func.params if tirx.is_buffer_var(x) and x not in weights)
+    is_most = sum(map(bytes_of, large)) > _WEIGHTS_FACTOR * sum(map(bytes_of, others))
+    return set(views_of(func.body, large)) if is_most else set()
+
+
+def _for_weights(
+    kernel: Kernel, weights: set[ir.Var], context: Context
+) -> dict[Storage, tuple[Policy, Policy]]:
+    """Such weights would push out of L2 what each later kernel waits for: its code, and small arrays."""
+    own = {storage: buffer for buffer, storage in kernel.storages.items() if buffer in weights}
+    streams = find_reuse(kernel, context.arch.device).streams if own else ()
+    taken = _spoken_for(kernel)
+    policies = {}
+    for storage in (x for x in streams if x in own and x not in taken):
+        policies[storage] = supported(STREAM, context.arch), Policy()
+        words = "it is a weight that is used once, and would push the next kernels' code and inputs out of L2"
+        context.did("hint", own[storage].name, "protects-reuse", words)
+    return policies
 
 
 def _through_l1(kernel: Kernel, context: Context) -> tirx.Stmt:

@@ -28,6 +28,7 @@ from ...ir.nodes import (
     name_of,
     nodes_in,
     thread_axes,
+    views_of,
 )
 from ..context import Context
 from ..remap.launches import replace_body
@@ -39,6 +40,7 @@ from .spreading import spread_over_sms
 _PARAMETERS, _FLAG = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"  # sic
 _SMALL_BYTES = 64 << 10  # up to which one block prefetches a whole array
 _LEAST_SHARE, _MOST_SHARE = 1 << 10, 128 << 10  # bytes that each block prefetches of a larger one
+_L1_BYTES = 48 << 10  # of weights for each SM, beyond which their loads need the L1 that spreading would take
 _GRANULE = 16  # bytes, of which a bulk prefetch's address and size are multiples
 
 
@@ -48,15 +50,7 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     if any(map(asks_for_nc, nodes_in(func.body, ir.Call))):  # The assembler would move it above the wait.
         return func
     weights = {func.params[int(i)] for i in func.attrs[DEPENDENT]}
-    views = {
-        view.buffer: root
-        for view in nodes_in(func.body, tirx.DeclBuffer)
-        for root in weights & set(nodes_in(view.data, ir.Var))
-    }
-    for view in nodes_in(func.body, tirx.DeclBuffer):
-        for other in views.keys() & set(nodes_in(view.data, ir.Var)):
-            views[view.buffer] = views[other]
-
+    views = views_of(func.body, weights)
     roots = {func.params[int(i)] for i in func.attrs.get(SETTLED, ())}
     settled = {view for view, root in views.items() if root in roots}
 
@@ -93,7 +87,8 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
             context.did(
                 "launch", name, "early", "it is loaded before the wait, since no kernel in flight writes it"
             )
-        return spread_over_sms(waiting, context.arch)
+        early_bytes = sum(map(bytes_of, moved)) / context.arch.device.sm_count
+        return waiting if early_bytes > _L1_BYTES else spread_over_sms(waiting, context.arch)
 
     words = "it may start before the kernel before it ends, and waits for that before it uses its results"
     context.did("launch", "kernel", "dependent", words, "griddepcontrol.wait")
@@ -134,9 +129,7 @@ def _bulk_prefetch(launch: tirx.AttrStmt, view: ir.Var, context: Context) -> lis
     blocks = math.prod(constant(axis.value) or math.inf for axis in grid)
     share = int(size // blocks) // _GRANULE * _GRANULE
     is_shared_out = _LEAST_SHARE <= share <= _MOST_SHARE and not attributes_in(launch, RINGS)
-    import os
-
-    if os.environ.get("MA_NOPF") or not is_shared_out or size > usable_l2(context.arch.device):
+    if not is_shared_out or size > usable_l2(context.arch.device):
         return []
     first = flat_thread(grid).astype("int64") * (share // view.dtype.itemsize)
     prefetch = ops.statement(ops.BULK_PREFETCH, tirx.address_of(view[first]), share)

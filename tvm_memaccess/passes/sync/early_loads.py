@@ -1,7 +1,8 @@
 """Moves a dependent launch's loads of weights ahead of its wait, so that they overlap the kernel before it.
 
 A load moves if every thread makes it, into a register that nothing else writes, from an address that depends
-on no memory. A role that only fetches weights into a ring does not wait at all. The weights are those that no kernel in flight writes.
+on no memory. A role that only fetches weights into a ring does not wait at all. The weights are those that no
+kernel in flight writes.
 """
 
 from collections import Counter
@@ -11,7 +12,7 @@ from tvm import ir, tirx
 
 from ...ir import ops
 from ...ir.build import sequence
-from ...ir.nodes import bytes_of, calls_in, nodes_in
+from ...ir.nodes import bytes_of, calls_in, name_of, nodes_in
 
 _DEFINITIONS = tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer
 _MOST_BYTES = 160  # in each thread's registers, unless the kernel starts with those loads anyway
@@ -33,7 +34,7 @@ def with_early_loads(
         arms = (with_early_loads(x, wait, weights, blocks, moved) for x in (last.then_case, last.else_case))
         return sequence([*first, tirx.IfThenElse(last.condition, *arms)])
     early = _early(stmts, weights)
-    moved.update(stmts[i].value.source for i in early if isinstance(stmts[i], tirx.BufferStore))
+    moved.update(_loaded(stmts[i]).source for i in early if isinstance(stmts[i], tirx.BufferStore))
     late = (stmt for i, stmt in enumerate(stmts) if i not in early)
     return sequence([*(stmts[i] for i in sorted(early)), *wait, *late])
 
@@ -91,14 +92,14 @@ def _early(stmts: Sequence[tirx.Stmt], weights: Collection[ir.Var]) -> set[int]:
     early: set[int] = set()
     size = 0.0
     for position, stmt in enumerate(stmts):
-        if not isinstance(stmt, tirx.BufferStore) or getattr(stmt.value, "source", None) not in weights:
+        if not isinstance(stmt, tirx.BufferStore) or getattr(_loaded(stmt), "source", None) not in weights:
             continue
         register = stmt.buffer
         is_own = register.scope() == "local" and writes[register] == 1 and register not in aliased
         needs = _needs(stmt, stmts, defines)
         if (
             is_own
-            and len(nodes_in(stmt, ir.TensorLoad, ir.Call)) == 1
+            and len(nodes_in([stmt.indices, _loaded(stmt)], ir.TensorLoad, ir.Call)) == 1
             and all(_only_defines(stmts[i]) for i in needs)
         ):
             size += bytes_of(register)
@@ -106,6 +107,11 @@ def _early(stmts: Sequence[tirx.Stmt], weights: Collection[ir.Var]) -> set[int]:
                 {position, *needs} if size <= _MOST_BYTES or _is_leading(stmts, position, early) else set()
             )
     return early
+
+
+def _loaded(stmt: tirx.BufferStore) -> ir.Expr:
+    """The value, without its cache hint."""
+    return stmt.value.args[0] if name_of(stmt.value) == ops.LOAD else stmt.value
 
 
 def _is_leading(stmts: Sequence[tirx.Stmt], position: int, early: set[int]) -> bool:
