@@ -13,16 +13,19 @@ from tvm_memaccess.runtime.check import compare
 
 from ..harness.measure import Replayed, kernel_times, on_torchs_stream, target, wall_times
 from ..harness.tables import record, speed_up, spread_cell, table, time_cells
-from ..workloads.llama import Session, Shape, llama, random_weights
+from ..workloads.llama import Session, Shape, in_four_bits, llama, random_weights
 
 CONTEXT = 1024
 BATCH = 16
+TOLERANCE = 3e-2  # of the decoder's logits
 DECODE = "Llama, decode at batch 1"
 DECODE_BATCH = f"Llama, decode at batch {BATCH}"
+FOUR_BITS = "Llama with 4-bit weights, decode at batch 1"
 PREFILL = f"Llama, prefill of {CONTEXT}"
 RESNET = f"ResNet-18, float32, batch {BATCH}"
 
 LEAST_OVER_PYTORCH = {DECODE: 1.2, DECODE_BATCH: 1.2, PREFILL: 1.0}
+FOUR_BITS_OVER_SIXTEEN = 2
 MEAN_OVER_STOCK = 1.25
 SLOWEST_KERNELS = 5  # that are listed beside stock TVM's, without --kernels
 WHOLE = "memaccess"
@@ -51,7 +54,7 @@ def llama_runs(xp, builds, with_torch=False):
             runs.values(), _in_torch(dict(zip(names, weights, strict=True)), *tokens), strict=True
         ):
             run |= peers
-    return runs, 3e-2
+    return runs, TOLERANCE
 
 
 def _in_torch(weights, prompts, one, many):
@@ -116,6 +119,37 @@ def beside_pytorch(names, options):
     return misses
 
 
+def beside_float16(_, options):
+    """The float16 decoder has the very values that the 4-bit weights stand for."""
+    import cupy
+
+    drawn = random_weights(cupy, llama(Shape(), target())[1])
+    rng = cupy.random.default_rng(1)
+    prompt, token = (
+        tvm.runtime.from_dlpack(rng.integers(0, Shape.vocabulary, (1, n), "int32")) for n in (CONTEXT, 1)
+    )
+    runs, sessions = {}, []
+    for bits, weights in zip((4, 16), in_four_bits(cupy, drawn), strict=True):
+        mod, _ = llama(Shape(bits=bits), target())
+        del mod["decode_batch"]
+        sessions.append(
+            session := Session(
+                ma.compile(mod, target()), list(map(tvm.runtime.from_dlpack, weights)), 1, CONTEXT
+            )
+        )
+        session.run("prefill", [0], prompt, keep=True)
+        runs[bits] = session.run("decode", [0], token, how=lambda call: Replayed(on_torchs_stream(call)))
+    times = wall_times(runs)
+    compare(cupy, FOUR_BITS, *(cupy.from_dlpack(run()) for run in runs.values()), TOLERANCE)
+    record(options.json, {"name": FOUR_BITS, "times": times})
+    if slowest := kernel_times(runs[4]).most_common(options.kernels or 0):
+        table(["function", "µs"], [[f"`{function}`", f"{micros:.0f}"] for function, micros in slowest])
+    ratio = speed_up(times, 16, 4)
+    row = [FOUR_BITS, *time_cells(times, digits=0), f"{ratio:.2f}", spread_cell(times)]
+    table(["workload", "4 bits µs", "float16 µs", "speed-up", "spread"], [row])
+    return [FOUR_BITS] if ratio < FOUR_BITS_OVER_SIXTEEN else []
+
+
 def _stock_and_our_runs(xp, names, with_cuda_graphs):
     """Yields each name with its two runs and their tolerance. A model is built when its turn comes."""
     for make, own in (llama_runs, [DECODE, DECODE_BATCH, PREFILL]), (resnet_runs, [RESNET]):
@@ -159,9 +193,13 @@ def beside_stock(names, options):
 
 
 def workloads():
-    return {"decoder": [DECODE, DECODE_BATCH, PREFILL], "stock": [DECODE, DECODE_BATCH, PREFILL, RESNET]}
+    return {
+        "decoder": [DECODE, DECODE_BATCH, PREFILL],
+        "4-bit": [FOUR_BITS],
+        "stock": [DECODE, DECODE_BATCH, PREFILL, RESNET],
+    }
 
 
 def run(chosen, options):
-    parts = {"decoder": beside_pytorch, "stock": beside_stock}
+    parts = {"decoder": beside_pytorch, "4-bit": beside_float16, "stock": beside_stock}
     return [miss for part, names in chosen.items() for miss in parts[part](names, options)]

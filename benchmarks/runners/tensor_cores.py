@@ -22,6 +22,7 @@ from ..workloads.torch_products import (
     ATTENTION,
     CONVOLUTIONS,
     DECODING,
+    EIGHT_BITS,
     MATMULS,
     PADDED,
     QUANTISED,
@@ -34,7 +35,7 @@ from ..workloads.torch_products import (
 PAUSE = 0.03  # before each round, for steady clocks
 FEW_ROWS = 16
 TF32_ERROR = 2.9e-4  # of a sum of products of rounded normal numbers
-LEAST_AT_FEW_ROWS = 3  # the speed-up of 4-bit weights
+LEAST_AT_FEW_ROWS = 3.2  # the speed-up of 4-bit weights
 
 
 class Part(NamedTuple):
@@ -49,6 +50,7 @@ class Part(NamedTuple):
 PARTS = {
     "matmul": Part(MATMULS, "PyTorch", 1.0, 0.85),
     "4-bit": Part(QUANTISED, "PyTorch", 0, 0),
+    "8-bit": Part(EIGHT_BITS, "PyTorch", 0, 0),
     "convolution": Part(CONVOLUTIONS, "PyTorch", 0.9, 0.6),
     "attention": Part(ATTENTION, "cuDNN", 0.85, 0),
     "decode": Part(DECODING, "cuDNN", 0.95, 0),
@@ -91,28 +93,62 @@ def _back_ends(operator, inputs):
     return {name: functools.partial(run, back_end) for name, back_end in peers.items()}
 
 
-def _four_bits(rows, n, k, group=32):
-    def unpacked(words, scales):
-        def element(j, i):
-            number = words[j, i // 8] >> (i % 8 * 4).astype("uint32") & tirx.const(15, "uint32")
-            return (number.astype("float16") - tirx.const(7, "float16")) * scales[j, i // group]
+def _four_bits(n, k, group=32):
+    """The arrays, a weight as their formula, and all weights."""
 
-        return te.compute([tirx.const(size, "int64") for size in (n, k)], element)
+    def element(words, scales, j, i):
+        number = words[j, i // 8] >> (i % 8 * 4).astype("uint32") & tirx.const(15, "uint32")
+        return (number.astype("float16") - tirx.const(7, "float16")) * scales[j, i // group]
 
-    kinds = ((rows, k), "float16"), ((n, k // 8), "uint32"), ((n, k // group), "float16")
-    builder, params = relax.BlockBuilder(), [relax.Var("x", relax.TensorType(*kind)) for kind in kinds]
+    scales = torch.randn(n, k // group, dtype=HALF, device="cuda")
+    words = torch.randint(-(2**31), 2**31, (n, k // 8), dtype=torch.int32, device="cuda")
+    numbers = (words[:, :, None] >> torch.arange(0, 32, 4, dtype=torch.int32, device="cuda") & 15).flatten(1)
+    return (
+        [words.view(torch.uint32), scales],
+        element,
+        (numbers.half() - 7) * scales.repeat_interleave(group, 1),
+    )
+
+
+def _int8(n, k):
+    def element(numbers, scales, j, i):
+        return numbers[j, i].astype("float16") * scales[j]
+
+    numbers = torch.randint(-128, 128, (n, k), dtype=torch.int8, device="cuda")
+    scales = torch.randn(n, dtype=HALF, device="cuda") / 16
+    return [numbers, scales], element, numbers.half() * scales[:, None]
+
+
+def _fp8(n, k, block=128):
+    def element(numbers, scales, j, i):
+        return (numbers[j, i].astype("float32") * scales[j // block, i // block]).astype("float16")
+
+    numbers = torch.randn(n, k, device="cuda").to(torch.float8_e4m3fn)
+    scales = torch.randn(n // block, k // block, device="cuda")
+    return (
+        [numbers, scales],
+        element,
+        (numbers.float() * scales.repeat_interleave(block, 0).repeat_interleave(block, 1)).half(),
+    )
+
+
+def _quantised(form, rows, n, k):
+    arrays, element, weights = {"4 bits": _four_bits, "int8": _int8, "fp8": _fp8}[form](n, k)
+    inputs = [x := torch.randn(rows, k, dtype=HALF, device="cuda"), *arrays]
+
+    def unpacked(*tensors):
+        return te.compute(
+            [tirx.const(size, "int64") for size in (n, k)], lambda j, i: element(*tensors, j, i)
+        )
+
+    kinds = (relax.TensorType(list(each.shape), str(each.dtype).removeprefix("torch.")) for each in inputs)
+    builder, params = relax.BlockBuilder(), [relax.Var("x", kind) for kind in kinds]
     with builder.function("main", params):
         with builder.dataflow():
             result = builder.emit_output(relax.op.linear(params[0], builder.emit_te(unpacked, *params[1:])))
         builder.emit_func_output(result)
-    x, scales = (torch.randn(kinds[i][0], dtype=HALF, device="cuda") for i in (0, 2))
-    words = torch.randint(-(2**31), 2**31, kinds[1][0], dtype=torch.int32, device="cuda")
-    numbers = (words[:, :, None] >> torch.arange(0, 32, 4, dtype=torch.int32, device="cuda") & 15).flatten(1)
-    weights = (numbers.half() - 7) * scales.repeat_interleave(group, 1)
-    ours = _on_tensors(_main_of(builder.get()), [x, words.view(torch.uint32), scales])
-    return {"PyTorch": lambda: nn.linear(x, weights), "ours": ours}, lambda: nn.linear(
-        x.float(), weights.float()
-    )
+    runs = {"PyTorch": lambda: nn.linear(x, weights), "ours": _on_tensors(_main_of(builder.get()), inputs)}
+    return runs, lambda: nn.linear(x.float(), weights.float())
 
 
 def _paged(work):
@@ -175,8 +211,10 @@ def _built(job):
     part, name = job
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
-    if part in ("4-bit", "decode"):
-        return _four_bits(*QUANTISED[name]) if part == "4-bit" else _paged(DECODING[name])
+    if part in ("4-bit", "8-bit"):
+        return _quantised(*PARTS[part].cases[name])
+    if part == "decode":
+        return _paged(DECODING[name])
     if part == "padded":
         return _padded(*PADDED[name])
     operator = PARTS[part].cases[name]
@@ -234,7 +272,7 @@ def report(part, rows):
         )
         rivals = times.keys() & {"Triton", "FlashAttention"}
         is_behind = part != "decode" and any(times[rival].micros < ours for rival in rivals)
-        has_few_rows = part == "4-bit" and QUANTISED[name][0] <= FEW_ROWS
+        has_few_rows = part == "4-bit" and QUANTISED[name][1] <= FEW_ROWS
         if is_behind or ratio < (LEAST_AT_FEW_ROWS if has_few_rows else least):
             misses.append(name)
     table([part, *(f"{build} µs" for build in builds), f"over {peer}", "error over its", "spread"], lines)

@@ -94,7 +94,8 @@ DECODING = {
     f"{b} x {n}, width {d}": Attention("decode", (n,) * b, width=d)
     for b, n, d in ((1, 1024, 64), (16, 2048, 128), (128, 512, 128))
 }
-QUANTISED = {
-    f"{rows} x {n} x {k}": (rows, n, k) for rows in (1, 16) for n, k in ((8192, 28672), (28672, 8192))
+_THIN = [(rows, n, k) for rows in (1, 16) for n, k in ((8192, 28672), (28672, 8192))]
+QUANTISED = {" x ".join(map(str, sizes)): ("4 bits", *sizes) for sizes in (*_THIN, (2048, 8192, 8192))}
+EIGHT_BITS = {
+    f"{form}, {' x '.join(map(str, sizes))}": (form, *sizes) for form in ("int8", "fp8") for sizes in _THIN
 }
-QUANTISED["2048 x 8192 x 8192"] = 2048, 8192, 8192

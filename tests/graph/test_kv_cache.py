@@ -11,11 +11,15 @@ from benchmarks.workloads.attention import Attention
 from tests.support.compiled import scheduled
 from tests.support.hopper import HOPPER, TWO_SMS, assert_close, draws
 from tvm_memaccess.build import driver
+from tvm_memaccess.build.kernel import Goal
 from tvm_memaccess.core.arch import cuda_target
 from tvm_memaccess.core.decisions import SCHEDULE
 from tvm_memaccess.ir.build import mapped
 from tvm_memaccess.runtime import gpu
 from tvm_memaccess.runtime.program import Program
+from tvm_memaccess.runtime.simulate import final_form
+from tvm_memaccess.simulator.arguments import Arguments
+from tvm_memaccess.simulator.function import Simulator
 
 
 def results(func, target, args, **options):
@@ -35,6 +39,7 @@ def results(func, target, args, **options):
 
 CASES = [
     ("decode", (70, 0, 16), "sm_90a", 0),
+    ("decode", (300,), "sm_90a", 0),
     ("decode", (35, 3, 20, 1, 48), "sm_80", 1),
     ("prefill", (50, 0, 7), "sm_90a", 0),
     ("prefill", (21, 3), "sm_80", 1),
@@ -108,3 +113,16 @@ def test_many_tokens_share_their_angles_among_heads(tokens):
 def test_tvms_ragged_kernel_compiles_with_a_computed_size_in_a_vectors_index():
     func = Attention("ragged prefill", (1,), kv_heads=2, heads=6, width=32).func(HOPPER)
     assert "cp.async" in driver.cuda_source(ma.compile(func, HOPPER, options=ma.Options(rules=False)))
+
+
+def test_a_short_decode_is_one_launch_of_clusters():
+    func = Attention("decode", (1,), width=64).func(HOPPER)
+    final = final_form(driver.build(func, Goal(HOPPER, is_simulated=True), ma.Options())[1])
+
+    def launches(*lengths):
+        args = Attention("decode", lengths, width=64).arguments(np).values()
+        return [
+            job.cluster for job in Simulator(final, [0]).jobs("main", Arguments(final["main"], list(args)))
+        ]
+
+    assert (launches(1000), launches(*[300] * 16), launches(40_000)) == ([8], [2], [1, 1])

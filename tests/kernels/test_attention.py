@@ -23,6 +23,8 @@ WHOLE = {
     "sm_90a: an added mask, in bfloat16": whole(130, 264, 32, dtype=BF16, bias=(2, 1, 130, 264), sequences=2),
     "sm_90a: widths 256 and 96, a mask of keys, a negative scale": whole(70, 131, 256, (1, 1), value_width=96, bias=(1, 1, 1, 131), scale=-0.1),
     "sm_90a: one query, in parts": whole(1, 200, 128, (8, 2)),
+    "sm_90a: five queries in a window, in a cluster, width 72": whole(5, 333, 72, (3, 1), mask="BottomRight", window=200),
+    "sm_90a: two queries with an added mask, in a cluster, width 256": whole(2, 256, 256, (8, 1), dtype=BF16, bias=(1, 8, 2, 256)),
     "sm_80: one query, in parts, width 72": whole(1, 150, 72, (3, 1)),
     "sm_80: causal, one head of keys": whole(70, 70, 96, (3, 1), mask="TopLeft"),
     "sm_80: a few queries, with an added mask": whole(10, 150, 40, (4, 2), dtype=BF16, bias=(1, 4, 10, 150), mask="BottomRight"),

@@ -62,7 +62,7 @@ def test_a_large_one_has_wgmma_and_multicast_and_no_spills():
 
 
 def test_a_few_rows_get_a_ring_that_fills_an_sm_and_weights_that_leave_l2_first():
-    mod = Matmul(16, 2048, 2048).func
+    mod = Matmul(16, 2048, 8192).func
     report = ma.explain(mod, HOPPER)
     assert any(d.message.startswith("12 stages") for d in report.decisions)
     assert "evict_first" in cuda(mod, "sm_90a")

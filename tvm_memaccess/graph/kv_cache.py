@@ -175,6 +175,7 @@ def _problem(kind: str, params: Sequence[ir.Var], stmts: list[tirx.Stmt]) -> tup
         score=RAW * (params[-1] * LOG2_E),
         unit=1,
         empty=_NO_KEYS,
+        allocates=True,
         band=(None, None if starts is None else tirx.Select(params[-5] > 0, keys - queries, keys)),
         ragged=None if starts is None else Ragged(lambda each: starts[each], q.shape[0]),
     )

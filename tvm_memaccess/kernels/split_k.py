@@ -24,11 +24,6 @@ def split_k(computation: Computation) -> Plan:
     if not is_small or not rest or product.is_output or any(all(own_axes(formula)) for formula in rest):
         raise unsuited("it is not one small matmul and what follows it")
 
-    import os
-
-    if os.environ.get("MA_NOSK") and computation.count(product.reduced) <= 2048:
-        raise unsuited("x")
-
     def finish(whole: Callable[[ir.Expr], ir.Expr]) -> Plan:
         def summed(load: ir.TensorLoad) -> ir.Expr:
             is_result = load.source.same_as(product.target.source)

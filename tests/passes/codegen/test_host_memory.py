@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from tvm import relax, te, topi
+from tvm import ir, relax, te, tirx, topi
 
 import tvm_memaccess as ma
 from tests.support.compiled import TARGET, parse
 from tests.support.relax_graphs import graph, normal
 from tests.support.tensors import assert_gives, function, tensor
+from tvm_memaccess.ir.build import new_buffer, sequence
+from tvm_memaccess.passes.codegen.workspaces import _in_their_arms
 
 
 def repeated(step):
@@ -154,3 +156,14 @@ def test_graphs_keep_their_workspaces_in_any_order():
             captured.launch(stream)
         cupy.cuda.Device().synchronize()
         assert all((got == wanted).all() for _, got, wanted in jobs)
+
+
+def test_a_workspace_is_allocated_only_in_the_arm_that_uses_it():
+    n, (one, both) = (
+        ir.Var("n", "int32"),
+        (new_buffer(name, 8, "int32", "global") for name in ("one", "both")),
+    )
+    first, second = (tirx.BufferStore(x, n, [0]) for x in (one, both))
+    branch = tirx.IfThenElse(n > 0, second, sequence([second, tirx.IfThenElse(n < 0, first, None)]))
+    outer, branch = _in_their_arms(sequence([tirx.AllocBuffer(one), tirx.AllocBuffer(both), branch])).seq
+    assert outer.buffer.same_as(both) and branch.else_case.seq[1].then_case.seq[0].buffer.same_as(one)

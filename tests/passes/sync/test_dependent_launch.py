@@ -201,3 +201,40 @@ def test_an_sm_holds_only_its_share_of_a_small_grid(rows, share):
     mod = graph(lambda x: relax.op.nn.softmax(relax.op.cumsum(x, 0)), ((rows, 2048), "float32"))
     (kernel,) = (each for each in ma.explain(mod, HOPPER).kernels if "softmax" in each.name)
     assert (kernel.blocks, kernel.resources.blocks_per_sm) == (rows, share)
+
+
+def few_tokens():
+    """Two products by wgmma, of which the second follows a kernel of ours."""
+    arrays = [x / 4 for x in draws("float16", (16, 256), (320, 256), (256, 320))]
+    return graph_of(two_layers, arrays), arrays
+
+
+def test_a_ring_fills_with_weights_before_the_wait():
+    mod, (x, u, v) = few_tokens()
+    report = ma.explain(mod, HOPPER, options=ma.Options(device=TWO_SMS))
+    assert sum(each.code == "early" for each in report.decisions) == 1
+    assert sum(each.code == "ring" for each in report.decisions) >= 4
+    assert_close(result_of(mod, [x, u, v]), x.astype("f8") @ u.T @ v.T)
+
+
+def test_the_simulator_reports_a_ring_that_fills_early_with_a_result(monkeypatch):
+    monkeypatch.setenv("TVM_MEMACCESS_CACHE", "off")
+    monkeypatch.setattr("tvm_memaccess.graph.launches._given", lambda func: set(nodes_in(func, ir.Var)))
+    arrays = draws("float16", (16, 64), (256, 64), (64, 64))
+    mod = graph_of(lambda x, u, v: relax.op.linear(x, relax.op.linear(u, v)), arrays)
+    with pytest.raises(ma.RaceError, match="comes before the wait"):
+        result_of(mod, arrays)
+
+
+def test_only_a_functions_later_kernels_let_the_next_start_at_once():
+    kernels = kernels_of(model("a function with two kernels")[0]).values()
+    starts = [re.search(r"ma_griddepcontrol_(\w+)", source)[1] for source in kernels]
+    assert sorted(starts) == ["launch_dependents", *["wait"] * (len(starts) - 1)]
+
+
+def test_large_weights_leave_l2_first():
+    def streamed(rows):
+        mod = graph(two_layers, *((shape, "float16") for shape in ((1, 2048), (2048, 2048), (rows, 2048))))
+        return sum(each.code == "protects-reuse" for each in ma.explain(mod, HOPPER).decisions)
+
+    assert (streamed(4096), streamed(64)) == (2, 1)

@@ -16,7 +16,7 @@ from .operators import operator_of
 
 
 def with_appends(graph: Graph, mod: ir.IRModule, replaced: Mapping[ir.Expr, ir.Var]) -> Graph:
-    """`replaced` has, for a tensor that is the new content of an argument, that argument if it has one use."""
+    """`replaced` has each argument with just one use, by the tensor that is its new content."""
     nodes = [_as_store(node, mod, replaced) or node for node in graph.nodes]
     return graph if nodes == graph.nodes else Graph(nodes, graph.escaping)
 

@@ -184,7 +184,7 @@ class Planner:
             return None
 
     def _siblings(self, group: Group) -> list[Group]:
-        """Those that read its largest input, or if it is a thin product, any thin ones of the same vectors."""
+        """Those that read its largest input. For a thin product, they are the thin ones of its vectors."""
         if group.is_thin:
             readers = (
                 other
@@ -266,7 +266,9 @@ class Planner:
             if not (estimate := ask(group)) or not estimate.is_planned:
                 raise Refusal("no-rule", "no rule takes both")
             is_rescued = len(new) == 1 and estimate.is_whole and not all(x.is_planned for x in apart)
-            if is_rescued or (len(old) == 2 and group.multiplies and self._unpacks(old[0])):
+            if is_rescued or (
+                len(old) == 2 and (group.multiplies or group.is_thin) and self._unpacks(old[0])
+            ):
                 return _Change(old, new, apart[0].nanos)
             together += estimate.nanos
             if together > before - _LEAST_GAIN:

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import tvm
 from tvm import ir, tirx
 
 from ...compute.computation import has_vectors, may_be_at_most, power_of_two, unsuited
@@ -24,7 +23,13 @@ _GROUPS = 2  # the warpgroups that attend by wgmma
 _FMA_ELEMENTS = 8192  # of a block's output, without tensor cores
 _FEW_ROWS = 16  # One warp takes them all.
 _WARPS_ON_AN_SM, _LEAST_KEYS = 8, 32  # that splitting aims at, and leaves to each block
-_SHORT_STEPS = 64  # for each SM, up to which a cluster pays
+_STAGES = 3  # of a split kernel
+_CLUSTER_WARPS, _OTHER_BYTES = 4, 4 << 10  # in a block of a cluster
+_SHORT_STEPS = 16  # of a warp, up to which a cluster pays
+_LAUNCH_STEPS, _ALLOCATION_STEPS = (
+    1,
+    4,
+)  # that take as long as a second kernel, and as that with an allocation
 _WARP_ELEMENTS = 2048  # of the keys in one step of a split kernel, for each warp
 
 
@@ -107,54 +112,64 @@ def _by_fma(problem: Attention, arch: Arch, widths: list[int]) -> Tiling:
 
 
 def _few(problem: Attention, arch: Arch, width: int, may_cluster: bool) -> tirx.Stmt:
-    """A cluster saves a launch and a workspace. That counts unless there are so many keys that it is long."""
-    if not may_cluster or not arch.has(Feature.CLUSTERS):
+    """A cluster saves a launch and a workspace, but may have fewer warps, each of which takes more steps."""
+    if not may_cluster or not arch.has(Feature.CLUSTERS) or _block_bytes(width) > arch.opt_in_shared:
         return _split(problem, arch, width, 1)
-    tiles = problem.sequences * (problem.heads // problem.group)
-    steps = tiles.astype("int64") * problem.usual_keys // (_WARP_ELEMENTS // width)
-    is_short = tirx.any(
-        tiles * MAX_CLUSTER <= arch.device.sm_count,
-        tirx.all(tiles <= arch.device.sm_count, steps <= arch.device.sm_count * _SHORT_STEPS),
-    )
+    steps = tirx.ceildiv(problem.usual_keys, _depth(width, 1))
+    each = tirx.ceildiv(steps, _cluster(problem, arch, width) * _CLUSTER_WARPS)
+    more = each - tirx.ceildiv(steps, _splits(problem, arch, 1))
+    saved = _ALLOCATION_STEPS if problem.allocates else _LAUNCH_STEPS
+    is_short = tirx.all(_tiles(problem) <= arch.device.sm_count, each <= _SHORT_STEPS, more <= saved)
+    arms = {True: lambda: _in_clusters(problem, arch, width), False: lambda: _split(problem, arch, width, 1)}
     if constant(is_short) is not None:
-        return _in_clusters(problem, arch, width) if is_short else _split(problem, arch, width, 1)
-    return first_of([(is_short, _in_clusters(problem, arch, width)), (True, _split(problem, arch, width, 1))])
+        return arms[bool(constant(is_short))]()
+    return tirx.IfThenElse(is_short, arms[True](), arms[False]())
+
+
+def _tiles(problem: Attention) -> ir.Expr:
+    return tirx.max(problem.sequences * (problem.heads // problem.group), 1)
+
+
+def _depth(width: int, warps: int) -> int:
+    return min(max(_WARP_ELEMENTS // width * warps, 16), 32)
+
+
+def _block_bytes(width: int) -> int:
+    """About the shared memory of a block in a cluster: each warp's stages of 16-bit keys and values."""
+    return _CLUSTER_WARPS * _STAGES * _depth(width, 1) * width * 4 + _OTHER_BYTES
+
+
+def _splits(problem: Attention, arch: Arch, warps: int) -> ir.Expr:
+    """The blocks of that many warps that share a tile's keys through a workspace."""
+    most = tirx.min(tirx.ceildiv(problem.usual_keys, _LEAST_KEYS), MOST_SPLITS)
+    return tirx.max(tirx.min(arch.device.sm_count * _WARPS_ON_AN_SM // warps // _tiles(problem), most), 1)
+
+
+def _cluster(problem: Attention, arch: Arch, width: int) -> ir.Expr:
+    """The blocks of a cluster. Clusters of over two cannot fill every SM, since each must lie in one GPC."""
+    resident = min(_WARPS_ON_AN_SM // _CLUSTER_WARPS, arch.device.shared_bytes_per_sm // _block_bytes(width))
+    room = arch.device.sm_count * resident // _tiles(problem)
+    most = tirx.max(tirx.min(room, 2), tirx.min(room * 3 // 4, MAX_CLUSTER))
+    return tirx.max(tirx.min(most, tirx.ceildiv(problem.usual_keys, _depth(width, 1) * _CLUSTER_WARPS)), 1)
 
 
 def _in_clusters(problem: Attention, arch: Arch, width: int) -> tirx.Stmt:
     """Warps split the keys until they fill the GPU. Those of a tile form a cluster, and merge their parts."""
-    import os
-
-    warps, stages, per_sm, each = map(int, os.environ.get("MA_AC", "8,3,16,1024").split(","))
-    tiling = _by_mma(problem, 1, min(max(each // width, 16), 32), stages)
-    while warps * stages * tiling.depth * 2 * width * 2 > (200 << 10 if per_sm == warps else 100 << 10):
-        warps //= 2
-    tiles = problem.sequences * (problem.heads // problem.group)
-    room = arch.device.sm_count * max(per_sm // int(os.environ.get("MA_AC", "8")[0]), 1) // tirx.max(tiles, 1)
-    room = tirx.Select(
-        room < 4,
-        tirx.min(room, 2),
-        tirx.Select(
-            room * 3 // 4 < 4, room * 0 + 2, tirx.Select(room * 3 // 4 < 8, room * 0 + 4, room * 0 + 8)
-        ),
-    )
-    blocks = tvm.sym.Analyzer().simplify(
-        tirx.max(tirx.min(room, tirx.ceildiv(problem.usual_keys, tiling.depth * warps)), 1)
-    )
+    tiling = _by_mma(problem, 1, _depth(width, 1), _STAGES)
+    blocks = _cluster(problem, arch, width)
     count = blocks if constant(blocks) else ir.Var("blocks", problem.index)
-    parts = InCluster.of(problem, count, warps, constant(problem.queries * problem.group) or _FEW_ROWS)
+    parts = InCluster.of(
+        problem, count, _CLUSTER_WARPS, constant(problem.queries * problem.group) or _FEW_ROWS
+    )
     kernel = parts.with_merging(attention_kernel(problem, tiling, arch, parts))
     return kernel if constant(blocks) else sequence([tirx.Bind(count, blocks), kernel])
 
 
 def _split(problem: Attention, arch: Arch, width: int, warps: int) -> tirx.Stmt:
     """Blocks split the keys until they fill the GPU, and a second kernel merges their parts."""
-    depth = min(max(_WARP_ELEMENTS // width * warps, 16), 32)
-    tiling = _by_mma(problem, warps, depth, 3)
-    tiles = problem.sequences * (problem.heads // problem.group)
+    tiling = _by_mma(problem, warps, _depth(width, warps), _STAGES)
+    tiles, splits = _tiles(problem), _splits(problem, arch, warps)
     wanted = arch.device.sm_count * _WARPS_ON_AN_SM // warps
-    most = tirx.min(tirx.ceildiv(problem.usual_keys, _LEAST_KEYS), MOST_SPLITS)
-    splits = tirx.max(tirx.min(wanted // tirx.max(tiles, 1), most), 1)
     if constant(splits) == 1:
         return attention_kernel(problem, tiling, arch)
     rows = constant(problem.queries * problem.group) or tiling.rows

@@ -73,6 +73,7 @@ class Attention:
         log_sum: Where the base-2 logarithm of each row's sum goes, times `log_unit`.
         empty: If set, a fully masked row outputs zeros and stores this in `log_sum`. If None, it outputs NaN.
         may_use_tf32: Float32 operands and weights may be rounded to TF32.
+        allocates: Relax does not give its function a workspace, so each call would allocate one.
     """
 
     axes: AttentionAxes
@@ -99,6 +100,7 @@ class Attention:
     log_unit: float = 1
     empty: float | None = None
     may_use_tf32: bool = False
+    allocates: bool = False
 
     @property
     def index(self) -> str:
@@ -116,7 +118,7 @@ class Attention:
 
 
 class Split(NamedTuple):
-    """One of `count` shares of a tile's steps. If `is_even`, all are as long, and may run past the last key."""
+    """One of `count` shares of a tile's steps. Those that are even may run past the last key."""
 
     number: ir.Expr
     count: ir.Expr

@@ -45,7 +45,7 @@ def gemv(computation: Computation) -> Plan:
 
 
 def _suits_registers(computation: Computation, product: Product) -> bool:
-    """Whether the matrix is large enough to fill the GPU, and so small that loading some of it early counts."""
+    """Whether the matrix fills the GPU, but is so small that loading a part of it early counts."""
     formula = product.formula
     size = computation.count(formula.axes | formula.reduced) * product.matrix.ty.dtype.itemsize
     is_long = computation.count(formula.reduced) >= _LONG_ROW

@@ -19,7 +19,7 @@ PIECE = 8  # elements of the vector that a thread takes together
 
 
 class StagedNorm:
-    """Its loads go to `code`, and all else to `stmts`. A product's thread reads `length` elements at a time."""
+    """Its loads go to `code`, and all else to `stmts`. A product's chunk has `length` elements."""
 
     def __init__(
         self, products: Products, thread: ir.Var, threads: int, length: int, code: VectorCode

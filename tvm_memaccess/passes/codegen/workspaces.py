@@ -53,7 +53,7 @@ def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     def in_scope(scope: tirx.AttrStmt) -> tirx.Stmt:
         if scope.attr_key != "compute_scope":
             return scope
-        body = mapped(scope.body, (tirx.SeqStmt, replaced))
+        body = mapped(mapped(scope.body, (tirx.SeqStmt, _in_their_arms)), (tirx.SeqStmt, replaced))
         return with_body(scope, tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_TRAMPOLINE), body))
 
     return mapped(func, (tirx.AttrStmt, in_scope))
@@ -61,6 +61,33 @@ def allocate_on_streams(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
 
 def _is_workspace(stmt: tirx.Stmt) -> bool:
     return isinstance(stmt, tirx.AllocBuffer) and ON_THE_STACK not in stmt.annotations
+
+
+def _in_their_arms(stmts: tirx.SeqStmt) -> tirx.Stmt:
+    """TVM allocates all at the function's start. A call that takes another arm should not pay for that."""
+    body = list(stmts.seq)
+    for allocation in filter(_is_workspace, reversed(stmts.seq)):
+        rest = [stmt for stmt in body if not stmt.same_as(allocation)]
+        body = _in_its_arm(allocation, rest) or body
+    return sequence(body)
+
+
+def _in_its_arm(allocation: tirx.AllocBuffer, stmts: list[tirx.Stmt]) -> list[tirx.Stmt] | None:
+    """The statements with the allocation inside, if just one arm of a branch uses its buffer."""
+
+    def uses(stmt: tirx.Stmt | None) -> bool:
+        return stmt is not None and allocation.buffer in set(nodes_in(stmt, ir.Var))
+
+    users = [i for i, stmt in enumerate(stmts) if uses(stmt)]
+    if len(users) != 1 or not isinstance(branch := stmts[users[0]], tirx.IfThenElse):
+        return None
+    arms = [branch.then_case, branch.else_case]
+    if sum(map(uses, arms)) != 1 or uses(branch.condition):
+        return None
+    side = int(uses(arms[1]))
+    own = list(tirx.stmt_list(arms[side]))
+    arms[side] = sequence(_in_its_arm(allocation, own) or [allocation, *own])
+    return [*stmts[: users[0]], tirx.IfThenElse(branch.condition, *arms), *stmts[users[0] + 1 :]]
 
 
 def _allocated(buffer: ir.Var, device: ir.Expr) -> tuple[tirx.Stmt, tirx.Stmt]:

@@ -55,19 +55,12 @@ def launch_dependently(func: tirx.PrimFunc, context: Context) -> tirx.PrimFunc:
     settled = {view for view, root in views.items() if root in roots}
 
     after_others = _after_others(func.body)
-    import os
-
-    mode = int(os.environ.get("MA_TRIG", 3))
 
     def dependent(launch: tirx.AttrStmt) -> tirx.Stmt:
         inner = next(iter(attributes_in(launch, RINGS)), innermost(launch))
         trigger = ops.statement(ops.GRID_TRIGGER)
         wait = [ops.statement(ops.GRID_WAIT), trigger]
-        at_once = (
-            (UNCALLED in func.attrs and mode & 2 and (mode & 4 or "decode" not in context.name))
-            and True
-            or (after_others.get(launch, False) if mode & 1 else False)
-        )
+        at_once = UNCALLED in func.attrs or after_others.get(launch, False)
         moved: set[ir.Var] = set()
         stmts = tirx.stmt_list(inner.body)
         if inner.attr_key == RINGS:  # Its mbarriers are made first. That touches only shared memory.
