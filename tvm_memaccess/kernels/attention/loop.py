@@ -53,16 +53,15 @@ def attention_kernel(problem: Attention, tiling: Tiling, arch: Arch, parts: Part
         window = Window((lines, {column: first * 0 + width}), (first, first * 0), room, work.for_keys(), ends)
         is_load, vector = isinstance(value, ir.TensorLoad), MAX_ACCESS_BYTES // problem.dtype.itemsize
         vector = vector if is_load and width % vector == 0 and has_vectors(value, column, vector) else 1
-        policy = Policy(
-            l2="evict_first" if parts and number and vector > 1 else None
-        )  # No other block reads it.
+        is_read_once = parts and number and vector > 1
+        policy = Policy(l2="evict_first" if is_read_once else None)
         place = Place(
             window, 1, vector, tiling.routes[number], room, policy, is_load=is_load, is_costly=not is_load
         )
         return tile.load("qkv"[number], value, place, (count, widths[side]))
 
     def task(number: ir.Expr, _: ir.Expr) -> None:
-        share = parts and parts.split_of(number % blocks)
+        share = parts.split_of(number % blocks) if parts else None
         work = TileWork(problem, number // blocks, tiling.rows, tiling.depth, tiling.pack, share)
         tile.define(work.code)
         keys = {problem.axes.key: work.keys}
@@ -74,9 +73,8 @@ def attention_kernel(problem: Attention, tiling: Tiling, arch: Arch, parts: Part
             raw = product(q, operand(work, 1, problem.k, keys, first).T)
             scores = scores_of(work, raw, first, bool(tiling.routes[0]))
             old, top = top, maximum(top, reduce(scores, "max", keepdims=True))
-            base = where(
-                top == -math.inf, 0, top
-            )  # While all are masked it is 0, which keeps their weights 0.
+            # While all are masked the base is 0, which keeps their weights 0.
+            base = where(top == -math.inf, 0, top)
             rescale = exp2((old - base) * problem.unit)
             weights = exp2(_exponents(problem, scores, base))
             total = total * rescale + reduce(weights, "sum", keepdims=True)

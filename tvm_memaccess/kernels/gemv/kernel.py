@@ -20,11 +20,8 @@ from .match import Product, Products, read_products
 _MERGE_NANOS = 300  # for each reduction that the next waits for
 _FACTOR = 1.15  # on the time of the matrices' bytes
 _LONG_NANOS, _LONG_PACKED_NANOS = 50_000, 20_000  # of a product beside which a norm's own launch costs less
-_LONG_ROW, _LEAST_BYTES, _MOST_BYTES = (
-    1024,
-    16 << 10,
-    512 << 10,
-)  # of a lone matrix; the bytes are for each SM
+_LONG_ROW = 1024
+_LEAST_BYTES, _MOST_BYTES = 16 << 10, 512 << 10  # of a lone matrix, for each SM
 _WEIGHTS = 60  # quantised ones, that an SM unpacks in a nanosecond
 
 
