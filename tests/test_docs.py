@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("tutorial", "guide", "intrinsics", "caches", "tuning", "simulator")),
-        *(f"docs/{name}.md" for name in ("tiles", "hopper", "models", "pytorch", "export")),
+        *(f"docs/{name}.md" for name in ("tiles", "hopper", "models", "decoding", "pytorch", "export")),
     ],
 )
 def test_the_examples_run(page, with_gpu, tmp_path, capsys, monkeypatch):

@@ -26,10 +26,8 @@ _WARPS_ON_AN_SM, _LEAST_KEYS = 8, 32  # that splitting aims at, and leaves to ea
 _STAGES = 3  # of a split kernel
 _CLUSTER_WARPS, _OTHER_BYTES = 4, 4 << 10  # in a block of a cluster
 _SHORT_STEPS = 16  # of a warp, up to which a cluster pays
-_LAUNCH_STEPS, _ALLOCATION_STEPS = (
-    1,
-    4,
-)  # that take as long as a second kernel, and as that with an allocation
+_LAUNCH_STEPS = 1  # that take as long as a second kernel
+_ALLOCATION_STEPS = 4  # likewise, if its workspace is allocated for each call
 _WARP_ELEMENTS = 2048  # of the keys in one step of a split kernel, for each warp
 
 

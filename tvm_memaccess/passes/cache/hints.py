@@ -17,10 +17,8 @@ from ...ir.nodes import bytes_of, calls_in, loads_in, name_of, nodes_in, views_o
 from ..context import Context
 from ..rewrite import replace_kernel
 
-_L2_PARTS_FOR_WEIGHTS, _WEIGHTS_FACTOR = (
-    64,
-    16,
-)  # A large one fills such a part, and is so much over the rest.
+_L2_PARTS_FOR_WEIGHTS = 64  # A large weight fills one of so many.
+_WEIGHTS_FACTOR = 16  # by which large weights exceed a function's other arrays
 _BYPASS_PAYS_ON = 80  # It is reported for A100. On Hopper it makes no difference.
 
 
