@@ -15,7 +15,6 @@ import tvm_memaccess as ma
 from benchmarks.workloads.products import Matmul
 from benchmarks.workloads.sweep import nibble, unpacked
 from schedules import convolution
-from tests.kernels.test_hopper import quantised
 from tests.kernels.test_rules import rule_for
 from tests.passes.test_random_kernels import SEEDED
 from tests.support.compiled import TARGET, barriers, codes, cuda, ptx, simulated
@@ -99,11 +98,6 @@ def test_large_float32_operands_that_lie_along_k_are_transposed_first():
     ma.check(work.func, TARGET, *work.inputs(np), reference=work.reference)
     assert cuda(work.func).count("__launch_bounds__") == 2 * 3
     assert cuda(Matmul(128, 904, 20, "float32").func).count("__launch_bounds__") == 2
-
-
-def test_a_few_rows_of_four_bit_weights_read_each_word_once_and_do_not_spill():
-    sass = toolchain.to_sass(cuda(quantised(4, "float16", 32)[0], "sm_90"), "sm_90")
-    assert "HMMA" in sass and "STL" not in sass and "STS.U16" not in sass
 
 
 def test_skinny_ones_are_split_and_the_second_kernel_has_the_epilogue():

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
+from tests.support.compiled import cuda
 from tests.support.hopper import HOPPER, assert_close, draws, graph_of, kernels_of, result_of
 from tests.support.quantised import FORMS, quantised
+from tvm_memaccess.build import toolchain
 from tvm_memaccess.core.arch import cuda_target
 
 pytestmark = pytest.mark.anywhere
@@ -72,3 +74,10 @@ def test_on_sm_80_they_are_not_written_out_either(tokens, form):
     assert_close(
         result_of(mod, [x, *weights.arrays], cuda_target("sm_80")), x.astype("f8") @ weights.values.T
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 40])
+def test_by_mma_they_do_not_spill_and_pass_no_single_halves(tokens):
+    mod = layer(quantised("words", 256, 1024), np.zeros((tokens, 1024), F16))
+    sass = toolchain.to_sass(cuda(mod, "sm_90"), "sm_90")
+    assert "HMMA" in sass and "STL" not in sass and "STS.U16" not in sass

@@ -55,7 +55,8 @@ TAKEN = {
     Entry("row sum", 9, 50257, "float16"): "rows",
     Entry("softmax", 5, 5001, "float32"): "rows",
     Entry("RMSNorm", 5, 3, "float16", "n"): "rows",
-    Entry("GEMV", 37, 2048, "float16"): "rows",
+    Entry("GEMV", 37, 512, "float16"): "rows",
+    Entry("GEMV", 37, 2048, "float16"): "gemv",
     Entry("4-bit GEMV", 37, 4096, "float16"): "rows",
     Entry("bias", 37, 128, "float16", "mn"): "elementwise",
     Entry("bias", 370, 3, "float16", "mn"): "elementwise",
@@ -83,7 +84,7 @@ def test_loads_are_16_bytes_wide(entry):
     assert ".local" not in text
 
 
-@pytest.mark.parametrize(("rows", "has_barriers"), [(8192, False), (512, True)])
+@pytest.mark.parametrize(("rows", "has_barriers"), [(32768, False), (512, True)])
 def test_each_of_many_rows_gets_one_warp(rows, has_barriers):
     assert any(barriers(cuda(Entry("GEMV", rows, 2048, "float16").func))) == has_barriers
 
