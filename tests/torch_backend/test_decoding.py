@@ -39,7 +39,7 @@ def partly(x, angles):
 def test_queries_keys_and_values_are_one_kernel(rotate, tokens, dtype):
     def step(x, q, k, v, keys, values, position, rates):
         y = F.rms_norm(x, [WIDTH]) if tokens == 1 else x
-        q, k, v = (F.linear(y, w).unflatten(-1, (-1, HEAD)).transpose(1, 2) for w in (q, k, v))
+        q, k, v = (F.linear(y, w).view(tokens, 1, -1, HEAD).transpose(1, 2) for w in (q, k, v))
         keys.index_copy_(2, position + 1, rotate(k, position * rates))
         values.index_copy_(2, position + 1, v)
         return rotate(q, position * rates).contiguous()
