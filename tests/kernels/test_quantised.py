@@ -31,14 +31,14 @@ def assert_weights_are_exact(form, tokens, rows, depth, dtype, group, instructio
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("form", [form for form in FORMS if form != "words along N"])
+@pytest.mark.parametrize("form", [form for form in FORMS if "along N" not in form])
 def test_the_weights_of_mma(form, dtype):
     assert_weights_are_exact(form, 16, 24, 192, dtype, 64, "ma_mma_sync")
 
 
-@pytest.mark.parametrize(("form", "dtype"), list(zip(FORMS, [F16, BF16] * 5, strict=True)))
+@pytest.mark.parametrize(("form", "dtype"), list(zip(FORMS, [F16, BF16] * 6, strict=True)))
 def test_the_weights_of_wgmma(form, dtype):
-    assert_weights_are_exact(form, 24, 72, 512, dtype, 64, "ma_wgmma")
+    assert_weights_are_exact(form, 24, 160 if "packed" in form else 72, 512, dtype, 64, "ma_wgmma")
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,25 @@ def quantised(form, rows, depth, dtype="float16", group=32, seed=0):
         def element(w, s, z, j, k):
             return (half(nibble(w[k // 8, j], k % 8)) - z[k // group, j]) * s[k // group, j]
 
+    elif form == "zero points packed along N":
+        packed = rng.integers(0, 1 << 32, (groups, -(-rows // 8)), "uint32")
+        arrays = [words.T.copy(), scales.T.copy(), packed]
+        values = (fields(words, 4) - each(fields(packed, 4).T[:rows] + 1)) * each(scales)
+
+        def element(w, s, z, j, k):
+            point = nibble(z[k // group, j // 8], j % 8) + u32(1)
+            return (
+                half(nibble(w[k // 8, j], k % 8).astype("int32") - point.astype("int32")) * s[k // group, j]
+            )
+
+    elif form == "zero points packed along K":
+        packed = integers("uint8", -(-groups // 2))
+        arrays, values = [words, scales, packed], (fields(words, 4) - each(fields(packed, 4))) * each(scales)
+
+        def element(w, s, z, j, k):
+            point = nibble(z[j, k // (2 * group)].astype("uint32"), k // group % 2)
+            return (half(nibble(w[j, k // 8], k % 8)) - half(point)) * s[j, k // group]
+
     elif form == "interleaved, with a minimum":
         least = (-7 * scales.astype("f4")).astype(dtype)
         arrays, values = (
@@ -159,6 +178,8 @@ def quantised(form, rows, depth, dtype="float16", group=32, seed=0):
 FORMS = [
     "words",
     "words along N",
+    "zero points packed along N",
+    "zero points packed along K",
     "interleaved, with a minimum",
     "bytes, through float32",
     "signed nibbles",

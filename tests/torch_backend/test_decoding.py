@@ -117,3 +117,19 @@ def test_a_model_of_transformers_takes_several_steps(name):
     kernels = parts_of(run)[-1].kernels
     assert sum(each.calls for each in kernels if each.name.startswith("attention")) == 2
     assert not any(each.name.startswith(("copy", "scatter")) for each in kernels)
+
+
+def divided(x, numbers, scales):
+    return F.linear(x, (numbers.view(len(numbers), -1, 8).half() / scales[..., None]).flatten(1))
+
+
+def in_nibbles(x, numbers, scales):
+    both = torch.stack([numbers << 4 >> 4, numbers >> 4], -1)[:, : x.shape[1] // 2]
+    return F.linear(x, (both.reshape(len(numbers), -1, 8) / scales[..., None]).flatten(1))
+
+
+@pytest.mark.parametrize("linear", [divided, in_nibbles])
+def test_quantised_weights_add_nothing_past_the_end_of_k(linear):
+    numbers, scales = torch.randint(-128, 128, (72, 320), dtype=torch.int8), torch.rand(72, 40).half() + 50
+    run = agrees(linear, torch.randn(20, 320).half(), numbers, scales, **LOOSE)
+    assert len(kernel_names(run)) == 1

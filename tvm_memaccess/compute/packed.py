@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir.arithmetic import function_of, wrapping_multiply
 from ..ir.build import mutated, substitute
 from ..ir.nodes import FP8, HALVES, constant, loads_in, nodes_in
 from .axes import decided
@@ -106,9 +107,9 @@ def _field_of(expr: ir.Expr) -> _Field | None:
     inner = expr.value if isinstance(expr, tirx.Cast) else getattr(expr, "a", None)
     if "int" not in dtype or inner is None or "int" not in inner.ty.dtype:
         return None
-    if isinstance(expr, tirx.RShift) and isinstance(inner, tirx.LShift):  # It drops the highest bits.
-        field, up, down = _field_of(inner.a), constant(inner.b), constant(expr.b)
-        if not field or up is None or down is None or not 0 <= up <= down < dtype.bits <= field.bits + up:
+    if isinstance(expr, tirx.RShift) and (raised := _shifted_left(inner)):  # It drops the highest bits.
+        field, up, down = _field_of(raised[0]), raised[1], constant(expr.b)
+        if not field or down is None or not 0 <= up <= down < dtype.bits <= field.bits + up:
             return None
         return _Field(field.load, field.offset + down - up, dtype.bits - down, is_signed)
     if not (field := _field_of(inner)):
@@ -118,6 +119,16 @@ def _field_of(expr: ir.Expr) -> _Field | None:
             return field._replace(bits=dtype.bits, is_signed=is_signed)
         return field if is_signed or not field.is_signed else None
     return _part_of(field, type(expr), constant(expr.b))
+
+
+def _shifted_left(expr: ir.Expr) -> tuple[ir.Expr, int] | None:
+    """The operand and the distance, also of a product with a power of two that wraps."""
+    if isinstance(expr, tirx.LShift) and constant(expr.b) is not None:
+        return expr.a, int(expr.b)
+    factor = constant(expr.args[1]) if function_of(expr) is wrapping_multiply else None
+    return (
+        (expr.args[0], factor.bit_length() - 1) if factor and factor > 0 and factor.bit_count() == 1 else None
+    )
 
 
 def _part_of(field: _Field, operation: type, operand: int | None) -> _Field | None:

@@ -4,7 +4,8 @@ A number is put into the mantissa of a power of two, which is then subtracted. E
 halves, if that rounds exactly as the source does. Any other is done for each weight by itself.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -15,6 +16,7 @@ from ..ir.nodes import FP8, constant, nodes_in
 from .packed import Packing
 
 _MANTISSA_BITS, _EXPONENT_OF_ONE = {"float16": 10, "bfloat16": 7}, {"float16": 15, "bfloat16": 127}
+_FINITE = 1 << 15  # in both 16-bit types, with room for rounding
 _OPERATIONS = {
     tirx.Add: "add",
     tirx.Sub: "sub",
@@ -37,6 +39,29 @@ class Number(NamedTuple):
 def pair_of(packing: Packing, value: ir.Expr, numbers: Sequence[Number]) -> ir.Expr:
     """The weights of two numbers. `value` is the packing's own, with registers in place of its loads."""
     return _Pair(packing, numbers).of(value)
+
+
+def is_finite_at_zero(value: ir.Expr, zeros: Collection[ir.Var]) -> bool:
+    """Whether the weight is proved finite where those variables are 0."""
+
+    def bound(expr: ir.Expr) -> float:
+        """On its magnitude. It is infinite if none is known."""
+        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
+            most = abs(expr.value)
+        elif isinstance(expr, tirx.Cast):
+            most = bound(expr.value)
+        elif isinstance(expr, tirx.BitwiseAnd) and (constant(expr.b) or 0) > 0:
+            return int(expr.b)
+        elif operation := _operation_of(expr):
+            name, a, b = operation
+            most = bound(a) * bound(b) if name == "mul" else bound(a) + bound(b)
+        else:
+            most = 0 if expr in zeros else math.inf
+        if most and expr.ty.dtype.startswith("uint"):  # It may have wrapped.
+            most = 1 << expr.ty.dtype.bits
+        return most if most <= _FINITE and (not most or expr.ty.dtype not in FP8) else math.inf
+
+    return bound(value) < math.inf
 
 
 def _word(number: int) -> ir.Expr:

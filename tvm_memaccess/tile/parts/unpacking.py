@@ -2,7 +2,7 @@
 
 Their numbers lie side by side along K. Each other array that they are computed from must hold one element for
 every 8 or more steps along K, as the scales of groups do. TMA brings the arrays to shared memory as they are.
-A thread loads by itself from one that TMA cannot describe, such as the scales of whole rows or of blocks.
+A thread loads by itself from one that TMA cannot describe, such as the scales of whole rows.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from tvm import ir, tirx
 
 from ...compute.computation import Axes, size_of, unravel
 from ...compute.packed import WORD_BYTES, Packing, read_packing
-from ...compute.pairs import Number, pair_of
-from ...compute.vector_code import Point
+from ...compute.pairs import Number, is_finite_at_zero, pair_of
+from ...compute.vector_code import Point, below
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
 from ...ir import ops
@@ -30,7 +30,7 @@ _MOST_ARRAYS = 4
 
 @dataclass(frozen=True)
 class Packed:
-    """An array with one element for `group` steps along K. `var` stands for its `load`.
+    """An array with one element for `group` steps along K and `height` rows. `var` stands for its `load`.
 
     `matrix` is None if TMA cannot fetch it.
     """
@@ -39,13 +39,15 @@ class Packed:
     load: ir.TensorLoad
     matrix: Matrix | None
     group: int
+    height: int = 1
 
 
 @dataclass(frozen=True)
 class Quantised:
     """An operand's value, in terms of its arrays' variables and the axis `k`, which counts `period` steps.
 
-    With a `packing`, the value has its number, and the first array has its words.
+    With a `packing`, the value has its number, and the first array has its words. It may then use its
+    other axes too, as where zero points are packed themselves.
     """
 
     value: ir.Expr
@@ -68,8 +70,7 @@ def read_quantised(operand: ir.Expr, axes: Axes, k_axes: Axes, batch: Axes) -> Q
         return None
     arrays: list[Packed] = []
     value, period = operand, 1
-    packing = read_packing(operand, k, batch | axes | k_axes)
-    if packing := None if not packing or _uses_its_place(packing) else packing:
+    if packing := read_packing(operand, k, batch | axes | k_axes):
         value, k, period = packing.value, packing.word, packing.period
         arrays.append(_words_of(packing, axes, extent, batch))
     for load in loads_in(value):
@@ -84,19 +85,13 @@ def read_quantised(operand: ir.Expr, axes: Axes, k_axes: Axes, batch: Axes) -> Q
 
     arrays.sort(key=lambda array: array.group)
     value = mapped(value, (ir.TensorLoad, swap))
-    known = {k, *(array.var for array in arrays), *([packing.number] if packing else [])}
-    is_fetched = 0 < len(arrays) <= _MOST_ARRAYS and arrays[0].matrix
+    known = {k, *(array.var for array in arrays), *([packing.number, *axes, *batch] if packing else [])}
+    is_fetched = 0 < len(arrays) <= _MOST_ARRAYS and arrays[0].matrix and arrays[0].height == 1
     return (
         Quantised(value, k, period, arrays, packing)
         if is_fetched and known.issuperset(nodes_in(value, ir.Var))
         else None
     )
-
-
-def _uses_its_place(packing: Packing) -> bool:
-    """Whether a weight depends on K other than through its loads."""
-    bare = mapped(packing.value, (ir.TensorLoad, lambda load: ir.Var("loaded", load.ty)))
-    return packing.word in set(nodes_in(bare, ir.Var))
 
 
 def _words_of(packing: Packing, axes: Axes, depth: ir.Expr, batch: Axes) -> Packed:
@@ -119,22 +114,34 @@ def _in_groups(
     load: ir.TensorLoad, k: ir.Var, period: int, sizes: tuple[Axes, ir.Expr], batch: Axes
 ) -> Packed | None:
     axes, depth = sizes
-    var, part = ir.Var(load.source.name, load.ty), ir.Var("group", k.ty)
+    var = ir.Var(load.source.name, load.ty)
     if loads_in(load.indices):
         return None
     if k not in set(nodes_in(load, ir.Var)):
         return Packed(var, load, None, int(depth))
-    divisors = {constant(n.b) or 0 for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(k)} or {1}
-    group = divisors.pop() * period
-    if divisors or group < _STEPS or group.bit_count() > 1:
+    if not (grouped := _coarser(load, k)):
         return None
-    coarse = substitute(load, {k: part})
-    if group > period:
-        coarse = mapped(load, (tirx.FloorDiv, lambda n: part if n.a.same_as(k) else n))
-    if k in set(nodes_in(coarse, ir.Var)):
+    coarse, part, group = grouped
+    if (group := group * period) < _STEPS:
         return None
-    matrix = None if int(depth) % group else as_matrix(coarse, (axes, {part: depth // group}), batch)
-    return Packed(var, load, matrix if matrix and not matrix.conditions else None, group)
+    rows, height = axes, 1
+    if len(axes) == 1 and load.ty.dtype.itemsize <= WORD_BYTES and (grouped := _coarser(coarse, *axes)):
+        coarse, row, height = grouped
+        rows = {row: tirx.ceildiv(*axes.values(), height)}
+    matrix = None if int(depth) % group else as_matrix(coarse, (rows, {part: depth // group}), batch)
+    return Packed(var, load, matrix if matrix and not matrix.conditions else None, group, height)
+
+
+def _coarser(load: ir.TensorLoad, axis: ir.Var) -> tuple[ir.TensorLoad, ir.Var, int] | None:
+    """The load over a new axis, if it has one element for a power of two of steps along the old one."""
+    part = ir.Var("group", axis.ty)
+    divisors = {constant(n.b) or 0 for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(axis)}
+    if not divisors:
+        return substitute(load, {axis: part}), part, 1
+    coarse = mapped(load, (tirx.FloorDiv, lambda n: part if n.a.same_as(axis) else n))
+    steps = divisors.pop()
+    is_whole = not divisors and steps.bit_count() == 1 and axis not in set(nodes_in(coarse, ir.Var))
+    return (coarse, part, steps) if is_whole else None
 
 
 class Unpacker:
@@ -145,22 +152,26 @@ class Unpacker:
         self.depth = depth
         self.tiles: dict[ir.Var, PanelTile] = {}
         for array in operand.arrays:
-            if array.matrix:
-                var, contiguous = array.var, array.matrix.contiguous
-                # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
-                least = MAX_ACCESS_BYTES // var.ty.dtype.itemsize if contiguous else 8
-                count = max(depth // array.group, least)
-                self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, (rows, count), contiguous)
+            if not array.matrix:
+                continue
+            var, contiguous = array.var, array.matrix.contiguous
+            # A box starts at a multiple of 16 bytes, so it may have some of its neighbours' groups too.
+            each = MAX_ACCESS_BYTES // var.ty.dtype.itemsize
+            if rows % (array.height * (1 if contiguous else each)) == 0:
+                shape = rows // array.height, max(depth // array.group, each if contiguous else 8)
+                self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, shape, contiguous)
+        # Past the end of K, TMA gives zeros. So is the other factor, but that does not cancel a NaN.
+        zeros = {*self.tiles, *([operand.packing.number] if operand.packing else [])}
+        self.needs_mask = not is_finite_at_zero(operand.value, zeros)
 
     def fetched(self, corner: Sequence[ir.Expr], fixed: Point, policy: Policy) -> tirx.Stmt:
         stmts = []
         for array in self.operand.arrays:
-            if array.matrix:
-                tile = self.tiles[array.var]
+            if array.matrix and (tile := self.tiles.get(array.var)):
                 count = tile.shape[1]
                 hint = policy if count * array.group == self.depth and tile.span >= 64 else Policy()
-                column = corner[1] // (array.group * count) * count
-                stmts.append(by_tma(tile, array.matrix, (corner[0], column), fixed, hint))
+                start = corner[0] // array.height, corner[1] // (array.group * count) * count
+                stmts.append(by_tma(tile, array.matrix, start, fixed, hint))
         return sequence(stmts)
 
     def unpacked(
@@ -176,7 +187,10 @@ class Unpacker:
             for lower in 0, 1:
                 row = _Row(self, upper + 8 * lower, window, count, stmts)
                 for eights in range(count // _STEPS):
-                    pair = row.pair(first + _STEPS * eights, quad)
+                    pair = row.pair(step := first + _STEPS * eights, quad)
+                    inside = below(window.corner[1] + step, window.end(1), window.steps[1])
+                    if self.needs_mask and inside is not True:
+                        pair = tirx.Select(inside, pair, tirx.const(0, "uint32"))
                     stores.append((block * count // 4 + 2 * eights + lower, pair))
         return sequence(
             [*stmts, *(tirx.BufferStore(pairs, pair, [i]) for i, pair in sorted(stores, key=lambda x: x[0]))]
@@ -207,11 +221,13 @@ class _Row:
         operand, packing = self.operand, self.operand.packing
         others = operand.arrays[bool(packing) :]
         value = substitute(operand.value, {array.var: self._elements(array, step, 1) for array in others})
+        k = self.window.corner[1] + step
+        own = 2 * quad.astype(k.ty.dtype)
         if not packing:
-            own = self.window.corner[1] + step + 2 * quad.astype(operand.k.ty.dtype)
             return ops.call(
-                ops.PAIR, *(substitute(value, {operand.k: own + i}) for i in (0, 1)), str(value.ty.dtype)
+                ops.PAIR, *(substitute(value, {operand.k: k + own + i}) for i in (0, 1)), str(value.ty.dtype)
             )
+        value = substitute(value, self._point(k + own if packing.period < _STEPS else k))
         word = self._word(step)
         if packing.period < _STEPS:
             word = tirx.Select(quad < 2, word, self._word(step + packing.period))
@@ -234,11 +250,11 @@ class _Row:
         vector = max(min(widest, self.count // array.group), 1)
         if (key := (array.var, group // vector)) not in self._loaded:
             if tile:
-                value = tile.buffer[
-                    ramp(tile.address((self.row, self._column(array, group // vector * vector))), vector)
-                ]
+                at = self.row // array.height, self._column(array, group // vector * vector)
+                value = tile.buffer[ramp(tile.address(at), vector)]
             else:
-                value = self._from_global(array, step)
+                k = tirx.min(self.window.corner[1] + step, self.window.end(1) - 1)
+                value = substitute(array.load, self._point(k))
             self._loaded[key] = held = new_buffer(array.var.name, vector, array.var.ty.dtype)
             self.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])]
         return self._loaded[key][ramp(group % vector, lanes)]
@@ -250,15 +266,8 @@ class _Row:
         before = (self.window.corner[1] % whole // max(depth, array.group)).astype("int32")
         return before * max(depth // array.group, 1) + group
 
-    def _from_global(self, array: Packed, step: int) -> ir.Expr:
-        """Past the matrix's edges it loads the nearest element."""
+    def _point(self, k: ir.Expr) -> Point:
+        """The axes' values at that step along K. Past the last row, they are that row's."""
         window, index = self.window, self.operand.k.ty.dtype
-        own = self.row.astype(index), step
-        row, k = (
-            tirx.min(at + i, size_of(axes, index) - 1)
-            for at, i, axes in zip(window.corner, own, window.sides, strict=True)
-        )
-        return substitute(
-            array.load,
-            {**window.fixed, **unravel(row, window.sides[0]), self.operand.k: k // self.operand.period},
-        )
+        row = tirx.min(window.corner[0] + self.row.astype(index), size_of(window.sides[0], index) - 1)
+        return {**window.fixed, **unravel(row, window.sides[0]), self.operand.k: k // self.operand.period}
