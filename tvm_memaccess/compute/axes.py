@@ -76,19 +76,17 @@ def _recombined(total: tirx.Add) -> ir.Expr:
 
 
 def in_divisions(index: ir.Expr) -> ir.Expr:
-    """The index with divisions for its shifts and masks, which TVM's simplifier cannot see through."""
+    """The index with divisions for its right shifts and masks, which TVM's simplifier cannot see through."""
 
-    def divided(node: tirx.RShift | tirx.LShift | tirx.BitwiseAnd) -> ir.Expr:
+    def divided(node: tirx.RShift | tirx.BitwiseAnd) -> ir.Expr:
         b = constant(node.b)
         if b is None or not 0 <= b < 1 << 30 or node.ty.dtype.bits < 32 or loads_in(node):
             return node
         if isinstance(node, tirx.BitwiseAnd):
             return node.a % (b + 1) if (b + 1).bit_count() == 1 else node
-        if b >= 31:
-            return node
-        return node.a // (1 << b) if isinstance(node, tirx.RShift) else node.a << b
+        return node.a // (1 << b) if b < 31 else node
 
-    return mapped(index, ((tirx.RShift, tirx.LShift, tirx.BitwiseAnd), divided))
+    return mapped(index, ((tirx.RShift, tirx.BitwiseAnd), divided))
 
 
 def decided(exprs: Any, axes: Axes) -> Any:

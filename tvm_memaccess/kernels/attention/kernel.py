@@ -118,10 +118,9 @@ def _few(problem: Attention, arch: Arch, width: int, may_cluster: bool) -> tirx.
     more = each - tirx.ceildiv(steps, _splits(problem, arch, 1))
     saved = _ALLOCATION_STEPS if problem.allocates else _LAUNCH_STEPS
     is_short = tirx.all(_tiles(problem) <= arch.device.sm_count, each <= _SHORT_STEPS, more <= saved)
-    arms = {True: lambda: _in_clusters(problem, arch, width), False: lambda: _split(problem, arch, width, 1)}
-    if constant(is_short) is not None:
-        return arms[bool(constant(is_short))]()
-    return tirx.IfThenElse(is_short, arms[True](), arms[False]())
+    if constant(is_short) is None:
+        return tirx.IfThenElse(is_short, _in_clusters(problem, arch, width), _split(problem, arch, width, 1))
+    return _in_clusters(problem, arch, width) if constant(is_short) else _split(problem, arch, width, 1)
 
 
 def _tiles(problem: Attention) -> ir.Expr:

@@ -38,15 +38,11 @@ from ...tile.parts.across import from_partner
 from ...tile.parts.clusters import leave_cluster
 from ...tile.parts.walk import unrolled_by_cuda
 from .problem import HIDDEN, Attention, Split, TileWork
-from .results import inverse, log_sums
+from .results import float32, inverse, log_sums
 
 MOST_SPLITS = WARP_SIZE  # through a workspace
 _WARP = ir.Var("warp", "int32")  # stands for its number in a block
 _WARPS = 2  # in a block that merges the splits
-
-
-def _float(number: float) -> ir.Expr:
-    return tirx.const(number, "float32")
 
 
 def _across_lanes(register: ir.TensorLoad, combine: Callable[..., ir.Expr]) -> list[tirx.Stmt]:
@@ -71,10 +67,10 @@ def _merged(
     stmts: list[tirx.Stmt] = []
     top = in_register("top", functools.reduce(tirx.max, (x.top for x in sums)), stmts)
     stmts += _across_lanes(top, tirx.max)
-    base = tirx.Select(top.equal(HIDDEN), _float(0), top)
+    base = tirx.Select(top.equal(HIDDEN), float32(0), top)
     weights = [
         in_register(
-            "weight", tirx.Select(x.exists, tirx.exp2((x.top - base) * problem.unit), _float(0)), stmts
+            "weight", tirx.Select(x.exists, tirx.exp2((x.top - base) * problem.unit), float32(0)), stmts
         )
         for x in sums
     ]
@@ -82,7 +78,7 @@ def _merged(
         "total", functools.reduce(tirx.Add, (w * x.total for w, x in zip(weights, sums, strict=True))), stmts
     )
     stmts += _across_lanes(total, tirx.Add)
-    results = [in_register("merged", _float(0), stmts) for _ in range(each)]
+    results = [in_register("merged", float32(0), stmts) for _ in range(each)]
     for part in range(int(outputs.shape[0]) // each):
         number, lane = divmod(part, WARP_SIZE)
         weight = ops.call(
@@ -242,7 +238,7 @@ class InCluster:
         held, part = new_buffer("part", most, "float32"), ir.Var("part", problem.index)
         loaded = of_part(buffers[0], part, row * width + tirx.min(column, width - 1))
         loading = (
-            assign(held[part], _float(0)),
+            assign(held[part], float32(0)),
             when(part // self.warps < self.blocks, assign(held[part], loaded)),
         )
         stmts += [tirx.AllocBuffer(held), unrolled(part, most, sequence(loading))]

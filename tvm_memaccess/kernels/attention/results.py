@@ -38,19 +38,19 @@ class Parts(Protocol):
         """Of a row's part, among those in the two buffers."""
 
 
-def _float(number: float) -> ir.Expr:
+def float32(number: float) -> ir.Expr:
     return tirx.const(number, "float32")
 
 
 def inverse(problem: Attention, total: ir.Expr) -> ir.Expr:
-    return 1 / total if problem.empty is None else tirx.Select(total.equal(0), _float(0), 1 / total)
+    return 1 / total if problem.empty is None else tirx.Select(total.equal(0), float32(0), 1 / total)
 
 
 def log_sums(problem: Attention, at: Point, top: ir.Expr, total: ir.Expr) -> list[tuple[ir.Expr, ir.Expr]]:
     if problem.log_sum is None:
         return []
     log_sum = top * (problem.unit * problem.log_unit) + tirx.log2(total) * problem.log_unit
-    value = tirx.Select(total.equal(0), _float(problem.empty or 0), log_sum)
+    value = tirx.Select(total.equal(0), float32(problem.empty or 0), log_sum)
     return [(substitute(problem.log_sum, at), value)]
 
 

@@ -24,6 +24,7 @@ from ..matmul.results import TOTALS
 from ..reduction.config import RowConfig
 from ..reduction.match import in_batches
 from ..reduction.pieces import Piece, Rows, totals_over
+from .chunks import sharing_a_row
 from .match import Part, Products
 
 _THREADS = 256, 128, 64, WARP_SIZE, 512, 1024  # of a block, from the best
@@ -44,11 +45,9 @@ def _config(computation: Computation, products: Products) -> RowConfig:
     """How threads share one row: with as few idle as can be."""
     vector = min(computation.widest(product.matrix.source) for product in products.all)
     chunks = computation.count(products.columns) // vector
-    fitting = [n for n in _THREADS if n <= computation.arch.threads and chunks <= n * _MOST_CHUNKS]
-    if not fitting:
-        raise unsuited("a block cannot hold a row")
-    threads = min(fitting, key=lambda n: -chunks % n)
-    return RowConfig(vector, threads, 1, -(-chunks // threads))
+    spans = [n for n in _THREADS if n <= computation.arch.threads]
+    threads, turns = sharing_a_row(chunks, spans, _MOST_CHUNKS)
+    return RowConfig(vector, threads, 1, turns)
 
 
 def _rows_in_a_block(computation: Computation, products: Products, part: Part, config: RowConfig) -> int:

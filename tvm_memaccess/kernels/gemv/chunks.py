@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tvm import ir, tirx
 
-from ...compute.computation import advances, has_vectors, widest
+from ...compute.computation import advances, has_vectors, unsuited, widest
 from ...compute.packed import WORD_BYTES, Packing
 from ...compute.pairs import Number, pair_of
 from ...compute.vector_code import Point, VectorCode
@@ -41,6 +41,15 @@ def has_chunks(product: Product) -> bool:
         return False
     start = substitute(first.indices[0], {word: word * 0})
     return widest(first.source) == count and has_vectors(first.source[start + element], element, count)
+
+
+def sharing_a_row(chunks: int, spans: Sequence[int], most_turns: int) -> tuple[int, int]:
+    """The first of those numbers of threads that leaves the fewest idle, and the chunks that each takes."""
+    fitting = [n for n in spans if chunks <= n * most_turns]
+    if not fitting:
+        raise unsuited("a block cannot hold a row")
+    span = min(fitting, key=lambda n: -chunks % n)
+    return span, -(-chunks // span)
 
 
 def order_of(product: Product) -> Order:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from ...compute.computation import Computation, power_of_two, unsuited
 from ...core.arch import REGISTER_BYTES_PER_SM, WARP_SIZE
 from ...ir.nodes import loads_in
-from .chunks import length_of
+from .chunks import length_of, sharing_a_row
 from .match import Products
 
 QUAD, QUADS = 4, 8  # lanes that share a row of mma's operands, and such groups in a warp
 
 _THREADS = 256
+_SPANS = _THREADS, 128, 64, WARP_SIZE
 _REGISTERS, _FEW_REGISTERS, _FEWEST_REGISTERS, _MOST_REGISTERS = 128, 80, 64, 255  # of a thread
 _MOST_RESIDENT = 16  # blocks on an SM of any target
 _BLOCK_WEIGHTS = 1 << 16  # with several vectors
@@ -77,18 +78,9 @@ def _for_tokens(sizes: _Sizes) -> MmaConfig:
     return MmaConfig(1, warps * WARP_SIZE, -(-sizes.chunks // (warps * QUAD)), 1, each, _MOST_REGISTERS)
 
 
-def _sharing_a_row(chunks: int, most_turns: int) -> tuple[int, int]:
-    """The threads, with as few idle as can be, and their turns."""
-    spans = [n for n in (_THREADS, 128, 64, WARP_SIZE) if chunks <= n * most_turns]
-    if not spans:
-        raise unsuited("a block cannot hold a row")
-    span = min(spans, key=lambda n: -chunks % n)
-    return span, -(-chunks // span)
-
-
 def _for_plain(sizes: _Sizes) -> MmaConfig:
     """A matrix that is small enough gets one or two blocks for each SM, and waits in their registers."""
-    span, turns = _sharing_a_row(sizes.chunks, _PLAIN_TURNS // sizes.pair)
+    span, turns = sharing_a_row(sizes.chunks, _SPANS, _PLAIN_TURNS // sizes.pair)
     groups, step = _THREADS // span, 2 * sizes.pair
     filling = (-(-sizes.rows // (sizes.sms * blocks * groups * step)) * step for blocks in (1, 2))
     streaming = max(_FEW_PLAIN_CHUNKS // turns // step, 1) * step
@@ -102,7 +94,7 @@ def _for_packed(sizes: _Sizes, has_norm: bool, others: int) -> MmaConfig:
     if sizes.chunks > _THREADS * _PACKED_TURNS and not has_norm:
         span = _THREADS // 2
         return MmaConfig(1, span, 1, -(-sizes.chunks // span), _PACKED_CHUNKS, _REGISTERS)
-    span, turns = _sharing_a_row(sizes.chunks, _PACKED_TURNS)
+    span, turns = sharing_a_row(sizes.chunks, _SPANS, _PACKED_TURNS)
     groups = _THREADS // span if has_norm else 1
     filling = power_of_two(sizes.rows // (sizes.sms * groups) + 1) // 2
     each = max(min(_PACKED_CHUNKS // turns, filling), 2 * sizes.pair)

@@ -53,20 +53,20 @@ class Window:
         own = self.ends[side]
         return size_of(self.sides[side], self.corner[side].ty.dtype) if own is None else own
 
-    def _is_below(self, side: int, place: ir.Expr) -> ir.Expr | bool:
+    def is_below(self, side: int, place: ir.Expr) -> ir.Expr | bool:
         own = self.ends[side]
         return below(place, self.end(side), self.steps[side]) if own is None else place < own
 
     def inside(self, index: Coordinates) -> list[ir.Expr]:
         """The conditions under which the tile's element exists. A side that cannot overhang needs none."""
-        conditions = (self._is_below(n, self.corner[n] + i) for n, i in enumerate(index))
+        conditions = (self.is_below(n, self.corner[n] + i) for n, i in enumerate(index))
         return [condition for condition in conditions if condition is not True]
 
     def clamped(self, index: Coordinates) -> Point:
         """The axes' values at an element, or at the nearest one that exists."""
         point = dict(self.fixed)
         for side, (axes, first, i) in enumerate(zip(self.sides, self.corner, index, strict=True)):
-            is_inside = self._is_below(side, i) is True
+            is_inside = self.is_below(side, i) is True
             point |= unravel(first + i if is_inside else tirx.min(first + i, self.end(side) - 1), axes)
         return point
 

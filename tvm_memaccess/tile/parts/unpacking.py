@@ -14,7 +14,7 @@ from tvm import ir, tirx
 from ...compute.computation import Axes, size_of, unravel
 from ...compute.packed import WORD_BYTES, Packing, read_packing
 from ...compute.pairs import Number, is_finite_at_zero, pair_of
-from ...compute.vector_code import Point, below
+from ...compute.vector_code import Point
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
 from ...ir import ops
@@ -52,9 +52,12 @@ class Quantised:
 
     value: ir.Expr
     k: ir.Var
-    period: int
     arrays: list[Packed]
     packing: Packing | None
+
+    @property
+    def period(self) -> int:
+        return self.packing.period if self.packing else 1
 
     @property
     def bits(self) -> int:
@@ -88,7 +91,7 @@ def read_quantised(operand: ir.Expr, axes: Axes, k_axes: Axes, batch: Axes) -> Q
     known = {k, *(array.var for array in arrays), *([packing.number, *axes, *batch] if packing else [])}
     is_fetched = 0 < len(arrays) <= _MOST_ARRAYS and arrays[0].matrix and arrays[0].height == 1
     return (
-        Quantised(value, k, period, arrays, packing)
+        Quantised(value, k, arrays, packing)
         if is_fetched and known.issuperset(nodes_in(value, ir.Var))
         else None
     )
@@ -188,7 +191,7 @@ class Unpacker:
                 row = _Row(self, upper + 8 * lower, window, count, stmts)
                 for eights in range(count // _STEPS):
                     pair = row.pair(step := first + _STEPS * eights, quad)
-                    inside = below(window.corner[1] + step, window.end(1), window.steps[1])
+                    inside = window.is_below(1, window.corner[1] + step)
                     if self.needs_mask and inside is not True:
                         pair = tirx.Select(inside, pair, tirx.const(0, "uint32"))
                     stores.append((block * count // 4 + 2 * eights + lower, pair))
