@@ -224,3 +224,27 @@ def test_a_deterministic_store_keeps_the_last_value(deterministic):
     x, index = torch.randn(300, 16), torch.arange(300) % 7 % 6
     got = compiled(lambda x, index: x.new_zeros(6, 16).index_put((index,), x))(x, index)
     assert torch.equal(got, x[[max((index == row).nonzero()).item() for row in range(6)]])
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        [3, -9, 3, 300],
+        [[8, 12, 9], [13, 10, 14]],
+        [5, 5, 5, 5, 2, 2, 2, 2, -1],
+        [1, 0, 3, 2, 5, 4, 7, 7],
+        [0, 1 << 40],
+    ],
+)
+def test_a_constant_list_of_integers_keeps_its_values(numbers):
+    """Most of these become formulas of their index."""
+
+    def function(x):
+        constant = torch.tensor(numbers, device=x.device)
+        return (
+            constant + x[0],
+            x[constant % 16],
+            (constant.T if constant.ndim > 1 else constant).to(torch.int8) * x[1],
+        )
+
+    agrees(function, torch.arange(16) * 3 + 1)

@@ -32,13 +32,19 @@ def flattened(
     def flat(load: ir.TensorLoad) -> ir.TensorLoad:
         buffer = load.source
         offset, size = tirx.const(0, index), tirx.const(1, index)
-        for axis, (i, extent) in enumerate(zip(map(in_divisions, load.indices), buffer.shape, strict=True)):
+        indices = (mapped(in_divisions(i), (tirx.Cast, inwards)) for i in load.indices)
+        for axis, (i, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
             stride = math.prod(constant(n) or 1 for n in list(buffer.shape)[axis + 1 :])
             i = _retyped(i, index) if _means_the_same(i, index, ranges, stride) else i.astype(index)
             offset, size = offset * extent.astype(index) + i, size * extent.astype(index)
         if buffer not in views:
             views[buffer] = buffer_like(buffer, (size,), "global")
         return views[buffer][simplified(offset, axes | reduced)]
+
+    def inwards(cast: tirx.Cast) -> ir.Expr:
+        """Moves a cast that changes no value past the arithmetic on axes within it."""
+        is_plain = cast.ty.dtype in _SIGNED and _is_arithmetic(cast.value) and not loads_in(cast)
+        return _retyped(cast.value, cast.ty.dtype) if is_plain and _fits(cast.value, ranges, 1) else cast
 
     def test(node: ir.Expr) -> ir.Expr:
         """Moves a comparison of axes, such as padding makes, to the index type."""

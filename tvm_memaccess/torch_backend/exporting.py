@@ -14,6 +14,7 @@ from ..compute.computation import HINTS
 from ..core.errors import MemaccessError, describe
 from .decompositions import decompositions, is_random
 from .function import Function, current, finished
+from .patterns import as_formula
 from .preparing import prepare
 from .scalars import Unsupported, type_name
 from .table import TABLE, tensors_in, translated, why_foreign
@@ -87,8 +88,8 @@ def as_relax(program: torch.export.ExportedProgram) -> tvm.IRModule:
 def _constant(tensor: torch.Tensor) -> Value:
     if why := why_foreign(tensor):
         raise MemaccessError(f"Cannot import the model's weights: {why}.")
-    if tensor.numel() <= 1:
-        return filled(tensor.shape, tensor.item() if tensor.numel() else 0, type_name(tensor.dtype))
+    if (formula := as_formula(tensor)) is not None:
+        return formula
     own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return Stored(relax.const(tvm.runtime.from_dlpack(own)))
 

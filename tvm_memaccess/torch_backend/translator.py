@@ -14,6 +14,7 @@ from .function import Function
 from .layouts import dense_order, span_of
 from .operators.pointwise import negated
 from .operators.views import strided
+from .patterns import as_formula
 from .table import translated
 from .values import Stored, Value, elementwise, extents, filled, has_none, permuted
 
@@ -59,9 +60,10 @@ class Translator:
         dtype = scalars.type_name(like.dtype)
         if has_none(shape):
             return filled(shape, 0, dtype)
-        if node.op == "get_attr" and like.numel() == 1:
+        if node.op == "get_attr":
             with unset_fake_temporarily():
-                return filled(shape, getattr(node.graph.owning_module, node.target).item(), dtype)
+                if (formula := as_formula(getattr(node.graph.owning_module, node.target))) is not None:
+                    return formula
         if is_number(like, self.device) and node not in self.updated:
             return self._number(node, dtype)
         strides = list(map(self.function.sizes.of, like.stride()))
