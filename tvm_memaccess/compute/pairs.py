@@ -5,7 +5,7 @@ halves, if that rounds exactly as the source does. Any other is done for each we
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -13,7 +13,7 @@ from tvm import ir, tirx
 from ..ir import arithmetic, ops
 from ..ir.build import mapped, substitute
 from ..ir.nodes import FP8, constant, nodes_in
-from .packed import Packing
+from .packed import WORD_BITS, Weight
 
 _MANTISSA_BITS, _EXPONENT_OF_ONE = {"float16": 10, "bfloat16": 7}, {"float16": 15, "bfloat16": 127}
 _FINITE = 1 << 15  # in both 16-bit types, with room for rounding
@@ -29,16 +29,25 @@ Range = tuple[int, int]  # the least and the largest value
 
 
 class Number(NamedTuple):
-    """Where a weight's number is: from `bit` on, in a `byte` of a uint32."""
+    """Where a weight's number is: from `bit` on, in a `byte` of a uint32.
+
+    `point` gives the variables in which the weight differs from the other of its pair.
+    """
 
     word: ir.Expr
     byte: ir.Expr | int
     bit: int
+    point: Mapping[ir.Var, ir.Expr] = {}
 
 
-def pair_of(packing: Packing, value: ir.Expr, numbers: Sequence[Number]) -> ir.Expr:
-    """The weights of two numbers. `value` is the packing's own, with registers in place of its loads."""
-    return _Pair(packing, numbers).of(value)
+def number_at(words: Sequence[ir.Expr], offset: int) -> Number:
+    """The number whose lowest bit has that place in a run of words."""
+    return Number(words[offset // WORD_BITS], *divmod(offset % WORD_BITS, 8))
+
+
+def pair_of(weight: Weight, value: ir.Expr, numbers: Sequence[Number]) -> ir.Expr:
+    """The weights of two numbers. `value` is the weight's own, with registers in place of its loads."""
+    return _Pair(weight, numbers).of(value)
 
 
 def is_finite_at_zero(value: ir.Expr, zeros: Collection[ir.Var]) -> bool:
@@ -88,22 +97,22 @@ def _holds(dtype: str, values: Range | None) -> bool:
 
 
 class _Pair:
-    def __init__(self, packing: Packing, numbers: Sequence[Number]) -> None:
-        self.packing, self.numbers = packing, numbers
-        self.kind = str(packing.value.ty.dtype)
+    def __init__(self, weight: Weight, numbers: Sequence[Number]) -> None:
+        self.weight, self.numbers = weight, numbers
+        self.kind = str(weight.value.ty.dtype)
         self.mantissa = _MANTISSA_BITS[self.kind]
-        self.is_integer = packing.number.ty.dtype == "int32"
+        self.is_integer = weight.number.ty.dtype == "int32"
 
     def of(self, expr: ir.Expr) -> ir.Expr:
         """The expression's two values, each rounded to the weights' type."""
         expr = self._bare(expr)
-        if expr.same_as(self.packing.number) and self.is_integer:
+        if expr.same_as(self.weight.number) and self.is_integer:
             return self._less(tirx.const(0))
-        if expr.same_as(self.packing.number) and self.kind == "float16":
+        if expr.same_as(self.weight.number) and self.kind == "float16":
             return self._widened()
         if self._varies(expr) and (operation := self._exact_operation(expr)):
             name, a, b = operation
-            if name == "sub" and self._bare(a).same_as(self.packing.number) and self._fits_the_bias(b):
+            if name == "sub" and self._bare(a).same_as(self.weight.number) and self._fits_the_bias(b):
                 return self._less(b)
             return ops.call(ops.PAIRWISE, name, self.of(a), self.of(b), self.kind)
         return self._singly([self._alone(expr, half) for half in (0, 1)])
@@ -113,7 +122,7 @@ class _Pair:
         return ops.call(ops.PAIR, *(value.astype(dtype) for value in values), self.kind)
 
     def _varies(self, expr: ir.Expr) -> bool:
-        return self.packing.number in set(nodes_in(expr, ir.Var))
+        return self.weight.number in set(nodes_in(expr, ir.Var))
 
     def _bare(self, expr: ir.Expr) -> ir.Expr:
         """Without the casts that change nothing, once the result is rounded to the weights' type."""
@@ -144,8 +153,8 @@ class _Pair:
 
     def _unwrapped(self, expr: ir.Expr) -> Range | None:
         """The same, if its own type had every integer."""
-        if expr.same_as(self.packing.number) and self.is_integer:
-            return _whole_numbers_of(f"{'' if self.packing.is_signed else 'u'}int{self.packing.bits}")
+        if expr.same_as(self.weight.number) and self.is_integer:
+            return _whole_numbers_of(f"{'' if self.weight.is_signed else 'u'}int{self.weight.bits}")
         if isinstance(expr, tirx.IntImm | tirx.FloatImm) and float(expr.value).is_integer():
             return int(expr.value), int(expr.value)
         if isinstance(expr, tirx.Cast):
@@ -159,17 +168,19 @@ class _Pair:
 
     def _fits_the_bias(self, zero: ir.Expr) -> bool:
         values = self._range(zero)
-        if not self.is_integer or self._varies(zero) or not values or self.packing.bits > self.mantissa:
+        if not self.is_integer or self._varies(zero) or not values or self.weight.bits > self.mantissa:
             return False
         return _holds(self.kind, (values[0], values[1] + (1 << self.mantissa) + self._sign_bit))
 
     @property
     def _sign_bit(self) -> int:
-        return 1 << self.packing.bits - 1 if self.packing.is_signed else 0
+        return 1 << self.weight.bits - 1 if self.weight.is_signed else 0
 
     def _alone(self, expr: ir.Expr, half: int) -> ir.Expr:
         """The expression for one of the two numbers."""
-        number = self.packing.number
+        number = self.weight.number
+        word, byte, bit, point = self.numbers[half]
+        expr = substitute(expr, point)
         if not self.is_integer:
             wide = tirx.reinterpret("float16", (self._widened() >> _word(16 * half)).astype("uint16"))
             casts = (
@@ -180,8 +191,7 @@ class _Pair:
                 mapped(expr.astype("float32") if expr.same_as(number) else expr, casts),
                 {number: wide.astype(number.ty.dtype)},
             )
-        word, byte, bit = self.numbers[half]
-        field = word >> tirx.convert(byte * 8 + bit).astype("uint32") & _word((1 << self.packing.bits) - 1)
+        field = word >> tirx.convert(byte * 8 + bit).astype("uint32") & _word((1 << self.weight.bits) - 1)
         return substitute(expr, {number: (field ^ _word(self._sign_bit)).astype("int32") - self._sign_bit})
 
     def _widened(self) -> ir.Expr:
@@ -190,11 +200,11 @@ class _Pair:
         both = ops.call(
             ops.PERMUTE, a.word, b.word, tirx.convert(a.byte + (b.byte + 4) * 16).astype("uint32")
         )
-        return ops.call(ops.WIDENED, both, str(self.packing.number.ty.dtype))
+        return ops.call(ops.WIDENED, both, str(self.weight.number.ty.dtype))
 
     def _side_by_side(self) -> tuple[ir.Expr, list[int]]:
         """A word with one number in each half, and each one's lowest bit there."""
-        shifts = [x.bit if x.bit + self.packing.bits > self.mantissa else 0 for x in self.numbers]
+        shifts = [x.bit if x.bit + self.weight.bits > self.mantissa else 0 for x in self.numbers]
         places = [x.bit - shift for x, shift in zip(self.numbers, shifts, strict=True)]
         a, b = self.numbers
         if a.word.same_as(b.word) and constant(b.byte - a.byte) == 2 and a.bit == b.bit:
@@ -219,10 +229,11 @@ class _Pair:
         def difference(a: ir.Expr, b: ir.Expr) -> ir.Expr:
             return ops.call(ops.PAIRWISE, "sub", a, b, self.kind)
 
-        if self.packing.bits > self.mantissa:  # A byte's highest bit doubles the power that is subtracted.
+        if self.weight.bits > self.mantissa:  # A byte's highest bit doubles the power that is subtracted.
             signed = difference(in_powers(0x7F, 0), in_powers(0x80, 0x80 - self._sign_bit))
             return signed if self._sign_bit else difference(signed, self.of(tirx.const(-0x80)))
         biases = (
-            zero.astype("float32") + ((1 << self.mantissa - place) + self._sign_bit) for place in places
+            substitute(zero, x.point).astype("float32") + ((1 << self.mantissa - place) + self._sign_bit)
+            for x, place in zip(self.numbers, places, strict=True)
         )
-        return difference(in_powers((1 << self.packing.bits) - 1, self._sign_bit), self._singly(list(biases)))
+        return difference(in_powers((1 << self.weight.bits) - 1, self._sign_bit), self._singly(list(biases)))

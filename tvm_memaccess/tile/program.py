@@ -21,9 +21,9 @@ from ..ir import arithmetic
 from ..ir.build import mapped, sequence, substitute
 from ..ir.nodes import loads_in
 from .parts.fetch import Matrix
+from .parts.quantised import Quantised
 from .parts.spreads import Spread
 from .parts.tiles import Coordinates, Fragment, Window
-from .parts.unpacking import Quantised
 from .planning.roles import Roles
 
 ROW, COLUMN = AXES = ir.Var("i", "int32"), ir.Var("j", "int32")

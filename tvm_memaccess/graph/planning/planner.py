@@ -29,6 +29,7 @@ _LONGEST_CHAIN = 256  # nodes
 _MOST_COPIES, _MOST_COPIED = 16, 12  # groups that compute the same value, and the nodes that they repeat
 _MOST_SIBLINGS = 4  # readers of one tensor, up to which they are tried together
 _LEAST_EXPANSION = 1.5  # of quantised weights' bytes
+_MOST_LOSS = 2  # the factor on a product's time, up to which those are not written out
 _LEAST_GAIN = LAUNCH_NANOS * 0.4  # so that no join turns on an estimate's noise
 
 Refusals = dict[tuple[Group, Group], Refusal]  # by the producer and the consumer
@@ -143,7 +144,7 @@ class Planner:
             self.refusals[producer, consumer] = refusal
         others = [self._computed_again(producer)]
         if not changes:
-            others.append(self._with_all_maps(consumer, producer))
+            others += [self._with_all_maps(consumer, producer), self._with_unpacking(consumer, producer)]
         if changes := [*changes, *filter(None, others)]:
             self._apply(max(changes, key=lambda change: change.gain))
 
@@ -180,6 +181,19 @@ class Planner:
             return None
         try:
             return self._joined([*maps, consumer])
+        except Refusal:
+            return None
+
+    def _with_unpacking(self, consumer: Group, producer: Group) -> _Change | None:
+        """The change that gives a product all the steps that make its quantised weights at once."""
+        steps = [producer] if consumer.multiplies or consumer.is_thin else []
+        for step in steps:
+            steps += (group for group in self._producers(step) if self._consumers(group) == [step])
+        are_maps = all(group.operators and not group.reduces for group in steps)
+        if len(steps) < 2 or not are_maps or not any(map(self._unpacks, steps)):
+            return None
+        try:
+            return self._joined([*reversed(steps), consumer])
         except Refusal:
             return None
 
@@ -266,9 +280,8 @@ class Planner:
             if not (estimate := ask(group)) or not estimate.is_planned:
                 raise Refusal("no-rule", "no rule takes both")
             is_rescued = len(new) == 1 and estimate.is_whole and not all(x.is_planned for x in apart)
-            if is_rescued or (
-                len(old) == 2 and (group.multiplies or group.is_thin) and self._unpacks(old[0])
-            ):
+            is_product = len(old) == 2 and (group.multiplies or group.is_thin)
+            if is_rescued or (is_product and estimate.nanos < before * _MOST_LOSS and self._unpacks(old[0])):
                 return _Change(old, new, apart[0].nanos)
             together += estimate.nanos
             if together > before - _LEAST_GAIN:
@@ -277,7 +290,7 @@ class Planner:
         return _Change(old, new, before - together)
 
     def _unpacks(self, group: Group) -> bool:
-        """Whether it expands quantised weights. Users choose those to save memory, so they are not stored."""
+        """Whether it expands quantised weights. Users choose those to save memory."""
         before, after = (sum(map(self.estimates.bytes_of, each)) for each in (group.inputs, group.outputs))
         converts = any(is_expanded(f.value) for operator in group.operators for f in operator.formulas)
         is_first = not self._producers(group) and len(self._consumers(group)) == 1

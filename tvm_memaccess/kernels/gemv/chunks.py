@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from ...compute.computation import advances, has_vectors, unsuited, widest
-from ...compute.packed import WORD_BYTES, Packing
-from ...compute.pairs import Number, pair_of
+from ...compute.packed import WORD_BITS, WORD_BYTES, Packing
+from ...compute.pairs import number_at, pair_of
 from ...compute.vector_code import Point, VectorCode
 from ...core.arch import MAX_ACCESS_BYTES
 from ...ir import ops
@@ -24,7 +24,13 @@ Order = list[tuple[int, int]]  # the two steps along K of each pair
 
 def length_of(product: Product) -> int:
     """The weights in a chunk."""
-    return WORDS * (product.packing.period if product.packing else 2)
+    packing = product.packing
+    return _runs(packing) * packing.period if packing else 2 * WORDS
+
+
+def _runs(packing: Packing) -> int:
+    """In a chunk."""
+    return WORDS // packing.words
 
 
 def has_chunks(product: Product) -> bool:
@@ -36,10 +42,10 @@ def has_chunks(product: Product) -> bool:
     if packing is None:
         return widest(product.matrix.source) == length_of(product)
     first, count = packing.first, MAX_ACCESS_BYTES // packing.first.ty.dtype.itemsize
-    element, word = ir.Var("element", packing.word.ty), packing.word
-    if not advances(first, word, count // WORDS):
+    element, run = ir.Var("element", packing.run.ty), packing.run
+    if not advances(first, run, count // _runs(packing)):
         return False
-    start = substitute(first.indices[0], {word: word * 0})
+    start = substitute(first.indices[0], {run: run * 0})
     return widest(first.source) == count and has_vectors(first.source[start + element], element, count)
 
 
@@ -53,16 +59,15 @@ def sharing_a_row(chunks: int, spans: Sequence[int], most_turns: int) -> tuple[i
 
 
 def order_of(product: Product) -> Order:
-    within = _order_in_a_word(product.packing) if product.packing else [(0, 1)]
-    period = length_of(product) // WORDS
-    return [(word * period + a, word * period + b) for word in range(WORDS) for a, b in within]
+    within = _order_in_a_run(product.packing) if product.packing else [(0, 1)]
+    starts = range(0, length_of(product), 2 * len(within))
+    return [(start + a, start + b) for start in starts for a, b in within]
 
 
-def _order_in_a_word(packing: Packing) -> Order:
+def _order_in_a_run(packing: Packing) -> Order:
     """Numbers that lie alike in a word's two halves are unpacked together."""
-    steps = sorted(
-        range(packing.period), key=lambda step: (packing.offsets[step] % 16, packing.offsets[step])
-    )
+    places = [(offset // WORD_BITS, offset % 16, offset) for offset in packing.offsets]
+    steps = sorted(range(packing.period), key=places.__getitem__)
     return list(zip(steps[::2], steps[1::2], strict=True))
 
 
@@ -79,26 +84,24 @@ def weights_of(
         (k,) = product.formula.reduced
         lines = ([{**row, k: chunk * length + i} for i in range(length)] for row in rows)
         return [in_pairs(code.values(product.matrix, line), order_of(product)) for line in lines]
-    points = [{**row, packing.word: chunk * WORDS + i} for row in rows for i in range(WORDS)]
+    runs, words = _runs(packing), packing.words
+    points = [{**row, packing.run: chunk * runs + i} for row in rows for i in range(runs)]
+    loaded = [word for point in points[::runs] for word in _words(packing.first, point, code)]
     pairs = []
-    for word, value in zip(
-        _words(packing.first, points, code), code.values(packing.value, points), strict=True
-    ):
-        for steps in _order_in_a_word(packing):
-            numbers = [Number(word, *divmod(packing.offsets[step], 8)) for step in steps]
-            pairs.append(pair_of(packing, value, numbers))
+    for i, value in enumerate(code.values(packing.value, points)):
+        own = loaded[i * words : (i + 1) * words]
+        for steps in _order_in_a_run(packing):
+            pairs.append(pair_of(packing, value, [number_at(own, packing.offsets[step]) for step in steps]))
     return [pairs[i : i + length // 2] for i in range(0, len(pairs), length // 2)]
 
 
-def _words(first: ir.TensorLoad, points: Sequence[Point], code: VectorCode) -> list[ir.Expr]:
+def _words(first: ir.TensorLoad, point: Point, code: VectorCode) -> list[ir.Expr]:
+    """Those of the chunk that starts at this point."""
     array = first.source
     count = MAX_ACCESS_BYTES // array.dtype.itemsize
-    found: list[ir.Expr] = []
-    for point in points[::WORDS]:
-        held = new_buffer(f"{array.name}_in", count, array.dtype)
-        chunk = array[ramp(substitute(first.indices[0], point), count)]
-        code.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, chunk, [ramp(0, count)])]
-        found += (
-            tirx.reinterpret("uint32", held[ramp(i, count // WORDS)]) for i in range(0, count, count // WORDS)
-        )
-    return found
+    held = new_buffer(f"{array.name}_in", count, array.dtype)
+    chunk = array[ramp(substitute(first.indices[0], point), count)]
+    code.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, chunk, [ramp(0, count)])]
+    return [
+        tirx.reinterpret("uint32", held[ramp(i, count // WORDS)]) for i in range(0, count, count // WORDS)
+    ]

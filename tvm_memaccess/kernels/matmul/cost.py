@@ -16,6 +16,7 @@ _FLOAT32_NANOS = 400  # more, to fill the first stage and to store the last tile
 _VECTOR = 8  # results that a thread stores together
 # Factors on costs: an SM has few warps for the epilogue, and a loop must wait for loads that it computes on.
 _FEW_WARPS, _THROUGH_REGISTERS = 1.6, 1.7
+_MOST_LOADS = 8  # of an element, that each cost the latter factor
 
 
 def cost_of_product(
@@ -42,7 +43,8 @@ def cost_of_product(
         own = traffic_of(
             computation, [operand.value], (product.batch if number else batch) | order, operand.vector
         )
-        nanos *= 1 if operand.is_asynchronous else _THROUGH_REGISTERS ** len(loads_in(operand.value))
+        if not operand.is_asynchronous:
+            nanos *= _THROUGH_REGISTERS ** min(len(loads_in(operand.value)), _MOST_LOADS)
         uses = tiles[0 if number else 1]
         parts.append(Traffic(own.memory, own.sectors * uses, own.requests * uses, own.instructions * uses))
     total = sum(parts[1:], parts[0])

@@ -70,7 +70,8 @@ class MatmulTraits:
         bits: Of each element, as it is stored.
         gathered: Whether cp.async fetches it.
         unpacked: The quantised operand, which goes through registers.
-        held: The TF32 operand that does.
+        wraps: What its tile must divide, in rows and along K.
+        held: The TF32 operand that goes through registers.
         staged: The 16-bit words of each result that can pass through shared memory, or 0.
         finish: About how many instructions each result then takes.
         loads: For a float32 result, how many loads the epilogue makes for each. Finishing warps are optional.
@@ -86,6 +87,7 @@ class MatmulTraits:
     bits: tuple[int, int]
     gathered: tuple[bool, bool]
     unpacked: int | None
+    wraps: tuple[int, ...]
     held: int | None
     staged: int
     finish: int
@@ -154,6 +156,8 @@ def _fitted(
     k = 8 * _LINE_BYTES // work.bits[0]
     if unpacks:
         k = min(256 if columns <= 64 else 128 if columns <= 128 else 64, 8 * _LINE_BYTES // min(work.bits))
+        if work.wraps[0] % rows or work.wraps[1] % k:
+            raise unsuited("a tile would have two parts of the weights")
     config = HopperConfig(rows, columns, swapped, k, splits, Roles(groups))
     stage = stage_bytes(_operand_bytes(work, config))
     staged = work.staged if splits == 1 and finishers else 0

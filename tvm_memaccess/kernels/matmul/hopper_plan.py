@@ -1,5 +1,6 @@
 """Decides how each operand of a matmul reaches shared memory on sm_90a, after packing those that cannot."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...core.policy import Policy
 from ...ir.nodes import FP8, HALVES, constant, loads_in, nodes_in
 from ...tile.parts.epilogue import Cut, cut, instructions, uncut
 from ...tile.parts.fetch import Matrix, as_matrix, guarded_load
-from ...tile.parts.unpacking import Quantised, read_quantised
+from ...tile.parts.quantised import Quantised, read_quantised
 from ...tile.program import Settings
 from .config import ASSUMED_BATCH, ASSUMED_SIZE
 from .hopper_config import HopperConfig, MatmulTraits
@@ -55,6 +56,8 @@ class HopperPlan:
     def work(self, computation: Computation, m: int) -> MatmulTraits:
         batch, _, n, k = map(computation.expected, self.product.tiled_sizes)
         unpacked = next((side for side in (0, 1) if isinstance(self.routes[side], Quantised)), None)
+        own = [route.arrays[0].wraps for route in self.routes if isinstance(route, Quantised)]
+        wraps = tuple(math.gcd(*(each[side] for each in own)) for side in (0, 1))
         pairs = zip(self.routes[:2], self.operands, strict=False)
         left, right = (x.bits if isinstance(x, Quantised) else y.value.ty.dtype.bits for x, y in pairs)
         gathered = self.routes[0] is None, any(route is None for route in self.routes[1:])
@@ -69,6 +72,7 @@ class HopperPlan:
             (left, right),
             gathered,
             unpacked,
+            wraps,
             self.held,
             staged,
             finish,

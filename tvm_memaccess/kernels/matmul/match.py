@@ -16,6 +16,7 @@ from ...ir.nodes import BYTES, FP8, HALVES, constant, loads_in, name_of, nodes_i
 from .segments import Segments, as_batch, product_in
 
 _LEAST_SIDE = 16
+_MOST_IN_A_TABLE = 256
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,15 @@ def _widens(expr: ir.Expr) -> bool:
 
 
 def is_expanded(value: ir.Expr) -> bool:
-    """Whether the value is computed from integers or from narrower numbers, as quantised weights are."""
+    """Whether the value is computed from integers or from narrower numbers, as quantised weights are.
+
+    Indices count as such only if they are into a small table.
+    """
     loads = loads_in(value)
-    indices = [index for load in loads for index in loads_in(load.indices)]
+    gathers = (
+        x for x in loads if math.prod(constant(n) or math.inf for n in x.source.shape) > _MOST_IN_A_TABLE
+    )
+    indices = [index for load in gathers for index in loads_in(load.indices)]
     data = [load.ty.dtype for load in loads if not any(map(load.same_as, indices))]
     is_narrow = any("int" in dtype or dtype.bits < min(value.ty.dtype.bits, 16) for dtype in data)
     return is_narrow and "float" in value.ty.dtype

@@ -1,150 +1,22 @@
-"""Quantised weights, which are unpacked in registers on their way into wgmma.
+"""Unpacks quantised weights in registers, on their way from shared memory into wgmma."""
 
-Their numbers lie side by side along K. Each other array that they are computed from must hold one element for
-every 8 or more steps along K, as the scales of groups do. TMA brings the arrays to shared memory as they are.
-A thread loads by itself from one that TMA cannot describe, such as the scales of whole rows.
-"""
-
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import tvm_ffi
 from tvm import ir, tirx
 
-from ...compute.computation import Axes, size_of, unravel
-from ...compute.packed import WORD_BYTES, Packing, read_packing
+from ...compute.computation import size_of, unravel
+from ...compute.packed import WORD_BITS, WORD_BYTES, Packing
 from ...compute.pairs import Number, is_finite_at_zero, pair_of
 from ...compute.vector_code import Point
 from ...core.arch import MAX_ACCESS_BYTES
 from ...core.policy import Policy
 from ...ir import ops
-from ...ir.build import mapped, new_buffer, ramp, sequence, substitute
-from ...ir.nodes import HALVES, constant, loads_in, nodes_in
-from .fetch import Matrix, as_matrix, by_tma
+from ...ir.build import in_register, new_buffer, ramp, sequence, substitute, zero
+from .fetch import by_tma
 from .panels import PanelTile, panel_tile
+from .quantised import STEPS, Packed, Quantised
 from .tiles import Window
-
-_STEPS = 8  # along K, of which each lane of a quad has two
-_MOST_ARRAYS = 4
-
-
-@dataclass(frozen=True)
-class Packed:
-    """An array with one element for `group` steps along K and `height` rows. `var` stands for its `load`.
-
-    `matrix` is None if TMA cannot fetch it.
-    """
-
-    var: ir.Var
-    load: ir.TensorLoad
-    matrix: Matrix | None
-    group: int
-    height: int = 1
-
-
-@dataclass(frozen=True)
-class Quantised:
-    """An operand's value, in terms of its arrays' variables and the axis `k`, which counts `period` steps.
-
-    With a `packing`, the value has its number, and the first array has its words. It may then use its
-    other axes too, as where zero points are packed themselves.
-    """
-
-    value: ir.Expr
-    k: ir.Var
-    arrays: list[Packed]
-    packing: Packing | None
-
-    @property
-    def period(self) -> int:
-        return self.packing.period if self.packing else 1
-
-    @property
-    def bits(self) -> int:
-        """About how many a weight takes."""
-        return max(int(self.arrays[0].var.ty.dtype.bits) // self.arrays[0].group, 4)
-
-
-def read_quantised(operand: ir.Expr, axes: Axes, k_axes: Axes, batch: Axes) -> Quantised | None:
-    if len(k_axes) != 1 or operand.ty.dtype not in HALVES:
-        return None
-    ((k, extent),) = k_axes.items()
-    if not (depth := constant(extent)) or depth % 64:
-        return None
-    arrays: list[Packed] = []
-    value, period = operand, 1
-    if packing := read_packing(operand, k, batch | axes | k_axes):
-        value, k, period = packing.value, packing.word, packing.period
-        arrays.append(_words_of(packing, axes, extent, batch))
-    for load in loads_in(value):
-        if any(tvm_ffi.structural_equal(load, other.load) for other in arrays):
-            continue
-        if not (array := _in_groups(load, k, period, (axes, extent), batch)):
-            return None
-        arrays.append(array)
-
-    def swap(load: ir.TensorLoad) -> ir.Var:
-        return next(array.var for array in arrays if tvm_ffi.structural_equal(load, array.load))
-
-    arrays.sort(key=lambda array: array.group)
-    value = mapped(value, (ir.TensorLoad, swap))
-    known = {k, *(array.var for array in arrays), *([packing.number, *axes, *batch] if packing else [])}
-    is_fetched = 0 < len(arrays) <= _MOST_ARRAYS and arrays[0].matrix and arrays[0].height == 1
-    return (
-        Quantised(value, k, arrays, packing)
-        if is_fetched and known.issuperset(nodes_in(value, ir.Var))
-        else None
-    )
-
-
-def _words_of(packing: Packing, axes: Axes, depth: ir.Expr, batch: Axes) -> Packed:
-    first, word = packing.first, packing.word
-    group = packing.period * first.ty.dtype.itemsize // WORD_BYTES
-    load = (
-        first
-        if group == packing.period
-        else first.source[substitute(first.indices[0], {word: word * 0}) + word]
-    )
-    return Packed(
-        ir.Var(load.source.name, load.ty),
-        first,
-        as_matrix(load, (axes, {word: depth // group}), batch),
-        group,
-    )
-
-
-def _in_groups(
-    load: ir.TensorLoad, k: ir.Var, period: int, sizes: tuple[Axes, ir.Expr], batch: Axes
-) -> Packed | None:
-    axes, depth = sizes
-    var = ir.Var(load.source.name, load.ty)
-    if loads_in(load.indices):
-        return None
-    if k not in set(nodes_in(load, ir.Var)):
-        return Packed(var, load, None, int(depth))
-    if not (grouped := _coarser(load, k)):
-        return None
-    coarse, part, group = grouped
-    if (group := group * period) < _STEPS:
-        return None
-    rows, height = axes, 1
-    if len(axes) == 1 and load.ty.dtype.itemsize <= WORD_BYTES and (grouped := _coarser(coarse, *axes)):
-        coarse, row, height = grouped
-        rows = {row: tirx.ceildiv(*axes.values(), height)}
-    matrix = None if int(depth) % group else as_matrix(coarse, (rows, {part: depth // group}), batch)
-    return Packed(var, load, matrix if matrix and not matrix.conditions else None, group, height)
-
-
-def _coarser(load: ir.TensorLoad, axis: ir.Var) -> tuple[ir.TensorLoad, ir.Var, int] | None:
-    """The load over a new axis, if it has one element for a power of two of steps along the old one."""
-    part = ir.Var("group", axis.ty)
-    divisors = {constant(n.b) or 0 for n in nodes_in(load, tirx.FloorDiv) if n.a.same_as(axis)}
-    if not divisors:
-        return substitute(load, {axis: part}), part, 1
-    coarse = mapped(load, (tirx.FloorDiv, lambda n: part if n.a.same_as(axis) else n))
-    steps = divisors.pop()
-    is_whole = not divisors and steps.bit_count() == 1 and axis not in set(nodes_in(coarse, ir.Var))
-    return (coarse, part, steps) if is_whole else None
 
 
 class Unpacker:
@@ -164,8 +36,13 @@ class Unpacker:
                 shape = rows // array.height, max(depth // array.group, each if contiguous else 8)
                 self.tiles[var] = panel_tile(f"{var.name}_tile", var.ty.dtype, shape, contiguous)
         # Past the end of K, TMA gives zeros. So is the other factor, but that does not cancel a NaN.
-        zeros = {*self.tiles, *([operand.packing.number] if operand.packing else [])}
-        self.needs_mask = not is_finite_at_zero(operand.value, zeros)
+        value, weight = operand.value, operand.weight
+        if isinstance(weight, Packing):
+            value = substitute(value, {weight.number: zero(weight.number.ty.dtype)})
+        elif weight and weight.number not in self.tiles:
+            value = substitute(value, {weight.number: tirx.const(1 << weight.bits)})
+        zeros = {array.var for array in operand.arrays if array.var in self.tiles and not array.wraps[1]}
+        self.needs_mask = not is_finite_at_zero(value, zeros)
 
     def fetched(self, corner: Sequence[ir.Expr], fixed: Point, policy: Policy) -> tirx.Stmt:
         stmts = []
@@ -173,7 +50,8 @@ class Unpacker:
             if array.matrix and (tile := self.tiles.get(array.var)):
                 count = tile.shape[1]
                 hint = policy if count * array.group == self.depth and tile.span >= 64 else Policy()
-                start = corner[0] // array.height, corner[1] // (array.group * count) * count
+                row, k = (x % n if n else x for x, n in zip(corner, array.wraps, strict=True))
+                start = row // array.height, k // (array.group * count) * count
                 stmts.append(by_tma(tile, array.matrix, start, fixed, hint))
         return sequence(stmts)
 
@@ -189,8 +67,8 @@ class Unpacker:
         for block, upper in enumerate(rows):
             for lower in 0, 1:
                 row = _Row(self, upper + 8 * lower, window, count, stmts)
-                for eights in range(count // _STEPS):
-                    pair = row.pair(step := first + _STEPS * eights, quad)
+                for eights in range(count // STEPS):
+                    pair = row.pair(step := first + STEPS * eights, quad)
                     inside = window.is_below(1, window.corner[1] + step)
                     if self.needs_mask and inside is not True:
                         pair = tirx.Select(inside, pair, tirx.const(0, "uint32"))
@@ -221,30 +99,59 @@ class _Row:
 
     def pair(self, step: int, quad: ir.Expr) -> ir.Expr:
         """The lane's two weights, of the 8 from that step of the stage on."""
-        operand, packing = self.operand, self.operand.packing
-        others = operand.arrays[bool(packing) :]
-        value = substitute(operand.value, {array.var: self._elements(array, step, 1) for array in others})
+        operand, weight = self.operand, self.operand.weight
+        others = {array.var: self._elements(array, step, 1) for array in operand.arrays[1:]}
+        value = substitute(operand.value, others)
+        k = self._clamped(step) + 2 * quad.astype(operand.k.ty.dtype)
+        if isinstance(weight, Packing):
+            numbers = [self._packed(weight, step + i, quad) for i in (0, 1)]
+            at = k if weight.period < STEPS else self._clamped(step)
+            return pair_of(weight, substitute(value, self._point(at)), numbers)
+        first = operand.arrays[0].var
+        points = [{**self._point(k + i), first: self._own(step + i, quad)} for i in (0, 1)]
+        if weight is None:
+            return ops.call(ops.PAIR, *(substitute(value, x) for x in points), str(value.ty.dtype))
+        numbers = []
+        for point in points:
+            lowest = in_register("lowest", substitute(operand.lowest, {**others, **point}), self.stmts)
+            numbers.append(Number(lowest, 0, 0, {var: x for var, x in point.items() if var is not first}))
+        return pair_of(weight, value, numbers)
+
+    def _clamped(self, step: int) -> ir.Expr:
+        """That step of the stage along all of K. Past the end, it is the first of the last 8."""
         k = self.window.corner[1] + step
-        own = 2 * quad.astype(k.ty.dtype)
-        if not packing:
-            return ops.call(
-                ops.PAIR, *(substitute(value, {operand.k: k + own + i}) for i in (0, 1)), str(value.ty.dtype)
-            )
-        value = substitute(value, self._point(k + own if packing.period < _STEPS else k))
-        word = self._word(step)
-        if packing.period < _STEPS:
-            word = tirx.Select(quad < 2, word, self._word(step + packing.period))
-        places = (
-            [packing.offsets[(step + 2 * lane + i) % packing.period] for lane in range(4)] for i in (0, 1)
+        is_inside = self.window.is_below(1, k) is True
+        return k if is_inside else tirx.min(k // STEPS, self.window.end(1) // STEPS - 1) * STEPS
+
+    def _packed(self, packing: Packing, step: int, quad: ir.Expr) -> Number:
+        """The number for this step in the quad's first lane, and for two steps further in each next one."""
+        steps = [step + 2 * lane for lane in range(4)]
+        offsets = [packing.offsets[each % packing.period] for each in steps]
+        starts = [
+            each - each % packing.period + offset // WORD_BITS * packing.period // packing.words
+            for each, offset in zip(steps, offsets, strict=True)
+        ]
+        words = list(map(self._word, starts))
+        changes = [lane for lane in (3, 2, 1) if starts[lane - 1] != starts[lane]]
+        word = functools.reduce(
+            lambda x, lane: tirx.Select(quad < lane, words[lane - 1], x), changes, words[3]
         )
-        return pair_of(packing, value, [_number(word, offsets, quad) for offsets in places])
+        return _number(word, [offset % WORD_BITS for offset in offsets], quad)
 
     def _word(self, step: int) -> ir.Expr:
         array = self.operand.arrays[0]
-        step -= step % self.operand.period
         return tirx.reinterpret(
             "uint32", self._elements(array, step, WORD_BYTES // array.var.ty.dtype.itemsize)
         )
+
+    def _own(self, step: int, quad: ir.Expr) -> ir.Expr:
+        """The element with the number that `_packed` would give."""
+        array = self.operand.arrays[0]
+        if array.group >= STEPS:
+            return self._elements(array, step, 1)
+        tile = self.unpacker.tiles[array.var]
+        at = self.row // array.height, (step + 2 * quad) // array.group
+        return in_register(array.var.name, tile.buffer[tile.address(at)], self.stmts)
 
     def _elements(self, array: Packed, step: int, lanes: int) -> ir.Expr:
         """That many of the array's, from the one for this step on. Its neighbours are loaded with it."""
@@ -256,8 +163,7 @@ class _Row:
                 at = self.row // array.height, self._column(array, group // vector * vector)
                 value = tile.buffer[ramp(tile.address(at), vector)]
             else:
-                k = tirx.min(self.window.corner[1] + step, self.window.end(1) - 1)
-                value = substitute(array.load, self._point(k))
+                value = substitute(array.load, self._point(self._clamped(step)))
             self._loaded[key] = held = new_buffer(array.var.name, vector, array.var.ty.dtype)
             self.stmts += [tirx.AllocBuffer(held), tirx.BufferStore(held, value, [ramp(0, vector)])]
         return self._loaded[key][ramp(group % vector, lanes)]

@@ -12,7 +12,8 @@ from ...ir.nodes import bytes_of, constant
 from ...ir.rings import Ring
 from ..parts.fetch import Matrix, by_cp_async, by_tma
 from ..parts.panels import PanelTile, panel_tile
-from ..parts.unpacking import Quantised, Unpacker
+from ..parts.quantised import Quantised
+from ..parts.unpacking import Unpacker
 from ..planning.plan import Plan
 from ..planning.roles import BARRIER_BYTES, Roles, stage_bytes
 from ..program import Dot, Load, Loop, Op, every, of_kind
