@@ -45,6 +45,8 @@ SUITES = {
             "tensor_cores": [
                 "matmul",
                 "4-bit",
+                "8-bit",
+                "formats",
                 "convolution",
                 "attention",
                 "decode",

@@ -17,6 +17,7 @@ from tvm_memaccess.runtime.program import Program
 from ..harness.measure import on_torchs_stream, target, torch_timed
 from ..harness.tables import record, spread_cell, table, time_cells
 from ..harness.workers import measured
+from ..workloads.torch_formats import FORMATS
 from ..workloads.torch_operators import HALF, Operator, imported
 from ..workloads.torch_products import (
     ATTENTION,
@@ -35,6 +36,7 @@ from ..workloads.torch_products import (
 PAUSE = 0.03  # before each round, for steady clocks
 FEW_ROWS = 16
 TF32_ERROR = 2.9e-4  # of a sum of products of rounded normal numbers
+FORMAT_ROWS, FORMAT_SIDE = (1, FEW_ROWS, 2048), 8192
 LEAST_AT_FEW_ROWS = 3.2  # the speed-up of 4-bit weights
 
 
@@ -51,6 +53,7 @@ PARTS = {
     "matmul": Part(MATMULS, "PyTorch", 1.0, 0.85),
     "4-bit": Part(QUANTISED, "PyTorch", 0, 0),
     "8-bit": Part(EIGHT_BITS, "PyTorch", 0, 0),
+    "formats": Part({f"{name}, {m}": (name, m) for name in FORMATS for m in FORMAT_ROWS}, "PyTorch", 0, 0),
     "convolution": Part(CONVOLUTIONS, "PyTorch", 0.9, 0.6),
     "attention": Part(ATTENTION, "cuDNN", 0.85, 0),
     "decode": Part(DECODING, "cuDNN", 0.95, 0),
@@ -151,6 +154,16 @@ def _quantised(form, rows, n, k):
     return runs, lambda: nn.linear(x.float(), weights.float())
 
 
+def _in_a_format(name, rows):
+    with torch.device("cuda"):
+        unpack, arrays = FORMATS[name](FORMAT_SIDE, FORMAT_SIDE, HALF)
+        inputs = [x := torch.randn(rows, FORMAT_SIDE, dtype=HALF), *arrays]
+    weights = unpack(*arrays).contiguous()
+    layer = Operator(lambda x, *arrays: nn.linear(x, unpack(*arrays)), HALF)
+    ours = _on_tensors(_main_of(ma.from_torch(layer, *inputs)), inputs)
+    return {"PyTorch": lambda: nn.linear(x, weights), "ours": ours}, lambda: x.float() @ weights.float().T
+
+
 def _paged(work):
     import cupy
 
@@ -213,6 +226,8 @@ def _built(job):
     torch.backends.cudnn.allow_tf32 = False
     if part in ("4-bit", "8-bit"):
         return _quantised(*PARTS[part].cases[name])
+    if part == "formats":
+        return _in_a_format(*PARTS[part].cases[name])
     if part == "decode":
         return _paged(DECODING[name])
     if part == "padded":
