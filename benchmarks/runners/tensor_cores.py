@@ -36,7 +36,7 @@ from ..workloads.torch_products import (
 PAUSE = 0.03  # before each round, for steady clocks
 FEW_ROWS = 16
 TF32_ERROR = 2.9e-4  # of a sum of products of rounded normal numbers
-FORMAT_ROWS, FORMAT_SIDE = (1, FEW_ROWS, 2048), 8192
+FORMAT_ROWS, FORMAT_SIZES = (1, FEW_ROWS, 2048), (28672, 8192)  # N and K, too large for L2
 LEAST_AT_FEW_ROWS = 3.2  # the speed-up of 4-bit weights
 
 
@@ -155,13 +155,21 @@ def _quantised(form, rows, n, k):
 
 
 def _in_a_format(name, rows):
+    """PyTorch gets the weights in float16, and Inductor the same formula as we do."""
     with torch.device("cuda"):
-        unpack, arrays = FORMATS[name](FORMAT_SIDE, FORMAT_SIDE, HALF)
-        inputs = [x := torch.randn(rows, FORMAT_SIDE, dtype=HALF), *arrays]
+        unpack, arrays = FORMATS[name](*FORMAT_SIZES, HALF)
+        inputs = [x := torch.randn(rows, FORMAT_SIZES[1], dtype=HALF), *arrays]
     weights = unpack(*arrays).contiguous()
+    torch.cuda.empty_cache()
     layer = Operator(lambda x, *arrays: nn.linear(x, unpack(*arrays)), HALF)
-    ours = _on_tensors(_main_of(ma.from_torch(layer, *inputs)), inputs)
-    return {"PyTorch": lambda: nn.linear(x, weights), "ours": ours}, lambda: x.float() @ weights.float().T
+    torch.compiler.reset()
+    runs = {
+        "PyTorch": lambda: nn.linear(x, weights),
+        "Inductor": functools.partial(torch.compile(layer, dynamic=False), *inputs),
+        "ours": _on_tensors(_main_of(ma.from_torch(layer, *inputs)), inputs),
+    }
+    runs["Inductor"]()  # It compiles on the first call.
+    return runs, lambda: x.float() @ weights.float().T
 
 
 def _paged(work):
@@ -285,7 +293,7 @@ def report(part, rows):
         lines.append(
             [name, *time_cells(times, builds), f"{ratio:.2f}", f"{row['error']:.2f}", spread_cell(times)]
         )
-        rivals = times.keys() & {"Triton", "FlashAttention"}
+        rivals = times.keys() & {"Triton", "FlashAttention", "Inductor"}
         is_behind = part != "decode" and any(times[rival].micros < ours for rival in rivals)
         has_few_rows = part == "4-bit" and QUANTISED[name][1] <= FEW_ROWS
         if is_behind or ratio < (LEAST_AT_FEW_ROWS if has_few_rows else least):

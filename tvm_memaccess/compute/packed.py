@@ -31,7 +31,9 @@ class Weight:
 
 @dataclass(frozen=True)
 class Packing(Weight):
-    """Its numbers lie in runs of one, two or four words. The axis `run` counts those along K.
+    """Its numbers lie in runs of one, two or four words, at least four in each word.
+
+    The axis `run` counts the runs along K.
 
     Attributes:
         first: The load of a run's first element.
@@ -107,6 +109,8 @@ def _in_runs(elements: list[ir.Expr], array: ir.Var, run: ir.Var, axes: Axes) ->
     if len(set(offsets)) < len(offsets) or not are_in_bytes or not always_loads(elements[0], first):
         return None
     packing = Packing(value, number, bits, is_signed, run, first, tuple(offsets))
+    if packing.period < packing.words * WORD_BYTES:
+        return None
     count = packing.words * WORD_BYTES // size
     if count > 1 and not equal(substitute(first.indices[0], {run: run + 1}), first.indices[0] + count):
         return None

@@ -113,7 +113,7 @@ def _words_of(packing: Packing, space: _Space) -> Packed:
     load = (
         first if group == packing.period else first.source[substitute(first.indices[0], {run: run * 0}) + run]
     )
-    matrix = as_matrix(load, (space.axes, {run: space.depth // group}), space.batch) if group else None
+    matrix = as_matrix(load, (space.axes, {run: space.depth // group}), space.batch)
     return Packed(ir.Var(load.source.name, load.ty), first, matrix, group)
 
 
@@ -161,11 +161,12 @@ def _in_parts(value: ir.Expr, array: ir.Var, count: int, k: ir.Var, space: _Spac
         within = sides | {axis: extent // count}
         starts = range(0, int(extent), length := int(extent) // count)
         parts = [decided(substitute(value, {axis: axis + start}), space.batch | within) for start in starts]
-        first, *others = _distinct_loads(parts, array)
-        if not others and all(always_loads(part, first) for part in parts):
+        loads = _distinct_loads(parts, array)
+        if len(loads) == 1 and all(always_loads(part, loads[0]) for part in parts):
             rows = {var: within[var] for var in space.axes}
-            found = _in_groups(first, k, 1, _Space(rows, within[k], space.batch))
-            return found and replace(found, wraps=(0, length) if side else (length, 0))
+            found = _in_groups(loads[0], k, 1, _Space(rows, within[k], space.batch))
+            if found and found.group < STEPS:
+                return replace(found, wraps=(0, length) if side else (length, 0))
     return None
 
 
@@ -212,14 +213,14 @@ def _has_only_small_loads(operand: Quantised, space: _Space) -> bool:
     index may need a check, whose call would make each wgmma wait for the last.
     """
     weight = operand.weight
-    weights = constant(size_of(space.batch | space.axes, str(space.depth.ty.dtype)) * space.depth) or 0
+    rows = constant(size_of(space.batch | space.axes, str(space.depth.ty.dtype))) or math.inf
     work = [operand.value, *([] if operand.lowest is None else [operand.lowest])]
-    work += (array.load for array in operand.arrays if not array.matrix)
-    if any(function_of(call) is checked_index for call in nodes_in(work, ir.Call)):
+    calls = nodes_in([*work, *(array.load for array in operand.arrays)], ir.Call)
+    if any(function_of(call) is checked_index for call in calls):
         return False
     for load in loads_in(work):
         size, used = load.source.shape[0], set(nodes_in(load, ir.Var))
-        if (constant(size) or math.inf) * STEPS > weights or operand.arrays[0].var in used:
+        if not constant(size) or int(size) * STEPS > rows * int(space.depth) or operand.arrays[0].var in used:
             return False
         if weight and weight.number in used and not _is_within(load.indices[0], size, weight):
             return False
