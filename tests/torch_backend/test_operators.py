@@ -198,3 +198,13 @@ def test_an_index_out_of_range_is_an_error(name, tmp_path):
     else:  # A failed assertion ends all of a process's work on the GPU.
         errors = finished(tmp_path, ON_A_GPU.format(BAD_INDICES[name])).stderr
         assert "index out of range" in errors and "device-side assert" in errors
+
+
+def test_a_cast_between_integers_wraps_around():
+    def function(x, table):
+        places = torch.arange(256, device=x.device)
+        signed = (places * 70).to(torch.int8)
+        unsigned = x.to(torch.uint8)
+        return unsigned // 128, table[unsigned.to(torch.int8).long()], table[signed.long()], signed < 0
+
+    agrees(function, torch.arange(256).to(torch.int8), torch.randn(256))

@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from ..core.arch import MAX_ACCESS_BYTES
 from ..ir.arithmetic import function_of, wrapping_multiply
 from ..ir.build import mutated, substitute
+from ..ir.casts import revealed
 from ..ir.nodes import FP8, HALVES, constant, loads_in, nodes_in
 from .axes import decided
 from .computation import Axes, analyzer_over, equal, power_of_two
@@ -167,6 +168,7 @@ def read_number(value: ir.Expr, element: ir.Var) -> tuple[Weight, ir.Expr] | Non
 
 def _shifted(expr: ir.Expr, bits: int) -> tuple[ir.Expr, ir.Expr]:
     """An integer, and the right shift of it that has the same lowest bits as the expression."""
+    expr = revealed(expr)
     if isinstance(expr, tirx.BitwiseAnd) and constant(expr.b) == (1 << bits) - 1:
         return _shifted(expr.a, bits)
     if isinstance(expr, tirx.Cast) and "int" in expr.value.ty.dtype:
@@ -200,6 +202,7 @@ def _bits_of(expr: ir.Expr) -> tuple[int, bool]:
 
 
 def _field_of(expr: ir.Expr) -> _Field | None:
+    expr = revealed(expr)
     dtype = expr.ty.dtype
     is_signed = dtype.startswith("int")
     if isinstance(expr, ir.TensorLoad):

@@ -7,12 +7,23 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from ..compute.computation import HINTS, PART, TF32, Axes, Computation, Formula, equal, unsuited
+from ..compute.computation import (
+    HINTS,
+    PART,
+    TF32,
+    Axes,
+    Computation,
+    Formula,
+    analyzer_over,
+    equal,
+    unsuited,
+)
 from ..core.arch import arch_of
 from ..core.choices import choice_of
 from ..core.options import options_of
 from ..ir import arithmetic
 from ..ir.build import substitute
+from ..ir.casts import may_wrap, with_hidden_casts
 from ..ir.foreign_calls import Effect, effect_of
 from ..ir.nodes import NOALIAS, constant, loads_in, name_of, nodes_in, root_annotations
 from ..ir.requests import HintRequest, WarpStageRequest, requests_in
@@ -50,13 +61,25 @@ def with_formulas(blank: Computation, formulas: list[Formula], params: list[ir.V
         raise unsuited("a reduction is no sum, product, maximum or minimum, with or without its index")
     tf32 = blank.may_use_tf32 or all(TF32 in formula.notes for formula in formulas if formula.reduced)
     routines: list[Routine] = []
-    formulas = inlined(formulas, _MAX_LOADS, routines)
+    formulas = list(map(_with_hidden_casts, inlined(formulas, _MAX_LOADS, routines)))
+    routines = [
+        replace(each, steps=[(var, with_hidden_casts(x, analyzer_over({}))) for var, x in each.steps])
+        for each in routines
+    ]
     looked_up = {load.source for formula in formulas for load in loads_in(formula.target.indices)}
     if any(formula.target.source in looked_up for formula in formulas):
         raise unsuited("one of its results says where another is stored")
     index = index_type(buffers, formulas)
     formulas, views = flattened(formulas, params, index)
     return replace(blank, formulas=formulas, views=views, index=index, routines=routines, may_use_tf32=tf32)
+
+
+def _with_hidden_casts(formula: Formula) -> Formula:
+    work = formula.target, formula.value
+    if not any(map(may_wrap, nodes_in(work, tirx.Cast))):
+        return formula
+    target, value = with_hidden_casts(work, analyzer_over(formula.axes | formula.reduced))
+    return replace(formula, target=target, value=value)
 
 
 def names_a_block(func: tirx.PrimFunc) -> bool:

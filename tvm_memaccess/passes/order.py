@@ -76,6 +76,7 @@ from .workarounds.reversed_indices import hide_reversed, reveal
 from .workarounds.stale_reads import reread
 from .workarounds.unsigned_binds import inline_unsigned
 from .workarounds.workspace_reuse import release_workspaces, reserve_viewed_workspaces
+from .workarounds.wrapping_casts import hide_wrapping_casts
 
 _BARRIERS = STORAGE_SYNC, ops.BARRIER, "tirx.cuda.cta_sync", "tirx.cuda.warp_sync"
 
@@ -93,6 +94,7 @@ def steps(config: Mapping[str, Any]) -> list[Pass | Step]:
         for_cuda(require_kernels),
         find_overlaps,
         for_cuda(block_float_identities),
+        for_cuda(hide_wrapping_casts, NOT_BY_A_RULE),
         s.CanonicalizeLoop(),
         s.LowerCrossThreadReduction(),
         for_cuda(guard_write_backs, NOT_BY_A_RULE),

@@ -8,6 +8,7 @@ from tvm import ir, tirx
 
 from ...graph.elements import reshaped
 from ...ir import arithmetic
+from ...ir.casts import with_hidden_casts
 from ...ir.nodes import nodes_in
 from .. import scalars
 from ..function import current
@@ -40,8 +41,8 @@ def checked(position: ir.Expr, length: Size, from_the_end: bool = False, is_trus
 
     That code never counts from the end where it scales a position, as a resize does.
     """
-    position = index(position)
     ranges = current().sizes.ranges
+    position = with_hidden_casts(index(position), ranges)
     is_resized = is_trusted and any("float" in each.value.ty.dtype for each in nodes_in(position, tirx.Cast))
     if from_the_end and not is_resized and not ranges.can_prove(position >= 0):
         position = tirx.Select(position < 0, position + length, position)
