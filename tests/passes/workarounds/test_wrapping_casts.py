@@ -46,3 +46,15 @@ def test_ours_wraps_it_with_or_without_a_schedule(dtype, expression, wanted):
 def test_a_cast_that_fits_or_is_only_stored_stays():
     body = 'B[t] = T.Cast("uint8", A[t])\nB[t + 32] = T.Cast("uint8", t) // T.Cast("uint8", A[t] & 15)'
     assert "wrapping" not in compiled.cuda(kernel(arrays("int32", 64, "uint8"), body))
+
+
+def test_a_hidden_cast_to_any_type_assembles():
+    kinds = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    casts = (f'T.Cast("{kind}", A[t])' for kind in kinds)
+    terms = (f'T.Cast("int64", T.max({cast}, T.{kind}(3)))' for cast, kind in zip(casts, kinds, strict=True))
+    func = kernel(
+        arrays("uint64", 32, "int64"),
+        f"B[t] = {' + '.join(terms)} + T.Cast('int64', T.Cast('uint64', B[t]) % T.uint64(7))",
+    )
+    assert all(f"wrapping_add_{kind}(" in compiled.cuda(func) for kind in kinds)
+    assert "st.global" in compiled.ptx(func)
