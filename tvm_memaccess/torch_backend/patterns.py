@@ -3,12 +3,11 @@
 Rules can then see through a list of shifts, or through an index that reorders neighbours.
 """
 
-import math
-
 import numpy as np
 import torch
 from tvm import ir, tirx
 
+from ..graph.elements import flat_index
 from . import scalars
 from .values import Index, Value, computed, filled
 
@@ -28,8 +27,7 @@ def as_formula(tensor: torch.Tensor) -> Value | None:
         return None
 
     def element(at: Index) -> ir.Expr:
-        place = sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(at))
-        return scalars.cast(_element(place, *found), dtype)
+        return scalars.cast(_element(flat_index(at, shape), *found), dtype)
 
     return computed("pattern", shape, element)
 

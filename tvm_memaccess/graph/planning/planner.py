@@ -156,6 +156,12 @@ class Planner:
         self._require_no_cycle(old)
         return self._weighed(old, [union])
 
+    def _joined_if_better(self, old: Sequence[Group]) -> _Change | None:
+        try:
+            return self._joined(old)
+        except Refusal:
+            return None
+
     def _computed_again(self, producer: Group) -> _Change | None:
         """The change that gives each of several consumers its own copy of a producer that only maps."""
         consumers = self._consumers(producer)
@@ -179,10 +185,7 @@ class Planner:
         maps = [group for group in own if not group.reduces and not all(x.moves for x in group.operators)]
         if not consumer.multiplies or len(maps) < 2 or producer is not maps[0]:
             return None
-        try:
-            return self._joined([*maps, consumer])
-        except Refusal:
-            return None
+        return self._joined_if_better([*maps, consumer])
 
     def _with_unpacking(self, consumer: Group, producer: Group) -> _Change | None:
         """The change that gives a product all the steps that make its quantised weights at once."""
@@ -192,10 +195,7 @@ class Planner:
         are_maps = all(group.operators and not group.reduces for group in steps)
         if len(steps) < 2 or not are_maps or not any(map(self._unpacks, steps)):
             return None
-        try:
-            return self._joined([*reversed(steps), consumer])
-        except Refusal:
-            return None
+        return self._joined_if_better([*reversed(steps), consumer])
 
     def _siblings(self, group: Group) -> list[Group]:
         """Those that read its largest input. For a thin product, they are the thin ones of its vectors."""
@@ -219,9 +219,7 @@ class Planner:
         for other in self._siblings(group) if group in self.groups else ():
             if self._position(other) < self._position(group):
                 continue
-            try:
-                change = self._joined([group, other])
-            except Refusal:
+            if not (change := self._joined_if_better([group, other])):
                 continue
             self._apply(change)
             self._work()
